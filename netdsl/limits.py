@@ -1,0 +1,20 @@
+"""The limits past which a program is refused with E_LIMIT. docs/language.md lists them."""
+
+FILE_BYTES = 8 * 2**20
+BRACKET_DEPTH = 100
+INDENT_DEPTH = 50
+BLOCK_DEPTH = 50
+IMPORT_DEPTH = 30
+STEPS = 2_000_000
+LAYERS = 200_000
+INTEGER_BITS = 128
+ITEMS = 1_000_000
+RANK = 16
+SIZE = 2**31 - 1
+WEIGHT_ELEMENTS = 2**59
+DIMENSION_TEXT = 4_000
+ERRORS = 100
+
+
+class LimitExceeded(Exception):
+    """Ends the whole check. The message names the limit."""

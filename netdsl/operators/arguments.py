@@ -1,0 +1,213 @@
+"""The types of an operator's compile-time arguments. Each checks a value and describes itself."""
+
+from collections.abc import Callable, Sequence
+from enum import Enum
+from math import inf, isfinite
+from typing import Any, NamedTuple
+
+from netdsl import limits
+from netdsl.shapes.dims import Poly
+
+
+class Marker(Enum):
+    REQUIRED = "required"
+    INFERRED = "inferred"
+
+
+REQUIRED = Marker.REQUIRED
+INFERRED = Marker.INFERRED
+
+
+class Needs(NamedTuple):
+    """When an argument has an effect: `holds(a)` tests it, and `text` says it (`rope=True`)."""
+
+    text: str
+    holds: Callable[[Any], object]
+
+
+class Argument:
+    """One argument. A default of None makes it optional, and passing None is then the same as omitting it.
+
+    `needs=("rope=True", lambda a: a.rope)` makes it an error to pass an argument that would be ignored.
+    `alias` is a second keyword for it. `sample` lists the values that conformance tests try.
+    """
+
+    type = "value"
+    #: Takes all remaining positional values, as a tuple.
+    variadic = False
+    #: May hold widths that are inferred later. They are plain ints by the time that `torch` sees them.
+    symbolic = False
+    #: May hold free dimensions, which only a function call can be given.
+    runtime = False
+
+    def __init__(
+        self,
+        name: str,
+        default: object,
+        help: str,
+        *,
+        needs: tuple[str, Callable[[Any], object]] | None = None,
+        alias: str | None = None,
+        sample: Sequence[object] = (),
+    ) -> None:
+        self.name, self.default, self.help, self.alias, self.sample = name, default, help, alias, sample
+        self.needs = Needs(*needs) if needs else None
+        #: The name in the port pattern that this argument gives a value to.
+        self.dim: str | None = None
+
+    @property
+    def constraints(self) -> str:
+        return ""
+
+    def accepts(self, value: Any) -> bool:
+        return True
+
+    def normalize(self, value: Any) -> Any:
+        """The accepted value in the form that the operator's methods see."""
+        return value
+
+
+#: In a list of arguments, those after this one are keyword-only.
+KEYWORD_ONLY = Argument("*", None, "")
+
+
+class Flag(Argument):
+    type = "bool"
+
+    def accepts(self, value: Any) -> bool:
+        return isinstance(value, bool)
+
+
+class Text(Argument):
+    type = "string"
+
+    def accepts(self, value: Any) -> bool:
+        return isinstance(value, str)
+
+
+class Choice(Argument):
+    type = "string"
+
+    def __init__(self, name: str, default: object, help: str, among: Sequence[str], **options: Any) -> None:
+        super().__init__(name, default, help, **options)
+        self.words = among
+
+    @property
+    def constraints(self) -> str:
+        return "one of " + ", ".join(f'"{word}"' for word in self.words)
+
+    def accepts(self, value: Any) -> bool:
+        return isinstance(value, str) and value in self.words
+
+
+class Float(Argument):
+    """A finite number. `low` and `high` are inclusive bounds; `above` and `below` are exclusive."""
+
+    type = "float"
+
+    def __init__(
+        self,
+        name: str,
+        default: object,
+        help: str,
+        *,
+        low: float = -inf,
+        high: float = inf,
+        above: float = -inf,
+        below: float = inf,
+        **options: Any,
+    ) -> None:
+        super().__init__(name, default, help, **options)
+        self.low, self.high, self.above, self.below = low, high, above, below
+
+    @property
+    def constraints(self) -> str:
+        bounds = {"at least": self.low, "above": self.above, "at most": self.high, "below": self.below}
+        return " and ".join(f"{words} {bound:g}" for words, bound in bounds.items() if isfinite(bound))
+
+    def accepts(self, value: Any) -> bool:
+        number = type(value) in (int, float)
+        return number and self.low <= value <= self.high and self.above < value < self.below
+
+    def normalize(self, value: Any) -> Any:
+        return float(value)
+
+
+class Int(Argument):
+    """An int that is known when the layer runs, or one of `words`."""
+
+    type = "int"
+
+    def __init__(
+        self,
+        name: str,
+        default: object,
+        help: str,
+        *,
+        low: int = 1,
+        high: int = limits.SIZE,
+        words: Sequence[str] = (),
+        dim: str | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(name, default, help, **options)
+        self.low, self.high, self.words, self.dim = low, high, words, dim
+
+    @property
+    def constraints(self) -> str:
+        return f"from {self.low:,} to {self.high:,}" + "".join(f', or "{word}"' for word in self.words)
+
+    def accepts(self, value: Any) -> bool:
+        return self.accepts_number(value) or (isinstance(value, str) and value in self.words)
+
+    def accepts_number(self, value: Any) -> bool:
+        if isinstance(value, Poly):
+            return self.symbolic
+        return type(value) is int and self.low <= value <= self.high
+
+
+class Size(Int):
+    """A width. It may be open while the layer is solved; with the default INFERRED it may be omitted."""
+
+    symbolic = True
+
+
+class Extent(Size):
+    """A size that may also depend on free dimensions, such as the target of a resize."""
+
+    runtime = True
+
+
+class Spatial(Int):
+    """An int for every spatial axis, or a tuple with one for each. `Rules.per_axis` expands it."""
+
+    type = "int or tuple of ints"
+
+    def accepts(self, value: Any) -> bool:
+        if isinstance(value, tuple | list):
+            return bool(value) and all(map(self.accepts_number, value))
+        return super().accepts(value)
+
+    def normalize(self, value: Any) -> Any:
+        return tuple(value) if isinstance(value, list) else value
+
+
+class Ints(Int):
+    """The remaining positional ints, or one tuple of them."""
+
+    type = "ints"
+    variadic = True
+
+    def accepts(self, value: Any) -> bool:
+        items = value if isinstance(value, tuple | list) else (value,)
+        return len(items) <= 2 * limits.RANK and all(map(self.accepts_number, items))
+
+    def normalize(self, value: Any) -> Any:
+        return tuple(value) if isinstance(value, tuple | list) else (value,)
+
+
+class Extents(Ints):
+    """Like `Ints`, for sizes that may be open or depend on free dimensions."""
+
+    symbolic = True
+    runtime = True

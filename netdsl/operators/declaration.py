@@ -1,0 +1,114 @@
+"""The operator declaration: the one description that the checker, back end, docs and tests all read."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from types import SimpleNamespace
+from typing import Literal, TypeAlias
+
+from netdsl.operators.arguments import KEYWORD_ONLY, Argument
+from netdsl.operators.lowering import Lowering
+from netdsl.operators.pattern import Pattern, parse_pattern
+from netdsl.operators.rules import Advice, Rules
+from netdsl.shapes.dims import Dim, Shape
+
+Weights: TypeAlias = dict[str, Shape]
+
+
+class Args(SimpleNamespace):
+    """One layer's values, as attributes: its arguments, the names of its pattern, and its input ports.
+
+    A port is a `Port`; an omitted optional one is None and a variadic one is a tuple. `between` holds the
+    axes that `...` matched. `solve` may add attributes for the other methods to read: dimensions in them
+    are resolved when the whole program is.
+    """
+
+
+class Operator:
+    """Subclass this to declare an operator. A subclass that sets `identity` is registered.
+
+    The docstring is the reference page: a one-line summary, then the formula and the parameter count.
+    """
+
+    #: The name and version, such as `swiglu@1`.
+    identity: str
+    #: The port pattern; see `netdsl.operators.pattern`.
+    ports: str
+    arguments: Sequence[Argument] = ()
+    #: Whole programs that use the operator. The docs show their tables, and the tests run them.
+    examples: Sequence[str] = ()
+    #: "last" refuses features that are known not to be last, at rank 4 and up. "channels" warns if they are
+    #: known not to be on axis 1. `solve` may set `a.works_on` to override it for one layer.
+    works_on: Literal["last", "channels"] | None = None
+    #: The axis on which the results have their features. By default they stay where the inputs have them,
+    #: if the rank is the same. `solve` may set `a.features` to override it (None is unknown).
+    features: int | None = None
+    #: For a composite, `file.net:block` relative to the declaring file, in place of `weights`, `macs` and
+    #: `torch`. The block's parameters are filled by name from the layer's `Args`, once shapes are solved.
+    block: str | None = None
+    #: For an operator that is written as notation and not called by name: `tensor + number`, `-tensor`.
+    notation: str | None = None
+
+    def pattern(self, a: Args) -> str:
+        """The port pattern for these arguments. Every variant has the input ports of `ports`."""
+        return self.ports
+
+    def solve(self, a: Args, rules: Rules) -> None:
+        """States what the pattern cannot, and computes the output dimensions that it leaves open.
+
+        Set those as attributes (`a.OH = ...`). For an output `out[*]` set `a.out` to its shape, or for
+        `*out[*]` to a list of shapes. `a.out_dtype` overrides the dtype of the results.
+        """
+
+    def weights(self, a: Args) -> Weights:
+        """The parameters, by state-dict key. Use only arithmetic on dimensions: they may still be open."""
+        return {}
+
+    def buffers(self, a: Args) -> Weights:
+        """The state-dict entries that are not parameters."""
+        return {}
+
+    def macs(self, a: Args) -> Dim:
+        """Multiply-adds of matrix products and convolutions, over the whole batch and without biases."""
+        return 0
+
+    def active_parameters(self, a: Args) -> int | None:
+        """How many parameters one token uses, if not all of them."""
+        return None
+
+    def torch(self, a: Args) -> Lowering:
+        """The torch code for a solved layer; see `netdsl.operators.lowering`."""
+        raise NotImplementedError(f"{self.identity} declares neither `torch` nor `block`")
+
+    def advise(self, a: Args, axis: int, found: int, wanted: int) -> Advice | None:
+        """How to make this layer give `wanted` on an axis where a later layer refuses `found`."""
+        return None
+
+    @cached_property
+    def name(self) -> str:
+        return self.identity.partition("@")[0]
+
+    @cached_property
+    def version(self) -> int:
+        return int(self.identity.partition("@")[2])
+
+    @property
+    def category(self) -> str:
+        return type(self).__module__.rpartition(".")[2]
+
+    @cached_property
+    def declared(self) -> Pattern:
+        return parse_pattern(self.ports)
+
+    @cached_property
+    def by_name(self) -> dict[str, Argument]:
+        return {argument.name: argument for argument in self.arguments if argument is not KEYWORD_ONLY}
+
+    @cached_property
+    def positional(self) -> Sequence[Argument]:
+        return self.arguments[: [*self.arguments, KEYWORD_ONLY].index(KEYWORD_ONLY)]
+
+
+def linear_weights(name: str, inputs: Dim, outputs: Dim, bias: bool) -> Weights:
+    """The parameters of an `nn.Linear` held as the attribute `name`, or of the layer itself if that is ""."""
+    prefix = f"{name}." if name else ""
+    return {f"{prefix}weight": (outputs, inputs)} | ({f"{prefix}bias": (outputs,)} if bias else {})

@@ -1,0 +1,71 @@
+"""What an operator's `solve` method may ask of the checker."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, NoReturn, Protocol
+
+from netdsl.operators.lowering import Port
+from netdsl.shapes.dims import Dim
+
+
+class Advice(NamedTuple):
+    """A suggested fix. The checker offers its edit only after seeing that it removes the error."""
+
+    text: str
+    #: Arguments to set on the layer's call; None removes one.
+    arguments: Mapping[str, object] | None = None
+    #: A layer to run on the first input beforehand, such as `flatten()`.
+    insert: str | None = None
+
+
+class Rules(Protocol):
+    """States conditions on a layer's dimensions.
+
+    A dimension may be an int, a formula of free dimensions, or a width that is inferred later, so `solve`
+    states conditions here and never compares dimensions itself. A condition on free dimensions becomes a
+    requirement, and one on open widths helps to infer them. In a `message`, `{0}` and `{1}` are the two
+    dimensions. `argument` names the argument to blame: the checker then finds its nearest valid values.
+    """
+
+    #: The program's compute dtype.
+    dtype: str
+
+    def equal(self, left: Dim, right: Dim, message: str, argument: str | None = None) -> None: ...
+
+    def at_least(self, value: Dim, bound: Dim, message: str, argument: str | None = None) -> None: ...
+
+    def multiple(self, value: Dim, divisor: Dim, message: str, argument: str | None = None) -> None: ...
+
+    def quotient(self, value: Dim, divisor: Dim, message: str, argument: str | None = None) -> Dim:
+        """`value / divisor`, which must leave no remainder. Unlike `//` it takes any divisor."""
+
+    def unknown(self, what: str) -> Dim:
+        """A new dimension of at least 1, for the rest of the program to decide."""
+
+    def known(self, dim: Dim, what: str) -> int:
+        """The dimension as an int. It is an error if it is still open, or depends on a free dimension."""
+
+    def rank(self, port: Port, *ranks: int) -> None:
+        """Requires one of these ranks. A `reshape` that left its rank open takes the first."""
+
+    def open_rank(self, listed: int) -> int:
+        """The rank of this layer's result: `listed`, unless what follows requires a higher one."""
+
+    def axis(self, port: Port, argument: str, value: int | None = None, *, batch: bool = False) -> int:
+        """An axis argument (or `value`, an item of it) counted from 0. Axis 0 needs `batch=True`."""
+
+    def per_axis(self, argument: str, axes: int) -> tuple[Any, ...]:
+        """A `Spatial` argument as a tuple with one item for each of `axes` axes."""
+
+    def given(self, argument: str) -> bool:
+        """Whether the call passes this argument."""
+
+    def refuse(
+        self,
+        message: str,
+        *,
+        code: str = "E_CONSTRAINT",
+        argument: str | None = None,
+        advice: Advice | str | None = None,
+    ) -> NoReturn: ...
+
+    def warn(self, code: str, message: str, advice: Advice | str | None = None) -> None: ...

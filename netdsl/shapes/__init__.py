@@ -1,0 +1,1 @@
+"""Symbolic dimensions, and the solver that decides conditions on them."""
