@@ -40,6 +40,7 @@ class Poly:
     """A dimension that is not a constant. Arithmetic gives an int wherever the symbols cancel."""
 
     __slots__ = ("key", "symbols", "terms", "unknowns")
+    symbols: frozenset[str]
 
     def __init__(self, terms: dict[Monomial, int]) -> None:
         self.terms = dict(sorted(terms.items(), key=lambda term: (-len(term[0]), term[0])))
