@@ -1,1 +1,432 @@
-"""Operators."""
+"""Activations and other functions that keep their input's shape."""
+
+from netdsl.operators import (
+    KEYWORD_ONLY,
+    REQUIRED,
+    Args,
+    Choice,
+    Float,
+    Lowering,
+    Operator,
+    Rules,
+    Size,
+    Weights,
+    call,
+    infix,
+    method,
+    new,
+    reference,
+    unless,
+)
+from netdsl.operators.pattern import DTYPES
+from netdsl.shapes.dims import is_open
+
+from ._layout import Axis
+from ._scalars import scalar
+
+
+class Elementwise(Operator):
+    ports = "x[B, ...] -> out[B, ...]"
+
+
+class Function(Elementwise):
+    """A torch function whose keywords and defaults are the operator's arguments."""
+
+    function: str
+
+    def solve(self, a: Args, rules: Rules) -> None:
+        for name, argument in self.by_name.items():
+            if isinstance(argument, Float):
+                scalar(a, rules, name, a.x.dtype)
+
+    def torch(self, a: Args) -> Lowering:
+        keywords = {name: unless(getattr(a, name), each.default) for name, each in self.by_name.items()}
+        return call(self.function, a.x, **keywords)
+
+
+class ReLU(Function):
+    """The rectified linear unit.
+
+    `out = max(x, 0)`.
+    """
+
+    identity = "relu@1"
+    function = "torch.relu"
+    examples = ("input: [B, T, 7]\nrelu()",)
+
+
+class ReLU6(Function):
+    """A ReLU that saturates at 6.
+
+    `out = min(max(x, 0), 6)`.
+    """
+
+    identity = "relu6@1"
+    function = "F.relu6"
+    examples = ("input: [B, T, 7]\nrelu6()",)
+
+
+class SiLU(Function):
+    """The sigmoid linear unit, also called swish.
+
+    `out = x * sigmoid(x)`.
+    """
+
+    identity = "silu@1"
+    function = "F.silu"
+    examples = ("input: [B, T, 7]\nsilu()",)
+
+
+class QuickGELU(Function):
+    """CLIP's sigmoid approximation of GELU.
+
+    `out = x * sigmoid(1.702 * x)`.
+    """
+
+    identity = "quick_gelu@1"
+    function = "impl/activation.py:quick_gelu"
+    examples = ("input: [B, T, 7]\nquick_gelu()",)
+
+
+class Mish(Function):
+    """A smooth, self-gated activation.
+
+    `out = x * tanh(softplus(x))`.
+    """
+
+    identity = "mish@1"
+    function = "F.mish"
+    examples = ("input: [B, T, 7]\nmish()",)
+
+
+class Hardswish(Function):
+    """A piecewise approximation of SiLU.
+
+    `out = x * relu6(x + 3) / 6`.
+    """
+
+    identity = "hardswish@1"
+    function = "F.hardswish"
+    examples = ("input: [B, T, 7]\nhardswish()",)
+
+
+class Hardsigmoid(Function):
+    """A piecewise linear approximation of the sigmoid.
+
+    `out = relu6(x + 3) / 6`.
+    """
+
+    identity = "hardsigmoid@1"
+    function = "F.hardsigmoid"
+    examples = ("input: [B, T, 7]\nhardsigmoid()",)
+
+
+class Sigmoid(Function):
+    """The logistic function, from 0 to 1.
+
+    `out = 1 / (1 + exp(-x))`.
+    """
+
+    identity = "sigmoid@1"
+    function = "torch.sigmoid"
+    examples = ("input: [B, T, 7]\nsigmoid()",)
+
+
+class Tanh(Function):
+    """The hyperbolic tangent, from -1 to 1.
+
+    `out = (exp(x) - exp(-x)) / (exp(x) + exp(-x))`.
+    """
+
+    identity = "tanh@1"
+    function = "torch.tanh"
+    examples = ("input: [B, T, 7]\ntanh()",)
+
+
+class Exp(Function):
+    """The exponential function.
+
+    `out = e ** x`.
+    """
+
+    identity = "exp@1"
+    function = "torch.exp"
+    examples = ("input: [B, T, 7]\nexp()",)
+
+
+class Log(Function):
+    """The natural logarithm.
+
+    `out = ln(x)`, which is NaN below 0 and minus infinity at 0.
+    """
+
+    identity = "log@1"
+    function = "torch.log"
+    examples = ("input: [B, T, 7]\nsoftplus()\nlog()",)
+
+
+class Abs(Function):
+    """The absolute value.
+
+    `out = max(x, -x)`.
+    """
+
+    identity = "abs@1"
+    ports = "x[B, ...]:number -> out[B, ...]"
+    function = "torch.abs"
+    examples = ("input left: [B, 7]\ninput right: [B, 7]\nabs(left - right)",)
+
+
+class GELU(Function):
+    """The Gaussian error linear unit.
+
+    `out = x * (1 + erf(x / sqrt(2))) / 2`.
+    """
+
+    identity = "gelu@1"
+    function = "F.gelu"
+    arguments = (Choice("approximate", "none", 'GPT-2\'s approximation is "tanh".', ("none", "tanh")),)
+    examples = ("input: [B, T, 7]\ngelu()",)
+
+
+class ELU(Function):
+    """The exponential linear unit.
+
+    `out = x` above 0, and `alpha * (exp(x) - 1)` elsewhere.
+    """
+
+    identity = "elu@1"
+    function = "F.elu"
+    arguments = (Float("alpha", 1.0, "The output tends to `-alpha` for negative inputs.", sample=(0.5,)),)
+    examples = ("input: [B, T, 7]\nelu()",)
+
+
+class LeakyReLU(Function):
+    """A ReLU with a fixed slope below 0.
+
+    `out = x` above 0, and `negative_slope * x` elsewhere.
+    """
+
+    identity = "leaky_relu@1"
+    function = "F.leaky_relu"
+    arguments = (Float("negative_slope", 0.01, "The slope below 0."),)
+    examples = ("input: [B, 3, H, W]\nleaky_relu(0.2)",)
+
+
+class Softplus(Function):
+    """A smooth ReLU whose output is positive.
+
+    `out = log(1 + exp(beta * x)) / beta`.
+    """
+
+    identity = "softplus@1"
+    function = "F.softplus"
+    arguments = (
+        Float("beta", 1.0, "Sharpness of the bend at 0.", above=0, sample=(2.0,)),
+        KEYWORD_ONLY,
+        Float("threshold", 20.0, "The result is `x` where `beta * x` is above this.", sample=(5.0,)),
+    )
+    examples = ("input: [B, T, 7]\nsoftplus()",)
+
+
+class Softmax(Elementwise):
+    """Turns scores into probabilities along one axis.
+
+    `out = exp(x) / sum(exp(x), dim)`.
+    """
+
+    identity = "softmax@1"
+    arguments = (Axis("dim", -1, "The axis of the scores. It cannot be the batch.", sample=(1,)),)
+    examples = ("input: [B, T, 7]\nsoftmax()",)
+
+    def solve(self, a: Args, rules: Rules) -> None:
+        rules.axis(a.x, "dim")
+
+    def torch(self, a: Args) -> Lowering:
+        return method(a.x, self.name, dim=a.dim)
+
+
+class LogSoftmax(Softmax):
+    """Turns scores into log-probabilities along one axis.
+
+    `out = x - log(sum(exp(x), dim))`, which is more exact than `log(softmax())`.
+    """
+
+    identity = "log_softmax@1"
+    examples = ("input: [B, T, 7]\nlog_softmax()",)
+
+
+def channel_axis(a: Args, rules: Rules) -> int:
+    """The axis of size `channels`: axis 1 if it matches, else the last."""
+    x = a.x
+    if x.rank == 1:
+        rules.refuse("the input has only a batch axis, so it has no channels", argument="channels")
+    may_match = is_open(x.shape[1]) and x.features != x.rank - 1
+    axis: int = 1 if x.shape[1] == a.channels or may_match else x.rank - 1
+    message = "`channels` is {0}, but neither axis 1 nor the last axis has that size"
+    rules.equal(a.channels, x.shape[axis], message, "channels")
+    return axis
+
+
+class PReLU(Elementwise):
+    """A ReLU with a learned slope below 0.
+
+    `out = x` above 0, and `weight * x` elsewhere. The channels are on axis 1 if its size matches, and
+    otherwise on the last axis.
+
+    Parameters: `channels`.
+    """
+
+    identity = "prelu@1"
+    arguments = (
+        Size("channels", 1, "Number of slopes: 1, or one for each channel.", alias="num_parameters"),
+        KEYWORD_ONLY,
+        Float("init_value", 0.25, "The initial slope.", sample=(0.1,)),
+    )
+    examples = ("input: [B, 7]\nprelu()", "input: [B, 3, H, W]\nprelu(3)", "input: [B, T, 7]\nprelu(7)")
+
+    def solve(self, a: Args, rules: Rules) -> None:
+        scalar(a, rules, "init_value", rules.dtype)
+        a.axis = 1 if a.channels == 1 else channel_axis(a, rules)
+
+    def weights(self, a: Args) -> Weights:
+        return {"weight": (a.channels,)}
+
+    def torch(self, a: Args) -> Lowering:
+        target = "nn.PReLU" if a.axis == 1 else "impl/activation.py:LastAxisPReLU"
+        return new(target, a.channels, init=unless(a.init_value, 0.25))
+
+
+class Snake(Elementwise):
+    """A periodic activation with a learned frequency, used in audio models.
+
+    `out = x + sin(alpha * x) ** 2 / (alpha + eps)`. The channels are on axis 1 if its size matches, and
+    otherwise on the last axis.
+
+    Parameters: `channels`.
+    """
+
+    identity = "snake@1"
+    arguments = (
+        Size("channels", 1, "Number of frequencies: 1, or one for each channel.", alias="dim"),
+        KEYWORD_ONLY,
+        Float("alpha", 1.0, "The initial frequency.", above=0, sample=(0.5,)),
+        Float("eps", 1e-9, "Keeps the divisor away from 0.", low=0),
+    )
+    examples = ("input: [B, 7]\nsnake()", "input: [B, 3, L]\nsnake(3)", "input: [B, T, 7]\nsnake(7)")
+
+    def solve(self, a: Args, rules: Rules) -> None:
+        scalar(a, rules, "alpha", rules.dtype)
+        a.trailing = 0 if a.channels == 1 else a.x.rank - 1 - channel_axis(a, rules)
+
+    def weights(self, a: Args) -> Weights:
+        return {"alpha": (a.channels,)}
+
+    def torch(self, a: Args) -> Lowering:
+        return new("impl/activation.py:Snake", a.channels, trailing=a.trailing, alpha=a.alpha, eps=a.eps)
+
+
+class Scale(Elementwise):
+    """Multiplies by a fixed number.
+
+    `out = x * factor`.
+    """
+
+    identity = "scale@1"
+    arguments = (Float("factor", REQUIRED, "The multiplier."),)
+    examples = ("input: [B, T, 7]\nscale(0.5)",)
+
+    def torch(self, a: Args) -> Lowering:
+        return infix(a.x, "*", a.factor)
+
+
+class LearnedScale(Elementwise):
+    """Multiplies by one learned number.
+
+    `out = x * weight`. Starting at 0, it lets a residual branch fade in (ReZero).
+
+    Parameters: 1.
+    """
+
+    identity = "learned_scale@1"
+    arguments = (KEYWORD_ONLY, Float("init_value", 0.0, "The initial multiplier.", sample=(1.0,)))
+    examples = ("input: [B, T, 7]\nx + learned_scale(linear(7))",)
+
+    def solve(self, a: Args, rules: Rules) -> None:
+        scalar(a, rules, "init_value", rules.dtype)
+
+    def weights(self, a: Args) -> Weights:
+        return {"weight": (1,)}
+
+    def torch(self, a: Args) -> Lowering:
+        return new("impl/activation.py:LearnedScale", init_value=a.init_value)
+
+
+class Clamp(Operator):
+    """Limits values to a range.
+
+    Values below `min` become `min`, and values above `max` become `max`. One bound may be omitted.
+    """
+
+    identity = "clamp@1"
+    ports = "x[B, ...]:number -> out[B, ...]"
+    arguments = (Float("min", None, "The lower bound."), Float("max", None, "The upper bound."))
+    examples = ("input: [B, T, 7]\nclamp(-1, 1)", "input: int64[B, T]\nclamp(max=99)")
+
+    def solve(self, a: Args, rules: Rules) -> None:
+        if a.min is None and a.max is None:
+            rules.refuse("`clamp` needs `min`, `max` or both", code="E_ARGUMENT")
+        if a.min is not None and a.max is not None and a.min > a.max:
+            rules.refuse(f"min={a.min:g} is above max={a.max:g}", code="E_ARGUMENT", argument="min")
+        a.low, a.high = scalar(a, rules, "min", a.x.dtype), scalar(a, rules, "max", a.x.dtype)
+
+    def torch(self, a: Args) -> Lowering:
+        return method(a.x, "clamp", min=unless(a.low, None), max=unless(a.high, None))
+
+
+class Cast(Operator):
+    """Converts to another dtype.
+
+    `"compute"` is the dtype of the model's weights, and follows `.half()` and `.to()`.
+    """
+
+    identity = "cast@1"
+    ports = "x[B, ...]:any -> out[B, ...]:any"
+    arguments = (Choice("dtype", "compute", "The dtype of the result.", ("compute", *DTYPES)),)
+    examples = ("input: int64[B, 7]\ncast()",)
+
+    def solve(self, a: Args, rules: Rules) -> None:
+        a.out_dtype = rules.dtype if a.dtype == "compute" else a.dtype
+
+    def torch(self, a: Args) -> Lowering:
+        if a.dtype == "compute":
+            return new("impl/constants.py:CastToCompute")
+        return method(a.x, "to", reference(f"torch.{a.dtype}"))
+
+
+class Detach(Operator):
+    """Stops gradients.
+
+    The values pass unchanged, and no gradient flows back through them.
+    """
+
+    identity = "detach@1"
+    ports = "x[B, ...]:any -> out[B, ...]"
+    examples = ("input: [B, 7]\nx + detach(tanh(x) - x)",)
+
+    def torch(self, a: Args) -> Lowering:
+        return method(a.x, "detach")
+
+
+class Identity(Operator):
+    """Passes its input on unchanged.
+
+    It makes a tensor the current one, or gives it a name to hook on.
+    """
+
+    identity = "identity@1"
+    ports = "x[B, ...]:any -> out[B, ...]"
+    examples = ("input: [B, T, 7]\nidentity()",)
+
+    def torch(self, a: Args) -> Lowering:
+        return new("nn.Identity")

@@ -1,1 +1,67 @@
-"""Operators."""
+"""Tensors that do not depend on the input's values."""
+
+from netdsl.operators import (
+    KEYWORD_ONLY,
+    REQUIRED,
+    Args,
+    Extents,
+    Float,
+    Lowering,
+    Operator,
+    Rules,
+    Weights,
+    new,
+)
+
+from ._layout import open_shape
+from ._scalars import scalar
+
+
+class Source(Operator):
+    ports = "x[B, ...]:any -> out[*]:compute"
+
+
+class Constant(Source):
+    """A tensor filled with one number.
+
+    It reads its input only for the batch size and the device, and has the model's dtype. As in `reshape`,
+    the listed axes are the leading ones if a later layer or the output requires a higher rank.
+    """
+
+    identity = "constant@1"
+    arguments = (
+        Extents("shape", (), "Sizes of the axes after the batch."),
+        KEYWORD_ONLY,
+        Float("value", 0.0, "The fill.", sample=(1.5,)),
+    )
+    examples = ("input: [B, 7]\nconcat(x, constant(3, value=1.0))", "input: int64[B, T]\nconstant(5, 7)")
+
+    def solve(self, a: Args, rules: Rules) -> None:
+        scalar(a, rules, "value", rules.dtype)
+        a.out, a.features = open_shape(a, rules), None
+
+    def torch(self, a: Args) -> Lowering:
+        return new("impl/constants.py:Constant", a.out[1:], value=a.value)
+
+
+class Parameter(Source):
+    """A learned tensor, the same for every example.
+
+    It reads its input only for the batch size, and gives `[B, *shape]`. Its `weight` starts at
+    `normal(std=0.02)`.
+
+    Parameters: the product of `shape`.
+    """
+
+    identity = "parameter@1"
+    arguments = (Extents("shape", REQUIRED, "Sizes of the axes after the batch."),)
+    examples = ("input: [B, T, 7]\nconcat(parameter(3, 7), x)",)
+
+    def solve(self, a: Args, rules: Rules) -> None:
+        a.out, a.features = (a.B, *a.shape), None
+
+    def weights(self, a: Args) -> Weights:
+        return {"weight": a.shape}
+
+    def torch(self, a: Args) -> Lowering:
+        return new("impl/constants.py:LearnedTensor", *a.shape)

@@ -1,1 +1,213 @@
-"""Operators."""
+"""Operators that join tensors, cut them apart, or reduce an axis."""
+
+from netdsl.operators import (
+    INFERRED,
+    KEYWORD_ONLY,
+    REQUIRED,
+    Args,
+    Extent,
+    Flag,
+    Int,
+    Lowering,
+    Operator,
+    Port,
+    Rules,
+    call,
+    method,
+    unless,
+)
+from netdsl.operators.pattern import FLOATS
+
+from ._layout import Axes, Axis, distinct_axes, inserted, inserted_axis, replaced, take_axes
+
+
+class Join(Operator):
+    ports = "*xs[*]:any -> out[*]"
+
+    def first_input(self, a: Args, rules: Rules) -> Port:
+        """The first tensor, once all are known to have its rank and dtype."""
+        first: Port = a.xs[0]
+        rank = max(x.rank for x in a.xs)
+        for x in a.xs:
+            rules.rank(x, rank)
+            if x.dtype != first.dtype:
+                message = f"the tensors must have one dtype, but there are {first.dtype} and {x.dtype}"
+                rules.refuse(message, code="E_DTYPE", advice="convert one with `cast`")
+        return first
+
+    def match_sizes(self, a: Args, rules: Rules, *, but: int | None = None) -> None:
+        for x in a.xs[1:]:
+            for axis, (wanted, found) in enumerate(zip(a.xs[0].shape, x.shape, strict=True)):
+                if axis != but:
+                    rules.equal(wanted, found, f"the tensors differ on axis {axis}: {{0}} and {{1}}")
+
+
+class Concat(Join):
+    """Joins tensors end to end along one axis.
+
+    Their other axes and their dtypes must be equal. On axis 0 the batches add up.
+    """
+
+    identity = "concat@1"
+    arguments = (KEYWORD_ONLY, Axis("axis", 1, "The axis to join along.", alias="dim"))
+    examples = (
+        "input: [B, 7]\nconcat(x, linear(5))",
+        "input a: [B, T, 7]\ninput b: [B, S, 7]\nconcat(a, b)",
+        "input a: [B, 7]\ninput b: [B, 7]\nconcat(a, b, axis=0)",
+    )
+
+    def solve(self, a: Args, rules: Rules) -> None:
+        first = self.first_input(a, rules)
+        axis = rules.axis(first, "axis", batch=True)
+        self.match_sizes(a, rules, but=axis)
+        a.out = replaced(first.shape, axis, sum(x.shape[axis] for x in a.xs))
+
+    def torch(self, a: Args) -> Lowering:
+        return call("torch.cat", list(a.xs), dim=a.axis)
+
+
+class Stack(Join):
+    """Joins tensors of one shape along a new axis.
+
+    Three tensors `[B, D]` become `[B, 3, D]`.
+    """
+
+    identity = "stack@1"
+    arguments = (KEYWORD_ONLY, Axis("axis", 1, "The place of the new axis.", alias="dim", sample=(-1,)))
+    examples = ("input: [B, 7]\nstack(linear(5), linear(), linear())",)
+
+    def solve(self, a: Args, rules: Rules) -> None:
+        first = self.first_input(a, rules)
+        axis = inserted_axis(a, rules, first, "axis")
+        self.match_sizes(a, rules)
+        informed = next((x for x in a.xs if x.features is not None), first)
+        take_axes(a, informed, inserted(range(first.rank), axis, None))
+        a.out = replaced(a.out, axis, len(a.xs))
+
+    def torch(self, a: Args) -> Lowering:
+        return call("torch.stack", list(a.xs), dim=a.axis)
+
+
+class Split(Operator):
+    """Cuts an axis in two.
+
+    `first` has the leading `size` entries, and `rest` has the others, of which there is at least one.
+    """
+
+    identity = "split@1"
+    ports = "x[B, ...]:any -> first[*], rest[*]"
+    arguments = (
+        Extent("size", INFERRED, "Size of the first part."),
+        KEYWORD_ONLY,
+        Axis("dim", 1, "The axis to cut.", alias="axis"),
+    )
+    examples = (
+        "input: [B, 7]\na, b = split(2)\nconcat(b, a)",
+        "input: [B, T, 7]\noutput: [B, T, 3]\na, b = split(dim=-1)\nlinear(a, 3) + b",
+    )
+
+    def solve(self, a: Args, rules: Rules) -> None:
+        axis = rules.axis(a.x, "dim")
+        total = a.x.shape[axis]
+        rules.at_least(a.size, 1, "the first part would have size {0}", "size")
+        message = (
+            f"axis {axis} has size {{0}}, but needs at least {{1}} to leave something for the second part"
+        )
+        rules.at_least(total, a.size + 1, message, "size")
+        a.sizes = (a.size, total - a.size)
+        a.first, a.rest = (replaced(a.x.shape, axis, size) for size in a.sizes)
+
+    def torch(self, a: Args) -> Lowering:
+        return method(a.x, "split", a.sizes, dim=a.dim)
+
+
+class Chunk(Operator):
+    """Cuts an axis into equal parts.
+
+    `chunks` must divide the axis. On axis 0 it undoes a `concat` of batches.
+    """
+
+    identity = "chunk@1"
+    ports = "x[B, ...]:any -> *out[*]"
+    arguments = (
+        Int("chunks", REQUIRED, "Number of parts.", high=65_536),
+        KEYWORD_ONLY,
+        Axis("dim", 1, "The axis to cut.", alias="axis"),
+    )
+    examples = ("input: [B, T, 7]\nvalue, gate = chunk(linear(10), 2, dim=-1)\nvalue * sigmoid(gate)",)
+
+    def solve(self, a: Args, rules: Rules) -> None:
+        axis = rules.axis(a.x, "dim", batch=True)
+        message = f"axis {axis} has size {{0}}, which does not divide into {{1}} equal parts"
+        size = rules.quotient(a.x.shape[axis], a.chunks, message, "chunks")
+        a.out = [replaced(a.x.shape, axis, size)] * a.chunks
+
+    def torch(self, a: Args) -> Lowering:
+        return method(a.x, "chunk", a.chunks, dim=a.dim)
+
+
+class Reduction(Operator):
+    """Lowers to the tensor method of the operator's own name."""
+
+    ports = "x[B, ...]:any -> out[*]"
+    arguments = (
+        Axes("dim", REQUIRED, "The axis or axes to reduce. The batch cannot be one.", alias="axis"),
+        KEYWORD_ONLY,
+        Flag("keepdim", False, "Keep each reduced axis, with size 1."),
+    )
+
+    def solve(self, a: Args, rules: Rules) -> None:
+        axes = distinct_axes(a, rules, "dim")
+        if a.keepdim:
+            a.out = tuple(1 if axis in axes else size for axis, size in enumerate(a.x.shape))
+        else:
+            take_axes(a, a.x, [axis for axis in range(a.x.rank) if axis not in axes])
+
+    def torch(self, a: Args) -> Lowering:
+        return method(a.x, self.name, dim=a.dim, keepdim=unless(a.keepdim, False))
+
+
+class Mean(Reduction):
+    """The average over axes.
+
+    `mean(1)` turns `[B, T, D]` into `[B, D]`.
+    """
+
+    identity = "mean@1"
+    ports = "x[B, ...] -> out[*]"
+    examples = ("input: [B, T, 7]\nmean(1)", "input: [B, 3, H, W]\nmean((2, 3))")
+
+
+class Sum(Reduction):
+    """The total over axes.
+
+    `sum(1)` turns `[B, T, D]` into `[B, D]`. Integers and bools add up to int64.
+    """
+
+    identity = "sum@1"
+    examples = ("input: [B, T, 7]\nsum(-1)", "input: bool[B, T]\nsum(1)")
+
+    def solve(self, a: Args, rules: Rules) -> None:
+        super().solve(a, rules)
+        if a.x.dtype not in FLOATS:
+            a.out_dtype = "int64"
+
+
+class Amax(Reduction):
+    """The largest value over axes.
+
+    `amax(1)` turns `[B, T, D]` into `[B, D]`. Equal values share the gradient.
+    """
+
+    identity = "amax@1"
+    examples = ("input: [B, T, 7]\namax(1)",)
+
+
+class Amin(Reduction):
+    """The smallest value over axes.
+
+    `amin(1)` turns `[B, T, D]` into `[B, D]`. Equal values share the gradient.
+    """
+
+    identity = "amin@1"
+    examples = ("input: [B, T, 7]\namin(1)",)

@@ -1,1 +1,330 @@
-"""Operators."""
+"""Operators that rearrange or extend one tensor. The batch stays on axis 0."""
+
+from netdsl import limits
+from netdsl.operators import (
+    KEYWORD_ONLY,
+    REQUIRED,
+    Advice,
+    Args,
+    Choice,
+    Dim,
+    Extents,
+    Float,
+    Ints,
+    Lowering,
+    Operator,
+    Port,
+    Rules,
+    Shape,
+    Spatial,
+    call,
+    method,
+    new,
+    product,
+    unless,
+)
+
+from ._layout import Axes, Axis, distinct_axes, inserted, inserted_axis, open_shape, replaced, take_axes
+from ._scalars import scalar
+
+
+class Reshaping(Operator):
+    ports = "x[B, ...]:any -> out[*]"
+
+
+def surviving_features(x: Port, shape: Shape) -> int | None:
+    """Where the features of `x` are after a reshape, if their axis is neither split nor merged."""
+    if x.features is None:
+        return None
+    before, after = product(x.shape[1 : x.features]), product(x.shape[x.features + 1 :])
+    for axis in range(1, len(shape)):
+        if product(shape[1:axis]) == before and product(shape[axis + 1 :]) == after:
+            return axis
+    return None
+
+
+def has_free_dimension(dim: Dim) -> bool:
+    return not isinstance(dim, int) and dim.symbols != dim.unknowns
+
+
+class Flatten(Reshaping):
+    """Merges all axes after the batch into one.
+
+    `[B, C, H, W]` becomes `[B, C * H * W]`.
+    """
+
+    identity = "flatten@1"
+    examples = ("input: [B, 3, 5, 7]\nflatten()", "input: [B, T, 7]\nflatten()")
+
+    def solve(self, a: Args, rules: Rules) -> None:
+        a.out = (a.B, product(a.x.shape[1:]))
+        a.features = surviving_features(a.x, a.out)
+
+    def torch(self, a: Args) -> Lowering:
+        return method(a.x, "flatten" if a.x.rank > 1 else "unsqueeze", 1)
+
+
+class Reshape(Reshaping):
+    """Gives each example a new shape with the same elements in the same order.
+
+    The batch is not listed. One size may be -1, for whatever is left. The result has exactly the listed
+    axes, unless a later layer or the output requires a higher rank: then they are the leading ones, and
+    the others are inferred.
+    """
+
+    identity = "reshape@1"
+    arguments = (Extents("shape", (), "Sizes of the axes after the batch.", low=-1),)
+    examples = (
+        "input: [B, 105]\nreshape(3, 5, 7)",
+        "input: [B, T, 6]\nreshape(-1, 2)",
+        "input: [B, 11]\noutput: [B, 3, 5, 7]\nlinear()\nreshape(3)",
+    )
+
+    def solve(self, a: Args, rules: Rules) -> None:
+        count = product(a.x.shape[1:])
+        if 0 in a.shape or a.shape.count(-1) > 1:
+            rules.refuse("sizes are at least 1, and only one may be -1", code="E_ARGUMENT", argument="shape")
+        if a.shape[:1] == (a.B,) and has_free_dimension(a.B) and a.B not in a.x.shape[1:]:
+            advice = Advice(f"leave out `{a.B}`", {"shape": a.shape[1:]})
+            rules.refuse("`reshape` lists only the axes after the batch", advice=advice)
+        if -1 in a.shape:
+            a.out = (a.B, *replaced(a.shape, a.shape.index(-1), self.remainder(a, rules, count)))
+        else:
+            a.out = open_shape(a, rules)
+            message = "each example has {0} elements, but the new shape holds {1}"
+            rules.equal(count, product(a.out[1:]), message, "shape")
+        is_image = a.x.rank == 2 and len(a.out) == 4
+        a.features = 1 if is_image else surviving_features(a.x, a.out)
+
+    def remainder(self, a: Args, rules: Rules, count: Dim) -> Dim:
+        """The size that -1 stands for."""
+        listed = product(size for size in a.shape if size != -1)
+        message = (
+            "each example has {0} elements, which is not a multiple of the {1} that the other sizes hold"
+        )
+        size = rules.quotient(count, listed, message, "shape")
+        if a.shape[0] == -1 and not has_free_dimension(count):
+            message = "the leading -1 comes to 1, as `reshape` does not list the batch: use `flatten()`"
+            rules.at_least(size, 2, message + (", or leave the -1 out" if len(a.shape) > 1 else ""))
+        return size
+
+    def torch(self, a: Args) -> Lowering:
+        return method(a.x, "reshape", *a.out)
+
+
+class Squeeze(Reshaping):
+    """Removes an axis of size 1.
+
+    `squeeze(-1)` turns `[B, T, 1]` into `[B, T]`. Any other size is an error.
+    """
+
+    identity = "squeeze@1"
+    arguments = (Axis("dim", REQUIRED, "The axis to remove."),)
+    examples = ("input: [B, T, 7]\nlinear(1)\nsqueeze(-1)",)
+
+    def solve(self, a: Args, rules: Rules) -> None:
+        axis = rules.axis(a.x, "dim")
+        rules.equal(a.x.shape[axis], 1, f"axis {axis} has size {{0}}, and only an axis of 1 can be removed")
+        take_axes(a, a.x, [kept for kept in range(a.x.rank) if kept != axis])
+
+    def torch(self, a: Args) -> Lowering:
+        return method(a.x, "squeeze", a.dim)
+
+
+class Unsqueeze(Reshaping):
+    """Inserts an axis of size 1.
+
+    `unsqueeze(1)` turns `[B, D]` into `[B, 1, D]`.
+    """
+
+    identity = "unsqueeze@1"
+    arguments = (Axis("dim", REQUIRED, "The place of the new axis in the result.", sample=(-1,)),)
+    examples = ("input: [B, T, 7]\nunsqueeze(1)",)
+
+    def solve(self, a: Args, rules: Rules) -> None:
+        take_axes(a, a.x, inserted(range(a.x.rank), inserted_axis(a, rules, a.x, "dim"), None))
+
+    def torch(self, a: Args) -> Lowering:
+        return method(a.x, "unsqueeze", a.dim)
+
+
+class FeatureAxis(Operator):
+    """States which axis holds the features.
+
+    The tensor is unchanged. A rank-4 input counts as `[B, C, H, W]`, so a channels-last one needs
+    `feature_axis(-1)` before a layer such as `linear`.
+    """
+
+    identity = "feature_axis@1"
+    ports = "x[B, ...]:any -> out[B, ...]"
+    arguments = (Axis("axis", REQUIRED, "The axis that holds the features."),)
+    examples = ("input: [B, H, W, 3]\nfeature_axis(-1)\nlinear(7)",)
+
+    def solve(self, a: Args, rules: Rules) -> None:
+        a.features = rules.axis(a.x, "axis")
+
+    def torch(self, a: Args) -> Lowering:
+        return new("nn.Identity")
+
+
+class Permute(Reshaping):
+    """Reorders the axes after the batch.
+
+    Axes keep their numbers, and the batch is not listed: `permute(2, 3, 1)` turns `[B, C, H, W]` into
+    `[B, H, W, C]`.
+    """
+
+    identity = "permute@1"
+    arguments = (
+        Ints(
+            "dims", REQUIRED, "The input's axes in their new order.", low=-limits.RANK, high=limits.RANK - 1
+        ),
+    )
+    examples = ("input: [B, 3, H, W]\npermute(2, 3, 1)",)
+
+    def solve(self, a: Args, rules: Rules) -> None:
+        if a.dims[:1] == (0,):
+            advice = Advice("leave out the 0", {"dims": a.dims[1:]})
+            message = "`permute` lists only the axes after the batch"
+            rules.refuse(message, code="E_ARGUMENT", argument="dims", advice=advice)
+        rules.rank(a.x, len(a.dims) + 1)
+        a.order = (0, *distinct_axes(a, rules, "dims"))
+        take_axes(a, a.x, a.order)
+
+    def torch(self, a: Args) -> Lowering:
+        return method(a.x, "permute", *a.order)
+
+
+class Transpose(Reshaping):
+    """Swaps two axes.
+
+    `transpose(1, 2)` turns `[B, T, D]` into `[B, D, T]`. Neither axis can be the batch.
+    """
+
+    identity = "transpose@1"
+    arguments = (Axis("dim0", REQUIRED, "One axis."), Axis("dim1", REQUIRED, "The other axis."))
+    examples = ("input: [B, T, 7]\ntranspose(1, 2)", "input: [B, 3, T, 7]\ntranspose(-2, -1)")
+
+    def solve(self, a: Args, rules: Rules) -> None:
+        first, second = rules.axis(a.x, "dim0"), rules.axis(a.x, "dim1")
+        take_axes(a, a.x, [{first: second, second: first}.get(axis, axis) for axis in range(a.x.rank)])
+
+    def torch(self, a: Args) -> Lowering:
+        return method(a.x, "transpose", a.dim0, a.dim1)
+
+
+class Pad(Reshaping):
+    """Extends the last axes at both ends.
+
+    The amounts come in pairs, last axis first, as in torch: `pad(left, right, top, bottom)` for an image.
+    A negative amount crops. Modes other than `"constant"` cover at most the last three axes, of a tensor of
+    rank 5 or less.
+    """
+
+    identity = "pad@1"
+    arguments = (
+        Extents(
+            "padding", REQUIRED, "Amounts before and after each axis, last axis first.", low=-limits.SIZE
+        ),
+        KEYWORD_ONLY,
+        Float("value", 0.0, "The fill.", needs=('mode="constant"', lambda a: a.mode == "constant")),
+        Choice(
+            "mode",
+            "constant",
+            "Where new values come from.",
+            ("constant", "reflect", "replicate", "circular"),
+        ),
+    )
+    examples = ("input: [B, 3, H, W]\npad(1, 2, 0, 3)", "input: [B, 3, 5, 7]\npad(2, 0)")
+
+    def solve(self, a: Args, rules: Rules) -> None:
+        if not a.padding or len(a.padding) % 2:
+            message = f"the amounts come in pairs, but there are {len(a.padding)}"
+            rules.refuse(message, code="E_ARGUMENT", argument="padding")
+        pairs = list(zip(a.padding[::2], a.padding[1::2], strict=True))
+        if len(pairs) >= a.x.rank:
+            rules.rank(a.x, *range(len(pairs) + 1, max(len(pairs) + 1, 5) + 1))
+        if a.mode != "constant" and (len(pairs) > 3 or a.x.rank > 5):
+            rules.refuse(
+                f'mode="{a.mode}" pads at most 3 axes, of a tensor of rank 5 or less', argument="mode"
+            )
+        if a.mode != "constant" and a.x.dtype == "bool":
+            rules.refuse(f'mode="{a.mode}" cannot pad a bool tensor', code="E_DTYPE", argument="mode")
+        a.fill = scalar(a, rules, "value", a.x.dtype)
+        a.out = a.x.shape
+        for axis, pair in zip(reversed(range(a.x.rank)), pairs, strict=False):
+            self.check_amounts(a, rules, axis, pair)
+            a.out = replaced(a.out, axis, a.out[axis] + sum(pair))
+
+    def check_amounts(self, a: Args, rules: Rules, axis: int, pair: tuple[Dim, Dim]) -> None:
+        size = a.x.shape[axis]
+        cropped = -sum(amount for amount in pair if isinstance(amount, int) and amount < 0)
+        rules.at_least(size, cropped + 1, f"cropping {cropped} leaves nothing of axis {axis}, of size {{0}}")
+        for amount in pair:
+            if not isinstance(amount, int):
+                rules.at_least(amount, 0, "an amount that is a formula must not be negative, but it is {0}")
+            if a.mode in ("reflect", "circular"):
+                message = (
+                    f"{a.mode} padding of {amount} needs a size of {{1}} or more, but axis {axis} has {{0}}"
+                )
+                rules.at_least(size - cropped, amount + int(a.mode == "reflect"), message, "padding")
+
+    def torch(self, a: Args) -> Lowering:
+        if a.mode == "constant":
+            return call("F.pad", a.x, a.padding, value=unless(a.fill, 0))
+        # In these modes torch wants a pair for every axis after the channels.
+        zeros = (0,) * (2 * (a.x.rank - 2) - len(a.padding))
+        return call("F.pad", a.x, a.padding + zeros, mode=a.mode)
+
+
+class Repeat(Reshaping):
+    """Tiles the tensor.
+
+    It takes a count for every axis after the batch, or one count and `dim`. Both `repeat(3, 1)` and
+    `repeat(3, dim=1)` turn `[B, T, D]` into `[B, 3 * T, D]`.
+    """
+
+    identity = "repeat@1"
+    arguments = (
+        Extents("times", REQUIRED, "How many copies lie along each axis."),
+        KEYWORD_ONLY,
+        Axis("dim", None, "The only axis to repeat along."),
+    )
+    examples = ("input: [B, 5, 7]\nrepeat(2, 3)", "input: [B, T, 7]\nrepeat(x[:, :1], T, dim=1)")
+
+    def solve(self, a: Args, rules: Rules) -> None:
+        if a.dim is None:
+            rules.rank(a.x, len(a.times) + 1)
+            a.counts = (1, *a.times)
+        elif len(a.times) == 1:
+            a.counts = replaced([1] * a.x.rank, rules.axis(a.x, "dim"), a.times[0])
+        else:
+            rules.refuse(f"`dim` goes with one count, not {len(a.times)}", code="E_ARGUMENT", argument="dim")
+        for count in a.times:
+            rules.at_least(count, 1, "a count must be at least 1, but one is {0}")
+        a.out = tuple(size * count for size, count in zip(a.x.shape, a.counts, strict=True))
+
+    def torch(self, a: Args) -> Lowering:
+        return method(a.x, "repeat", *a.counts)
+
+
+class Roll(Operator):
+    """Shifts elements along axes, wrapping around.
+
+    `out[i] = x[(i - shift) % size]` on each listed axis, as in Swin's shifted windows.
+    """
+
+    identity = "roll@1"
+    ports = "x[B, ...]:any -> out[B, ...]"
+    arguments = (
+        Spatial("shifts", REQUIRED, "One shift, or one for each axis.", low=-limits.SIZE, alias="shift"),
+        Axes("dims", 1, "The axis or axes to shift along.", alias="dim"),
+    )
+    examples = ("input: [B, T, 7]\nroll(1)", "input: [B, 3, H, W]\nroll((-2, 1), (2, 3))")
+
+    def solve(self, a: Args, rules: Rules) -> None:
+        shifts = rules.per_axis("shifts", len(distinct_axes(a, rules, "dims")))
+        a.amounts = shifts if isinstance(a.dims, tuple) else shifts[0]
+
+    def torch(self, a: Args) -> Lowering:
+        return method(a.x, "roll", a.amounts, dims=a.dims)
