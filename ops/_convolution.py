@@ -1,0 +1,318 @@
+"""The one implementation behind the plain and transposed convolutions on 1 to 3 axes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from netdsl.operators import (
+    INFERRED,
+    KEYWORD_ONLY,
+    Advice,
+    Args,
+    Argument,
+    Choice,
+    Dim,
+    Flag,
+    Lowering,
+    Operator,
+    Rules,
+    Shape,
+    Size,
+    Spatial,
+    Weights,
+    new,
+    product,
+    unless,
+)
+
+from ._spatial import (
+    AXIS_NAMES,
+    PADDING_MODES,
+    Window,
+    advise_setting,
+    compact,
+    halves,
+    pad_module,
+    same_margins,
+    symmetric,
+)
+from .dense import SPECTRAL_NORM
+
+#: Each policy's kernel size, stride and padding.
+POLICIES = {"down2": (4, 2, 1), "up2": (4, 2, 1), "same3": (3, 1, 1)}
+CHANNELS_LAST = Flag("channels_last", False, "Take and give `[B, L, C]`, as sequence layers do.")
+
+
+def shared_arguments(*policies: str) -> tuple[Argument, ...]:
+    presets = "; ".join(f'"{name}" is {", ".join(map(str, POLICIES[name]))}' for name in policies)
+    return (
+        Size("out_channels", INFERRED, "Channels of the result.", dim="C_out"),
+        Spatial("kernel_size", None, "Size of the kernel. It is required unless a policy sets it."),
+        KEYWORD_ONLY,
+        Size("in_channels", INFERRED, "Channels of the input.", dim="C_in"),
+        Spatial("stride", 1, "The step between the kernel's positions.", sample=(2,)),
+        Spatial(
+            "padding",
+            0,
+            'Padding at both ends. "same" makes the stride alone set the size; "valid" is 0.',
+            low=0,
+            words=("same", "valid"),
+            sample=(1, "same"),
+        ),
+        Spatial("dilation", 1, "The distance between the kernel's taps.", sample=(2,)),
+        Size(
+            "groups",
+            1,
+            'Separately convolved groups of channels. "depthwise" is one for each input channel.',
+            words=("depthwise",),
+            sample=("depthwise",),
+        ),
+        Flag("bias", True, "Add a learned bias to each output channel."),
+        SPECTRAL_NORM,
+        Choice("policy", None, f"Sets the kernel size, stride and padding: {presets}.", policies),
+    )
+
+
+class Convolutional(Operator):
+    """`solve` leaves `windows` and `padding` with an item for each axis, and `layout`, how it is padded."""
+
+    axes: int
+    transposed: bool
+    works_on = "channels"
+    features = 1
+
+    def pattern(self, a: Args) -> str:
+        return "x[B, L, C_in] -> out[B, OL, C_out]" if self.channels_last(a) else self.ports
+
+    def channels_last(self, a: Args) -> bool:
+        return getattr(a, "channels_last", False)
+
+    def first_axis(self, a: Args) -> int:
+        return 1 if self.channels_last(a) else 2
+
+    def sizes(self, a: Args) -> Shape:
+        return tuple(a.x.shape[self.first_axis(a) :][: self.axes])
+
+    def solve(self, a: Args, rules: Rules) -> None:
+        if self.channels_last(a):
+            a.works_on, a.features = "last", -1
+        self.read_geometry(a, rules)
+        self.split_channels(a, rules)
+        a.out_sizes = self.solve_sizes(a, rules)
+        for name, size in zip(AXIS_NAMES[self.axes], a.out_sizes, strict=True):
+            setattr(a, f"O{name[0].upper()}", size)
+
+    def solve_sizes(self, a: Args, rules: Rules) -> Shape:
+        raise NotImplementedError
+
+    def read_geometry(self, a: Args, rules: Rules) -> None:
+        a.layout = "same" if a.padding == "same" else "explicit"
+        if a.kernel_size is None and a.policy is None:
+            rules.refuse(f"{self.name} needs kernel_size, or a policy that sets it", code="E_ARGUMENT")
+        values: dict[str, Any] = {
+            name: (0,) * self.axes
+            if isinstance(getattr(a, name), str | None)
+            else rules.per_axis(name, self.axes)
+            for name in ("kernel_size", "stride", "padding", "dilation")
+        }
+        if getattr(a, "causal", False):
+            if a.layout == "same" or any(values["padding"]):
+                message = "causal=True sets the padding itself"
+                advice = Advice("remove padding", {"padding": None})
+                rules.refuse(message, code="E_ARGUMENT", argument="padding", advice=advice)
+            a.layout = "causal"
+        for name, preset in zip(values, POLICIES.get(a.policy, ()), strict=False):
+            if rules.given(name) and set(values[name]) != {preset}:
+                message = f'policy="{a.policy}" sets {name} to {preset}, not {getattr(a, name)!r}'
+                advice = Advice(f"remove {name}", {name: None})
+                rules.refuse(message, code="E_ARGUMENT", argument=name, advice=advice)
+            values[name] = (preset,) * self.axes
+        a.windows = tuple(map(Window, values["kernel_size"], values["stride"], values["dilation"]))
+        a.padding = values["padding"]
+
+    def split_channels(self, a: Args, rules: Rules) -> None:
+        if a.groups == "depthwise":
+            a.groups, a.group_in = a.C_in, 1
+            if not rules.given("out_channels"):
+                rules.equal(a.C_out, a.C_in, "a depthwise convolution keeps its {1} channels, not {0}")
+            message = "a depthwise convolution needs a multiple of its {1} input channels, not {0}"
+            a.group_out = rules.quotient(a.C_out, a.C_in, message, "out_channels")
+        else:
+            message = "channels do not split into {1} groups"
+            a.group_in = rules.quotient(a.C_in, a.groups, "{0} input " + message, "groups")
+            a.group_out = rules.quotient(a.C_out, a.groups, "{0} output " + message, "groups")
+
+    def weights(self, a: Args) -> Weights:
+        channels = (a.C_in, a.group_out) if self.transposed else (a.C_out, a.group_in)
+        weight = (*channels, *[window.kernel for window in a.windows])
+        return {"weight": weight, "bias": (a.C_out,)} if a.bias else {"weight": weight}
+
+    def buffers(self, a: Args) -> Weights:
+        return {"weight_u": (a.group_out if self.transposed else a.C_out,)} if a.spectral_norm else {}
+
+    def macs(self, a: Args) -> Dim:
+        positions = self.sizes(a) if self.transposed else a.out_sizes
+        return product((a.B, *positions, *self.weights(a)["weight"]))
+
+    def is_stock(self, a: Args, padding: object) -> bool:
+        """Whether one of torch's own layers can do it all."""
+        return padding is not None and not a.spectral_norm and not self.channels_last(a)
+
+    def module(self, a: Args, padding: object, **extras: Any) -> Lowering:
+        kernel, stride, dilation = zip(*a.windows, strict=True)
+        options = {
+            "stride": unless(compact(stride), 1),
+            "padding": unless(padding or 0, 0),
+            **extras,
+            "dilation": unless(compact(dilation), 1),
+            "groups": unless(a.groups, 1),
+            "bias": unless(a.bias, True),
+        }
+        if self.is_stock(a, padding):
+            target = f"nn.Conv{'Transpose' * self.transposed}{self.axes}d"
+            return new(target, a.C_in, a.C_out, compact(kernel), **options)
+        options["transposed"] = unless(self.transposed, False)
+        options["channels_last"] = unless(self.channels_last(a), False)
+        target = f"impl/convolution.py:{'Spectral' * a.spectral_norm}Conv"
+        return new(target, a.C_in, a.C_out, kernel, **options)
+
+    def advise(self, a: Args, axis: int, found: int, wanted: int) -> Advice | None:
+        index = axis - self.first_axis(a)
+        if not 0 <= index < self.axes or a.layout != "explicit":
+            return None
+        return self.advise_size(a, index, found, wanted)
+
+    def advise_size(self, a: Args, index: int, found: int, wanted: int) -> Advice | None:
+        raise NotImplementedError
+
+
+class Convolution(Convolutional):
+    transposed = False
+    arguments: Sequence[Argument] = (
+        *shared_arguments("down2", "same3"),
+        Choice(
+            "padding_mode",
+            "zeros",
+            "What the padding holds.",
+            tuple(PADDING_MODES),
+        ),
+    )
+
+    def solve_sizes(self, a: Args, rules: Rules) -> Shape:
+        results = []
+        axes = list(zip(AXIS_NAMES[self.axes], self.sizes(a), a.windows, a.padding, strict=True))
+        for name, size, window, padding in axes:
+            if a.layout == "explicit":
+                widest = padding
+                what = f"the {'padded ' * bool(padding)}{name}"
+                message = f"{what} is {{0}}, less than the {{1}} that the kernel spans"
+                rules.at_least(size + 2 * padding, window.span, message, "kernel_size")
+                results.append(window.count(size + 2 * padding))
+            else:
+                widest = window.span - 1 if a.layout == "causal" else (window.same_total(size) + 1) // 2
+                results.append(window.same_count(size))
+            if a.padding_mode in ("reflect", "circular"):
+                message = f"this {a.padding_mode} padding needs a {name} of at least {{1}}, not {{0}}"
+                rules.at_least(size, widest + int(a.padding_mode == "reflect"), message, "padding")
+        if a.layout == "explicit":
+            warn_if_dropped(axes, rules)
+        return tuple(results)
+
+    def margins(self, a: Args) -> list[tuple[int, int]] | None:
+        if a.layout == "same":
+            return same_margins(a.windows, self.sizes(a))
+        if a.layout == "causal":
+            return [(window.span - 1, 0) for window in a.windows]
+        return [(padding, padding) for padding in a.padding]
+
+    def torch(self, a: Args) -> Lowering:
+        margins = self.margins(a)
+        padding = symmetric(margins)
+        if padding is not None and a.padding_mode == "zeros":
+            return self.module(a, padding)
+        if self.is_stock(a, padding):
+            return self.module(a, padding, padding_mode=a.padding_mode)
+        return self.module(a, None, pad=pad_module(a.windows, margins, a.padding_mode))
+
+    def advise_size(self, a: Args, index: int, found: int, wanted: int) -> Advice | None:
+        window, size = a.windows[index], self.sizes(a)[index]
+        if not isinstance(size, int):
+            return None
+        padding = max(0, ((wanted - 1) * window.stride + window.span - size + 1) // 2)
+        if padding < window.span and window.count(size + 2 * padding) == wanted:
+            return advise_setting("padding", a.padding, index, padding, wanted)
+        if window.same_count(size) == wanted:
+            return Advice(f'padding="same" gives {wanted}', {"padding": "same"})
+        return None
+
+
+def warn_if_dropped(axes: Sequence[tuple[str, Dim, Window, int]], rules: Rules) -> None:
+    """Warns once if the kernel tiles an axis of known size and leaves its far edge out."""
+    for name, size, (kernel, stride, dilation), padding in axes:
+        if not isinstance(size, int) or kernel != stride or dilation != 1:
+            continue
+        covered = (size + 2 * padding) // kernel * kernel - padding
+        if 0 < covered < size:
+            fitting = covered + kernel - padding
+            message = f"patches of {kernel} cover {covered} of the {name} of {size} and ignore the rest"
+            rules.warn("W_DROPPED", message, f"the next {name} that fits is {fitting}: pad or resize to it")
+            return
+
+
+class TransposedConvolution(Convolutional):
+    transposed = True
+    arguments: Sequence[Argument] = (
+        *shared_arguments("up2", "same3"),
+        Spatial(
+            "output_padding",
+            0,
+            "Extra positions at the far end; less than the stride or the dilation.",
+            low=0,
+            needs=("a numeric padding", lambda a: a.padding != "same" and not getattr(a, "causal", False)),
+            sample=(1,),
+        ),
+    )
+
+    def solve_sizes(self, a: Args, rules: Rules) -> Shape:
+        if a.layout != "explicit":
+            # A kernel shorter than its stride leaves a gap at the end.
+            a.output_padding = tuple(max(0, window.stride - window.span) for window in a.windows)
+            return tuple(size * window.stride for size, window in zip(self.sizes(a), a.windows, strict=True))
+        a.output_padding = rules.per_axis("output_padding", self.axes)
+        results = []
+        for name, size, window, padding, extra in zip(
+            AXIS_NAMES[self.axes], self.sizes(a), a.windows, a.padding, a.output_padding, strict=True
+        ):
+            if extra >= max(window.stride, window.dilation):
+                rules.refuse(
+                    f"output_padding is {extra}, but must be less than the stride ({window.stride}) "
+                    f"or the dilation ({window.dilation})",
+                    code="E_ARGUMENT",
+                    argument="output_padding",
+                )
+            result = (size - 1) * window.stride + window.span - 2 * padding + extra
+            rules.at_least(result, 1, f"a padding of {padding} trims the {name} to {{0}}", "padding")
+            results.append(result)
+        return tuple(results)
+
+    def torch(self, a: Args) -> Lowering:
+        excess = [max(0, window.span - window.stride) for window in a.windows]
+        margins = {
+            "explicit": [(padding, padding) for padding in a.padding],
+            "same": [halves(total) for total in excess],
+            "causal": [(0, total) for total in excess],
+        }[a.layout]
+        padding, extra = symmetric(margins), unless(compact(a.output_padding), 0)
+        if padding is not None:
+            return self.module(a, padding, output_padding=extra)
+        trim = pad_module(a.windows, [(-near, -far) for near, far in margins], "zeros")
+        return self.module(a, None, output_padding=extra, trim=trim)
+
+    def advise_size(self, a: Args, index: int, found: int, wanted: int) -> Advice | None:
+        window = a.windows[index]
+        extra = a.output_padding[index] + wanted - found
+        if 0 <= extra < max(window.stride, window.dilation):
+            return advise_setting("output_padding", a.output_padding, index, extra, wanted)
+        padding, odd = divmod(2 * a.padding[index] + found - wanted, 2)
+        if padding >= 0 and not odd:
+            return advise_setting("padding", a.padding, index, padding, wanted)
+        return None

@@ -1,0 +1,88 @@
+"""What convolutions, pools and resizing share: spatial axes, and the geometry of a sliding window."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from netdsl.operators import Advice, Dim, Lowering, Port, Rules, Shape, new
+
+AXIS_NAMES = {1: ("length",), 2: ("height", "width"), 3: ("depth", "height", "width")}
+#: For each of torch's padding modes, how its modules' names start and what `F.pad` calls it.
+PADDING_MODES = {
+    "zeros": ("Zero", "constant"),
+    "reflect": ("Reflection", "reflect"),
+    "replicate": ("Replication", "replicate"),
+    "circular": ("Circular", "circular"),
+}
+
+
+def spatial_sizes(port: Port, rules: Rules, *per_axis: object) -> Shape:
+    """The sizes after the channels. An open rank follows a tuple among `per_axis`, or else is an image's."""
+    hinted = [len(value) + 2 for value in per_axis if isinstance(value, tuple) and len(value) in AXIS_NAMES]
+    rules.rank(port, *dict.fromkeys([*hinted, 4, 3, 5]))
+    return port.shape[2:]
+
+
+def compact(values: Sequence[Any]) -> Any:
+    """Per-axis values as a person writes them: one number if they are all the same."""
+    return values[0] if len(set(values)) == 1 else tuple(values)
+
+
+class Window(NamedTuple):
+    """How a kernel slides along one axis."""
+
+    kernel: int
+    stride: int
+    dilation: int = 1
+
+    @property
+    def span(self) -> int:
+        return self.dilation * (self.kernel - 1) + 1
+
+    def count(self, padded: Dim) -> Dim:
+        return (padded - self.span) // self.stride + 1
+
+    def same_count(self, size: Dim) -> Dim:
+        return (size - 1) // self.stride + 1
+
+    def same_total(self, size: Dim) -> Dim:
+        """The padding that gives `same_count` windows. It is negative where the last one ends early."""
+        return self.span - 1 - (size - 1) % self.stride
+
+
+def halves(total: int) -> tuple[int, int]:
+    """Padding for the two ends of an axis. As in torch and TensorFlow, the far end takes the odd one."""
+    return total // 2, total - total // 2
+
+
+def same_margins(windows: Sequence[Window], sizes: Shape) -> list[tuple[int, int]] | None:
+    """The padding of each axis's two ends for `padding="same"`, unless it varies with a free dimension."""
+    margins = []
+    for window, size in zip(windows, sizes, strict=True):
+        total = window.same_total(size) if window.span > 1 else 0
+        if not isinstance(total, int):
+            return None
+        margins.append(halves(max(total, 0)))
+    return margins
+
+
+def symmetric(margins: Sequence[tuple[int, int]] | None) -> Any:
+    """The margins as the `padding` of one of torch's layers, or None if that cannot express them."""
+    if margins is None or any(near != far for near, far in margins):
+        return None
+    return compact([near for near, _ in margins])
+
+
+def pad_module(windows: Sequence[Window], margins: Sequence[tuple[int, int]] | None, mode: str) -> Lowering:
+    """A module that pads by `margins`, or without them for `padding="same"` at whatever size it meets."""
+    prefix, word = PADDING_MODES[mode]
+    if margins is None:
+        spans, strides = zip(*[(window.span, window.stride) for window in windows], strict=True)
+        return new("impl/padding.py:SamePad", spans, strides, mode=word)
+    return new(f"nn.{prefix}Pad{len(margins)}d", tuple(end for ends in reversed(margins) for end in ends))
+
+
+def advise_setting(argument: str, values: Sequence[int], index: int, value: int, wanted: int) -> Advice:
+    """Advises a value for one axis of a per-axis argument, or for every axis if they now agree."""
+    uniform = len(set(values)) == 1
+    setting = value if uniform else (*values[:index], value, *values[index + 1 :])
+    return Advice(f"{argument}={setting} gives {wanted}", {argument: setting})

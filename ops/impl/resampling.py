@@ -1,0 +1,33 @@
+import torch
+from torch import Tensor
+
+
+def center_crop(x: Tensor, like: Tensor, axes: int = 2) -> Tensor:
+    """The middle of `x`, with the spatial size of `like`."""
+    for axis in range(2, 2 + axes):
+        x = x.narrow(axis, (x.size(axis) - like.size(axis)) // 2, like.size(axis))
+    return x
+
+
+def channels_to_space(x: Tensor, factor: int, axes: int) -> Tensor:
+    """`F.pixel_shuffle` on any number of spatial axes."""
+    for axis in reversed(range(2, 2 + axes)):
+        x = x.unflatten(1, (-1, factor)).movedim(2, axis + 1).flatten(axis, axis + 1)
+    return x
+
+
+def space_to_channels(x: Tensor, factor: int, axes: int) -> Tensor:
+    """`F.pixel_unshuffle` on any number of spatial axes."""
+    for axis in range(2, 2 + axes):
+        x = x.unflatten(axis, (-1, factor)).movedim(axis + 1, 2).flatten(1, 2)
+    return x
+
+
+def coordinate_grid(x: Tensor, height: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
+    """The (x, y) of every position, from -1 to 1, for each example of `x`."""
+    dtype = x.dtype if dtype is None else dtype
+    wide = torch.promote_types(dtype, torch.float32)
+    across = torch.linspace(-1, 1, width, dtype=wide, device=x.device)
+    down = torch.linspace(-1, 1, height, dtype=wide, device=x.device)
+    grid = torch.stack([across.expand(height, width), down[:, None].expand(height, width)], dim=-1)
+    return grid.to(dtype).expand(x.size(0), -1, -1, -1)
