@@ -1,1 +1,385 @@
-"""Operators."""
+"""Attention, and the position schemes that belong to it."""
+
+from netdsl.operators import (
+    KEYWORD_ONLY,
+    REQUIRED,
+    Args,
+    Dim,
+    Flag,
+    Float,
+    Int,
+    Lowering,
+    Operator,
+    Rules,
+    Size,
+    Weights,
+    linear_weights,
+    new,
+    product,
+)
+
+from ._attention import (
+    BIAS,
+    CAUSAL,
+    DROPOUT,
+    HEAD_DIM,
+    HEAD_OPTIONS,
+    HEADS,
+    MASK_PORTS,
+    POSITION_OPTIONS,
+    QK_EPS,
+    QK_NORM,
+    SCALE,
+    SOFTCAP,
+    WINDOW,
+    attention_macs,
+    attention_module,
+    even_share,
+    head_kernel,
+    kernel,
+    projection_weights,
+    solve_heads,
+    solve_masks,
+    solve_self_attention,
+)
+from ._rotary import (
+    grid_argument,
+    partial_argument,
+    present,
+    rotary,
+    rotary_arguments,
+    solve_grid,
+    solve_rotary,
+)
+
+
+class Attention(Operator):
+    """Multi-head self-attention.
+
+    `out = o_proj(softmax(q @ k.T * scale + biases) @ v)` for each head, with `q`, `k` and `v` from `q_proj`,
+    `k_proj` and `v_proj`. `qk_norm` comes before RoPE, and `logit_softcap` before the biases. After
+    `qk_norm="l2_norm"` the products are cosines, which usually want a larger `scale`.
+
+    `mask` is a bool `[B, S]` or `[B, T, S]` in which True keeps a key. `score_bias` is `[B, heads, T, S]` or
+    `[B, T, S]`. In both, any axis but the last may be 1. A query that sees no key mixes to zeros. With
+    `spatial_shape`, RoPE gives each axis of the grid an equal share of the feature pairs.
+
+    Parameters: `2 * D * (heads + kv_heads) * head_dim`, plus the biases, `2 * head_dim` for
+    `qk_norm="rms_norm"`, and `(2h - 1) * (2w - 1) * heads` for `relative_position_bias`.
+    """
+
+    identity = "attention@1"
+    ports = f"x[B, T, D], {MASK_PORTS} -> out[B, T, D]"
+    arguments = (HEADS, KEYWORD_ONLY, *HEAD_OPTIONS, QK_EPS, *POSITION_OPTIONS)
+    features = -1
+    examples = (
+        "input: [B, T, 24]\nattention(6, kv_heads=2, causal=True, rope=True, bias=False)",
+        "input x: [B, T, 12]\ninput keep: bool[B, T]\nattention(x, 3, mask=keep)",
+        "input: [B, 15, 14]\nattention(2, relative_position_bias=True, spatial_shape=(3, 5))",
+    )
+
+    def solve(self, a: Args, rules: Rules) -> None:
+        solve_self_attention(a, rules)
+
+    def weights(self, a: Args) -> Weights:
+        weights = projection_weights(a, a.D, a.D)
+        if a.relative_position_bias:
+            weights["kernel.position_bias.weight"] = (product(2 * size - 1 for size in a.grid), a.heads)
+        return weights
+
+    def macs(self, a: Args) -> Dim:
+        return attention_macs(a, a.T, a.D)
+
+    def torch(self, a: Args) -> Lowering:
+        bias = new("impl/position_bias.py:Alibi", a.heads) if a.alibi else None
+        if a.relative_position_bias:
+            bias = new("impl/position_bias.py:GridBias", a.grid, a.heads)
+        scores = head_kernel(a, a.causal, window=a.window_size, position_bias=bias)
+        return attention_module(a, a.D, scores, rope=rotary(a, a.head_dim, a.rope_theta) if a.rope else None)
+
+
+class CrossAttention(Operator):
+    """Attention from one sequence to another.
+
+    As `attention`, with the queries from `x` and the keys and values from `context`, whose length and width
+    may differ.
+
+    Parameters: `2 * (D * heads + C * kv_heads) * head_dim`, plus the biases, and `2 * head_dim` for
+    `qk_norm="rms_norm"`.
+    """
+
+    identity = "cross_attention@1"
+    ports = f"x[B, T, D], context[B, S, C], {MASK_PORTS} -> out[B, T, D]"
+    arguments = (HEADS, KEYWORD_ONLY, *HEAD_OPTIONS, QK_EPS)
+    features = -1
+    examples = (
+        "input x: [B, T, 15]\ninput memory: [B, S, 7]\ncross_attention(x, memory, 3)",
+        "input x: [B, 5, 14]\ninput memory: [B, S, 11]\ninput keep: bool[B, S]\n"
+        "cross_attention(x, memory, 2, mask=keep)",
+    )
+
+    def solve(self, a: Args, rules: Rules) -> None:
+        solve_heads(a, rules)
+        solve_masks(a, rules, a.S)
+
+    def weights(self, a: Args) -> Weights:
+        return projection_weights(a, a.D, a.C)
+
+    def macs(self, a: Args) -> Dim:
+        return attention_macs(a, a.S, a.C)
+
+    def torch(self, a: Args) -> Lowering:
+        return attention_module(a, a.D, head_kernel(a), context_width=None if a.C == a.D else a.C)
+
+
+class JointAttention(Operator):
+    """Attention over two sequences together, each with its own weights (MMDiT).
+
+    Each stream (`main` and `context`) has the four projections of `attention`. Their queries, keys and values
+    are joined along the tokens for one softmax, and the result is split again.
+
+    Parameters: `4 * (D + C) * heads * head_dim`, plus the biases, and `4 * head_dim` for
+    `qk_norm="rms_norm"`.
+    """
+
+    identity = "joint_attention@1"
+    ports = "x[B, T, D], context[B, S, C] -> out[B, T, D], ctx_out[B, S, C]"
+    arguments = (HEADS, KEYWORD_ONLY, HEAD_DIM, QK_NORM, BIAS, DROPOUT, QK_EPS)
+    features = -1
+    examples = (
+        "input image: [B, T, 15]\ninput text: [B, S, 7]\noutput a\noutput b\n"
+        "a, b = joint_attention(image, text, 3)",
+    )
+
+    def solve(self, a: Args, rules: Rules) -> None:
+        a.kv_heads = a.k_bias = a.mask = a.score_bias = None
+        a.qkv_bias, a.out_bias, a.equalized = True, True, False
+        solve_heads(a, rules)
+
+    def weights(self, a: Args) -> Weights:
+        return projection_weights(a, a.D, a.D, "main.") | projection_weights(a, a.C, a.C, "context.")
+
+    def macs(self, a: Args) -> Dim:
+        tokens = a.T + a.S
+        return product((2, a.B, a.heads, a.head_dim, 2 * (a.T * a.D + a.S * a.C) + tokens * tokens))
+
+    def torch(self, a: Args) -> Lowering:
+        streams = [attention_module(a, width, kernel(a)) for width in (a.D, a.C)]
+        return new("impl/attention.py:JointAttention", *streams)
+
+
+_HAS_ROTARY_PART = ("qk_rope_head_dim above 0", lambda a: a.qk_rope_head_dim != 0)
+_ROTATES = ("qk_rope_head_dim above 0 and rope=True", lambda a: a.rope and a.qk_rope_head_dim != 0)
+
+
+class LatentAttention(Operator):
+    """Multi-head latent attention (DeepSeek's MLA).
+
+    Keys and values expand from one RMS-normalised latent of `kv_lora_rank` features, and with `q_lora_rank`
+    the queries do too. Each head's query and key end in `qk_rope_head_dim` rotary features, and all heads
+    share that part of the key. The weights have DeepSeek's names; its checkpoints need
+    `rope_interleaved=True`. `mask` and `score_bias` are as in `attention`.
+
+    Parameters, with `qk = qk_nope_head_dim + qk_rope_head_dim`: `D * heads * qk` for the queries (or
+    `q_lora_rank * (D + 1 + heads * qk)`), `D * (kv_lora_rank + qk_rope_head_dim)`,
+    `kv_lora_rank * (1 + heads * (qk_nope_head_dim + v_head_dim))`, `heads * v_head_dim * D`, and the biases.
+    """
+
+    identity = "latent_attention@1"
+    ports = Attention.ports
+    arguments = (
+        HEADS,
+        Size("kv_lora_rank", REQUIRED, "Width of the latent for keys and values."),
+        KEYWORD_ONLY,
+        Size("q_lora_rank", None, "Width of a latent for the queries; 0 is none.", low=0, sample=(5,)),
+        Size("qk_nope_head_dim", None, "Unrotated width of a query or key; by default `D / heads`."),
+        Size("qk_rope_head_dim", 0, "Rotated width of a query or key.", low=0, sample=(2,)),
+        Size("v_head_dim", None, "Width of a head's values; by default `D / heads`.", sample=(3,)),
+        Flag("causal", True, CAUSAL.help),
+        Flag("bias", False, "Give a bias to the projections into the latents, and to the output."),
+        Float(
+            "softmax_scale", None, "Multiplies the scores; by default `1 / sqrt(qk)`.", above=0, alias="scale"
+        ),
+        DROPOUT,
+        Float("eps", 1e-6, "Epsilon of the latents' norms.", above=0),
+        Flag("rope", True, "False leaves the shared features unrotated.", needs=_HAS_ROTARY_PART),
+        *rotary_arguments(_ROTATES),
+        grid_argument(_ROTATES),
+    )
+    features = -1
+    examples = (
+        "input: [B, T, 15]\nlatent_attention(3, 7)",
+        "input: [B, T, 13]\n"
+        "latent_attention(2, 7, q_lora_rank=11, qk_nope_head_dim=3, qk_rope_head_dim=4, v_head_dim=5)",
+    )
+
+    def solve(self, a: Args, rules: Rules) -> None:
+        if a.qk_nope_head_dim is None or a.v_head_dim is None:
+            share = even_share(a, rules)
+            a.qk_nope_head_dim, a.v_head_dim = a.qk_nope_head_dim or share, a.v_head_dim or share
+        a.qk = a.qk_nope_head_dim + a.qk_rope_head_dim
+        solve_masks(a, rules, a.T)
+        solve_grid(a, rules)
+        a.rope = a.rope and a.qk_rope_head_dim != 0
+        if a.rope:
+            solve_rotary(a, rules, a.qk_rope_head_dim, "qk_rope_head_dim")
+
+    def weights(self, a: Args) -> Weights:
+        queries = linear_weights("q_proj", a.D, a.heads * a.qk, False)
+        if a.q_lora_rank:
+            queries = (
+                linear_weights("q_a_proj", a.D, a.q_lora_rank, a.bias)
+                | {"q_a_layernorm.weight": (a.q_lora_rank,)}
+                | linear_weights("q_b_proj", a.q_lora_rank, a.heads * a.qk, False)
+            )
+        return (
+            queries
+            | linear_weights("kv_a_proj_with_mqa", a.D, a.kv_lora_rank + a.qk_rope_head_dim, a.bias)
+            | {"kv_a_layernorm.weight": (a.kv_lora_rank,)}
+            | linear_weights(
+                "kv_b_proj", a.kv_lora_rank, a.heads * (a.qk_nope_head_dim + a.v_head_dim), False
+            )
+            | linear_weights("o_proj", a.heads * a.v_head_dim, a.D, a.bias)
+        )
+
+    def macs(self, a: Args) -> Dim:
+        projections = sum(product(shape) for shape in self.weights(a).values() if len(shape) == 2)
+        return product((a.B, a.T, projections + a.heads * a.T * (a.qk + a.v_head_dim)))
+
+    def torch(self, a: Args) -> Lowering:
+        return new(
+            "impl/latent_attention.py:LatentAttention",
+            a.D,
+            a.heads,
+            kernel(a, causal=a.causal, scale=a.softmax_scale),
+            kv_rank=a.kv_lora_rank,
+            q_rank=a.q_lora_rank or None,
+            nope_dim=a.qk_nope_head_dim,
+            rope_dim=a.qk_rope_head_dim,
+            value_dim=a.v_head_dim,
+            bias=a.bias,
+            eps=a.eps,
+            **present(rope=rotary(a, a.qk_rope_head_dim, a.rope_theta) if a.rope else None),
+        )
+
+
+class ScaledDotProduct(Operator):
+    """Attention without projections: `softmax(q @ k.T * scale) @ v`.
+
+    `q` is `[B, heads, T, d]`, `k` is `[B, kv_heads, S, d]` and `v` is `[B, kv_heads, S, e]`, or all three
+    lack the axis of heads. The result is shaped like `q`, with `e` features. `mask` and `score_bias` are as
+    in `attention`. `causal` and `window_size` need as many queries as keys.
+
+    Parameters: none.
+    """
+
+    identity = "scaled_dot_product@1"
+    ports = f"q[B, ..., T, K], k[*], v[*], {MASK_PORTS} -> out[B, ..., T, V]"
+    arguments = (KEYWORD_ONLY, CAUSAL, SCALE, DROPOUT, WINDOW, SOFTCAP)
+    features = -1
+    examples = (
+        "input q: [B, 6, T, 5]\ninput k: [B, 2, T, 5]\ninput v: [B, 2, T, 7]\nscaled_dot_product(q, k, v)",
+        "input q: [B, T, 5]\ninput memory: [B, S, 5]\ninput keep: bool[B, S]\n"
+        "scaled_dot_product(q, memory, memory, mask=keep)",
+    )
+
+    def solve(self, a: Args, rules: Rules) -> None:
+        rules.rank(a.q, 4, 3)
+        for name, port in (("k", a.k), ("v", a.v)):
+            rules.rank(port, a.q.rank)
+            rules.equal(port.shape[0], a.B, f"`{name}` has a batch of {{0}}, but `q` has {{1}}")
+            if port.dtype != a.q.dtype:
+                rules.refuse(f"`{name}` is {port.dtype}, but `q` is {a.q.dtype}", code="E_DTYPE")
+        a.S, a.V, a.heads, a.kv_heads = a.k.shape[-2], a.v.shape[-1], 1, 1
+        rules.equal(a.k.shape[-1], a.K, "`k` has {0} features, but `q` has {1}")
+        rules.equal(a.v.shape[-2], a.S, "there are {0} values for {1} keys")
+        if a.q.rank == 4:
+            a.heads, a.kv_heads = a.q.shape[1], a.k.shape[1]
+            rules.equal(a.v.shape[1], a.kv_heads, "`v` has {0} heads, but `k` has {1}")
+            rules.multiple(a.heads, a.kv_heads, "{0} heads cannot share {1} key and value heads evenly")
+        if a.causal or a.window_size:
+            rules.equal(a.T, a.S, "hiding keys by position needs equal lengths, not {0} queries and {1} keys")
+        solve_masks(a, rules, a.S)
+
+    def macs(self, a: Args) -> Dim:
+        return product((a.B, a.heads, a.T, a.S, a.K + a.V))
+
+    def torch(self, a: Args) -> Lowering:
+        scores = head_kernel(a, a.causal, window=a.window_size)
+        return scores if a.q.rank == 4 else new("impl/dot_product.py:SingleHead", scores)
+
+
+class Rope(Operator):
+    """Rotary position embedding.
+
+    In each head, features `i` and `i + d/2` of the token at position `t` turn together by the angle
+    `t * theta ** (-2i / d)`, as in Llama. The input is `[B, T, heads * d]` or `[B, heads, T, d]`. With
+    `spatial_shape`, each axis of the grid turns an equal share of the pairs. Angles are at least float32.
+
+    Parameters: none.
+    """
+
+    identity = "rope@1"
+    ports = "x[B, ..., T, D] -> out[B, ..., T, D]"
+    arguments = (
+        Size("heads", 1, "Number of heads. A rank-4 input has them on axis 1 already."),
+        KEYWORD_ONLY,
+        partial_argument(),
+        *rotary_arguments(theta="theta"),
+        grid_argument(),
+    )
+    examples = ("input: [B, T, 12]\nrope(3)", "input: [B, 3, 35, 8]\nrope(spatial_shape=(5, 7))")
+
+    def solve(self, a: Args, rules: Rules) -> None:
+        rules.rank(a.x, 3, 4)
+        a.head_dim = even_share(a, rules) if a.x.rank == 3 else a.D
+        if a.x.rank == 4 and a.heads != 1:
+            rules.equal(a.x.shape[1], a.heads, "axis 1 holds {0} heads, but `heads` is {1}", "heads")
+        solve_grid(a, rules)
+        solve_rotary(a, rules, a.head_dim, "heads")
+
+    def torch(self, a: Args) -> Lowering:
+        head_dim = None if a.head_dim == a.D else a.head_dim
+        return new("impl/rotary.py:RotaryLayer", rotary(a, a.head_dim, a.theta), head_dim=head_dim)
+
+
+class RelativeBias(Operator):
+    """T5's learned bias of attention scores, by bucketed distance.
+
+    It reads `x` only for its length. Pass the result as `score_bias=` to any number of attention layers.
+    Half of a direction's buckets hold one short distance each; the rest widen logarithmically up to
+    `max_distance`.
+
+    Parameters: `buckets * heads`.
+    """
+
+    identity = "relative_bias@1"
+    ports = "x[B, T, ...]:any -> out[1, N, T, T]:compute"
+    arguments = (
+        Size("heads", REQUIRED, HEADS.help, dim="N"),
+        KEYWORD_ONLY,
+        Int("buckets", 32, "Rows of the table.", low=2, sample=(5,)),
+        Int("max_distance", 128, "Distances from this one up share the last bucket.", sample=(19,)),
+        Flag("bidirectional", True, "Give later keys their own buckets. Use False with causal attention."),
+    )
+    examples = ("input: [B, T, 15]\nattention(x, 3, score_bias=relative_bias(x, 3), scale=1.0)",)
+
+    def solve(self, a: Args, rules: Rules) -> None:
+        exact = a.buckets // (4 if a.bidirectional else 2)
+        rules.at_least(exact, 1, f"two directions need at least 4 buckets, not {a.buckets}", "buckets")
+        message = (
+            f"`max_distance` is {{0}}, but distances below {exact} have a bucket each: it must be above that"
+        )
+        rules.at_least(a.max_distance, exact + 1, message, "max_distance")
+
+    def weights(self, a: Args) -> Weights:
+        return {"weight": (a.buckets, a.heads)}
+
+    def torch(self, a: Args) -> Lowering:
+        return new(
+            "impl/position_bias.py:BucketBias",
+            a.heads,
+            buckets=a.buckets,
+            max_distance=a.max_distance,
+            bidirectional=a.bidirectional,
+        )

@@ -1,1 +1,215 @@
-"""Operators."""
+"""From ids, positions and coordinates to features, and from a sequence to one vector."""
+
+from netdsl.operators import (
+    INFERRED,
+    KEYWORD_ONLY,
+    REQUIRED,
+    Args,
+    Choice,
+    Dim,
+    Flag,
+    Float,
+    Lowering,
+    Operator,
+    Rules,
+    Size,
+    Weights,
+    call,
+    method,
+    new,
+    product,
+    subscript,
+)
+
+_MAX_PERIOD = Float("max_period", 10000.0, "The frequencies fall from 1 towards its inverse.", above=0)
+
+
+class Embedding(Operator):
+    """A learned vector for each id.
+
+    `out = weight[ids]`, where every id lies from 0 to `num_embeddings - 1`. The table starts at
+    `normal(std=0.02)`.
+
+    Parameters: `num_embeddings * dim`.
+    """
+
+    identity = "embedding@1"
+    ports = "ids[B, ...]:index -> out[B, ..., D]:compute"
+    arguments = (
+        Size("num_embeddings", REQUIRED, "Number of distinct ids."),
+        Size("dim", INFERRED, "Width of the vectors.", dim="D"),
+    )
+    features = -1
+    examples = ("input: int64[B, T]\nembedding(101, 13)", "input: int64[B]\noutput: [B, 7]\nembedding(11)")
+
+    def weights(self, a: Args) -> Weights:
+        return {"weight": (a.num_embeddings, a.D)}
+
+    def torch(self, a: Args) -> Lowering:
+        return new("impl/embedding.py:Embedding", a.num_embeddings, a.D)
+
+
+class PosEmbed(Operator):
+    """Adds a learned vector for each position.
+
+    `out = x + weight[:T]`, which requires `T <= max_len`. The table starts at `normal(std=0.02)`.
+
+    Parameters: `max_len * D`.
+    """
+
+    identity = "pos_embed@1"
+    ports = "x[B, T, D] -> out[B, T, D]"
+    arguments = (Size("max_len", REQUIRED, "Number of positions in the table."),)
+    features = -1
+    examples = ("input: [B, T, 7]\npos_embed(61)",)
+
+    def solve(self, a: Args, rules: Rules) -> None:
+        rules.at_least(a.max_len, a.T, "the table has {0} positions, but there are {1} tokens", "max_len")
+
+    def weights(self, a: Args) -> Weights:
+        return {"weight": (a.max_len, a.D)}
+
+    def torch(self, a: Args) -> Lowering:
+        return new("impl/embedding.py:PositionEmbedding", a.max_len, a.D)
+
+
+class SinusoidalPositions(Operator):
+    """Adds the Transformer's fixed sines and cosines of each position, at any length.
+
+    Position `t` gets `sin(t * f)` and `cos(t * f)` for the frequencies `f = max_period ** (-2i / D)`.
+
+    Parameters: none.
+    """
+
+    identity = "sinusoidal_positions@1"
+    ports = "x[B, T, D] -> out[B, T, D]"
+    arguments = (
+        KEYWORD_ONLY,
+        _MAX_PERIOD,
+        Flag("interleaved", True, "Alternate sines and cosines. False puts all the sines first."),
+    )
+    features = -1
+    examples = ("input: [B, T, 14]\nsinusoidal_positions()",)
+
+    def solve(self, a: Args, rules: Rules) -> None:
+        rules.multiple(a.D, 2, "sines and cosines come in pairs, but the width {0} is odd")
+
+    def torch(self, a: Args) -> Lowering:
+        target = "impl/embedding.py:SinusoidalPositions"
+        return new(target, a.D, max_period=a.max_period, interleaved=a.interleaved)
+
+
+class ClsToken(Operator):
+    """Puts one learned token before the sequence.
+
+    Its `weight` is `[1, 1, D]`, and starts at `normal(std=0.02)`.
+
+    Parameters: `D`.
+    """
+
+    identity = "cls_token@1"
+    ports = "x[B, T, D] -> out[B, T + 1, D]"
+    features = -1
+    examples = ("input: [B, T, 7]\ncls_token()",)
+
+    def weights(self, a: Args) -> Weights:
+        return {"weight": (1, 1, a.D)}
+
+    def torch(self, a: Args) -> Lowering:
+        return new("impl/embedding.py:ClassToken", a.D)
+
+
+class PoolTokens(Operator):
+    """Reduces a sequence to one vector.
+
+    It is the mean or the maximum of each feature over the tokens, or the first or the last token.
+
+    Parameters: none.
+    """
+
+    identity = "pool_tokens@1"
+    ports = "x[B, T, D] -> out[B, D]"
+    arguments = (Choice("mode", "mean", "How to reduce.", ("mean", "first", "last", "max")),)
+    features = -1
+    examples = ("input: [B, T, 7]\npool_tokens()",)
+
+    def torch(self, a: Args) -> Lowering:
+        if a.mode in ("first", "last"):
+            return subscript(a.x, slice(None), 0 if a.mode == "first" else -1)
+        return method(a.x, "mean" if a.mode == "mean" else "amax", dim=1)
+
+
+class GatherToken(Operator):
+    """Picks from each sequence the token at the position of its largest id.
+
+    `out[b] = x[b, argmax(ids[b])]`, which is how CLIP finds its end-of-text token. The first of equals wins.
+
+    Parameters: none.
+    """
+
+    identity = "gather_token@1"
+    ports = "x[B, T, D], ids[B, T]:index -> out[B, D]"
+    arguments = (KEYWORD_ONLY, Choice("mode", "argmax", "Which position to take.", ("argmax",)))
+    features = -1
+    examples = ("input ids: int64[B, T]\ngather_token(embedding(101, 7), ids)",)
+
+    def torch(self, a: Args) -> Lowering:
+        return call("impl/embedding.py:token_at_largest_id", a.x, a.ids)
+
+
+class FourierFeatures(Operator):
+    """Random Fourier features of coordinates.
+
+    `out = [sin(2 * pi * x @ frequencies), cos(2 * pi * x @ frequencies)]` on the last axis. `frequencies` is
+    a `[D, num_frequencies]` buffer, drawn once from `normal(std=scale)` and kept in the state dict.
+
+    Parameters: none.
+    """
+
+    identity = "fourier_features@1"
+    ports = "x[B, ..., D]:compute -> out[B, ..., 2*F]"
+    arguments = (
+        Size("num_frequencies", REQUIRED, "Number of random directions.", dim="F"),
+        KEYWORD_ONLY,
+        Float("scale", 8.0, "Standard deviation of the frequencies.", above=0),
+    )
+    works_on = "last"
+    features = -1
+    examples = ("input: [B, N, 3]\nfourier_features(7)",)
+
+    def buffers(self, a: Args) -> Weights:
+        return {"frequencies": (a.D, a.F)}
+
+    def macs(self, a: Args) -> Dim:
+        return product((*a.x.shape, a.F))
+
+    def torch(self, a: Args) -> Lowering:
+        return new("impl/embedding.py:FourierFeatures", a.D, a.F, scale=a.scale)
+
+
+class SinusoidalEmbed(Operator):
+    """Sines and cosines of a few numbers, such as a diffusion time step.
+
+    The input is `[B, D]`, or `[B]` for one number, and may hold integers. Each number `v` in turn gives
+    `n = features / (2 * D)` sines and then as many cosines, of `v * max_period ** (-i / n)`.
+
+    Parameters: none.
+    """
+
+    identity = "sinusoidal_embed@1"
+    ports = "x[B, ...]:number -> out[B, F]:compute"
+    arguments = (
+        Size("features", INFERRED, "Width of the result, a multiple of `2 * D`.", dim="F", alias="dim"),
+        KEYWORD_ONLY,
+        _MAX_PERIOD,
+    )
+    features = -1
+    examples = ("input: [B, 3]\nsinusoidal_embed(30)", "input: int64[B]\noutput: [B, 14]\nsinusoidal_embed()")
+
+    def solve(self, a: Args, rules: Rules) -> None:
+        rules.rank(a.x, 2, 1)
+        message = "{0} features are not a multiple of {1}, a sine and a cosine for each input number"
+        a.count = rules.quotient(a.F, 2 * product(a.x.shape[1:]), message, "features")
+
+    def torch(self, a: Args) -> Lowering:
+        return new("impl/embedding.py:SinusoidalEmbedding", a.count, max_period=a.max_period)

@@ -1,13 +1,20 @@
 """Blocks that transform every position of a sequence."""
 
+from collections.abc import Sequence
+
 from netdsl.operators import (
     KEYWORD_ONLY,
     REQUIRED,
     Args,
+    Argument,
+    Choice,
     Dim,
     Flag,
+    Float,
+    Int,
     Lowering,
     Operator,
+    Rules,
     Size,
     Weights,
     linear_weights,
@@ -16,29 +23,70 @@ from netdsl.operators import (
     reference,
 )
 
+from ._attention import (
+    BIAS,
+    EQUALIZED,
+    HEAD_OPTIONS,
+    HEADS,
+    MASK_PORTS,
+    POSITION_OPTIONS,
+    solve_self_attention,
+)
 
-class Gated(Operator):
+ACTIVATIONS = {
+    "gelu": "F.gelu",
+    "gelu_tanh": "impl/feed_forward.py:gelu_tanh",
+    "relu": "F.relu",
+    "silu": "F.silu",
+    "quick_gelu": "impl/activation.py:quick_gelu",
+}
+#: The activations that each gated block can have; the first is its default.
+GATES = {"swiglu": ("silu",), "geglu": ("gelu", "gelu_tanh"), "reglu": ("relu",)}
+_ACTIVATION = Choice("activation", "gelu", "The hidden layer's activation.", tuple(ACTIVATIONS))
+
+
+def _block_weights(a: Args, gated: bool, prefix: str = "") -> Weights:
+    return (
+        (linear_weights(f"{prefix}gate", a.D, a.hidden, a.bias) if gated else {})
+        | linear_weights(f"{prefix}up", a.D, a.hidden, a.bias)
+        | linear_weights(f"{prefix}down", a.hidden, a.D, a.bias)
+    )
+
+
+def _kind_arguments(kind: str, help: str) -> tuple[Choice, Choice]:
+    """The choice of a plain or a gated block, and the activation, which a gated block has built in."""
+    applies = (
+        f'{kind}="mlp"',
+        lambda a: getattr(a, kind) == "mlp" or a.activation in GATES[getattr(a, kind)],
+    )
+    activation = Choice("activation", "gelu", _ACTIVATION.help, _ACTIVATION.words, needs=applies)
+    return activation, Choice(kind, "mlp", help, ("mlp", *GATES))
+
+
+class PositionWise(Operator):
     ports = "x[B, ..., D] -> out[B, ..., D]"
-    arguments = (
+    works_on = "last"
+    features = -1
+
+
+class Gated(PositionWise):
+    arguments: Sequence[Argument] = (
         Size("hidden", REQUIRED, "Width of the gate and up projections."),
         KEYWORD_ONLY,
         Flag("bias", False, "Give all three projections a bias."),
     )
-    works_on = "last"
-    activation: str
+
+    def activation(self, a: Args) -> str:
+        return GATES[self.name][0]
 
     def weights(self, a: Args) -> Weights:
-        return (
-            linear_weights("gate", a.D, a.hidden, a.bias)
-            | linear_weights("up", a.D, a.hidden, a.bias)
-            | linear_weights("down", a.hidden, a.D, a.bias)
-        )
+        return _block_weights(a, gated=True)
 
     def macs(self, a: Args) -> Dim:
         return product((3, *a.x.shape, a.hidden))
 
     def torch(self, a: Args) -> Lowering:
-        activation = reference(self.activation)
+        activation = reference(ACTIVATIONS[self.activation(a)])
         return new("impl/feed_forward.py:GatedFeedForward", a.D, a.hidden, activation, bias=a.bias)
 
 
@@ -52,5 +100,220 @@ class SwiGLU(Gated):
     """
 
     identity = "swiglu@1"
-    activation = "F.silu"
     examples = ("input: [B, T, 24]\nswiglu(64)", "input: [B, 256]\nswiglu(glu_width(256), bias=True)")
+
+
+class GeGLU(Gated):
+    """A feed-forward block with a GELU gate.
+
+    `out = down(gelu(gate(x)) * up(x))`, and otherwise as `swiglu`.
+
+    Parameters: `3 * D * hidden`, plus `2 * hidden + D` with biases.
+    """
+
+    identity = "geglu@1"
+    arguments = (
+        *Gated.arguments,
+        Choice("approximate", "none", 'Gemma and T5 1.1 use the "tanh" form of GELU.', ("none", "tanh")),
+    )
+    examples = ("input: [B, T, 7]\ngeglu(19)",)
+
+    def activation(self, a: Args) -> str:
+        return "gelu_tanh" if a.approximate == "tanh" else "gelu"
+
+
+class ReGLU(Gated):
+    """A feed-forward block with a ReLU gate.
+
+    `out = down(relu(gate(x)) * up(x))`, and otherwise as `swiglu`.
+
+    Parameters: `3 * D * hidden`, plus `2 * hidden + D` with biases.
+    """
+
+    identity = "reglu@1"
+    examples = ("input: [B, T, 7]\nreglu(19)",)
+
+
+class FeedForward(PositionWise):
+    """The Transformer's two-layer feed-forward block.
+
+    `out = down(dropout(activation(up(x))))` on the last axis, at every position independently.
+
+    Parameters: `2 * D * hidden`, plus `hidden + D` with biases.
+    """
+
+    identity = "feed_forward@1"
+    arguments = (
+        Size("hidden", REQUIRED, "Width of the hidden layer."),
+        KEYWORD_ONLY,
+        _ACTIVATION,
+        Float("dropout", 0.0, "Dropout rate of the hidden layer.", low=0, below=1, sample=(0.25,)),
+        BIAS,
+        EQUALIZED,
+    )
+    examples = ("input: [B, T, 7]\nfeed_forward(29)", 'input: [B, 5]\nfeed_forward(11, activation="relu")')
+
+    def weights(self, a: Args) -> Weights:
+        return _block_weights(a, gated=False)
+
+    def macs(self, a: Args) -> Dim:
+        return product((2, *a.x.shape, a.hidden))
+
+    def torch(self, a: Args) -> Lowering:
+        options = {"linear": reference("impl/dense.py:EqualizedLinear")} if a.equalized else {}
+        activation = reference(ACTIVATIONS[a.activation])
+        target = "impl/feed_forward.py:FeedForward"
+        return new(target, a.D, a.hidden, activation, bias=a.bias, dropout=a.dropout, **options)
+
+
+class MixtureOfExperts(PositionWise):
+    """A mixture of feed-forward experts, of which each token runs `top_k`.
+
+    The bias-free `router` scores the experts by softmax or sigmoid. The `top_k` highest scores are
+    renormalised to sum to `routed_scaling_factor`, and weigh those experts' results. So with `top_k=1` the
+    weight is constant, and the router gets no gradient. No token is dropped, and there is no balancing loss.
+
+    Parameters: `experts * D`, plus `experts` times those of a `feed_forward` or gated block.
+    """
+
+    identity = "moe@1"
+    arguments = (
+        Int("experts", REQUIRED, "Number of experts.", high=16384),
+        Size("hidden", REQUIRED, "Hidden width of each expert."),
+        Int("top_k", 2, "Experts that each token runs.", sample=(1, 3)),
+        KEYWORD_ONLY,
+        *_kind_arguments("expert_kind", "The experts' block."),
+        Flag("bias", True, "Give the experts' projections a bias."),
+        Choice("scoring", "softmax", "Turns the router's logits into scores.", ("softmax", "sigmoid")),
+        Float("routed_scaling_factor", 1.0, "The sum of a token's weights.", above=0, sample=(2.5,)),
+    )
+    examples = (
+        "input: [B, T, 7]\nmoe(5, 11)",
+        'input: [B, 13]\nmoe(7, 5, 3, expert_kind="swiglu", bias=False, scoring="sigmoid")',
+    )
+
+    def solve(self, a: Args, rules: Rules) -> None:
+        rules.at_least(a.experts, a.top_k, "a token cannot choose {1} of {0} experts", "top_k")
+        a.gated = a.expert_kind != "mlp"
+        if a.gated and a.activation not in GATES[a.expert_kind]:
+            a.activation = GATES[a.expert_kind][0]
+
+    def weights(self, a: Args) -> Weights:
+        weights = linear_weights("router", a.D, a.experts, bias=False)
+        for index in range(a.experts):
+            weights |= _block_weights(a, a.gated, f"experts.{index}.")
+        return weights
+
+    def active_parameters(self, a: Args) -> int:
+        expert = sum(product(shape) for shape in _block_weights(a, a.gated).values())
+        return int(a.experts * a.D + a.top_k * expert)
+
+    def macs(self, a: Args) -> Dim:
+        return product((*a.x.shape, a.experts + a.top_k * (3 if a.gated else 2) * a.hidden))
+
+    def torch(self, a: Args) -> Lowering:
+        return new(
+            "impl/experts.py:MixtureOfExperts",
+            a.D,
+            a.hidden,
+            experts=a.experts,
+            top_k=a.top_k,
+            expert=reference(f"impl/feed_forward.py:{'Gated' if a.gated else ''}FeedForward"),
+            activation=reference(ACTIVATIONS[a.activation]),
+            bias=a.bias,
+            sigmoid=a.scoring == "sigmoid",
+            scale=a.routed_scaling_factor,
+        )
+
+
+class Hopfield(PositionWise):
+    """A modern Hopfield layer: retrieves from learned patterns.
+
+    `x = softmax(beta * x @ stored.T) @ stored`, repeated `steps` times. With `normalize`, the state and the
+    patterns are compared after a layer norm without weights.
+
+    Parameters: `patterns * D`.
+    """
+
+    identity = "hopfield@1"
+    arguments = (
+        Size("patterns", REQUIRED, "Number of stored patterns."),
+        KEYWORD_ONLY,
+        Float("beta", 1.0, "Inverse temperature: higher retrieves single patterns.", above=0),
+        Int("steps", 1, "Number of updates.", high=1000, sample=(3,)),
+        Flag("normalize", True, "Normalise the state and the patterns before comparing them."),
+    )
+    examples = ("input: [B, T, 7]\nhopfield(11)",)
+
+    def weights(self, a: Args) -> Weights:
+        return {"stored": (a.patterns, a.D)}
+
+    def macs(self, a: Args) -> Dim:
+        return product((2, a.steps, *a.x.shape, a.patterns))
+
+    def torch(self, a: Args) -> Lowering:
+        target = "impl/hopfield.py:Hopfield"
+        return new(target, a.D, a.patterns, beta=a.beta, steps=a.steps, normalize=a.normalize)
+
+
+class TransformerBlock(Operator):
+    """Attention and a feed-forward block, each with a norm and a residual connection.
+
+    `x = x + attn(norm1(x))`, then `x = x + ffn(norm2(x))`. With `post_norm` each norm follows its sum, as in
+    BERT. `layer_scale` multiplies the branches by the gains `scale1` and `scale2`. It takes every option of
+    `attention`. `bias` covers the attention, the feed-forward block and layer norms; `eps` covers `qk_norm`
+    too; `dropout` and `equalized` also apply to a plain feed-forward block.
+
+    Parameters: those of its four layers, plus `2 * D` with `layer_scale`.
+    """
+
+    identity = "transformer_block@1"
+    ports = f"x[B, T, D]:compute, {MASK_PORTS} -> out[B, T, D]"
+    block = "sequence.net:transformer_block"
+    arguments = (
+        HEADS,
+        KEYWORD_ONLY,
+        Float(
+            "mlp_ratio",
+            4.0,
+            "The hidden width as a multiple of `D`, rounded down.",
+            above=0,
+            high=1024,
+            needs=("no `hidden`", lambda a: a.hidden is None),
+            sample=(1.5,),
+        ),
+        Size("hidden", None, "The hidden width itself.", sample=(17,)),
+        *_kind_arguments("ffn_kind", "The feed-forward block."),
+        Choice("norm", "layer_norm", "The two norms.", ("layer_norm", "rms_norm")),
+        Float("eps", 1e-5, "Epsilon of the norms.", above=0),
+        Flag("layer_scale", False, "Learn a gain for each feature of each branch."),
+        Float(
+            "layer_scale_init",
+            1e-5,
+            "The gains' first value.",
+            needs=("layer_scale=True", lambda a: a.layer_scale),
+        ),
+        Flag(
+            "zero_centered",
+            False,
+            "The norms' gains are `1 + weight`.",
+            needs=('norm="rms_norm"', lambda a: a.norm == "rms_norm"),
+        ),
+        Flag("post_norm", False, "Normalise after each residual sum, and not before each branch."),
+        *HEAD_OPTIONS,
+        *POSITION_OPTIONS,
+    )
+    features = -1
+    examples = (
+        "input: [B, T, 12]\ntransformer_block(3)",
+        "input: [B, T, 16]\n"
+        'transformer_block(4, kv_heads=2, rope=True, ffn_kind="swiglu", norm="rms_norm", bias=False)',
+    )
+
+    def solve(self, a: Args, rules: Rules) -> None:
+        solve_self_attention(a, rules)
+        if a.hidden is None:
+            # In whole parts, because `D` may still be open. 8/3 and short decimals are exact.
+            parts = 63 * 2**10 * 10**4
+            a.hidden = a.D * round(a.mlp_ratio * parts) // parts
+            rules.at_least(a.hidden, 1, "`mlp_ratio` leaves a hidden width of {0}", "mlp_ratio")

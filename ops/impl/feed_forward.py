@@ -1,5 +1,6 @@
 from collections.abc import Callable
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 
@@ -15,4 +16,29 @@ class GatedFeedForward(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         out: Tensor = self.down(self.activation(self.gate(x)) * self.up(x))
+        return out
+
+
+def gelu_tanh(x: Tensor) -> Tensor:
+    return F.gelu(x, approximate="tanh")
+
+
+class FeedForward(nn.Module):
+    def __init__(
+        self,
+        width: int,
+        hidden: int,
+        activation: Callable[[Tensor], Tensor],
+        bias: bool = True,
+        dropout: float = 0.0,
+        linear: Callable[..., nn.Module] = nn.Linear,
+    ) -> None:
+        super().__init__()
+        self.up = linear(width, hidden, bias=bias)
+        self.down = linear(hidden, width, bias=bias)
+        self.activation, self.dropout = activation, dropout
+
+    def forward(self, x: Tensor) -> Tensor:
+        hidden = self.activation(self.up(x))
+        out: Tensor = self.down(F.dropout(hidden, self.dropout, self.training) if self.dropout else hidden)
         return out

@@ -1,0 +1,198 @@
+"""The arguments, shape rules and torch code that the attention operators and `transformer_block` share."""
+
+from netdsl.operators import (
+    REQUIRED,
+    Args,
+    Choice,
+    Dim,
+    Flag,
+    Float,
+    Int,
+    Lowering,
+    Port,
+    Rules,
+    Size,
+    Weights,
+    linear_weights,
+    new,
+    product,
+    reference,
+    unless,
+)
+
+from ._rotary import grid_argument, partial_argument, present, rotary_arguments, solve_grid, solve_rotary
+
+MASK_PORTS = "mask?[*]:bool, score_bias?[*]"
+
+HEADS = Size("heads", REQUIRED, "Number of heads.")
+HEAD_DIM = Size("head_dim", None, "Width of a head; by default `D / heads`.", sample=(6,))
+BIAS = Flag("bias", True, "False removes every bias.")
+QK_NORM = Choice(
+    "qk_norm", "none", "Normalises each head's queries and keys.", ("none", "rms_norm", "l2_norm")
+)
+QK_EPS = Float(
+    "eps",
+    1e-6,
+    "Epsilon of `qk_norm`.",
+    above=0,
+    needs=('qk_norm="rms_norm" or "l2_norm"', lambda a: a.qk_norm != "none"),
+)
+DROPOUT = Float("dropout", 0.0, "Dropout rate of the attention weights.", low=0, below=1, sample=(0.25,))
+SCALE = Float(
+    "scale", None, "Multiplies the scores; by default `1 / sqrt(head_dim)`.", above=0, sample=(1.0,)
+)
+SOFTCAP = Float(
+    "logit_softcap", None, "Squashes scores to `cap * tanh(score / cap)`.", above=0, sample=(5.0,)
+)
+EQUALIZED = Flag("equalized", False, "Store N(0, 1) weights, and scale them by `1 / sqrt(fan_in)` on use.")
+CAUSAL = Flag("causal", False, "Hide later positions.")
+WINDOW = Int("window_size", None, "See only positions less than this far away.", sample=(2,))
+
+HEAD_OPTIONS = (
+    DROPOUT,
+    BIAS,
+    Flag("qkv_bias", True, "Give the query, key and value projections a bias."),
+    Flag("k_bias", None, "Overrides `qkv_bias` for the key projection.", sample=(False, True)),
+    Flag("out_bias", True, "Give the output projection a bias."),
+    Size("kv_heads", None, "Number of key and value heads; by default `heads`.", sample=(1,)),
+    HEAD_DIM,
+    QK_NORM,
+    SCALE,
+    SOFTCAP,
+    EQUALIZED,
+)
+_ROPE = ("rope=True", lambda a: a.rope)
+POSITION_OPTIONS = (
+    CAUSAL,
+    WINDOW,
+    Flag("rope", False, "Rotate queries and keys by their position."),
+    partial_argument(_ROPE),
+    *rotary_arguments(_ROPE),
+    Flag("alibi", False, "Lower each score in proportion to the distance (ALiBi)."),
+    Flag("relative_position_bias", False, "Learn a bias for each offset within `spatial_shape` (Swin)."),
+    grid_argument(("rope=True or relative_position_bias=True", lambda a: a.rope or a.relative_position_bias)),
+)
+
+
+def even_share(a: Args, rules: Rules) -> Dim:
+    return rules.quotient(a.D, a.heads, "the width {0} does not divide into {1} heads", "heads")
+
+
+def solve_heads(a: Args, rules: Rules) -> None:
+    """Gives `a.head_dim` and `a.kv_heads` their values."""
+    if a.head_dim is None:
+        a.head_dim = even_share(a, rules)
+    if a.kv_heads is None:
+        a.kv_heads = a.heads
+    else:
+        rules.multiple(
+            a.heads, a.kv_heads, "{0} heads cannot share {1} key and value heads evenly", "kv_heads"
+        )
+
+
+def solve_masks(a: Args, rules: Rules, keys: Dim) -> None:
+    batch, queries = ("the batch is", a.B), ("the number of queries is", a.T)
+    if a.mask is not None:
+        rules.rank(a.mask, 2, 3)
+        _fit_scores(rules, "mask", a.mask, [batch, queries][: a.mask.rank - 1], keys)
+    if a.score_bias is not None:
+        rules.rank(a.score_bias, 4, 3)
+        heads = [("the number of heads is", a.heads)] if a.score_bias.rank == 4 else []
+        _fit_scores(rules, "score_bias", a.score_bias, [batch, *heads, queries], keys)
+
+
+def _fit_scores(rules: Rules, name: str, port: Port, leading: list[tuple[str, Dim]], keys: Dim) -> None:
+    for axis, (what, size) in enumerate(leading):
+        if port.shape[axis] != 1:  # A literal 1 stretches.
+            rules.equal(port.shape[axis], size, f"axis {axis} of `{name}` is {{0}}, but {what} {{1}}")
+    rules.equal(port.shape[-1], keys, f"the last axis of `{name}` is {{0}}, but the number of keys is {{1}}")
+
+
+def solve_self_attention(a: Args, rules: Rules) -> None:
+    if a.relative_position_bias and a.spatial_shape is None:
+        message = "`relative_position_bias` needs the grid of the tokens"
+        rules.refuse(message, code="E_ARGUMENT", advice="pass it as `spatial_shape=(height, width)`")
+    if a.relative_position_bias and a.alibi:
+        message = "`alibi` and `relative_position_bias` are two kinds of position bias: choose one"
+        rules.refuse(message, code="E_ARGUMENT", argument="alibi")
+    solve_heads(a, rules)
+    solve_masks(a, rules, a.T)
+    solve_grid(a, rules)
+    if a.rope:
+        solve_rotary(a, rules, a.head_dim, "head_dim" if rules.given("head_dim") else "heads")
+
+
+def _biases(a: Args) -> tuple[bool, bool, bool]:
+    """Whether the queries and values, the keys, and the output have a bias."""
+    return (
+        a.bias and a.qkv_bias,
+        a.bias and (a.qkv_bias if a.k_bias is None else a.k_bias),
+        a.bias and a.out_bias,
+    )
+
+
+def projection_weights(a: Args, width: Dim, context_width: Dim, prefix: str = "") -> Weights:
+    qv_bias, k_bias, out_bias = _biases(a)
+    weights = (
+        linear_weights(f"{prefix}q_proj", width, a.heads * a.head_dim, qv_bias)
+        | linear_weights(f"{prefix}k_proj", context_width, a.kv_heads * a.head_dim, k_bias)
+        | linear_weights(f"{prefix}v_proj", context_width, a.kv_heads * a.head_dim, qv_bias)
+        | linear_weights(f"{prefix}o_proj", a.heads * a.head_dim, width, out_bias)
+    )
+    if a.qk_norm == "rms_norm":
+        weights |= {f"{prefix}q_norm.weight": (a.head_dim,), f"{prefix}k_norm.weight": (a.head_dim,)}
+    return weights
+
+
+def attention_macs(a: Args, keys: Dim, context_width: Dim) -> Dim:
+    projections = a.heads * a.T * a.D + a.kv_heads * keys * context_width
+    return product((2, a.B, a.head_dim, projections + a.heads * a.T * keys))
+
+
+def kernel(
+    a: Args,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    grouped: bool = False,
+    cap: float | None = None,
+    **positional: object,
+) -> Lowering:
+    """The smallest module that computes these scores. `positional` may hold `window` and `position_bias`."""
+    extras = present(**positional)
+    options = extras | {
+        "causal": unless(causal, False),
+        "scale": unless(scale, None),
+        "dropout": unless(a.dropout, 0.0),
+        "grouped": unless(grouped, False),
+    }
+    if cap is not None:
+        return new("impl/dot_product.py:CappedDotProduct", cap, **options)
+    masked = extras or a.mask is not None or a.score_bias is not None
+    return new(f"impl/dot_product.py:{'Masked' if masked else ''}DotProduct", **options)
+
+
+def head_kernel(a: Args, causal: bool = False, **positional: object) -> Lowering:
+    grouped = a.kv_heads != a.heads
+    return kernel(a, causal=causal, scale=a.scale, grouped=grouped, cap=a.logit_softcap, **positional)
+
+
+def attention_module(a: Args, width: Dim, scores: Lowering, **extras: object) -> Lowering:
+    qv_bias, k_bias, out_bias = _biases(a)
+    norm = {
+        "rms_norm": new("impl/normalization.py:RMSNorm", a.head_dim, eps=a.eps),
+        "l2_norm": new("impl/attention.py:UnitLength", eps=a.eps),
+    }.get(a.qk_norm)
+    linear = reference("impl/dense.py:EqualizedLinear") if a.equalized else None
+    return new(
+        "impl/attention.py:Attention",
+        width,
+        a.heads,
+        scores,
+        kv_heads=None if a.kv_heads == a.heads else a.kv_heads,
+        head_dim=None if a.head_dim * a.heads == width else a.head_dim,
+        qkv_bias=qv_bias,
+        k_bias=None if k_bias == qv_bias else k_bias,
+        out_bias=out_bias,
+        **present(linear=linear, q_norm=norm, k_norm=norm, **extras),
+    )
