@@ -189,12 +189,7 @@ class Convolution(Convolutional):
     transposed = False
     arguments: Sequence[Argument] = (
         *shared_arguments("down2", "same3"),
-        Choice(
-            "padding_mode",
-            "zeros",
-            "What the padding holds.",
-            tuple(PADDING_MODES),
-        ),
+        Choice("padding_mode", "zeros", "What the padding holds.", tuple(PADDING_MODES)),
     )
 
     def solve_sizes(self, a: Args, rules: Rules) -> Shape:
@@ -206,10 +201,10 @@ class Convolution(Convolutional):
                 what = f"the {'padded ' * bool(padding)}{name}"
                 message = f"{what} is {{0}}, less than the {{1}} that the kernel spans"
                 rules.at_least(size + 2 * padding, window.span, message, "kernel_size")
-                results.append(window.count(size + 2 * padding))
+                results.append(window.positions(size + 2 * padding))
             else:
                 widest = window.span - 1 if a.layout == "causal" else (window.same_total(size) + 1) // 2
-                results.append(window.same_count(size))
+                results.append(window.same_positions(size))
             if a.padding_mode in ("reflect", "circular"):
                 message = f"this {a.padding_mode} padding needs a {name} of at least {{1}}, not {{0}}"
                 rules.at_least(size, widest + int(a.padding_mode == "reflect"), message, "padding")
@@ -238,9 +233,9 @@ class Convolution(Convolutional):
         if not isinstance(size, int):
             return None
         padding = max(0, ((wanted - 1) * window.stride + window.span - size + 1) // 2)
-        if padding < window.span and window.count(size + 2 * padding) == wanted:
+        if padding < window.span and window.positions(size + 2 * padding) == wanted:
             return advise_setting("padding", a.padding, index, padding, wanted)
-        if window.same_count(size) == wanted:
+        if window.same_positions(size) == wanted:
             return Advice(f'padding="same" gives {wanted}', {"padding": "same"})
         return None
 

@@ -38,14 +38,14 @@ class Window(NamedTuple):
     def span(self) -> int:
         return self.dilation * (self.kernel - 1) + 1
 
-    def count(self, padded: Dim) -> Dim:
+    def positions(self, padded: Dim) -> Dim:
         return (padded - self.span) // self.stride + 1
 
-    def same_count(self, size: Dim) -> Dim:
+    def same_positions(self, size: Dim) -> Dim:
         return (size - 1) // self.stride + 1
 
     def same_total(self, size: Dim) -> Dim:
-        """The padding that gives `same_count` windows. It is negative where the last one ends early."""
+        """The padding that gives `same_positions` windows. It is negative where the last one ends early."""
         return self.span - 1 - (size - 1) % self.stride
 
 

@@ -53,8 +53,8 @@ class Pool(Operator):
         ),
     )
     works_on = "channels"
-    #: How the names of torch's modules start.
-    kind: str
+    #: The module for 1, 2 and 3 axes.
+    modules: tuple[str, str, str]
 
     def solve(self, a: Args, rules: Rules) -> None:
         sizes = spatial_sizes(a.x, rules, a.kernel_size, a.stride, a.padding)
@@ -62,7 +62,7 @@ class Pool(Operator):
         strides = kernels if a.stride is None else rules.per_axis("stride", len(sizes))
         a.windows = tuple(map(Window, kernels, strides))
         if a.padding == "same":
-            a.out = (a.B, a.C, *map(Window.same_count, a.windows, sizes))
+            a.out = (a.B, a.C, *map(Window.same_positions, a.windows, sizes))
             return
         a.padding = (0,) * len(sizes) if a.padding == "valid" else rules.per_axis("padding", len(sizes))
         axes = zip(AXIS_NAMES[len(sizes)], sizes, a.windows, a.padding, strict=True)
@@ -76,7 +76,7 @@ class Pool(Operator):
         least = window.kernel if self.needs_whole_window(a) else window.kernel - beyond
         message = f"a window of {window.kernel} needs a {name} of at least {{1}}, not {{0}}"
         rules.at_least(size, least, message, "kernel_size")
-        return window.count(size + beyond)
+        return window.positions(size + beyond)
 
     def needs_whole_window(self, a: Args) -> bool:
         """Whether torch refuses an input smaller than the window, however it is padded."""
@@ -85,7 +85,7 @@ class Pool(Operator):
     def module(self, a: Args, padding: object, **extras: object) -> Lowering:
         kernel, stride, _ = map(compact, zip(*a.windows, strict=True))
         return new(
-            f"nn.{self.kind}Pool{len(a.windows)}d",
+            self.modules[len(a.windows) - 1],
             kernel,
             stride=unless(stride, kernel),
             padding=unless(padding, 0),
@@ -97,7 +97,7 @@ class Pool(Operator):
         if axis < 2 or a.padding == "same":
             return None
         window, size = a.windows[axis - 2], a.x.shape[axis]
-        if window.count(size + overhang(window, a.padding[axis - 2], not a.ceil_mode)) != wanted:
+        if window.positions(size + overhang(window, a.padding[axis - 2], not a.ceil_mode)) != wanted:
             return None
         return Advice(f"ceil_mode={not a.ceil_mode} gives {wanted}", {"ceil_mode": not a.ceil_mode})
 
@@ -110,7 +110,7 @@ class MaxPool(Pool):
     """
 
     identity = "max_pool@1"
-    kind = "Max"
+    modules = ("nn.MaxPool1d", "nn.MaxPool2d", "nn.MaxPool3d")
     examples = ("input: [B, 3, H, W]\nmax_pool(2)", "input: [B, 5, 13]\nmax_pool(3, stride=2, padding=1)")
 
     def torch(self, a: Args) -> Lowering:
@@ -130,7 +130,7 @@ class AvgPool(Pool):
     """
 
     identity = "avg_pool@1"
-    kind = "Avg"
+    modules = ("nn.AvgPool1d", "nn.AvgPool2d", "impl/pooling.py:WideAvgPool3d")
     arguments = (*Pool.arguments, Flag("count_include_pad", True, "Count the padding's zeros in the mean."))
     examples = ("input: [B, 3, H, W]\navg_pool(2)", "input: [B, 5, 13]\navg_pool(3, stride=2, padding=1)")
 

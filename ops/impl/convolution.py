@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -29,6 +30,7 @@ class Conv(nn.Module):
         super().__init__()
         self.transposed, self.channels_last, self.pad, self.trim = transposed, channels_last, pad, trim
         self.options = {"groups": groups, **options}
+        functions: tuple[Callable[..., Tensor], ...]
         if transposed:
             functions = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
             channels = (in_channels, out_channels // groups)

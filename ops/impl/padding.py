@@ -1,4 +1,3 @@
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -13,6 +12,9 @@ class SamePad(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         padding: list[int] = []
         for axis, (span, stride) in enumerate(zip(self.spans, self.strides, strict=True), start=2):
-            total = torch.sym_max(span - 1 - (x.size(axis) - 1) % stride, 0)
+            total = span - 1 - (x.size(axis) - 1) % stride
+            if span < stride:
+                # The last window may end early. This is max(total, 0) in a form that can be traced.
+                total = (total + abs(total)) // 2
             padding = [total // 2, total - total // 2, *padding]
         return F.pad(x, padding, mode=self.mode)

@@ -12,14 +12,14 @@ def center_crop(x: Tensor, like: Tensor, axes: int = 2) -> Tensor:
 def channels_to_space(x: Tensor, factor: int, axes: int) -> Tensor:
     """`F.pixel_shuffle` on any number of spatial axes."""
     for axis in reversed(range(2, 2 + axes)):
-        x = x.unflatten(1, (-1, factor)).movedim(2, axis + 1).flatten(axis, axis + 1)
+        x = torch.unflatten(x, 1, (-1, factor)).movedim(2, axis + 1).flatten(axis, axis + 1)
     return x
 
 
 def space_to_channels(x: Tensor, factor: int, axes: int) -> Tensor:
     """`F.pixel_unshuffle` on any number of spatial axes."""
     for axis in range(2, 2 + axes):
-        x = x.unflatten(axis, (-1, factor)).movedim(axis + 1, 2).flatten(1, 2)
+        x = torch.unflatten(x, axis, (-1, factor)).movedim(axis + 1, 2).flatten(1, 2)
     return x
 
 
