@@ -62,3 +62,10 @@ def open_shape(a: Args, rules: Rules) -> Shape:
     listed = (a.B, *a.shape)
     rank = rules.open_rank(max(len(listed), 2))
     return (*listed, *[rules.unknown(f"the size of axis {axis}") for axis in range(len(listed), rank)])
+
+
+def require_one_dtype(rules: Rules, ports: Sequence[Port]) -> None:
+    for port in ports:
+        if port.dtype != ports[0].dtype:
+            message = f"the tensors must have one dtype, but there are {ports[0].dtype} and {port.dtype}"
+            rules.refuse(message, code="E_DTYPE", advice="convert one with `cast`")

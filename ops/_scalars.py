@@ -19,11 +19,11 @@ def scalar(a: Args, rules: Rules, argument: str, dtype: str) -> float | None:
         return value
     low, high = _RANGES[dtype]
     if not low <= value <= high:
-        problem = f"is outside the range of {dtype}, {low:g} to {high:g}"
-    elif dtype in FLOATS:
+        message = f"{argument}={value:g} is outside the range of {dtype}, {low:g} to {high:g}"
+        rules.refuse(message, code="E_ARGUMENT", argument=argument)
+    if dtype in FLOATS:
         return value
-    elif value == int(value):
-        return int(value)
-    else:
-        problem = f"is not a whole number, and the tensor is {dtype}"
-    rules.refuse(f"{argument}={value:g} {problem}", code="E_ARGUMENT", argument=argument)
+    if value != int(value):
+        message = f"{argument}={value:g} is not a whole number, but the tensor is {dtype}"
+        rules.refuse(message, code="E_ARGUMENT", argument=argument)
+    return int(value)

@@ -1,1 +1,241 @@
-"""Operators."""
+"""Operators that name axes. Their notation is read while checking, and only plain torch is left to run."""
+
+import re
+from collections.abc import Sequence
+from string import ascii_letters
+from typing import Any, NoReturn
+
+from netdsl.operators import (
+    KEYWORD_ONLY,
+    REQUIRED,
+    Args,
+    Dim,
+    Extent,
+    Lowering,
+    Operator,
+    Port,
+    Rules,
+    Text,
+    call,
+    method,
+    product,
+)
+
+from ._layout import require_one_dtype
+
+#: The names that share one axis. An axis of size 1 has none.
+Group = tuple[str, ...]
+
+_NAME = r"[^\W\d]\w*+"
+_ITEM = rf"{_NAME}|\.\.\.|1(?!\w)"
+_SIDE = rf"(?:{_ITEM}|\((?:{_ITEM}|\s)*+\)|\s)*+"
+
+
+class AxisSizes(Extent):
+    """Every further keyword, as the size of the axis of that name."""
+
+    type = "ints by keyword"
+    collects_keywords = True
+
+    def accepts(self, value: Any) -> bool:
+        return isinstance(value, dict) and all(map(self.accepts_number, value.values()))
+
+
+def refuse_pattern(rules: Rules, problem: str) -> NoReturn:
+    rules.refuse(problem, code="E_ARGUMENT", argument="equation")
+
+
+def hidden_axes(rules: Rules, port: Port, named: int, ellipsis: bool) -> Group:
+    """Checks that a tensor has the named axes, and makes up a name for each one that `...` covers."""
+    if not ellipsis or port.rank < named:
+        rules.rank(port, named)
+    return tuple(f"...{index}" for index in range(port.rank - named))
+
+
+def expand(names: Sequence[str], hidden: Group) -> Group:
+    return tuple(each for name in names for each in (hidden if name == "..." else (name,)))
+
+
+def names_in(groups: Sequence[Group]) -> list[str]:
+    return [name for group in groups for name in group]
+
+
+class Rearrange(Operator):
+    """Splits, reorders and merges axes by name, in einops' notation.
+
+    Parentheses group names into one axis, `1` is an axis of size 1, and `...` stands for the axes that are
+    not named. Keywords give the sizes that a split needs: `rearrange("b t (h d) -> b h t d", h=8)`. The
+    batch stays first and alone on both sides.
+    """
+
+    identity = "rearrange@1"
+    ports = "x[*]:any -> out[*]"
+    arguments = (
+        Text("equation", REQUIRED, "The input's axes, `->`, and the result's axes.", alias="pattern"),
+        KEYWORD_ONLY,
+        AxisSizes("sizes", {}, "Sizes of named axes, each as a keyword of its own."),
+    )
+    examples = (
+        'input: [B, 3, H, W]\nrearrange("b c h w -> b (h w) c")',
+        'input: [B, T, 15]\nrearrange("b t (h d) -> b h t d", h=3)',
+    )
+
+    def solve(self, a: Args, rules: Rules) -> None:
+        before, after = self.read(a, rules)
+        sizes = dict(a.sizes)
+        names = names_in(before)
+        for name in sizes:
+            if name not in names:
+                rules.refuse(f"the pattern has no axis {name!r}", code="E_ARGUMENT", argument="sizes")
+        for group, size in zip(before, a.x.shape, strict=True):
+            self.split_axis(rules, group, size, sizes)
+        a.parts = tuple(sizes[name] for name in names)
+        a.order = tuple(names.index(name) for name in names_in(after))
+        a.out = tuple(product(sizes[name] for name in group) for group in after)
+        a.splits, a.merges = (any(len(group) != 1 for group in side) for side in (before, after))
+        features = None if a.x.features is None else before[a.x.features]
+        if features and features in after:
+            a.features = after.index(features)
+        else:
+            a.features = 1 if (len(before), len(after)) == (2, 4) else None
+
+    def read(self, a: Args, rules: Rules) -> tuple[list[Group], list[Group]]:
+        """The axes of the input and of the result, with `...` spelt out."""
+        if not re.fullmatch(f"{_SIDE}->{_SIDE}", a.equation):
+            refuse_pattern(
+                rules, 'expected names, `1`, `...` and unnested groups, as in "b c h w -> b (h w) c"'
+            )
+        left, right = (re.findall(rf"\([^)]*\)|{_ITEM}", side) for side in a.equation.split("->"))
+        if any("..." in axis and axis != "..." for axis in left):
+            refuse_pattern(rules, "`...` cannot be in parentheses on the left")
+        listed = [names_in(self.groups(side, ("...",))) for side in (left, right)]
+        for name in listed[0] + listed[1]:
+            if any(names.count(name) != 1 for names in listed):
+                refuse_pattern(rules, f"`{name}` must appear exactly once on each side")
+        hidden = hidden_axes(rules, a.x, len(left) - left.count("..."), "..." in left)
+        before, after = self.groups(left, hidden), self.groups(right, hidden)
+        if len(before[0]) != 1 or before[:1] != after[:1]:
+            rules.refuse("the batch must stay first and alone on both sides", argument="equation")
+        return before, after
+
+    def groups(self, axes: Sequence[str], hidden: Group) -> list[Group]:
+        groups: list[Group] = []
+        for axis in axes:
+            names = expand([name for name in re.findall(_ITEM, axis) if name != "1"], hidden)
+            groups += [(name,) for name in names] if axis == "..." else [names]
+        return groups
+
+    def split_axis(self, rules: Rules, group: Group, size: Dim, sizes: dict[str, Dim]) -> None:
+        """Adds the sizes of the names that share an axis of the input to `sizes`."""
+        axis = f"`({' '.join(group)})`" if len(group) > 1 else f"`{group[0] if group else 1}`"
+        missing = [name for name in group if name not in sizes]
+        if len(missing) == 1:
+            given = product(sizes[name] for name in group if name in sizes)
+            message = f"the axis {axis} has size {{0}}, which is not a multiple of {{1}}"
+            sizes[missing[0]] = size if len(group) == 1 else rules.quotient(size, given, message)
+        else:
+            sizes.update({name: rules.unknown(f"the size of `{name}`") for name in missing})
+            message = f"the axis {axis} has size {{0}}, but the pattern makes it {{1}}"
+            rules.equal(size, product(sizes[name] for name in group), message)
+
+    def torch(self, a: Args) -> Lowering:
+        if list(a.order) == sorted(a.order):
+            return method(a.x, "reshape", *a.out)
+        moved = method(method(a.x, "reshape", *a.parts) if a.splits else a.x, "permute", *a.order)
+        return method(moved, "reshape", *a.out) if a.merges else moved
+
+
+class Einsum(Operator):
+    """Multiplies tensors and sums over the axes that the result does not name.
+
+    Axes are letters, as in torch (`"bid,bjd->bij"`), or words with spaces between them, as in einops. Axes
+    of one name have one size, and none stretches. The batch is first in every tensor and in the result.
+    More than two tensors are multiplied from left to right.
+    """
+
+    identity = "einsum@1"
+    ports = "*xs[*] -> out[*]"
+    arguments = (Text("equation", REQUIRED, "Each tensor's axes, `->`, and the result's.", alias="pattern"),)
+    examples = (
+        'input q: [B, T, 7]\ninput k: [B, S, 7]\neinsum("btd,bsd->bts", q, k)',
+        'input a: [B, 3]\ninput m: [B, 3, 5]\ninput b: [B, 5]\neinsum(a, m, b, "n i, n i j, n j -> n")',
+    )
+
+    def solve(self, a: Args, rules: Rules) -> None:
+        require_one_dtype(rules, a.xs)
+        a.terms, a.result = self.read(a, rules)
+        sizes: dict[str, Dim] = {}
+        for term, x in zip(a.terms, a.xs, strict=True):
+            for name, size in zip(term, x.shape, strict=True):
+                label = name.rstrip("0123456789") if name.startswith("...") else name
+                rules.equal(sizes.setdefault(name, size), size, f"`{label}` has the sizes {{0}} and {{1}}")
+        if len(sizes) > len(ascii_letters):
+            refuse_pattern(rules, f"torch takes at most {len(ascii_letters)} axis names")
+        a.names, a.sizes = tuple(sizes), tuple(sizes.values())
+        a.out = tuple(sizes[name] for name in a.result)
+        features = [term[x.features] for term, x in zip(a.terms, a.xs, strict=True) if x.features is not None]
+        places = {a.result.index(name) for name in features if name in a.result}
+        a.features = places.pop() if len(places) == 1 else None
+
+    def read(self, a: Args, rules: Rules) -> tuple[tuple[Group, ...], Group]:
+        """The axes of each tensor and of the result, with `...` spelt out."""
+        term = rf"(?:{_NAME}|\.\.\.|\s)*+"
+        if not re.fullmatch(f"{term}(?:,{term})*+->{term}", a.equation):
+            refuse_pattern(
+                rules, 'expected the axes of each tensor, `->` and the result, as in "bid,bjd->bij"'
+            )
+        name = _NAME if re.search(r"[\w.]\s+[\w.]", a.equation) else r"\w"
+        *terms, result = (re.findall(rf"{name}|\.\.\.", text) for text in re.split(",|->", a.equation))
+        if len(terms) != len(a.xs):
+            refuse_pattern(rules, f"the pattern is for {len(terms)} tensors, but the call has {len(a.xs)}")
+        if any(term.count("...") > 1 for term in terms):
+            refuse_pattern(rules, "a tensor can have `...` only once")
+        for name in result:
+            if result.count(name) > 1 or not any(name in term for term in terms):
+                refuse_pattern(rules, f"the result's `{name}` must appear there once, and in a tensor")
+        hidden: Group | None = None
+        for names, x in zip(terms, a.xs, strict=True):
+            if hidden is not None and "..." in names:
+                rules.rank(x, len(expand(names, hidden)))
+            covered = hidden_axes(rules, x, len(names) - names.count("..."), "..." in names)
+            hidden = covered if "..." in names else hidden
+        groups = [expand(names, hidden or ()) for names in (*terms, result)]
+        if any(group[:1] != groups[0][:1] for group in groups):
+            rules.refuse("the batch must be first in every tensor and in the result", argument="equation")
+        return tuple(groups[:-1]), groups[-1]
+
+    def steps(self, a: Args) -> list[tuple[Group, Group, Group]]:
+        """Each product of two tensors: the axes of both, and those that the rest still needs."""
+        steps, left = [], a.terms[0]
+        for index, right in enumerate(a.terms[1:], start=2):
+            needed = names_in([*a.terms[index:], a.result])
+            kept = tuple(name for name in dict.fromkeys(left + right) if name in needed)
+            steps.append((left, right, kept if index < len(a.terms) else a.result))
+            left = kept
+        return steps
+
+    def macs(self, a: Args) -> Dim:
+        sizes = dict(zip(a.names, a.sizes, strict=True))
+        total: Dim = 0
+        for left, right, kept in self.steps(a):
+            summed = product(sizes[name] for name in set(left) & set(right) - set(kept))
+            if summed != 1:
+                total = total + summed * product(sizes[name] for name in kept)
+        return total
+
+    def torch(self, a: Args) -> Lowering:
+        letters: dict[str, str] = {}
+        for name in a.names:
+            free = [letter for letter in ascii_letters if letter not in letters.values()]
+            letters[name] = name[0] if name[0] in free else free[-1]
+
+        def equation(*groups: Group) -> str:
+            *terms, result = ("".join(letters[name] for name in group) for group in groups)
+            return f"{','.join(terms)}->{result}"
+
+        if len(a.xs) == 1:
+            return call("torch.einsum", equation(*a.terms, a.result), *a.xs)
+        left: Lowering = a.xs[0]
+        for step, right in zip(self.steps(a), a.xs[1:], strict=True):
+            left = call("torch.einsum", equation(*step), left, right)
+        return left

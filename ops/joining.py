@@ -18,7 +18,16 @@ from netdsl.operators import (
 )
 from netdsl.operators.pattern import FLOATS
 
-from ._layout import Axes, Axis, distinct_axes, inserted, inserted_axis, replaced, take_axes
+from ._layout import (
+    Axes,
+    Axis,
+    distinct_axes,
+    inserted,
+    inserted_axis,
+    replaced,
+    require_one_dtype,
+    take_axes,
+)
 
 
 class Join(Operator):
@@ -30,9 +39,7 @@ class Join(Operator):
         rank = max(x.rank for x in a.xs)
         for x in a.xs:
             rules.rank(x, rank)
-            if x.dtype != first.dtype:
-                message = f"the tensors must have one dtype, but there are {first.dtype} and {x.dtype}"
-                rules.refuse(message, code="E_DTYPE", advice="convert one with `cast`")
+        require_one_dtype(rules, a.xs)
         return first
 
     def match_sizes(self, a: Args, rules: Rules, *, but: int | None = None) -> None:

@@ -1,1 +1,125 @@
-"""Operators."""
+"""Recurrent layers. They are torch's own, so they run on its fused kernels and load its checkpoints."""
+
+from netdsl.operators import (
+    INFERRED,
+    KEYWORD_ONLY,
+    Args,
+    Argument,
+    Choice,
+    Dim,
+    Flag,
+    Float,
+    Int,
+    Lowering,
+    Operator,
+    Rules,
+    Size,
+    Weights,
+    new,
+    product,
+    subscript,
+    unless,
+)
+
+
+class Recurrent(Operator):
+    ports = "x[B, T, D] -> out[B, T, D_out]"
+    arguments: tuple[Argument, ...] = (
+        Size("hidden", INFERRED, "Width of the state in each direction.", alias="hidden_size"),
+        KEYWORD_ONLY,
+        Int("layers", 1, "Number of stacked layers.", high=1024, alias="num_layers", sample=(2,)),
+        Flag("bidirectional", False, "Also run backwards, and join both results on the last axis."),
+        Float(
+            "dropout",
+            0.0,
+            "Dropout between the stacked layers.",
+            low=0,
+            high=1,
+            needs=("layers > 1", lambda a: a.layers > 1),
+        ),
+        Flag("bias", True, "Give the input and state projections a bias each."),
+    )
+    features = -1
+    gates: int
+    module: str
+
+    def solve(self, a: Args, rules: Rules) -> None:
+        a.D_out = a.hidden * (2 if a.bidirectional else 1)
+
+    def weights(self, a: Args) -> Weights:
+        rows = self.gates * a.hidden
+        weights: Weights = {}
+        for layer in range(a.layers):
+            for suffix in (f"l{layer}", f"l{layer}_reverse")[: 2 if a.bidirectional else 1]:
+                weights[f"weight_ih_{suffix}"] = (rows, a.D_out if layer else a.D)
+                weights[f"weight_hh_{suffix}"] = (rows, a.hidden)
+                if a.bias:
+                    weights[f"bias_ih_{suffix}"] = weights[f"bias_hh_{suffix}"] = (rows,)
+        return weights
+
+    def macs(self, a: Args) -> Dim:
+        matrices = [shape for shape in self.weights(a).values() if len(shape) == 2]
+        return product((a.B, a.T, sum(map(product, matrices))))
+
+    def options(self, a: Args) -> dict[str, object]:
+        return {
+            "num_layers": unless(a.layers, 1),
+            "bias": unless(a.bias, True),
+            "batch_first": True,
+            "dropout": unless(a.dropout, 0.0),
+            "bidirectional": unless(a.bidirectional, False),
+        }
+
+    def torch(self, a: Args) -> Lowering:
+        return subscript(new(self.module, a.D, a.hidden, **self.options(a)), 0)
+
+
+class LSTM(Recurrent):
+    """A long short-term memory network.
+
+    It starts from a zero state and gives the top layer's state at every position, of width `hidden`, or
+    `2 * hidden` if it is bidirectional. `pool_tokens("last")` keeps only the final position.
+
+    Parameters: `4 * hidden * (inputs + hidden + 2)` for each layer and direction, where `inputs` is `D` in
+    the first layer and the output's width in the others.
+    """
+
+    identity = "lstm@1"
+    gates = 4
+    module = "nn.LSTM"
+    examples = (
+        "input: [B, T, 7]\nlstm(5)",
+        "input: [B, T, 7]\noutput: [B, T, 22]\nlstm(layers=2, bidirectional=True, dropout=0.1)",
+    )
+
+
+class GRU(Recurrent):
+    """A gated recurrent unit network.
+
+    It starts from a zero state and gives the top layer's state at every position, as `lstm` does.
+
+    Parameters: `3 * hidden * (inputs + hidden + 2)` for each layer and direction.
+    """
+
+    identity = "gru@1"
+    gates = 3
+    module = "nn.GRU"
+    examples = ("input: [B, T, 7]\ngru(5)",)
+
+
+class RNN(Recurrent):
+    """An Elman network.
+
+    `h[t] = tanh(linear(x[t]) + linear(h[t - 1]))` from a zero state, with the outputs of `lstm`.
+
+    Parameters: `hidden * (inputs + hidden + 2)` for each layer and direction.
+    """
+
+    identity = "rnn@1"
+    gates = 1
+    module = "nn.RNN"
+    arguments = (*Recurrent.arguments, Choice("nonlinearity", "tanh", "The activation.", ("tanh", "relu")))
+    examples = ("input: [B, T, 7]\nrnn(5)",)
+
+    def options(self, a: Args) -> dict[str, object]:
+        return super().options(a) | {"nonlinearity": unless(a.nonlinearity, "tanh")}
