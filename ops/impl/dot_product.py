@@ -15,14 +15,11 @@ class DotProduct(nn.Module):
         super().__init__()
         self.causal, self.scale, self.dropout, self.grouped = causal, scale, dropout, grouped
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         dropout = self.dropout if self.training else 0.0
         return F.scaled_dot_product_attention(
-            q, k, v, mask, dropout, is_causal=causal, scale=self.scale, enable_gqa=self.grouped
+            q, k, v, dropout_p=dropout, is_causal=self.causal, scale=self.scale, enable_gqa=self.grouped
         )
-
-    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return self.attend(q, k, v, None, self.causal)
 
 
 def look_back(queries: int, keys: int, device: torch.device) -> Tensor:
@@ -39,32 +36,37 @@ class MaskedDotProduct(DotProduct):
         super().__init__(**options)
         self.window, self.position_bias = window, position_bias
 
-    def visible(self, q: Tensor, k: Tensor, mask: Tensor | None) -> Tensor | None:
-        if mask is not None:  # [B, S] or [B, T, S]
-            mask = mask.reshape(mask.shape[0], 1, -1, mask.shape[-1])
-        if not self.causal and self.window is None:
-            return mask
-        distance = look_back(q.shape[2], k.shape[2], q.device)
-        near = distance >= 0 if self.window is None else distance.abs() < self.window
-        if self.causal and self.window is not None:
-            near = near & (distance >= 0)
-        return near if mask is None else near & mask
+    def positional(self, q: Tensor, k: Tensor) -> Tensor:
+        """What the positions alone add to the scores: -inf hides a key."""
+        bias = q.new_zeros(1, 1) if self.position_bias is None else self.position_bias(q, k).to(q.dtype)
+        if self.causal or self.window is not None:
+            distance = look_back(q.shape[2], k.shape[2], q.device)
+            if self.causal:
+                bias = torch.where(distance >= 0, bias, -math.inf)
+            if self.window is not None:
+                bias = torch.where(distance.abs() < self.window, bias, -math.inf)
+        return bias
 
-    def bias(self, q: Tensor, k: Tensor, extra: Tensor | None) -> Tensor | None:
-        if extra is not None:  # [B, T, S] or [B, heads, T, S]
-            extra = extra.reshape(extra.shape[0], -1, extra.shape[-2], extra.shape[-1]).to(q.dtype)
-        if self.position_bias is None:
-            return extra
-        bias: Tensor = self.position_bias(q, k).to(q.dtype)
-        return bias if extra is None else bias + extra
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
+        dropout = self.dropout if self.training else 0.0
+        return F.scaled_dot_product_attention(
+            q, k, v, bias, dropout, scale=self.scale, enable_gqa=self.grouped
+        )
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, score_bias: Tensor | None = None
     ) -> Tensor:
-        visible, bias = self.visible(q, k, mask), self.bias(q, k, score_bias)
-        if visible is not None and bias is not None:
-            bias = torch.where(visible, bias, -math.inf)
-        return self.attend(q, k, v, visible if bias is None else bias, causal=False)
+        bias = self.positional(q, k)
+        if mask is None and score_bias is None:
+            return self.attend(q, k, v, bias)
+        if score_bias is not None:  # [B, T, S] or [B, heads, T, S]
+            shape = score_bias.shape
+            bias = bias + score_bias.reshape(shape[0], -1, shape[-2], shape[-1]).to(q.dtype)
+        if mask is not None:  # [B, S] or [B, T, S]
+            bias = torch.where(mask.reshape(mask.shape[0], 1, -1, mask.shape[-1]), bias, -math.inf)
+        # The softmax of a fully hidden row is NaN on some back ends, so open that row and zero its result.
+        blind = bias.detach().amax(-1, keepdim=True) == -math.inf
+        return torch.where(blind, 0.0, self.attend(q, k, v, bias.masked_fill(blind, 0.0)))
 
 
 class CappedDotProduct(MaskedDotProduct):
@@ -74,23 +76,12 @@ class CappedDotProduct(MaskedDotProduct):
         super().__init__(**options)
         self.cap = cap
 
-    def forward(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, score_bias: Tensor | None = None
-    ) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
         if self.grouped:
             k, v = [x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v)]
         scale = q.shape[-1] ** -0.5 if self.scale is None else self.scale
-        scores = torch.tanh((q * (scale / self.cap)) @ k.mT) * self.cap
-        visible, bias = self.visible(q, k, mask), self.bias(q, k, score_bias)
-        if bias is not None:
-            scores = scores + bias
-            # A bias of -inf is a mask too.
-            visible = bias != -math.inf if visible is None else visible & (bias != -math.inf)
-        if visible is None:
-            return F.dropout(scores.softmax(-1), self.dropout, self.training) @ v
-        # A finite floor keeps the softmax of a fully masked row defined; that row is zeroed afterwards.
-        weights = torch.where(visible, scores, torch.finfo(scores.dtype).min).softmax(-1)
-        return (F.dropout(weights, self.dropout, self.training) @ v) * visible.any(-1, keepdim=True)
+        scores = torch.add(bias, torch.tanh((q * (scale / self.cap)) @ k.mT), alpha=self.cap)
+        return F.dropout(scores.softmax(-1), self.dropout, self.training) @ v
 
 
 class SingleHead(nn.Module):

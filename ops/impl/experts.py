@@ -44,7 +44,8 @@ class MixtureOfExperts(nn.Module):
         weights, chosen = self.route(tokens)
         order = chosen.flatten().argsort()
         owners = order // self.top_k
-        batches = tokens.index_select(0, owners).split(expert_loads(chosen.flatten(), len(self.experts)))
+        loads = expert_loads(chosen.flatten(), len(self.experts))
+        batches = torch.split(tokens.index_select(0, owners), loads)
         results = torch.cat([expert(batches[i]) for i, expert in enumerate(self.experts)])
         results = results * weights.flatten()[order, None]
         return results.new_zeros(tokens.shape).index_add(0, owners, results).view_as(x)
