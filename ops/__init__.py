@@ -13,6 +13,7 @@ CATEGORIES = (
     "pooling",
     "shape",
     "joining",
+    "slicing",
     "regularization",
     "resampling",
     "vision",

@@ -1,0 +1,1 @@
+"""Syntax tree to solved graph: runs the program at compile time and feeds its layers to the solver."""

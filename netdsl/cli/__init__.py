@@ -1,0 +1,58 @@
+"""The command line. Each command is a module with `configure(parser)` and `run(arguments)`."""
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from netdsl.cli.terminal import UsageError, complain, show_diagnostics
+from netdsl.diagnostics.error import CheckError
+from netdsl.version import VERSION
+
+COMMANDS = {
+    "check": "prove a program's shapes and print its layer table",
+    "build": "write a program as a standalone torch file",
+    "ops": "list the operators, or show one's reference page",
+    "explain": "explain an error or warning code",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    parser = argparse.ArgumentParser(
+        prog="netdsl", description="A shape-checking compiler for neural networks."
+    )
+    parser.add_argument("--version", action="version", version=f"netdsl {VERSION}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    # Only the command that runs is imported and set up.
+    chosen = words[0] if words and words[0] in COMMANDS else None
+    for name in [chosen] if chosen else COMMANDS:
+        command = commands.add_parser(
+            name, help=COMMANDS[name], description=f"{COMMANDS[name].capitalize()}."
+        )
+        if chosen:
+            module = import_module(f"netdsl.cli.{name}")
+            module.configure(command)
+            command.set_defaults(run=module.run)
+    arguments = parser.parse_args(words)
+    try:
+        status: int = arguments.run(arguments)
+        sys.stdout.flush()
+    except CheckError as error:
+        show_diagnostics(error.diagnostics)
+        return 1
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. Python must not try to flush again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (UsageError, OSError) as error:
+        complain(error)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return status

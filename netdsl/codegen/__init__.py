@@ -1,0 +1,1 @@
+"""Solved graph to one standalone Python file."""

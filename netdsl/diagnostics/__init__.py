@@ -1,0 +1,1 @@
+"""Problems in a program as plain data, and their rendering."""

@@ -1,0 +1,1 @@
+"""The solved network, which every report and back end reads."""

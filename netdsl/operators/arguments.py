@@ -55,6 +55,14 @@ class Argument:
         #: The name in the port pattern that this argument gives a value to.
         self.dim: str | None = None
 
+    def __str__(self) -> str:
+        name = "*" * self.variadic + self.name
+        if self.default is REQUIRED:
+            return name
+        if self.default is INFERRED or self.variadic:
+            return f"{name}?"
+        return f'{name}="{self.default}"' if isinstance(self.default, str) else f"{name}={self.default}"
+
     @property
     def constraints(self) -> str:
         return ""

@@ -1,12 +1,14 @@
 """The operator declaration: the one description that the checker, back end, docs and tests all read."""
 
+import os
+import sys
 from collections.abc import Sequence
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Literal, TypeAlias
 
 from netdsl.operators.arguments import KEYWORD_ONLY, Argument
-from netdsl.operators.lowering import Lowering
+from netdsl.operators.lowering import Lowering, Port
 from netdsl.operators.pattern import Pattern, parse_pattern
 from netdsl.operators.rules import Advice, Rules
 from netdsl.shapes.dims import Dim, Shape
@@ -75,7 +77,7 @@ class Operator:
         """How many parameters one token uses, if not all of them."""
         return None
 
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: Args) -> Lowering | Port:
         """The torch code for a solved layer; see `netdsl.operators.lowering`."""
         raise NotImplementedError(f"{self.identity} declares neither `torch` nor `block`")
 
@@ -96,6 +98,12 @@ class Operator:
         return type(self).__module__.rpartition(".")[2]
 
     @cached_property
+    def folder(self) -> str:
+        """Where the files that `block` and `torch` name are: beside the class that names them."""
+        declaring = next(cls for cls in type(self).__mro__ if "torch" in vars(cls) or vars(cls).get("block"))
+        return os.path.dirname(os.path.abspath(sys.modules[declaring.__module__].__file__ or ""))
+
+    @cached_property
     def declared(self) -> Pattern:
         return parse_pattern(self.ports)
 
@@ -106,6 +114,25 @@ class Operator:
     @cached_property
     def positional(self) -> Sequence[Argument]:
         return self.arguments[: [*self.arguments, KEYWORD_ONLY].index(KEYWORD_ONLY)]
+
+    @cached_property
+    def implicit_port(self) -> str | None:
+        """The port that reads the current tensor when it is omitted. A join has none."""
+        ports = [port for port in self.declared.inputs if not port.optional]
+        return ports[0].name if len(ports) == 1 and not ports[0].variadic else None
+
+    def signature(self, most: int | None = None) -> str:
+        """`linear(out_features?, *, bias=True)`, with a join's ports in front. It is cut after `most` items."""
+        ports = self.declared.inputs
+        words = [
+            f"{'*' * port.variadic}{port.name}" for port in ports if not (self.implicit_port or port.optional)
+        ]
+        keywords = [f"{port.name}=None" for port in ports if port.optional]
+        keywords += [str(a) for a in self.by_name.values() if a not in self.positional]
+        words += map(str, self.positional)
+        words += ["*"] if keywords and not any(word[0] == "*" for word in words) else []
+        words += keywords
+        return f"{self.name}({', '.join([*words[:most], '...'] if most and len(words) > most else words)})"
 
 
 def linear_weights(name: str, inputs: Dim, outputs: Dim, bias: bool) -> Weights:

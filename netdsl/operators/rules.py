@@ -13,8 +13,9 @@ class Advice(NamedTuple):
     text: str
     #: Arguments to set on the layer's call; None removes one.
     arguments: Mapping[str, object] | None = None
-    #: A layer to run on the first input beforehand, such as `flatten()`.
+    #: A layer to run beforehand, such as `flatten()`, on the input with this `Port.slot`.
     insert: str | None = None
+    slot: int = 0
 
 
 class Rules(Protocol):
@@ -41,11 +42,17 @@ class Rules(Protocol):
     def unknown(self, what: str) -> Dim:
         """A new dimension of at least 1, for the rest of the program to decide."""
 
+    def prefer(self, dim: Dim, value: Dim) -> None:
+        """Gives `dim` this value if the rest of the program leaves it open."""
+
     def known(self, dim: Dim, what: str) -> int:
         """The dimension as an int. It is an error if it is still open, or depends on a free dimension."""
 
     def rank(self, port: Port, *ranks: int) -> None:
         """Requires one of these ranks. A `reshape` that left its rank open takes the first."""
+
+    def offer_rank(self, port: Port, rank: int) -> None:
+        """To be called before refusing a rank: a `reshape` that left its own open takes this one instead."""
 
     def open_rank(self, listed: int) -> int:
         """The rank of this layer's result: `listed`, unless what follows requires a higher one."""

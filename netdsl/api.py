@@ -1,0 +1,79 @@
+"""Checking programs from Python."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, Unpack
+
+from netdsl import limits
+from netdsl.checker.check import check
+from netdsl.checker.options import Options
+from netdsl.diagnostics.source import Source
+from netdsl.network import Network
+from netdsl.operators.registry import Registry
+from netdsl.syntax.reading import read_file, too_large
+
+if TYPE_CHECKING:
+    import torch
+
+ShapeLike: TypeAlias = str | Sequence[int | str]
+Shapes: TypeAlias = ShapeLike | Mapping[str, ShapeLike]
+Plugin: TypeAlias = str | os.PathLike[str] | ModuleType
+
+
+class LoadOptions(TypedDict, total=False):
+    """The keywords of `load` and `loads`."""
+
+    #: `("B", 32)`, `"ids: int64[B, T]"`, or a dict of shapes by name. It replaces a declaration of that name.
+    input_shape: Shapes | None
+    output_shape: Shapes | None
+    #: Values for `param` declarations.
+    params: Mapping[str, Any] | None
+    #: Fixed sizes for free dimensions.
+    dims: Mapping[str, int] | None
+    #: The compute dtype.
+    dtype: "str | torch.dtype | None"
+    #: Python files or modules that declare operators.
+    plugins: Iterable[Plugin] | None
+
+
+def load(path: str | os.PathLike[str], **options: Unpack[LoadOptions]) -> Network:
+    """Checks a `.net` file. Raises `CheckError` if it has errors, and `OSError` if it cannot be read."""
+    return check_source(read_file(os.fspath(path)), make_options(**options))
+
+
+def loads(text: str, **options: Unpack[LoadOptions]) -> Network:
+    """Checks a program's text, which may be wholly indented. Its imports are relative to the current folder."""
+    if not isinstance(text, str):
+        raise TypeError(f"loads takes a program's text, not {type(text).__name__}; load takes a path")
+    if len(text) > limits.FILE_BYTES:
+        raise too_large("<string>")
+    return check_source(Source(text), make_options(**options))
+
+
+def check_source(source: Source, options: Options) -> Network:
+    return Network(check(source, options), options)
+
+
+def make_options(**options: Unpack[LoadOptions]) -> Options:
+    if unknown := options.keys() - LoadOptions.__annotations__.keys():
+        raise TypeError(
+            f"unexpected keyword `{min(unknown)}`; the keywords are {', '.join(LoadOptions.__annotations__)}"
+        )
+    dtype, plugins = options.get("dtype"), options.get("plugins") or ()
+    return Options(
+        Registry([plugins] if isinstance(plugins, str | os.PathLike | ModuleType) else plugins),
+        _declarations(options.get("input_shape")),
+        _declarations(options.get("output_shape")),
+        dict(options.get("params") or {}),
+        dict(options.get("dims") or {}),
+        None if dtype is None else str(dtype).removeprefix("torch."),
+    )
+
+
+def _declarations(shapes: Shapes | None) -> list[str]:
+    if isinstance(shapes, Mapping):
+        return [f"{name}: {text}" for name, shape in shapes.items() for text in _declarations(shape)]
+    return (
+        [] if shapes is None else [shapes if isinstance(shapes, str) else f"[{', '.join(map(str, shapes))}]"]
+    )

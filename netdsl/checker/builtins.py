@@ -1,0 +1,228 @@
+"""The built-in functions, the methods of lists and dicts, and the init schemes."""
+
+import math
+from collections.abc import Callable, Iterable
+from functools import partial
+from inspect import signature
+from typing import Any
+
+from netdsl import limits
+from netdsl.checker import computing
+from netdsl.checker.computing import wrong
+from netdsl.checker.state import State
+from netdsl.checker.values import POISON, Builtin, Call, Silent, describe
+from netdsl.diagnostics.source import Span
+from netdsl.diagnostics.wording import listing
+from netdsl.graph.graph import Init
+from netdsl.operators.arguments import Argument, Choice, Float
+
+
+class Context:
+    """What a built-in needs to check its arguments."""
+
+    def __init__(self, state: State, name: str, span: Span) -> None:
+        self.state, self.name, self.span = state, name, span
+
+    def number(self, value: Any, *kinds: type) -> Any:
+        value = computing.number(self.state, value, self.span, f"`{self.name}`")
+        if type(value) not in (bool, *(kinds or (int, float))):
+            wanted = "an int" if kinds else "a number"
+            advice = "divide with `//`" if isinstance(value, float) else None
+            raise wrong(f"`{self.name}` takes {wanted}, not {describe(value)}", self.span, advice)
+        return value
+
+    def positive(self, value: Any, what: str, *kinds: type) -> Any:
+        if (value := self.number(value, *kinds)) <= 0:
+            raise wrong(f"`{self.name}` needs a positive {what}, not {value}", self.span)
+        return value
+
+    def items(self, value: Any) -> Any:
+        items = computing.items_of(self.state, value, self.span)
+        self.state.charge(len(items) // 2)
+        return items
+
+
+def call_builtin(state: State, builtin: Builtin, call: Call) -> Any:
+    if builtin.name != "append" and any(v is POISON for v in (*call.positional, *call.keywords.values())):
+        raise Silent
+    state.charge(3)
+    try:
+        result = builtin.function(
+            Context(state, builtin.name, call.node.span), *call.positional, **call.keywords
+        )
+    except TypeError:
+        parameters = list(signature(builtin.function).parameters.values())[1:]
+        words = ", ".join(str(parameter.replace(annotation=parameter.empty)) for parameter in parameters)
+        raise wrong(f"these are not the arguments of `{builtin.name}({words})`", call.node.span) from None
+    return computing.bounded(result)
+
+
+def _range(context: Context, /, *bounds: Any) -> range:
+    numbers = [context.number(bound, int) for bound in bounds]
+    if numbers[2:] == [0]:
+        raise wrong("the step of a range cannot be 0", context.span)
+    made = range(*numbers)
+    computing.allow_items(context.state, (made.stop - made.start) // made.step)
+    return made
+
+
+def _len(context: Context, /, items: Any) -> int:
+    if type(items) not in (list, tuple, dict, str, range):
+        raise wrong(f"{describe(items)} has no length", context.span)
+    return len(items)
+
+
+def _enumerate(context: Context, /, items: Any, start: Any = 0) -> list[Any]:
+    return list(enumerate(context.items(items), context.number(start, int)))
+
+
+def _zip(context: Context, /, *lists: Any, strict: Any = False) -> list[Any]:
+    columns = [context.items(items) for items in lists]
+    if strict and len(set(map(len, columns))) > 1:
+        raise wrong(f"the lengths differ: {listing(map(len, columns))}", context.span)
+    return list(zip(*columns, strict=False))
+
+
+def _reversed(context: Context, /, items: Any) -> list[Any]:
+    return list(reversed(context.items(items)))
+
+
+def _extreme(sign: str, context: Context, /, *values: Any) -> Any:
+    items = context.items(values[0] if len(values) == 1 else values)
+    if not items:
+        raise wrong(f"`{context.name}` of nothing", context.span)
+    context.state.charge(len(items))
+    best = items[0]
+    for item in items:
+        if not computing.compare(context.state, best, sign, item, context.span):
+            best = item
+    return best
+
+
+def _int(context: Context, /, value: Any) -> int:
+    return int(context.number(value))
+
+
+def _round(context: Context, /, value: Any, digits: Any = None) -> Any:
+    return round(context.number(value), digits if digits is None else max(-50, context.number(digits, int)))
+
+
+def _sqrt(context: Context, /, value: Any) -> float:
+    if (value := context.number(value)) < 0:
+        raise wrong(f"{value} has no square root", context.span)
+    return math.sqrt(value)
+
+
+def _nearest_multiple(numerator: float, denominator: int, multiple: int) -> int:
+    """Halves go up. Staying with ints where it can keeps this exact."""
+    steps = (2 * numerator + denominator * multiple) // (2 * denominator * multiple)
+    return int(computing.bounded(steps)) * multiple
+
+
+def _round_to(context: Context, /, value: Any, multiple: Any) -> int:
+    return _nearest_multiple(context.number(value), 1, context.positive(multiple, "multiple", int))
+
+
+def _glu_width(context: Context, /, D: Any, multiplier: Any = 4, multiple: Any = 8) -> int:
+    step: int = context.positive(multiple, "multiple", int)
+    plain = context.positive(D, "width", int) * context.positive(multiplier, "multiplier")
+    return max(step, _nearest_multiple(2 * plain, 3, step))
+
+
+_BOUND: dict[str, Any] = {"low": -1e30, "high": 1e30}
+_MEAN, _STD = Float("mean", 0.0, "", **_BOUND), Float("std", 1.0, "", low=0.0, high=1e30)
+_GAIN = [Float("gain", 1.0, "", low=0.0, high=1e30)]
+_NONLINEARITIES = ("linear", "conv1d", "conv2d", "conv3d", "sigmoid", "tanh", "relu", "leaky_relu", "selu")
+_KAIMING = [
+    Float("a", 0.0, "", **_BOUND),
+    Choice("mode", "fan_in", "", ("fan_in", "fan_out")),
+    Choice("nonlinearity", "leaky_relu", "", _NONLINEARITIES),
+]
+#: The `torch.nn.init` function of each scheme, and its arguments.
+_SCHEMES: dict[str, tuple[str, list[Any]]] = {
+    "normal": ("normal_", [_MEAN, _STD]),
+    "uniform": ("uniform_", [Float("a", 0.0, "", **_BOUND), Float("b", 1.0, "", **_BOUND)]),
+    "truncated_normal": (
+        "trunc_normal_",
+        [
+            _MEAN,
+            Float("std", 1.0, "", above=0.0, high=1e30),
+            Float("a", -2.0, "", **_BOUND),
+            Float("b", 2.0, "", **_BOUND),
+        ],
+    ),
+    "xavier_normal": ("xavier_normal_", _GAIN),
+    "xavier_uniform": ("xavier_uniform_", _GAIN),
+    "kaiming_normal": ("kaiming_normal_", _KAIMING),
+    "kaiming_uniform": ("kaiming_uniform_", _KAIMING),
+    "orthogonal": ("orthogonal_", _GAIN),
+}
+
+
+def _scheme(context: Context, /, *values: Any, **keywords: Any) -> Init:
+    function, arguments = _SCHEMES[context.name]
+    by_name: dict[str, Argument] = {argument.name: argument for argument in arguments}
+    given = dict(zip(by_name, values, strict=False))
+    if len(values) > len(by_name) or not keywords.keys() <= by_name.keys() - given.keys():
+        raise wrong(
+            f"these are not the arguments of `{context.name}({', '.join(map(str, arguments))})`", context.span
+        )
+    given |= keywords
+    for name, value in given.items():
+        if not by_name[name].accepts(value):
+            raise wrong(f"`{name}` must be {by_name[name].constraints}, not {describe(value)}", context.span)
+    full = {name: given.get(name, argument.default) for name, argument in by_name.items()}
+    if "b" in full and full["a"] >= full["b"]:
+        raise wrong(f"the lower bound a={full['a']} is not below b={full['b']}", context.span)
+    return Init(
+        function, tuple((name, by_name[name].normalize(given[name])) for name in by_name if name in given)
+    )
+
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "range": _range,
+    "len": _len,
+    "enumerate": _enumerate,
+    "zip": _zip,
+    "reversed": _reversed,
+    "min": partial(_extreme, "<="),
+    "max": partial(_extreme, ">="),
+    "int": _int,
+    "round": _round,
+    "sqrt": _sqrt,
+    "round_to": _round_to,
+    "glu_width": _glu_width,
+    **dict.fromkeys(_SCHEMES, _scheme),
+}
+BUILTINS = {name: Builtin(name, function) for name, function in _FUNCTIONS.items()}
+#: `shared` takes the place where it is called, so the caller carries it out itself.
+SHARED = BUILTINS["shared"] = Builtin("shared", NotImplementedError)
+
+
+def _append(items: list[Any], context: Context, /, item: Any) -> None:
+    computing.allow_items(context.state, 0 if len(items) < limits.ITEMS else len(items) + 1)
+    items.append(item)
+
+
+def _pop(items: list[Any], context: Context, /, index: Any = -1) -> Any:
+    if not items:
+        raise (
+            Silent
+            if context.state.incomplete
+            else wrong("the list is empty, so nothing is left to pop", context.span)
+        )
+    at = computing.position(context.state, items, index, context.span)
+    context.state.charge((len(items) - at % len(items)) // 1000)
+    return items.pop(at)
+
+
+def _view(view: Iterable[Any], context: Context, /) -> Any:
+    return context.items(list(view))
+
+
+def method_of(owner: Any, name: str) -> Builtin | None:
+    if type(owner) is list and name in ("append", "pop"):
+        return Builtin(name, partial(_append if name == "append" else _pop, owner))
+    if type(owner) is dict and name in ("keys", "values", "items"):
+        return Builtin(name, partial(_view, getattr(owner, name)()))
+    return None

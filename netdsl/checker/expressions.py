@@ -1,0 +1,237 @@
+"""Evaluates expressions. One that fails is reported and gives POISON, so that its neighbours are still checked."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
+
+from netdsl.checker import computing, foreign
+from netdsl.checker.builtins import BUILTINS, method_of
+from netdsl.checker.computing import wrong
+from netdsl.checker.state import State
+from netdsl.checker.values import CALLABLES, POISON, Call, Environment, Silent, describe
+from netdsl.diagnostics.diagnostic import Refusal
+from netdsl.diagnostics.wording import listing
+from netdsl.graph.nodes import Tensor
+from netdsl.shapes.dims import Poly
+from netdsl.syntax import tree
+
+
+class Caller(Protocol):
+    def call(self, callee: Any, call: Call) -> Any: ...
+
+    def notation(self, notation: str, call: Call) -> Any: ...
+
+
+class Expressions:
+    def __init__(self, state: State, caller: Caller) -> None:
+        self.state, self.caller = state, caller
+        self.environment = Environment()
+        #: Words in lines that did not parse or run. They may have been defined there.
+        self.doubtful: set[str] = set()
+        #: How many choices the program has made. Loop iterations that make none are all alike.
+        self.choices = 0
+        self._methods: dict[type, Callable[[Any], Any]] = {
+            tree.Name: self._name,
+            tree.Group: lambda node: self.evaluate(node.inner),
+            tree.Sequence: self._sequence,
+            tree.Dictionary: self._dictionary,
+            tree.Unary: self._unary,
+            tree.Binary: self._binary,
+            tree.Logical: self._logical,
+            tree.Comparison: self._comparison,
+            tree.Conditional: self._conditional,
+            tree.Call: self._call,
+            tree.Index: self._index,
+            tree.Slice: self._slice,
+            tree.Attribute: self._attribute,
+        }
+
+    def evaluate(self, node: tree.Expression) -> Any:
+        self.state.steps_left -= 1
+        if type(node) is tree.Literal:
+            return node.value
+        try:
+            return self._methods[type(node)](node)
+        except (Refusal, Silent) as error:
+            return self.state.fail(error)
+
+    def _name(self, node: tree.Name) -> Any:
+        name = node.name
+        if owner := self.environment.owner(name):
+            return owner.values[name]
+        if name in self.doubtful:
+            raise Silent
+        if found := BUILTINS.get(name) or self.state.options.registry.find(name):
+            return found
+        fix = foreign.name_respelling(node.span, self.environment.names())
+        raise Refusal("E_NAME", f"`{node.span.brief}` is not defined", node.span, fix)
+
+    def _spread(self, nodes: Iterable[tree.Expression]) -> list[Any]:
+        values: list[Any] = []
+        for node in nodes:
+            if type(node) is tree.Starred:
+                items = computing.items_of(self.state, self.evaluate(node.inner), node.span)
+                computing.allow_items(self.state, len(values) + len(items))
+                values += items
+            else:
+                values.append(self.evaluate(node))
+        return values
+
+    def _sequence(self, node: tree.Sequence) -> Any:
+        items = self._spread(node.items)
+        return items if node.is_list else tuple(items)
+
+    def _dictionary(self, node: tree.Dictionary) -> Any:
+        pairs = [(key.span, self.evaluate(key), self.evaluate(value)) for key, value in node.pairs]
+        return {computing.dict_key(self.state, key, span): value for span, key, value in pairs}
+
+    def _unary(self, node: tree.Unary) -> Any:
+        operand = self.evaluate(node.operand)
+        if node.sign == "not":
+            return not computing.truth(self.state, operand, node.operand.span)
+        if type(operand) is Tensor or operand is POISON:
+            return operand if node.sign == "+" else self.caller.notation("-tensor", Call(node, [operand], {}))
+        if type(operand) not in (int, float, bool, Poly):
+            raise wrong(f"{describe(operand)} has no sign", node.span)
+        return operand * (-1 if node.sign == "-" else 1)
+
+    def _binary(self, node: tree.Binary) -> Any:
+        # A loop, so that a long sum does not recurse.
+        chain = [node]
+        while type(chain[-1].left) is tree.Binary:
+            chain.append(chain[-1].left)
+        value = self.evaluate(chain[-1].left)
+        self.state.steps_left -= len(chain)
+        for link in reversed(chain):
+            right = self.evaluate(link.right)
+            try:
+                value = self._combine(link, value, right)
+            except (Refusal, Silent) as error:
+                value = self.state.fail(error)
+        return value
+
+    def _combine(self, node: tree.Binary, left: Any, right: Any) -> Any:
+        if type(left) is Tensor:
+            if type(right) is Tensor:
+                return self.caller.notation(f"tensor {node.sign} tensor", Call(node, [left, right], {}))
+            return self.caller.notation(f"tensor {node.sign} number", Call(node, [left, right], {}))
+        if type(right) is Tensor:
+            return self.caller.notation(f"number {node.sign} tensor", Call(node, [right, left], {}))
+        if left is POISON or right is POISON:
+            self.state.spoil([left, right])
+            raise Silent
+        return computing.arithmetic(self.state, left, node.sign, right, node.span)
+
+    def test(self, node: tree.Expression) -> bool:
+        self.choices += 1
+        return computing.truth(self.state, self.evaluate(node), node.span)
+
+    def _logical(self, node: tree.Logical) -> Any:
+        self.choices += 1
+        left = self.evaluate(node.left)
+        is_decided = computing.truth(self.state, left, node.left.span) == (node.word == "or")
+        return left if is_decided else self.evaluate(node.right)
+
+    def _comparison(self, node: tree.Comparison) -> bool:
+        left = self.evaluate(node.operands[0])
+        for sign, operand in zip(node.signs, node.operands[1:], strict=True):
+            right = self.evaluate(operand)
+            self.state.steps_left -= 2
+            if not computing.compare(self.state, left, sign, right, node.span):
+                return False
+            left = right
+        return True
+
+    def _conditional(self, node: tree.Conditional) -> Any:
+        return self.evaluate(node.then if self.test(node.condition) else node.otherwise)
+
+    def _call(self, node: tree.Call) -> Any:
+        keywords: dict[str, Any] = {}
+        try:
+            callee = self._callee(node)
+        except (Refusal, Silent) as error:
+            callee = self.state.fail(error)
+        positional = self._spread(node.arguments) if node.arguments else []
+        for keyword in node.keywords:
+            value = self.evaluate(keyword.value)
+            if keyword.key.name != "**":
+                value = {keyword.key.name: value}
+            elif value is POISON:
+                value, callee = {}, POISON
+            elif type(value) is not dict or not all(type(key) is str for key in value):
+                raise wrong(f"`**` takes a dict with string keys, not {describe(value)}", keyword.span)
+            if not keywords.keys().isdisjoint(value):
+                raise wrong(f"`{min(keywords.keys() & value.keys())}` is given twice", keyword.span)
+            self.state.steps_left -= len(value)
+            keywords |= value
+        return self.caller.call(callee, Call(node, positional, keywords))
+
+    def _callee(self, call: tree.Call) -> Any:
+        node, registry = call.callee, self.state.options.registry
+        if type(node) is tree.Name:
+            found = (
+                self.environment.callable(node.name) or BUILTINS.get(node.name) or registry.find(node.name)
+            )
+            if found:
+                return found
+            if not self.environment.owner(node.name):
+                raise Silent if node.name in self.doubtful else self._unknown_operator(call, node.name)
+        if isinstance(node, tree.Attribute):
+            root = node.base
+            while isinstance(root, tree.Attribute):
+                root = root.base
+            if (
+                isinstance(root, tree.Name)
+                and root.name in foreign.MODULES
+                and not self.environment.owner(root.name)
+            ):
+                raise self._unknown_operator(call, node.member.name)
+        self.choices += type(node) is not tree.Attribute
+        value = self.evaluate(node)
+        if value is not POISON and not isinstance(value, CALLABLES):
+            message = f"`{node.span.brief}` is {describe(value)}, not an operator or a block"
+            raise Refusal("E_OPERATOR", message, node.span)
+        return value
+
+    def _unknown_operator(self, call: tree.Call, written: str) -> Refusal:
+        registry, span = self.state.options.registry, call.callee.span
+        name, _, pin = written.partition("@")
+        if pin and (versions := registry.versions(name)):
+            advice = f"there is {listing(operator.identity for operator in versions.values())}"
+            return Refusal(
+                "E_OPERATOR", f"`{name}` has no version {span.brief.partition('@')[2]}", span, advice
+            )
+        known = [*(o.name for o in registry.operators()), *BUILTINS, *self.environment.names(callables=True)]
+        fix = foreign.operator_respelling(call, name, known) or "`netdsl ops` lists the operators"
+        return Refusal(
+            "E_OPERATOR", f"there is no operator `{span.brief}`", span, fix, notes=tuple(registry.failures)
+        )
+
+    def _index(self, node: tree.Index) -> Any:
+        base = self.evaluate(node.base)
+        items = tuple([self.evaluate(item) for item in node.items])
+        if type(base) is Tensor:
+            return self.caller.notation("tensor[items]", Call(node, [base, items], {}))
+        if base is POISON:
+            raise Silent
+        return computing.item(self.state, base, items[0] if len(items) == 1 else items, node.span)
+
+    def _slice(self, node: tree.Slice) -> slice:
+        return slice(*[bound and self.evaluate(bound) for bound in node.bounds])
+
+    def _attribute(self, node: tree.Attribute) -> Any:
+        base, name = self.evaluate(node.base), node.member.name
+        if base is POISON:
+            raise Silent
+        if type(base) is not Tensor:
+            if method := method_of(base, name):
+                return method
+            advice = "lists have `append` and `pop`" if type(base) is list else None
+        elif name in ("shape", "ndim"):
+            if base.type.vague:
+                raise Silent
+            return self.state.refreshed(base).shape if name == "shape" else len(base.shape)
+        elif operator := self.state.options.registry.find({"view": "reshape"}.get(name, name)):
+            advice = f"layers are functions: write `{operator.name}({node.base.span.brief}, ...)`"
+        else:
+            advice = "a tensor has `.shape` and `.ndim`"
+        raise Refusal("E_NAME", f"{describe(base)} has no attribute `{name}`", node.member.span, advice)

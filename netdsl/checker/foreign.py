@@ -1,0 +1,99 @@
+"""What torch and Keras call things, for the errors of people who come from there."""
+
+import re
+from collections.abc import Iterable
+
+from netdsl.diagnostics.diagnostic import Edit, Fix
+from netdsl.diagnostics.source import Span
+from netdsl.diagnostics.wording import nearest, respelling
+from netdsl.syntax import tree
+
+# By the name in lower case, without underscores and without a trailing "1d", "2d" or "3d".
+_OPERATORS = {
+    "dense": "linear",
+    "lazylinear": "linear",
+    "fc": "linear",
+    "convolution": "conv",
+    "convtranspose": "deconv",
+    "conv2dtranspose": "deconv",
+    "conv1dtranspose": "deconv1d",
+    "maxpooling": "max_pool",
+    "averagepooling": "avg_pool",
+    "globalaveragepooling": "global_avg_pool",
+    "batchnormalization": "batch_norm",
+    "layernormalization": "layer_norm",
+    "groupnormalization": "group_norm",
+    "multiheadattention": "attention",
+    "selfattention": "attention",
+    "transformerencoderlayer": "transformer_block",
+    "upsampling": "upsample",
+    "interpolate": "upsample",
+    "cat": "concat",
+    "concatenate": "concat",
+    "multiply": "mul",
+    "subtract": "sub",
+    "view": "reshape",
+    "swish": "silu",
+    "mlp": "feed_forward",
+    "zeropadding": "pad",
+    "simplernn": "rnn",
+}
+# torch's classes that start with the input's width, which is never written here.
+_WIDTH_FIRST = (
+    r"Linear|Conv(Transpose)?\dd|(Batch|Instance)Norm\dd|(Layer|RMS)Norm|MultiheadAttention|LSTM|GRU|RNN"
+)
+_ARGUMENTS = {
+    "units": "out_features",
+    "filters": "out_channels",
+    "strides": "stride",
+    "pool_size": "kernel_size",
+    "dilation_rate": "dilation",
+    "use_bias": "bias",
+    "rate": "p",
+    "epsilon": "eps",
+    "num_heads": "heads",
+    "nhead": "heads",
+    "is_causal": "causal",
+    "embedding_dim": "dim",
+    "hidden_size": "hidden",
+    "num_layers": "layers",
+    "elementwise_affine": "affine",
+    "keepdims": "keepdim",
+    "axis": "dim",
+    "dim": "axis",
+    "requires_grad": "trainable",
+}
+_CONSTANTS = {"true": "True", "false": "False", "none": "None", "null": "None"}
+MODULES = ("nn", "torch", "F", "keras", "layers", "tf")
+
+
+def operator_respelling(call: tree.Call, written: str, known: Iterable[str]) -> Fix | None:
+    """The fix for a call of `written`, which is the last part of a name such as `nn.Conv2d`."""
+    by_letters = {name.replace("_", "").lower(): name for name in known}
+    letters = written.replace("_", "").lower()
+    stem, axes = re.sub(r"[123]d$", "", letters), "".join(re.findall(r"[13]d$", letters))
+    family = _OPERATORS.get(stem, stem).replace("_", "")
+    match = by_letters.get(family + axes) or by_letters.get(family)
+    if match is None:
+        match = nearest(written, by_letters.values())
+        return Fix(f"did you mean `{match}`?", (Edit(call.callee.span, match),)) if match else None
+    edits, advice = [Edit(call.callee.span, match)], f"here it is called `{match}`"
+    if re.fullmatch(_WIDTH_FIRST, written) and len(call.arguments) >= 2 - ("Norm" in written):
+        first, *rest = (*call.arguments, *call.keywords)
+        edits.append(Edit(first.span._replace(end=rest[0].span.start if rest else first.span.end), ""))
+        advice += ", and the input's width is inferred"
+    return Fix(advice, tuple(edits))
+
+
+def argument_respelling(span: Span, known: list[str]) -> Fix | None:
+    if (ours := _ARGUMENTS.get(span.text)) in known:
+        return Fix(f"here it is called `{ours}`", (Edit(span, str(ours)),))
+    if span.text == "activation":
+        return Fix("an activation is a layer of its own: write `relu()` on the next line")
+    return respelling(span, known)
+
+
+def name_respelling(span: Span, known: Iterable[str]) -> Fix | None:
+    if constant := _CONSTANTS.get(span.text):
+        return Fix(f"write `{constant}`", (Edit(span, constant),))
+    return respelling(span, known)

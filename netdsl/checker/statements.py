@@ -1,0 +1,209 @@
+"""Runs statements."""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from netdsl import limits
+from netdsl.checker import computing
+from netdsl.checker.annotations import check_parameter
+from netdsl.checker.assertions import require
+from netdsl.checker.calls import NO_RESULT, Calls
+from netdsl.checker.computing import wrong
+from netdsl.checker.expressions import Expressions
+from netdsl.checker.layers import too_many_layers
+from netdsl.checker.state import State
+from netdsl.checker.values import POISON, Definition, Environment, Instance, Silent, describe
+from netdsl.diagnostics.diagnostic import Edit, Fix, Refusal
+from netdsl.diagnostics.source import Span
+from netdsl.diagnostics.wording import count
+from netdsl.graph.nodes import Frame, Loop, Node, Tensor
+from netdsl.operators.validation import SETTINGS
+from netdsl.syntax import tree
+
+
+class Exit(NamedTuple):
+    """A `return`, `break` or `continue` on its way out."""
+
+    word: str
+    value: Any = None
+
+
+class Interpreter:
+    def __init__(self, state: State) -> None:
+        self.state = state
+        self.calls = Calls(state, self._run_block)
+        self.expressions = Expressions(state, self.calls)
+        self.evaluate = self.expressions.evaluate
+        #: The names that input shapes introduced, whether or not `--dim` fixed them.
+        self.dimension_names: list[str] = []
+        #: The statement that is running, which a limit is reported at.
+        self.span: Span | None = None
+        self.methods: dict[type, Callable[[Any], Exit | None]] = {
+            tree.Evaluate: self._evaluate,
+            tree.Assign: self._assign,
+            tree.Return: self._return,
+            tree.Assert: lambda node: require(self.expressions, node),
+            tree.Jump: lambda node: None if node.word == "pass" else Exit(node.word),
+            tree.Def: self._define,
+            tree.For: self._loop,
+            tree.If: self._branch,
+            tree.Broken: self._skip,
+        }
+
+    def run(self, body: tree.Body) -> Exit | None:
+        state = self.state
+        for statement in body:
+            self.span = statement.span
+            state.charge(1)
+            self.calls.tracer.begin_statement()
+            try:
+                if leaving := self.methods[type(statement)](statement):
+                    return leaving
+            except (Refusal, Silent) as error:
+                state.fail(error)
+                if isinstance(statement, tree.For | tree.If | tree.Def) and (
+                    leaving := self._skip(statement)
+                ):
+                    return leaving
+        return None
+
+    def _evaluate(self, node: tree.Evaluate) -> None:
+        value = self.evaluate(node.value)
+        if (
+            type(node.value) is tree.Name
+            and value is not POISON
+            and type(value) is not Tensor
+            and hasattr(value, "name")
+        ):
+            fix = Fix("call it", (Edit(node.span, f"{node.span.text}()"),))
+            raise Refusal(
+                "E_SYNTAX", f"`{node.span.brief}` is not called, so this line does nothing", node.span, fix
+            )
+
+    def _assign(self, node: tree.Assign) -> None:
+        value = self.evaluate(node.value)
+        for target in node.targets:
+            self.store(target, value)
+
+    def store(self, target: tree.Expression, value: Any) -> None:
+        if type(target) is tree.Name:
+            if type(value) in (Tensor, Instance) and value.name is None:
+                value.name = target.name
+            self.expressions.environment.assign(target.name, value)
+        elif isinstance(target, tree.Sequence):
+            if value is not POISON and (
+                type(value) not in (tuple, list, range) or len(value) != len(target.items)
+            ):
+                found = count(len(value), "value") if type(value) in (tuple, list, range) else describe(value)
+                value = self.state.fail(
+                    wrong(f"cannot unpack {found} into {count(len(target.items), 'name')}", target.span)
+                )
+            self.state.charge(len(target.items))
+            for item, part in zip(
+                target.items, [POISON] * len(target.items) if value is POISON else list(value), strict=True
+            ):
+                self.store(item, part)
+        elif isinstance(target, tree.Index):
+            container, index = self.evaluate(target.base), self.evaluate(target.items[0])
+            if type(container) is dict and len(target.items) == 1:
+                container[computing.dict_key(self.state, index, target.span)] = value
+            elif type(container) is list and len(target.items) == 1:
+                container[computing.position(self.state, container, index, target.span)] = value
+            elif container is not POISON:
+                raise wrong(f"an item of {describe(container)} cannot be assigned to", target.span)
+
+    def _return(self, node: tree.Return) -> Exit:
+        return Exit("return", NO_RESULT if node.value is None else self.evaluate(node.value))
+
+    def _define(self, node: tree.Def) -> None:
+        if not node.parameters:
+            message = f"`{node.name.name}` has no parameter for its input tensor"
+            raise wrong(message, node.span, f"write `def {node.name.name}(x):`")
+        for parameter in node.parameters:
+            if (name := parameter.name.name) in SETTINGS:
+                raise Refusal(
+                    "E_NAME",
+                    f"every call takes `{name}=` already",
+                    parameter.name.span,
+                    "rename the parameter",
+                )
+        environment = self.expressions.environment
+        defaults = {p.name.name: self.evaluate(p.default) for p in node.parameters if p.default}
+        environment.assign(node.name.name, Definition(node, environment, defaults))
+
+    def _run_block(self, block: Definition, values: dict[str, Any]) -> Any:
+        expressions = self.expressions
+        outer, expressions.environment = expressions.environment, Environment(block.environment)
+        for name, value in values.items():
+            expressions.environment.assign(name, value)
+        for parameter in block.node.parameters:
+            if parameter.shape:
+                check_parameter(expressions, block, parameter, self.dimension_names)
+        leaving = self.run(block.node.body)
+        expressions.environment = outer
+        return leaving.value if leaving else NO_RESULT
+
+    def _branch(self, node: tree.If) -> Exit | None:
+        for branch in node.branches:
+            if branch.condition is None or self.expressions.test(branch.condition):
+                return self.run(branch.body)
+        return None
+
+    def _loop(self, node: tree.For) -> Exit | None:
+        state, scope, expressions, layers = (
+            self.state,
+            self.calls.tracer.scope,
+            self.expressions,
+            self.calls.layers,
+        )
+        items = computing.items_of(state, self.evaluate(node.items), node.items.span)
+        if not (type(node.items) is tree.Call and all(type(a) is tree.Literal for a in node.items.arguments)):
+            expressions.choices += 1
+        loop, body, outer_loop, frame = Loop(node.span, []), scope.body, scope.loop, state.frame
+        choices, layers_before, leaving = expressions.choices, layers.count, None
+        for index, item in enumerate(items):
+            iteration: list[Node] = []
+            scope.body, scope.loop, state.frame = iteration, node, Frame(frame, node.span, node, index, item)
+            state.steps_left -= 1
+            self.store(node.target, item)
+            leaving = self.run(node.body)
+            if iteration:
+                loop.iterations.append(iteration)
+            if leaving and leaving.word != "continue":
+                break
+            # An iteration that made no choice shows what all the others will add.
+            is_typical = not index and type(items) is range and choices == expressions.choices
+            if is_typical and layers_before + len(items) * (layers.count - layers_before) > limits.LAYERS:
+                self.span = node.span
+                raise too_many_layers()
+        scope.body, scope.loop, state.frame = body, outer_loop, frame
+        if loop.iterations:
+            body.append(loop)
+        return leaving if leaving and leaving.word == "return" else None
+
+    def _skip(self, node: tree.Broken | tree.For | tree.If | tree.Def) -> Exit | None:
+        """Spoils whatever a statement that cannot run might have changed."""
+        self.state.incomplete = True
+        environment = self.expressions.environment
+        texts = [span.text[:10_000] for span in _spans(node)]
+        for text in texts:
+            words = re.findall(r"[^\W\d]\w*", text)
+            self.state.charge(len(words))
+            self.expressions.doubtful.update(words)
+            self.state.spoil([owner.values[word] for word in words if (owner := environment.owner(word))])
+            assigned = re.match(r"(?:param )?([\w\s,]+?)(?:[-+*/]*=(?!=)|\.(?:append|pop)\()", text)
+            for name in re.findall(r"\w+", assigned[1] if assigned else ""):
+                environment.assign(name, POISON)
+        if isinstance(node, tree.Def) or texts[0].startswith("def "):
+            environment.callables.update(dict.fromkeys(re.findall(r"^def\s+(\w+)", texts[0]), POISON))
+            return None
+        self.calls.tracer.lose_current()
+        returns = self.calls.tracer.scope.outer and any(text.startswith("return") for text in texts)
+        return Exit("return", POISON) if returns else None
+
+
+def _spans(node: "tree.Statement | tree.Branch") -> Iterator[Span]:
+    yield node.span
+    for child in getattr(node, "branches", None) or getattr(node, "body", ()):
+        yield from _spans(child)

@@ -1,0 +1,110 @@
+"""`netdsl check`"""
+
+import argparse
+import os
+import sys
+import time
+from contextlib import suppress
+
+from netdsl.checker.check import check
+from netdsl.checker.options import Options
+from netdsl.cli import programs
+from netdsl.cli.terminal import UsageError, complain, describe, show, show_diagnostics, show_json
+from netdsl.diagnostics.error import CheckError
+from netdsl.diagnostics.source import Source, printable
+from netdsl.network import Network, failure_json
+from netdsl.reports.table import table
+from netdsl.syntax import tree
+from netdsl.syntax.parser import parse
+
+_POLL_SECONDS = 0.1
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "paths", nargs="+", metavar="PATH", help="a .net file, a folder of them, or - for stdin"
+    )
+    parser.add_argument("--expand", action="store_true", help="unfold repeated layers")
+    parser.add_argument("-q", "--quiet", action="store_true", help="print only problems")
+    parser.add_argument("--strict", action="store_true", help="fail on warnings")
+    parser.add_argument("--watch", action="store_true", help="check again whenever a file is saved")
+    programs.add_format_flag(parser)
+    programs.add_program_flags(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if not arguments.watch:
+        return _check_all(arguments, programs.options_from(arguments))
+    if "-" in arguments.paths:
+        raise UsageError("--watch needs files, not stdin")
+    imported: set[str] = set()
+    seen = None
+    while True:
+        if (versions := _versions(arguments, imported)) != seen:
+            if sys.stdout.isatty():
+                print("\x1b[2J\x1b[H", end="")
+            options = programs.options_from(arguments)
+
+            def read(path: str, name: str, options: Options = options) -> Source:
+                imported.add(path)
+                return options.read(path, name)
+
+            _check_all(arguments, options._replace(read=read))
+            show([("Watching for changes. Press Ctrl-C to stop.", "dim")], sys.stderr)
+            # A save during the check must still count, so only newly found imports are read afresh.
+            seen = _versions(arguments, imported) | versions
+        time.sleep(_POLL_SECONDS)
+
+
+def _versions(arguments: argparse.Namespace, imported: set[str]) -> dict[str, object]:
+    versions: dict[str, object] = dict.fromkeys(
+        [*programs.net_files(arguments.paths), *imported, *arguments.plugin]
+    )
+    for path in versions:
+        with suppress(OSError):
+            status = os.stat(path)
+            versions[path] = status.st_mtime_ns, status.st_size
+    return versions
+
+
+def _check_all(arguments: argparse.Namespace, options: Options) -> int:
+    files = programs.net_files(arguments.paths)
+    statuses = []
+    for index, path in enumerate(files):
+        if len(files) > 1 and arguments.format == "text" and not arguments.quiet:
+            show([("\n" * bool(index) + printable(path), "bold underline")])
+        statuses.append(_check(path, arguments, options))
+    return max(statuses)
+
+
+def _check(path: str, arguments: argparse.Namespace, options: Options) -> int:
+    is_json = arguments.format == "json"
+    try:
+        program = parse(programs.read_source(path))
+        # A folder may hold files of blocks for others to import. They need no input.
+        if path not in arguments.paths and not program.errors and tree.is_library(program.body):
+            if is_json:
+                show_json(failure_json(path, ()) | {"ok": True})
+            elif not arguments.quiet:
+                print("No network: the file only defines blocks and values.")
+            return 0
+        network = Network(check(program, options), options)
+    except OSError as error:
+        if is_json:
+            show_json(failure_json(path, ()) | {"error": describe(error)})
+        complain(error)
+        return 2
+    except CheckError as error:
+        if is_json:
+            show_json(failure_json(path, error.diagnostics))
+        else:
+            show_diagnostics(error.diagnostics)
+        return 1
+    fails = bool(arguments.strict and network.diagnostics)
+    if is_json:
+        show_json(network.to_json(expand=arguments.expand) | {"ok": not fails})
+    else:
+        if not arguments.quiet:
+            show(table(network.graph, arguments.expand))
+        show_diagnostics(network.diagnostics)
+    return int(fails)

@@ -1,0 +1,155 @@
+"""Decides where a class gets each value from. A column holds one value for each call that the class serves.
+
+A value that is the same in all calls is a literal. One that differs becomes a constructor parameter, unless
+it can be read off a tensor's shape. One that only the caller knows at run time is passed to `forward`.
+"""
+
+from collections.abc import Mapping, Sequence
+from itertools import combinations
+from typing import Any, NamedTuple
+
+from netdsl.codegen.names import Namespace, identifier
+from netdsl.codegen.printing import ATOM, PRODUCT, SUM, Code, Use, constant
+from netdsl.graph.nodes import Block, Step, Tensor
+from netdsl.shapes.dims import Poly, product, show, symbol
+
+Column = Sequence[Any]
+
+
+class Parameter(NamedTuple):
+    name: str
+    values: dict[Block, Any]
+
+    @property
+    def declaration(self) -> str:
+        kinds = {"int" if isinstance(value, Poly) else type(value).__name__ for value in self.values.values()}
+        return f"{self.name}: {' | '.join(sorted(kinds, key=lambda k: (k == 'NoneType', k))).replace('NoneType', 'None')}"
+
+
+def _key(column: Column) -> tuple[str, ...]:
+    # By text, as 1, 1.0 and True are equal but are not the same argument.
+    return tuple(map(repr, column))
+
+
+class Columns:
+    def __init__(
+        self,
+        blocks: list[Block],
+        is_shared: bool,
+        init: Namespace,
+        forward: Namespace,
+        tensors: Mapping[Tensor, str],
+    ) -> None:
+        self.blocks, self.is_shared, self.init, self.forward, self.tensors = (
+            blocks,
+            is_shared,
+            init,
+            forward,
+            tensors,
+        )
+        self.constructor: dict[tuple[str, ...], Parameter] = {}
+        self.passed: dict[tuple[str, ...], Parameter] = {}
+        #: The constructor parameters that `forward` reads, and the sizes that it reads first of all.
+        self.stored: dict[str, None] = {}
+        self.sizes: dict[str, str] = {}
+        #: For the whole network: the variable for a free dimension, read off the inputs on first use.
+        self.free_variables: Any = None
+        plain = (int, float, str, bool)
+        self._arguments = {
+            name: [block.arguments.get(name) for block in blocks]
+            for name in blocks[0].arguments
+            if all(type(block.arguments.get(name)) in plain for block in blocks)
+        }
+
+    def in_constructor(self, column: Column, hint: str) -> Code:
+        key = _key(column)
+        if len(set(key)) == 1:
+            return constant(column[0])
+        for name, values in self._arguments.items():
+            if _key(values) == key:
+                return Code([self._parameter(column, name)])
+        if key not in self.constructor and all(type(value) is int for value in column):
+            for name, values in self._arguments.items():
+                factor = column[0] // values[0] if type(values[0]) is int and values[0] > 2 else 0
+                if factor > 1 and all(
+                    type(v) is int and v * factor == c for v, c in zip(values, column, strict=True)
+                ):
+                    return Code([f"{factor} * {self._parameter(values, name)}"], PRODUCT)
+        return Code([self._parameter(column, hint)])
+
+    def _parameter(self, column: Column, hint: str) -> str:
+        key = _key(column)
+        if key not in self.constructor:
+            name = self.init.claim(identifier(hint, "size"))
+            self.constructor[key] = Parameter(name, dict(zip(self.blocks, column, strict=True)))
+        return self.constructor[key].name
+
+    def in_forward(self, column: Column, hint: str, steps: Sequence[Step]) -> Code:
+        is_symbolic = any(isinstance(value, Poly) for value in column)
+        if not is_symbolic and len(set(_key(column))) == 1:
+            return constant(column[0])
+        if self.free_variables:
+            return _formula(
+                column[0], {name: self.free_variables(name) for name in sorted(column[0].symbols)}
+            )
+        if all(type(value) in (int, Poly) for value in column) and (code := self._from_shapes(column, steps)):
+            return code
+        if is_symbolic or self.is_shared:
+            key = _key(column)
+            if key not in self.passed:
+                name = self.forward.claim(identifier(hint, "size"))
+                self.passed[key] = Parameter(name, dict(zip(self.blocks, column, strict=True)))
+            return Code([self.passed[key].name])
+        name = self._parameter(
+            column, next((n for n, v in self._arguments.items() if _key(v) == _key(column)), hint)
+        )
+        self.stored[name] = None
+        return Code([f"self.{name}"])
+
+    def _from_shapes(self, column: Column, steps: Sequence[Step]) -> Code | None:
+        own = _axes([step.inputs for step in steps])
+        if found := own.get(tuple(column)):
+            return Code([Use(found[0], ATOM), f".shape[{found[1]}]"])
+        outer = _axes([block.parameters for block in self.blocks])
+        if tuple(column) in outer:
+            return Code([self._size(outer, tuple(column))])
+        if isinstance(dim := column[0], Poly) and len(set(column)) == 1:
+            plain = {name: (symbol(name),) * len(column) for name in sorted(dim.symbols)}
+            if all(sizes in outer for sizes in plain.values()):
+                return _formula(dim, {name: self._size(outer, sizes) for name, sizes in plain.items()})
+        for pair in combinations(
+            [sizes for sizes in outer if any(isinstance(size, Poly) for size in sizes)], 2
+        ):
+            if list(map(product, zip(*pair, strict=True))) == list(column):
+                return Code([" * ".join(self._size(outer, sizes) for sizes in pair)], PRODUCT)
+        return None
+
+    def _size(self, axes: dict[tuple[Any, ...], tuple[Tensor, int]], sizes: tuple[Any, ...]) -> str:
+        tensor, axis = axes[sizes]
+        reading = f"{self.tensors[tensor]}.shape[{axis}]"
+        if reading not in self.sizes:
+            is_named = len(set(sizes)) == 1 and str(sizes[0]).isidentifier()
+            self.sizes[reading] = self.forward.claim(
+                identifier(str(sizes[0]), "size") if is_named else f"size{axis}"
+            )
+        return self.sizes[reading]
+
+    def name_for(self, column: Column) -> str:
+        """For a shape comment."""
+        if len(set(column)) == 1:
+            return str(column[0])
+        return parameter.name if (parameter := self.constructor.get(_key(column))) else "_"
+
+
+def _formula(dim: Poly, names: Mapping[str, str]) -> Code:
+    text = show(dim, names)
+    return Code([text], ATOM if text.isidentifier() else SUM)
+
+
+def _axes(tensors_by_call: list[list[Tensor]]) -> dict[tuple[Any, ...], tuple[Tensor, int]]:
+    """For each axis of each tensor: its size in every call, and where it is in the first."""
+    axes: dict[tuple[Any, ...], tuple[Tensor, int]] = {}
+    for tensors in zip(*tensors_by_call, strict=True):
+        for axis, sizes in enumerate(zip(*(tensor.shape for tensor in tensors), strict=False)):
+            axes.setdefault(sizes, (tensors[0], axis))
+    return axes

@@ -1,0 +1,141 @@
+"""Assembles the generated file."""
+
+import os
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from netdsl.codegen.classes import FileContext, ModuleClass
+from netdsl.codegen.guards import FreeSizes, guard_function
+from netdsl.codegen.layout import indented, wrapped
+from netdsl.codegen.library import STOCK, Library
+from netdsl.codegen.names import BUILTINS, RESERVED, Namespace, camel_case
+from netdsl.codegen.printing import literal
+from netdsl.codegen.stamp import stamped
+from netdsl.codegen.weights import WeightLines, support
+from netdsl.diagnostics.render import plain
+from netdsl.graph.graph import Graph
+from netdsl.graph.nodes import Block, layers_in, steps_in
+from netdsl.operators.lowering import Lowering
+from netdsl.reports.table import table
+
+_GUARD = "check_inputs"
+_TABLE = "TABLE"
+
+
+def check_class_name(name: str) -> None:
+    if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) or name in {
+        *RESERVED,
+        *BUILTINS,
+        *STOCK,
+        _GUARD,
+        _TABLE,
+    }:
+        raise ValueError(f"{name!a} cannot be the name of the generated class")
+
+
+def generate(graph: Graph, class_name: str = "Model") -> str:
+    check_class_name(class_name)
+    library = Library(Namespace({class_name, _GUARD, _TABLE}))
+    file = FileContext(library)
+    # Copied code keeps its names, so it takes them before the program's blocks and variables do.
+    for operation in dict.fromkeys(layer for _, layer in layers_in(graph.root)):
+        for target in _targets(file.outliner.template(operation).code):
+            library.name(target, operation.operator.folder)
+    groups: dict[int, dict[Block, bool]] = {}
+    _group(graph.root, False, file, groups)
+    names = _class_names(groups, library.namespace)
+    sections = []
+    for number in sorted(groups):
+        blocks = groups[number]
+        module = file.classes[number] = ModuleClass(names[number], list(blocks), any(blocks.values()), file)
+        constructor, forward = module.constructor_lines(), module.forward_lines()
+        constructor += [f"self.{name} = {name}" for name in module.columns.stored]
+        sections.append(_class(module, library.stock("nn.Module"), constructor, forward))
+    sections += _model(graph, ModuleClass(class_name, [graph.root], False, file))
+    origin = re.sub(r"[^\w.+-]+", "_", os.path.basename(graph.source.path or ""), flags=re.ASCII)
+    head = f'"""The network in {origin or "a netdsl program"}. It needs only torch."""\n\n{library.import_lines()}'
+    summary = "\n".join(literal(line)[1:-1] for line in plain(table(graph)).split("\n"))
+    code = ["\n".join(part for line in section for part in wrapped(line)) for section in sections]
+    return stamped(
+        "\n\n\n".join([f'{head}\n\n{_TABLE} = """\\\n{summary}"""', *library.definitions, *code]) + "\n"
+    )
+
+
+def _targets(code: Any) -> Iterator[Any]:
+    if isinstance(code, Lowering):
+        if code.form in ("new", "call", "reference"):
+            yield code.target
+        for part in (*code.args, *(value for _, value in code.keywords)):
+            yield from _targets(part)
+
+
+def _group(block: Block, is_shared: bool, file: FileContext, groups: dict[int, dict[Block, bool]]) -> None:
+    """Sorts the calls under a block by outline, noting which of them run under a shared instance."""
+    for step in steps_in(block.body):
+        if step.block:
+            group = groups.setdefault(file.outliner.of_block(step.block), {})
+            under_shared = is_shared or step.shared is not None
+            if step.block not in group or under_shared > group[step.block]:
+                group[step.block] = under_shared
+                _group(step.block, under_shared, file, groups)
+
+
+def _class_names(groups: dict[int, dict[Block, bool]], namespace: Namespace) -> dict[int, str]:
+    """A block whose calls run different layers has a class for each form, named after what it adds."""
+    blocks = {number: next(iter(group)) for number, group in groups.items()}
+    names: dict[int, str] = {}
+    plainest: dict[str, Block] = {}
+    for number, block in sorted(blocks.items(), key=lambda item: len(item[1].members)):
+        name = camel_case(block.name)
+        name = f"{name}Block" if name in BUILTINS else name
+        common = {step.name for step in plainest.setdefault(block.name, block).members}
+        added = [
+            step.name
+            for step in block.members
+            if step.name not in common and not re.fullmatch(r"n\d+", step.name)
+        ]
+        variant = f"{name}With{camel_case(added[0])}" if added else name
+        is_first = plainest[block.name] is block
+        names[number] = namespace.claim(variant, *[f"{name}Block"] * is_first, separator="")
+    return names
+
+
+def _class(
+    module: ModuleClass, base: str, constructor: list[str], forward: list[str], returns: str | None = None
+) -> list[str]:
+    init_line, forward_line = module.signatures(returns)
+    init = [init_line, *indented(["super().__init__()", *constructor]), ""] if constructor else []
+    return [f"class {module.name}({base}):", *indented([*init, forward_line, *indented(forward)])]
+
+
+def _model(graph: Graph, model: ModuleClass) -> list[list[str]]:
+    library = model.file.library
+    weights = WeightLines(graph, library)
+    inits, freezes = weights.inits(), weights.freezes()
+    reset = [f"{support(library, 'reset_submodules')}(self)", *weights.owner_resets()]
+    base = support(library, "TiedModule") if graph.ties else library.stock("nn.Module")
+    model.columns.free_variables = FreeSizes(
+        graph, model.tensors, model.locals, model.columns.sizes.__setitem__
+    )
+
+    constructor = model.constructor_lines() + weights.ties()
+    constructor += [f"self.to({library.stock(f'torch.{graph.dtype}')})"] * (graph.dtype != "float32")
+    constructor += ["self._initialize()"] * bool(inits) + freezes
+    forward = [f"{_GUARD}({', '.join(model.tensors.values())})", *model.forward_lines(list(graph.outputs))]
+    lines = _class(model, base, constructor, forward, "dict[str, Tensor]" if len(graph.outputs) > 1 else None)
+    methods = {
+        "reset_parameters(self) -> None": reset + ["self._initialize()"] * bool(inits),
+        "_initialize(self) -> None": inits,
+        "__repr__(self) -> str": [f"return {_TABLE}"],
+    }
+    for signature, body in methods.items():
+        lines += ["", *indented([f"def {signature}:", *indented(body)])] * bool(body)
+    guard = guard_function(graph, _GUARD, model.tensors, library.namespace.taken)
+    return [
+        [
+            f"@{library.stock('torch.fx.wrap')}  # Tracing records the call, as it cannot follow an `if`.",
+            *guard,
+        ],
+        lines,
+    ]

@@ -1,0 +1,51 @@
+"""Identifiers for generated code. Every name that comes from a program passes through here."""
+
+import builtins
+import keyword
+import re
+from collections.abc import Iterable
+
+# Python's own words, the built-ins that generated methods use, and names that linters find ambiguous.
+RESERVED = frozenset(
+    {
+        *keyword.kwlist,
+        "self",
+        "super",
+        "range",
+        "zip",
+        "list",
+        "len",
+        "int",
+        "float",
+        "ValueError",
+        "l",
+        "O",
+        "I",
+    }
+)
+BUILTINS = frozenset(vars(builtins))
+
+
+def identifier(text: str, fallback: str = "x") -> str:
+    """A plain ASCII name. Leading underscores go, as Python gives some of those a meaning."""
+    name = re.sub(r"[^A-Za-z0-9_]", "", text).lstrip("_0123456789")[:60]
+    return name or fallback
+
+
+def camel_case(text: str) -> str:
+    return "".join(part[:1].upper() + part[1:] for part in identifier(text, "block").split("_"))
+
+
+class Namespace:
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self.taken = {*RESERVED, *taken}
+        self._numbers: dict[str, int] = {}
+
+    def claim(self, *wishes: str, separator: str = "_") -> str:
+        """The first wish that is free, or else the first wish with a number."""
+        name = next((wish for wish in wishes if wish not in self.taken), wishes[0])
+        while name in self.taken:
+            self._numbers[wishes[0]] = number = self._numbers.get(wishes[0], 1) + 1
+            name = f"{wishes[0]}{separator}{number}"
+        self.taken.add(name)
+        return name

@@ -1,0 +1,136 @@
+"""Prints a layer's template as Python."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeAlias
+
+from netdsl.codegen.library import Library
+from netdsl.graph.nodes import Tensor
+from netdsl.graph.outline import Hole, Slot
+from netdsl.operators.lowering import Lowering
+
+ANY, SUM, PRODUCT, SIGN, ATOM = range(5)
+_PRECEDENCE = {"+": SUM, "-": SUM, "*": PRODUCT, "/": PRODUCT, "//": PRODUCT, "%": PRODUCT, "@": PRODUCT}
+
+
+class Use(NamedTuple):
+    """A tensor, in a place that needs an expression of at least this precedence."""
+
+    tensor: Tensor
+    precedence: int = ANY
+
+
+class Member(NamedTuple):
+    """A submodule of `self`, and a word for one of its kind."""
+
+    name: str
+    run: int | None
+    kind: str
+
+
+Part: TypeAlias = str | Use | Member
+
+
+class Code(NamedTuple):
+    """An expression whose tensors have no variables yet."""
+
+    parts: list[Part]
+    precedence: int = ATOM
+
+    def at(self, precedence: int) -> list[Part]:
+        if len(self.parts) == 1 and isinstance(only := self.parts[0], Use):
+            return [Use(only.tensor, precedence)]
+        return self.parts if self.precedence >= precedence else ["(", *self.parts, ")"]
+
+    def __str__(self) -> str:
+        return "".join(map(str, self.parts))
+
+
+def literal(value: Any) -> str:
+    """A plain value as Python. Nothing else may turn a program's value into generated text."""
+    if isinstance(value, str):
+        return '"' + value.encode("unicode_escape").decode("ascii").replace('"', '\\"') + '"'
+    if isinstance(value, float) and not math.isfinite(value):
+        return f'float("{value}")'
+    if value is None or isinstance(value, int | float):
+        return repr(value).replace("e-0", "e-")
+    if value is ...:
+        return "..."
+    if isinstance(value, tuple):
+        return f"({', '.join(map(literal, value))}{',' * (len(value) == 1)})"
+    if isinstance(value, list):
+        return f"[{', '.join(map(literal, value))}]"
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{literal(key)}: {literal(item)}' for key, item in value.items())}}}"
+    raise TypeError(f"a {type(value).__name__} cannot be written into generated code")
+
+
+def constant(value: Any) -> Code:
+    text = literal(value)
+    return Code([text], SIGN if text[0] == "-" else ATOM)
+
+
+def joined(items: Iterable[list[Part]], separator: str = ", ") -> list[Part]:
+    return [part for item in items for part in (separator, *item)][1:]
+
+
+def called(function: list[Part], arguments: Iterable[list[Part]]) -> Code:
+    return Code([*function, "(", *joined(arguments), ")"])
+
+
+class Printer(NamedTuple):
+    library: Library
+    #: The folder that the operator's file names are relative to.
+    folder: str
+    #: The code for a hole, given the keyword that it is the value of.
+    fill: Callable[[Hole, str | None], Code]
+    tensors: list[Tensor]
+    #: The call of the layer's submodule, when printing `forward`. None when printing the constructor.
+    module_call: Code | None = None
+
+    def print(self, code: Any, keyword: str | None = None) -> Code:
+        if isinstance(code, Slot):
+            return Code([Use(self.tensors[code.slot])])
+        if isinstance(code, Hole):
+            return self.fill(code, keyword)
+        if code.form == "new" and self.module_call:
+            return self.module_call
+        if code.form in ("new", "call", "reference"):
+            name: list[Part] = [self.library.name(code.target, self.folder)]
+            return Code(name) if code.form == "reference" else called(name, self._arguments(code, code.args))
+        if code.form == "method":
+            return called(
+                [*self.print(code.args[0]).at(ATOM), f".{code.target}"], self._arguments(code, code.args[1:])
+            )
+        items = [Code([]) if arg is None else self.print(arg) for arg in code.args]
+        if code.form == "infix":
+            level = _PRECEDENCE.get(code.target, ANY)
+            left, right = (level, level + 1) if level else (ATOM, ATOM)
+            return Code([*items[0].at(left), f" {code.target} ", *items[1].at(right)], level)
+        if code.form == "negate":
+            return Code(["-", *items[0].at(ATOM)], SIGN)
+        if code.form == "subscript":
+            return Code([*items[0].at(ATOM), "[", *joined(item.parts for item in items[1:]), "]"])
+        if code.form == "slice":
+            return Code(joined((item.parts for item in items[: 3 if items[2].parts else 2]), ":"))
+        inner = joined(item.parts for item in items)
+        return Code(
+            ["[", *inner, "]"] if code.form == "list" else ["(", *inner, "," * (len(items) == 1), ")"]
+        )
+
+    def _arguments(self, code: Lowering, positional: tuple[Any, ...]) -> list[list[Part]]:
+        arguments = [self.print(arg).parts for arg in positional]
+        defaults = self.library.defaults(code.target, self.folder) if code.form != "method" else {}
+        for keyword, value in code.keywords:
+            printed = self.print(value, keyword)
+            known = (value.default if isinstance(value, Hole) else ()) or (
+                [defaults[keyword]] if keyword in defaults else ()
+            )
+            if not any(printed.parts == [text] for default in known for text in _spellings(default)):
+                arguments.append([f"{keyword}=", *printed.parts])
+        return arguments
+
+
+def _spellings(default: Any) -> list[str]:
+    is_whole = type(default) in (int, float) and math.isfinite(default) and default == int(default)
+    return [literal(int(default)), literal(float(default))] if is_whole else [literal(default)]

@@ -1,0 +1,53 @@
+"""Torch code for the model as a whole. Like that of the operators, it is copied into generated files."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def reset_submodules(model: nn.Module) -> None:
+    for child in model.children():
+        reset_submodules(child)
+        if callable(reset := getattr(child, "reset_parameters", None)):
+            reset()
+
+
+def weights_named(model: nn.Module, *patterns: str) -> list[nn.Parameter]:
+    """The parameters with these names, where `*` stands for any index."""
+    wanted = re.compile("|".join(re.escape(name).replace(r"\*", r"\d+") for name in patterns))
+    named = model.named_parameters(remove_duplicate=False)
+    return [weight for name, weight in named if wanted.fullmatch(name)]
+
+
+@torch.no_grad()
+def orthogonal_(weight: Tensor, gain: float = 1.0) -> None:
+    # torch has no QR decomposition in 16 bits.
+    wide = weight.to(torch.promote_types(weight.dtype, torch.float32))
+    weight.copy_(nn.init.orthogonal_(wide, gain))  # type: ignore[arg-type]
+
+
+class TiedModule(nn.Module):
+    """Keeps tied weights tied through `to_empty` and `load_state_dict(assign=True)`."""
+
+    @contextmanager
+    def _keeping_ties(self) -> Iterator[None]:
+        first: dict[nn.Parameter, str] = {}
+        named = self.named_parameters(remove_duplicate=False)
+        owners = {name: first.setdefault(weight, name) for name, weight in named}
+        yield
+        for name, owner in owners.items():
+            if name != owner:
+                path, _, attribute = name.rpartition(".")
+                setattr(self.get_submodule(path), attribute, self.get_parameter(owner))
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        with self._keeping_ties():
+            return super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        with self._keeping_ties():
+            return super().load_state_dict(*args, **kwargs)

@@ -1,0 +1,104 @@
+"""The checked network, as users hold it."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from netdsl.checker.options import Options
+from netdsl.checker.passing import Analysis
+from netdsl.diagnostics.diagnostic import Diagnostic
+from netdsl.diagnostics.error import CheckError
+from netdsl.diagnostics.render import plain
+from netdsl.graph.nodes import Tensor
+from netdsl.reports.table import shape_json, table, table_json
+
+if TYPE_CHECKING:
+    import torch
+
+
+class TensorSpec(NamedTuple):
+    """An input or an output. A size is an int, or the text of a formula of free dimensions."""
+
+    shape: tuple[int | str, ...]
+    dtype: str
+
+
+class Network:
+    """A program that passed its check. `netdsl.load` and `netdsl.loads` make one; printing it shows its table."""
+
+    def __init__(self, analysis: Analysis, options: Options) -> None:
+        if not analysis.ok:
+            raise CheckError(analysis.diagnostics)
+        self.graph, self.options = analysis.graph, options
+        #: The warnings.
+        self.diagnostics: tuple[Diagnostic, ...] = tuple(analysis.diagnostics)
+
+    @property
+    def parameter_count(self) -> int:
+        """Tied and shared weights count once."""
+        return self.graph.parameter_count
+
+    @property
+    def requires(self) -> list[str]:
+        """The conditions on free dimensions, such as `T <= 1024`."""
+        return [str(requirement) for requirement in self.graph.requirements]
+
+    @property
+    def inputs(self) -> dict[str, TensorSpec]:
+        """In the order of `forward`'s arguments."""
+        return _specs(self.graph.inputs)
+
+    @property
+    def outputs(self) -> dict[str, TensorSpec]:
+        return _specs(self.graph.outputs)
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """The value that each `param` took."""
+        return dict(self.graph.params)
+
+    def table(self, *, expand: bool = False) -> str:
+        """What `netdsl check` prints. `expand` unfolds repeats."""
+        return plain(table(self.graph, expand))
+
+    def to_json(self, *, expand: bool = False) -> dict[str, Any]:
+        """What `netdsl check --format json` prints."""
+        diagnostics = [diagnostic.to_json() for diagnostic in self.diagnostics]
+        return {
+            "file": self.graph.source.name,
+            "ok": True,
+            **table_json(self.graph, expand),
+            "diagnostics": diagnostics,
+        }
+
+    def to_python(self, *, class_name: str = "Model") -> str:
+        """The standalone file that `netdsl build` writes."""
+        from netdsl.codegen.module import generate
+
+        return generate(self.graph, class_name)
+
+    def build(self, *, device: "str | torch.device | None" = None) -> "torch.nn.Module":
+        """Loads the text of `to_python` and makes its model, with fresh weights, in training mode."""
+        import torch
+
+        from netdsl.runtime.loading import load_module
+
+        model_class = load_module(self.to_python()).Model
+        with torch.device(torch.get_default_device() if device is None else device):
+            model: torch.nn.Module = model_class()
+        return model
+
+    def __str__(self) -> str:
+        return self.table()
+
+    __repr__ = __str__
+
+
+def failure_json(file: str, diagnostics: Iterable[Diagnostic]) -> dict[str, Any]:
+    """The counterpart of `Network.to_json` for a program that gave no network."""
+    nothing = {"parameters": None, "requires": [], "layers": [], "inputs": {}, "outputs": {}}
+    name = "<stdin>" if file == "-" else file
+    return {"file": name, "ok": False, **nothing, "diagnostics": [found.to_json() for found in diagnostics]}
+
+
+def _specs(tensors: dict[str, Tensor]) -> dict[str, TensorSpec]:
+    return {name: TensorSpec(tuple(shape_json(t.shape)), t.type.dtype) for name, t in tensors.items()}

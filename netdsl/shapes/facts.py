@@ -1,0 +1,186 @@
+"""What is known about each symbol, and the reasoning that turns conditions on free dimensions into more."""
+
+from collections import defaultdict
+from contextlib import suppress
+from itertools import product as combinations
+from math import inf, lcm, prod
+
+from netdsl.diagnostics.wording import listing
+from netdsl.shapes.dims import (
+    Dim,
+    Floor,
+    Poly,
+    divide_exactly,
+    floors,
+    from_terms,
+    substitute,
+    symbol,
+    terms_of,
+)
+from netdsl.shapes.domain import Domain, Undecided, narrow, trend
+from netdsl.shapes.requirements import Requirement, from_domain
+
+_MOST_CLASSES = 4096
+
+
+class Impossible(Exception):
+    """No sizes meet the condition. The text, if there is one, says why."""
+
+
+class Facts:
+    def __init__(self) -> None:
+        self.domains: defaultdict[str, Domain] = defaultdict(Domain)
+
+    def assume(self, formula: Poly, is_equation: bool) -> bool:
+        """Narrows the free dimensions so that `formula == 0` or `formula >= 0` holds for all of them.
+
+        Returns False if no narrowing says just that, so that it has to stay a requirement of its own.
+        """
+        if not is_equation:
+            return self._assume_not_negative(formula)
+        if self._expanded(formula) == 0:
+            return True
+        linear = trend(formula) if len(formula.symbols) == 1 else None
+        if linear and linear[1]:
+            raise Impossible(self._why_not_equal(formula))
+        if linear:
+            with suppress(Undecided):
+                self._narrow(formula, is_equation=True)
+                return True
+        return self._assume_by_residue(formula)
+
+    def _assume_not_negative(self, formula: Poly) -> bool:
+        if len(formula.symbols) == 1:
+            with suppress(Undecided):
+                self._narrow(formula, is_equation=False)
+                return True
+        least, most = self.bounds(formula)
+        if most < 0:
+            raise Impossible(self._clash(*sorted(formula.symbols)))
+        return least >= 0
+
+    def _narrow(self, formula: Poly, is_equation: bool) -> None:
+        (name,) = formula.symbols
+        self._keep(name, narrow(self.domains[name], formula, is_equation))
+
+    def _keep(self, name: str, domain: Domain | None) -> None:
+        if domain is None:
+            raise Impossible(self._clash(name))
+        if domain.low == domain.high:
+            raise Impossible(_forced(name, str(domain.low)))
+        self.domains[name] = domain
+
+    def _assume_by_residue(self, formula: Poly) -> bool:
+        """Finds the residues of the symbols at which the formula is zero whatever their size."""
+        names = sorted(formula.symbols)
+        periods = [lcm(self.domains[name].modulus, _period(formula, name)) for name in names]
+        sizes = [
+            p // self.domains[n].modulus * len(self.domains[n].residues)
+            for n, p in zip(names, periods, strict=True)
+        ]
+        complete = prod(sizes) <= _MOST_CLASSES
+        choices = [
+            self.domains[name].lifted(period) if complete else [min(self.domains[name].residues)]
+            for name, period in zip(names, periods, strict=True)
+        ]
+        good = [
+            residues
+            for residues in combinations(*choices)
+            if substitute(
+                formula, {n: symbol(n) * p + r for n, p, r in zip(names, periods, residues, strict=True)}
+            )
+            == 0
+        ]
+        if not good:
+            raise Impossible(self._why_not_equal(formula))
+        columns = [frozenset(column) for column in zip(*good, strict=True)]
+        if len(good) < prod(map(len, columns)) or (not complete and len(names) > 1):
+            return False
+        for name, period, kept in zip(names, periods, columns, strict=True):
+            self._keep(name, self.domains[name].with_residues(period, kept))
+        return True
+
+    def _why_not_equal(self, formula: Poly) -> str:
+        names = sorted(formula.symbols)
+        if len(names) > 1:
+            return f"{listing(names)} are separate free dimensions: each may take any size"
+        with suppress(Undecided):
+            if found := narrow(self.domains[names[0]], formula, is_equation=True):
+                return _forced(names[0], f"{found.low}" + (f" to {found.high}" * (found.high != found.low)))
+        return ""
+
+    def _clash(self, *names: str) -> str:
+        known = [str(found) for name in names for found in from_domain(name, self.domains[name])]
+        return f"other layers require {listing(known)}" if known else ""
+
+    def bounds(self, dim: Dim) -> tuple[float, float]:
+        """A lower and an upper bound. Counting each symbol from its least value makes them tight more often."""
+        if isinstance(dim, int):
+            return dim, dim
+        starts = {name: symbol(name) + self.domains[name].low for name in dim.symbols}
+        return self._shifted_bounds(substitute(dim, starts))
+
+    def _shifted_bounds(self, dim: Dim) -> tuple[float, float]:
+        least: float = 0
+        most: float = 0
+        for atoms, factor in terms_of(dim).items():
+            ends: list[float] = [factor]
+            for atom in atoms:
+                if isinstance(atom, Floor):
+                    inner = self._shifted_bounds(atom.numerator)
+                    span = [end if abs(end) == inf else end // atom.divisor for end in inner]
+                else:
+                    domain = self.domains[atom]
+                    span = [0, inf if domain.high is None else domain.high - domain.low]
+                products = [a * b if a and b else 0 for a in ends for b in span]
+                ends = [min(products), max(products)]
+            least, most = least + ends[0], most + ends[-1]
+        return least, most
+
+    def _lattice(self, dim: Dim) -> dict[str, tuple[int, int]]:
+        """The modulus and residue of each free dimension that has just one residue."""
+        domains = ((name, self.domains[name]) for name in getattr(dim, "symbols", ()) if name[0] != "?")
+        return {n: (d.modulus, min(d.residues)) for n, d in domains if d.modulus > 1 and len(d.residues) == 1}
+
+    def _expanded(self, dim: Dim) -> Dim:
+        """With `H % 16 == 0`, puts `16 * H` for `H`: each such symbol now counts its periods."""
+        return substitute(dim, {name: symbol(name) * m + r for name, (m, r) in self._lattice(dim).items()})
+
+    def _contracted(self, dim: Dim, lattice: dict[str, tuple[int, int]]) -> Dim:
+        counts = {name: (symbol(name) - r) // m for name, (m, r) in lattice.items()}
+        total: Dim = 0
+        for atoms, factor in terms_of(dim).items():
+            term = substitute(
+                from_terms({tuple(atom for atom in atoms if atom not in lattice): factor}), counts
+            )
+            divisor = 1
+            for modulus, residue, atom in ((*lattice[atom], atom) for atom in atoms if atom in lattice):
+                term, divisor = term * (symbol(atom) - residue), divisor * modulus
+            total = total + term // divisor
+        return total
+
+    def simplify(self, dim: Dim) -> Dim:
+        """The shortest form given the requirements: with `H % 16 == 0`, `2 * (H // 16)` is `H // 8`."""
+        lattice = self._lattice(dim)
+        return self._contracted(self._expanded(dim), lattice) if lattice and any(floors(dim)) else dim
+
+    def divide(self, dividend: Dim, divisor: Poly) -> "Dim | None":
+        """The exact quotient given the requirements, if there is a formula for it."""
+        if (quotient := divide_exactly(dividend, divisor)) is not None:
+            return quotient
+        quotient = divide_exactly(self._expanded(dividend), self._expanded(divisor))
+        return None if quotient is None else self._contracted(quotient, self._lattice(quotient))
+
+    def requirements(self, names: list[str]) -> list[Requirement]:
+        return [found for name in names for found in from_domain(name, self.domains[name])]
+
+
+def _forced(name: str, values: str) -> str:
+    return f"that holds only if the free dimension {name} is {values}; if that is meant, declare a fixed size"
+
+
+def _period(formula: Dim, name: str) -> int:
+    """A step of one symbol after which its floor divisions repeat, judged by its own where it has any."""
+    holding = [floor for floor in floors(formula) if name in floor.numerator.symbols]
+    own = [floor for floor in holding if len(floor.numerator.symbols) == 1]
+    return lcm(*(floor.divisor * _period(floor.numerator, name) for floor in own or holding))

@@ -1,0 +1,38 @@
+"""Finds where the size of each free dimension can be read off the input tensors."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from netdsl.shapes.dims import Dim, Poly, Shape, symbol
+
+
+class Reading(NamedTuple):
+    """The free dimension is `(input.shape[axis] - offset) // factor`."""
+
+    input: str
+    axis: int
+    factor: int
+    offset: Dim
+
+
+def recover_sizes(shapes: Mapping[str, Shape]) -> dict[str, Reading]:
+    """In an order in which each offset uses only earlier dimensions. Plain axes are preferred."""
+    found: dict[str, Reading] = {}
+    axes = [
+        (name, at, dim)
+        for name, shape in shapes.items()
+        for at, dim in enumerate(shape)
+        if isinstance(dim, Poly)
+    ]
+    axes.sort(key=lambda axis: len(axis[2].symbols) > 1 or axis[2] != symbol(min(axis[2].symbols)))
+    while True:
+        before = len(found)
+        for name, at, dim in axes:
+            if len(missing := dim.symbols - found.keys()) == 1:
+                (free,) = missing
+                factor = dim.terms.get((free,), 0)
+                offset = dim - factor * symbol(free)
+                if factor and free not in getattr(offset, "symbols", ()):
+                    found[free] = Reading(name, at, factor, offset)
+        if len(found) == before:
+            return found

@@ -1,0 +1,75 @@
+"""Requirements on free dimensions, in the form in which they are printed and checked."""
+
+import operator
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from netdsl.shapes.dims import Dim, evaluate, from_terms, show, symbol, terms_of
+from netdsl.shapes.domain import Domain
+
+_TESTS = {"==": operator.eq, "!=": operator.ne, ">=": operator.ge, "<=": operator.le, "<": operator.lt}
+_OPPOSITES = {"==": "!=", "!=": "==", ">=": "<", "<": ">=", "<=": ">", "in": "not in"}
+
+
+class Requirement(NamedTuple):
+    """`left relation right`, or with a modulus, `left % modulus relation right`."""
+
+    left: Dim
+    relation: str
+    right: "Dim | tuple[int, ...]"
+    modulus: int | None = None
+
+    @property
+    def symbols(self) -> list[str]:
+        return sorted({name for side in (self.left, self.right) for name in getattr(side, "symbols", ())})
+
+    def holds(self, sizes: Mapping[str, int]) -> bool:
+        left = evaluate(self.left, sizes)
+        left = left % self.modulus if self.modulus else left
+        if isinstance(self.right, tuple):
+            return left in self.right
+        return bool(_TESTS[self.relation](left, evaluate(self.right, sizes)))
+
+    def text(self, names: Mapping[str, str] | None = None, negated: bool = False) -> str:
+        left = show(self.left, names)
+        if self.modulus:
+            left = f"{f'({left})' if len(terms_of(self.left)) > 1 else left} % {self.modulus}"
+        right = str(self.right) if isinstance(self.right, tuple) else show(self.right, names)
+        return f"{left} {_OPPOSITES[self.relation] if negated else self.relation} {right}"
+
+    def __str__(self) -> str:
+        return self.text()
+
+
+def from_domain(name: str, domain: Domain) -> list[Requirement]:
+    """Leaves out what goes without saying: every size is at least 1, so `H % 16 == 0` implies `H >= 16`."""
+    size, found = symbol(name), []
+    if domain.modulus > 1:
+        found.append(Requirement(size, *_residue_test(domain), domain.modulus))
+    if domain.low > domain.ceiling(1):
+        found.append(Requirement(size, ">=", domain.low))
+    if domain.high is not None:
+        found.append(Requirement(size, "<=", domain.high))
+    return found
+
+
+def _residue_test(domain: Domain) -> tuple[str, int | tuple[int, ...]]:
+    residues = sorted(domain.residues)
+    if len(residues) == 1:
+        return "==", residues[0]
+    if len(residues) == domain.modulus - 1:
+        return "!=", min(set(range(domain.modulus)) - domain.residues)
+    if residues[-1] == len(residues) - 1:
+        return "<", len(residues)
+    if residues[0] == domain.modulus - len(residues):
+        return ">=", residues[0]
+    return "in", tuple(residues)
+
+
+def from_formula(formula: Dim, is_equation: bool) -> Requirement:
+    """`formula == 0` or `formula >= 0`, with the negative terms moved to the other side."""
+    gains = from_terms({atoms: factor for atoms, factor in terms_of(formula).items() if factor > 0})
+    losses = gains - formula
+    if isinstance(gains, int):
+        return Requirement(losses, "==" if is_equation else "<=", gains)
+    return Requirement(gains, "==" if is_equation else ">=", losses)

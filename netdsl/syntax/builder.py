@@ -1,0 +1,230 @@
+"""Builds tree nodes as Lark reduces the grammar's rules: one method for each rule or alias."""
+
+import ast
+import math
+import warnings
+from typing import Any
+
+from lark import Token
+
+from netdsl import limits
+from netdsl.diagnostics.diagnostic import Refusal
+from netdsl.diagnostics.source import Span
+from netdsl.diagnostics.wording import respelling
+from netdsl.syntax import tree
+
+Children = list[Any]
+_CONSTANTS = {"True": True, "False": False, "None": None, "...": ...}
+_DECLARATIONS = ("input", "output", "param", "dtype")
+
+
+class Builder:
+    #: The logical line being parsed. Token offsets are relative to it.
+    within: Span
+
+    def _span(self, token: Token) -> Span:
+        source, base, _ = self.within
+        start = base + (token.start_pos or 0)
+        return Span(source, start, start + len(token))
+
+    def _name(self, token: Token) -> tree.Name:
+        return tree.Name(self._span(token), token.value)
+
+    def _cover(self, children: Children) -> Span:
+        present = [child for child in children if child is not None]
+        first, last = (self._span(c) if isinstance(c, Token) else c.span for c in (present[0], present[-1]))
+        return first.to(last)
+
+    def line(self, children: Children) -> Children:
+        """The line's header or None, and its simple statements."""
+        return [None, *children] if len(children) == 1 else [children[0], children[1] or []]
+
+    def simple_statements(self, children: Children) -> Children:
+        return children
+
+    parameters = arguments = subscripts = simple_statements
+
+    def def_header(self, children: Children) -> tree.Def:
+        parameters = tuple(children[3] or ())
+        _refuse_repeats([parameter.name for parameter in parameters], "parameter")
+        return tree.Def(self._cover(children), self._name(children[1]), parameters, [])
+
+    def parameter(self, children: Children) -> tree.Parameter:
+        return tree.Parameter(self._name(children[0]), *children[1:])
+
+    def for_header(self, children: Children) -> tree.For:
+        return tree.For(self._cover(children), children[1], children[3], [])
+
+    def branch_header(self, children: Children) -> tree.Branch:
+        condition = children[1] if len(children) > 1 else None
+        return tree.Branch(self._cover(children), children[0].value, condition, [])
+
+    def declaration(self, children: Children) -> tree.Declaration:
+        word, name, value = children
+        span = self._cover(children)
+        if word == "param":
+            raise Refusal(
+                "E_SYNTAX", "a param is given its default with `=`", span, "write `param width = 768`"
+            )
+        if word not in _DECLARATIONS or (word == "dtype" and name):
+            raise self._not_a_declaration(word, span)
+        return tree.Declaration(span, word.value, name and self._name(name), value)
+
+    def definition(self, children: Children) -> tree.Param | tree.Declaration:
+        word, name, value = children
+        span = self._cover(children)
+        if word == "param" and value:
+            return tree.Param(span, self._name(name), value)
+        if word == "output" and not value:
+            return tree.Declaration(span, "output", self._name(name), None)
+        if word == "param":
+            raise Refusal("E_SYNTAX", f"the param `{name}` has no default", span, f"write `param {name} = 1`")
+        raise self._not_a_declaration(word, span)
+
+    def _not_a_declaration(self, word: Token, span: Span) -> Refusal:
+        forms = (
+            "declarations look like `input x: [B, 16]`, `output: [B, 10]`, `param n = 4` and `dtype: float16`"
+        )
+        fix = None if word in _DECLARATIONS else respelling(self._span(word), _DECLARATIONS)
+        return Refusal("E_SYNTAX", "this is neither a declaration nor a statement", span, fix or forms)
+
+    def assignment(self, children: Children) -> tree.Assign:
+        for target in children[:-1]:
+            _check_target(target)
+        return tree.Assign(self._cover(children), tuple(children[:-1]), children[-1])
+
+    def augmented(self, children: Children) -> tree.Assign:
+        target, sign, value = children
+        _check_target(target)
+        span = self._cover(children)
+        return tree.Assign(span, (target,), tree.Binary(span, target, sign[:-1], value))
+
+    def expression_statement(self, children: Children) -> tree.Evaluate:
+        return tree.Evaluate(children[0].span, children[0])
+
+    def import_statement(self, children: Children) -> tree.Import:
+        span = self._span(children[0]).to(children[-1][1].span)
+        return tree.Import(span, self.string(children[1:2]), tuple(children[2:]))
+
+    def imported(self, children: Children) -> tuple[tree.Name, tree.Name]:
+        return self._name(children[0]), self._name(children[1] or children[0])
+
+    def return_statement(self, children: Children) -> tree.Return:
+        return tree.Return(self._cover(children), children[1])
+
+    def assert_statement(self, children: Children) -> tree.Assert:
+        return tree.Assert(self._cover(children), *children[1:])
+
+    def jump(self, children: Children) -> tree.Jump:
+        return tree.Jump(self._span(children[0]), children[0].value)
+
+    def bare_tuple(self, children: Children) -> tree.Sequence:
+        return tree.Sequence(self._cover(children), tuple(children), is_list=False)
+
+    def conditional(self, children: Children) -> tree.Conditional:
+        return tree.Conditional(self._cover(children), *children)
+
+    def logical(self, children: Children) -> tree.Logical:
+        left, word, right = children
+        return tree.Logical(left.span.to(right.span), left, word.value, right)
+
+    def binary(self, children: Children) -> tree.Binary:
+        left, sign, right = children
+        return tree.Binary(left.span.to(right.span), left, sign.value, right)
+
+    def unary(self, children: Children) -> tree.Unary:
+        return tree.Unary(self._cover(children), children[0].value, children[1])
+
+    def comparison(self, children: Children) -> tree.Comparison:
+        return tree.Comparison(self._cover(children), tuple(children[::2]), tuple(children[1::2]))
+
+    def comparator(self, children: Children) -> str:
+        return " ".join(children)
+
+    def name(self, children: Children) -> tree.Name:
+        return self._name(children[0])
+
+    def number(self, children: Children) -> tree.Literal:
+        text, span = children[0].value, self._span(children[0])
+        value: float = math.inf
+        if len(text) <= 2 * limits.INTEGER_BITS:
+            try:
+                value = (
+                    int(text, 0) if text.replace("_", "").isdigit() or text[1:2] in "xXoObB" else float(text)
+                )
+            except ValueError:
+                raise Refusal("E_SYNTAX", f"`{span.brief}` is not a number", span) from None
+        if value == math.inf or (isinstance(value, int) and value.bit_length() > limits.INTEGER_BITS):
+            raise Refusal("E_LIMIT", f"this number is too large: ints have {limits.INTEGER_BITS} bits", span)
+        return tree.Literal(span, value)
+
+    def string(self, children: Children) -> tree.Literal:
+        text, span = children[0].value, self._span(children[0])
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return tree.Literal(span, ast.literal_eval(text))
+        except (SyntaxError, ValueError):
+            raise Refusal("E_SYNTAX", "this string holds an invalid escape or character", span) from None
+
+    def constant(self, children: Children) -> tree.Literal:
+        return tree.Literal(self._span(children[0]), _CONSTANTS[children[0].value])
+
+    def call(self, children: Children) -> tree.Call:
+        callee, arguments, closing = children
+        positional: list[tree.Expression] = []
+        keywords: list[tree.Keyword] = []
+        for argument in arguments or ():
+            if isinstance(argument, tree.Keyword):
+                keywords.append(argument)
+            elif keywords:
+                raise Refusal("E_SYNTAX", "a positional argument follows a keyword argument", argument.span)
+            else:
+                positional.append(argument)
+        if len(keywords) > 1:
+            _refuse_repeats([keyword.key for keyword in keywords if keyword.key.name != "**"], "argument")
+        return tree.Call(callee.span.to(self._span(closing)), callee, tuple(positional), tuple(keywords))
+
+    def keyword(self, children: Children) -> tree.Keyword:
+        key = self._name(children[0])
+        return tree.Keyword(key.span.to(children[1].span), key, children[1])
+
+    def starred(self, children: Children) -> tree.Starred:
+        return tree.Starred(self._cover(children), children[1])
+
+    def index(self, children: Children) -> tree.Index:
+        return tree.Index(self._cover(children), children[0], tuple(children[1]))
+
+    def slice(self, children: Children) -> tree.Slice:
+        return tree.Slice(self._cover(children), (children[0], children[2], children[3]))
+
+    def attribute(self, children: Children) -> tree.Attribute:
+        return tree.Attribute(self._cover(children), children[0], self._name(children[1]))
+
+    def group(self, children: Children) -> tree.Group:
+        return tree.Group(self._cover(children), children[1])
+
+    def sequence(self, children: Children) -> tree.Sequence:
+        return tree.Sequence(self._cover(children), tuple(filter(None, children[1:-1])), children[0] == "[")
+
+    def dictionary(self, children: Children) -> tree.Dictionary:
+        return tree.Dictionary(self._cover(children), tuple(filter(None, children[1:-1])))
+
+    def pair(self, children: Children) -> tuple[Any, ...]:
+        return tuple(children)
+
+
+def _check_target(target: tree.Expression) -> None:
+    if isinstance(target, tree.Sequence):
+        for item in target.items:
+            _check_target(item)
+    elif not isinstance(target, tree.Name | tree.Index):
+        raise Refusal("E_SYNTAX", "only a name or an item of a list or dict can be assigned to", target.span)
+
+
+def _refuse_repeats(names: list[tree.Name], what: str) -> None:
+    seen = set()
+    for name in names:
+        if name.name in seen:
+            code = "E_ARGUMENT" if what == "argument" else "E_NAME"
+            raise Refusal(code, f"the {what} `{name.name}` appears twice", name.span)
+        seen.add(name.name)

@@ -1,0 +1,226 @@
+"""The syntax tree."""
+
+from typing import NamedTuple, TypeAlias
+
+from netdsl.diagnostics.source import Span
+
+Expression: TypeAlias = (
+    "Literal | Name | Group | Sequence | Dictionary | Starred | Unary | Binary | Logical | Comparison"
+    " | Conditional | Call | Index | Slice | Attribute"
+)
+Statement: TypeAlias = (
+    "Evaluate | Assign | Declaration | Param | Import | Return | Assert | Jump | Def | For | If | Broken"
+)
+Body: TypeAlias = "list[Statement]"
+
+
+class Literal(NamedTuple):
+    span: Span
+    value: object
+
+
+class Name(NamedTuple):
+    span: Span
+    name: str
+
+
+class Group(NamedTuple):
+    span: Span
+    inner: Expression
+
+
+class Sequence(NamedTuple):
+    span: Span
+    items: tuple[Expression, ...]
+    is_list: bool
+
+
+class Dictionary(NamedTuple):
+    span: Span
+    pairs: tuple[tuple[Expression, Expression], ...]
+
+
+class Starred(NamedTuple):
+    span: Span
+    inner: Expression
+
+
+class Unary(NamedTuple):
+    span: Span
+    sign: str
+    operand: Expression
+
+
+class Binary(NamedTuple):
+    span: Span
+    left: Expression
+    sign: str
+    right: Expression
+
+
+class Logical(NamedTuple):
+    span: Span
+    left: Expression
+    word: str
+    right: Expression
+
+
+class Comparison(NamedTuple):
+    span: Span
+    operands: tuple[Expression, ...]
+    signs: tuple[str, ...]
+
+
+class Conditional(NamedTuple):
+    span: Span
+    then: Expression
+    condition: Expression
+    otherwise: Expression
+
+
+class Keyword(NamedTuple):
+    """`name=value`. The name of `**options` is "**"."""
+
+    span: Span
+    key: Name
+    value: Expression
+
+
+class Call(NamedTuple):
+    span: Span
+    callee: Expression
+    arguments: tuple[Expression, ...]
+    keywords: tuple[Keyword, ...]
+
+
+class Index(NamedTuple):
+    span: Span
+    base: Expression
+    items: tuple[Expression, ...]
+
+
+class Slice(NamedTuple):
+    span: Span
+    bounds: tuple["Expression | None", ...]
+
+
+class Attribute(NamedTuple):
+    span: Span
+    base: Expression
+    member: Name
+
+
+class Evaluate(NamedTuple):
+    span: Span
+    value: Expression
+
+
+class Assign(NamedTuple):
+    """`a = b = value`. In `a += b` the value is the Binary `a + b`."""
+
+    span: Span
+    targets: tuple[Expression, ...]
+    value: Expression
+
+
+class Declaration(NamedTuple):
+    """An `input`, `output` or `dtype` line."""
+
+    span: Span
+    kind: str
+    name: Name | None
+    value: "Expression | None"
+
+
+class Param(NamedTuple):
+    span: Span
+    name: Name
+    default: Expression
+
+
+class Import(NamedTuple):
+    span: Span
+    file: Literal
+    #: Each name in the other file, with the name that it gets here.
+    names: tuple[tuple[Name, Name], ...]
+
+
+class Return(NamedTuple):
+    span: Span
+    value: "Expression | None"
+
+
+class Assert(NamedTuple):
+    span: Span
+    condition: Expression
+    message: "Expression | None"
+
+
+class Jump(NamedTuple):
+    """`pass`, `break` or `continue`."""
+
+    span: Span
+    word: str
+
+
+class Parameter(NamedTuple):
+    name: Name
+    shape: "Expression | None"
+    default: "Expression | None"
+
+
+class Def(NamedTuple):
+    """A block. Here and in `For` and `If`, the span covers the header alone."""
+
+    span: Span
+    name: Name
+    parameters: tuple[Parameter, ...]
+    body: Body
+
+
+class For(NamedTuple):
+    span: Span
+    target: Expression
+    items: Expression
+    body: Body
+
+
+class Branch(NamedTuple):
+    span: Span
+    word: str
+    condition: "Expression | None"
+    body: Body
+
+
+class If(NamedTuple):
+    span: Span
+    branches: list[Branch]
+
+
+class Broken(NamedTuple):
+    """A line that did not parse, with the lines indented under it."""
+
+    span: Span
+    body: Body
+
+
+def names_in(node: object) -> list[str]:
+    """The names that an expression mentions, in order."""
+    names, pending = [], [node]
+    while pending:
+        part = pending.pop()
+        if isinstance(part, Name):
+            names.append(part.name)
+        elif isinstance(part, tuple) and not isinstance(part, Span | Literal):
+            pending += reversed(part)
+    return names
+
+
+def is_library(body: Body) -> bool:
+    """Whether a file defines blocks or values and shows no sign of a network of its own."""
+    statements = [
+        node for node in body if not (isinstance(node, Evaluate) and isinstance(node.value, Literal))
+    ]
+    return bool(statements) and all(
+        isinstance(node, Def | Assign | Param | Import | Assert) for node in statements
+    )

@@ -1,0 +1,129 @@
+"""Conformance checks: does the generated torch code do what the declarations say? They need torch."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from netdsl.api import Plugin, check_source, make_options
+from netdsl.checker.editing import set_arguments
+from netdsl.diagnostics.diagnostic import apply_edits
+from netdsl.diagnostics.error import CheckError
+from netdsl.diagnostics.source import Source
+from netdsl.graph.costs import count_macs
+from netdsl.graph.nodes import steps_in
+from netdsl.network import Network
+from netdsl.operators.arguments import Flag
+from netdsl.operators.declaration import Operator
+from netdsl.operators.validation import validate
+from netdsl.shapes.dims import evaluate
+from netdsl.shapes.sampling import sample_sizes
+
+
+def check_operator(name: str, *, plugins: Iterable[Plugin] = ()) -> None:
+    """Raises AssertionError unless an operator's code agrees with its declaration.
+
+    Each example goes through `check_network`: as written, in the other dtypes, and with each flag flipped
+    and each choice and `sample` value passed. A variation that the checker refuses is passed over.
+    """
+    options = make_options(plugins=plugins)
+    operator = options.registry.find(name)
+    _expect(operator is not None, " ".join([f"there is no operator `{name}`", *options.registry.failures]))
+    assert operator is not None
+    validate(operator)
+    _expect(operator.examples and operator.__doc__, f"{operator.identity} needs a docstring and examples")
+    for example in operator.examples:
+        written = check_source(Source(example), options)
+        networks = [
+            written,
+            *(check_source(Source(example), options._replace(dtype=d)) for d in ("float64", "bfloat16")),
+        ]
+        for text in _variations(operator, written):
+            try:
+                networks.append(check_source(Source(text), options))
+            except CheckError as error:
+                _expect(error.code != "E_OPERATOR", error)
+        for network in networks:
+            check_network(network, macs=network.graph.dtype == "float32")
+
+
+def _variations(operator: Operator, network: Network) -> Iterator[str]:
+    steps = [s for s in steps_in(network.graph.root.body) if s.operation and s.operation.operator is operator]
+    _expect(steps, f"this example does not call `{operator.name}`:\n{network.graph.source.text}")
+    step = steps[0]
+    assert step.operation is not None
+    for name, argument in operator.by_name.items():
+        flags = (True, False) if isinstance(argument, Flag) else ()
+        for value in (*flags, *getattr(argument, "words", ()), *argument.sample):
+            is_new = name in step.operation.given or value != argument.default
+            if is_new and (edits := set_arguments(step.node, step.operation.given, {name: value})):
+                yield apply_edits(network.graph.source.text, edits)
+
+
+def example_inputs(network: Network, sizes: Mapping[str, int], device: str = "cpu") -> list[torch.Tensor]:
+    """Random floats, ids of 0 and masks that keep everything, with these sizes for the free dimensions."""
+    tensors = []
+    for tensor in network.graph.inputs.values():
+        shape, dtype = [evaluate(dim, sizes) for dim in tensor.shape], getattr(torch, tensor.type.dtype)
+        make: Any = (
+            torch.randn if dtype.is_floating_point else torch.ones if dtype is torch.bool else torch.zeros
+        )
+        tensors.append(make(shape, dtype=dtype, device=device))
+    return tensors
+
+
+def check_network(network: Network, *, macs: bool = True) -> None:
+    """Raises AssertionError unless the built module has the printed weights, shapes and multiply-adds."""
+    graph = network.graph
+    try:
+        model = network.build()
+        declared = graph.weights() | graph.buffers()
+        found = {key: tuple(value.shape) for key, value in model.state_dict().items()}
+        _expect(found == declared, f"the state dict is {found}, but the declarations say {declared}")
+        count = sum(weight.numel() for weight in model.parameters())
+        _expect(count == graph.parameter_count, f"it has {count} parameters, not {graph.parameter_count}")
+        for start, is_training in ((1, False), (3, True), (6, False)):
+            if (sizes := sample_sizes(graph.free, graph.requirements, start)) is not None:
+                _check_run(network, model.train(is_training), sizes)
+        if macs and sizes is not None:
+            counted, stated = _counted_macs(network, model, sizes), evaluate(count_macs(graph.root), sizes)
+            _expect(counted == stated, f"torch counts {counted} multiply-adds at {sizes}, not {stated}")
+    except Exception as error:
+        raise AssertionError(f"{error}\nin this {graph.dtype} program:\n{graph.source.text}") from error
+
+
+def _check_run(network: Network, model: torch.nn.Module, sizes: dict[str, int]) -> None:
+    try:
+        result = model(*example_inputs(network, sizes))
+    except ValueError as error:
+        # A refusal of the data, not of a shape: there is no variance in one value.
+        if model.training and "more than 1" in str(error):
+            return
+        raise
+    results = list(result.values()) if isinstance(result, dict) else [result]
+    for (name, tensor), found in zip(network.graph.outputs.items(), results, strict=True):
+        shape, dtype = [evaluate(dim, sizes) for dim in tensor.shape], getattr(torch, tensor.type.dtype)
+        problem = f"at {sizes}, `{name}` is {found.dtype}{list(found.shape)}, not {dtype}{shape}"
+        _expect(list(found.shape) == shape and found.dtype == dtype, problem)
+    if model.training and (differentiable := [found.sum() for found in results if found.requires_grad]):
+        torch.autograd.backward(differentiable)
+
+
+def _counted_macs(network: Network, model: torch.nn.Module, sizes: dict[str, int]) -> int:
+    # Fused kernels are counted on the meta device, where layers that look at their data cannot run.
+    with suppress(NotImplementedError, RuntimeError):
+        hollow = network.build(device="meta").eval()
+        with FlopCounterMode(display=False) as counter:
+            hollow(*example_inputs(network, sizes, "meta"))
+        return counter.get_total_flops() // 2
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        model(*example_inputs(network, sizes))
+    return counter.get_total_flops() // 2
+
+
+def _expect(condition: object, problem: object) -> None:
+    if not condition:
+        raise AssertionError(problem)

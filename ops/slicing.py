@@ -1,0 +1,97 @@
+"""The notation `x[:, 0]` and `x[..., :64]`."""
+
+from typing import Any
+
+from netdsl import limits
+from netdsl.operators import REQUIRED, Args, Argument, Dim, Lowering, Operator, Rules, subscript
+from netdsl.shapes.dims import Poly, show_shape
+
+_WHOLE = slice(None)
+
+
+def _is_position(value: object) -> bool:
+    return isinstance(value, Poly) or (type(value) is int and abs(value) < 2**63)
+
+
+class Items(Argument):
+    type = "list of ints, slices with a positive step, None and ..."
+    symbolic = runtime = True
+
+    def accepts(self, value: Any) -> bool:
+        return len(value) <= 2 * limits.RANK and all(map(self.accepts_item, value))
+
+    def accepts_item(self, item: object) -> bool:
+        if not isinstance(item, slice):
+            return item is None or item is ... or _is_position(item)
+        has_step = item.step is None or (type(item.step) is int and 0 < item.step <= limits.SIZE)
+        return has_step and all(end is None or _is_position(end) for end in (item.start, item.stop))
+
+
+class Slice(Operator):
+    """As in Python, a slice of a fixed size stops at its end. A free size must be long enough instead."""
+
+    identity = "slice@1"
+    notation = "tensor[items]"
+    ports = "x[B, ...]:any -> out[*]"
+    arguments = (Items("subscript", REQUIRED, "What stands between the brackets."),)
+
+    def solve(self, a: Args, rules: Rules) -> None:
+        items = self.every_axis(a, rules)
+        if items[0] != _WHOLE:
+            rules.refuse(
+                "a slice leaves axis 0, the batch, whole", advice="start it with `:`, as in `x[:, 0]`"
+            )
+        shape: list[Dim] = []
+        axes, a.features = iter(enumerate(a.x.shape)), None
+        for item in items:
+            axis, size = (None, 1) if item is None else next(axes)
+            if item is None or isinstance(item, slice):
+                a.features = len(shape) if axis is not None and axis == a.x.features else a.features
+                shape.append(size if item in (None, _WHOLE) else self.length(rules, item, size, axis))
+            else:
+                message = f"index {item} is out of range for axis {axis}, of size {{0}}"
+                rules.at_least(
+                    size, self.position(rules, item, 0) + 1 if not _is_negative(item) else -item, message
+                )
+        a.out = tuple(shape)
+
+    def every_axis(self, a: Args, rules: Rules) -> list[Any]:
+        items = list(a.subscript)
+        if items.count(...) > 1:
+            rules.refuse("a slice has at most one `...`", code="E_ARGUMENT")
+        listed = len(items) - items.count(...) - items.count(None)
+        if listed > a.x.rank:
+            rules.offer_rank(a.x, listed)
+            rules.refuse(f"this lists {listed} axes, but {show_shape(a.x.shape)} has {a.x.rank}")
+        at = items.index(...) if ... in items else len(items)
+        items[at : at + 1] = [_WHOLE] * (a.x.rank - listed)
+        return items
+
+    def position(self, rules: Rules, index: Dim, size: Dim) -> Dim:
+        """An index counted from the start."""
+        if _is_negative(index):
+            rules.at_least(-index, 1, "an index from the end is at most -1, but this one comes to -{0}")
+            return size + index
+        rules.at_least(index, 0, "this index comes to {0}, but a formula must keep one sign")
+        return index
+
+    def length(self, rules: Rules, item: slice, size: Dim, axis: int | None) -> Dim:
+        step = item.step or 1
+        if not any(isinstance(part, Poly) for part in (size, item.start, item.stop)):
+            assert isinstance(size, int)
+            length: Dim = len(range(size)[item])
+        else:
+            start = self.position(rules, item.start or 0, size)
+            stop = size if item.stop is None else self.position(rules, item.stop, size)
+            rules.at_least(start, 0, f"the slice starts before axis {axis} does, at {{0}}")
+            rules.at_least(size, stop, f"axis {axis} has size {{0}}, but the slice runs to {{1}}")
+            length = (stop - start + step - 1) // step
+        rules.at_least(length, 1, f"the slice leaves nothing of axis {axis}, of size {size}")
+        return length
+
+    def torch(self, a: Args) -> Lowering:
+        return subscript(a.x, *a.subscript)
+
+
+def _is_negative(index: Dim) -> bool:
+    return index < 0 if isinstance(index, int) else all(factor < 0 for factor in index.terms.values())
