@@ -132,8 +132,7 @@ class Convolutional(Operator):
     def split_channels(self, a: Args, rules: Rules) -> None:
         if a.groups == "depthwise":
             a.groups, a.group_in = a.C_in, 1
-            if not rules.given("out_channels"):
-                rules.equal(a.C_out, a.C_in, "a depthwise convolution keeps its {1} channels, not {0}")
+            rules.prefer(a.C_out, a.C_in)
             message = "a depthwise convolution needs a multiple of its {1} input channels, not {0}"
             a.group_out = rules.quotient(a.C_out, a.C_in, message, "out_channels")
         else:
@@ -248,8 +247,9 @@ def warn_if_dropped(axes: Sequence[tuple[str, Dim, Window, int]], rules: Rules) 
         covered = (size + 2 * padding) // kernel * kernel - padding
         if 0 < covered < size:
             fitting = covered + kernel - padding
-            message = f"patches of {kernel} cover {covered} of the {name} of {size} and ignore the rest"
-            rules.warn("W_DROPPED", message, f"the next {name} that fits is {fitting}: pad or resize to it")
+            message = f"patches of {kernel} cover only {covered} of the {name} of {size}"
+            advice = f'pad or resize the input to {fitting}, or pass padding="same"'
+            rules.warn("W_DROPPED", f"{message}; the next {name} that fits is {fitting}", advice)
             return
 
 

@@ -14,7 +14,7 @@ class Conv(Convolution):
 
     A size `n` becomes `(n + 2 * padding - dilation * (kernel_size - 1) - 1) // stride + 1`. With
     `padding="same"` it becomes `ceil(n / stride)`, and the far end takes the larger half of an odd padding.
-    A depthwise convolution keeps its channels unless `out_channels` says otherwise.
+    A depthwise convolution keeps its channels unless `out_channels` or a later layer says otherwise.
 
     Parameters: `C_out * C_in / groups` times the kernel's area, plus `C_out` with a bias.
     """

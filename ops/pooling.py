@@ -154,7 +154,7 @@ class AdaptiveAvgPool(Operator):
 
     identity = "adaptive_avg_pool@1"
     ports = "x[B, C, ...] -> out[*]"
-    arguments = (Spatial("output_size", None, "Size of the result. It is inferred if omitted."),)
+    arguments = (Spatial("output_size", None, "Size of the result. If omitted it is inferred, as a square where that is open."),)
     examples = (
         "input: [B, 3, H, W]\nadaptive_avg_pool(2)",
         "input: [B, 3, 11, 13]\noutput: [B, 3, 5, 7]\nadaptive_avg_pool()",
@@ -165,6 +165,8 @@ class AdaptiveAvgPool(Operator):
         axes = len(spatial_sizes(a.x, rules, a.output_size))
         if a.output_size is None:
             a.sizes = tuple(rules.unknown(f"the pooled {name}") for name in AXIS_NAMES[axes])
+            for size in a.sizes[1:]:
+                rules.prefer(size, a.sizes[0])
         else:
             a.sizes = rules.per_axis("output_size", axes)
         a.out = (a.B, a.C, *a.sizes)
