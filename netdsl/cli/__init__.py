@@ -16,6 +16,14 @@ COMMANDS = {
     "build": "write a program as a standalone torch file",
     "ops": "list the operators, or show one's reference page",
     "explain": "explain an error or warning code",
+    "profile": "report parameters, multiply-adds and memory by block",
+    "sweep": "report the costs of every combination of some params",
+    "fit": "find the value of a param that gives a parameter count",
+    "diff": "compare two programs, or one under two settings",
+    "graph": "draw a program's network",
+    "fmt": "format programs",
+    "lsp": "run the language server",
+    "export": "write a program as ONNX or as a torch.export archive",
 }
 
 
@@ -33,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     chosen = words[0] if words and words[0] in COMMANDS else None
     for name in [chosen] if chosen else COMMANDS:
         command = commands.add_parser(
-            name, help=COMMANDS[name], description=f"{COMMANDS[name].capitalize()}."
+            name, help=COMMANDS[name], description=f"{COMMANDS[name][0].upper()}{COMMANDS[name][1:]}."
         )
         if chosen:
             module = import_module(f"netdsl.cli.{name}")
