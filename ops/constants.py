@@ -10,6 +10,7 @@ from netdsl.operators import (
     Operator,
     Rules,
     Weights,
+    method,
     new,
 )
 
@@ -41,7 +42,11 @@ class Constant(Source):
         a.out, a.features = open_shape(a, rules), None
 
     def torch(self, a: Args) -> Lowering:
-        return new("impl/constants.py:Constant", a.out[1:], value=a.value)
+        # A constructor cannot take a free dimension, so those axes start at 1 and grow on each call.
+        fixed = tuple(size if isinstance(size, int) else 1 for size in a.out[1:])
+        counts = [1 if isinstance(size, int) else size for size in a.out[1:]]
+        module = new("impl/constants.py:Constant", fixed, value=a.value)
+        return module if fixed == a.out[1:] else method(module, "repeat", 1, *counts)
 
 
 class Parameter(Source):

@@ -19,7 +19,6 @@ from netdsl.operators import (
     Spatial,
     call,
     method,
-    new,
     product,
     unless,
 )
@@ -163,8 +162,9 @@ class FeatureAxis(Operator):
     def solve(self, a: Args, rules: Rules) -> None:
         a.features = rules.axis(a.x, "axis")
 
-    def torch(self, a: Args) -> Lowering:
-        return new("nn.Identity")
+    def torch(self, a: Args) -> Port:
+        x: Port = a.x
+        return x
 
 
 class Permute(Reshaping):
@@ -243,7 +243,8 @@ class Pad(Reshaping):
             rules.refuse(message, code="E_ARGUMENT", argument="padding")
         pairs = list(zip(a.padding[::2], a.padding[1::2], strict=True))
         if len(pairs) >= a.x.rank:
-            rules.rank(a.x, *range(len(pairs) + 1, max(len(pairs) + 1, 5) + 1))
+            rules.offer_rank(a.x, len(pairs) + 1)
+            rules.refuse(f"`pad` has amounts for {len(pairs)} axes, which would include the batch")
         if a.mode != "constant" and (len(pairs) > 3 or a.x.rank > 5):
             rules.refuse(
                 f'mode="{a.mode}" pads at most 3 axes, of a tensor of rank 5 or less', argument="mode"

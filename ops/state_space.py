@@ -20,6 +20,7 @@ from netdsl.operators import (
     product,
 )
 
+HEADS, HEAD_DIM = 8, 64
 CHUNK_SIZE = Int(
     "chunk_size",
     64,
@@ -51,8 +52,8 @@ class Mamba2(ChunkedScan):
     convolution and SiLU. Each head runs `state = exp(-exp(A_log) * dt) * state + dt * outer(b, x)` and
     `y = c @ state + D * x`, and `out = out_proj(rms_norm(y * silu(z)))`.
 
-    The inner width `E = expand * d_model` equals `heads * head_dim`. Where a default does not fit a known
-    `d_model`, the omitted one of `heads` and `head_dim` follows from the other.
+    The inner width `E = expand * d_model` equals `heads * head_dim`. Where a default does not fit
+    `d_model`, an omitted `heads` follows from `head_dim`, or else an omitted `head_dim` from `heads`.
 
     Parameters: `d_model * (3 * E + 2 * d_state + heads) + (E + 2 * d_state) * (d_conv + 1) + 3 * heads + E`
     with the default biases.
@@ -65,8 +66,8 @@ class Mamba2(ChunkedScan):
         Size("d_state", 64, "Size of the state for each channel."),
         Int("d_conv", 4, "Length of the causal convolution.", sample=(1,)),
         Int("expand", 2, "The inner width as a multiple of `d_model`."),
-        Size("heads", 8, "Number of heads, each with its own decay."),
-        Size("head_dim", 64, "Width of a head."),
+        Size("heads", HEADS, "Number of heads, each with its own decay."),
+        Size("head_dim", HEAD_DIM, "Width of a head."),
         CHUNK_SIZE,
         Flag("bias", False, "Give `in_proj` and `out_proj` a bias."),
         Flag("conv_bias", True, "Give the convolution a bias."),
@@ -75,17 +76,17 @@ class Mamba2(ChunkedScan):
 
     def solve(self, a: Args, rules: Rules) -> None:
         a.inner = a.expand * a.D
-        if isinstance(a.inner, int):
-            self.fit_defaults(a, rules)
-        message = "expand * d_model is {0}, but heads * head_dim is {1}"
-        rules.equal(a.inner, a.heads * a.head_dim, message, "heads")
-
-    def fit_defaults(self, a: Args, rules: Rules) -> None:
         message = "the inner width, expand * d_model, is {0}, which is not a multiple of {1}"
-        if not rules.given("heads") and (rules.given("head_dim") or a.inner % a.head_dim == 0):
+        default_fits = not isinstance(a.inner, int) or a.inner % HEAD_DIM == 0
+        if not rules.given("heads") and (rules.given("head_dim") or default_fits):
             a.heads = rules.quotient(a.inner, a.head_dim, message, "head_dim")
+            rules.prefer(a.heads, HEADS)
         elif not rules.given("head_dim"):
             a.head_dim = rules.quotient(a.inner, a.heads, message, "heads")
+            rules.prefer(a.head_dim, HEAD_DIM)
+        else:
+            message = "expand * d_model is {0}, but heads * head_dim is {1}"
+            rules.equal(a.inner, a.heads * a.head_dim, message, "heads")
 
     def weights(self, a: Args) -> Weights:
         channels = a.inner + 2 * a.d_state

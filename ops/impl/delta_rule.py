@@ -138,7 +138,7 @@ class DeltaAttention(nn.Module):
         raise NotImplementedError
 
     def by_head(self, x: Tensor) -> Tensor:
-        return at_least_float32(x).unflatten(-1, (self.heads, -1))
+        return torch.unflatten(at_least_float32(x), -1, (self.heads, -1))
 
 
 class GatedDeltaNet(DeltaAttention):

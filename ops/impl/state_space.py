@@ -13,13 +13,13 @@ def to_chunks(x: Tensor, size: int) -> Tensor:
     """[B, T, heads, d] -> [B, heads, chunks, size, d]. The zeros that fill the last chunk change no state."""
     x, length = at_least_float32(x).transpose(1, 2), x.shape[1]
     if isinstance(length, torch.SymInt):
-        # torch.export can prove nothing about a computed padding, and treats a single chunk as a special case.
+        # torch.export can prove nothing about a computed padding, and specialises on a single chunk.
         positions = torch.arange((length // size + 2) * size, device=x.device).view(-1, size)
         return F.pad(x, (0, 0, 0, 1)).contiguous()[:, :, positions.clamp(max=length)]
-    return F.pad(x, (0, 0, 0, -length % size)).contiguous().unflatten(2, (-1, size))
+    return torch.unflatten(F.pad(x, (0, 0, 0, -length % size)).contiguous(), 2, (-1, size))
 
 
-def from_chunks(x: Tensor, length: int | torch.SymInt) -> Tensor:
+def from_chunks(x: Tensor, length: int) -> Tensor:
     x = x.permute(0, 2, 3, 1, 4).flatten(1, 2)
     return x[:, torch.arange(length, device=x.device)] if isinstance(length, torch.SymInt) else x[:, :length]
 
@@ -106,8 +106,8 @@ class Mamba2(nn.Module):
     def mix(self, x: Tensor, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The output and the scan's last state. `state` covers the scan only, not the convolution."""
         gate, x, step = self.in_proj(x).split([self.inner, self.inner + 2 * self.d_state, self.heads], dim=-1)
-        x, write, read = F.silu(self.conv1d(x)).split([self.inner, self.d_state, self.d_state], dim=-1)
-        x = x.unflatten(-1, (self.heads, -1))
+        x, write, read = torch.split(F.silu(self.conv1d(x)), [self.inner, self.d_state, self.d_state], dim=-1)
+        x = torch.unflatten(x, -1, (self.heads, -1))
         step = F.softplus(at_least_float32(step) + self.dt_bias).unsqueeze(-1)
         log_decay = -at_least_float32(self.A_log).exp().unsqueeze(-1) * step
         y, state = selective_scan(
