@@ -1,6 +1,8 @@
 """netdsl: a shape-checking compiler for neural networks."""
 
 import os
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 # In a source checkout `ops/` and `grammar/` lie beside this package; installed, they are inside it.
 if not os.path.isdir(os.path.join(__path__[0], "ops")):
@@ -12,4 +14,27 @@ from netdsl.diagnostics.error import CheckError
 from netdsl.network import Network
 from netdsl.version import VERSION as __version__
 
-__all__ = ["CheckError", "Diagnostic", "Network", "__version__", "load", "loads"]
+if TYPE_CHECKING:
+    from netdsl.sizing import diff, fit, profile, sweep
+
+__all__ = [
+    "CheckError",
+    "Diagnostic",
+    "Network",
+    "__version__",
+    "diff",
+    "fit",
+    "load",
+    "loads",
+    "profile",
+    "sweep",
+]
+
+# Imported on first use, to keep them out of the start-up time of `check`.
+_LAZY = dict.fromkeys(("diff", "fit", "profile", "sweep"), "netdsl.sizing")
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'netdsl' has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)

@@ -70,22 +70,29 @@ class Network:
             "diagnostics": diagnostics,
         }
 
-    def to_python(self, *, class_name: str = "Model") -> str:
+    def to_python(self, *, class_name: str = "Model", generate: bool = False, optimize: bool = False) -> str:
         """The standalone file that `netdsl build` writes."""
-        from netdsl.codegen.module import generate
+        from netdsl.codegen.module import python_source
 
-        return generate(self.graph, class_name)
+        return python_source(self.graph, class_name, generate=generate, optimize=optimize)
 
-    def build(self, *, device: "str | torch.device | None" = None) -> "torch.nn.Module":
+    def build(
+        self, *, device: "str | torch.device | None" = None, generate: bool = False, optimize: bool = False
+    ) -> "torch.nn.Module":
         """Loads the text of `to_python` and makes its model, with fresh weights, in training mode."""
         import torch
 
         from netdsl.runtime.loading import load_module
 
-        model_class = load_module(self.to_python()).Model
+        model_class = load_module(self.to_python(generate=generate, optimize=optimize)).Model
         with torch.device(torch.get_default_device() if device is None else device):
             model: torch.nn.Module = model_class()
         return model
+
+    def _repr_html_(self) -> str:
+        from netdsl.reports.html import html_table
+
+        return html_table(self.graph)
 
     def __str__(self) -> str:
         return self.table()
@@ -95,7 +102,7 @@ class Network:
 
 def failure_json(file: str, diagnostics: Iterable[Diagnostic]) -> dict[str, Any]:
     """The counterpart of `Network.to_json` for a program that gave no network."""
-    nothing = {"parameters": None, "requires": [], "layers": [], "inputs": {}, "outputs": {}}
+    nothing: dict[str, Any] = {"parameters": None, "requires": [], "layers": [], "inputs": {}, "outputs": {}}
     name = "<stdin>" if file == "-" else file
     return {"file": name, "ok": False, **nothing, "diagnostics": [found.to_json() for found in diagnostics]}
 

@@ -118,10 +118,10 @@ def _counted_macs(network: Network, model: torch.nn.Module, sizes: dict[str, int
         hollow = network.build(device="meta").eval()
         with FlopCounterMode(display=False) as counter:
             hollow(*example_inputs(network, sizes, "meta"))
-        return counter.get_total_flops() // 2
+        return int(counter.get_total_flops()) // 2
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         model(*example_inputs(network, sizes))
-    return counter.get_total_flops() // 2
+    return int(counter.get_total_flops()) // 2
 
 
 def _expect(condition: object, problem: object) -> None:

@@ -26,7 +26,11 @@ def advised(program: Program, options: Options, analysis: Analysis) -> list[Diag
     sizes = () if first is None else tuple(adviser.input_sizes(diagnostics[first]))
     for at, found in enumerate(diagnostics):
         fixes = [adviser.tried(found, fix) for fix in found.fixes]
-        diagnostics[at] = found._replace(fixes=(*(sizes if at == first else ()), *fixes))
+        if at == first:
+            # An image's size is easier to change than a layer; a width or a length is harder.
+            is_image = any(len(tensor.shape) > 3 for tensor in analysis.graph.inputs.values())
+            fixes = [*sizes, *fixes] if is_image else [*fixes, *sizes]
+        diagnostics[at] = found._replace(fixes=tuple(fixes))
     return diagnostics
 
 

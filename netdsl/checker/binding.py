@@ -29,11 +29,19 @@ class Binding:
         self.ports = [""] * tensors
         self.errors: list[Diagnostic] = []
         keywords = dict(call.keywords)
-        positional = list(call.positional)
+        positional = dict(enumerate(call.positional, -len(call.positional)))
         for port in operator.declared.inputs:
             self._bind_port(port, positional, keywords)
         if not self.errors:
             self._bind_positional(positional)
+        for argument in operator.arguments:
+            if argument.collects_keywords:
+                others = {
+                    key: keywords.pop(key)
+                    for key in list(keywords)
+                    if not self._argument(key) or key == argument.name
+                }
+                self._set(argument, others, next(iter(others), argument.name))
         for keyword, value in keywords.items():
             self._bind_keyword(keyword, value)
         self._fill_defaults()
@@ -41,16 +49,23 @@ class Binding:
     def _refuse(self, message: str, span: Span | None, *fixes: Fix | str | None) -> None:
         self.errors.append(Refusal("E_ARGUMENT", message, span or self.call.node.span, *fixes).diagnostic)
 
-    def _bind_port(self, port: PortPattern, positional: list[Any], keywords: dict[str, Any]) -> None:
-        value = None
+    def _argument(self, keyword: str) -> Argument | None:
+        operator = self.operator
+        return operator.by_name.get(keyword) or next(
+            (a for a in operator.arguments if a.alias == keyword), None
+        )
+
+    def _bind_port(self, port: PortPattern, positional: dict[int, Any], keywords: dict[str, Any]) -> None:
+        """`positional` holds the values that are still free, by their place counted from the end."""
+        value: Any = None
         if port.name in keywords:
             value = keywords.pop(port.name)
-        elif port.variadic and positional and type(positional[0]) in (tuple, list):
-            value = positional.pop(0)
         elif port.variadic:
-            value = [positional.pop(0) for _ in list(positional) if isinstance(positional[0], Port)]
-        elif not port.optional and positional and isinstance(positional[0], Port):
-            value = positional.pop(0)
+            # Wherever they stand: torch's `einsum` has its tensors last, and einops' has them first.
+            taken = [positional.pop(place) for place in list(positional) if _holds_port(positional[place])]
+            value = [tensor for item in taken for tensor in ((item,) if isinstance(item, Port) else item)]
+        elif not port.optional and positional and isinstance(positional[min(positional)], Port):
+            value = positional.pop(min(positional))
         tensors = tuple(value) if port.variadic and type(value) in (tuple, list) else (value,)
         if tensors and all(isinstance(tensor, Port) for tensor in tensors):
             for index, tensor in enumerate(tensors):
@@ -65,30 +80,27 @@ class Binding:
             self._refuse(message, None, f"a join names all its inputs: `{self.operator.signature(8)}`")
         self.values[port.name] = value
 
-    def _bind_positional(self, positional: list[Any]) -> None:
-        for argument in self.operator.positional:
+    def _bind_positional(self, positional: dict[int, Any]) -> None:
+        operator = self.operator
+        for argument in operator.positional:
             if not positional:
                 return
-            place = -len(positional)
+            place = min(positional)
             if argument.variadic and len(positional) > 1:
-                value, positional = tuple(positional), []
-            else:
-                value = positional.pop(0)
-            self._set(argument, value, place)
+                self._set(argument, tuple(positional.values()), place)
+                return
+            self._set(argument, positional.pop(place), place)
         if positional:
-            most = len(self.operator.positional)
+            place, most = min(positional), len(operator.positional)
             takes = f"at most {count(most, 'positional argument')}" if most else "no positional arguments"
-            extra = "a further tensor" if isinstance(positional[0], Port) else _describe(positional[0])
-            message = f"`{self.operator.name}` takes {takes}, so {extra} has no place"
-            self._refuse(
-                message, self.call.span_of(-len(positional)), f"it is `{self.operator.signature(8)}`"
+            extra = (
+                "a further tensor" if isinstance(positional[place], Port) else _describe(positional[place])
             )
+            message = f"`{operator.name}` takes {takes}, so {extra} has no place"
+            self._refuse(message, self.call.span_of(place), f"it is `{operator.signature(8)}`")
 
     def _bind_keyword(self, keyword: str, value: Any) -> None:
-        operator = self.operator
-        argument = operator.by_name.get(keyword) or next(
-            (a for a in operator.arguments if a.alias == keyword), None
-        )
+        operator, argument = self.operator, self._argument(keyword)
         node = self.call.keyword(keyword)
         if argument is None:
             known = [*operator.by_name, *(port.name for port in operator.declared.inputs), *SETTINGS]

@@ -49,7 +49,9 @@ def _too_large() -> limits.LimitExceeded:
 def allow_items(state: State, length: int) -> None:
     """To be called before making a list, tuple, dict or string of this length."""
     if length > limits.ITEMS:
-        raise limits.LimitExceeded(f"a list, tuple, range or string has more than {limits.ITEMS:,} items")
+        raise limits.LimitExceeded(
+            f"a range, list or string has at most {limits.ITEMS:,} items, not {length:,}"
+        )
     state.charge(max(length, 0) // 8)
 
 

@@ -64,6 +64,8 @@ class Declarations:
         self.start = Span(program.source, 0, 0)
         self.inputs: dict[str, Tensor] = {}
         self.outputs: dict[str, Output] = {}
+        #: The `weights` declarations, which are read once the keys are known.
+        self.mappings: list[tree.Declaration] = []
         self._seen: dict[tuple[str, str], Span] = {}
 
     def body(self) -> tree.Body:
@@ -126,6 +128,9 @@ class Declarations:
 
     def declare(self, node: tree.Declaration) -> None:
         if node.kind == "dtype":
+            return
+        if node.kind == "weights":
+            self.mappings.append(node)
             return
         self._claim(node)
         self.params.define_those_in(node.value)
@@ -233,7 +238,8 @@ class Declarations:
     def results(self) -> dict[str, Tensor]:
         """Finds the outputs once the program has run, and checks them against their declarations."""
         state, tracer, results = self.state, self.interpreter.calls.tracer, {}
-        for name, output in (self.outputs or {"out": None}).items():
+        for name in self.outputs or ["out"]:
+            output = self.outputs.get(name)
             try:
                 tensor = results[name] = tracer.consume(self._result(name, output and output.declaration))
                 if output and output.written:

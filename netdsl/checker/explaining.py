@@ -67,7 +67,7 @@ def shapes_label(state: State, step: Step, with_dtypes: bool = False) -> str:
 
 def _name(tensor: Tensor, text: str | None) -> str:
     name = text if text and len(text) <= 30 else tensor.name
-    return f"`{name}`" if name else "the tensor"
+    return f"`{name}`" if name else "the current tensor"
 
 
 def _label(state: State, tensors: Sequence[Tensor], names: list[str], with_dtypes: bool) -> str:
@@ -94,7 +94,9 @@ def _conflicting_axes(
 ) -> Iterator[tuple[Tensor, int, Dim, Dim]]:
     """The tensor and axis that hold each of the two numbers, with that number and the other one."""
     shapes = [_shape(state, tensor) for tensor in tensors]
-    for found, other in ((right, left), (left, right)):
+    # With one tensor, one of the numbers is the layer's own.
+    sides = [(right, left), (left, right)]
+    for found, other in sides[1:] if len(shapes) == 1 and left in shapes[0] else sides:
         places = [
             (index, axis)
             for index, shape in enumerate(shapes)
@@ -104,8 +106,7 @@ def _conflicting_axes(
         opposed = [
             (index, axis) for index, axis in places if any(s[axis : axis + 1] == (other,) for s in shapes)
         ]
-        # With one tensor, the right-hand number is the layer's own.
-        if places and (found is left or len(tensors) > 1):
+        if places:
             index, axis = (opposed or places)[-1]
             yield tensors[index], axis, found, other
 

@@ -79,8 +79,8 @@ def operator_respelling(call: tree.Call, written: str, known: Iterable[str]) -> 
         return Fix(f"did you mean `{match}`?", (Edit(call.callee.span, match),)) if match else None
     edits, advice = [Edit(call.callee.span, match)], f"here it is called `{match}`"
     if re.fullmatch(_WIDTH_FIRST, written) and len(call.arguments) >= 2 - ("Norm" in written):
-        first, *rest = (*call.arguments, *call.keywords)
-        edits.append(Edit(first.span._replace(end=rest[0].span.start if rest else first.span.end), ""))
+        first, *rest = [item.span for item in (*call.arguments, *call.keywords)]
+        edits.append(Edit(first._replace(end=rest[0].start if rest else first.end), ""))
         advice += ", and the input's width is inferred"
     return Fix(advice, tuple(edits))
 

@@ -98,7 +98,7 @@ def _is_plain(value: Any) -> bool:
     if type(value) in (list, tuple, dict):
         return all(map(_is_plain, [*value, *value.values()] if type(value) is dict else value))
     if type(value) in (int, float):
-        return abs(value) < (2**limits.INTEGER_BITS if type(value) is int else math.inf)
+        return value.bit_length() <= limits.INTEGER_BITS if type(value) is int else math.isfinite(value)
     return value is None or type(value) in (bool, str)
 
 

@@ -26,6 +26,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--force", action="store_true", help="overwrite a file that was written or edited by hand"
     )
+    parser.add_argument("--generate", action="store_true", help="add cached generation to a causal network")
+    parser.add_argument("--optimize", action="store_true", help="train faster and in less memory")
     parser.add_argument("-q", "--quiet", action="store_true", help="print only problems")
     programs.add_format_flag(parser)
     programs.add_program_flags(parser)
@@ -41,7 +43,9 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError(error) from None
     try:
         network = programs.load_network(arguments.file, arguments)
-        text = network.to_python(class_name=arguments.class_name)
+        text = network.to_python(
+            class_name=arguments.class_name, generate=arguments.generate, optimize=arguments.optimize
+        )
     except LibraryError as error:
         raise UsageError(error) from None
     except CheckError as error:

@@ -31,6 +31,16 @@ def show(pieces: Styled, stream: TextIO | None = None) -> None:
         print(plain(pieces), file=stream, flush=True)
 
 
+def show_markdown(text: str) -> None:
+    if is_coloured(sys.stdout):
+        from rich.console import Console
+        from rich.markdown import Markdown
+
+        Console().print(Markdown(text))
+    else:
+        print(text)
+
+
 def show_json(report: Any) -> None:
     import json
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
-from netdsl.checker.tracing import MODULE_ATTRIBUTES
 from netdsl.codegen.columns import Column, Columns
 from netdsl.codegen.library import Library
 from netdsl.codegen.names import Namespace, identifier
@@ -14,6 +13,7 @@ from netdsl.codegen.statements import Item, Iterations, Statement
 from netdsl.codegen.variables import ForwardWriter
 from netdsl.graph.nodes import Block, Node, Operation, Shared, Step, steps_in
 from netdsl.graph.outline import Hole, Outliner, Template
+from netdsl.graph.reserved import MODULE_ATTRIBUTES
 from netdsl.operators.pattern import parse_pattern
 
 
@@ -58,10 +58,16 @@ class ModuleClass:
         step = steps[0]
         if step.block:
             child = self.file.classes[self.file.outliner.of_block(step.block)]
-            arguments = (
-                f"{name}={self.columns.in_constructor([values[s.block] for s in steps if s.block], name)}"
-                for name, values in child.columns.constructor.values()
-            )
+            arguments: list[str] = []
+            for name, values in child.columns.constructor.values():
+                code = str(self.columns.in_constructor([values[s.block] for s in steps if s.block], name))
+                # A variable explains itself; a literal needs its keyword.
+                is_positional = (
+                    code[-1].isalpha()
+                    and code not in ("True", "False", "None")
+                    and "=" not in "".join(arguments)
+                )
+                arguments.append(code if is_positional else f"{name}={code}")
             return f"{child.name}({', '.join(arguments)})"
         template = self._template(step)
         if template.module is None:

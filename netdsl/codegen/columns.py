@@ -4,7 +4,7 @@ A value that is the same in all calls is a literal. One that differs becomes a c
 it can be read off a tensor's shape. One that only the caller knows at run time is passed to `forward`.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import combinations
 from typing import Any, NamedTuple
 
@@ -53,7 +53,8 @@ class Columns:
         self.stored: dict[str, None] = {}
         self.sizes: dict[str, str] = {}
         #: For the whole network: the variable for a free dimension, read off the inputs on first use.
-        self.free_variables: Any = None
+        self.free_variables: Callable[[str], str] | None = None
+        self._multiples: dict[tuple[str, ...], str] = {}
         plain = (int, float, str, bool)
         self._arguments = {
             name: [block.arguments.get(name) for block in blocks]
@@ -74,7 +75,8 @@ class Columns:
                 if factor > 1 and all(
                     type(v) is int and v * factor == c for v, c in zip(values, column, strict=True)
                 ):
-                    return Code([f"{factor} * {self._parameter(values, name)}"], PRODUCT)
+                    self._multiples[key] = f"{factor} * {self._parameter(values, name)}"
+                    return Code([self._multiples[key]], PRODUCT)
         return Code([self._parameter(column, hint)])
 
     def _parameter(self, column: Column, hint: str) -> str:
@@ -138,7 +140,11 @@ class Columns:
         """For a shape comment."""
         if len(set(column)) == 1:
             return str(column[0])
-        return parameter.name if (parameter := self.constructor.get(_key(column))) else "_"
+        return (
+            parameter.name
+            if (parameter := self.constructor.get(_key(column)))
+            else self._multiples.get(_key(column), "_")
+        )
 
 
 def _formula(dim: Poly, names: Mapping[str, str]) -> Code:

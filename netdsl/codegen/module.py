@@ -34,7 +34,7 @@ def check_class_name(name: str) -> None:
         raise ValueError(f"{name!a} cannot be the name of the generated class")
 
 
-def generate(graph: Graph, class_name: str = "Model") -> str:
+def python_source(graph: Graph, class_name: str, *, generate: bool, optimize: bool) -> str:
     check_class_name(class_name)
     library = Library(Namespace({class_name, _GUARD, _TABLE}))
     file = FileContext(library)

@@ -27,7 +27,7 @@ def weights_named(model: nn.Module, *patterns: str) -> list[nn.Parameter]:
 def orthogonal_(weight: Tensor, gain: float = 1.0) -> None:
     # torch has no QR decomposition in 16 bits.
     wide = weight.to(torch.promote_types(weight.dtype, torch.float32))
-    weight.copy_(nn.init.orthogonal_(wide, gain))  # type: ignore[arg-type]
+    weight.copy_(nn.init.orthogonal_(wide, gain))
 
 
 class TiedModule(nn.Module):

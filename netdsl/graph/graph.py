@@ -33,6 +33,8 @@ class Graph(NamedTuple):
     frozen: list[str]
     #: The imported files, by absolute path.
     imports: dict[str, Source]
+    #: How the keys of foreign checkpoints map to these, one entry for each `weights` declaration.
+    mappings: tuple[Any, ...] = ()
 
     def weights(self) -> Weights:
         """The shape of every parameter by state-dict key, tied ones under each of their keys."""

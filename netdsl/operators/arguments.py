@@ -35,6 +35,8 @@ class Argument:
     type = "value"
     #: Takes all remaining positional values, as a tuple.
     variadic = False
+    #: Takes all the keywords that name nothing else, as a dict.
+    collects_keywords = False
     #: May hold widths that are inferred later. They are plain ints by the time that `torch` sees them.
     symbolic = False
     #: May hold free dimensions, which only a function call can be given.
@@ -57,8 +59,8 @@ class Argument:
 
     def __str__(self) -> str:
         name = "*" * self.variadic + self.name
-        if self.default is REQUIRED:
-            return name
+        if self.default is REQUIRED or self.collects_keywords:
+            return "**" * self.collects_keywords + name
         if self.default is INFERRED or self.variadic:
             return f"{name}?"
         return f'{name}="{self.default}"' if isinstance(self.default, str) else f"{name}={self.default}"

@@ -130,7 +130,7 @@ class Operator:
         keywords = [f"{port.name}=None" for port in ports if port.optional]
         keywords += [str(a) for a in self.by_name.values() if a not in self.positional]
         words += map(str, self.positional)
-        words += ["*"] if keywords and not any(word[0] == "*" for word in words) else []
+        words += ["*"] if keywords and not any(word[0] == "*" for word in (*words, keywords[0])) else []
         words += keywords
         return f"{self.name}({', '.join([*words[:most], '...'] if most and len(words) > most else words)})"
 

@@ -15,7 +15,7 @@ from netdsl.syntax import tree
 
 Children = list[Any]
 _CONSTANTS = {"True": True, "False": False, "None": None, "...": ...}
-_DECLARATIONS = ("input", "output", "param", "dtype")
+_DECLARATIONS = ("input", "output", "param", "dtype", "weights")
 
 
 class Builder:

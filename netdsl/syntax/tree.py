@@ -124,7 +124,7 @@ class Assign(NamedTuple):
 
 
 class Declaration(NamedTuple):
-    """An `input`, `output` or `dtype` line."""
+    """An `input`, `output`, `dtype` or `weights` line."""
 
     span: Span
     kind: str
