@@ -89,14 +89,14 @@ class SinusoidalPositions(Operator):
         Flag("interleaved", True, "Alternate sines and cosines. False puts all the sines first."),
     )
     features = -1
-    examples = ("input: [B, T, 14]\nsinusoidal_positions()",)
+    examples = ("input: [B, T, 14]\nsinusoidal_positions()", "input: [B, 5, D]\nsinusoidal_positions()")
 
     def solve(self, a: Args, rules: Rules) -> None:
         rules.multiple(a.D, 2, "sines and cosines come in pairs, but the width {0} is odd")
 
     def torch(self, a: Args) -> Lowering:
         target = "impl/embedding.py:SinusoidalPositions"
-        return new(target, a.D, max_period=a.max_period, interleaved=a.interleaved)
+        return new(target, max_period=a.max_period, interleaved=a.interleaved)
 
 
 class ClsToken(Operator):

@@ -42,6 +42,7 @@ ACTIVATIONS = {
 }
 #: The activations that each gated block can have; the first is its default.
 GATES = {"swiglu": ("silu",), "geglu": ("gelu", "gelu_tanh"), "reglu": ("relu",)}
+_GAIN_LIMIT = 65504  # The largest float16.
 _ACTIVATION = Choice("activation", "gelu", "The hidden layer's activation.", tuple(ACTIVATIONS))
 
 
@@ -256,6 +257,28 @@ class Hopfield(PositionWise):
         return new(target, a.D, a.patterns, beta=a.beta, steps=a.steps, normalize=a.normalize)
 
 
+class FeatureScale(PositionWise):
+    """Multiplies each feature by its own learned gain (LayerScale).
+
+    `out = x * weight` on the last axis.
+
+    Parameters: `D`.
+    """
+
+    identity = "feature_scale@1"
+    arguments = (
+        KEYWORD_ONLY,
+        Float("init_value", 1.0, "The gains' first value.", low=-_GAIN_LIMIT, high=_GAIN_LIMIT),
+    )
+    examples = ("input: [B, T, 7]\nfeature_scale(init_value=1e-5)",)
+
+    def weights(self, a: Args) -> Weights:
+        return {"weight": (a.D,)}
+
+    def torch(self, a: Args) -> Lowering:
+        return new("impl/feature_scale.py:FeatureScale", a.D, init_value=a.init_value)
+
+
 class TransformerBlock(Operator):
     """Attention and a feed-forward block, each with a norm and a residual connection.
 
@@ -291,6 +314,8 @@ class TransformerBlock(Operator):
             "layer_scale_init",
             1e-5,
             "The gains' first value.",
+            low=-_GAIN_LIMIT,
+            high=_GAIN_LIMIT,
             needs=("layer_scale=True", lambda a: a.layer_scale),
         ),
         Flag(

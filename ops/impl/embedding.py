@@ -86,10 +86,10 @@ class SinusoidalEmbedding(nn.Module):
 
 
 class SinusoidalPositions(nn.Module):
-    def __init__(self, width: int, max_period: float = 10000.0, interleaved: bool = True) -> None:
+    def __init__(self, max_period: float = 10000.0, interleaved: bool = True) -> None:
         super().__init__()
-        self.count, self.max_period, self.interleaved = width // 2, max_period, interleaved
+        self.max_period, self.interleaved = max_period, interleaved
 
     def forward(self, x: Tensor, offset: int = 0) -> Tensor:
-        table = sinusoids(token_positions(x, offset), self.count, self.max_period, self.interleaved)
+        table = sinusoids(token_positions(x, offset), x.shape[2] // 2, self.max_period, self.interleaved)
         return x + table.to(x.dtype)

@@ -228,5 +228,14 @@ def test_refusals_name_their_cause(source, code, words):
     assert words in diagnostics(source)[0].message
 
 
+def test_layers_that_differ_only_in_their_options_keep_their_own_weights():
+    model = build(
+        X + "def pair(x, eps):\n    for _ in range(2):\n"
+        '        attention(3, qk_norm="rms_norm", eps=eps, name="layers")\npair(0.1)\npair(0.2)'
+    )
+    norms = [module for name, module in model.named_modules() if name.endswith("_norm")]
+    assert [norm.eps for norm in norms] == [0.1] * 4 + [0.2] * 4
+
+
 def test_an_explicit_head_width_frees_the_number_of_heads():
     assert netdsl.loads(X + "attention(5, head_dim=2, bias=False)").parameter_count == 4 * 12 * 10

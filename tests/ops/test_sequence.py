@@ -205,7 +205,8 @@ def test_mlp_ratio_rounds_down(ratio, hidden):
 
 
 @pytest.mark.parametrize(
-    "call", ["swiglu(5)", "feed_forward(5)", "moe(3, 5)", "hopfield(5)", "transformer_block(2)"]
+    "call",
+    ["swiglu(5)", "feed_forward(5)", "moe(3, 5)", "hopfield(5)", "feature_scale()", "transformer_block(2)"],
 )
 def test_widths_are_inferred_backwards(call):
     assert build(f"{X}output: [B, T, 14]\nlinear()\n{call}").n0.out_features == 14
