@@ -28,7 +28,6 @@ from ._spatial import (
     AXIS_NAMES,
     PADDING_MODES,
     Window,
-    advise_setting,
     compact,
     halves,
     pad_module,
@@ -180,6 +179,13 @@ class Convolutional(Operator):
             return None
         return self.advise_size(a, index, found, wanted)
 
+    def advise_setting(self, a: Args, argument: str, index: int, value: int, wanted: int) -> Advice:
+        """Advises a value for one axis of an argument, or for all if nothing tells the axes apart."""
+        values = getattr(a, argument)
+        alike = len(set(zip(values, self.sizes(a), a.windows, strict=True))) == 1
+        setting = value if alike else compact((*values[:index], value, *values[index + 1 :]))
+        return Advice(f"{argument}={setting} gives {wanted}", {argument: setting})
+
     def advise_size(self, a: Args, index: int, found: int, wanted: int) -> Advice | None:
         raise NotImplementedError
 
@@ -192,6 +198,9 @@ class Convolution(Convolutional):
     )
 
     def solve_sizes(self, a: Args, rules: Rules) -> Shape:
+        if a.padding_mode != "zeros" and a.layout == "explicit" and not (a.policy or rules.given("padding")):
+            advice = Advice('pass padding, such as padding="same"', {"padding": "same"})
+            rules.refuse("padding_mode has no effect without padding", code="E_ARGUMENT", advice=advice)
         results = []
         axes = list(zip(AXIS_NAMES[self.axes], self.sizes(a), a.windows, a.padding, strict=True))
         for name, size, window, padding in axes:
@@ -204,6 +213,8 @@ class Convolution(Convolutional):
             else:
                 widest = window.span - 1 if a.layout == "causal" else (window.same_total(size) + 1) // 2
                 results.append(window.same_positions(size))
+            if a.policy == "down2":
+                rules.prefer(size, 2 * results[-1])
             if a.padding_mode in ("reflect", "circular"):
                 message = f"this {a.padding_mode} padding needs a {name} of at least {{1}}, not {{0}}"
                 rules.at_least(size, widest + int(a.padding_mode == "reflect"), message, "padding")
@@ -229,11 +240,11 @@ class Convolution(Convolutional):
 
     def advise_size(self, a: Args, index: int, found: int, wanted: int) -> Advice | None:
         window, size = a.windows[index], self.sizes(a)[index]
-        if not isinstance(size, int):
+        if a.policy or not isinstance(size, int):
             return None
         padding = max(0, ((wanted - 1) * window.stride + window.span - size + 1) // 2)
         if padding < window.span and window.positions(size + 2 * padding) == wanted:
-            return advise_setting("padding", a.padding, index, padding, wanted)
+            return self.advise_setting(a, "padding", index, padding, wanted)
         if window.same_positions(size) == wanted:
             return Advice(f'padding="same" gives {wanted}', {"padding": "same"})
         return None
@@ -306,8 +317,8 @@ class TransposedConvolution(Convolutional):
         window = a.windows[index]
         extra = a.output_padding[index] + wanted - found
         if 0 <= extra < max(window.stride, window.dilation):
-            return advise_setting("output_padding", a.output_padding, index, extra, wanted)
+            return self.advise_setting(a, "output_padding", index, extra, wanted)
         padding, odd = divmod(2 * a.padding[index] + found - wanted, 2)
-        if padding >= 0 and not odd:
-            return advise_setting("padding", a.padding, index, padding, wanted)
+        if padding >= 0 and not odd and not a.policy:
+            return self.advise_setting(a, "padding", index, padding, wanted)
         return None

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from netdsl.operators import Advice, Dim, Lowering, Port, Rules, Shape, new
+from netdsl.operators import Dim, Lowering, Port, Rules, Shape, new
 
 AXIS_NAMES = {1: ("length",), 2: ("height", "width"), 3: ("depth", "height", "width")}
 #: For each of torch's padding modes, how its modules' names start and what `F.pad` calls it.
@@ -79,10 +79,3 @@ def pad_module(windows: Sequence[Window], margins: Sequence[tuple[int, int]] | N
         spans, strides = zip(*[(window.span, window.stride) for window in windows], strict=True)
         return new("impl/padding.py:SamePad", spans, strides, mode=word)
     return new(f"nn.{prefix}Pad{len(margins)}d", tuple(end for ends in reversed(margins) for end in ends))
-
-
-def advise_setting(argument: str, values: Sequence[int], index: int, value: int, wanted: int) -> Advice:
-    """Advises a value for one axis of a per-axis argument, or for every axis if they now agree."""
-    uniform = len(set(values)) == 1
-    setting = value if uniform else (*values[:index], value, *values[index + 1 :])
-    return Advice(f"{argument}={setting} gives {wanted}", {argument: setting})

@@ -256,7 +256,7 @@ class AdaptiveNorm(Operator):
     """
 
     identity = "adaptive_norm@1"
-    ports = "x[B, ...], params[B, 2*C] -> out[B, ...]"
+    ports = "x[B, ...], params[B, P] -> out[B, ...]"
     arguments = (KEYWORD_ONLY, eps_argument(1e-5))
     examples = (
         "input x: [B, 3, H, W]\ninput style: [B, 5]\nadaptive_norm(x, linear(style))",
@@ -268,7 +268,7 @@ class AdaptiveNorm(Operator):
         sequence = a.x.rank == 3
         a.works_on = None if sequence else "channels"
         message = "params must hold a scale and a shift for each channel, {1} values, but has {0}"
-        rules.equal(2 * a.C, 2 * a.x.shape[-1 if sequence else 1], message)
+        rules.equal(a.P, 2 * a.x.shape[-1 if sequence else 1], message)
 
     def torch(self, a: Args) -> Lowering:
         kind = "layer" if a.x.rank == 3 else "instance"

@@ -154,7 +154,13 @@ class AdaptiveAvgPool(Operator):
 
     identity = "adaptive_avg_pool@1"
     ports = "x[B, C, ...] -> out[*]"
-    arguments = (Spatial("output_size", None, "Size of the result. If omitted it is inferred, as a square where that is open."),)
+    arguments = (
+        Spatial(
+            "output_size",
+            None,
+            "Size of the result. If omitted it is inferred, as a square where that is open.",
+        ),
+    )
     examples = (
         "input: [B, 3, H, W]\nadaptive_avg_pool(2)",
         "input: [B, 3, 11, 13]\noutput: [B, 3, 5, 7]\nadaptive_avg_pool()",

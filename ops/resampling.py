@@ -200,11 +200,6 @@ class GridSample(Operator):
     works_on = "channels"
     features = 1
 
-    def solve(self, a: Args, rules: Rules) -> None:
-        if a.grid.dtype != a.x.dtype:
-            message = f"the grid is {a.grid.dtype}, but the image is {a.x.dtype}"
-            rules.refuse(message, code="E_DTYPE", advice="cast one of them to the other's dtype")
-
     def torch(self, a: Args) -> Lowering:
         mode, padding_mode = unless(a.mode, "bilinear"), unless(a.padding_mode, "zeros")
         return call(

@@ -37,7 +37,7 @@ class Conv(nn.Module):
         else:
             functions = (F.conv1d, F.conv2d, F.conv3d)
             channels = (out_channels, in_channels // groups)
-        self.convolve = functions[len(kernel_size) - 1]
+        self.convolve: Callable[..., Tensor] = functions[len(kernel_size) - 1]
         self.weight = nn.Parameter(torch.empty(*channels, *kernel_size))
         self.bias = nn.Parameter(torch.empty(out_channels)) if bias else None
         self.reset_parameters()

@@ -169,6 +169,7 @@ def test_sizes_and_channels_are_inferred_backwards():
     ("layer", "code"),
     [
         ("conv(8)", "E_ARGUMENT"),
+        ('conv(8, 3, padding_mode="reflect")', "E_ARGUMENT"),
         ("conv(8, (3, 3, 3))", "E_ARGUMENT"),
         ('conv(8, 3, policy="down2")', "E_ARGUMENT"),
         ('conv(8, policy="up2")', "E_ARGUMENT"),
@@ -212,3 +213,18 @@ def test_an_edge_that_is_covered_or_unknown_gives_no_warning(sizes, arguments):
 )
 def test_a_missed_size_is_advised_the_padding_that_reaches_it(layer, size, advice):
     assert advice in report(f"input: [B, 1, 8, 8]\noutput: [B, 1, {size}, {size}]\n{layer}")
+
+
+def test_advice_leaves_alone_an_axis_that_already_fits():
+    source = "input: [B, 1, 8, 9]\noutput: [B, 1, 16, 17]\ndeconv(1, 3, stride=2, padding=1)"
+    assert "output_padding=(1, 0)" in report(source)
+
+
+def test_a_later_layer_may_widen_a_depthwise_convolution():
+    model = build('input: [B, 4, 5, 5]\noutput: [B, 8, 3, 3]\nconv(kernel_size=3, groups="depthwise")')
+    assert model.n0.weight.shape == (8, 1, 3, 3)
+
+
+def test_down2_is_solved_backwards_as_an_exact_halving():
+    model = build('input: [B, 5]\noutput: [B, 3, 4, 6]\nlinear()\nreshape(2)\nconv(policy="down2")')
+    assert model.n0.weight.shape == (2 * 8 * 12, 5)

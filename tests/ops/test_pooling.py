@@ -112,3 +112,8 @@ def test_a_lost_edge_is_advised_ceil_mode():
 )
 def test_mistakes_are_reported(shape, layer, code):
     assert codes(f"input: [{shape}]\n{layer}") == [code]
+
+
+def test_an_adaptive_size_that_only_an_area_decides_is_square():
+    model, x = on_axes(2, "output: [B, 48]\nadaptive_avg_pool()\nflatten()")
+    assert_same(model, lambda x: F.adaptive_avg_pool2d(x, 4).flatten(1), x)
