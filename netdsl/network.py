@@ -83,10 +83,12 @@ class Network:
         import torch
 
         from netdsl.runtime.loading import load_module
+        from netdsl.runtime.origin import Origin
 
         model_class = load_module(self.to_python(generate=generate, optimize=optimize)).Model
         with torch.device(torch.get_default_device() if device is None else device):
             model: torch.nn.Module = model_class()
+        Origin(self, generate=generate, optimize=optimize).attach_to(model)
         return model
 
     def _repr_html_(self) -> str:

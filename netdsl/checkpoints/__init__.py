@@ -1,0 +1,1 @@
+"""Checkpoints as headers and keys. Nothing here imports torch."""

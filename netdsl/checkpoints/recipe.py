@@ -1,0 +1,101 @@
+"""All that decides a network, as plain data that checks to the same network anywhere."""
+
+import ast
+import errno
+import os
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from netdsl.api import Plugin, check_source
+from netdsl.checker.options import Options, Typed
+from netdsl.diagnostics.source import Source
+from netdsl.graph.nodes import Block
+from netdsl.network import Network
+from netdsl.operators.declaration import Operator
+from netdsl.operators.registry import Registry
+
+# Where a recorded program pretends to lie. It is deep, so that `../` in imports never reaches the root.
+_NOWHERE = os.path.join(os.path.abspath(os.sep), "<recorded>", *"_" * 32)
+
+
+class Recipe(NamedTuple):
+    """These fields are part of the saved format: add to them, but change none."""
+
+    #: The file's name without its folder, or "" for a program that was given as text.
+    file: str
+    source: str
+    #: The texts of the imported files, by their paths from the program's folder.
+    imports: dict[str, str]
+    #: Python literals, as JSON would turn tuples into lists and int keys into strings.
+    params: dict[str, str]
+    dims: dict[str, int]
+    dtype: str
+    input_shapes: list[str]
+    output_shapes: list[str]
+    #: The version that each operator's bare name stood for.
+    operators: dict[str, int]
+
+    def network(self, plugins: Iterable[Plugin] = ()) -> Network:
+        """Checks the program again, reading no file."""
+        return self._check(_PinnedRegistry(plugins, self.operators), self.imports.get)
+
+    def _check(self, registry: Registry, text_of: Callable[[str], str | None]) -> Network:
+        def read(path: str, name: str) -> Source:
+            text = text_of(name.replace(os.sep, "/"))
+            if text is None:
+                raise FileNotFoundError(errno.ENOENT, "it was not saved with the model")
+            return Source(text, name, path)
+
+        params = {name: ast.literal_eval(text) for name, text in self.params.items()}
+        options = Options(
+            registry, self.input_shapes, self.output_shapes, params, self.dims, self.dtype, read
+        )
+        place = (self.file, os.path.join(_NOWHERE, self.file)) if self.file else ()
+        return check_source(Source(self.source, *place), options)
+
+
+class _PinnedRegistry(Registry):
+    """Hides the versions of operators that came out after a recipe was made."""
+
+    def __init__(self, plugins: Iterable[Plugin], newest: dict[str, int]) -> None:
+        super().__init__(plugins)
+        self._newest = newest
+
+    def versions(self, name: str) -> dict[int, Operator]:
+        versions = super().versions(name)
+        return {number: op for number, op in versions.items() if number <= self._newest.get(name, number)}
+
+
+def recipe_of(network: Network) -> Recipe:
+    graph, options = network.graph, network.options
+    recipe = Recipe(
+        os.path.basename(graph.source.path or ""),
+        graph.source.text,
+        {},
+        {name: repr(graph.params[name] if type(v) is Typed else v) for name, v in options.params.items()},
+        dict(options.dims),
+        graph.dtype,
+        list(options.input_shapes),
+        list(options.output_shapes),
+        {name: max(options.registry.versions(name)) for name in sorted(set(_operator_names(graph.root)))},
+    )
+    by_name = {source.name: source for source in graph.imports.values()}
+
+    def record(name: str) -> str:
+        path = os.path.abspath(os.path.join(os.path.dirname(graph.source.path or ""), name))
+        known = by_name.get(os.path.normpath(name)) if graph.source.path is None else None
+        recipe.imports[name] = (known or graph.imports[path]).text
+        return recipe.imports[name]
+
+    if graph.imports:
+        # A trial run asks for the imports by the very names that later runs will, and those name no home folder.
+        recipe._check(options.registry, record)
+    return recipe
+
+
+def _operator_names(block: Block) -> Iterator[str]:
+    for step in block.members:
+        if step.operation:
+            yield step.operation.operator.notation or step.operation.operator.name
+        if step.block:
+            yield from _operator_names(step.block)
