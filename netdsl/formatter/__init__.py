@@ -1,0 +1,1 @@
+"""The formatter: tokens -> pieces -> spacing -> wrapping -> the whole program."""
