@@ -45,5 +45,7 @@ def _require_comparison(
 
 
 def _message(expressions: Expressions, node: tree.Assert) -> str:
-    message = "the assertion fails" if node.message is None else expressions.evaluate(node.message)
-    return message[:500] if isinstance(message, str) else describe(message)
+    if node.message is None:
+        return "the assertion fails"
+    message = expressions.evaluate(node.message)
+    return f"the assertion fails: {message[:500] if isinstance(message, str) else describe(message)}"

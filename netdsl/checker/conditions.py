@@ -26,7 +26,8 @@ class LayerRules:
         self.dtype, self.would_pass = state.dtype, would_pass
         #: Whether the outcome holds for any layer with the same arguments and inputs.
         self.is_reusable = True
-        self.rank_choice: int | None = None
+        #: If the layer left its rank open: the number of that choice, and the rank in this pass.
+        self.opened: tuple[int, int] | None = None
 
     def equal(self, left: Dim, right: Dim, message: str, argument: str | None = None) -> None:
         if left != right:
@@ -95,8 +96,8 @@ class LayerRules:
 
     def open_rank(self, listed: int) -> int:
         self.is_reusable = False
-        self.rank_choice, rank = self.state.open_rank(listed)
-        return rank
+        self.opened = self.state.open_rank(listed)
+        return self.opened[1]
 
     def axis(self, port: Port, argument: str, value: int | None = None, *, batch: bool = False) -> int:
         listed: int = getattr(self.operation.args, argument) if value is None else value

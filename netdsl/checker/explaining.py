@@ -35,7 +35,15 @@ def explain(state: State, conflict: Conflict) -> Refusal:
     message = blame.message.replace("{0}", words[0]).replace("{1}", words[1])
     related = list(_inferred_from(state, blame))
     fixes = list(_argument_fixes(state, blame, conflict.condition.relation, left, right))
+    blamed = resolved(
+        state.solver,
+        getattr(
+            blame.step and blame.step.operation and blame.step.operation.args, blame.argument or "", None
+        ),
+    )
     for tensor, axis, found, other in _conflicting_axes(state, blame.tensors, left, right):
+        if found == blamed:
+            continue
         tensor, axis = origin_of(state, tensor, axis)
         span = tensor.step.span if tensor.step else state.declared_at.get(tensor)
         if span and span != blame.span and not is_open(found):

@@ -240,14 +240,17 @@ class LayerMatch:
         features = (
             getattr(self.a, "features", features) if "features" not in self.operator.by_name else features
         )
-        choice = self.rules.rank_choice
-        if choice is None and pattern.rank is None:
-            choices = (
-                self.step.inputs[port.slot].type.rank_choice for given, port in alike if given.rank is None
-            )
-            choice = next((number for number in choices if number is not None), None)
         features = None if features is None or rank == 1 else features % rank
-        return self.state.type(shape, self._dtype(pattern), features, choice)
+        return self.state.type(shape, self._dtype(pattern), features, self._rank_choice(pattern, rank))
+
+    def _rank_choice(self, pattern: PortPattern, rank: int) -> int | None:
+        """An open rank stays open through layers that take any rank and keep it."""
+        if self.rules.opened:
+            return self.rules.opened[0]
+        kept = (
+            port for given, port in self.ports if port.rank == rank and given.rank is pattern.rank is None
+        )
+        return next(filter(None, (self.step.inputs[port.slot].type.rank_choice for port in kept)), None)
 
     def _dtype(self, pattern: PortPattern) -> str:
         dtype: str = getattr(self.a, "out_dtype", None) or pattern.dtype or ""
@@ -268,18 +271,22 @@ class LayerMatch:
         for pattern in self.pattern.outputs:
             if pattern.variadic:
                 return
-            axes = pattern.axes or ("...",)
-            values = {axis: known[axis] if axis in known else state.solver.failed_dim() for axis in axes}
-            is_float = all(given.dtype in (None, "float", "index", "bool") for given, _ in self.ports)
-            if not is_float or pattern.axes is None or (pattern.rank is None and self.between is None):
-                type = state.vague_type(values[axes[-1]])
-            else:
-                shape = [
-                    dim for axis in axes for dim in (self.between or () if axis == "..." else [values[axis]])
-                ]
-                type = state.type(tuple(shape), state.dtype, None)
             operation.results.append(pattern.name)
-            operation.types.append(type)
+            operation.types.append(self._recovered_type(pattern, known))
+
+    def _recovered_type(self, pattern: PortPattern, known: dict[str, Dim]) -> TensorType:
+        state, axes = self.state, pattern.axes or ("...",)
+        values = {axis: known[axis] if axis in known else state.solver.failed_dim() for axis in axes}
+        shape = [dim for axis in axes for dim in (self.between or () if axis == "..." else [values[axis]])]
+        is_float = all(given.dtype in (None, "float", "index", "bool") for given, _ in self.ports)
+        if self.rules.opened:
+            # The failure may come from the rank alone, so what follows must still be able to raise it.
+            shape, dtype = [state.solver.failed_dim()] * self.rules.opened[1], self._dtype(pattern)
+        elif is_float and pattern.axes is not None and (pattern.rank or self.between is not None):
+            dtype = state.dtype
+        else:
+            return state.vague_type(values[axes[-1]])
+        return state.type(tuple(shape), dtype, None, self._rank_choice(pattern, len(shape)))
 
 
 def _would_pass(state: State, step: Step, values: dict[str, Any], name: str, value: int) -> bool:

@@ -168,6 +168,16 @@ class Settings:
                 self.state.report(error.diagnostic, step.frame)
         self.ties = {key: self._owner(key) for key in list(self.ties)}
 
+    def adopt(self, inner: "Settings", prefix: str) -> None:
+        """Takes over what holds inside a composite. The program's own settings are applied later, and win."""
+        self.ties |= {prefix + key: prefix + owner for key, owner in inner.ties.items()}
+        self.inits |= {prefix + key: init for key, init in inner.inits.items()}
+        self.trainable |= {prefix + key: flag for key, flag in inner.trainable.items()}
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._settings
+
     def _owner(self, key: str) -> str:
         chain = []
         while key in self.ties:

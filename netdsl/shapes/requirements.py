@@ -4,7 +4,7 @@ import operator
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from netdsl.shapes.dims import Dim, evaluate, from_terms, show, symbol, terms_of
+from netdsl.shapes.dims import Dim, divide_exactly, evaluate, floors, from_terms, show, symbol, terms_of
 from netdsl.shapes.domain import Domain
 
 _TESTS = {"==": operator.eq, "!=": operator.ne, ">=": operator.ge, "<=": operator.le, "<": operator.lt}
@@ -29,6 +29,15 @@ class Requirement(NamedTuple):
         if isinstance(self.right, tuple):
             return left in self.right
         return bool(_TESTS[self.relation](left, evaluate(self.right, sizes)))
+
+    def implies(self, other: "Requirement") -> bool:
+        """Knows one case: as every size is at least 1, `H * W >= 2` implies `B * H * W >= 2`."""
+        if other is self or self.modulus or other.modulus or self.relation != ">=" or other.relation != ">=":
+            return False
+        if not isinstance(self.right, int) or not isinstance(other.right, int) or self.right < other.right:
+            return False
+        factor = divide_exactly(other.left, self.left)
+        return factor is not None and not any(floors(factor)) and min(terms_of(factor).values()) > 0
 
     def text(self, names: Mapping[str, str] | None = None, negated: bool = False) -> str:
         left = show(self.left, names)

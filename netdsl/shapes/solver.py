@@ -237,4 +237,9 @@ class Solver:
         """All requirements, once no more conditions come. Later facts may have settled a joint one."""
         joint, self.joint, self._assumed = self.joint, {}, set()
         self.conflicts += filter(None, map(self._attempt, joint.values()))
-        return self.facts.requirements(free) + list(self.joint)
+        found = self.facts.requirements(free) + list(self.joint)
+        return [
+            one
+            for one in found
+            if one not in self.joint or not any(other.implies(one) for other in found[:100])
+        ]

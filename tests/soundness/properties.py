@@ -1,0 +1,65 @@
+"""What must hold for every program that passes its check."""
+
+import pytest
+import torch
+
+import netdsl
+from netdsl.checker.editing import set_arguments
+from netdsl.diagnostics.diagnostic import apply_edits
+from netdsl.graph.nodes import steps_in
+from netdsl.operators import INFERRED
+from netdsl.shapes.dims import evaluate
+from netdsl.shapes.sampling import sample_sizes
+from netdsl.testing import check_network, example_inputs
+from tests.soundness.stepping import Stepper
+
+
+def runs_as_printed(source):
+    network = netdsl.loads(source)
+    check_network(network, macs=False)
+    graph, model = network.graph, network.build().eval()
+    sizes = sample_sizes(graph.free, graph.requirements, 2)
+    inputs = example_inputs(network, sizes)
+    with torch.no_grad():
+        stepped = Stepper(model, sizes, torch.float32).block(graph.root, inputs)
+        results = model(*inputs)
+    results = list(results.values()) if isinstance(results, dict) else [results]
+    if "sample_normal" not in source:
+        torch.testing.assert_close(results, stepped, equal_nan=True, rtol=1e-3, atol=1e-3)
+
+
+def refuses_other_sizes(source):
+    network = netdsl.loads(source)
+    graph, model = network.graph, network.build(device="meta")
+    valid = sample_sizes(graph.free, graph.requirements)
+    for name in graph.free:
+        for size in (*range(1, 10), 17, 100):
+            sizes = valid | {name: size}
+            exists = all(
+                evaluate(dim, sizes) >= 0 for tensor in graph.inputs.values() for dim in tensor.shape
+            )
+            if exists and not all(requirement.holds(sizes) for requirement in graph.requirements):
+                with pytest.raises(ValueError, match="requires"):
+                    model(*example_inputs(network, sizes, "meta"))
+
+
+def survives_erased_widths(source, random):
+    network = netdsl.loads(source)
+    edits = {}
+    for step in steps_in(network.graph.root.body):
+        for name in step.operation.given if step.operation else ():
+            if step.operation.operator.by_name[name].default is INFERRED and random.random() < 0.6:
+                edits.setdefault(step.span, set_arguments(step.node, step.operation.given, {name: None}))
+    shapes = {name: spec.shape for name, spec in network.outputs.items()}
+    try:
+        erased = netdsl.loads(
+            apply_edits(source, [e for group in edits.values() for e in group]), output_shape=shapes
+        )
+    except netdsl.CheckError as error:
+        assert {found.code for found in error.diagnostics if found.severity == "error"} == {"E_AMBIGUOUS"}, (
+            error
+        )
+        return
+    # These two fall back on a default where nothing decides them.
+    if "depthwise" not in source and "adaptive_avg_pool" not in source:
+        assert str(erased) == str(network)
