@@ -38,7 +38,11 @@ class AxisSizes(Extent):
     collects_keywords = True
 
     def accepts(self, value: Any) -> bool:
-        return isinstance(value, dict) and all(map(self.accepts_number, value.values()))
+        # `solve` checks the sizes, so that its message can name the keyword.
+        return isinstance(value, dict)
+
+
+SIZES = AxisSizes("sizes", {}, "Sizes of named axes, each as a keyword of its own.")
 
 
 def refuse_pattern(rules: Rules, problem: str) -> NoReturn:
@@ -73,7 +77,7 @@ class Rearrange(Operator):
     arguments = (
         Text("equation", REQUIRED, "The input's axes, `->`, and the result's axes.", alias="pattern"),
         KEYWORD_ONLY,
-        AxisSizes("sizes", {}, "Sizes of named axes, each as a keyword of its own."),
+        SIZES,
     )
     examples = (
         'input: [B, 3, H, W]\nrearrange("b c h w -> b (h w) c")',
@@ -84,9 +88,12 @@ class Rearrange(Operator):
         before, after = self.read(a, rules)
         sizes = dict(a.sizes)
         names = names_in(before)
-        for name in sizes:
+        for name, size in sizes.items():
+            if not SIZES.accepts_number(size):
+                rules.refuse(f"`{name}` must be an int {SIZES.constraints}", code="E_ARGUMENT")
+            rules.at_least(size, 1, f"`{name}` must be at least 1, but it is {{0}}")
             if name not in names:
-                rules.refuse(f"the pattern has no axis {name!r}", code="E_ARGUMENT", argument="sizes")
+                rules.refuse(f"the pattern has no axis `{name}`", code="E_ARGUMENT")
         for group, size in zip(before, a.x.shape, strict=True):
             self.split_axis(rules, group, size, sizes)
         a.parts = tuple(sizes[name] for name in names)
