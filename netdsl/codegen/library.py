@@ -1,25 +1,16 @@
 """Copies the torch code that a network uses out of its source files, with all that it uses in turn."""
 
 import ast
-import inspect
 import os
-import re
-import symtable
 import sys
 from contextlib import suppress
-from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
-from netdsl.codegen.names import Namespace
+from netdsl.codegen.names import BUILTINS, Namespace
+from netdsl.codegen.sources import Import, Statement, names_in, own_file
+from netdsl.codegen.sources import LibraryError as LibraryError
+from netdsl.codegen.sources import Place as Place
 from netdsl.operators.lowering import Target
-
-
-class Import(NamedTuple):
-    module: str
-    #: None for `import module`.
-    member: str | None
-    alias: str | None
-
 
 STOCK = {
     "torch": Import("torch", None, None),
@@ -30,89 +21,39 @@ STOCK = {
 }
 
 
-class Place(NamedTuple):
-    """A top-level name in a source file."""
-
-    path: str
-    name: str
-
-
-class Definition(NamedTuple):
-    node: ast.stmt
-    text: str
-
-
-class LibraryError(Exception):
-    """An operator names torch code that cannot be copied."""
-
-
-@cache
-def _read(path: str, modified: int) -> dict[str, Definition | Import | Place]:
-    with open(path, encoding="utf-8-sig") as file:
-        text = file.read()
-    lines, names = text.split("\n"), dict[str, Definition | Import | Place]()
-    for node in ast.parse(text, path).body:
-        if isinstance(node, ast.Import):
-            names |= {
-                a.asname or a.name.partition(".")[0]: Import(a.name, None, a.asname) for a in node.names
-            }
-        elif isinstance(node, ast.ImportFrom) and node.level:
-            parts = [os.pardir] * (node.level - 1) + (node.module or "__init__").split(".")
-            sibling = os.path.normpath(os.path.join(os.path.dirname(path), *parts)) + ".py"
-            names |= {a.asname or a.name: Place(sibling, a.name) for a in node.names}
-        elif isinstance(node, ast.ImportFrom):
-            names |= {a.asname or a.name: Import(node.module or "", a.name, a.asname) for a in node.names}
-        elif defined := _defined_by(node):
-            first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ()))) - 1
-            while first and lines[first - 1].startswith("#"):
-                first -= 1
-            source = re.sub(r"  # type: ignore\S*", "", "\n".join(lines[first : node.end_lineno]))
-            names |= dict.fromkeys(defined, Definition(node, source))
-    return names
-
-
-def _defined_by(node: ast.stmt) -> list[str]:
-    if isinstance(node, ast.FunctionDef | ast.ClassDef):
-        return [node.name]
-    targets = (
-        node.targets
-        if isinstance(node, ast.Assign)
-        else [node.target]
-        if isinstance(node, ast.AnnAssign)
-        else []
-    )
-    return [part.id for target in targets for part in ast.walk(target) if isinstance(part, ast.Name)]
-
-
-def _names_in(path: str) -> dict[str, Definition | Import | Place]:
-    try:
-        return _read(path, os.stat(path).st_mtime_ns)
-    except (OSError, SyntaxError, ValueError) as error:
-        raise LibraryError(f"cannot read the torch code in {path}: {error}") from None
-
-
-@cache
-def _globals_used(text: str) -> list[str]:
-    tables, used = [symtable.symtable(text, "<definition>", "exec")], set()
-    for table in tables:
-        tables += table.get_children()
-        used |= {s.get_name() for s in table.get_symbols() if s.is_referenced() and s.is_global()}
-    # Python never evaluates the annotation of a local variable, but a linter reads it.
-    annotations = (node.annotation for node in ast.walk(ast.parse(text)) if isinstance(node, ast.AnnAssign))
-    used |= {
-        part.id for annotation in annotations for part in ast.walk(annotation) if isinstance(part, ast.Name)
-    }
-    return sorted(used)
-
-
 class Library:
     def __init__(self, namespace: Namespace) -> None:
         self.namespace = namespace
         namespace.taken |= STOCK.keys()
-        self.definitions: list[str] = []
         self._imports: dict[Import, str] = {}
         self._copied: dict[Place, str] = {}
         self._defaults: dict[Place, dict[str, Any]] = {}
+        self._texts: dict[Statement, str] = {}
+        #: Each file that code was copied from, with the files that the code takes names from.
+        self._files: dict[str, list[str]] = {}
+
+    @property
+    def definitions(self) -> list[str]:
+        """The copied code, in the order that Python runs it: by line, after the files that it imports."""
+        seen, order = set[str](), list[str]()
+
+        def visit(path: str) -> None:
+            if path not in seen:
+                seen.add(path)
+                for imported in self._files[path]:
+                    visit(imported)
+                order.append(path)
+
+        for path in self._files:
+            visit(path)
+        statements = sorted(self._texts, key=lambda found: (order.index(found.path), found.first_line))
+        return [self._texts[statement] for statement in statements]
+
+    @property
+    def packages(self) -> list[str]:
+        """What the generated file needs installed."""
+        roots = {wanted.module.partition(".")[0] for wanted in self._imports} - sys.stdlib_module_names
+        return ["torch", *sorted(roots - {"torch"})]
 
     def stock(self, name: str) -> str:
         """Notes the import that a name such as `nn.Linear` needs."""
@@ -133,39 +74,46 @@ class Library:
         if isinstance(place, str):
             return {}
         if place not in self._defaults:
-            self._defaults[place] = _defaults_of(getattr(_names_in(place.path).get(place.name), "node", None))
+            found = names_in(place.path).get(place.name)
+            self._defaults[place] = _defaults_of(found[-1].node) if isinstance(found, list) else {}
         return self._defaults[place]
 
     def copy(self, place: Place) -> str:
         if place in self._copied:
             return self._copied[place]
-        names = _names_in(place.path)
-        found = names.get(place.name)
+        found = names_in(place.path).get(place.name)
+        imported = self._files.setdefault(place.path, [])
         if found is None:
             raise LibraryError(f"{place.path} has no top-level `{place.name}`")
         if isinstance(found, Place):
+            imported.append(found.path)
             return self.copy(found)
         if isinstance(found, Import):
             return self._import(found, place)
-        for name in _defined_by(found.node):
-            self._copied[Place(place.path, name)] = self.namespace.claim(name, separator="")
-        if "annotations" in names:
-            self._import(Import("__future__", "annotations", None), place)
-        used = [name for name in (*_defined_by(found.node), *_globals_used(found.text)) if name in names]
-        renamed = {name: new for name in used if (new := self.copy(Place(place.path, name))) != name}
-        text = (
-            re.sub(r"(?<![\w.])\w+", lambda word: renamed.get(word[0], word[0]), found.text)
-            if renamed
-            else found.text
-        )
-        self.definitions.append(text)
+        # Other copied code may rely on the built-in of that name.
+        wish = f"{place.name}_" if place.name in BUILTINS else place.name
+        self._copied[place] = self.namespace.claim(wish, separator="")
+        for statement in found:
+            if statement not in self._texts:
+                self._copy_statement(statement)
         return self._copied[place]
 
+    def _copy_statement(self, statement: Statement) -> None:
+        path, self._texts[statement] = statement.path, ""
+        names = names_in(path)
+        if isinstance(future := names.get("annotations"), Import) and future.module == "__future__":
+            self._import(future, Place(path, "annotations"))
+        for node in ast.walk(statement.node):
+            if isinstance(node, ast.ImportFrom):
+                _expect_foreign("." * node.level + (node.module or ""), path)
+            elif isinstance(node, ast.Import):
+                _expect_foreign(node.names[0].name, path)
+        used = sorted({m.name for m in statement.mentions if m.name in names or m.name not in BUILTINS})
+        renamed = {name: new for name in used if (new := self.copy(Place(path, name))) != name}
+        self._texts[statement] = statement.text(renamed)
+
     def _import(self, wanted: Import, place: Place) -> str:
-        if wanted.module.partition(".")[0] == "netdsl":
-            raise LibraryError(
-                f"torch code in {place.path} uses `{place.name}` from netdsl, so it cannot stand alone"
-            )
+        _expect_foreign(wanted.module, place.path)
         bound = wanted.alias or wanted.member or wanted.module.partition(".")[0]
         wanted = STOCK["nn"] if wanted == Import("torch.nn", None, "nn") else wanted
         wanted = STOCK["F"] if wanted == Import("torch.nn", "functional", "F") else wanted
@@ -189,7 +137,7 @@ class Library:
             section.setdefault((member is not None, module), []).append((member or module) + alias)
         return "\n\n".join(
             "\n".join(
-                f"from {module} import {', '.join(sorted(names, key=lambda name: (not name.isupper(), name)))}"
+                f"from {module} import {', '.join(sorted(names, key=_constants_first))}"
                 if is_from
                 else "\n".join(f"import {name}" for name in sorted(names))
                 for (is_from, module), names in sorted(sections[number].items())
@@ -198,13 +146,32 @@ class Library:
         )
 
 
+def _constants_first(name: str) -> tuple[bool, str]:
+    return not name.isupper(), name
+
+
+def _expect_foreign(module: str, path: str) -> None:
+    """Only an import of another project can stay an import."""
+    if module.partition(".")[0] == "netdsl":
+        raise LibraryError(f"torch code in {path} uses `{module}`, so it cannot stand alone")
+    if module.startswith(".") or own_file(module, path):
+        raise LibraryError(
+            f"torch code in {path} imports `{module}` in a way that cannot be copied; "
+            "write `from module import name` at the top of the file"
+        )
+
+
 def _place(target: Target, folder: str) -> Place | str:
     if isinstance(target, str):
         file, _, name = target.rpartition(":")
         return Place(os.path.normpath(os.path.join(folder, file)), name) if file else name
-    if target.__module__.partition(".")[0] == "torch":
-        return f"{target.__module__}.{target.__name__}"
-    return Place(os.path.abspath(inspect.getfile(target)), target.__qualname__)
+    module, name = getattr(target, "__module__", None) or "", getattr(target, "__name__", "")
+    if name and module.partition(".")[0] == "torch":
+        return f"{module}.{name}"
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    if not name or not file:
+        raise LibraryError(f"{target!r} is not a class or function in a source file, so it cannot be copied")
+    return Place(os.path.abspath(file), target.__qualname__)
 
 
 def _defaults_of(node: ast.stmt | None) -> dict[str, Any]:
