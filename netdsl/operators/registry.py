@@ -2,10 +2,12 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator
-from functools import cache
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import redirect_stdout
+from functools import cache, cached_property, partial
 from importlib import import_module
 from types import ModuleType
+from typing import NamedTuple
 
 from netdsl.operators.declaration import Operator
 from netdsl.operators.validation import validate
@@ -14,106 +16,141 @@ ENTRY_POINT_GROUP = "netdsl.operators"
 Catalogue = dict[str, dict[int, Operator]]
 
 
-class PluginError(Exception):
-    """A plugin cannot be loaded. The text names it and says why."""
-
-
-def _declared_in(module: ModuleType) -> Catalogue:
-    catalogue: Catalogue = {}
-    # A family that is made in a loop stands in a list.
-    listed = [item for value in vars(module).values() if type(value) is list for item in value]
-    for value in (*vars(module).values(), *listed):
-        if isinstance(value, type) and issubclass(value, Operator) and "identity" in vars(value):
-            operator = value()
-            catalogue.setdefault(operator.notation or operator.name, {})[operator.version] = operator
-    return catalogue
+def _declarations(values: Iterable[object]) -> Iterator[type[Operator]]:
+    for value in values:
+        # A family that is made in a loop stands in a list.
+        for item in value if type(value) is list else (value,):
+            if isinstance(item, type) and issubclass(item, Operator) and "identity" in vars(item):
+                yield item
 
 
 @cache
 def _category(name: str) -> Catalogue:
-    return _declared_in(import_module(f"netdsl.ops.{name}"))
+    catalogue: Catalogue = {}
+    for declaration in _declarations(vars(import_module(f"netdsl.ops.{name}")).values()):
+        operator = declaration()
+        catalogue.setdefault(operator.notation or operator.name, {})[operator.version] = operator
+    return catalogue
 
 
 def _built_in() -> Iterator[Catalogue]:
     return map(_category, import_module("netdsl.ops").CATEGORIES)
 
 
-def _third_party(module: ModuleType) -> Catalogue:
-    taken = {name: versions for catalogue in _built_in() for name, versions in catalogue.items()}
+def is_built_in(declaration: type[Operator]) -> bool:
+    return declaration.__module__.startswith("netdsl.ops.")
+
+
+def _third_party(plugin: object) -> Catalogue:
+    """The operators of a module, or of what else an entry point names: a class, or a list of them."""
+    found = list(_declarations(vars(plugin).values() if isinstance(plugin, ModuleType) else [plugin]))
+    if not found:
+        raise ValueError("it declares no operator: a subclass of `Operator` that sets `identity`")
     own: Catalogue = {}
-    for name, versions in _declared_in(module).items():
-        # A plugin may import a built-in declaration to subclass it.
-        if all(type(operator).__module__.startswith("netdsl.ops.") for operator in versions.values()):
-            continue
-        if name in taken:
-            raise ValueError(f"`{name}` is the name of a built-in operator")
-        for operator in versions.values():
-            validate(operator)
-        own[name] = versions
+    # A plugin may import a built-in declaration to subclass it.
+    for operator in [declaration() for declaration in dict.fromkeys(found) if not is_built_in(declaration)]:
+        validate(operator)
+        if operator.notation:
+            raise ValueError(f"{operator.identity}: only a built-in operator can have a `notation`")
+        if any(operator.name in catalogue for catalogue in _built_in()):
+            raise ValueError(f"`{operator.name}` is the name of a built-in operator")
+        if own.setdefault(operator.name, {}).setdefault(operator.version, operator) is not operator:
+            raise ValueError(f"it declares {operator.identity} twice")
     return own
 
 
 @cache
-def _plugin_file(path: str, modified: int) -> Catalogue:
-    from importlib.machinery import SourceFileLoader
-    from importlib.util import module_from_spec, spec_from_file_location
+def _plugin_file(path: str, code: bytes) -> ModuleType:
     from zlib import crc32
 
-    name = f"netdsl_plugin_{crc32(os.fsencode(path)):x}.{os.path.splitext(os.path.basename(path))[0]}"
-    spec = spec_from_file_location(name, path, loader=SourceFileLoader(name, path))
-    assert spec is not None and spec.loader is not None
-    sys.modules[name] = module = module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return _third_party(module)
+    # Each version of the file has a package of its own, through which it can import its neighbours.
+    package = ModuleType(f"netdsl_plugin_{crc32(os.fsencode(path) + code):x}")
+    package.__path__ = [os.path.dirname(path)]
+    stem = os.path.splitext(os.path.basename(path))[0].replace(".", "_")
+    module = ModuleType(f"{package.__name__}.{stem}")
+    module.__file__, module.__package__ = path, package.__name__
+    sys.modules.update({package.__name__: package, module.__name__: module})
+    # Not through `import`, whose cached bytecode misses an edit made within the same second.
+    exec(compile(code, path, "exec"), vars(module))
+    return module
 
 
-def _load_plugin(plugin: "str | os.PathLike[str] | ModuleType") -> Catalogue:
-    try:
-        if isinstance(plugin, ModuleType):
-            return _third_party(plugin)
-        return _plugin_file(os.path.abspath(plugin), os.stat(plugin).st_mtime_ns)
-    except (Exception, SystemExit) as error:
-        name = plugin.__name__ if isinstance(plugin, ModuleType) else os.fspath(plugin)
-        raise PluginError(_failure(name, error)) from error
+def _module_of(plugin: "str | os.PathLike[str] | ModuleType") -> ModuleType:
+    if isinstance(plugin, ModuleType):
+        return plugin
+    with open(os.fspath(plugin), "rb") as file:
+        return _plugin_file(os.path.abspath(plugin), file.read())
 
 
-def _failure(plugin: str, error: BaseException) -> str:
-    return f"the plugin {plugin} failed to load: {type(error).__name__}: {error}"
+class _Plugins(NamedTuple):
+    catalogue: Catalogue
+    failures: list[str]
+
+
+def _load(plugins: Iterable[tuple[str, Callable[[], object]]]) -> _Plugins:
+    """Loads plugins of equal standing, each given by its name and the function that imports it."""
+    loaded = _Plugins({}, [])
+    owners: dict[str, tuple[str, set[type]]] = {}
+    for plugin, load in plugins:
+        try:
+            # What a plugin prints must not end up in JSON, in generated code or in an editor's messages.
+            with redirect_stdout(sys.stderr):
+                catalogue = _third_party(load())
+        except (Exception, SystemExit) as error:
+            loaded.failures.append(f"the plugin {plugin} failed to load: {_describe(error)}")
+            continue
+        for name, versions in catalogue.items():
+            declarations = set(map(type, versions.values()))
+            if name not in owners:
+                owners[name], loaded.catalogue[name] = (plugin, declarations), versions
+            elif not declarations <= owners[name][1]:
+                loaded.catalogue.pop(name, None)
+                loaded.failures.append(f"the plugins {owners[name][0]} and {plugin} both declare `{name}`")
+    return loaded
+
+
+def _describe(error: BaseException) -> str:
+    from traceback import extract_tb
+
+    frames = [frame for frame in extract_tb(error.__traceback__) if frame.name == "<module>"]
+    where = f" ({os.path.basename(frames[0].filename)}, line {frames[0].lineno})" if frames else ""
+    return f"{type(error).__name__}: {error}{'' if isinstance(error, SyntaxError) else where}"
 
 
 @cache
-def _installed() -> tuple[list[Catalogue], list[str]]:
+def _installed() -> _Plugins:
     from importlib.metadata import entry_points
 
-    catalogues, failures = [], []
-    for entry in entry_points(group=ENTRY_POINT_GROUP):
-        try:
-            catalogues.append(_third_party(entry.load()))
-        except (Exception, SystemExit) as error:
-            failures.append(_failure(f"{entry.name} ({entry.value})", error))
-    return catalogues, failures
+    try:
+        entries = entry_points(group=ENTRY_POINT_GROUP)
+    except (OSError, TypeError, ValueError) as error:
+        return _Plugins({}, [f"the entry points of an installed package cannot be read: {error}"])
+    return _load(sorted([(f"{e.name} ({e.value})", e.load) for e in entries], key=lambda entry: entry[0]))
 
 
 class Registry:
     """The operators that a program can call. Nothing is imported before a name needs it."""
 
     def __init__(self, plugins: "Iterable[str | os.PathLike[str] | ModuleType]" = ()) -> None:
-        self._plugins = list(plugins)
+        self.plugins = list(plugins)
         self._found: dict[str, Operator | None] = {}
-        #: Why plugins did not load. This matters only to a program that calls an unknown operator.
-        self.failures: list[str] = []
+
+    @cached_property
+    def _given(self) -> _Plugins:
+        return _load(
+            (plugin.__name__ if isinstance(plugin, ModuleType) else str(plugin), partial(_module_of, plugin))
+            for plugin in self.plugins
+        )
+
+    @property
+    def failures(self) -> list[str]:
+        """Why plugins did not load. This matters only to a program that calls an unknown operator."""
+        return self._given.failures + _installed().failures
 
     def _catalogues(self) -> Iterator[Catalogue]:
         yield from _built_in()
-        self.failures = []
-        for plugin in self._plugins:
-            try:
-                yield _load_plugin(plugin)
-            except PluginError as error:
-                self.failures.append(str(error))
-        catalogues, failures = _installed()
-        self.failures += failures
-        yield from catalogues
+        yield self._given.catalogue
+        yield _installed().catalogue
 
     def versions(self, name: str) -> dict[int, Operator]:
         return next((catalogue[name] for catalogue in self._catalogues() if name in catalogue), {})
@@ -121,16 +158,16 @@ class Registry:
     def find(self, spelling: str) -> Operator | None:
         """The operator `name@1`, the newest version of `name`, or the one for a notation."""
         if spelling not in self._found:
-            name, _, pin = spelling.partition("@") if spelling[-1].isdigit() else (spelling, "", "")
+            name, _, pin = spelling.partition("@")
+            name, pin = (name, pin) if pin.isdecimal() else (spelling, "")
             versions = self.versions(name)
             self._found[spelling] = versions.get(int(pin[:9]) if pin else max(versions, default=0))
         return self._found[spelling]
 
     def operators(self) -> list[Operator]:
         """Every operator that is called by name, at its newest version."""
-        newest = {
-            name: versions[max(versions)]
-            for catalogue in self._catalogues()
-            for name, versions in catalogue.items()
-        }
+        newest: dict[str, Operator] = {}
+        for catalogue in self._catalogues():
+            for name, versions in catalogue.items():
+                newest.setdefault(name, versions[max(versions)])
         return [operator for operator in newest.values() if not operator.notation]

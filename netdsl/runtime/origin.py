@@ -20,7 +20,7 @@ class Origin:
     def __init__(self, network: Network, *, generate: bool, optimize: bool) -> None:
         self.generate, self.optimize = generate, optimize
         self._made_from: Network | Recipe = network
-        plugins = network.options.registry._plugins
+        plugins = network.options.registry.plugins
         self._plugin_modules = [plugin.__name__ for plugin in plugins if isinstance(plugin, ModuleType)]
         self._plugin_files = [os.path.abspath(p) for p in plugins if not isinstance(p, ModuleType)]
 

@@ -1,0 +1,53 @@
+"""`netdsl ops`"""
+
+import argparse
+import shutil
+import sys
+
+from netdsl.cli import programs
+from netdsl.cli.terminal import UsageError, show, show_json
+from netdsl.diagnostics.source import printable, shorten
+from netdsl.diagnostics.wording import listing, nearest
+from netdsl.operators.registry import Registry
+from netdsl.reports.document import Prose, styled
+from netdsl.reports.reference import index, operator_json, page
+
+_WIDEST = 120
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", nargs="?", metavar="NAME", help="an operator, such as swiglu or swiglu@1")
+    programs.add_format_flag(parser)
+    programs.add_plugin_flag(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    registry = Registry(arguments.plugin)
+    if arguments.name is None:
+        operators = registry.operators()
+        for failure in registry.failures:
+            show([("warning", "bold yellow"), (f": {printable(failure)}", "")], sys.stderr)
+        report = {"operators": [operator_json(o, None) for o in operators], "failures": registry.failures}
+        parts = [*index(operators, links=False), Prose("Run `netdsl ops NAME` for an operator's page.")]
+    else:
+        operator = registry.find(arguments.name)
+        if operator is None or operator.notation:
+            raise _unknown(arguments.name, registry)
+        report, parts = operator_json(operator, registry), page(operator, registry)
+    if arguments.format == "json":
+        show_json(report)
+    else:
+        show(styled(parts, min(shutil.get_terminal_size((_WIDEST, 0)).columns, _WIDEST)))
+    return 0
+
+
+def _unknown(written: str, registry: Registry) -> UsageError:
+    name = written.partition("@")[0]
+    if name != written and (versions := registry.versions(name)):
+        advice = f"there is {listing(operator.identity for operator in versions.values())}"
+    elif match := nearest(name.rpartition(".")[2], [o.name for o in registry.operators()]):
+        advice = f"did you mean `{match}`?"
+    else:
+        advice = "`netdsl ops` lists them"
+    notes = [f"note: {failure}" for failure in registry.failures]
+    return UsageError("\n".join([f"there is no operator `{printable(shorten(written))}`; {advice}", *notes]))
