@@ -2,6 +2,7 @@
 
 from netdsl.operators import (
     REQUIRED,
+    Advice,
     Args,
     Choice,
     Dim,
@@ -19,6 +20,7 @@ from netdsl.operators import (
     reference,
     unless,
 )
+from netdsl.operators.stepping import axes_of
 
 from ._rotary import grid_argument, partial_argument, present, rotary_arguments, solve_grid, solve_rotary
 
@@ -196,3 +198,26 @@ def attention_module(a: Args, width: Dim, scores: Lowering, **extras: object) ->
         out_bias=out_bias,
         **present(linear=linear, q_norm=norm, k_norm=norm, **extras),
     )
+
+
+def looks_only_back(a: Args, time: Dim) -> bool | Advice:
+    """For attention whose queries and keys both run along the sequence."""
+    if not a.causal:
+        return Advice("pass `causal=True`", {"causal": True})
+    if len(axes_of(a.mask, time)) > 1:
+        return Advice("give `mask` one entry for each key, as `[B, T]`")
+    if len(axes_of(a.score_bias, time)) == 1:
+        return Advice("take `score_bias` from `relative_bias`")
+    return True
+
+
+def cached_kernel(scores: Lowering) -> Lowering:
+    """A causal kernel that takes fewer queries than keys. Those with masks do as they are."""
+    if scores.target != "impl/dot_product.py:DotProduct":
+        return scores
+    return scores._replace(target="impl/cached_attention.py:CausalDotProduct")
+
+
+def with_cached_kernel(module: Lowering) -> Lowering:
+    """An attention module, whose last positional argument is its kernel."""
+    return module._replace(args=(*module.args[:-1], cached_kernel(module.args[-1])))

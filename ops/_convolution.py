@@ -19,10 +19,12 @@ from netdsl.operators import (
     Size,
     Spatial,
     Weights,
+    call,
     new,
     product,
     unless,
 )
+from netdsl.operators.stepping import CACHE, axes_of, uncalled, with_cache
 
 from ._spatial import (
     AXIS_NAMES,
@@ -188,6 +190,36 @@ class Convolutional(Operator):
 
     def advise_size(self, a: Args, index: int, found: int, wanted: int) -> Advice | None:
         raise NotImplementedError
+
+    def torch(self, a: Args) -> Lowering:
+        raise NotImplementedError
+
+    def window_along(self, a: Args, time: Dim) -> Window:
+        window: Window = a.windows[self.sizes(a).index(time)]
+        return window
+
+    def causal(self, a: Args, time: Dim) -> bool | Advice:
+        window = self.window_along(a, time)
+        if window.stride > 1:
+            return Advice("use a stride of 1", {"stride": None})
+        if window.kernel == 1:
+            return True
+        if a.layout != "causal":
+            return self.axes == 1 and Advice("pass `causal=True`", {"causal": True, "padding": None})
+        if getattr(a, "padding_mode", None) in ("reflect", "circular"):
+            return Advice(
+                f"{a.padding_mode} padding copies later positions: remove it", {"padding_mode": None}
+            )
+        return True
+
+    def cached(self, a: Args, time: Dim) -> Lowering | None:
+        reach, module = self.window_along(a, time).span - 1, self.torch(a)
+        if not reach:
+            return None
+        if self.transposed:
+            axis = axes_of(a.x, time)[0]
+            return call("impl/cached_recurrence.py:replay", uncalled(module), a.x, CACHE, reach, axis)
+        return with_cache(f"impl/cached_recurrence.py:Cached{'Spectral' * a.spectral_norm}Conv", module)
 
 
 class Convolution(Convolutional):

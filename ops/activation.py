@@ -27,6 +27,7 @@ from ._scalars import scalar
 
 class Elementwise(Operator):
     ports = "x[B, ...] -> out[B, ...]"
+    mixes = ()
 
 
 class Function(Elementwise):
@@ -240,7 +241,7 @@ class Softmax(Elementwise):
     examples = ("input: [B, T, 7]\nsoftmax()",)
 
     def solve(self, a: Args, rules: Rules) -> None:
-        rules.axis(a.x, "dim")
+        a.mixes = (rules.axis(a.x, "dim"),)
 
     def torch(self, a: Args) -> Lowering:
         return method(a.x, self.name, dim=a.dim)
@@ -372,6 +373,7 @@ class Clamp(Operator):
     ports = "x[B, ...]:number -> out[B, ...]"
     arguments = (Float("min", None, "The lower bound."), Float("max", None, "The upper bound."))
     examples = ("input: [B, T, 7]\nclamp(-1, 1)", "input: int64[B, T]\nclamp(max=99)")
+    mixes = ()
 
     def solve(self, a: Args, rules: Rules) -> None:
         if a.min is None and a.max is None:
@@ -394,6 +396,7 @@ class Cast(Operator):
     ports = "x[B, ...]:any -> out[B, ...]:any"
     arguments = (Choice("dtype", "compute", "The dtype of the result.", ("compute", *DTYPES)),)
     examples = ("input: int64[B, 7]\ncast()",)
+    mixes = ()
 
     def solve(self, a: Args, rules: Rules) -> None:
         a.out_dtype = rules.dtype if a.dtype == "compute" else a.dtype
@@ -413,6 +416,7 @@ class Detach(Operator):
     identity = "detach@1"
     ports = "x[B, ...]:any -> out[B, ...]"
     examples = ("input: [B, 7]\nx + detach(tanh(x) - x)",)
+    mixes = ()
 
     def torch(self, a: Args) -> Lowering:
         return method(a.x, "detach")
@@ -427,6 +431,7 @@ class Identity(Operator):
     identity = "identity@1"
     ports = "x[B, ...]:any -> out[B, ...]"
     examples = ("input: [B, T, 7]\nidentity()",)
+    mixes = ()
 
     def torch(self, a: Args) -> Lowering:
         return new("nn.Identity")

@@ -71,6 +71,7 @@ class Elementwise(Operator):
     sign: str
     #: On how many sides axes of size 1 may stretch.
     stretch = 0
+    mixes = ()
 
     def solve(self, a: Args, rules: Rules) -> None:
         same_rank(rules, a.a, a.b)
@@ -159,6 +160,7 @@ class Where(Operator):
         "input: [B, T, 7]\ninput keep: bool[B, T, 1]\nwhere(keep, x, linear())",
         "input: [B, 7]\nwhere(x, linear(), linear())",
     )
+    mixes = ()
 
     def solve(self, a: Args, rules: Rules) -> None:
         same_rank(rules, a.cond, a.a, a.b)
@@ -193,6 +195,9 @@ class Matmul(Operator):
     def torch(self, a: Args) -> Lowering:
         return infix(a.a, "@", a.b)
 
+    def causal(self, a: Args, time: Dim) -> bool:
+        return bool(a.a.shape[-1] != time)
+
 
 class MatmulNotation(Matmul):
     identity = "matmul@1"
@@ -216,6 +221,7 @@ class Negate(Operator):
     identity = "neg@1"
     notation = "-tensor"
     ports = "x[B, ...]:number -> out[B, ...]"
+    mixes = ()
 
     def torch(self, a: Args) -> Lowering:
         return negate(a.x)
@@ -232,6 +238,7 @@ class Number(Argument):
 class WithNumber(Operator):
     ports = "x[B, ...]:number -> out[B, ...]"
     arguments = (Number("operand", REQUIRED, "The other side."),)
+    mixes = ()
 
     def solve(self, a: Args, rules: Rules) -> None:
         assert self.notation is not None

@@ -3,6 +3,7 @@
 from netdsl.operators import (
     KEYWORD_ONLY,
     REQUIRED,
+    Advice,
     Args,
     Dim,
     Flag,
@@ -17,6 +18,7 @@ from netdsl.operators import (
     new,
     product,
 )
+from netdsl.operators.stepping import with_cache
 
 from ._attention import (
     BIAS,
@@ -34,13 +36,16 @@ from ._attention import (
     WINDOW,
     attention_macs,
     attention_module,
+    cached_kernel,
     even_share,
     head_kernel,
     kernel,
+    looks_only_back,
     projection_weights,
     solve_heads,
     solve_masks,
     solve_self_attention,
+    with_cached_kernel,
 )
 from ._rotary import (
     grid_argument,
@@ -51,6 +56,7 @@ from ._rotary import (
     solve_grid,
     solve_rotary,
 )
+from .embedding import Positional
 
 
 class Attention(Operator):
@@ -97,6 +103,12 @@ class Attention(Operator):
         scores = head_kernel(a, a.causal, window=a.window_size, position_bias=bias)
         return attention_module(a, a.D, scores, rope=rotary(a, a.head_dim, a.rope_theta) if a.rope else None)
 
+    def causal(self, a: Args, time: Dim) -> bool | Advice:
+        return looks_only_back(a, time)
+
+    def cached(self, a: Args, time: Dim) -> Lowering:
+        return with_cache("impl/cached_attention.py:CachedAttention", with_cached_kernel(self.torch(a)))
+
 
 class CrossAttention(Operator):
     """Attention from one sequence to another.
@@ -130,6 +142,12 @@ class CrossAttention(Operator):
 
     def torch(self, a: Args) -> Lowering:
         return attention_module(a, a.D, head_kernel(a), context_width=None if a.C == a.D else a.C)
+
+    def causal(self, a: Args, time: Dim) -> bool | Advice:
+        return time != a.S or Advice("to attend to the sequence itself, use `attention` with `causal=True`")
+
+    def cached(self, a: Args, time: Dim) -> Lowering:
+        return with_cache("impl/cached_attention.py:CachedCrossAttention", self.torch(a))
 
 
 class JointAttention(Operator):
@@ -262,6 +280,12 @@ class LatentAttention(Operator):
             **present(rope=rotary(a, a.qk_rope_head_dim, a.rope_theta) if a.rope else None),
         )
 
+    def causal(self, a: Args, time: Dim) -> bool | Advice:
+        return looks_only_back(a, time)
+
+    def cached(self, a: Args, time: Dim) -> Lowering:
+        return with_cache("impl/cached_attention.py:CachedLatentAttention", with_cached_kernel(self.torch(a)))
+
 
 class ScaledDotProduct(Operator):
     """Attention without projections: `softmax(q @ k.T * scale) @ v`.
@@ -308,8 +332,20 @@ class ScaledDotProduct(Operator):
         scores = head_kernel(a, a.causal, window=a.window_size)
         return scores if a.q.rank == 4 else new("impl/dot_product.py:SingleHead", scores)
 
+    def causal(self, a: Args, time: Dim) -> bool | Advice:
+        if time in (a.K, a.V):
+            return False
+        return time != a.S or (time == a.T and looks_only_back(a, time))
 
-class Rope(Operator):
+    def cached(self, a: Args, time: Dim) -> Lowering | None:
+        if time != a.S:
+            return None
+        scores = cached_kernel(head_kernel(a, a.causal, window=a.window_size))
+        target = "impl/cached_attention.py:CachedKernel"
+        return with_cache(target, new(target, scores, has_heads=a.q.rank == 4))
+
+
+class Rope(Positional):
     """Rotary position embedding.
 
     In each head, features `i` and `i + d/2` of the token at position `t` turn together by the angle
@@ -343,7 +379,7 @@ class Rope(Operator):
         return new("impl/rotary.py:RotaryLayer", rotary(a, a.head_dim, a.theta), head_dim=head_dim)
 
 
-class RelativeBias(Operator):
+class RelativeBias(Positional):
     """T5's learned bias of attention scores, by bucketed distance.
 
     It reads `x` only for its length. Pass the result as `score_bias=` to any number of attention layers.
@@ -363,6 +399,7 @@ class RelativeBias(Operator):
         Flag("bidirectional", True, "Give later keys their own buckets. Use False with causal attention."),
     )
     examples = ("input: [B, T, 15]\nattention(x, 3, score_bias=relative_bias(x, 3), scale=1.0)",)
+    reads_values = False
 
     def solve(self, a: Args, rules: Rules) -> None:
         exact = a.buckets // (4 if a.bidirectional else 2)
@@ -383,3 +420,6 @@ class RelativeBias(Operator):
             max_distance=a.max_distance,
             bidirectional=a.bidirectional,
         )
+
+    def causal(self, a: Args, time: Dim) -> bool:
+        return True

@@ -4,6 +4,7 @@ from netdsl.operators import (
     KEYWORD_ONLY,
     REQUIRED,
     Args,
+    Dim,
     Extents,
     Float,
     Lowering,
@@ -20,6 +21,10 @@ from ._scalars import scalar
 
 class Source(Operator):
     ports = "x[B, ...]:any -> out[*]:compute"
+    reads_values = False
+
+    def causal(self, a: Args, time: Dim) -> bool:
+        return True
 
 
 class Constant(Source):

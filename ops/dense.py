@@ -48,6 +48,7 @@ class Linear(Operator):
     )
     works_on = "last"
     features = -1
+    mixes = (-1,)
 
     def weights(self, a: Args) -> Weights:
         return linear_weights("", a.D_in, a.D_out, a.bias)

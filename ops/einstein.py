@@ -151,6 +151,9 @@ class Rearrange(Operator):
         moved = method(method(a.x, "reshape", *a.parts) if a.splits else a.x, "permute", *a.order)
         return method(moved, "reshape", *a.out) if a.merges else moved
 
+    def causal(self, a: Args, time: Dim) -> bool:
+        return bool(a.parts.count(time) == 1)
+
 
 class Einsum(Operator):
     """Multiplies tensors and sums over the axes that the result does not name.
@@ -246,3 +249,6 @@ class Einsum(Operator):
         for step, right in zip(self.steps(a), a.xs[1:], strict=True):
             left = call("torch.einsum", equation(*step), left, right)
         return left
+
+    def causal(self, a: Args, time: Dim) -> bool:
+        return bool(a.sizes.count(time) == 1 and time in a.out)

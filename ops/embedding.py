@@ -20,8 +20,23 @@ from netdsl.operators import (
     product,
     subscript,
 )
+from netdsl.operators.stepping import CACHE, uncalled
 
 _MAX_PERIOD = Float("max_period", 10000.0, "The frequencies fall from 1 towards its inverse.", above=0)
+
+
+class Positional(Operator):
+    """A layer whose module takes the position of its first token, as `offset`."""
+
+    mixes = (-1,)
+
+    def torch(self, a: Args) -> Lowering:
+        raise NotImplementedError
+
+    def cached(self, a: Args, time: Dim) -> Lowering | None:
+        if time != a.T:
+            return None
+        return call("impl/cache.py:at_position", uncalled(self.torch(a)), a.x, CACHE)
 
 
 class Embedding(Operator):
@@ -41,6 +56,7 @@ class Embedding(Operator):
     )
     features = -1
     examples = ("input: int64[B, T]\nembedding(101, 13)", "input: int64[B]\noutput: [B, 7]\nembedding(11)")
+    mixes = ()
 
     def weights(self, a: Args) -> Weights:
         return {"weight": (a.num_embeddings, a.D)}
@@ -49,7 +65,7 @@ class Embedding(Operator):
         return new("impl/embedding.py:Embedding", a.num_embeddings, a.D)
 
 
-class PosEmbed(Operator):
+class PosEmbed(Positional):
     """Adds a learned vector for each position.
 
     `out = x + weight[:T]`, which requires `T <= max_len`. The table starts at `normal(std=0.02)`.
@@ -73,7 +89,7 @@ class PosEmbed(Operator):
         return new("impl/embedding.py:PositionEmbedding", a.max_len, a.D)
 
 
-class SinusoidalPositions(Operator):
+class SinusoidalPositions(Positional):
     """Adds the Transformer's fixed sines and cosines of each position, at any length.
 
     Position `t` gets `sin(t * f)` and `cos(t * f)` for the frequencies `f = max_period ** (-2i / D)`.
@@ -176,6 +192,7 @@ class FourierFeatures(Operator):
     works_on = "last"
     features = -1
     examples = ("input: [B, N, 3]\nfourier_features(7)",)
+    mixes = (-1,)
 
     def buffers(self, a: Args) -> Weights:
         return {"frequencies": (a.D, a.F)}

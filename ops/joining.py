@@ -32,6 +32,7 @@ from ._layout import (
 
 class Join(Operator):
     ports = "*xs[*]:any -> out[*]"
+    mixes = ()
 
     def first_input(self, a: Args, rules: Rules) -> Port:
         """The first tensor, once all are known to have its rank and dtype."""
@@ -112,6 +113,7 @@ class Split(Operator):
         "input: [B, 7]\na, b = split(2)\nconcat(b, a)",
         "input: [B, T, 7]\noutput: [B, T, 3]\na, b = split(dim=-1)\nlinear(a, 3) + b",
     )
+    mixes = ()
 
     def solve(self, a: Args, rules: Rules) -> None:
         axis = rules.axis(a.x, "dim")
@@ -142,6 +144,7 @@ class Chunk(Operator):
         Axis("dim", 1, "The axis to cut.", alias="axis"),
     )
     examples = ("input: [B, T, 7]\nvalue, gate = chunk(linear(10), 2, dim=-1)\nvalue * sigmoid(gate)",)
+    mixes = ()
 
     def solve(self, a: Args, rules: Rules) -> None:
         axis = rules.axis(a.x, "dim", batch=True)
@@ -164,7 +167,7 @@ class Reduction(Operator):
     )
 
     def solve(self, a: Args, rules: Rules) -> None:
-        axes = distinct_axes(a, rules, "dim")
+        axes = a.mixes = tuple(distinct_axes(a, rules, "dim"))
         if a.keepdim:
             a.out = tuple(1 if axis in axes else size for axis, size in enumerate(a.x.shape))
         else:

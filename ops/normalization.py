@@ -59,6 +59,7 @@ class LayerNorm(Operator):
     )
     examples = ("input: [B, T, 7]\nlayer_norm()",)
     works_on = "last"
+    mixes = (-1,)
 
     def weights(self, a: Args) -> Weights:
         return {"weight": (a.D,)} if a.affine and not a.bias else affine_weights(a.D, a.affine)
@@ -88,6 +89,7 @@ class RMSNorm(Operator):
     )
     examples = ("input: [B, T, 7]\nrms_norm()",)
     works_on = "last"
+    mixes = (-1,)
 
     def weights(self, a: Args) -> Weights:
         return {"weight": (a.D,)} if a.affine else {}
@@ -131,6 +133,7 @@ class BatchNorm(Operator):
     def solve(self, a: Args, rules: Rules) -> None:
         a.axis = rules.axis(a.x, "axis")
         a.works_on = None if rules.given("axis") else "channels"
+        a.mixes = () if a.track_running_stats else None  # Generation runs in eval mode.
         message = f"num_features is {{0}}, but axis {a.axis} has {{1}} channels"
         rules.equal(a.num_features, a.x.shape[a.axis], message, "num_features")
         if not a.track_running_stats:
@@ -241,7 +244,7 @@ class L2Norm(Operator):
     examples = ("input: [B, T, 7]\nl2_norm()",)
 
     def solve(self, a: Args, rules: Rules) -> None:
-        rules.axis(a.x, "dim")
+        a.mixes = (rules.axis(a.x, "dim"),)
 
     def torch(self, a: Args) -> Lowering:
         return call("impl/normalization.py:unit_length", a.x, dim=a.dim, eps=a.eps)
@@ -266,7 +269,7 @@ class AdaptiveNorm(Operator):
     def solve(self, a: Args, rules: Rules) -> None:
         rules.rank(a.x, 4, 3, 5)
         sequence = a.x.rank == 3
-        a.works_on = None if sequence else "channels"
+        a.works_on, a.mixes = (None, (-1,)) if sequence else ("channels", None)
         message = "params must hold a scale and a shift for each channel, {1} values, but has {0}"
         rules.equal(a.P, 2 * a.x.shape[-1 if sequence else 1], message)
 
@@ -292,6 +295,7 @@ class AdaLNZero(Operator):
         "input x: [B, T, 7]\ninput cond: [B, 5]\nadaln_zero(x, cond, gate=False)",
     )
     features = -1
+    mixes = (-1,)
 
     def pattern(self, a: Args) -> str:
         return self.ports if a.gate else self.ports.removesuffix(", gate[B, T, D]")
@@ -323,6 +327,7 @@ class DynamicTanh(Operator):
         AFFINE,
     )
     examples = ("input: [B, T, 7]\ndy_tanh()",)
+    mixes = ()
 
     def weights(self, a: Args) -> Weights:
         return {"alpha": (1,), **affine_weights(a.D, a.affine)}

@@ -3,6 +3,7 @@
 from netdsl.operators import (
     INFERRED,
     KEYWORD_ONLY,
+    Advice,
     Args,
     Argument,
     Choice,
@@ -15,11 +16,13 @@ from netdsl.operators import (
     Rules,
     Size,
     Weights,
+    call,
     new,
     product,
     subscript,
     unless,
 )
+from netdsl.operators.stepping import CACHE, uncalled
 
 
 class Recurrent(Operator):
@@ -70,8 +73,17 @@ class Recurrent(Operator):
             "bidirectional": unless(a.bidirectional, False),
         }
 
+    def network(self, a: Args) -> Lowering:
+        return new(self.module, a.D, a.hidden, **self.options(a))
+
     def torch(self, a: Args) -> Lowering:
-        return subscript(new(self.module, a.D, a.hidden, **self.options(a)), 0)
+        return subscript(self.network(a), 0)
+
+    def causal(self, a: Args, time: Dim) -> bool | Advice:
+        return Advice("remove `bidirectional=True`", {"bidirectional": None}) if a.bidirectional else True
+
+    def cached(self, a: Args, time: Dim) -> Lowering:
+        return call("impl/cached_recurrence.py:recur", uncalled(self.network(a)), a.x, CACHE)
 
 
 class LSTM(Recurrent):

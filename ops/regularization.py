@@ -14,6 +14,7 @@ class Dropout(Operator):
     ports = "x[B, ...] -> out[B, ...]"
     arguments = (Float("p", 0.1, "Probability of zeroing an element.", low=0, high=1, sample=(0.0, 1.0)),)
     examples = ("input: [B, T, 7]\nlinear(11)\ndropout(0.2)",)
+    mixes = ()
 
     def torch(self, a: Args) -> Lowering:
         return new("nn.Dropout", a.p)
@@ -33,6 +34,7 @@ class DropPath(Operator):
         Flag("scale_by_keep", True, "Scale the kept examples by `1 / (1 - drop_prob)`."),
     )
     examples = ("input: [B, T, 7]\nx + drop_path(linear(7), 0.1)",)
+    mixes = ()
 
     def torch(self, a: Args) -> Lowering:
         return new("impl/regularization.py:DropPath", a.drop_prob, scale_by_keep=a.scale_by_keep)
@@ -49,6 +51,7 @@ class SampleNormal(Operator):
     ports = "mean[B, ...], log_var[B, ...] -> out[B, ...]"
     arguments = (KEYWORD_ONLY, Flag("in_eval", False, "Draw in eval mode too."))
     examples = ("input: [B, 13]\nsample_normal(linear(5), linear())",)
+    mixes = ()
 
     def torch(self, a: Args) -> Lowering:
         return new("impl/regularization.py:SampleNormal", in_eval=a.in_eval)

@@ -68,6 +68,7 @@ class PositionWise(Operator):
     ports = "x[B, ..., D] -> out[B, ..., D]"
     works_on = "last"
     features = -1
+    mixes = (-1,)
 
 
 class Gated(PositionWise):

@@ -22,6 +22,7 @@ from netdsl.operators import (
     product,
     unless,
 )
+from netdsl.operators.stepping import CACHE, axes_of, mentions
 
 from ._layout import Axes, Axis, distinct_axes, inserted, inserted_axis, open_shape, replaced, take_axes
 from ._scalars import scalar
@@ -29,6 +30,11 @@ from ._scalars import scalar
 
 class Reshaping(Operator):
     ports = "x[B, ...]:any -> out[*]"
+
+
+class Reordering(Reshaping):
+    def causal(self, a: Args, time: Dim) -> bool:
+        return len(axes_of(a.x, time)) == 1
 
 
 def surviving_features(x: Port, shape: Shape) -> int | None:
@@ -54,6 +60,7 @@ class Flatten(Reshaping):
 
     identity = "flatten@1"
     examples = ("input: [B, 3, 5, 7]\nflatten()", "input: [B, T, 7]\nflatten()")
+    mixes = ()
 
     def solve(self, a: Args, rules: Rules) -> None:
         a.out = (a.B, product(a.x.shape[1:]))
@@ -110,6 +117,10 @@ class Reshape(Reshaping):
     def torch(self, a: Args) -> Lowering:
         return method(a.x, "reshape", *a.out)
 
+    def causal(self, a: Args, time: Dim) -> bool:
+        shapes = (a.x.shape, a.out)
+        return len({product(shape[: shape.index(time)]) if time in shape else None for shape in shapes}) == 1
+
 
 class Squeeze(Reshaping):
     """Removes an axis of size 1.
@@ -120,6 +131,7 @@ class Squeeze(Reshaping):
     identity = "squeeze@1"
     arguments = (Axis("dim", REQUIRED, "The axis to remove."),)
     examples = ("input: [B, T, 7]\nlinear(1)\nsqueeze(-1)",)
+    mixes = ()
 
     def solve(self, a: Args, rules: Rules) -> None:
         axis = rules.axis(a.x, "dim")
@@ -139,6 +151,7 @@ class Unsqueeze(Reshaping):
     identity = "unsqueeze@1"
     arguments = (Axis("dim", REQUIRED, "The place of the new axis in the result.", sample=(-1,)),)
     examples = ("input: [B, T, 7]\nunsqueeze(1)",)
+    mixes = ()
 
     def solve(self, a: Args, rules: Rules) -> None:
         take_axes(a, a.x, inserted(range(a.x.rank), inserted_axis(a, rules, a.x, "dim"), None))
@@ -158,6 +171,7 @@ class FeatureAxis(Operator):
     ports = "x[B, ...]:any -> out[B, ...]"
     arguments = (Axis("axis", REQUIRED, "The axis that holds the features."),)
     examples = ("input: [B, H, W, 3]\nfeature_axis(-1)\nlinear(7)",)
+    mixes = ()
 
     def solve(self, a: Args, rules: Rules) -> None:
         a.features = rules.axis(a.x, "axis")
@@ -167,7 +181,7 @@ class FeatureAxis(Operator):
         return x
 
 
-class Permute(Reshaping):
+class Permute(Reordering):
     """Reorders the axes after the batch.
 
     Axes keep their numbers, and the batch is not listed: `permute(2, 3, 1)` turns `[B, C, H, W]` into
@@ -195,7 +209,7 @@ class Permute(Reshaping):
         return method(a.x, "permute", *a.order)
 
 
-class Transpose(Reshaping):
+class Transpose(Reordering):
     """Swaps two axes.
 
     `transpose(1, 2)` turns `[B, T, D]` into `[B, D, T]`. Neither axis can be the batch.
@@ -277,6 +291,23 @@ class Pad(Reshaping):
         zeros = (0,) * (2 * (a.x.rank - 2) - len(a.padding))
         return call("F.pad", a.x, a.padding + zeros, mode=a.mode)
 
+    def delay(self, a: Args, time: Dim) -> Dim:
+        """How many positions later the sequence starts."""
+        starts = zip(reversed(a.x.shape), a.padding[::2], strict=False)
+        return sum(start for size, start in starts if size == time)
+
+    def causal(self, a: Args, time: Dim) -> bool:
+        if mentions(a.padding, time):
+            return False
+        delay = self.delay(a, time)
+        is_shift = a.mode == "constant" and sum(amount != 0 for amount in a.padding) == 2
+        return delay == 0 or (is_shift and isinstance(delay, int) and delay > 0)
+
+    def cached(self, a: Args, time: Dim) -> Lowering | None:
+        if (delay := self.delay(a, time)) == 0:
+            return None
+        return call("impl/cached_recurrence.py:delayed", a.x, CACHE, axes_of(a.x, time)[0], delay, a.fill)
+
 
 class Repeat(Reshaping):
     """Tiles the tensor.
@@ -308,6 +339,9 @@ class Repeat(Reshaping):
     def torch(self, a: Args) -> Lowering:
         return method(a.x, "repeat", *a.counts)
 
+    def causal(self, a: Args, time: Dim) -> bool:
+        return True
+
 
 class Roll(Operator):
     """Shifts elements along axes, wrapping around.
@@ -324,7 +358,8 @@ class Roll(Operator):
     examples = ("input: [B, T, 7]\nroll(1)", "input: [B, 3, H, W]\nroll((-2, 1), (2, 3))")
 
     def solve(self, a: Args, rules: Rules) -> None:
-        shifts = rules.per_axis("shifts", len(distinct_axes(a, rules, "dims")))
+        a.mixes = tuple(distinct_axes(a, rules, "dims"))
+        shifts = rules.per_axis("shifts", len(a.mixes))
         a.amounts = shifts if isinstance(a.dims, tuple) else shifts[0]
 
     def torch(self, a: Args) -> Lowering:

@@ -3,7 +3,8 @@
 from typing import Any
 
 from netdsl import limits
-from netdsl.operators import REQUIRED, Args, Argument, Dim, Lowering, Operator, Rules, subscript
+from netdsl.operators import REQUIRED, Args, Argument, Dim, Lowering, Operator, Rules, call, subscript
+from netdsl.operators.stepping import CACHE, mentions
 from netdsl.shapes.dims import Poly, show_shape
 
 _WHOLE = slice(None)
@@ -37,6 +38,7 @@ class Slice(Operator):
 
     def solve(self, a: Args, rules: Rules) -> None:
         items = self.every_axis(a, rules)
+        a.cuts = tuple(item for item in items if item is not None)
         if items[0] != _WHOLE:
             rules.refuse(
                 "a slice leaves axis 0, the batch, whole", advice="start it with `:`, as in `x[:, 0]`"
@@ -91,6 +93,18 @@ class Slice(Operator):
 
     def torch(self, a: Args) -> Lowering:
         return subscript(a.x, *a.subscript)
+
+    def causal(self, a: Args, time: Dim) -> bool:
+        leading = (_WHOLE, slice(time), slice(0, time))
+        cuts = zip(a.cuts, a.x.shape, strict=True)
+        return all(cut in leading for cut, size in cuts if mentions((cut, size), time))
+
+    def cached(self, a: Args, time: Dim) -> Lowering | None:
+        """`table[:, :T]` reads a table of positions, so a step starts where the last one ended."""
+        if time in a.x.shape:
+            return None
+        axis = next(axis for axis, cut in enumerate(a.cuts) if mentions(cut, time))
+        return subscript(call("impl/cache.py:rest_of_table", a.x, CACHE, axis), *a.subscript)
 
 
 def _is_negative(index: Dim) -> bool:

@@ -19,6 +19,7 @@ from netdsl.operators import (
     new,
     product,
 )
+from netdsl.operators.stepping import with_cache
 
 HEADS, HEAD_DIM = 8, 64
 CHUNK_SIZE = Int(
@@ -33,6 +34,7 @@ CHUNK_SIZE = Int(
 class ChunkedScan(Operator):
     ports = "x[B, T, D] -> out[B, T, D]"
     features = -1
+    mixes = (-1,)
 
     def macs(self, a: Args) -> Dim:
         # Every position meets each matrix and each convolution kernel once.
@@ -43,6 +45,13 @@ class ChunkedScan(Operator):
     def scan_macs(self, a: Args, chunks: Dim) -> Dim:
         """The scan's multiply-adds for one example."""
         raise NotImplementedError
+
+    def torch(self, a: Args) -> Lowering:
+        raise NotImplementedError
+
+    def cached(self, a: Args, time: Dim) -> Lowering:
+        module = self.torch(a)
+        return with_cache(f"impl/cached_recurrence.py:Cached{str(module.target).partition(':')[2]}", module)
 
 
 class Mamba2(ChunkedScan):

@@ -8,11 +8,11 @@ from typing import Any
 from netdsl.codegen.columns import Column, Columns
 from netdsl.codegen.library import Library
 from netdsl.codegen.names import Namespace, identifier
-from netdsl.codegen.printing import Code, Member, Part, Printer, Use, called
+from netdsl.codegen.printing import Code, Member, Part, Printer, Site, Use, called
 from netdsl.codegen.statements import Item, Iterations, Statement
 from netdsl.codegen.variables import ForwardWriter
 from netdsl.graph.nodes import Block, Node, Operation, Shared, Step, steps_in
-from netdsl.graph.outline import Hole, Outliner, Template
+from netdsl.graph.outline import Hole, Outliner, Stepping, Template
 from netdsl.graph.reserved import MODULE_ATTRIBUTES
 from netdsl.operators.pattern import parse_pattern
 
@@ -20,7 +20,9 @@ from netdsl.operators.pattern import parse_pattern
 class ModuleClass:
     """The first of `blocks` gives the structure, and all of them the values."""
 
-    def __init__(self, name: str, blocks: list[Block], is_shared: bool, file: "FileContext") -> None:
+    def __init__(
+        self, name: str, blocks: list[Block], is_shared: bool, file: "FileContext", *, has_cache: bool = False
+    ) -> None:
         self.name, self.blocks, self.file = name, blocks, file
         self.block = block = blocks[0]
         self.locals = Namespace(file.library.namespace.taken)
@@ -28,18 +30,19 @@ class ModuleClass:
             tensor: self.locals.claim(identifier(tensor.name or "x")) for tensor in block.parameters
         }
         self.borrowed = {shared: self.locals.claim(shared.first.name) for shared in block.borrowed}
+        #: The variable for the cache of a step, if this code is given one.
+        self.cache = self.locals.claim("cache") if has_cache else None
         attributes = Namespace(
             {*file.library.namespace.taken, *MODULE_ATTRIBUTES, *(s.name for s in block.members)}
         )
         self.columns = Columns(blocks, is_shared, attributes, self.locals, self.tensors)
-        self._lengths = Counter[str]()
+        self._lengths = Counter(step.name for step in block.members)
 
     def constructor_lines(self) -> list[str]:
         built: dict[str, list[str | None]] = {}
         for steps in zip(*(block.members for block in self.blocks), strict=True):
             built.setdefault(steps[0].name, []).append(self._construction(steps))
         looped = {step.name for step in self.block.members if step.run is not None}
-        self._lengths = Counter({name: len(modules) for name, modules in built.items()})
         return [
             f"self.{name} = {self._module_list(modules) if name in looped else modules[0]}"
             for name, modules in built.items()
@@ -69,27 +72,27 @@ class ModuleClass:
                 )
                 arguments.append(code if is_positional else f"{name}={code}")
             return f"{child.name}({', '.join(arguments)})"
-        template = self._template(step)
+        template = self._template(step, None)
         if template.module is None:
             return None
         return str(self._printer(steps, self.columns.in_constructor, None).print(template.module))
 
-    def _template(self, step: Step) -> Template:
+    def _template(self, step: Step, site: Site | None) -> Template:
         assert step.operation is not None
-        return self.file.outliner.template(step.operation)
+        return self.file.outliner.template(step.operation, has_cache=site is None or site.cache is not None)
 
     def _printer(
-        self, steps: Sequence[Step], source: Callable[[Column, str], Code], module_call: Code | None
+        self, steps: Sequence[Step], source: Callable[[Column, str], Code], site: Site | None
     ) -> Printer:
         operation = steps[0].operation
         assert operation is not None
-        values = [self._template(step).values for step in steps]
+        values = [self._template(step, site).values for step in steps]
 
         def fill(hole: Hole, keyword: str | None) -> Code:
             column = [own[hole.number] for own in values]
             return source(column, keyword or (_argument_name(steps, column) if len(steps) > 1 else "size"))
 
-        return Printer(self.file.library, operation.operator.folder, fill, steps[0].inputs, module_call)
+        return Printer(self.file.library, operation.operator.folder, fill, steps[0].inputs, site)
 
     def forward_lines(self, keys: list[str] | None = None) -> list[str]:
         calls = zip(*(steps_in(block.body) for block in self.blocks), strict=True)
@@ -111,19 +114,25 @@ class ModuleClass:
         def source(column: Column, hint: str) -> Code:
             return self.columns.in_forward(column, hint, steps)
 
-        module = self._module(step, step.shared)
+        module, stepping = self._module(step, step.shared), self.file.outliner.stepping
         if step.block:
             child = self.file.classes[self.file.outliner.of_block(step.block)]
             arguments: list[list[Part]] = [[Use(tensor)] for tensor in step.inputs]
             arguments += [self._module(shared.first, shared) for shared in step.block.borrowed]
             for name, values in child.columns.passed.values():
                 arguments.append(source([values[s.block] for s in steps if s.block], name).parts)
+            if self.cache and child.cache:
+                arguments.append([f"{child.cache}={self.cache}"])
+            if self.cache and stepping and step in stepping.once:
+                module, arguments = [self.file.helpers["once"]], [module, [self.cache], *arguments]
             code = called(module, arguments)
         else:
             assert step.operation is not None
-            module_call = called(module, _port_arguments(step, step.operation))
-            code = self._printer(steps, source, module_call).print(self._template(step).code)
+            site = Site(module, _port_arguments(step, step.operation), self.cache)
+            code = self._printer(steps, source, site).print(self._template(step, site).code)
             unpacks |= step.operation.operator.declared.outputs[0].variadic
+        if self.cache and stepping and step is stepping.head:
+            code = code._replace(parts=[new for part in code.parts for new in self._wanted(part, stepping)])
         shapes = [
             [self.columns.name_for(sizes) for sizes in zip(*(t.shape for t in tensors), strict=True)]
             if len({len(tensor.shape) for tensor in tensors}) == 1
@@ -131,6 +140,14 @@ class ModuleClass:
             for tensors in zip(*(s.outputs for s in steps), strict=True)
         ]
         return Statement(code, step.outputs, unpacks, shapes, step.statement)
+
+    def _wanted(self, part: Part, stepping: Stepping) -> list[Part]:
+        """Cuts a sequence down to the positions whose results the caller wants."""
+        if not isinstance(part, Use) or stepping.time not in part.tensor.shape:
+            return [part]
+        axis = part.tensor.shape.index(stepping.time)
+        rest = f", {self.cache}{f', {axis}' * (axis != 1)})"
+        return [f"{self.file.helpers['wanted']}(", Use(part.tensor), rest]
 
     def _module(self, step: Step, shared: Shared | None) -> list[Part]:
         if shared and shared in self.borrowed:
@@ -145,6 +162,7 @@ class ModuleClass:
         forward = ["self", *(f"{name}: {stock('Tensor')}" for name in self.tensors.values())]
         forward += [f"{name}: nn.Module" for name in self.borrowed.values()]
         forward += [parameter.declaration for parameter in self.columns.passed.values()]
+        forward += [f"{self.cache}: {self.file.helpers['Cache']} | None = None"] if self.cache else []
         returns = returns or ["None", stock("Tensor"), "tuple[Tensor, ...]"][min(len(self.block.results), 2)]
         return (
             f"def __init__({', '.join(constructor)}) -> None:",
@@ -155,9 +173,11 @@ class ModuleClass:
 class FileContext:
     """What the classes of one generated file share."""
 
-    def __init__(self, library: Library) -> None:
+    def __init__(self, library: Library, stepping: Stepping | None = None) -> None:
         self.library = library
-        self.outliner = Outliner()
+        self.outliner = Outliner(stepping)
+        #: What the torch code for generation is called in this file.
+        self.helpers: dict[str, str] = {}
         self.classes: dict[int, ModuleClass] = {}
 
 

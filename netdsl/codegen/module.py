@@ -5,7 +5,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from netdsl.codegen.causal_check import require_causal
 from netdsl.codegen.classes import FileContext, ModuleClass
+from netdsl.codegen.generation import GenerationWriter, copy_helpers
 from netdsl.codegen.guards import FreeSizes, guard_function
 from netdsl.codegen.layout import indented, wrapped
 from netdsl.codegen.library import STOCK, Library
@@ -37,18 +39,22 @@ def check_class_name(name: str) -> None:
 def python_source(graph: Graph, class_name: str, *, generate: bool, optimize: bool) -> str:
     check_class_name(class_name)
     library = Library(Namespace({class_name, _GUARD, _TABLE}))
-    file = FileContext(library)
+    stepping = require_causal(graph) if generate else None
+    file = FileContext(library, stepping)
     # Copied code keeps its names, so it takes them before the program's blocks and variables do.
     for operation in dict.fromkeys(layer for _, layer in layers_in(graph.root)):
         for target in _targets(file.outliner.template(operation).code):
             library.name(target, operation.operator.folder)
+    file.helpers = copy_helpers(library, graph, stepping) if stepping else {}
     groups: dict[int, dict[Block, bool]] = {}
     _group(graph.root, False, file, groups)
     names = _class_names(groups, library.namespace)
     sections = []
     for number in sorted(groups):
         blocks = groups[number]
-        module = file.classes[number] = ModuleClass(names[number], list(blocks), any(blocks.values()), file)
+        has_cache = stepping is not None and stepping.needs_cache(next(iter(blocks)))
+        module = ModuleClass(names[number], list(blocks), any(blocks.values()), file, has_cache=has_cache)
+        file.classes[number] = module
         constructor, forward = module.constructor_lines(), module.forward_lines()
         constructor += [f"self.{name} = {name}" for name in module.columns.stored]
         sections.append(_class(module, library.stock("nn.Module"), constructor, forward))
@@ -124,7 +130,10 @@ def _model(graph: Graph, model: ModuleClass) -> list[list[str]]:
     constructor += ["self._initialize()"] * bool(inits) + freezes
     forward = [f"{_GUARD}({', '.join(model.tensors.values())})", *model.forward_lines(list(graph.outputs))]
     lines = _class(model, base, constructor, forward, "dict[str, Tensor]" if len(graph.outputs) > 1 else None)
+    stepping = model.file.outliner.stepping
+    generation = GenerationWriter(graph, stepping, model, _GUARD) if stepping else None
     methods = {
+        **(generation.methods() if generation else {}),
         "reset_parameters(self) -> None": reset + ["self._initialize()"] * bool(inits),
         "_initialize(self) -> None": inits,
         "__repr__(self) -> str": [f"return {_TABLE}"],
@@ -137,5 +146,6 @@ def _model(graph: Graph, model: ModuleClass) -> list[list[str]]:
             f"@{library.stock('torch.fx.wrap')}  # Tracing records the call, as it cannot follow an `if`.",
             *guard,
         ],
+        *(generation.functions if generation else []),
         lines,
     ]

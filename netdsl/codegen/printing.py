@@ -78,6 +78,16 @@ def called(function: list[Part], arguments: Iterable[list[Part]]) -> Code:
     return Code([*function, "(", *joined(arguments), ")"])
 
 
+class Site(NamedTuple):
+    """Where `forward` runs a layer."""
+
+    #: The layer's submodule, and the tensors to call it with.
+    module: list[Part]
+    arguments: list[list[Part]]
+    #: The variable that holds the cache, if there is one.
+    cache: str | None
+
+
 class Printer(NamedTuple):
     library: Library
     #: The folder that the operator's file names are relative to.
@@ -85,16 +95,19 @@ class Printer(NamedTuple):
     #: The code for a hole, given the keyword that it is the value of.
     fill: Callable[[Hole, str | None], Code]
     tensors: list[Tensor]
-    #: The call of the layer's submodule, when printing `forward`. None when printing the constructor.
-    module_call: Code | None = None
+    #: None when printing the constructor.
+    site: Site | None = None
 
     def print(self, code: Any, keyword: str | None = None) -> Code:
         if isinstance(code, Slot):
             return Code([Use(self.tensors[code.slot])])
         if isinstance(code, Hole):
             return self.fill(code, keyword)
-        if code.form == "new" and self.module_call:
-            return self.module_call
+        if self.site and code.form in ("new", "with_cache"):
+            cache: list[list[Part]] = [[f"cache={self.site.cache}"]] if code.form == "with_cache" else []
+            return called(self.site.module, self.site.arguments + cache)
+        if self.site and code.form in ("uncalled", "cache"):
+            return Code(self.site.module if code.form == "uncalled" else [str(self.site.cache)])
         if code.form in ("new", "call", "reference"):
             name: list[Part] = [self.library.name(code.target, self.folder)]
             return Code(name) if code.form == "reference" else called(name, self._arguments(code, code.args))

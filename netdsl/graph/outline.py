@@ -6,8 +6,9 @@ of a shared instance can be one module.
 
 from typing import Any, NamedTuple
 
-from netdsl.graph.nodes import Block, Node, Operation, Step, Tensor
+from netdsl.graph.nodes import Block, Node, Operation, Step, Tensor, steps_in
 from netdsl.operators.lowering import Lowering, Port, Unless
+from netdsl.shapes.dims import Poly
 
 
 class Slot(NamedTuple):
@@ -86,18 +87,44 @@ def _is_plain(value: Any) -> bool:
     return not isinstance(value, tuple | list) or all(map(_is_plain, value))
 
 
+class Stepping(NamedTuple):
+    """How a causal network runs on the next positions of a sequence, given a cache of the earlier ones."""
+
+    #: The size of the sequence axis.
+    time: Poly
+    #: The code of the layers that have a state.
+    cached: dict[Operation, Lowering]
+    #: From this step on, only the positions whose results are wanted need computing.
+    head: Step | None
+    #: The network's own block calls that do not meet the sequence, and so run in the first step only.
+    once: frozenset[Step]
+    #: How many states one step takes from the cache.
+    states: int
+
+    def needs_cache(self, block: Block) -> bool:
+        return any(
+            step is self.head
+            or (self.needs_cache(step.block) if step.block else step.operation in self.cached)
+            for step in steps_in(block.body)
+        )
+
+
 class Outliner:
     """Numbers outlines. A block's number is higher than those of the blocks inside it."""
 
-    def __init__(self) -> None:
+    def __init__(self, stepping: Stepping | None = None) -> None:
+        self.stepping = stepping
         self._numbers: dict[object, int] = {}
         self._of_block: dict[Block, int] = {}
-        self._templates: dict[Operation, Template] = {}
+        self._templates: dict[tuple[Operation, bool], Template] = {}
 
-    def template(self, operation: Operation) -> Template:
-        if operation not in self._templates:
-            self._templates[operation] = template_of(operation.operator.torch(operation.args))
-        return self._templates[operation]
+    def template(self, operation: Operation, *, has_cache: bool = True) -> Template:
+        """The one place that chooses an operation's code. `has_cache` is False where none can be passed."""
+        cached = self.stepping.cached.get(operation) if self.stepping and has_cache else None
+        key = operation, cached is not None
+        if key not in self._templates:
+            self._templates[key] = template_of(cached or operation.operator.torch(operation.args))
+        return self._templates[key]
 
     def of_step(self, step: Step) -> object:
         if step.block:
@@ -123,7 +150,10 @@ class Outliner:
                 ports = tuple(node.operation.ports) if node.operation else ()
                 shared = [node.shared, *(node.callee.borrowed if node.callee else ())]
                 owners = tuple([block.borrowed.index(s) if s in block.borrowed else s and -1 for s in shared])
-                outline.append((node.label, owners, self.of_step(node), ports, inputs, len(node.outputs)))
+                is_head = self.stepping is not None and node is self.stepping.head
+                outline.append(
+                    (node.label, owners, self.of_step(node), ports, inputs, len(node.outputs), is_head)
+                )
                 places.update({tensor: len(places) + place for place, tensor in enumerate(node.outputs)})
             else:
                 outline.append(

@@ -11,6 +11,7 @@ from netdsl.operators.arguments import KEYWORD_ONLY, Argument
 from netdsl.operators.lowering import Lowering, Port
 from netdsl.operators.pattern import Pattern, parse_pattern
 from netdsl.operators.rules import Advice, Rules
+from netdsl.operators.stepping import mentions
 from netdsl.shapes.dims import Dim, Shape
 
 Weights: TypeAlias = dict[str, Shape]
@@ -49,6 +50,11 @@ class Operator:
     block: str | None = None
     #: For an operator that is written as notation and not called by name: `tensor + number`, `-tensor`.
     notation: str | None = None
+    #: For generation: the axes of the inputs along which a position reads others, apart from earlier ones
+    #: that `cached` keeps. () is elementwise, and None claims nothing. `solve` may set `a.mixes`.
+    mixes: tuple[int, ...] | None = None
+    #: False if only the shape of the input matters.
+    reads_values = True
 
     def pattern(self, a: Args) -> str:
         """The port pattern for these arguments. Every variant has the input ports of `ports`."""
@@ -80,6 +86,25 @@ class Operator:
     def torch(self, a: Args) -> Lowering | Port:
         """The torch code for a solved layer; see `netdsl.operators.lowering`."""
         raise NotImplementedError(f"{self.identity} declares neither `torch` nor `block`")
+
+    def causal(self, a: Args, time: Dim) -> bool | Advice:
+        """Whether no position reads a later one, or the length, along the axes of size `time`.
+
+        An `Advice` is a no, with the way to make it a yes. The caller checks that those axes stay whole.
+        """
+        mixed = getattr(a, "mixes", self.mixes)
+        if mixed is None or mentions([getattr(a, name) for name in self.by_name], time):
+            return False
+        values = [getattr(a, port.name) for port in self.declared.inputs]
+        ports = [port for value in values for port in ([value] if isinstance(value, Port) else value or ())]
+        return all(port.shape[axis] != time for port in ports for axis in mixed)
+
+    def cached(self, a: Args, time: Dim) -> Lowering | None:
+        """Replaces `torch` for a causal layer that needs its position or the earlier positions.
+
+        It has the same weights, and without a cache the same results; see `netdsl.operators.stepping`.
+        """
+        return None
 
     def advise(self, a: Args, axis: int, found: int, wanted: int) -> Advice | None:
         """How to make this layer give `wanted` on an axis where a later layer refuses `found`."""

@@ -117,20 +117,21 @@ class DeltaAttention(nn.Module):
         reset_decay(self.A_log, self.dt_bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.mix(x)[0]
+        qkv = [self.q_conv1d(self.q_proj(x)), self.k_conv1d(self.k_proj(x)), self.v_conv1d(self.v_proj(x))]
+        return self.mix(x, qkv, self.chunk_size)[0]
 
-    def mix(self, x: Tensor, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The output and the scan's last state. `state` covers the scan only, not the convolutions."""
-        q = self.by_head(F.silu(self.q_conv1d(self.q_proj(x))))
-        k = self.by_head(F.silu(self.k_conv1d(self.k_proj(x))))
-        v = self.by_head(F.silu(self.v_conv1d(self.v_proj(x))))
+    def mix(
+        self, x: Tensor, qkv: list[Tensor], chunk_size: int, state: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The output and the scan's last state, given the convolutions' results."""
+        q, k, v = (self.by_head(F.silu(each)) for each in qkv)
         q = q * (torch.rsqrt(q.square().sum(-1, keepdim=True) + 1e-6) * self.head_dim**-0.5)
         k = k * torch.rsqrt(k.square().sum(-1, keepdim=True) + 1e-6)
         beta = self.by_head(self.b_proj(x)).sigmoid()
         step, gate = self.gates(x)
         rate = at_least_float32(self.A_log).exp().unsqueeze(-1)
         log_decay = -rate * self.by_head(F.softplus(at_least_float32(step) + self.dt_bias))
-        y, state = delta_scan(q, k, v, beta, log_decay, self.chunk_size, state)
+        y, state = delta_scan(q, k, v, beta, log_decay, chunk_size, state)
         return self.o_proj(gate * self.o_norm(y.type_as(self.A_log)).flatten(2)), state
 
     def gates(self, x: Tensor) -> tuple[Tensor, Tensor]:

@@ -101,17 +101,22 @@ class Mamba2(nn.Module):
         nn.init.ones_(self.D)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.mix(x)[0]
+        gate, x, step = self.project(x)
+        return self.mix(gate, self.conv1d(x), step, self.chunk_size)[0]
 
-    def mix(self, x: Tensor, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The output and the scan's last state. `state` covers the scan only, not the convolution."""
-        gate, x, step = self.in_proj(x).split([self.inner, self.inner + 2 * self.d_state, self.heads], dim=-1)
-        x, write, read = torch.split(F.silu(self.conv1d(x)), [self.inner, self.d_state, self.d_state], dim=-1)
+    def project(self, x: Tensor) -> tuple[Tensor, ...]:
+        return torch.split(self.in_proj(x), [self.inner, self.inner + 2 * self.d_state, self.heads], dim=-1)
+
+    def mix(
+        self, gate: Tensor, x: Tensor, step: Tensor, chunk_size: int, state: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The output and the scan's last state, given the convolution's result."""
+        x, write, read = torch.split(F.silu(x), [self.inner, self.d_state, self.d_state], dim=-1)
         x = torch.unflatten(x, -1, (self.heads, -1))
         step = F.softplus(at_least_float32(step) + self.dt_bias).unsqueeze(-1)
         log_decay = -at_least_float32(self.A_log).exp().unsqueeze(-1) * step
         y, state = selective_scan(
-            x * step, write.unsqueeze(2), read.unsqueeze(2), log_decay, self.chunk_size, state
+            x * step, write.unsqueeze(2), read.unsqueeze(2), log_decay, chunk_size, state
         )
         y = (x * self.D.unsqueeze(-1) + y).flatten(2) * F.silu(gate)
         return self.out_proj(self.norm(y.type_as(self.D))), state

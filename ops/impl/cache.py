@@ -1,0 +1,84 @@
+import math
+import weakref
+from numbers import Integral
+from typing import Any
+
+from torch import Tensor, nn
+
+
+class Cache:
+    """What a model remembers of one batch of sequences. `capacity` is the length to make room for."""
+
+    def __init__(self, model: nn.Module, capacity: int = 0, longest: float = math.inf) -> None:
+        if not isinstance(capacity, Integral) or capacity < 0:
+            raise ValueError(f"capacity must be an int of at least 0, not {capacity!r}")
+        # A weak reference, so that a deep copy of the cache belongs to the same model.
+        self.model = weakref.ref(model)
+        self.capacity, self.longest = int(min(capacity, longest)), longest
+        #: The number of positions that earlier steps have read, and the size of their batch.
+        self.length = self.batch = 0
+        #: One for each run of a layer, in order, so that the calls of a shared layer are kept apart.
+        self.states: list[dict[str, Any]] = []
+        #: Of the step under way: how many states it has taken, and what its layers have in common.
+        self.taken: int | None = None
+        self.common: dict[object, Tensor] = {}
+        self.last_only = False
+
+    def state(self) -> dict[str, Any]:
+        """The calling layer's own state, empty at first. A layer takes it exactly once in each run."""
+        assert self.taken is not None
+        if self.taken == len(self.states):
+            self.states.append({})
+        self.taken += 1
+        return self.states[self.taken - 1]
+
+
+class History:
+    """Tensors [..., T, d], written in place one after another. A `window` lets older positions go."""
+
+    def __init__(self, like: Tensor, capacity: int, window: int | None = None) -> None:
+        self.buffer = like.new_empty(*like.shape[:-2], 0, like.shape[-1])
+        self.capacity, self.window, self.end = capacity, window, 0
+
+    def extend(self, new: Tensor) -> Tensor:
+        """Adds positions, and gives a view of all that the new ones can see."""
+        count = new.shape[-2]
+        kept = self.end if self.window is None else min(self.end, self.window - 1)
+        if self.end + count > self.buffer.shape[-2]:
+            size = self.capacity if self.capacity >= kept + count else 2 * kept + count
+            size = size if self.window is None else min(size, 2 * self.window + count)
+            old, self.buffer = self.buffer, new.new_empty(*new.shape[:-2], size, new.shape[-1])
+            self.buffer.narrow(-2, 0, kept).copy_(old.narrow(-2, self.end - kept, kept))
+            self.end = kept
+        self.buffer.narrow(-2, self.end, count).copy_(new)
+        self.end += count
+        return self.buffer.narrow(-2, self.end - count - kept, kept + count)
+
+
+def at_position(layer: nn.Module, x: Tensor, cache: Cache | None) -> Tensor:
+    """Runs a layer that needs to know where in the sequence `x` starts."""
+    if cache is None:
+        return layer(x)  # type: ignore[no-any-return]
+    cache.state()
+    return layer(x, offset=cache.length)  # type: ignore[no-any-return]
+
+
+def rest_of_table(table: Tensor, cache: Cache | None, axis: int) -> Tensor:
+    """A table of positions, without those that earlier steps have used."""
+    if cache is None:
+        return table
+    cache.state()
+    return table.narrow(axis, cache.length, table.shape[axis] - cache.length)
+
+
+def wanted(x: Tensor, cache: Cache | None, axis: int = 1) -> Tensor:
+    """The positions whose results the caller will read."""
+    return x.narrow(axis, -1, 1) if cache is not None and cache.last_only else x
+
+
+def once(layer: nn.Module, cache: Cache, *inputs: Any) -> Any:
+    """Runs a layer that does not read the sequence in the first step only."""
+    state = cache.state()
+    if not state:
+        state["result"] = layer(*inputs)
+    return state["result"]

@@ -1,0 +1,159 @@
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .attention import Attention, merge_heads
+from .cache import Cache, History
+from .dot_product import DotProduct, look_back
+from .latent_attention import LatentAttention
+
+
+@torch.fx.wrap
+def causal_attention(
+    q: Tensor, k: Tensor, v: Tensor, dropout: float, scale: float | None, grouped: bool
+) -> Tensor:
+    """The queries are at the last keys' positions, where torch's `is_causal` would put them at the first."""
+    batch, heads, queries, width = q.shape
+    if queries == k.shape[2]:
+        return F.scaled_dot_product_attention(q, k, v, None, dropout, True, scale=scale, enable_gqa=grouped)
+    if queries == 1:
+        # One query sees every key. The heads of a group act as several queries, so each key is read once.
+        q = q.reshape(batch, k.shape[1], heads // k.shape[1], width)
+        return F.scaled_dot_product_attention(q, k, v, None, dropout, scale=scale).reshape(
+            batch, heads, 1, v.shape[3]
+        )
+    seen = look_back(queries, k.shape[2], q.device) >= 0
+    return F.scaled_dot_product_attention(q, k, v, seen, dropout, scale=scale, enable_gqa=grouped)
+
+
+class CausalDotProduct(DotProduct):
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        dropout = self.dropout if self.training else 0.0
+        return causal_attention(q, k, v, dropout, self.scale, self.grouped)  # type: ignore[no-any-return]
+
+
+def remember(state: dict[str, Any], name: str, new: Tensor, cache: Cache, kernel: nn.Module) -> Tensor:
+    """Adds positions to one of a layer's histories, and gives all that its kernel can see."""
+    if name not in state:
+        state[name] = History(new, cache.capacity, getattr(kernel, "window", None))
+    return state[name].extend(new)  # type: ignore[no-any-return]
+
+
+def attend_to_past(
+    kernel: nn.Module, q: Tensor, k: Tensor, v: Tensor, masks: dict[str, Tensor], state: Any, cache: Cache
+) -> Tensor:
+    """Runs a kernel on remembered keys, with masks that cover the same keys."""
+    if "mask" in masks:
+        masks["mask"] = remember(state, "mask", masks["mask"][..., None], cache, kernel)[..., 0]
+    if "score_bias" in masks:
+        masks["score_bias"] = masks["score_bias"][..., -k.shape[2] :]
+    return kernel(q, k, v, **masks)  # type: ignore[no-any-return]
+
+
+def settings_of(part: Any) -> object:
+    """Equal for two modules without weights that were built alike."""
+    attributes = getattr(part, "__dict__", None)
+    if not attributes:
+        return part
+    public = [value for name, value in attributes.items() if not name.startswith("_")]
+    return type(part), *map(settings_of, [*public, *attributes.get("_modules", {}).values()])
+
+
+def rotated(rope: nn.Module, q: Tensor, k: Tensor, state: dict[str, Any], cache: Cache) -> Any:
+    """At one position RoPE is one small matrix, which is computed once for all the layers that are alike."""
+    if q.shape[2] > 1 or rope._forward_hooks or rope._forward_pre_hooks:
+        return rope(q, k, offset=cache.length)
+    if "rope" not in state:
+        state["rope"] = settings_of(rope), q.shape[3], q.dtype, q.device
+    matrix = cache.common.get(state["rope"])
+    if matrix is None:
+        basis = torch.eye(q.shape[3], dtype=q.dtype, device=q.device)
+        matrix = cache.common[state["rope"]] = rope(basis[:, None], offset=cache.length)[0][:, 0]
+    return q @ matrix, k @ matrix
+
+
+class CachedAttention(Attention):
+    """Keeps the keys and values of earlier steps."""
+
+    def forward(self, x: Tensor, cache: Cache | None = None, **masks: Tensor) -> Tensor:  # type: ignore[override]
+        if cache is None:
+            return super().forward(x, **masks)
+        state, kernel = cache.state(), self.kernel
+        q = self.queries(x)
+        k, v = self.keys_and_values(x)
+        if (rope := self.rope) is not None:
+            q, k = rotated(rope, q, k, state, cache)
+        k, v = remember(state, "keys", k, cache, kernel), remember(state, "values", v, cache, kernel)
+        out: Tensor = self.o_proj(merge_heads(attend_to_past(kernel, q, k, v, masks, state, cache)))
+        return out
+
+
+class CachedCrossAttention(Attention):
+    """Projects its context in the first step only."""
+
+    def forward(self, x: Tensor, context: Tensor, cache: Cache | None = None, **masks: Tensor) -> Tensor:  # type: ignore[override]
+        if cache is None:
+            return super().forward(x, context, **masks)
+        state = cache.state()
+        if not state:
+            state["keys"], state["values"] = self.keys_and_values(context)
+        mixed = self.kernel(self.queries(x), state["keys"], state["values"], **masks)
+        out: Tensor = self.o_proj(merge_heads(mixed))
+        return out
+
+
+class CachedKernel(nn.Module):
+    """Attention without projections that keeps the keys and values of earlier steps."""
+
+    def __init__(self, kernel: nn.Module, has_heads: bool = True) -> None:
+        super().__init__()
+        self.kernel, self.has_heads = kernel, has_heads
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, cache: Cache | None = None, **masks: Tensor) -> Tensor:
+        if not self.has_heads:
+            q, k, v = q[:, None], k[:, None], v[:, None]
+        out: Tensor
+        if cache is None:
+            out = self.kernel(q, k, v, **masks)
+        else:
+            state, kernel = cache.state(), self.kernel
+            k, v = remember(state, "keys", k, cache, kernel), remember(state, "values", v, cache, kernel)
+            out = attend_to_past(kernel, q, k, v, masks, state, cache)
+        return out if self.has_heads else out[:, 0]
+
+
+class CachedLatentAttention(LatentAttention):
+    """Keeps only the latents and the shared keys of earlier steps."""
+
+    def forward(self, x: Tensor, cache: Cache | None = None, **masks: Tensor) -> Tensor:  # type: ignore[override]
+        if cache is None:
+            return super().forward(x, **masks)
+        state = cache.state()
+        latent, shared_key = self.compress(x)
+        q, q_shared = self.queries(x).split([self.nope_dim, self.rope_dim], dim=-1)
+        if self.rope is not None:
+            q_shared, shared_key = rotated(self.rope, q_shared, shared_key, state, cache)
+        past = remember(state, "latents", torch.cat((latent[:, None], shared_key), -1), cache, self.kernel)
+        if x.shape[1] == 1 and cache.length and not masks and self.can_absorb():
+            mixed = self.attend_to_latents(q, q_shared, past)
+        else:
+            k, v = self.expand(past[:, 0, :, : self.kv_rank], past[..., self.kv_rank :])
+            mixed = attend_to_past(self.kernel, torch.cat((q, q_shared), -1), k, v, masks, state, cache)
+        out: Tensor = self.o_proj(merge_heads(mixed))
+        return out
+
+    def can_absorb(self) -> bool:
+        """Whether `kv_b_proj` is nothing but its weight: an adapter or a hook has to be called."""
+        layer = self.kv_b_proj
+        return type(layer) is nn.Linear and not (layer._forward_hooks or layer._forward_pre_hooks)
+
+    def attend_to_latents(self, q: Tensor, q_shared: Tensor, past: Tensor) -> Tensor:
+        """Moves the expansion from every key and value to the one query and its result."""
+        by_head = self.kv_b_proj.weight.view(self.heads, -1, self.kv_rank)
+        to_keys, to_values = by_head[:, : self.nope_dim], by_head[:, self.nope_dim :]
+        q = torch.cat((torch.einsum("bhtn,hnr->bhtr", q, to_keys), q_shared), dim=-1)
+        scale = getattr(self.kernel, "scale", None) or (self.nope_dim + self.rope_dim) ** -0.5
+        mixed = causal_attention(q, past, past, 0.0, scale, True)
+        return torch.einsum("bhtr,hvr->bhtv", mixed[..., : self.kv_rank], to_values)
