@@ -1,0 +1,51 @@
+"""What the editor says about the words of the language itself. Operators describe themselves."""
+
+_KAIMING = 'a=0.0, mode="fan_in", nonlinearity="leaky_relu"'
+
+#: The parameters of each built-in, and what it gives.
+FUNCTIONS = {
+    "range": ("*bounds", "The ints below a stop, as in Python: `range(stop)` or `range(start, stop, step)`."),
+    "len": ("items", "The number of items in a list, tuple, dict or string."),
+    "enumerate": ("items, start=0", "Each item with its number."),
+    "zip": ("*lists, strict=False", "The items of several lists, side by side."),
+    "reversed": ("items", "The items, last first."),
+    "min": ("*values", "The smallest of several values, or of one list."),
+    "max": ("*values", "The largest of several values, or of one list."),
+    "int": ("value", "A number without its fraction."),
+    "round": ("value, digits=None", "The nearest int, or the nearest number with that many digits."),
+    "sqrt": ("value", "The square root of a number."),
+    "round_to": ("value, multiple", "The multiple of `multiple` that is nearest to `value`."),
+    "glu_width": (
+        "D, multiplier=4, multiple=8",
+        "The gated hidden width that has the parameter count of a plain block `multiplier * D` wide.",
+    ),
+    "shared": (
+        "block, *arguments",
+        "One instance of a block or operator. All its calls use the same weights.",
+    ),
+    "normal": ("mean=0.0, std=1.0", "For `init=`: a normal distribution."),
+    "uniform": ("a=0.0, b=1.0", "For `init=`: a uniform distribution from `a` to `b`."),
+    "truncated_normal": ("mean=0.0, std=1.0, a=-2.0, b=2.0", "For `init=`: a normal one cut to `a`..`b`."),
+    "xavier_normal": ("gain=1.0", "For `init=`: normal, scaled by the fan-in and the fan-out."),
+    "xavier_uniform": ("gain=1.0", "For `init=`: uniform, scaled by the fan-in and the fan-out."),
+    "kaiming_normal": (_KAIMING, "For `init=`: normal, scaled by the fan that `mode` names."),
+    "kaiming_uniform": (_KAIMING, "For `init=`: uniform, scaled by the fan that `mode` names."),
+    "orthogonal": ("gain=1.0", "For `init=`: a random orthogonal matrix."),
+}
+
+SETTINGS = {
+    "name": "The layer's name in the table and in state-dict keys.",
+    "init": 'How its weights start, by key or glob: `init={"weight": normal(std=0.02), "bias": 0}`.',
+    "trainable": 'Freezes all its weights or some: `trainable=False`, `trainable={"bias": False}`.',
+    "tie": 'Makes its `weight` that of another layer: `tie="wte"`.',
+}
+
+DECLARATIONS = {
+    "input": "Declares an input: `input ids: int64[B, T]`. Capitalised names in it are free dimensions.",
+    "output": "Declares a result: `output: [B, 10]`, or `output logits` for a variable's final value.",
+    "param": "Declares a value that `--set` can override: `param width = 768`.",
+    "dtype": "Declares the compute dtype: `dtype: bfloat16`.",
+    "weights": "Declares how the keys of a checkpoint map to this network's.",
+}
+
+MEMBERS = ("shape", "append", "pop", "keys", "values", "items")
