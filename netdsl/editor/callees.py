@@ -68,21 +68,29 @@ def original(document: Document, scopes: Scopes, binding: Binding) -> tuple[Scop
 def callee_at(document: Document, name: str, offset: int) -> Callee | None:
     """As in the checker, a variable that holds a tensor or a number hides no operator."""
     scopes = document.scopes
+    if scopes.is_in_weights(offset):
+        return _of_function(name, vocabulary.WEIGHT_ACTIONS)
     binding = scopes.find(name, offset, callable=True)
     if binding and (call := binding.shared_call):
         name = call.arguments[0].span.text
         binding = scopes.find(name, call.span.start, callable=True)
     if binding and isinstance(block := original(document, scopes, binding)[1].statement, tree.Def):
         return _of_block(block)
-    if name in vocabulary.FUNCTIONS:
-        labels, help = vocabulary.FUNCTIONS[name]
-        return Callee(name, [Parameter(word.partition("=")[0], word) for word in labels.split(", ")], help)
+    if function := _of_function(name, vocabulary.FUNCTIONS):
+        return function
     operator = document.registry.find(name)
     return _of_operator(operator) if operator and not operator.notation else None
 
 
 def callee_of(document: Document, call: OpenBracket | None) -> Callee | None:
     return callee_at(document, call.callee.text, call.callee.start) if call and call.callee else None
+
+
+def _of_function(name: str, functions: dict[str, tuple[str, str]]) -> Callee | None:
+    if name not in functions:
+        return None
+    labels, help = functions[name]
+    return Callee(name, [Parameter(label.partition("=")[0], label) for label in labels.split(", ")], help)
 
 
 def _of_block(block: tree.Def) -> Callee:

@@ -77,6 +77,8 @@ def _items(document: Document, cursor: Cursor) -> Iterable[Item]:
             return [_of_binding(b) for b in found if b.kind not in ("input", "dimension")]
         case ["def" | "param" | "input" | "for" | "from"] | ["def", _, "("] | [*_, "as"]:
             return []
+    if document.scopes.is_in_weights(cursor.offset):
+        return [*_arguments(document, cursor), *_functions(vocabulary.WEIGHT_ACTIONS), Item("None")]
     return [*_arguments(document, cursor), *_names(document, cursor)]
 
 
@@ -110,9 +112,13 @@ def _names(document: Document, cursor: Cursor) -> Iterator[Item]:
     for name, operator in sorted(operators.items()):
         help = summary(operator)
         yield Item(name, kind=Kind.Class, detail=operator.signature(6), documentation=help, data="operator")
-    for name, (parameters, help) in vocabulary.FUNCTIONS.items():
-        yield Item(name, kind=Kind.Function, detail=f"{name}({parameters})", documentation=markdown(help))
+    yield from _functions(vocabulary.FUNCTIONS)
     yield from _plain([*sorted(keywords()), "True", "False", "None"], Kind.Keyword)
+
+
+def _functions(functions: dict[str, tuple[str, str]]) -> Iterator[Item]:
+    for name, (parameters, help) in functions.items():
+        yield Item(name, kind=Kind.Function, detail=f"{name}({parameters})", documentation=markdown(help))
 
 
 def _of_binding(binding: Binding) -> Item:

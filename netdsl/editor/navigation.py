@@ -46,7 +46,7 @@ def _target(document: Document, word: Word) -> Span | Operator | None:
         callee = callee_of(document, call)
         parameters = callee.origin.parameters if callee and isinstance(callee.origin, tree.Def) else ()
         return next((parameter.name.span for parameter in parameters if parameter.name.name == name), None)
-    operator = document.registry.find(name)
+    operator = None if scopes.is_in_weights(offset) else document.registry.find(name)
     binding = scopes.find(name, offset, callable=word.following == "(")
     binding = binding or (None if operator else scopes.find(name, offset))
     return original(document, scopes, binding)[1].name.span if binding else operator

@@ -72,5 +72,11 @@ def _place(document: Document, found: Diagnostic) -> Span:
     if document.owns(found.span.source):
         return found.span
     imports = [node.file for node in document.program.body if isinstance(node, tree.Import)]
-    direct = [file for file in imports if os.path.normpath(str(file.value)) == found.file]
-    return next((file.span for file in (*direct, *imports)), Span(document.source, 0, 0))
+    direct = {os.path.normpath(str(file.value)): file.span for file in reversed(imports)}
+    place = Span(document.source, 0, 0)
+    # Files are read depth first, so the others come after the direct import that leads to them.
+    for source in document.analysis.graph.imports.values():
+        place = direct.get(source.name, place)
+        if source.name == found.file:
+            break
+    return direct.get(found.file, place)

@@ -1,5 +1,6 @@
 """Where each name of a file is bound. It reads only the syntax tree, so blocks need not have run."""
 
+import re
 from bisect import bisect_right
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
@@ -49,6 +50,11 @@ class Scopes:
         """The last statement that starts at or before an offset."""
         at = bisect_right(self._starts, offset)
         return self.statements[at - 1] if at else None
+
+    def is_in_weights(self, offset: int) -> bool:
+        """Whether an offset is in a `weights` declaration, which need not parse."""
+        node = self.statement_before(offset)
+        return bool(node and offset <= node.span.end and re.match(r"weights\b\s*\w*\s*:", node.span.text))
 
     def _indent(self, offset: int) -> int:
         return self.source.position(offset)[1]

@@ -33,6 +33,13 @@ FUNCTIONS = {
     "orthogonal": ("gain=1.0", "For `init=`: a random orthogonal matrix."),
 }
 
+#: What the calls in a `weights` declaration mean. They are no layers.
+WEIGHT_ACTIONS = {
+    "transpose": ("*name, axes=None", "Transposes a stored weight, and renames it if a name is given."),
+    "split": ("*names, axis=0, groups=1", "Cuts a fused stored weight into one part for each name."),
+    "reshape": ("*name", "Gives a stored weight this network's shape, and renames it if a name is given."),
+}
+
 SETTINGS = {
     "name": "The layer's name in the table and in state-dict keys.",
     "init": 'How its weights start, by key or glob: `init={"weight": normal(std=0.02), "bias": 0}`.',

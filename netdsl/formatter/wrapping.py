@@ -72,7 +72,7 @@ def _rows(brackets: Brackets, indent: str) -> list[list[Item]]:
     alone = [is_broken(item) or len(_parts(item)) > 1 for item in items]
     if not any(item[0].starts_line for item in items[1:]):
         # The items of a collection get a line each, unless the writer gave them one together.
-        may_share = (brackets.is_applied or brackets.is_open) and not brackets.ends_in_comma
+        may_share = brackets.is_open or (brackets.is_applied and not brackets.ends_in_comma)
         fits = not any(alone) and len(brackets.text) - len("()") <= room
         return [items] if items and may_share and fits else [[item] for item in items]
     rows: list[list[Item]] = []

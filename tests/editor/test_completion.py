@@ -21,6 +21,8 @@ HEAD = "param width = 8\ninput x: [B, T, width]\ndef mix(h, size, gated=False):\
         ("feed_forward(8, activation=|", '"gelu" "relu" width', "bias="),
         ('feed_forward(8, activation="ge|")', "gelu gelu_tanh", "linear"),
         ('linear(8, name="first")\nlinear(tie="|', "first", "linear"),
+        ('weights hub: {\n    "a": |\n}', "split transpose None", "linear width"),
+        ('weights: {"a": split("q", "k", |', "groups=", "size= name="),
         ("normal(|", "std= mean=", "name="),
         ("dtype: |", "bfloat16", "int64 linear"),
         ("input ids: in|", "int64", "linear"),

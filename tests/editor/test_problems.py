@@ -108,3 +108,11 @@ async def test_circular_imports_are_reported_in_both_files(editor):
     await editor.check('from "b.net" import f\n', "a.net")
     assert "circular" in (await editor.check('from "a.net" import f\n', "b.net"))[0].message
     assert "circular" in (await editor.problems("a.net"))[0].message
+
+
+async def test_an_error_two_imports_away_shows_at_the_import_that_leads_there(editor):
+    files = {"fine.net": "a = 1", "middle.net": 'from "far.net" import b', "far.net": "b = 1 +"}
+    for name, text in files.items():
+        (editor.folder / name).write_text(text)
+    (shown,) = await editor.check(f'from "fine.net" import a\nfrom "middle.net" import b\n{HEAD}relu()\n')
+    assert (editor.covered(shown.range), shown.message[:12]) == ('"middle.net"', "in far.net:1")

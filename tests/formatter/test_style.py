@@ -85,6 +85,7 @@ def test_the_style(messy, neat):
     [
         "attention(\n    h, heads,\n    causal=True, rope=True,  # a decoder\n)\n",
         "linear(\n    64, bias=False\n)\n",
+        'weights: {\n    "c_fc": "up", "c_proj": "down",\n}\n',
         f"linear(64)  # {'a long remark ' * 10}ends\n",
         f'assert max(a, b) > 1, "{"a long message " * 8}"\n',
         "sizes = [ 1,   10,\n         100, 1000]  # fmt: skip\n",
