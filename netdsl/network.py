@@ -14,6 +14,9 @@ from netdsl.reports.table import shape_json, table, table_json
 if TYPE_CHECKING:
     import torch
 
+    from netdsl.runtime.building import Device
+    from netdsl.runtime.reading import WeightSource
+
 
 class TensorSpec(NamedTuple):
     """An input or an output. A size is an int, or the text of a formula of free dimensions."""
@@ -23,7 +26,7 @@ class TensorSpec(NamedTuple):
 
 
 class Network:
-    """A program that passed its check. `netdsl.load` and `netdsl.loads` make one; printing it shows its table."""
+    """A program that passed its check, from `netdsl.load` or `netdsl.loads`. It prints as its table."""
 
     def __init__(self, analysis: Analysis, options: Options) -> None:
         if not analysis.ok:
@@ -77,19 +80,23 @@ class Network:
         return python_source(self.graph, class_name, generate=generate, optimize=optimize)
 
     def build(
-        self, *, device: "str | torch.device | None" = None, generate: bool = False, optimize: bool = False
+        self,
+        *,
+        weights: "WeightSource | None" = None,
+        skip: Iterable[str] = (),
+        device: "Device" = None,
+        generate: bool = False,
+        optimize: bool = False,
     ) -> "torch.nn.Module":
-        """Loads the text of `to_python` and makes its model, with fresh weights, in training mode."""
-        import torch
+        """Loads the text of `to_python` and makes its model, in training mode.
 
-        from netdsl.runtime.loading import load_module
+        `weights` is a safetensors file, a folder of shards, a `.pt` file, a Hugging Face repository's name or
+        a state dict. If it does not fit, `CheckError` is raised. `skip` names what is not to be loaded.
+        """
+        from netdsl.runtime.building import build
         from netdsl.runtime.origin import Origin
 
-        model_class = load_module(self.to_python(generate=generate, optimize=optimize)).Model
-        with torch.device(torch.get_default_device() if device is None else device):
-            model: torch.nn.Module = model_class()
-        Origin(self, generate=generate, optimize=optimize).attach_to(model)
-        return model
+        return build(Origin(self, generate=generate, optimize=optimize), device, weights, skip)
 
     def _repr_html_(self) -> str:
         from netdsl.reports.html import html_table

@@ -4,7 +4,7 @@ import ast
 import errno
 import os
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from netdsl.api import Plugin, check_source
 from netdsl.checker.options import Options, Typed
@@ -39,6 +39,9 @@ class Recipe(NamedTuple):
         """Checks the program again, reading no file."""
         return self._check(_PinnedRegistry(plugins, self.operators), self.imports.get)
 
+    def param_values(self) -> dict[str, Any]:
+        return {name: ast.literal_eval(text) for name, text in self.params.items()}
+
     def _check(self, registry: Registry, text_of: Callable[[str], str | None]) -> Network:
         def read(path: str, name: str) -> Source:
             text = text_of(name.replace(os.sep, "/"))
@@ -46,7 +49,7 @@ class Recipe(NamedTuple):
                 raise FileNotFoundError(errno.ENOENT, "it was not saved with the model")
             return Source(text, name, path)
 
-        params = {name: ast.literal_eval(text) for name, text in self.params.items()}
+        params = self.param_values()
         options = Options(
             registry, self.input_shapes, self.output_shapes, params, self.dims, self.dtype, read
         )
@@ -88,7 +91,7 @@ def recipe_of(network: Network) -> Recipe:
         return recipe.imports[name]
 
     if graph.imports:
-        # A trial run asks for the imports by the very names that later runs will, and those name no home folder.
+        # A trial run asks for each import by the name that later runs will use.
         recipe._check(options.registry, record)
     return recipe
 

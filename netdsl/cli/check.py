@@ -5,6 +5,7 @@ import os
 import sys
 import time
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from netdsl.checker.check import check
 from netdsl.checker.options import Options
@@ -17,6 +18,9 @@ from netdsl.reports.table import table
 from netdsl.syntax import tree
 from netdsl.syntax.parser import parse
 
+if TYPE_CHECKING:
+    from netdsl.checkpoints.verdict import Summary
+
 _POLL_SECONDS = 0.1
 
 
@@ -28,11 +32,25 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-q", "--quiet", action="store_true", help="print only problems")
     parser.add_argument("--strict", action="store_true", help="fail on warnings")
     parser.add_argument("--watch", action="store_true", help="check again whenever a file is saved")
+    parser.add_argument(
+        "--weights",
+        metavar="SOURCE",
+        help="check that a safetensors file, a folder of shards or a Hugging Face repository fits",
+    )
+    parser.add_argument(
+        "--skip",
+        action="append",
+        default=[],
+        metavar="GLOB",
+        help="a layer or weight that is not to be loaded",
+    )
     programs.add_format_flag(parser)
     programs.add_program_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.skip and arguments.weights is None:
+        raise UsageError("--skip names what to leave out of a checkpoint, so it needs --weights")
     if not arguments.watch:
         return _check_all(arguments, programs.options_from(arguments))
     if "-" in arguments.paths:
@@ -58,7 +76,12 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _versions(arguments: argparse.Namespace, imported: set[str]) -> dict[str, object]:
     versions: dict[str, object] = dict.fromkeys(
-        [*programs.net_files(arguments.paths), *imported, *arguments.plugin]
+        [
+            *programs.net_files(arguments.paths),
+            *imported,
+            *arguments.plugin,
+            *filter(None, [arguments.weights]),
+        ]
     )
     for path in versions:
         with suppress(OSError):
@@ -89,6 +112,7 @@ def _check(path: str, arguments: argparse.Namespace, options: Options) -> int:
                 print("No network: the file only defines blocks and values.")
             return 0
         network = Network(check(program, options), options)
+        weights = None if arguments.weights is None else _check_weights(network, arguments)
     except OSError as error:
         if is_json:
             show_json(failure_json(path, ()) | {"error": describe(error)})
@@ -102,9 +126,26 @@ def _check(path: str, arguments: argparse.Namespace, options: Options) -> int:
         return 1
     fails = bool(arguments.strict and network.diagnostics)
     if is_json:
-        show_json(network.to_json(expand=arguments.expand) | {"ok": not fails})
+        show_json(
+            network.to_json(expand=arguments.expand)
+            | {"ok": not fails}
+            | ({"weights": weights.to_json()} if weights else {})
+        )
     else:
         if not arguments.quiet:
             show(table(network.graph, arguments.expand))
+            if weights:
+                show([(printable(str(weights)), "")])
         show_diagnostics(network.diagnostics)
     return int(fails)
+
+
+def _check_weights(network: Network, arguments: argparse.Namespace) -> "Summary":
+    from netdsl.checkpoints.sources import headers_of
+    from netdsl.checkpoints.verdict import find_fit, summary
+
+    name = arguments.weights
+    try:
+        return summary(find_fit(network.graph, headers_of(name), name, arguments.skip), name)
+    except CheckError as error:
+        raise CheckError([*network.diagnostics, *error.diagnostics]) from None

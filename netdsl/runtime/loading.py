@@ -10,18 +10,23 @@ from typing import Any
 
 
 def load_module(text: str) -> ModuleType:
-    """Registered like an imported module, so that tracebacks, `inspect` and `torch.compile` find its source."""
+    """It is registered as if imported, so tracebacks, `inspect` and `torch.compile` find its source."""
     name = f"netdsl_generated_{sha256(text.encode()).hexdigest()[:16]}"
     if name not in sys.modules:
         module = ModuleType(name)
         module.__file__ = file = f"{name}.py"
         # With no modification time, linecache keeps the entry though no such file exists.
         linecache.cache[file] = (len(text), None, text.splitlines(keepends=True), file)
-        exec(compile(text, file, "exec"), vars(module))
+        # A dataclass looks its module up while it is being defined.
+        sys.modules[name] = module
+        try:
+            exec(compile(text, file, "exec"), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
         for value in vars(module).values():
             if isinstance(value, type) and value.__module__ == name:
                 copyreg.pickle(value, partial(_reduce, text))
-        sys.modules[name] = module
     return sys.modules[name]
 
 

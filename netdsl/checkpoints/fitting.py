@@ -1,0 +1,140 @@
+"""Decides which stored tensor fills which weight, from shapes alone."""
+
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from itertools import accumulate
+from math import prod
+from typing import NamedTuple
+
+from netdsl.checkpoints.headers import DTYPES, Stored
+from netdsl.checkpoints.routing import Route, routes_for
+from netdsl.checkpoints.rules import KeyMapping, Split
+from netdsl.graph.graph import Graph
+from netdsl.shapes.dims import evaluate
+
+Shape = tuple[int, ...]
+
+_LOADABLE = {name for _, name in DTYPES.values()}
+
+
+class Transfer(NamedTuple):
+    """One part of a stored tensor, and the weight that it fills."""
+
+    source: str
+    key: str
+    route: Route
+    #: The shape of the part, after transposing and before reshaping.
+    shape: Shape
+    #: Where it starts along the split axis, counted within one group.
+    start: int = 0
+
+
+class Fit:
+    """How a checkpoint meets a network under one mapping, or under none."""
+
+    def __init__(
+        self, graph: Graph, stored: Mapping[str, Stored], mapping: KeyMapping | None, skip: Iterable[str] = ()
+    ) -> None:
+        self.graph, self.stored, self.mapping = graph, stored, mapping
+        self._parameters = graph.weights()
+        self.shapes = {
+            key: tuple(evaluate(size, {}) for size in shape)
+            for key, shape in (self._parameters | graph.buffers()).items()
+        }
+        self.routes = routes_for(stored, mapping.rules if mapping else ())
+        self.transfers: list[Transfer] = []
+        #: The weights that keep their usual initial values. Tied ones go by their owner's key.
+        self.skipped: list[str] = []
+        #: The stored tensors that a rule or `skip` leaves out.
+        self.ignored: list[str] = []
+
+        self.missing: list[str] = []
+        #: The keys that the network does not have, with the stored tensor that each came from.
+        self.unexpected: dict[str, str] = {}
+        self.misshapen: list[Transfer] = []
+        self.mistyped: list[Transfer] = []
+        self.idle_globs: list[str] = []
+
+        self._left_out = self._resolve_skip(skip)
+        for source, route in self.routes.items():
+            self._place(source, route)
+        filled = {self.owner(transfer.key) for transfer in self.transfers}
+        for key in self.shapes:
+            if key not in filled and key not in graph.ties:
+                (self.skipped if key in self._left_out else self.missing).append(key)
+
+    @property
+    def faults(self) -> int:
+        kinds = self.missing, self.unexpected, self.misshapen, self.mistyped, self.idle_globs
+        return sum(map(len, kinds))
+
+    @property
+    def copies(self) -> list[Transfer]:
+        """The transfers to a weight that an earlier one fills. Only loading can tell whether they agree."""
+        first: dict[str, Transfer] = {}
+        return [each for each in self.transfers if first.setdefault(self.owner(each.key), each) is not each]
+
+    def owner(self, key: str) -> str:
+        return self.graph.ties.get(key, key)
+
+    def _resolve_skip(self, globs: Iterable[str]) -> set[str]:
+        """A glob that names a weight of the network takes only such stored tensors as have no place."""
+        keys: set[str] = set()
+        for glob in globs:
+            own = {key for key in self.shapes if _covers(glob, key)}
+            theirs = {
+                key
+                for source, route in self.routes.items()
+                for key in route.keys
+                if key is None or not own or key not in self.shapes
+                if _covers(glob, source) or _covers(glob, key or "")
+            }
+            if not own and not theirs:
+                self.idle_globs.append(glob)
+            keys |= own | {key for key in theirs if key is not None}
+        return keys | {key for key, owner in self.graph.ties.items() if owner in keys}
+
+    def _place(self, source: str, route: Route) -> None:
+        keys = [None if key in self._left_out else key for key in route.keys]
+        if all(key is None for key in keys):
+            self.ignored.append(source)
+        self.unexpected |= {key: source for key in keys if key is not None and key not in self.shapes}
+        stored = self.stored[source]
+        shape = tuple(stored.shape[axis] for axis in route.axes(len(stored.shape)))
+        wanted = [self.shapes.get(key or "") for key in keys]
+        parts = _parts(shape, route.split, wanted, route.reshape) if route.split else [(shape, 0)]
+        for index, (key, target) in enumerate(zip(keys, wanted, strict=True)):
+            if key is None or target is None:
+                continue
+            transfer = Transfer(source, key, route, *(parts[index] if parts else (shape, 0)))
+            self.transfers.append(transfer)
+            if not parts or (
+                prod(transfer.shape) != prod(target) if route.reshape else transfer.shape != target
+            ):
+                self.misshapen.append(transfer)
+            elif stored.dtype not in _LOADABLE or (key in self._parameters and "float" not in stored.dtype):
+                self.mistyped.append(transfer)
+
+
+def _parts(shape: Shape, split: Split, wanted: list[Shape | None], reshape: bool) -> list[tuple[Shape, int]]:
+    """Each part's shape and start, or nothing if they do not add up. Unwanted parts share the rest."""
+    axis, groups = split
+    if axis >= len(shape) or not prod(shape):
+        return []
+    if not reshape and any(target is not None and len(target) != len(shape) for target in wanted):
+        return []
+    across = prod(shape) // shape[axis]
+    known = [
+        None if target is None else prod(target) // across if reshape else target[axis] for target in wanted
+    ]
+    share = (shape[axis] - sum(filter(None, known))) // max(1, known.count(None))
+    sizes = [share if size is None else size for size in known]
+    if sum(sizes) != shape[axis] or any(size < 1 or size % groups for size in sizes):
+        return []
+    starts = accumulate((size // groups for size in sizes), initial=0)
+    return [((*shape[:axis], size, *shape[axis + 1 :]), next(starts)) for size in sizes]
+
+
+def _covers(glob: str, key: str) -> bool:
+    """The name of a layer covers all that is in it."""
+    return fnmatchcase(key, glob) or fnmatchcase(key, f"{glob}.*")

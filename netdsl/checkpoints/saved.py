@@ -1,0 +1,71 @@
+"""What `netdsl.save` records beside the weights, in the metadata of a safetensors file."""
+
+import json
+from typing import Any, NamedTuple, get_args, get_origin
+
+from netdsl.checkpoints.headers import CheckpointError
+from netdsl.checkpoints.recipe import Recipe
+from netdsl.operators.pattern import FLOATS
+from netdsl.version import VERSION
+
+FORMAT_VERSION = 1
+
+
+class State(NamedTuple):
+    """How the model was built and what had become of it. These fields are part of the format."""
+
+    generate: bool
+    optimize: bool
+    #: The dtype that it computed in, which `.to()` may have changed from the network's.
+    dtype: str
+    training: bool
+
+
+def to_metadata(recipe: Recipe, state: State) -> dict[str, str]:
+    return {
+        "format": "pt",
+        "netdsl.format_version": str(FORMAT_VERSION),
+        "netdsl.written_by": VERSION,
+        "netdsl.network": json.dumps(recipe._asdict()),
+        "netdsl.model": json.dumps(state._asdict()),
+    }
+
+
+def from_metadata(metadata: dict[str, str], path: str) -> tuple[Recipe, State]:
+    version = metadata.get("netdsl.format_version")
+    if version is None:
+        raise CheckpointError(
+            f"{path} holds no network, as `netdsl.save` did not write it; "
+            "load its weights with `netdsl.load(FILE).build(weights=...)`"
+        )
+    if version.isdecimal() and len(version) < 10 and int(version) > FORMAT_VERSION:
+        raise CheckpointError(
+            f"{path} is in format version {version}, which is newer than netdsl {VERSION} reads "
+            f"(version {FORMAT_VERSION}); upgrade netdsl"
+        )
+    try:
+        if version != str(FORMAT_VERSION):
+            raise ValueError(f"{version[:20]!r} is not a format version")
+        recipe = Recipe(**_fields(Recipe, json.loads(metadata["netdsl.network"])))
+        state = State(**_fields(State, json.loads(metadata["netdsl.model"])))
+        recipe.param_values()
+        if state.dtype not in FLOATS:
+            raise ValueError(f"{state.dtype[:20]!r} is not a compute dtype")
+    except (ValueError, TypeError, KeyError, SyntaxError, RecursionError, MemoryError) as error:
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise CheckpointError(f"{path} has a damaged record of its network: {reason}") from None
+    return recipe, state
+
+
+def _fields(record: type, found: Any) -> dict[str, Any]:
+    for name, kind in record.__annotations__.items():
+        if not _is_a(found[name], kind):
+            raise TypeError(f"`{name}` has the wrong type")
+    return {name: found[name] for name in record.__annotations__}
+
+
+def _is_a(value: Any, kind: Any) -> bool:
+    if type(value) is not (get_origin(kind) or kind):
+        return False
+    items = value.values() if type(value) is dict else value if type(value) is list else ()
+    return all(_is_a(item, get_args(kind)[-1]) for item in items)

@@ -1,0 +1,122 @@
+"""Makes a network's model, with fresh weights or with those of a checkpoint."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from netdsl.checkpoints.fitting import Fit
+from netdsl.checkpoints.verdict import find_fit
+from netdsl.runtime.filling import fill
+from netdsl.runtime.loading import load_module
+from netdsl.runtime.origin import Origin
+from netdsl.runtime.reading import Checkpoint, WeightSource
+
+Device: TypeAlias = str | int | torch.device | None
+
+_META = torch.device("meta")
+_FILLS = {"normal_", "uniform_", "kaiming_uniform_", "constant_", "fill_", "zero_", "erfinv_", "clamp_"}
+
+
+class _NoMetaFills(TorchFunctionMode):
+    """A meta tensor has no values to fill, and torch would import its compiler in order to fill none."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in _FILLS:
+            tensor = args[0] if args else kwargs.get("tensor")
+            if isinstance(tensor, Tensor) and tensor.is_meta:
+                return tensor
+        return func(*args, **kwargs or {})
+
+
+def build(origin: Origin, device: Device, weights: WeightSource | None, skip: Iterable[str]) -> nn.Module:
+    if weights is None:
+        if skip:
+            raise ValueError("skip= names what to leave out of a checkpoint, so it needs weights=")
+        return _factory(origin)(_resolved(device))
+    checkpoint = Checkpoint(weights)
+    fit = find_fit(origin.network.graph, checkpoint.stored, checkpoint.name, skip)
+    return loaded_model(origin, device, checkpoint, fit)
+
+
+def loaded_model(
+    origin: Origin, device: Device, checkpoint: Checkpoint, fit: Fit, *, stored_as: torch.dtype | None = None
+) -> nn.Module:
+    """With `stored_as`, the model computes in that dtype, and each weight keeps its stored one."""
+    make, device = _factory(origin), _resolved(device)
+    if device.type == "meta":
+        raise ValueError("the meta device holds no values, so weights cannot be loaded onto it")
+    model = make(_META)
+    fresh = _modules_to_initialize(model, fit.skipped)
+    if not _can_start_empty(model, fresh):
+        model = make(device)
+    elif fresh:
+        _allocate(model, device, only=fresh)
+        with device, _NoMetaFills():
+            model.reset_parameters()  # type: ignore[operator]
+    dtypes = {}
+    if stored_as:
+        model.to(stored_as)
+        dtypes = {each.key: getattr(torch, checkpoint.stored[each.source].dtype) for each in fit.transfers}
+    _allocate(model, device, dtypes=dtypes)
+    fill(model, checkpoint, fit)
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):
+            module.flatten_parameters()
+    return model
+
+
+def _resolved(device: Device) -> torch.device:
+    return torch.get_default_device() if device is None else torch.device(device)
+
+
+def _factory(origin: Origin) -> Callable[[torch.device], nn.Module]:
+    text = origin.network.to_python(generate=origin.generate, optimize=origin.optimize)
+
+    def make(device: torch.device) -> nn.Module:
+        model_class = load_module(text).Model
+        with device, _NoMetaFills():
+            model: nn.Module = model_class()
+        origin.attach_to(model)
+        return model
+
+    return make
+
+
+def _own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    yield from module.named_parameters(recurse=False, remove_duplicate=False)
+    yield from module.named_buffers(recurse=False, remove_duplicate=False)
+
+
+def _modules_to_initialize(model: nn.Module, skipped: list[str]) -> set[nn.Module]:
+    return {model.get_submodule(key.rpartition(".")[0]) for key in skipped}
+
+
+def _can_start_empty(model: nn.Module, fresh: set[nn.Module]) -> bool:
+    """A plugin's module may hold values that neither a checkpoint nor `reset_parameters` brings."""
+    in_state = set(model.state_dict(keep_vars=True).values())
+    held = [*model.buffers(), *(value for module in model.modules() for value in vars(module).values())]
+    has_table = any(isinstance(value, Tensor) and value.numel() and value not in in_state for value in held)
+    return not has_table and all(hasattr(module, "reset_parameters") for module in fresh)
+
+
+def _allocate(
+    model: nn.Module,
+    device: torch.device,
+    only: Collection[nn.Module] | None = None,
+    dtypes: Mapping[str, torch.dtype] | None = None,
+) -> None:
+    """Gives memory to the meta tensors, or to those of `only` some modules, and keeps ties."""
+    new: dict[Tensor, Tensor] = {}
+    for path, module in model.named_modules():
+        for name, old in _own_tensors(module) if only is None or module in only else ():
+            dtype = (dtypes or {}).get(f"{path}.{name}")
+            if (old.is_meta or dtype not in (None, old.dtype)) and (dtype or old not in new):
+                empty = torch.empty_strided(old.shape, old.stride(), dtype=dtype or old.dtype, device=device)
+                new[old] = nn.Parameter(empty, old.requires_grad) if isinstance(old, nn.Parameter) else empty
+    for module in model.modules():
+        for name, old in list(_own_tensors(module)):
+            if old in new:
+                setattr(module, name, new[old])

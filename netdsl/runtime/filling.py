@@ -1,0 +1,63 @@
+"""Moves a checkpoint's values into a model's tensors."""
+
+from collections.abc import Iterator
+from itertools import groupby
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from netdsl.checkpoints.fitting import Fit, Transfer
+from netdsl.checkpoints.verdict import disagreement
+from netdsl.runtime.reading import Checkpoint
+
+
+class Window(NamedTuple):
+    """A view of a weight, laid out like the stretch of a stored tensor that fills it."""
+
+    view: Tensor
+    axis: int
+    start: int
+
+    def overlap(self, first_row: int, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The parts of the view and of a run of stored rows that belong together."""
+        if self.axis:
+            columns = rows.narrow(self.axis, self.start, self.view.shape[self.axis])
+            return self.view[first_row : first_row + len(rows)], columns
+        ours, theirs = self.view[max(0, first_row - self.start) :], rows[max(0, self.start - first_row) :]
+        return ours[: len(theirs)], theirs[: len(ours)]
+
+
+@torch.no_grad()
+def fill(model: nn.Module, checkpoint: Checkpoint, fit: Fit) -> None:
+    tensors, copies = model.state_dict(keep_vars=True), set(fit.copies)
+    for source, group in groupby(fit.transfers, key=lambda transfer: transfer.source):
+        transfers = list(group)
+        first, shape = transfers[0], checkpoint.stored[source].shape
+        is_plain = first.route.axes(len(shape)) == tuple(range(len(shape))) and not first.route.split
+        if is_plain and first not in copies and checkpoint.read_whole(source, tensors[first.key]):
+            continue
+        # A weight in another memory format, such as channels-last, may have no view of the part's shape.
+        parts = {each: tensors[each.key].reshape(each.shape) for each in transfers}
+        windows = [(each, window) for each in transfers for window in _windows(each, parts[each], shape)]
+        for first_row, rows in checkpoint.chunks(source):
+            for transfer, window in windows:
+                ours, theirs = window.overlap(first_row, rows)
+                if transfer not in copies:
+                    ours.copy_(theirs)
+                elif not torch.allclose(ours, theirs.to(ours), rtol=0, atol=0, equal_nan=True):
+                    raise disagreement(fit, transfer, checkpoint.name)
+        for transfer, part in parts.items():
+            if part.data_ptr() != (weight := tensors[transfer.key]).data_ptr():
+                weight.copy_(part.view(weight.shape))
+
+
+def _windows(transfer: Transfer, part: Tensor, stored_shape: tuple[int, ...]) -> Iterator[Window]:
+    axes = transfer.route.axes(len(stored_shape))
+    view = torch.atleast_1d(part.permute([axes.index(axis) for axis in range(len(axes))]))
+    if split := transfer.route.split:
+        axis = axes[split.axis]
+        for number, share in enumerate(view.chunk(split.groups, axis)):
+            yield Window(share, axis, number * stored_shape[axis] // split.groups + transfer.start)
+    else:
+        yield Window(view, 0, 0)

@@ -1,0 +1,124 @@
+"""Reads the tensors of a checkpoint, with little memory beyond that of the model that takes them."""
+
+import os
+import pickle
+import sys
+from collections.abc import Iterator, Mapping
+from math import prod
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from netdsl.checkpoints.headers import CheckpointError, Stored, read_header
+from netdsl.checkpoints.layout import is_pickle, merged
+from netdsl.checkpoints.sources import files_of
+
+WeightSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Tensor]
+
+_CHUNK_BYTES = 2**21
+#: Where training scripts put the state dict, beside the optimiser's state.
+_NESTS = ("state_dict", "model", "model_state_dict")
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+class Checkpoint:
+    """Each tensor can be read once. Files are read and not mapped, so the model outlives changes to them."""
+
+    def __init__(self, source: WeightSource) -> None:
+        self._loaded: dict[str, Tensor] = {}
+        #: The storages that nobody else holds, so that a weight may take one over.
+        self._spare: set[int] = set()
+        if isinstance(source, Mapping):
+            self.name, self.stored = "the state dict", self._hold(_state_dict(source, "weights="))
+        elif isinstance(source, str | os.PathLike):
+            self.name = os.fspath(source)
+            self.stored = merged(map(self._open, files_of(source)), self.name)
+        else:
+            raise TypeError(f"weights takes a path, a Hub name or a state dict, not {type(source).__name__}")
+
+    def _open(self, path: str) -> dict[str, Stored]:
+        if not is_pickle(path):
+            return read_header(path).tensors
+        tensors = _state_dict(_unpickled(path), path)
+        self._spare |= {tensor.untyped_storage().data_ptr() for tensor in tensors.values()}
+        return self._hold(tensors)
+
+    def _hold(self, tensors: dict[str, Tensor]) -> dict[str, Stored]:
+        self._loaded |= tensors
+        return {key: Stored(tuple(t.shape), dtype_name(t.dtype)) for key, t in tensors.items()}
+
+    def read_whole(self, key: str, target: Tensor) -> bool:
+        """Fills a tensor with no copy in between, if it has the stored one's form."""
+        stored = self.stored[key]
+        has_form = target.is_cpu and target.is_contiguous() and dtype_name(target.dtype) == stored.dtype
+        if has_form and key not in self._loaded:
+            _read(stored, 0, target)
+            return True
+        if not has_form or not self._is_spare(self._loaded[key]):
+            return False
+        target.data = self._loaded.pop(key).view(target.shape)
+        self._spare.remove(target.untyped_storage().data_ptr())
+        return True
+
+    def _is_spare(self, tensor: Tensor) -> bool:
+        storage = tensor.untyped_storage()
+        return (
+            tensor.is_contiguous() and storage.nbytes() == tensor.nbytes and storage.data_ptr() in self._spare
+        )
+
+    def chunks(self, key: str) -> Iterator[tuple[int, Tensor]]:
+        """Runs of rows, each with the index of its first. A scalar is one row. A run lasts until the next."""
+        stored = self.stored[key]
+        rows, *row_shape = stored.shape or (1,)
+        dtype: torch.dtype = getattr(torch, stored.dtype)
+        row_bytes = prod(row_shape) * dtype.itemsize
+        step = max(1, min(rows, _CHUNK_BYTES // max(1, row_bytes)))
+        if key in self._loaded:
+            yield from zip(
+                range(0, rows, step), torch.atleast_1d(self._loaded.pop(key)).split(step), strict=False
+            )
+            return
+        buffer = torch.empty(step, *row_shape, dtype=dtype, device="cpu")
+        for first in range(0, rows, step):
+            _read(stored, first * row_bytes, buffer[: rows - first])
+            yield first, buffer[: rows - first]
+
+
+def _read(stored: Stored, skipped_bytes: int, target: Tensor) -> None:
+    raw = target.detach().view(-1).view(torch.uint8)
+    with open(stored.file, "rb") as file:
+        file.seek(stored.offset + skipped_bytes)
+        if file.readinto(raw.numpy().data) != len(raw):
+            raise CheckpointError(f"{stored.file} was truncated while it was being read")
+    if sys.byteorder == "big":
+        raw.copy_(raw.view(-1, target.element_size()).flip(1).flatten())
+
+
+def _unpickled(path: str) -> Any:
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise CheckpointError(
+            f"{path} is not a plain state dict, and loading anything else could run code; "
+            "write it with `torch.save(model.state_dict(), ...)`"
+        ) from error
+    except Exception as error:
+        # A damaged pickle can fail in any way.
+        raise CheckpointError(f"{path} is truncated, damaged or not a file of torch's") from error
+
+
+def _state_dict(found: Any, name: str) -> dict[str, Tensor]:
+    if not isinstance(found, Mapping):
+        raise CheckpointError(f"{name} holds a {type(found).__name__}, not a state dict")
+    nests = [key for key in _NESTS if isinstance(found.get(key), Mapping)]
+    tensors = found[nests[0]] if len(nests) == 1 else found
+    for key, value in tensors.items():
+        if not isinstance(key, str) or not isinstance(value, Tensor):
+            raise CheckpointError(f"{name} is not a state dict: {key!r} holds a {type(value).__name__}")
+        if value.is_meta or value.layout != torch.strided:
+            raise CheckpointError(f"{name} has no dense values for {key!r}")
+    return {key: value.detach() for key, value in tensors.items()}
