@@ -97,7 +97,9 @@ class Binding:
                 "a further tensor" if isinstance(positional[place], Port) else _describe(positional[place])
             )
             message = f"`{operator.name}` takes {takes}, so {extra} has no place"
-            self._refuse(message, self.call.span_of(place), f"it is `{operator.signature(8)}`")
+            has_input_width = any(a.default is INFERRED for a in operator.arguments[most:])
+            advice = "the input's width is inferred, so leave it out" if has_input_width else None
+            self._refuse(message, self.call.span_of(place), advice, f"it is `{operator.signature(8)}`")
 
     def _bind_keyword(self, keyword: str, value: Any) -> None:
         operator, argument = self.operator, self._argument(keyword)

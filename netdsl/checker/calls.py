@@ -19,7 +19,7 @@ from netdsl.graph.nodes import Frame, Step, Tensor
 from netdsl.operators.declaration import Operator
 from netdsl.operators.validation import SETTINGS
 
-_BLOCK_STEPS = 12
+_BLOCK_STEPS = 25
 _SETTINGS = frozenset(SETTINGS)
 #: What a block's body gives if it ends without a `return` value.
 NO_RESULT = object()

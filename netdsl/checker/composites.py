@@ -52,7 +52,7 @@ class Composites:
                     map(calls.tracer.consume, result if isinstance(result, tuple) else (result,))
                 )
                 self._check_results(step, operation, block)
-            if not calls.settings.is_empty:
+            if calls.settings.given:
                 self._settings[block] = calls.settings
         finally:
             calls.tracer, calls.settings, calls.sharing = outer

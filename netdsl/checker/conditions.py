@@ -8,7 +8,7 @@ from netdsl.checker.editing import fix_for
 from netdsl.checker.explaining import explain, shapes_label
 from netdsl.checker.state import State
 from netdsl.checker.values import Silent, argument_node
-from netdsl.diagnostics.diagnostic import Refusal
+from netdsl.diagnostics.diagnostic import Fix, Refusal
 from netdsl.diagnostics.source import Span
 from netdsl.diagnostics.wording import count, listing
 from netdsl.graph.nodes import Operation, Step
@@ -134,7 +134,7 @@ class LayerRules:
         *,
         code: str = "E_CONSTRAINT",
         argument: str | None = None,
-        advice: Advice | str | None = None,
+        advice: Advice | Fix | str | None = None,
     ) -> NoReturn:
         if code != "E_ARGUMENT" and any(tensor.type.vague for tensor in self.step.inputs):
             raise Silent

@@ -1,5 +1,6 @@
 """Turns advice about a layer into edits of its call."""
 
+import re
 from collections.abc import Mapping
 
 from netdsl.checker.values import argument_node, keyword_node, literal
@@ -10,9 +11,9 @@ from netdsl.operators.rules import Advice
 from netdsl.syntax import tree
 
 
-def fix_for(step: Step, advice: Advice | str | None) -> Fix | None:
+def fix_for(step: Step, advice: Advice | Fix | str | None) -> Fix | None:
     if not isinstance(advice, Advice):
-        return Fix(advice) if advice else None
+        return Fix(advice) if isinstance(advice, str) else advice
     assert step.operation is not None
     if advice.insert:
         return Fix(advice.text, insert_layer(step, advice.insert, advice.slot))
@@ -47,6 +48,16 @@ def set_arguments(
         at = last.span.end if last else node.span.end - 1
         edits.append(Edit(Span(node.span.source, at, at), ", " * bool(last) + ", ".join(added)))
     return tuple(edits)
+
+
+def set_dtype(declaration: Span, dtype: str) -> tuple[Edit, ...]:
+    old = re.search(r"\w*(?=\[)", declaration.text)
+    source, start, _ = declaration
+    return (
+        (Edit(Span(source, start + old.start(), start + old.end()), dtype),)
+        if old and source.name[0] != "-"
+        else ()
+    )
 
 
 def is_literal(node: tree.Expression) -> bool:

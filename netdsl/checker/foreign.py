@@ -67,15 +67,20 @@ _CONSTANTS = {"true": "True", "false": "False", "none": "None", "null": "None"}
 MODULES = ("nn", "torch", "F", "keras", "layers", "tf")
 
 
-def operator_respelling(call: tree.Call, written: str, known: Iterable[str]) -> Fix | None:
-    """The fix for a call of `written`, which is the last part of a name such as `nn.Conv2d`."""
+def operator_for(written: str, known: Iterable[str]) -> str | None:
+    """Our name for what torch or Keras calls `written`, or for our own name in another case."""
     by_letters = {name.replace("_", "").lower(): name for name in known}
     letters = written.replace("_", "").lower()
     stem, axes = re.sub(r"[123]d$", "", letters), "".join(re.findall(r"[13]d$", letters))
     family = _OPERATORS.get(stem, stem).replace("_", "")
-    match = by_letters.get(family + axes) or by_letters.get(family)
+    return by_letters.get(family + axes) or by_letters.get(family)
+
+
+def operator_respelling(call: tree.Call, written: str, known: list[str]) -> Fix | None:
+    """The fix for a call of `written`, which is the last part of a name such as `nn.Conv2d`."""
+    match = operator_for(written, known)
     if match is None:
-        match = nearest(written, by_letters.values())
+        match = nearest(written, known)
         return Fix(f"did you mean `{match}`?", (Edit(call.callee.span, match),)) if match else None
     edits, advice = [Edit(call.callee.span, match)], f"here it is called `{match}`"
     if re.fullmatch(_WIDTH_FIRST, written) and len(call.arguments) >= 2 - ("Norm" in written):

@@ -66,7 +66,7 @@ class Imports:
             except CheckError as error:
                 self.state.report(error.diagnostics[0], None)
                 raise Silent from None
-            self.state.charge(len(source.text) // 10)
+            self.state.charge(len(source.text) // 8)
             self._loaded[path] = self.load(parse(source))
         return self._loaded[path]
 

@@ -14,13 +14,12 @@ from netdsl.operators.declaration import Args, Operator
 from netdsl.operators.lowering import Port
 from netdsl.shapes.dims import NotDivisible, Poly
 
-_SOLVING_STEPS = 4
+_SOLVING_STEPS = 50
 
 
 class Layers:
     def __init__(self, state: State) -> None:
         self.state = state
-        self.count = 0
         #: The first step of each distinct operation that passed.
         self.solved: list[Step] = []
         self._reusable: dict[tuple[Any, ...], Operation] = {}
@@ -40,9 +39,7 @@ class Layers:
             parts += (keyword, self._key(value, tensors))
         key = tuple(parts)
         step = tracer.add_step(call, name, [tracer.consume(tensor) for tensor in tensors], instance)
-        self.count += 1
-        if self.count > limits.LAYERS:
-            raise too_many_layers()
+        self.state.count_layer()
         operation = step.operation = self._reusable.get(key)
         if operation is None:
             operation = self._solve(step, operator, call._replace(positional=positional), key)
@@ -57,7 +54,7 @@ class Layers:
             tensors.append(value)
             return self.state.refreshed(value) if value.type.is_open else value.type
         if kind is tuple or kind is list:
-            self.state.charge(len(value))
+            self.state.charge(4 + len(value))
             return kind, *[self._key(item, tensors) for item in value]
         if kind is Poly:
             return self.state.solver.resolve(value)
@@ -107,10 +104,6 @@ class Layers:
             if match.rules.is_reusable:
                 self._reusable[key] = operation
         return operation
-
-
-def too_many_layers() -> limits.LimitExceeded:
-    return limits.LimitExceeded(f"the network has more than {limits.LAYERS:,} layers")
 
 
 def as_refusal(error: Exception, step: Step) -> Refusal:

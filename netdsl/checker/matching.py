@@ -5,10 +5,11 @@ from typing import Any
 
 from netdsl import limits
 from netdsl.checker.conditions import LayerRules
+from netdsl.checker.editing import set_dtype
 from netdsl.checker.resolving import resolved
 from netdsl.checker.state import State
 from netdsl.checker.values import Silent
-from netdsl.diagnostics.diagnostic import Refusal
+from netdsl.diagnostics.diagnostic import Fix, Refusal
 from netdsl.graph.nodes import Operation, Step, TensorType
 from netdsl.operators.arguments import INFERRED
 from netdsl.operators.declaration import Args, Operator
@@ -98,14 +99,15 @@ class LayerMatch:
                 message = f"`{self.operator.name}` takes {wanted.get(kind, kind)} as `{pattern.name}`, not {port.dtype}"
                 self.rules.refuse(message, code="E_DTYPE", advice=self._dtype_advice(kind, port))
 
-    def _dtype_advice(self, kind: str, port: Port) -> Advice | str:
+    def _dtype_advice(self, kind: str, port: Port) -> Advice | Fix | str:
         tensor = self.step.inputs[port.slot]
         dtype = DTYPE_CLASSES.get(kind, (kind,))[0]
         if dtype in FLOATS:
             hint = ", or look ids up with `embedding`" if port.dtype == "int64" else ""
             return Advice(f"convert it with `cast()`{hint}", insert="cast()", slot=port.slot)
         if tensor in self.state.declared_at:
-            return f"declare the input's dtype: `input {tensor.name}: {dtype}{show_shape(port.shape)}`"
+            text = f"declare the input's dtype: `input {tensor.name}: {dtype}{show_shape(port.shape)}`"
+            return Fix(text, set_dtype(self.state.declared_at[tensor], dtype))
         return f'convert it with `cast("{dtype}")`'
 
     def _check_rank(self, pattern: PortPattern, port: Port) -> None:
@@ -278,7 +280,7 @@ class LayerMatch:
         state, axes = self.state, pattern.axes or ("...",)
         values = {axis: known[axis] if axis in known else state.solver.failed_dim() for axis in axes}
         shape = [dim for axis in axes for dim in (self.between or () if axis == "..." else [values[axis]])]
-        is_float = all(given.dtype in (None, "float", "index", "bool") for given, _ in self.ports)
+        is_float = all(given.dtype in (None, "float", "compute", "index", "bool") for given, _ in self.ports)
         if self.rules.opened:
             # The failure may come from the rank alone, so what follows must still be able to raise it.
             shape, dtype = [state.solver.failed_dim()] * self.rules.opened[1], self._dtype(pattern)

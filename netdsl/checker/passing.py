@@ -38,14 +38,13 @@ class Analysis(NamedTuple):
 
 def analyze(program: Program, options: Options) -> Analysis:
     ranks: dict[int, list[int]] = {}
-    steps = limits.STEPS
+    steps = limits.STEPS + limits.STEPS_PER_CHARACTER * len(program.source.text)
     while True:
         state = State(options, ranks, steps)
         try:
             return _Pass(state, program).run()
         except NewRank:
-            # Solving is what a new pass repeats, and it costs more than it is charged.
-            steps -= 10 * (steps - state.steps_left)
+            steps -= 3 * state.steps_spent
 
 
 class _Pass:
@@ -94,7 +93,7 @@ class _Pass:
             filter(_is_shown, state.diagnostics),
             key=lambda found: (order.setdefault(found.span.source, len(order)), found.span.start),
         )
-        return Analysis(self.graph, diagnostics, state.solver.facts.domains, limits.STEPS - state.steps_left)
+        return Analysis(self.graph, diagnostics, state.solver.facts.domains, state.steps_spent)
 
     def _evaluate(self) -> bool:
         state, declarations = self.state, self.declarations
@@ -110,7 +109,7 @@ class _Pass:
 
     def _finish(self) -> None:
         state, calls, root = self.state, self.interpreter.calls, self.root
-        calls.settings.tie_forward(root)
+        calls.settings.tie_forward()
         outputs = self.declarations.results()
         root.parameters, root.results = list(self.graph.inputs.values()), list(outputs.values())
         report_conflicts(state)
@@ -129,6 +128,11 @@ class _Pass:
         if not state.has_errors() and (state.incomplete or not finisher.is_whole):
             message = "this program uses a value that belongs to the network of an imported file"
             state.diagnostics.append(Diagnostic("E_IMPORT", message, Span(self.program.source, 0, 0)))
+        if self.declarations.mappings:
+            from netdsl.checker.mappings import read_mappings
+
+            mappings = read_mappings(state, self.declarations.mappings, self.graph)
+            self.graph = self.graph._replace(mappings=mappings)
         if state.has_errors():
             return
         calls.sharing.check_repeats()

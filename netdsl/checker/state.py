@@ -28,7 +28,8 @@ class State:
         self.dtype = FLOATS[0]
         self.solver = Solver()
         self.diagnostics: list[Diagnostic] = []
-        self.steps_left = steps
+        self.steps_left = self._steps_given = steps
+        self.layers = 0
         self.frame: Frame | None = None
         #: Whether part of the program did not run, so that nothing can be called unused or missing.
         self.incomplete = False
@@ -49,7 +50,19 @@ class State:
     def charge(self, steps: int) -> None:
         self.steps_left -= steps
         if self.steps_left < 0:
-            raise limits.LimitExceeded(f"the program takes more than {limits.STEPS:,} steps to evaluate")
+            raise limits.LimitExceeded(
+                f"the program takes too many steps to evaluate: the limit is {limits.STEPS:,}"
+            )
+
+    def count_layer(self) -> None:
+        self.layers += 1
+        self.steps_left += limits.STEPS_PER_LAYER
+        if self.layers > limits.LAYERS:
+            raise too_many_layers()
+
+    @property
+    def steps_spent(self) -> int:
+        return self._steps_given + self.layers * limits.STEPS_PER_LAYER - self.steps_left
 
     def type(
         self,
@@ -159,6 +172,10 @@ class State:
         if isinstance(error, Refusal):
             self.report(error.diagnostic, self.frame)
         return POISON
+
+
+def too_many_layers() -> limits.LimitExceeded:
+    return limits.LimitExceeded(f"the network has more than {limits.LAYERS:,} layers")
 
 
 def _note(frame: Frame, error: Span) -> str:

@@ -11,8 +11,7 @@ from netdsl.checker.assertions import require
 from netdsl.checker.calls import NO_RESULT, Calls
 from netdsl.checker.computing import wrong
 from netdsl.checker.expressions import Expressions
-from netdsl.checker.layers import too_many_layers
-from netdsl.checker.state import State
+from netdsl.checker.state import State, too_many_layers
 from netdsl.checker.values import POISON, Definition, Environment, Instance, Silent, describe
 from netdsl.diagnostics.diagnostic import Edit, Fix, Refusal
 from netdsl.diagnostics.source import Span
@@ -151,17 +150,12 @@ class Interpreter:
         return None
 
     def _loop(self, node: tree.For) -> Exit | None:
-        state, scope, expressions, layers = (
-            self.state,
-            self.calls.tracer.scope,
-            self.expressions,
-            self.calls.layers,
-        )
+        state, scope, expressions = self.state, self.calls.tracer.scope, self.expressions
         items = computing.items_of(state, self.evaluate(node.items), node.items.span)
         if not (type(node.items) is tree.Call and all(type(a) is tree.Literal for a in node.items.arguments)):
             expressions.choices += 1
         loop, body, outer_loop, frame = Loop(node.span, []), scope.body, scope.loop, state.frame
-        choices, layers_before, leaving = expressions.choices, layers.count, None
+        choices, layers_before, leaving = expressions.choices, state.layers, None
         for index, item in enumerate(items):
             iteration: list[Node] = []
             scope.body, scope.loop, state.frame = iteration, node, Frame(frame, node.span, node, index, item)
@@ -174,7 +168,7 @@ class Interpreter:
                 break
             # An iteration that made no choice shows what all the others will add.
             is_typical = not index and type(items) is range and choices == expressions.choices
-            if is_typical and layers_before + len(items) * (layers.count - layers_before) > limits.LAYERS:
+            if is_typical and layers_before + len(items) * (state.layers - layers_before) > limits.LAYERS:
                 self.span = node.span
                 raise too_many_layers()
         scope.body, scope.loop, state.frame = body, outer_loop, frame

@@ -39,7 +39,7 @@ class Floor(str):
 class Poly:
     """A dimension that is not a constant. Arithmetic gives an int wherever the symbols cancel."""
 
-    __slots__ = ("key", "symbols", "terms", "unknowns")
+    __slots__ = ("has_floors", "key", "symbols", "terms", "unknowns")
     symbols: frozenset[str]
 
     def __init__(self, terms: dict[Monomial, int]) -> None:
@@ -47,6 +47,7 @@ class Poly:
         self.key = "+".join([f"{factor}*{'*'.join(atoms)}" for atoms, factor in self.terms.items()])
         if len(self.key) > limits.DIMENSION_TEXT:
             raise limits.LimitExceeded("a dimension's formula grows too long; fix its free dimensions")
+        self.has_floors = "~" in self.key
         symbols: set[str] = set()
         for atoms in terms:
             for atom in atoms:
@@ -61,6 +62,8 @@ class Poly:
         return hash(self.key)
 
     def __add__(self, other: Dim) -> Dim:
+        if other == 0:
+            return self
         terms = dict(self.terms)
         for atoms, factor in terms_of(other).items():
             terms[atoms] = terms.get(atoms, 0) + factor
@@ -83,7 +86,10 @@ class Poly:
         return self * -1
 
     def __sub__(self, other: Dim) -> Dim:
-        return self + -other
+        terms = dict(self.terms)
+        for atoms, factor in terms_of(other).items():
+            terms[atoms] = terms.get(atoms, 0) - factor
+        return from_terms(terms)
 
     def __rsub__(self, other: Dim) -> Dim:
         return -self + other
@@ -179,7 +185,6 @@ def divide_exactly(dividend: Dim, divisor: Dim) -> "Dim | None":
 
 
 def substitute(dim: Dim, values: Mapping[str, Dim]) -> Dim:
-    """Replaces symbols. With an int for every symbol this evaluates the dimension."""
     if isinstance(dim, int) or not any(name in values for name in dim.symbols):
         return dim
     total: Dim = 0
@@ -195,10 +200,16 @@ def substitute(dim: Dim, values: Mapping[str, Dim]) -> Dim:
 
 
 def evaluate(dim: Dim, values: Mapping[str, int]) -> int:
-    result = substitute(dim, values)
-    if isinstance(result, Poly):
-        raise KeyError(min(result.symbols))
-    return result
+    if isinstance(dim, int):
+        return dim
+    total = 0
+    for atoms, term in dim.terms.items():
+        for atom in atoms:
+            term *= (
+                evaluate(atom.numerator, values) // atom.divisor if isinstance(atom, Floor) else values[atom]
+            )
+        total += term
+    return total
 
 
 def floors(dim: Dim) -> Iterator[Floor]:

@@ -100,7 +100,9 @@ def narrow(domain: Domain, formula: Poly, is_equation: bool) -> Domain | None:
     def value(size: int) -> int:
         return evaluate(formula, {name: size})
 
-    slope = direction(substitute(formula, {name: symbol(name) + domain.low}))
+    slope = direction(formula) or direction(substitute(formula, {name: symbol(name) + domain.low}))
+    if slope > 0 and not is_equation and value(domain.low) >= 0:
+        return domain
     if not slope:
         if (linear := trend(formula)) is None or lcm(linear[0], domain.modulus) > LONGEST_PERIOD:
             raise Undecided

@@ -161,8 +161,8 @@ class Facts:
 
     def simplify(self, dim: Dim) -> Dim:
         """The shortest form given the requirements: with `H % 16 == 0`, `2 * (H // 16)` is `H // 8`."""
-        lattice = self._lattice(dim)
-        return self._contracted(self._expanded(dim), lattice) if lattice and any(floors(dim)) else dim
+        lattice = self._lattice(dim) if isinstance(dim, Poly) and dim.has_floors else None
+        return self._contracted(self._expanded(dim), lattice) if lattice else dim
 
     def divide(self, dividend: Dim, divisor: Poly) -> "Dim | None":
         """The exact quotient given the requirements, if there is a formula for it."""

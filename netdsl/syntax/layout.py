@@ -10,7 +10,7 @@ from netdsl.diagnostics.source import Source, Span
 
 _NEXT_STATEMENT = re.compile(r"^([^\S\n]*)[^\s#]", re.MULTILINE)
 _STRUCTURE = re.compile(
-    r"""[()\[\]{}\n]|#.*|\\[ \t]*\n|(\"\"\"|''')(?:[^\\]|\\[\s\S])*?(?:\1|\Z)"""
+    r"""[()\[\]{}\n]|#.*|\\[ \t]*\n|(\"\"\"|''')(?:(?!\1)[^\\]|\\[\s\S])*+\1?"""
     r"""|"(?:[^"\\\n]|\\[\s\S])*+"?|'(?:[^'\\\n]|\\[\s\S])*+'?"""
 )
 
