@@ -18,8 +18,10 @@ from netdsl.operators import (
     linear_weights,
     new,
     product,
+    reference,
     unless,
 )
+from netdsl.operators.stepping import CACHE, uncalled
 
 from ._spatial import spatial_sizes
 
@@ -98,6 +100,13 @@ class RMSNorm(Operator):
         if not a.affine:
             return call("F.rms_norm", a.x, (a.D,), eps=a.eps)
         return new("impl/normalization.py:RMSNorm", a.D, eps=a.eps, zero_centered=a.zero_centered)
+
+    def cached(self, a: Args, time: Dim) -> Lowering | None:
+        """It has no state, but a step of one token has a shorter way."""
+        if not a.affine or a.zero_centered:
+            return None
+        find = reference("impl/shortcuts.py:quick_norm")
+        return call("impl/shortcuts.py:by_shortcut", uncalled(self.torch(a)), a.x, CACHE, find)
 
 
 class BatchNorm(Operator):

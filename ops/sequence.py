@@ -17,11 +17,13 @@ from netdsl.operators import (
     Rules,
     Size,
     Weights,
+    call,
     linear_weights,
     new,
     product,
     reference,
 )
+from netdsl.operators.stepping import CACHE, uncalled
 
 from ._attention import (
     BIAS,
@@ -90,6 +92,11 @@ class Gated(PositionWise):
     def torch(self, a: Args) -> Lowering:
         activation = reference(ACTIVATIONS[self.activation(a)])
         return new("impl/feed_forward.py:GatedFeedForward", a.D, a.hidden, activation, bias=a.bias)
+
+    def cached(self, a: Args, time: Dim) -> Lowering:
+        """It has no state, but a step has a shorter way."""
+        find = reference("impl/shortcuts.py:quick_gated")
+        return call("impl/shortcuts.py:by_shortcut", uncalled(self.torch(a)), a.x, CACHE, find)
 
 
 class SwiGLU(Gated):

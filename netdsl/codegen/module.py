@@ -16,6 +16,7 @@ from netdsl.codegen.printing import literal
 from netdsl.codegen.stamp import stamped
 from netdsl.codegen.weights import WeightLines, support
 from netdsl.diagnostics.render import plain
+from netdsl.diagnostics.wording import listing
 from netdsl.graph.graph import Graph
 from netdsl.graph.nodes import Block, layers_in, steps_in
 from netdsl.operators.lowering import Lowering
@@ -60,7 +61,8 @@ def python_source(graph: Graph, class_name: str, *, generate: bool, optimize: bo
         sections.append(_class(module, library.stock("nn.Module"), constructor, forward))
     sections += _model(graph, ModuleClass(class_name, [graph.root], False, file))
     origin = re.sub(r"[^\w.+-]+", "_", os.path.basename(graph.source.path or ""), flags=re.ASCII)
-    head = f'"""The network in {origin or "a netdsl program"}. It needs only torch."""\n\n{library.import_lines()}'
+    docstring = f"The network in {origin or 'a netdsl program'}. It needs only {listing(library.packages)}."
+    head = f'"""{docstring}"""\n\n{library.import_lines()}'
     summary = "\n".join(literal(line)[1:-1] for line in plain(table(graph)).split("\n"))
     code = ["\n".join(part for line in section for part in wrapped(line)) for section in sections]
     return stamped(

@@ -19,7 +19,7 @@ class Slot(NamedTuple):
 
 
 class Hole(NamedTuple):
-    """Stands for a plain value. `default` holds the value at which its keyword is left out, if there is one."""
+    """Stands for a plain value. `default` holds the value, if any, at which its keyword is left out."""
 
     number: int
     in_constructor: bool

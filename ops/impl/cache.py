@@ -1,5 +1,6 @@
 import math
 import weakref
+from collections.abc import Callable
 from numbers import Integral
 from typing import Any
 
@@ -23,6 +24,9 @@ class Cache:
         self.taken: int | None = None
         self.common: dict[object, Tensor] = {}
         self.last_only = False
+        #: By the id of a layer, and how many hooks torch had ever registered when they were found.
+        self.shortcuts: dict[int, Any] = {}
+        self.hooks_seen = 0
 
     def state(self) -> dict[str, Any]:
         """The calling layer's own state, empty at first. A layer takes it exactly once in each run."""
@@ -31,6 +35,12 @@ class Cache:
             self.states.append({})
         self.taken += 1
         return self.states[self.taken - 1]
+
+    def shortcut(self, layer: nn.Module, find: Callable[[Any], Any]) -> Any:
+        """What `find` gives for a layer. It is asked once, and again after a hook has been added."""
+        if id(layer) not in self.shortcuts:
+            self.shortcuts[id(layer)] = find(layer)
+        return self.shortcuts[id(layer)]
 
 
 class History:

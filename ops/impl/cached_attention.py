@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from .attention import Attention, merge_heads
 from .cache import Cache, History
 from .dot_product import DotProduct, look_back
 from .latent_attention import LatentAttention
+from .shortcuts import is_bare, matrix_products
 
 
 @torch.fx.wrap
@@ -61,17 +63,53 @@ def settings_of(part: Any) -> object:
     return type(part), *map(settings_of, [*public, *attributes.get("_modules", {}).values()])
 
 
-def rotated(rope: nn.Module, q: Tensor, k: Tensor, state: dict[str, Any], cache: Cache) -> Any:
-    """At one position RoPE is one small matrix, which is computed once for all the layers that are alike."""
-    if q.shape[2] > 1 or rope._forward_hooks or rope._forward_pre_hooks:
-        return rope(q, k, offset=cache.length)
-    if "rope" not in state:
-        state["rope"] = settings_of(rope), q.shape[3], q.dtype, q.device
-    matrix = cache.common.get(state["rope"])
+def rotation(rope: nn.Module, settings: object, x: Tensor, cache: Cache) -> Tensor:
+    """RoPE at one position is one small matrix, which is computed once for all the layers that are alike."""
+    key = settings, x.shape[-1], x.dtype, x.device
+    matrix = cache.common.get(key)
     if matrix is None:
-        basis = torch.eye(q.shape[3], dtype=q.dtype, device=q.device)
-        matrix = cache.common[state["rope"]] = rope(basis[:, None], offset=cache.length)[0][:, 0]
+        basis = torch.eye(x.shape[-1], dtype=x.dtype, device=x.device)
+        matrix = cache.common[key] = rope(basis[:, None], offset=cache.length)[0][:, 0]
+    return matrix
+
+
+def bare_settings(rope: nn.Module) -> object:
+    return settings_of(rope) if all(map(is_bare, rope.modules())) else None
+
+
+def rotated(rope: nn.Module, q: Tensor, k: Tensor, cache: Cache) -> Any:
+    if q.shape[2] > 1 or not (settings := cache.shortcut(rope, bare_settings)):
+        return rope(q, k, offset=cache.length)
+    matrix = rotation(rope, settings, q, cache)
     return q @ matrix, k @ matrix
+
+
+def quick_attention(layer: Attention) -> Callable[[Tensor, dict[str, Any], Cache], Tensor] | None:
+    """The shortcut for one token after the first step: it sees every key, and needs no transposing."""
+    rope, q_norm, k_norm, width = layer.rope, layer.q_norm, layer.k_norm, layer.head_dim
+    products = matrix_products(layer.q_proj, layer.k_proj, layer.v_proj, layer.o_proj)
+    settings = rope is None or bare_settings(rope)
+    has_bare_norms = all(is_bare(norm) for norm in (q_norm, k_norm) if norm)
+    if not (products and settings and has_bare_norms and is_bare(layer.kernel, CausalDotProduct)):
+        return None
+    to_queries, to_keys, to_values, to_output = products
+    scale, kv_heads = getattr(layer.kernel, "scale", None), layer.k_proj.weight.shape[0] // width
+
+    def run(x: Tensor, state: dict[str, Any], cache: Cache) -> Tensor:
+        rows = x.flatten(1)
+        q, k, v = to_queries(rows), to_keys(rows), to_values(rows)
+        q, k = q.view(-1, width), k.view(-1, width)
+        if q_norm is not None and k_norm is not None:
+            q, k = q_norm(q), k_norm(k)
+        if rope is not None:
+            matrix = rotation(rope, settings, q, cache)
+            q, k = q.mm(matrix), k.mm(matrix)
+        shape = (rows.shape[0], kv_heads, -1, width)
+        k, v = state["keys"].extend(k.view(shape)), state["values"].extend(v.view(shape))
+        mixed = F.scaled_dot_product_attention(q.view(shape), k, v, scale=scale)
+        return to_output(mixed.reshape(shape[0], -1)).view_as(x)
+
+    return run
 
 
 class CachedAttention(Attention):
@@ -80,11 +118,14 @@ class CachedAttention(Attention):
     def forward(self, x: Tensor, cache: Cache | None = None, **masks: Tensor) -> Tensor:  # type: ignore[override]
         if cache is None:
             return super().forward(x, **masks)
-        state, kernel = cache.state(), self.kernel
-        q = self.queries(x)
+        state = cache.state()
+        is_next_token = state and x.shape[1] == 1 and cache.batch and not masks
+        if is_next_token and (shortcut := cache.shortcut(self, quick_attention)):
+            return shortcut(x, state, cache)  # type: ignore[no-any-return]
+        q, kernel = self.queries(x), self.kernel
         k, v = self.keys_and_values(x)
-        if (rope := self.rope) is not None:
-            q, k = rotated(rope, q, k, state, cache)
+        if self.rope is not None:
+            q, k = rotated(self.rope, q, k, cache)
         k, v = remember(state, "keys", k, cache, kernel), remember(state, "values", v, cache, kernel)
         out: Tensor = self.o_proj(merge_heads(attend_to_past(kernel, q, k, v, masks, state, cache)))
         return out
@@ -134,20 +175,16 @@ class CachedLatentAttention(LatentAttention):
         latent, shared_key = self.compress(x)
         q, q_shared = self.queries(x).split([self.nope_dim, self.rope_dim], dim=-1)
         if self.rope is not None:
-            q_shared, shared_key = rotated(self.rope, q_shared, shared_key, state, cache)
+            q_shared, shared_key = rotated(self.rope, q_shared, shared_key, cache)
         past = remember(state, "latents", torch.cat((latent[:, None], shared_key), -1), cache, self.kernel)
-        if x.shape[1] == 1 and cache.length and not masks and self.can_absorb():
+        is_next_token = x.shape[1] == 1 and cache.length and not masks
+        if is_next_token and is_bare(self.kernel) and matrix_products(self.kv_b_proj):
             mixed = self.attend_to_latents(q, q_shared, past)
         else:
             k, v = self.expand(past[:, 0, :, : self.kv_rank], past[..., self.kv_rank :])
             mixed = attend_to_past(self.kernel, torch.cat((q, q_shared), -1), k, v, masks, state, cache)
         out: Tensor = self.o_proj(merge_heads(mixed))
         return out
-
-    def can_absorb(self) -> bool:
-        """Whether `kv_b_proj` is nothing but its weight: an adapter or a hook has to be called."""
-        layer = self.kv_b_proj
-        return type(layer) is nn.Linear and not (layer._forward_hooks or layer._forward_pre_hooks)
 
     def attend_to_latents(self, q: Tensor, q_shared: Tensor, past: Tensor) -> Tensor:
         """Moves the expansion from every key and value to the one query and its result."""

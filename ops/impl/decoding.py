@@ -6,6 +6,7 @@ from numbers import Integral, Real
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from .cache import Cache
 
@@ -50,6 +51,8 @@ def stepping(
         raise ValueError(
             f"the model has {cache.longest} positions, but the sequence would need {cache.length + count}"
         )
+    if cache.hooks_seen != RemovableHandle.next_id:
+        cache.shortcuts, cache.hooks_seen = {}, RemovableHandle.next_id
     cache.taken, cache.batch, cache.last_only = 0, batch, last_only
     with evaluating(model), torch.inference_mode():
         yield
