@@ -1,0 +1,51 @@
+"""The layer table as HTML, for notebooks."""
+
+from html import escape
+
+from netdsl.graph.graph import Graph
+from netdsl.reports.table import HEADINGS, Row, cells, flattened, rows, signature
+
+# Inline, as notebooks drop style sheets from saved output. No colour is set, so that any theme suits.
+_CELL = "padding:2px 10px;white-space:pre;text-align:"
+_NUMBER = f"{_CELL}right"
+_CODE = f"{_CELL}left;font-family:monospace"
+_STYLES = (f"{_NUMBER};opacity:0.6", f"{_CODE};font-weight:bold", _CODE, _CODE, _CODE, _NUMBER)
+_HEADING_STYLES = (_NUMBER, *[f"{_CELL}left"] * 4, _NUMBER)
+#: A longer table scrolls.
+_MOST_ROWS = 30
+
+
+def html_table(graph: Graph) -> str:
+    tied = {key.rpartition(".")[0] for key in graph.ties}
+    body = [
+        _line("td", (*texts, _parameters(row, tied)), _STYLES)
+        for texts, (_, row) in zip(cells(graph), flattened(rows(graph)), strict=True)
+    ]
+    head = _line("th", (*HEADINGS, "parameters"), _HEADING_STYLES)
+    height = ";max-height:40em" * (len(body) > _MOST_ROWS)
+    parts = [
+        _fact("Network", signature(graph)),
+        f'<div style="overflow:auto{height}"><table style="border-collapse:collapse;margin:0.5em 0">',
+        f"<thead>{head}</thead><tbody>",
+        *body,
+        "</tbody></table></div>",
+        _fact("Parameters", f"{graph.parameter_count:,}"),
+        *([_fact("Requires", ", ".join(map(str, graph.requirements)))] if graph.requirements else []),
+    ]
+    return "\n".join(["<div>", *parts, "</div>"])
+
+
+def _parameters(row: Row, tied: set[str]) -> str:
+    notes = " each" * (row.repeat > 1) + " (tied)" * (row.first.path in tied)
+    return f"{row.parameters:,}{notes}" if row.parameters else ""
+
+
+def _line(tag: str, texts: tuple[str, ...], styles: tuple[str, ...]) -> str:
+    items = (
+        f'<{tag} style="{style}">{escape(text)}</{tag}>' for text, style in zip(texts, styles, strict=True)
+    )
+    return f"<tr>{''.join(items)}</tr>"
+
+
+def _fact(name: str, text: str) -> str:
+    return f"<div><b>{name}:</b> <code>{escape(text)}</code></div>"
