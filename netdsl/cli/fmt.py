@@ -69,5 +69,9 @@ def _format(path: str, arguments: argparse.Namespace) -> int:
 def _diff(old: str, new: str, name: str) -> str:
     from difflib import unified_diff
 
-    lines = unified_diff(old.split("\n"), new.split("\n"), name, name, lineterm="")
-    return "\n".join("\t".join(map(printable, line.split("\t"))) for line in lines)
+    shown = []
+    for line in unified_diff(list(io.StringIO(old)), list(io.StringIO(new)), name, name):
+        shown.append("\t".join(map(printable, line.removesuffix("\n").split("\t"))))
+        if not line.endswith("\n"):
+            shown.append("\\ No newline at end of file")
+    return "\n".join(shown)

@@ -11,6 +11,7 @@ from netdsl import limits
 from netdsl.checker.check import check
 from netdsl.checker.options import Options
 from netdsl.checker.passing import Analysis
+from netdsl.diagnostics.diagnostic import Diagnostic
 from netdsl.diagnostics.error import CheckError
 from netdsl.diagnostics.source import Source, Span
 from netdsl.editor.layers import Layers
@@ -48,13 +49,24 @@ class Document:
 
     @cached_property
     def analysis(self) -> Analysis:
+        """One pass, so that it keeps up with typing. Its fixes are untried."""
+        return self._check(advise=False)
+
+    @cached_property
+    def advised(self) -> list[Diagnostic]:
+        """The diagnostics as `netdsl check` has them, with the advice that takes further passes."""
+        return self.analysis.diagnostics and self._check(advise=True).diagnostics
+
+    def _check(self, advise: bool) -> Analysis:
         def read(path: str, name: str) -> Source:
             self.imported.add(os.path.realpath(path))
             return self.workspace.read(path, name)
 
         self.imported.clear()
-        options = Options(self.registry, read=read)
-        return _check_library(self.source, options) if self.is_library else check(self.program, options)
+        program, options = self.program, Options(self.registry, read=read)
+        if self.is_library:
+            program, options = _importing(self.source, options)
+        return check(program, options, advise=advise)
 
     @cached_property
     def scopes(self) -> Scopes:
@@ -78,8 +90,8 @@ class Document:
         return types.Location(uri, self.positions.range(span)) if uri else None
 
 
-def _check_library(library: Source, options: Options) -> Analysis:
-    """Checks a file of blocks as its users do: by importing it into a network."""
+def _importing(library: Source, options: Options) -> tuple[Program, Options]:
+    """A network that does nothing but import a file of blocks, which checks that file as its users do."""
     name = library.name if library.name.endswith(".net") else "untitled.net"
     folder = os.path.dirname(os.path.abspath(library.path or name))
     importer = Source("input x: [B]", "", os.path.join(folder, "<importer>"))
@@ -90,7 +102,7 @@ def _check_library(library: Source, options: Options) -> Analysis:
     def read(path: str, shown: str) -> Source:
         return library if path == os.path.abspath(os.path.join(folder, name)) else options.read(path, shown)
 
-    return check(program, options._replace(read=read))
+    return program, options._replace(read=read)
 
 
 class Workspace:

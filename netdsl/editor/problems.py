@@ -12,22 +12,29 @@ from netdsl.syntax import tree
 _SEVERITIES = {"error": types.DiagnosticSeverity.Error, "warning": types.DiagnosticSeverity.Warning}
 
 
-def diagnostics(document: Document) -> list[types.Diagnostic]:
-    return [_converted(document, found) for found in document.analysis.diagnostics]
+def diagnostics(document: Document, *, advised: bool = False) -> list[types.Diagnostic]:
+    problems = document.advised if advised else document.analysis.diagnostics
+    return [_converted(document, found) for found in problems]
 
 
 def code_actions(document: Document, span: Span) -> list[types.CodeAction]:
     """The fixes of the problems on the lines of a span."""
-    actions = []
-    for found in document.analysis.diagnostics:
+
+    def is_near(found: Diagnostic) -> bool:
         place = _place(document, found)
-        if _last_line(span) >= place.line and span.line <= _last_line(place):
-            fixes = [(fix, edit) for fix in found.fixes if (edit := _workspace_edit(document, fix))]
-            shown = [_converted(document, found)]
-            actions += [
-                types.CodeAction(fix.text, types.CodeActionKind.QuickFix, shown, len(fixes) == 1, edit=edit)
-                for fix, edit in fixes
-            ]
+        return _last_line(span) >= place.line and span.line <= _last_line(place)
+
+    # Editors ask whenever the cursor moves, and trying the fixes is the dear part.
+    if not any(map(is_near, document.analysis.diagnostics)):
+        return []
+    actions = []
+    for found in filter(is_near, document.advised):
+        fixes = [(fix, edit) for fix in found.fixes if (edit := _workspace_edit(document, fix))]
+        shown = [_converted(document, found)]
+        actions += [
+            types.CodeAction(fix.text, types.CodeActionKind.QuickFix, shown, len(fixes) == 1, edit=edit)
+            for fix, edit in fixes
+        ]
     return actions
 
 

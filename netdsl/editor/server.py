@@ -18,6 +18,8 @@ from netdsl.version import VERSION
 
 # Long enough to read the edits that queued up during the last check, so that only the newest is checked.
 _GATHERING_SECONDS = 0.002
+# The advice that takes further passes waits for a pause in the typing.
+_PAUSE_SECONDS = 0.3
 
 
 def serve(plugins: Sequence[str], reader: BinaryIO, writer: BinaryIO) -> bool:
@@ -137,9 +139,18 @@ class _Session:
         while self._stale:
             if document := documents.get(self._stale.pop()):
                 found = problems.diagnostics(document)
-                report = types.PublishDiagnosticsParams(document.uri, found, document.version)
-                self.server.text_document_publish_diagnostics(report)
+                self._report(document, found)
+                asyncio.get_running_loop().call_later(_PAUSE_SECONDS, self._advise, document, found)
         # An edit changes the hints of other files too, when open files import each other.
         is_linked = any(self.workspace.importers(document.real_path) for document in documents.values())
         if is_linked and self._can("workspace.inlay_hint.refresh_support"):
             self.server.workspace_inlay_hint_refresh(None)
+
+    def _advise(self, document: Document, shown: list[types.Diagnostic]) -> None:
+        is_current = self.workspace.documents.get(document.uri) is document
+        if is_current and (found := problems.diagnostics(document, advised=True)) != shown:
+            self._report(document, found)
+
+    def _report(self, document: Document, found: list[types.Diagnostic]) -> None:
+        report = types.PublishDiagnosticsParams(document.uri, found, document.version)
+        self.server.text_document_publish_diagnostics(report)

@@ -116,3 +116,14 @@ async def test_an_error_two_imports_away_shows_at_the_import_that_leads_there(ed
         (editor.folder / name).write_text(text)
     (shown,) = await editor.check(f'from "fine.net" import a\nfrom "middle.net" import b\n{HEAD}relu()\n')
     assert (editor.covered(shown.range), shown.message[:12]) == ('"middle.net"', "in far.net:1")
+
+
+async def test_the_advice_that_takes_further_passes_follows_with_its_fix(editor):
+    text = "input x: [B, 3, 30, 30]\nx + upsample(max_pool(4), 4)\n"
+    (expected,) = diagnostics(text)
+    assert "the input size 30" in expected.fixes[0].text
+    (shown,) = await editor.check(text)
+    while expected.fixes[0].text not in shown.message:
+        (shown,) = await editor.problems()
+    action, *_ = await editor.actions(shown.range)
+    assert codes(editor.applied(action.edit.changes[editor.uri()])) == []

@@ -73,3 +73,10 @@ def test_stdin_goes_to_stdout_as_utf8_and_torch_is_not_imported():
     result = subprocess.run(command, input=MESSY.encode(), capture_output=True, env=environment, check=True)
     assert result.stdout == NEAT.encode()
     assert b"torch" not in result.stderr
+
+
+def test_the_diff_is_a_patch_that_formats_the_file(tmp_path, capsys):
+    (path := tmp_path / "m.net").write_text("if a:\n\trelu( )\n\n\nrelu()")
+    assert main(["fmt", "--diff", "m.net"]) == 1
+    subprocess.run(["git", "apply", "-p0"], input=capsys.readouterr().out.encode(), check=True)
+    assert path.read_text() == "if a:\n    relu()\n\nrelu()\n"
