@@ -104,7 +104,7 @@ class Slice(Operator):
         if time in a.x.shape:
             return None
         axis = next(axis for axis, cut in enumerate(a.cuts) if mentions(cut, time))
-        return subscript(call("impl/cache.py:rest_of_table", a.x, CACHE, axis), *a.subscript)
+        return subscript(call("impl/cache.py:rest_of_table", a.x, CACHE, axis, time), *a.subscript)
 
 
 def _is_negative(index: Dim) -> bool:

@@ -153,6 +153,7 @@ class GenerationWriter:
         ]
         key = f"[{literal(roles.logits)}]" * (len(self.graph.outputs) > 1)
         vocab = next(size for size in self.graph.outputs[roles.logits].shape[1:] if isinstance(size, int))
+        continued = helpers["continued"]
         logits, last_only = names.claim("last_logits"), self._names().claim("last_only")
         return {
             f"generate({', '.join(parameters)}) -> Tensor": [
@@ -162,6 +163,6 @@ class GenerationWriter:
                 *indented([f"return self.step({arguments}, cache, {last_only}=True){key}"]),
                 "",
                 f"pick = {helpers['Sampler']}(temperature, top_k, top_p, generator)",
-                f"return {helpers['continued']}(self, {logits}, ids, max_new_tokens, pick, eos, vocab={vocab})",
+                f"return {continued}(self, {logits}, ids, max_new_tokens, pick, eos, vocab={vocab})",
             ]
         }

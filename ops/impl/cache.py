@@ -36,6 +36,10 @@ class Cache:
         self.taken += 1
         return self.states[self.taken - 1]
 
+    def require_room(self, count: int, positions: float) -> None:
+        if (needed := self.length + count) > positions:
+            raise ValueError(f"the model has {positions} positions, but the sequence would need {needed}")
+
     def shortcut(self, layer: nn.Module, find: Callable[[Any], Any]) -> Any:
         """What `find` gives for a layer. It is asked once, and again after a hook has been added."""
         if id(layer) not in self.shortcuts:
@@ -73,12 +77,13 @@ def at_position(layer: nn.Module, x: Tensor, cache: Cache | None) -> Tensor:
     return layer(x, offset=cache.length)  # type: ignore[no-any-return]
 
 
-def rest_of_table(table: Tensor, cache: Cache | None, axis: int) -> Tensor:
-    """A table of positions, without those that earlier steps have used."""
+def rest_of_table(table: Tensor, cache: Cache | None, axis: int, count: int) -> Tensor:
+    """The next `count` positions of a table, after those that earlier steps have used."""
     if cache is None:
         return table
     cache.state()
-    return table.narrow(axis, cache.length, table.shape[axis] - cache.length)
+    cache.require_room(count, table.shape[axis])
+    return table.narrow(axis, cache.length, count)
 
 
 def wanted(x: Tensor, cache: Cache | None, axis: int = 1) -> Tensor:

@@ -47,10 +47,7 @@ def stepping(
         raise ValueError("the cache is in use, or a step failed half way through it: make a new one")
     if cache.length and batch != cache.batch:
         raise ValueError(f"the cache holds a batch of {cache.batch}, but this one is {batch}")
-    if cache.length + count > cache.longest:
-        raise ValueError(
-            f"the model has {cache.longest} positions, but the sequence would need {cache.length + count}"
-        )
+    cache.require_room(count, cache.longest)
     if cache.hooks_seen != RemovableHandle.next_id:
         cache.shortcuts, cache.hooks_seen = {}, RemovableHandle.next_id
     cache.taken, cache.batch, cache.last_only = 0, batch, last_only

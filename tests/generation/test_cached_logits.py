@@ -5,7 +5,6 @@ import io
 
 import pytest
 import torch
-from torch.utils.flop_counter import FlopCounterMode
 
 import netdsl
 from tests.generation.support import (
@@ -104,6 +103,8 @@ def test_steps_equal_the_full_pass(body):
     torch.testing.assert_close(in_steps(model, ids, [5, 1, 1, 3, 6, 1], capacity=17), expected)
     torch.testing.assert_close(model.step(ids, model.new_cache(), last_only=True), expected[:, -1:])
     assert torch.equal(model.generate(ids[:, :4], 5), recomputed(plain, ids[:, :4], 5))
+    # A single sequence takes shortcuts of its own.
+    torch.testing.assert_close(in_steps(model, ids[:1, :6], 1), expected[:1, :6])
 
 
 @pytest.mark.parametrize("body", BODIES[3::7])
@@ -204,10 +205,9 @@ def test_a_token_costs_the_same_projections_at_any_length(body):
     def projections(length):
         cache = model.new_cache()
         model.step(random_ids(1, length), cache)
-        with FlopCounterMode(display=False) as counter:
+        with torch.profiler.profile(with_flops=True) as profile:
             model.step(random_ids(1, 1), cache)
-        counts = counter.get_flop_counts()["Global"]
-        return sum(count for name, count in counts.items() if "attention" not in str(name))
+        return sum(event.flops for event in profile.events() if event.name.endswith("mm"))
 
     assert 0 < projections(3) == projections(40)
 
