@@ -6,7 +6,9 @@ from measuring import EXAMPLES, netdsl_command, print_table, process, race, rati
 def main() -> None:
     flat = scratch_folder() / "flat.net"
     flat.write_text("input: [B, 64]\n" + "x = x + relu(linear(x))\n" * 2000)
-    programs = {name: [EXAMPLES / f"{name}.net"] for name in ("gpt2", "resnet50", "unet")}
+    programs: dict[str, list[object]] = {
+        name: [EXAMPLES / f"{name}.net"] for name in ("gpt2", "resnet50", "unet")
+    }
     programs["gpt2, 1,000 layers"] = [EXAMPLES / "gpt2.net", "--set", "layers=1000"]
     programs["2,000 lines"] = [flat]
     rows = []

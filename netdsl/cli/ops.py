@@ -4,12 +4,13 @@ import argparse
 import shutil
 import sys
 
+from netdsl.checker.foreign import operator_for
 from netdsl.cli import programs
 from netdsl.cli.terminal import UsageError, show, show_json
 from netdsl.diagnostics.source import printable, shorten
 from netdsl.diagnostics.wording import listing, nearest
 from netdsl.operators.registry import Registry
-from netdsl.reports.document import Prose, styled
+from netdsl.reports.document import Part, Prose, styled
 from netdsl.reports.reference import index, operator_json, page
 
 _WIDEST = 120
@@ -23,29 +24,38 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     registry = Registry(arguments.plugin)
+    is_json = arguments.format == "json"
     if arguments.name is None:
         operators = registry.operators()
         for failure in registry.failures:
             show([("warning", "bold yellow"), (f": {printable(failure)}", "")], sys.stderr)
-        report = {"operators": [operator_json(o, None) for o in operators], "failures": registry.failures}
-        parts = [*index(operators, links=False), Prose("Run `netdsl ops NAME` for an operator's page.")]
+        if is_json:
+            show_json(
+                {"operators": [operator_json(o, None) for o in operators], "failures": registry.failures}
+            )
+        else:
+            _show([*index(operators, links=False), Prose("Run `netdsl ops NAME` for an operator's page.")])
+        return 0
+    operator = registry.find(arguments.name)
+    if operator is None or operator.notation:
+        raise _unknown(arguments.name, registry)
+    if is_json:
+        show_json(operator_json(operator, registry))
     else:
-        operator = registry.find(arguments.name)
-        if operator is None or operator.notation:
-            raise _unknown(arguments.name, registry)
-        report, parts = operator_json(operator, registry), page(operator, registry)
-    if arguments.format == "json":
-        show_json(report)
-    else:
-        show(styled(parts, min(shutil.get_terminal_size((_WIDEST, 0)).columns, _WIDEST)))
+        _show(page(operator, registry))
     return 0
 
 
+def _show(parts: list[Part]) -> None:
+    show(styled(parts, min(shutil.get_terminal_size((_WIDEST, 0)).columns, _WIDEST)))
+
+
 def _unknown(written: str, registry: Registry) -> UsageError:
-    name = written.partition("@")[0]
-    if name != written and (versions := registry.versions(name)):
+    name = written.partition("@")[0].rpartition(".")[2]
+    known = [operator.name for operator in registry.operators()]
+    if "@" in written and (versions := registry.versions(name)):
         advice = f"there is {listing(operator.identity for operator in versions.values())}"
-    elif match := nearest(name.rpartition(".")[2], [o.name for o in registry.operators()]):
+    elif match := operator_for(name, known) or nearest(name, known):
         advice = f"did you mean `{match}`?"
     else:
         advice = "`netdsl ops` lists them"

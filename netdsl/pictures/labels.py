@@ -69,7 +69,7 @@ def name(steps: Sequence[Step]) -> str:
 def operation_title(operations: Sequence[Operation]) -> str:
     """`conv(3x3, stride=2)`, for the operations of a layer's repeats."""
     operations = list(dict.fromkeys(operations))
-    operator, words = operations[0].operator, []
+    operator, words = operations[0].operator, list[str]()
     for key, argument in operator.by_name.items():
         values = [getattr(operation.args, key) for operation in operations]
         if operator.notation:
