@@ -71,6 +71,7 @@ class _PinnedRegistry(Registry):
 
 def recipe_of(network: Network) -> Recipe:
     graph, options = network.graph, network.options
+    used = {operator.notation or operator.name: operator.version for operator in _operators(graph.root)}
     recipe = Recipe(
         os.path.basename(graph.source.path or ""),
         graph.source.text,
@@ -80,7 +81,7 @@ def recipe_of(network: Network) -> Recipe:
         graph.dtype,
         list(options.input_shapes),
         list(options.output_shapes),
-        {name: max(options.registry.versions(name)) for name in sorted(set(_operator_names(graph.root)))},
+        {name: max(options.registry.versions(name), default=used[name]) for name in sorted(used)},
     )
     by_name = {source.name: source for source in graph.imports.values()}
 
@@ -96,9 +97,9 @@ def recipe_of(network: Network) -> Recipe:
     return recipe
 
 
-def _operator_names(block: Block) -> Iterator[str]:
+def _operators(block: Block) -> Iterator[Operator]:
     for step in block.members:
         if step.operation:
-            yield step.operation.operator.notation or step.operation.operator.name
+            yield step.operation.operator
         if step.block:
-            yield from _operator_names(step.block)
+            yield from _operators(step.block)

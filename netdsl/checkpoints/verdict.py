@@ -1,6 +1,7 @@
 """Picks the mapping under which a checkpoint fits, or says why none does."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from difflib import get_close_matches
 from typing import Any, NamedTuple
@@ -54,6 +55,12 @@ def disagreement(fit: Fit, copy: Transfer, name: str) -> CheckError:
     )
 
 
+def overflow(fit: Fit, transfer: Transfer, name: str) -> CheckError:
+    message = f"{name} has values in `{transfer.source}` that are too large for float16"
+    fixes = (Fix("use bfloat16 or float32"),)
+    return CheckError([Diagnostic("E_WEIGHTS", message, _span_of(fit.graph, transfer.key), fixes=fixes)])
+
+
 class Summary(NamedTuple):
     """What `check` says of a checkpoint that fits."""
 
@@ -98,6 +105,7 @@ class _Report:
             message = f"`{glob}` is to be skipped, but matches nothing in the network or in {self.name}"
             yield Diagnostic("E_WEIGHTS", message, Span(fit.graph.source, 0, 0), fixes=fixes)
         misshapen, mistyped = ({each.key: each for each in kind} for kind in (fit.misshapen, fit.mistyped))
+        depths = self._depths()
         yield from self._listed(
             misshapen,
             "has another shape for {}",
@@ -114,13 +122,13 @@ class _Report:
             fit.missing,
             "is missing {}",
             lambda key: f"`{key}` {list(fit.shapes[key])}",
-            f"map the checkpoint's key with a `weights` rule; to start a layer afresh, {_SKIP}",
+            depths or f"map the checkpoint's key with a `weights` rule; to start a layer afresh, {_SKIP}",
         )
         yield from self._listed(
             fit.unexpected,
             "has {} that the network does not expect",
             self._unexpected,
-            f"map it with a `weights` rule; to leave it out, map it to None or {_SKIP}",
+            depths or f"map it with a `weights` rule; to leave it out, map it to None or {_SKIP}",
         )
 
     def _listed(
@@ -140,6 +148,17 @@ class _Report:
         span = _span_of(self.fit.graph, first) if first in self.fit.shapes else self.mapping_span
         message = f"{self.name} {heading.format(count(sum(map(len, families)), 'weight'))}: {lines[0]}"
         yield Diagnostic("E_WEIGHTS", message, span, notes=notes, fixes=(Fix(advice),))
+
+    def _depths(self) -> str:
+        """Advice for a checkpoint whose loops ran another number of times."""
+        ours = _run_counts(self.fit.shapes)
+        theirs = _run_counts(key for route in self.fit.routes.values() for key in route.keys if key)
+        unequal = (
+            f"the checkpoint has {theirs[name]} of `{name}` and the network {ours[name]}; match the depth"
+            for name in ours
+            if theirs.get(name, ours[name]) != ours[name]
+        )
+        return next(unequal, "")
 
     def _misshapen(self, transfer: Transfer) -> str:
         route, stored = transfer.route, self.fit.stored[transfer.source].shape
@@ -166,6 +185,11 @@ class _Report:
             side, names = "checkpoint", [unexpected[n] for n in _nearest(key, unexpected) if key in missing]
         quoted = (f"`{shorten(name, _LONGEST_KEY)}`" for name in dict.fromkeys(names))
         return f"; nearest in the {side}: {', '.join(quoted)}" if names else ""
+
+
+def _run_counts(keys: Iterable[str]) -> Counter[str]:
+    runs = {match.groups() for key in keys if (match := re.match(r"(.+?)\.(\d+)\.", key))}
+    return Counter(name for name, _ in sorted(runs))
 
 
 def _families(keys: Iterable[str]) -> dict[str, list[str]]:

@@ -1,6 +1,7 @@
 """Makes a network's model, with fresh weights or with those of a checkpoint."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from typing import Any, TypeAlias
 
 import torch
@@ -77,7 +78,7 @@ def _factory(origin: Origin) -> Callable[[torch.device], nn.Module]:
 
     def make(device: torch.device) -> nn.Module:
         model_class = load_module(text).Model
-        with device, _NoMetaFills():
+        with device, _NoMetaFills() if device == _META else nullcontext():
             model: nn.Module = model_class()
         origin.attach_to(model)
         return model

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from netdsl.checkpoints.fitting import Fit, Transfer
-from netdsl.checkpoints.verdict import disagreement
+from netdsl.checkpoints.verdict import disagreement, overflow
 from netdsl.runtime.reading import Checkpoint
 
 
@@ -45,6 +45,8 @@ def fill(model: nn.Module, checkpoint: Checkpoint, fit: Fit) -> None:
                 ours, theirs = window.overlap(first_row, rows)
                 if transfer not in copies:
                     ours.copy_(theirs)
+                    if ours.dtype == torch.float16 and _has_overflowed(ours, theirs):
+                        raise overflow(fit, transfer, checkpoint.name)
                 elif not torch.allclose(ours, theirs.to(ours), rtol=0, atol=0, equal_nan=True):
                     raise disagreement(fit, transfer, checkpoint.name)
         for transfer, part in parts.items():
@@ -52,9 +54,13 @@ def fill(model: nn.Module, checkpoint: Checkpoint, fit: Fit) -> None:
                 weight.copy_(part.view(weight.shape))
 
 
+def _has_overflowed(ours: Tensor, theirs: Tensor) -> bool:
+    return bool(ours.isinf().any()) and not theirs.double().isinf().any()
+
+
 def _windows(transfer: Transfer, part: Tensor, stored_shape: tuple[int, ...]) -> Iterator[Window]:
     axes = transfer.route.axes(len(stored_shape))
-    view = torch.atleast_1d(part.permute([axes.index(axis) for axis in range(len(axes))]))
+    view = part.permute([axes.index(axis) for axis in range(len(axes))]) if axes else part.view(1)
     if split := transfer.route.split:
         axis = axes[split.axis]
         for number, share in enumerate(view.chunk(split.groups, axis)):

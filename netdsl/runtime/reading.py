@@ -78,9 +78,8 @@ class Checkpoint:
         row_bytes = prod(row_shape) * dtype.itemsize
         step = max(1, min(rows, _CHUNK_BYTES // max(1, row_bytes)))
         if key in self._loaded:
-            yield from zip(
-                range(0, rows, step), torch.atleast_1d(self._loaded.pop(key)).split(step), strict=False
-            )
+            whole = self._loaded.pop(key).reshape(rows, *row_shape)
+            yield from ((first, whole[first : first + step]) for first in range(0, rows, step))
             return
         buffer = torch.empty(step, *row_shape, dtype=dtype, device="cpu")
         for first in range(0, rows, step):

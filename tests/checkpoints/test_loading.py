@@ -115,6 +115,12 @@ def test_weights_take_the_dtype_of_the_network(tmp_path):
     assert_same_state(model, original.bfloat16())
 
 
+def test_values_that_float16_cannot_hold_are_refused():
+    weights = trained().state_dict() | {"norm.running_var": torch.full((4,), 1e5)}
+    with pytest.raises(netdsl.CheckError, match="running_var` that are too large for float16"):
+        netdsl.loads(CLASSIFIER, dtype="float16").build(weights=weights)
+
+
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_the_chosen_device_wins_over_the_default(device, tmp_path):
     if device == "cuda" and not torch.cuda.is_available():
