@@ -1,7 +1,6 @@
 import math
 import weakref
 from collections.abc import Callable
-from numbers import Integral
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,7 +10,7 @@ class Cache:
     """What a model remembers of one batch of sequences. `capacity` is the length to make room for."""
 
     def __init__(self, model: nn.Module, capacity: int = 0, longest: float = math.inf) -> None:
-        if not isinstance(capacity, Integral) or capacity < 0:
+        if not isinstance(capacity, int) or capacity < 0:
             raise ValueError(f"capacity must be an int of at least 0, not {capacity!r}")
         # A weak reference, so that a deep copy of the cache belongs to the same model.
         self.model = weakref.ref(model)

@@ -33,7 +33,7 @@ def causal_attention(
 class CausalDotProduct(DotProduct):
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         dropout = self.dropout if self.training else 0.0
-        return causal_attention(q, k, v, dropout, self.scale, self.grouped)  # type: ignore[no-any-return]
+        return causal_attention(q, k, v, dropout, self.scale, self.grouped)
 
 
 def remember(state: dict[str, Any], name: str, new: Tensor, cache: Cache, kernel: nn.Module) -> Tensor:
@@ -93,18 +93,18 @@ def quick_attention(layer: Attention) -> Callable[[Tensor, dict[str, Any], Cache
     if not (products and settings and has_bare_norms and is_bare(layer.kernel, CausalDotProduct)):
         return None
     to_queries, to_keys, to_values, to_output = products
-    scale, kv_heads = getattr(layer.kernel, "scale", None), layer.k_proj.weight.shape[0] // width
+    scale = getattr(layer.kernel, "scale", None)
 
     def run(x: Tensor, state: dict[str, Any], cache: Cache) -> Tensor:
         rows = x.flatten(1)
         q, k, v = to_queries(rows), to_keys(rows), to_values(rows)
+        shape = (k.shape[0], k.shape[1] // width, -1, width)
         q, k = q.view(-1, width), k.view(-1, width)
         if q_norm is not None and k_norm is not None:
             q, k = q_norm(q), k_norm(k)
         if rope is not None:
             matrix = rotation(rope, settings, q, cache)
             q, k = q.mm(matrix), k.mm(matrix)
-        shape = (rows.shape[0], kv_heads, -1, width)
         k, v = state["keys"].extend(k.view(shape)), state["values"].extend(v.view(shape))
         mixed = F.scaled_dot_product_attention(q.view(shape), k, v, scale=scale)
         return to_output(mixed.reshape(shape[0], -1)).view_as(x)
@@ -173,7 +173,7 @@ class CachedLatentAttention(LatentAttention):
             return super().forward(x, **masks)
         state = cache.state()
         latent, shared_key = self.compress(x)
-        q, q_shared = self.queries(x).split([self.nope_dim, self.rope_dim], dim=-1)
+        q, q_shared = torch.split(self.queries(x), [self.nope_dim, self.rope_dim], dim=-1)
         if self.rope is not None:
             q_shared, shared_key = rotated(self.rope, q_shared, shared_key, cache)
         past = remember(state, "latents", torch.cat((latent[:, None], shared_key), -1), cache, self.kernel)

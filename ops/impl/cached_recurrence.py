@@ -15,8 +15,9 @@ def recur(network: nn.Module, x: Tensor, cache: Cache | None) -> Tensor:
     if cache is None:
         return network(x)[0]  # type: ignore[no-any-return]
     state = cache.state()
-    x, state["hidden"] = network(x, state.get("hidden"))
-    return x
+    out: Tensor
+    out, state["hidden"] = network(x, state.get("hidden"))
+    return out
 
 
 def after_recent(state: dict[str, Any], name: str, x: Tensor, reach: int, axis: int) -> Tensor:

@@ -127,7 +127,7 @@ def continued(
     for stop in stops:
         check_number("eos", stop, Integral, 0, vocab - 1)
     # A limit that `eos` may never reach gets its room as it is needed.
-    cache: Cache = model.new_cache(ids.shape[1] + min(max_new_tokens, 1024))  # type: ignore[operator]
+    cache: Cache = model.new_cache(ids.shape[1] + int(min(max_new_tokens, 1024)))  # type: ignore[operator]
     if not stops and ids.shape[1] + max_new_tokens - 1 > cache.longest:
         raise ValueError(
             f"the model has {cache.longest} positions, so a prompt of {ids.shape[1]} tokens leaves room for "

@@ -17,7 +17,8 @@ from tests.generation.support import (
     recomputed,
 )
 
-HEADS = 'q = rearrange(linear(x, 16), "b t (h d) -> b h t d", h=4)\nk = transpose(reshape(linear(x, 8), T, 2, 4), 1, 2)\n'
+HEADS = 'q = rearrange(linear(x, 16), "b t (h d) -> b h t d", h=4)\n'
+HEADS += "k = transpose(reshape(linear(x, 8), T, 2, 4), 1, 2)\n"
 MERGE = '\nrearrange("b h t d -> b t (h d)")'
 ATTENTION = [
     "",
@@ -49,8 +50,8 @@ BODIES = [
     "attention(3, causal=True, rope=True, rope_scaling='ntk', rope_scale=2.0)",
     "transformer_block(3, causal=True, rope=True, ffn_kind='swiglu', norm='rms_norm', layer_scale=True)",
     "latent_attention(3, 5)",
-    "latent_attention(2, 5, q_lora_rank=7, qk_rope_head_dim=4, v_head_dim=3, rope_interleaved=True, bias=True)",
-    "latent_attention(2, 5, qk_rope_head_dim=2, softmax_scale=0.9)",
+    "latent_attention(2, 5, q_lora_rank=7, qk_rope_head_dim=4, v_head_dim=3, rope_interleaved=True)",
+    "latent_attention(2, 5, qk_rope_head_dim=2, softmax_scale=0.9, bias=True)",
     "latent_attention(2, 5, qk_rope_head_dim=2, mask=cast(clamp(ids - 9, min=0), 'bool'))",
     f"x = identity()\n{HEADS}scaled_dot_product(rope(q), rope(k), k, causal=True){MERGE}",
     f"x = identity()\n{HEADS}scaled_dot_product(q, k, k, causal=True, window_size=2){MERGE}",
@@ -62,7 +63,7 @@ BODIES = [
     "rope(3)",
     "x = identity()\nx + parameter(19, 12)[:, :T]",
     "conv1d(7, 3, causal=True, channels_last=True)",
-    "conv1d(12, 3, causal=True, dilation=3, groups='depthwise', channels_last=True, padding_mode='replicate')",
+    "conv1d(12, 3, causal=True, dilation=3, groups=12, channels_last=True, padding_mode='replicate')",
     "conv1d(7, 2, causal=True, channels_last=True, spectral_norm=True)",
     "transpose(1, 2)\nconv1d(7, 4, causal=True)\nbatch_norm()\nconv1d(5, 1)\npermute(2, 1)",
     "deconv1d(7, 3, causal=True, dilation=2, channels_last=True)",

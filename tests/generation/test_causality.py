@@ -200,3 +200,32 @@ def test_the_proof_and_the_generated_text_need_no_torch():
     )
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert "netdsl.graph.causality" in modules.split() and "torch" not in modules.split()
+
+
+STATEFUL_PLUGIN = """
+from netdsl.operators import Operator, call, method
+from netdsl.operators.stepping import CACHE
+
+def running_total(x, cache):
+    if cache is None:
+        return x.cumsum(1)
+    state = cache.state()
+    state["totals"] = x.cumsum(1) + (state["totals"][:, -1:] if state else 0)
+    return state["totals"]
+
+class Total(Operator):
+    '''A running total.'''
+    identity = "total@1"
+    ports = "x[B, T, D] -> out[B, T, D]"
+    mixes = (-1,)
+    def torch(self, a):
+        return method(a.x, "cumsum", 1)
+    def cached(self, a, time):
+        return call(running_total, a.x, CACHE)
+"""
+
+
+def test_a_plugin_keeps_a_state_of_its_own(tmp_path):
+    (plugin := tmp_path / "total.py").write_text(STATEFUL_PLUGIN)
+    plain, model = build_pair(language_model("total()\ntanh()\ntotal()"), plugins=[plugin])
+    torch.testing.assert_close(in_steps(model, random_ids(), 2), plain(random_ids()))

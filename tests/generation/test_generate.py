@@ -272,7 +272,8 @@ def test_the_standalone_file_generates_without_netdsl(tmp_path):
     torch.save(plain.state_dict(), tmp_path / "lm.pt")
     code = (
         "import sys; sys.modules['netdsl'] = None; import lm, torch; model = lm.Model(); "
-        "model.load_state_dict(torch.load('lm.pt')); print(model.generate(torch.tensor([[1, 2]]), 6).tolist())"
+        "model.load_state_dict(torch.load('lm.pt')); "
+        "print(model.generate(torch.tensor([[1, 2]]), 6).tolist())"
     )
     result = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
     assert result.stdout == f"{recomputed(plain, torch.tensor([[1, 2]]), 6).tolist()}\n", result.stderr
