@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from copy import deepcopy
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, Unpack
 
@@ -65,7 +66,7 @@ def make_options(**options: Unpack[LoadOptions]) -> Options:
         Registry([plugins] if isinstance(plugins, str | os.PathLike | ModuleType) else plugins),
         _declarations(options.get("input_shape")),
         _declarations(options.get("output_shape")),
-        dict(options.get("params") or {}),
+        deepcopy(dict(options.get("params") or {})),
         dict(options.get("dims") or {}),
         None if dtype is None else str(dtype).removeprefix("torch."),
     )

@@ -12,6 +12,7 @@ from netdsl.operators import (
     Lowering,
     Port,
     Rules,
+    Shape,
     Size,
     Weights,
     linear_weights,
@@ -20,6 +21,7 @@ from netdsl.operators import (
     reference,
     unless,
 )
+from netdsl.operators.declaration import Memory
 from netdsl.operators.stepping import axes_of
 
 from ._rotary import grid_argument, partial_argument, present, rotary_arguments, solve_grid, solve_rotary
@@ -149,6 +151,62 @@ def projection_weights(a: Args, width: Dim, context_width: Dim, prefix: str = ""
 def attention_macs(a: Args, keys: Dim, context_width: Dim) -> Dim:
     projections = a.heads * a.T * a.D + a.kv_heads * keys * context_width
     return product((2, a.B, a.head_dim, projections + a.heads * a.T * keys))
+
+
+def cache_shapes(a: Args, keys: Dim, *widths: Dim) -> dict[str, Shape]:
+    """A sliding window needs no keys from before it. While the length is free, all are counted."""
+    if (window := getattr(a, "window_size", None)) and isinstance(keys, int):
+        keys = min(keys, window)
+    return {
+        name: (a.B, a.kv_heads, keys, width) for name, width in zip(("keys", "values"), widths, strict=True)
+    }
+
+
+def _bias_size(a: Args, queries: Dim, keys: Dim) -> Dim:
+    """The elements of the one tensor that masks and position schemes add to the scores."""
+    option, ports = vars(a).get, [port for port in (a.mask, a.score_bias) if port is not None]
+    by_head = a.score_bias is not None or option("alibi") or option("relative_position_bias")
+    if not (ports or by_head or option("window_size")):
+        return 0
+    by_query = by_head or option("causal") or option("window_size") or any(port.rank > 2 for port in ports)
+    by_example = any(port.shape[0] != 1 for port in ports)
+    return product((a.B if by_example else 1, a.heads if by_head else 1, queries if by_query else 1, keys))
+
+
+def kernel_memory(a: Args, queries: Dim, keys: Dim, value_width: Dim, can_fuse: bool = True) -> Memory:
+    """What mixing the values takes, beyond queries, keys, values and one result."""
+    option, bias = vars(a).get, _bias_size(a, queries, keys)
+    scores, result = (product((a.B, a.heads, queries, size)) for size in (keys, value_width))
+    is_masked = a.mask is not None or a.score_bias is not None
+    # Position schemes work on int64 distances, before there is a result.
+    distances = 16 * queries * keys if bias != 0 and not is_masked else 0
+    scratch = 2 * bias + result if is_masked else bias - result * (bias != 0)
+    if option("logit_softcap") is not None:
+        return Memory(saved=(4 if a.dropout else 2) * scores, scratch=scratch + 2 * scores)
+    # torch's fused CPU kernel has no dropout and no gradient for a bias. The other one works in float32.
+    if can_fuse and not (a.dropout or a.score_bias is not None or option("relative_position_bias")):
+        saved = bias + is_masked * result + product((a.B, a.heads, queries))
+        return Memory(saved=saved, scratch=scratch, scratch_bytes=distances)
+    saved = (3 if a.dropout else 1) * scores
+    if (option("x") or a.q).dtype in ("float16", "bfloat16"):
+        saved = 2 * saved + 3 * result
+    if can_fuse:
+        return Memory(saved=saved, scratch=scratch, scratch_bytes=distances)
+    return Memory(saved=saved, scratch=scratch + 2 * scores, scratch_bytes=scores)
+
+
+def attention_memory(a: Args, queries: Dim, keys: Dim) -> Memory:
+    q, k = product((a.B, a.heads, queries, a.head_dim)), product((a.B, a.kv_heads, keys, a.head_dim))
+    mixing = kernel_memory(a, queries, keys, a.head_dim)
+    saved = mixing.saved + (2 + {"none": 0, "l2_norm": 1, "rms_norm": 2}[a.qk_norm]) * (q + k)
+    scratch = mixing.scratch + 2 * (q + k)
+    rotates = getattr(a, "rope", False)
+    if mixing.scratch != 0:  # Then the peak is in the kernel, before the layer's result exists.
+        scratch -= product(a.x.shape)
+    elif rotates and q == k:
+        scratch += k
+    # After RoPE the heads lie apart, so merging them is a copy.
+    return mixing._replace(saved=saved + rotates * q, scratch=scratch)
 
 
 def kernel(

@@ -24,6 +24,7 @@ from netdsl.operators import (
     product,
     unless,
 )
+from netdsl.operators.declaration import Memory
 from netdsl.operators.stepping import CACHE, axes_of, uncalled, with_cache
 
 from ._spatial import (
@@ -260,6 +261,22 @@ class Convolution(Convolutional):
         if a.layout == "causal":
             return [(window.span - 1, 0) for window in a.windows]
         return [(padding, padding) for padding in a.padding]
+
+    def memory(self, a: Args) -> Memory:
+        if a.padding_mode == "zeros" and symmetric(self.margins(a)) is not None:
+            return Memory()
+        # It convolves a padded copy.
+        padded = product(
+            (
+                a.B,
+                a.C_in,
+                *(size + window.span - 1 for size, window in zip(self.sizes(a), a.windows, strict=True)),
+            )
+        )
+        return Memory("nothing" if a.padding_mode == "zeros" else "inputs", saved=padded, scratch=padded)
+
+    def state_shapes(self, a: Args) -> dict[str, Shape]:
+        return {"recent": (a.B, a.C_in, a.windows[0].span - 1)} if a.layout == "causal" else {}
 
     def torch(self, a: Args) -> Lowering:
         margins = self.margins(a)

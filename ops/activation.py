@@ -15,9 +15,11 @@ from netdsl.operators import (
     infix,
     method,
     new,
+    product,
     reference,
     unless,
 )
+from netdsl.operators.declaration import Memory
 from netdsl.operators.pattern import DTYPES
 from netdsl.shapes.dims import is_open
 
@@ -54,6 +56,7 @@ class ReLU(Function):
     identity = "relu@1"
     function = "torch.relu"
     examples = ("input: [B, T, 7]\nrelu()",)
+    keeps = "result"
 
 
 class ReLU6(Function):
@@ -87,6 +90,10 @@ class QuickGELU(Function):
     identity = "quick_gelu@1"
     function = "impl/activation.py:quick_gelu"
     examples = ("input: [B, T, 7]\nquick_gelu()",)
+
+    def memory(self, a: Args) -> Memory:
+        size = product(a.x.shape)
+        return Memory(saved=size, scratch=size)
 
 
 class Mish(Function):
@@ -131,6 +138,7 @@ class Sigmoid(Function):
     identity = "sigmoid@1"
     function = "torch.sigmoid"
     examples = ("input: [B, T, 7]\nsigmoid()",)
+    keeps = "result"
 
 
 class Tanh(Function):
@@ -142,6 +150,7 @@ class Tanh(Function):
     identity = "tanh@1"
     function = "torch.tanh"
     examples = ("input: [B, T, 7]\ntanh()",)
+    keeps = "result"
 
 
 class Exp(Function):
@@ -153,6 +162,7 @@ class Exp(Function):
     identity = "exp@1"
     function = "torch.exp"
     examples = ("input: [B, T, 7]\nexp()",)
+    keeps = "result"
 
 
 class Log(Function):
@@ -239,6 +249,7 @@ class Softmax(Elementwise):
     identity = "softmax@1"
     arguments = (Axis("dim", -1, "The axis of the scores. It cannot be the batch.", sample=(1,)),)
     examples = ("input: [B, T, 7]\nsoftmax()",)
+    keeps = "result"
 
     def solve(self, a: Args, rules: Rules) -> None:
         a.mixes = (rules.axis(a.x, "dim"),)
@@ -323,6 +334,10 @@ class Snake(Elementwise):
     def weights(self, a: Args) -> Weights:
         return {"alpha": (a.channels,)}
 
+    def memory(self, a: Args) -> Memory:
+        size = product(a.x.shape)
+        return Memory(saved=3 * size, scratch=size)
+
     def torch(self, a: Args) -> Lowering:
         return new("impl/activation.py:Snake", a.channels, trailing=a.trailing, alpha=a.alpha, eps=a.eps)
 
@@ -336,6 +351,7 @@ class Scale(Elementwise):
     identity = "scale@1"
     arguments = (Float("factor", REQUIRED, "The multiplier."),)
     examples = ("input: [B, T, 7]\nscale(0.5)",)
+    keeps = "nothing"
 
     def torch(self, a: Args) -> Lowering:
         return infix(a.x, "*", a.factor)
@@ -352,6 +368,7 @@ class LearnedScale(Elementwise):
     identity = "learned_scale@1"
     arguments = (KEYWORD_ONLY, Float("init_value", 0.0, "The initial multiplier.", sample=(1.0,)))
     examples = ("input: [B, T, 7]\nx + learned_scale(linear(7))",)
+    keeps = "factors"
 
     def solve(self, a: Args, rules: Rules) -> None:
         scalar(a, rules, "init_value", rules.dtype)
@@ -401,6 +418,9 @@ class Cast(Operator):
     def solve(self, a: Args, rules: Rules) -> None:
         a.out_dtype = rules.dtype if a.dtype == "compute" else a.dtype
 
+    def memory(self, a: Args) -> Memory:
+        return Memory("nothing", view=a.out_dtype == a.x.dtype)
+
     def torch(self, a: Args) -> Lowering:
         if a.dtype == "compute":
             return new("impl/constants.py:CastToCompute")
@@ -418,6 +438,9 @@ class Detach(Operator):
     examples = ("input: [B, 7]\nx + detach(tanh(x) - x)",)
     mixes = ()
 
+    def memory(self, a: Args) -> Memory:
+        return Memory("nothing", view=True, differentiable=False)
+
     def torch(self, a: Args) -> Lowering:
         return method(a.x, "detach")
 
@@ -432,6 +455,7 @@ class Identity(Operator):
     ports = "x[B, ...]:any -> out[B, ...]"
     examples = ("input: [B, T, 7]\nidentity()",)
     mixes = ()
+    returns_view = True
 
     def torch(self, a: Args) -> Lowering:
         return new("nn.Identity")

@@ -16,6 +16,7 @@ from netdsl.operators import (
     negate,
     product,
 )
+from netdsl.operators.declaration import Memory
 from netdsl.operators.pattern import FLOATS
 from netdsl.shapes.dims import Poly, show_shape
 
@@ -79,6 +80,9 @@ class Elementwise(Operator):
         if self.sign == "/":
             floats_only(rules, a.a, "`/`")
         a.out = joint_shape(rules, a.a.shape, a.b.shape, self.stretch)
+
+    def memory(self, a: Args) -> Memory:
+        return Memory("nothing" if self.sign in "+-" else "factors" if self.sign == "*" else "inputs")
 
     def torch(self, a: Args) -> Lowering:
         return infix(a.a, self.sign, a.b)
@@ -170,6 +174,9 @@ class Where(Operator):
             if size != 1:
                 rules.equal(size, wanted, f"`cond` has size {{0}} on axis {axis}, but `a` and `b` have {{1}}")
 
+    def memory(self, a: Args) -> Memory:
+        return Memory("nothing", saved_bytes=product(a.cond.shape))
+
     def torch(self, a: Args) -> Lowering:
         return call("torch.where", a.cond if a.cond.dtype == "bool" else infix(a.cond, ">", 0), a.a, a.b)
 
@@ -184,6 +191,7 @@ class Matmul(Operator):
     identity = "matmul@1"
     ports = "a[B, ..., N, K], b[B, ..., K, M] -> out[B, ..., N, M]"
     examples = ("input: [B, T, 7]\nmatmul(x, transpose(linear(), 1, 2))",)
+    keeps = "factors"
 
     def solve(self, a: Args, rules: Rules) -> None:
         a.features = -1 if a.b.features == a.b.rank - 1 else -2 if a.a.features == a.a.rank - 2 else None
@@ -222,6 +230,7 @@ class Negate(Operator):
     notation = "-tensor"
     ports = "x[B, ...]:number -> out[B, ...]"
     mixes = ()
+    keeps = "nothing"
 
     def torch(self, a: Args) -> Lowering:
         return negate(a.x)
@@ -250,6 +259,9 @@ class WithNumber(Operator):
             scalar(a, rules, "operand", "float32" if a.x.dtype in FLOATS[1:3] else a.x.dtype)
             # torch converts an int to 64 bits before anything else.
             a.operand = float(a.operand) if abs(a.operand) >= 2**63 else a.operand
+
+    def memory(self, a: Args) -> Memory:
+        return Memory("both" if self.notation == "number / tensor" else "nothing")
 
     def torch(self, a: Args) -> Lowering:
         assert self.notation is not None

@@ -12,12 +12,14 @@ from netdsl.operators import (
     Lowering,
     Operator,
     Rules,
+    Shape,
     Size,
     Weights,
     linear_weights,
     new,
     product,
 )
+from netdsl.operators.declaration import Memory
 from netdsl.operators.stepping import with_cache
 
 from ._attention import (
@@ -35,11 +37,14 @@ from ._attention import (
     SOFTCAP,
     WINDOW,
     attention_macs,
+    attention_memory,
     attention_module,
+    cache_shapes,
     cached_kernel,
     even_share,
     head_kernel,
     kernel,
+    kernel_memory,
     looks_only_back,
     projection_weights,
     solve_heads,
@@ -96,6 +101,12 @@ class Attention(Operator):
     def macs(self, a: Args) -> Dim:
         return attention_macs(a, a.T, a.D)
 
+    def memory(self, a: Args) -> Memory:
+        return attention_memory(a, a.T, a.T)
+
+    def state_shapes(self, a: Args) -> dict[str, Shape]:
+        return cache_shapes(a, a.T, a.head_dim, a.head_dim) if a.causal else {}
+
     def torch(self, a: Args) -> Lowering:
         bias = new("impl/position_bias.py:Alibi", a.heads) if a.alibi else None
         if a.relative_position_bias:
@@ -140,6 +151,12 @@ class CrossAttention(Operator):
     def macs(self, a: Args) -> Dim:
         return attention_macs(a, a.S, a.C)
 
+    def memory(self, a: Args) -> Memory:
+        return attention_memory(a, a.T, a.S)
+
+    def state_shapes(self, a: Args) -> dict[str, Shape]:
+        return cache_shapes(a, a.S, a.head_dim, a.head_dim)
+
     def torch(self, a: Args) -> Lowering:
         return attention_module(a, a.D, head_kernel(a), context_width=None if a.C == a.D else a.C)
 
@@ -180,6 +197,13 @@ class JointAttention(Operator):
     def macs(self, a: Args) -> Dim:
         tokens = a.T + a.S
         return product((2, a.B, a.heads, a.head_dim, 2 * (a.T * a.D + a.S * a.C) + tokens * tokens))
+
+    def memory(self, a: Args) -> Memory:
+        joint, heads = (
+            attention_memory(a, a.T + a.S, a.T + a.S),
+            product((a.B, a.T + a.S, a.heads, a.head_dim)),
+        )
+        return Memory(saved=joint.saved + heads, scratch=joint.scratch + 3 * heads)
 
     def torch(self, a: Args) -> Lowering:
         streams = [attention_module(a, width, kernel(a)) for width in (a.D, a.C)]
@@ -264,6 +288,21 @@ class LatentAttention(Operator):
         projections = sum(product(shape) for shape in self.weights(a).values() if len(shape) == 2)
         return product((a.B, a.T, projections + a.heads * a.T * (a.qk + a.v_head_dim)))
 
+    def memory(self, a: Args) -> Memory:
+        mixing = kernel_memory(a, a.T, a.T, a.v_head_dim, can_fuse=a.qk == a.v_head_dim)
+        heads = product((a.B, a.T, a.heads, 2 * (a.qk + a.v_head_dim)))
+        latents = product((a.B, a.T, a.kv_lora_rank + (a.q_lora_rank or 0)))
+        expanded = product((a.B, a.T, a.heads, a.qk_nope_head_dim))
+        saved, scratch = mixing.saved + 3 * latents, mixing.scratch + latents
+        return mixing._replace(saved=saved + heads + expanded, scratch=scratch + heads + expanded)
+
+    def state_shapes(self, a: Args) -> dict[str, Shape]:
+        shapes: dict[str, Shape] = {
+            "latent": (a.B, a.T, a.kv_lora_rank),
+            "shared_key": (a.B, 1, a.T, a.qk_rope_head_dim),
+        }
+        return shapes if a.causal else {}
+
     def torch(self, a: Args) -> Lowering:
         return new(
             "impl/latent_attention.py:LatentAttention",
@@ -328,6 +367,13 @@ class ScaledDotProduct(Operator):
     def macs(self, a: Args) -> Dim:
         return product((a.B, a.heads, a.T, a.S, a.K + a.V))
 
+    def memory(self, a: Args) -> Memory:
+        mixing = kernel_memory(a, a.T, a.S, a.V, can_fuse=a.K == a.V)
+        return mixing._replace(keeps="both")
+
+    def state_shapes(self, a: Args) -> dict[str, Shape]:
+        return cache_shapes(a, a.S, a.K, a.V) if a.causal else {}
+
     def torch(self, a: Args) -> Lowering:
         scores = head_kernel(a, a.causal, window=a.window_size)
         return scores if a.q.rank == 4 else new("impl/dot_product.py:SingleHead", scores)
@@ -374,6 +420,9 @@ class Rope(Positional):
         solve_grid(a, rules)
         solve_rotary(a, rules, a.head_dim, "heads")
 
+    def memory(self, a: Args) -> Memory:
+        return Memory("nothing", saved=a.T * a.head_dim, scratch=product(a.x.shape))
+
     def torch(self, a: Args) -> Lowering:
         head_dim = None if a.head_dim == a.D else a.head_dim
         return new("impl/rotary.py:RotaryLayer", rotary(a, a.head_dim, a.theta), head_dim=head_dim)
@@ -411,6 +460,10 @@ class RelativeBias(Positional):
 
     def weights(self, a: Args) -> Weights:
         return {"weight": (a.buckets, a.heads)}
+
+    def memory(self, a: Args) -> Memory:
+        buckets = 8 * a.T * a.T
+        return Memory("nothing", scratch=a.heads * a.T * a.T, saved_bytes=buckets, scratch_bytes=buckets)
 
     def torch(self, a: Args) -> Lowering:
         return new(

@@ -14,6 +14,7 @@ from netdsl.operators import (
     method,
     new,
 )
+from netdsl.operators.declaration import Memory
 
 from ._layout import open_shape
 from ._scalars import scalar
@@ -46,6 +47,9 @@ class Constant(Source):
         scalar(a, rules, "value", rules.dtype)
         a.out, a.features = open_shape(a, rules), None
 
+    def memory(self, a: Args) -> Memory:
+        return Memory("nothing", differentiable=False)
+
     def torch(self, a: Args) -> Lowering:
         # A constructor cannot take a free dimension, so those axes start at 1 and grow on each call.
         fixed = tuple(size if isinstance(size, int) else 1 for size in a.out[1:])
@@ -72,6 +76,9 @@ class Parameter(Source):
 
     def weights(self, a: Args) -> Weights:
         return {"weight": a.shape}
+
+    def memory(self, a: Args) -> Memory:
+        return Memory("nothing", stored=(0,))
 
     def torch(self, a: Args) -> Lowering:
         return new("impl/constants.py:LearnedTensor", *a.shape)

@@ -15,6 +15,7 @@ from netdsl.operators import (
     product,
     unless,
 )
+from netdsl.operators.declaration import Memory
 
 SPECTRAL_NORM = Flag(
     "spectral_norm",
@@ -58,6 +59,10 @@ class Linear(Operator):
 
     def macs(self, a: Args) -> Dim:
         return product((*a.x.shape, a.D_out))
+
+    def memory(self, a: Args) -> Memory:
+        rescaled = a.D_in * a.D_out if a.equalized or a.spectral_norm else 0
+        return Memory("factors", saved=rescaled, scratch=rescaled)
 
     def torch(self, a: Args) -> Lowering:
         variant = "Equalized" * a.equalized + "Spectral" * a.spectral_norm

@@ -20,6 +20,7 @@ from netdsl.operators import (
     method,
     product,
 )
+from netdsl.operators.declaration import Memory
 
 from ._layout import require_one_dtype
 
@@ -145,6 +146,9 @@ class Rearrange(Operator):
             message = f"the axis {axis} has size {{0}}, but the pattern makes it {{1}}"
             rules.equal(size, product(sizes[name] for name in group), message)
 
+    def memory(self, a: Args) -> Memory:
+        return Memory("nothing", view=list(a.order) == sorted(a.order) or not a.merges)
+
     def torch(self, a: Args) -> Lowering:
         if list(a.order) == sorted(a.order):
             return method(a.x, "reshape", *a.out)
@@ -170,6 +174,7 @@ class Einsum(Operator):
         'input q: [B, T, 7]\ninput k: [B, S, 7]\neinsum("btd,bsd->bts", q, k)',
         'input a: [B, 3]\ninput m: [B, 3, 5]\ninput b: [B, 5]\neinsum(a, m, b, "n i, n i j, n j -> n")',
     )
+    keeps = "factors"
 
     def solve(self, a: Args, rules: Rules) -> None:
         require_one_dtype(rules, a.xs)

@@ -20,6 +20,7 @@ from netdsl.operators import (
     product,
     subscript,
 )
+from netdsl.operators.declaration import Memory
 from netdsl.operators.stepping import CACHE, uncalled
 
 _MAX_PERIOD = Float("max_period", 10000.0, "The frequencies fall from 1 towards its inverse.", above=0)
@@ -78,6 +79,7 @@ class PosEmbed(Positional):
     arguments = (Size("max_len", REQUIRED, "Number of positions in the table."),)
     features = -1
     examples = ("input: [B, T, 7]\npos_embed(61)",)
+    keeps = "nothing"
 
     def solve(self, a: Args, rules: Rules) -> None:
         rules.at_least(a.max_len, a.T, "the table has {0} positions, but there are {1} tokens", "max_len")
@@ -106,6 +108,7 @@ class SinusoidalPositions(Positional):
     )
     features = -1
     examples = ("input: [B, T, 14]\nsinusoidal_positions()", "input: [B, 5, D]\nsinusoidal_positions()")
+    keeps = "nothing"
 
     def solve(self, a: Args, rules: Rules) -> None:
         rules.multiple(a.D, 2, "sines and cosines come in pairs, but the width {0} is odd")
@@ -127,6 +130,7 @@ class ClsToken(Operator):
     ports = "x[B, T, D] -> out[B, T + 1, D]"
     features = -1
     examples = ("input: [B, T, 7]\ncls_token()",)
+    keeps = "nothing"
 
     def weights(self, a: Args) -> Weights:
         return {"weight": (1, 1, a.D)}
@@ -149,6 +153,9 @@ class PoolTokens(Operator):
     features = -1
     examples = ("input: [B, T, 7]\npool_tokens()",)
 
+    def memory(self, a: Args) -> Memory:
+        return Memory("both" if a.mode == "max" else "nothing", view=a.mode in ("first", "last"))
+
     def torch(self, a: Args) -> Lowering:
         if a.mode in ("first", "last"):
             return subscript(a.x, slice(None), 0 if a.mode == "first" else -1)
@@ -168,6 +175,7 @@ class GatherToken(Operator):
     arguments = (KEYWORD_ONLY, Choice("mode", "argmax", "Which position to take.", ("argmax",)))
     features = -1
     examples = ("input ids: int64[B, T]\ngather_token(embedding(101, 7), ids)",)
+    keeps = "nothing"
 
     def torch(self, a: Args) -> Lowering:
         return call("impl/embedding.py:token_at_largest_id", a.x, a.ids)
@@ -199,6 +207,10 @@ class FourierFeatures(Operator):
 
     def macs(self, a: Args) -> Dim:
         return product((*a.x.shape, a.F))
+
+    def memory(self, a: Args) -> Memory:
+        angles = product((a.B, *a.between, a.F))
+        return Memory("nothing", saved=angles, scratch=3 * angles)
 
     def torch(self, a: Args) -> Lowering:
         return new("impl/embedding.py:FourierFeatures", a.D, a.F, scale=a.scale)

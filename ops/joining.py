@@ -33,6 +33,7 @@ from ._layout import (
 class Join(Operator):
     ports = "*xs[*]:any -> out[*]"
     mixes = ()
+    keeps = "nothing"
 
     def first_input(self, a: Args, rules: Rules) -> Port:
         """The first tensor, once all are known to have its rank and dtype."""
@@ -114,6 +115,7 @@ class Split(Operator):
         "input: [B, T, 7]\noutput: [B, T, 3]\na, b = split(dim=-1)\nlinear(a, 3) + b",
     )
     mixes = ()
+    returns_view = True
 
     def solve(self, a: Args, rules: Rules) -> None:
         axis = rules.axis(a.x, "dim")
@@ -145,6 +147,7 @@ class Chunk(Operator):
     )
     examples = ("input: [B, T, 7]\nvalue, gate = chunk(linear(10), 2, dim=-1)\nvalue * sigmoid(gate)",)
     mixes = ()
+    returns_view = True
 
     def solve(self, a: Args, rules: Rules) -> None:
         axis = rules.axis(a.x, "dim", batch=True)
@@ -186,6 +189,7 @@ class Mean(Reduction):
     identity = "mean@1"
     ports = "x[B, ...] -> out[*]"
     examples = ("input: [B, T, 7]\nmean(1)", "input: [B, 3, H, W]\nmean((2, 3))")
+    keeps = "nothing"
 
 
 class Sum(Reduction):
@@ -196,6 +200,7 @@ class Sum(Reduction):
 
     identity = "sum@1"
     examples = ("input: [B, T, 7]\nsum(-1)", "input: bool[B, T]\nsum(1)")
+    keeps = "nothing"
 
     def solve(self, a: Args, rules: Rules) -> None:
         super().solve(a, rules)
@@ -211,6 +216,7 @@ class Amax(Reduction):
 
     identity = "amax@1"
     examples = ("input: [B, T, 7]\namax(1)",)
+    keeps = "both"
 
 
 class Amin(Reduction):
@@ -221,3 +227,4 @@ class Amin(Reduction):
 
     identity = "amin@1"
     examples = ("input: [B, T, 7]\namin(1)",)
+    keeps = "both"

@@ -21,6 +21,7 @@ from netdsl.operators import (
     reference,
     unless,
 )
+from netdsl.operators.declaration import Memory
 from netdsl.operators.stepping import CACHE, uncalled
 
 from ._spatial import spatial_sizes
@@ -66,6 +67,10 @@ class LayerNorm(Operator):
     def weights(self, a: Args) -> Weights:
         return {"weight": (a.D,)} if a.affine and not a.bias else affine_weights(a.D, a.affine)
 
+    def memory(self, a: Args) -> Memory:
+        statistics = 2 * product(a.x.shape[:-1])
+        return Memory(saved=statistics, scratch=statistics)
+
     def torch(self, a: Args) -> Lowering:
         eps = unless(a.eps, TORCH_EPS)
         if not a.affine:
@@ -95,6 +100,14 @@ class RMSNorm(Operator):
 
     def weights(self, a: Args) -> Weights:
         return {"weight": (a.D,)} if a.affine else {}
+
+    def memory(self, a: Args) -> Memory:
+        size, rows = product(a.x.shape), product(a.x.shape[:-1])
+        if a.x.dtype in ("float16", "bfloat16"):  # It works on a float32 copy.
+            return Memory(
+                "nothing", saved=(2 + 2 * a.affine) * size + 2 * rows, scratch=(4 + 2 * a.affine) * size
+            )
+        return Memory(saved=a.affine * size + rows, scratch=a.affine * size + rows)
 
     def torch(self, a: Args) -> Lowering:
         if not a.affine:
@@ -282,6 +295,10 @@ class AdaptiveNorm(Operator):
         message = "params must hold a scale and a shift for each channel, {1} values, but has {0}"
         rules.equal(a.P, 2 * a.x.shape[-1 if sequence else 1], message)
 
+    def memory(self, a: Args) -> Memory:
+        size = product(a.x.shape)
+        return Memory(saved=size, scratch=size)
+
     def torch(self, a: Args) -> Lowering:
         kind = "layer" if a.x.rank == 3 else "instance"
         return call(f"impl/normalization.py:adaptive_{kind}_norm", a.x, a.params, eps=a.eps)
@@ -315,6 +332,10 @@ class AdaLNZero(Operator):
     def macs(self, a: Args) -> Dim:
         return product((a.B, *self.weights(a)["proj.weight"]))
 
+    def memory(self, a: Args) -> Memory:
+        size = product(a.x.shape)
+        return Memory(saved=size + a.B * a.D, scratch=size, stored=(size, 3 * a.B * a.D))
+
     def torch(self, a: Args) -> Lowering:
         return new("impl/normalization.py:AdaLNZero", a.D, a.C, eps=a.eps, gate=a.gate)
 
@@ -340,6 +361,10 @@ class DynamicTanh(Operator):
 
     def weights(self, a: Args) -> Weights:
         return {"alpha": (1,), **affine_weights(a.D, a.affine)}
+
+    def memory(self, a: Args) -> Memory:
+        size = product(a.x.shape)
+        return Memory(saved=size, scratch=size)
 
     def torch(self, a: Args) -> Lowering:
         width = (a.D,) if a.affine else ()

@@ -17,8 +17,10 @@ from netdsl.operators import (
     call,
     method,
     new,
+    product,
     unless,
 )
+from netdsl.operators.declaration import Memory
 
 from ._spatial import AXIS_NAMES, Window, compact, pad_module, same_margins, spatial_sizes, symmetric
 
@@ -113,6 +115,10 @@ class MaxPool(Pool):
     modules = ("nn.MaxPool1d", "nn.MaxPool2d", "nn.MaxPool3d")
     examples = ("input: [B, 3, H, W]\nmax_pool(2)", "input: [B, 5, 13]\nmax_pool(3, stride=2, padding=1)")
 
+    def memory(self, a: Args) -> Memory:
+        indices = 8 * product(a.out)
+        return Memory(saved_bytes=indices, scratch_bytes=indices)
+
     def torch(self, a: Args) -> Lowering:
         if a.padding != "same":
             return self.module(a, compact(a.padding))
@@ -194,6 +200,7 @@ class GlobalAvgPool(Operator):
     examples = ("input: [B, 3, H, W]\nglobal_avg_pool()", "input: [B, 5, L]\nglobal_avg_pool()")
     works_on = "channels"
     features = 1
+    keeps = "nothing"
 
     def solve(self, a: Args, rules: Rules) -> None:
         spatial_sizes(a.x, rules)

@@ -14,6 +14,7 @@ from netdsl.operators import (
     Lowering,
     Operator,
     Rules,
+    Shape,
     Size,
     Weights,
     call,
@@ -22,6 +23,7 @@ from netdsl.operators import (
     subscript,
     unless,
 )
+from netdsl.operators.declaration import Memory
 from netdsl.operators.stepping import CACHE, uncalled
 
 
@@ -76,6 +78,26 @@ class Recurrent(Operator):
     def network(self, a: Args) -> Lowering:
         return new(self.module, a.D, a.hidden, **self.options(a))
 
+    def memory(self, a: Args) -> Memory:
+        tokens, directions = a.B * a.T, 2 if a.bidirectional else 1
+        between = a.D + (a.layers > 1) * a.D_out + a.bidirectional * a.D_out
+        inputs = [a.D, *[a.D_out] * (a.layers - 1)]
+        saved = sum(inputs) + directions * sum(self.saved_per_step(a, width) for width in inputs)
+        masks = 2 * (a.layers - 1) * a.D_out if a.dropout else 0
+        return Memory(
+            "nothing", saved=tokens * (saved + masks), scratch=tokens * (between + self.gate_scratch(a))
+        )
+
+    def saved_per_step(self, a: Args, width: int) -> Dim:
+        return product((3 * self.gates - 2, a.hidden))
+
+    def gate_scratch(self, a: Args) -> Dim:
+        """The inputs' share of every gate is computed at once, and the steps' results are stacked."""
+        return product((self.gates + 1, a.hidden))
+
+    def state_shapes(self, a: Args) -> dict[str, Shape]:
+        return {} if a.bidirectional else {"hidden": (a.layers, a.B, a.hidden)}
+
     def torch(self, a: Args) -> Lowering:
         return subscript(self.network(a), 0)
 
@@ -103,6 +125,17 @@ class LSTM(Recurrent):
         "input: [B, T, 7]\nlstm(5)",
         "input: [B, T, 7]\noutput: [B, T, 22]\nlstm(layers=2, bidirectional=True, dropout=0.1)",
     )
+
+    def saved_per_step(self, a: Args, width: int) -> Dim:
+        """The workspace of oneDNN's fused kernel, as measured."""
+        return int(11 * a.hidden + 6 * max(width, a.hidden))
+
+    def gate_scratch(self, a: Args) -> Dim:
+        return 0
+
+    def state_shapes(self, a: Args) -> dict[str, Shape]:
+        shapes = super().state_shapes(a)
+        return shapes and shapes | {"cell": shapes["hidden"]}
 
 
 class GRU(Recurrent):
@@ -135,3 +168,6 @@ class RNN(Recurrent):
 
     def options(self, a: Args) -> dict[str, object]:
         return super().options(a) | {"nonlinearity": unless(a.nonlinearity, "tanh")}
+
+    def gate_scratch(self, a: Args) -> Dim:
+        return product((3 if a.bidirectional else 1, a.hidden))

@@ -1,6 +1,7 @@
 """Layers that add noise while training."""
 
-from netdsl.operators import KEYWORD_ONLY, Args, Flag, Float, Lowering, Operator, new
+from netdsl.operators import KEYWORD_ONLY, Args, Flag, Float, Lowering, Operator, new, product
+from netdsl.operators.declaration import Memory
 
 
 class Dropout(Operator):
@@ -15,6 +16,10 @@ class Dropout(Operator):
     arguments = (Float("p", 0.1, "Probability of zeroing an element.", low=0, high=1, sample=(0.0, 1.0)),)
     examples = ("input: [B, T, 7]\nlinear(11)\ndropout(0.2)",)
     mixes = ()
+
+    def memory(self, a: Args) -> Memory:
+        mask = product(a.x.shape) if a.p else 0
+        return Memory("nothing", saved=mask, view="in_inference" if a.p else True)
 
     def torch(self, a: Args) -> Lowering:
         return new("nn.Dropout", a.p)
@@ -36,6 +41,9 @@ class DropPath(Operator):
     examples = ("input: [B, T, 7]\nx + drop_path(linear(7), 0.1)",)
     mixes = ()
 
+    def memory(self, a: Args) -> Memory:
+        return Memory("nothing", view="in_inference" if a.drop_prob else True)
+
     def torch(self, a: Args) -> Lowering:
         return new("impl/regularization.py:DropPath", a.drop_prob, scale_by_keep=a.scale_by_keep)
 
@@ -52,6 +60,12 @@ class SampleNormal(Operator):
     arguments = (KEYWORD_ONLY, Flag("in_eval", False, "Draw in eval mode too."))
     examples = ("input: [B, 13]\nsample_normal(linear(5), linear())",)
     mixes = ()
+
+    def memory(self, a: Args) -> Memory:
+        size = product(a.mean.shape)
+        if a.in_eval:
+            return Memory("nothing", saved=2 * size, scratch=2 * size)
+        return Memory("nothing", saved=2 * size, view="in_inference")
 
     def torch(self, a: Args) -> Lowering:
         return new("impl/regularization.py:SampleNormal", in_eval=a.in_eval)

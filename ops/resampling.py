@@ -19,6 +19,7 @@ from netdsl.operators import (
     subscript,
     unless,
 )
+from netdsl.operators.declaration import Memory
 
 from ._spatial import AXIS_NAMES, compact, spatial_sizes
 
@@ -78,6 +79,7 @@ class Upsample(Operator):
     )
     examples = ("input: [B, 3, H, W]\nupsample(2)", 'input: [B, 5, 7]\nupsample(3, mode="linear")')
     works_on = "channels"
+    keeps = "nothing"
 
     def solve(self, a: Args, rules: Rules) -> None:
         sizes = spatial_sizes(a.x, rules, a.scale_factor)
@@ -100,6 +102,7 @@ class Resize(Operator):
     arguments = (KEYWORD_ONLY, *INTERPOLATION)
     examples = ('input x: [B, 3, H, W]\nresize(max_pool(2), x, mode="bilinear")',)
     works_on = "channels"
+    keeps = "nothing"
 
     def solve(self, a: Args, rules: Rules) -> None:
         a.out = (a.B, a.C, *sizes_of_like(a, rules))
@@ -120,6 +123,7 @@ class Crop(Operator):
     ports = "x[B, C, ...]:any, like[*]:any -> out[*]"
     examples = ("input x: [B, 3, H, W]\nh = conv(3, 3)\nh + crop(x, h)",)
     works_on = "channels"
+    returns_view = True
 
     def solve(self, a: Args, rules: Rules) -> None:
         sizes = sizes_of_like(a, rules)
@@ -142,6 +146,7 @@ class PixelShuffle(Operator):
     arguments = (Int("upscale_factor", REQUIRED, "How many times larger each axis becomes."),)
     examples = ("input: [B, 12, H, W]\npixel_shuffle(2)", "input: [B, 15, 7]\npixel_shuffle(3)")
     works_on = "channels"
+    keeps = "nothing"
 
     def solve(self, a: Args, rules: Rules) -> None:
         sizes, factor = spatial_sizes(a.x, rules), a.upscale_factor
@@ -166,6 +171,7 @@ class PixelUnshuffle(Operator):
     arguments = (Int("downscale_factor", REQUIRED, "How many times smaller each axis becomes."),)
     examples = ("input: [B, 3, H, W]\npixel_unshuffle(2)", "input: [B, 5, 21]\npixel_unshuffle(3)")
     works_on = "channels"
+    keeps = "nothing"
 
     def solve(self, a: Args, rules: Rules) -> None:
         sizes, factor = spatial_sizes(a.x, rules), a.downscale_factor
@@ -225,6 +231,9 @@ class CoordinateGrid(Operator):
 
     def solve(self, a: Args, rules: Rules) -> None:
         a.compute = rules.dtype
+
+    def memory(self, a: Args) -> Memory:
+        return Memory("nothing", differentiable=False)
 
     def torch(self, a: Args) -> Lowering:
         # Following the input's dtype, where it can, keeps the module working after `.half()`.

@@ -23,6 +23,7 @@ from netdsl.operators import (
     product,
     reference,
 )
+from netdsl.operators.declaration import Memory
 from netdsl.operators.stepping import CACHE, uncalled
 
 from ._attention import (
@@ -54,6 +55,17 @@ def _block_weights(a: Args, gated: bool, prefix: str = "") -> Weights:
         | linear_weights(f"{prefix}up", a.D, a.hidden, a.bias)
         | linear_weights(f"{prefix}down", a.hidden, a.D, a.bias)
     )
+
+
+def _block_memory(a: Args, activation: str, gated: bool, dropout: float = 0.0) -> Memory:
+    hidden = product((*a.x.shape[:-1], a.hidden))
+    # ReLU saves only its result; the others their input too, and quick GELU its sigmoid as well.
+    activated = {"relu": 1, "quick_gelu": 3}.get(activation, 2)
+    saved = activated + 2 * gated + (2 - (activation != "relu") if dropout else 0)
+    peak = (3 if gated or activation == "quick_gelu" else 2) * hidden
+    # A wide hidden layer has its peak before the result exists.
+    scratch = peak - product(a.x.shape) if a.hidden >= a.D else hidden
+    return Memory(saved=saved * hidden, scratch=scratch)
 
 
 def _kind_arguments(kind: str, help: str) -> tuple[Choice, Choice]:
@@ -88,6 +100,9 @@ class Gated(PositionWise):
 
     def macs(self, a: Args) -> Dim:
         return product((3, *a.x.shape, a.hidden))
+
+    def memory(self, a: Args) -> Memory:
+        return _block_memory(a, self.activation(a), gated=True)
 
     def torch(self, a: Args) -> Lowering:
         activation = reference(ACTIVATIONS[self.activation(a)])
@@ -168,6 +183,9 @@ class FeedForward(PositionWise):
     def macs(self, a: Args) -> Dim:
         return product((2, *a.x.shape, a.hidden))
 
+    def memory(self, a: Args) -> Memory:
+        return _block_memory(a, a.activation, gated=False, dropout=a.dropout)
+
     def torch(self, a: Args) -> Lowering:
         options = {"linear": reference("impl/dense.py:EqualizedLinear")} if a.equalized else {}
         activation = reference(ACTIVATIONS[a.activation])
@@ -220,6 +238,14 @@ class MixtureOfExperts(PositionWise):
     def macs(self, a: Args) -> Dim:
         return product((*a.x.shape, a.experts + a.top_k * (3 if a.gated else 2) * a.hidden))
 
+    def memory(self, a: Args) -> Memory:
+        expert, size = _block_memory(a, a.activation, a.gated), product(a.x.shape)
+        # The load is taken to be even. The peak is in the last expert, or in mixing the experts' results.
+        in_expert = (2 * a.experts - 1) * a.D + (3 if a.gated else 2) * a.hidden
+        per_token = max(a.top_k * in_expert // a.experts, max(3 * a.top_k, 4) * a.D)
+        scratch = product((*a.x.shape[:-1], per_token - a.D))
+        return Memory(saved=a.top_k * (expert.saved + 3 * size), scratch=scratch)
+
     def torch(self, a: Args) -> Lowering:
         return new(
             "impl/experts.py:MixtureOfExperts",
@@ -259,6 +285,11 @@ class Hopfield(PositionWise):
 
     def macs(self, a: Args) -> Dim:
         return product((2, a.steps, *a.x.shape, a.patterns))
+
+    def memory(self, a: Args) -> Memory:
+        size, scores = product(a.x.shape), product((*a.x.shape[:-1], a.patterns))
+        saved = a.steps * (scores + (1 + a.normalize) * size) - size
+        return Memory(saved=saved, scratch=2 * scores + (a.steps > 1) * size)
 
     def torch(self, a: Args) -> Lowering:
         target = "impl/hopfield.py:Hopfield"

@@ -22,6 +22,7 @@ from netdsl.operators import (
     product,
     unless,
 )
+from netdsl.operators.declaration import Memory
 from netdsl.operators.stepping import CACHE, axes_of, mentions
 
 from ._layout import Axes, Axis, distinct_axes, inserted, inserted_axis, open_shape, replaced, take_axes
@@ -61,6 +62,7 @@ class Flatten(Reshaping):
     identity = "flatten@1"
     examples = ("input: [B, 3, 5, 7]\nflatten()", "input: [B, T, 7]\nflatten()")
     mixes = ()
+    returns_view = True
 
     def solve(self, a: Args, rules: Rules) -> None:
         a.out = (a.B, product(a.x.shape[1:]))
@@ -85,6 +87,7 @@ class Reshape(Reshaping):
         "input: [B, T, 6]\nreshape(-1, 2)",
         "input: [B, 11]\noutput: [B, 3, 5, 7]\nlinear()\nreshape(3)",
     )
+    returns_view = True
 
     def solve(self, a: Args, rules: Rules) -> None:
         count = product(a.x.shape[1:])
@@ -132,6 +135,7 @@ class Squeeze(Reshaping):
     arguments = (Axis("dim", REQUIRED, "The axis to remove."),)
     examples = ("input: [B, T, 7]\nlinear(1)\nsqueeze(-1)",)
     mixes = ()
+    returns_view = True
 
     def solve(self, a: Args, rules: Rules) -> None:
         axis = rules.axis(a.x, "dim")
@@ -152,6 +156,7 @@ class Unsqueeze(Reshaping):
     arguments = (Axis("dim", REQUIRED, "The place of the new axis in the result.", sample=(-1,)),)
     examples = ("input: [B, T, 7]\nunsqueeze(1)",)
     mixes = ()
+    returns_view = True
 
     def solve(self, a: Args, rules: Rules) -> None:
         take_axes(a, a.x, inserted(range(a.x.rank), inserted_axis(a, rules, a.x, "dim"), None))
@@ -172,6 +177,7 @@ class FeatureAxis(Operator):
     arguments = (Axis("axis", REQUIRED, "The axis that holds the features."),)
     examples = ("input: [B, H, W, 3]\nfeature_axis(-1)\nlinear(7)",)
     mixes = ()
+    returns_view = True
 
     def solve(self, a: Args, rules: Rules) -> None:
         a.features = rules.axis(a.x, "axis")
@@ -195,6 +201,7 @@ class Permute(Reordering):
         ),
     )
     examples = ("input: [B, 3, H, W]\npermute(2, 3, 1)",)
+    returns_view = True
 
     def solve(self, a: Args, rules: Rules) -> None:
         if a.dims[:1] == (0,):
@@ -218,6 +225,7 @@ class Transpose(Reordering):
     identity = "transpose@1"
     arguments = (Axis("dim0", REQUIRED, "One axis."), Axis("dim1", REQUIRED, "The other axis."))
     examples = ("input: [B, T, 7]\ntranspose(1, 2)", "input: [B, 3, T, 7]\ntranspose(-2, -1)")
+    returns_view = True
 
     def solve(self, a: Args, rules: Rules) -> None:
         first, second = rules.axis(a.x, "dim0"), rules.axis(a.x, "dim1")
@@ -284,6 +292,9 @@ class Pad(Reshaping):
                 )
                 rules.at_least(size - cropped, amount + int(a.mode == "reflect"), message, "padding")
 
+    def memory(self, a: Args) -> Memory:
+        return Memory("inputs" if a.mode in ("reflect", "replicate") else "nothing")
+
     def torch(self, a: Args) -> Lowering:
         if a.mode == "constant":
             return call("F.pad", a.x, a.padding, value=unless(a.fill, 0))
@@ -323,6 +334,7 @@ class Repeat(Reshaping):
         Axis("dim", None, "The only axis to repeat along."),
     )
     examples = ("input: [B, 5, 7]\nrepeat(2, 3)", "input: [B, T, 7]\nrepeat(x[:, :1], T, dim=1)")
+    keeps = "nothing"
 
     def solve(self, a: Args, rules: Rules) -> None:
         if a.dim is None:
@@ -356,6 +368,7 @@ class Roll(Operator):
         Axes("dims", 1, "The axis or axes to shift along.", alias="dim"),
     )
     examples = ("input: [B, T, 7]\nroll(1)", "input: [B, 3, H, W]\nroll((-2, 1), (2, 3))")
+    keeps = "nothing"
 
     def solve(self, a: Args, rules: Rules) -> None:
         a.mixes = tuple(distinct_axes(a, rules, "dims"))

@@ -35,6 +35,7 @@ class Slice(Operator):
     notation = "tensor[items]"
     ports = "x[B, ...]:any -> out[*]"
     arguments = (Items("subscript", REQUIRED, "What stands between the brackets."),)
+    returns_view = True
 
     def solve(self, a: Args, rules: Rules) -> None:
         items = self.every_axis(a, rules)

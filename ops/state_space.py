@@ -13,12 +13,14 @@ from netdsl.operators import (
     Lowering,
     Operator,
     Rules,
+    Shape,
     Size,
     Weights,
     linear_weights,
     new,
     product,
 )
+from netdsl.operators.declaration import Memory
 from netdsl.operators.stepping import with_cache
 
 HEADS, HEAD_DIM = 8, 64
@@ -45,6 +47,15 @@ class ChunkedScan(Operator):
     def scan_macs(self, a: Args, chunks: Dim) -> Dim:
         """The scan's multiply-adds for one example."""
         raise NotImplementedError
+
+    def scan_sizes(self, a: Args, state_width: Dim) -> tuple[Dim, Dim, Dim]:
+        """The elements of the heads' values, of the scores within chunks, and of the states between them.
+
+        A scan makes many tensors of each size. How many it holds and saves is fitted to measurement.
+        """
+        chunks = product((a.B, a.heads, (a.T + a.chunk_size - 1) // a.chunk_size))
+        values = chunks * a.chunk_size
+        return values * a.head_dim, values * a.chunk_size, chunks * a.head_dim * state_width
 
     def torch(self, a: Args) -> Lowering:
         raise NotImplementedError
@@ -113,6 +124,18 @@ class Mamba2(ChunkedScan):
         within: Dim = chunks * a.chunk_size * (a.chunk_size * (a.d_state + a.inner) + 2 * state)
         return within + product((chunks + 1, chunks + 1, state))
 
+    def memory(self, a: Args) -> Memory:
+        values, scores, states = self.scan_sizes(a, a.d_state)
+        keys = product((a.B, a.T, a.d_state))
+        saved = 11 * values + 5 * scores + 3 * states + 14 * keys
+        return Memory(saved=saved, scratch=5 * values + 2 * scores + 4 * states + 7 * keys)
+
+    def state_shapes(self, a: Args) -> dict[str, Shape]:
+        return {
+            "scan": (a.B, a.heads, a.d_state, a.head_dim),
+            "recent": (a.B, a.d_conv - 1, a.inner + 2 * a.d_state),
+        }
+
     def torch(self, a: Args) -> Lowering:
         options = {
             name: getattr(a, name) for name in ("d_state", "d_conv", "chunk_size", "bias", "conv_bias")
@@ -179,6 +202,18 @@ class GatedDeltaAttention(ChunkedScan):
         passes = 1 if a.decay_kind == "head" or a.head_dim == 1 else (a.chunk_size - 1).bit_length()
         per_channel = (2 * passes + 1) * a.chunk_size + 3 * a.head_dim
         return product((chunks, a.chunk_size, a.heads, a.head_dim, per_channel))
+
+    def memory(self, a: Args) -> Memory:
+        values, scores, states = self.scan_sizes(a, a.head_dim)
+        if a.decay_kind == "head":
+            return Memory(saved=27 * values + 6 * scores + states, scratch=16 * values + 3 * scores + states)
+        passes = (a.chunk_size - 1).bit_length()
+        saved = (30 + 5 * passes) * values + 2 * scores + states
+        return Memory(saved=saved, scratch=21 * values + 5 * scores + states)
+
+    def state_shapes(self, a: Args) -> dict[str, Shape]:
+        recent = (a.B, max(a.conv_size - 1, 0), 3 * a.heads * a.head_dim)
+        return {"scan": (a.B, a.heads, a.head_dim, a.head_dim), "recent": recent}
 
     def torch(self, a: Args) -> Lowering:
         options = {

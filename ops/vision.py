@@ -17,6 +17,7 @@ from netdsl.operators import (
     new,
     product,
 )
+from netdsl.operators.declaration import Memory
 
 from ._spatial import AXIS_NAMES, compact, spatial_sizes
 
@@ -168,6 +169,13 @@ class SpatialAttention(Operator):
         projections = a.C * (2 * a.key_channels + a.C)
         attention = a.H * a.W * (a.key_channels + a.C)
         return product((a.B, a.H, a.W, projections + attention))
+
+    def memory(self, a: Args) -> Memory:
+        size, scores = product(a.x.shape), product((a.B, a.H, a.W, a.H, a.W))
+        projected = size + product((2, a.B, a.key_channels, a.H, a.W))
+        return Memory(
+            saved=projected + size + scores, scratch=projected + 2 * scores - size, scratch_bytes=scores
+        )
 
     def torch(self, a: Args) -> Lowering:
         return new("impl/vision.py:SpatialAttention", a.C, a.key_channels)

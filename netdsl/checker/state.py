@@ -139,11 +139,11 @@ class State:
         while frame:
             frames.append(frame)
             frame = frame.outer
-        place = diagnostic.code, diagnostic.span
-        keys = {(*place, diagnostic.message), (*place, *(frame.span for frame in frames if not frame.loop))}
+        place, callers = (diagnostic.code, diagnostic.span), tuple(f.span for f in frames if not f.loop)
+        keys = {(*place, diagnostic.message), (*place, *callers)}
         if self._reported.isdisjoint(keys):
             notes = [_note(frame, diagnostic.span) for frame in frames[:_MOST_NOTES]]
-            self.diagnostics.append(diagnostic._replace(notes=(*diagnostic.notes, *notes)))
+            self.diagnostics.append(diagnostic._replace(notes=(*diagnostic.notes, *notes), callers=callers))
         self._reported |= keys
         if (
             len(self.diagnostics) >= limits.ERRORS

@@ -30,9 +30,11 @@ from netdsl.operators.lowering import (
     unless,
 )
 from netdsl.operators.rules import Advice, Rules
+from netdsl.operators.stepping import CACHE, axes_of, uncalled, with_cache
 from netdsl.shapes.dims import Dim, Shape, product
 
 __all__ = [
+    "CACHE",
     "INFERRED",
     "KEYWORD_ONLY",
     "REQUIRED",
@@ -56,6 +58,7 @@ __all__ = [
     "Spatial",
     "Text",
     "Weights",
+    "axes_of",
     "call",
     "infix",
     "linear_weights",
@@ -65,5 +68,7 @@ __all__ = [
     "product",
     "reference",
     "subscript",
+    "uncalled",
     "unless",
+    "with_cache",
 ]

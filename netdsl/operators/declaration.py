@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from functools import cached_property
 from types import SimpleNamespace
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from netdsl.operators.arguments import KEYWORD_ONLY, Argument
 from netdsl.operators.lowering import Lowering, Port
@@ -15,6 +15,27 @@ from netdsl.operators.stepping import mentions
 from netdsl.shapes.dims import Dim, Shape
 
 Weights: TypeAlias = dict[str, Shape]
+#: Which of a layer's own tensors autograd saves. "factors" is the inputs of a product: each is saved only if
+#: another input, or a weight, needs a gradient.
+Keeps: TypeAlias = Literal["inputs", "factors", "result", "both", "nothing"]
+
+
+class Memory(NamedTuple):
+    """What one run of a layer does with memory, in eager torch on the CPU."""
+
+    keeps: Keeps = "inputs"
+    #: Elements that it saves for backward besides those that it `keeps`.
+    saved: Dim = 0
+    #: Elements that it holds at its peak without gradients, less those of its inputs and results.
+    scratch: Dim = 0
+    #: The same two in bytes, for masks and indices, whose dtype is not the result's.
+    saved_bytes: Dim = 0
+    scratch_bytes: Dim = 0
+    #: The elements behind each result, if some results are expanded from fewer than their shapes say.
+    stored: Shape = ()
+    #: Whether the results share the first input's memory.
+    view: bool | Literal["in_inference"] = False
+    differentiable: bool = True
 
 
 class Args(SimpleNamespace):
@@ -50,6 +71,9 @@ class Operator:
     block: str | None = None
     #: For an operator that is written as notation and not called by name: `tensor + number`, `-tensor`.
     notation: str | None = None
+    #: These two are all that most operators need to say of their `memory`.
+    keeps: Keeps = "inputs"
+    returns_view = False
     #: For generation: the axes of the inputs along which a position reads others, apart from earlier ones
     #: that `cached` keeps. () is elementwise, and None claims nothing. `solve` may set `a.mixes`.
     mixes: tuple[int, ...] | None = None
@@ -82,6 +106,14 @@ class Operator:
     def active_parameters(self, a: Args) -> int | None:
         """How many parameters one token uses, if not all of them."""
         return None
+
+    def memory(self, a: Args) -> Memory:
+        """What the estimates of activation memory need to know."""
+        return Memory("nothing", view=True) if self.returns_view else Memory(self.keeps)
+
+    def state_shapes(self, a: Args) -> dict[str, Shape]:
+        """The tensors that generation must keep from one token to the next, once it has read the input."""
+        return {}
 
     def torch(self, a: Args) -> Lowering | Port:
         """The torch code for a solved layer; see `netdsl.operators.lowering`."""
@@ -147,7 +179,7 @@ class Operator:
         return ports[0].name if len(ports) == 1 and not ports[0].variadic else None
 
     def signature(self, most: int | None = None) -> str:
-        """`linear(out_features?, *, bias=True)`, with a join's ports in front. It is cut after `most` items."""
+        """`linear(out_features?, *, bias=True)`, with a join's ports in front, cut after `most` items."""
         ports = self.declared.inputs
         words = [
             f"{'*' * port.variadic}{port.name}" for port in ports if not (self.implicit_port or port.optional)

@@ -1,0 +1,164 @@
+"""Follows a forward pass layer by layer, to find which tensors are held and which are saved for backward.
+
+Tensors are held as the generated Python holds them: a block's arguments until it returns, the result of a
+statement until its variable is bound again, and a value inside an expression until it is used.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+from itertools import chain
+from typing import NamedTuple, TypeAlias
+
+from netdsl.graph.graph import Graph
+from netdsl.graph.nodes import Block, Operation, Step, Tensor, TensorType, steps_in
+from netdsl.operators.declaration import Memory
+from netdsl.operators.pattern import FLOATS
+from netdsl.shapes.dims import Dim, product
+
+ITEM_BYTES = {"bool": 1, "uint8": 1, "int8": 1, "int16": 2, "int32": 4, "int64": 8}
+ITEM_BYTES |= {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+#: A sum of byte sizes, as each size and its count. Adding formulas is slow, so it is put off.
+Sizes: TypeAlias = tuple[tuple[Dim, int], ...]
+
+
+class Run(NamedTuple):
+    """One run of a primitive layer."""
+
+    path: str
+    operation: Operation
+    #: Everything that is held at its peak, when no gradients are recorded.
+    held: Sizes
+    #: What it saves for backward, and no earlier layer has saved.
+    saved: list[Dim]
+
+
+class _Storage:
+    """The memory behind a tensor and its views."""
+
+    __slots__ = ("holders", "is_saved", "size")
+
+    def __init__(self, size: Dim) -> None:
+        self.size, self.holders, self.is_saved = size, 0, False
+
+
+class _Value(NamedTuple):
+    #: Dropout returns its input in inference and a new tensor in training, so the two can differ.
+    in_inference: _Storage
+    in_training: _Storage
+    needs_gradient: bool
+
+
+class _Variables:
+    """The local variables of one `forward`. Each is used again once its tensor has no uses left."""
+
+    def __init__(self, parameters: list[Tensor], uses: Counter[Tensor]) -> None:
+        self._uses, self.bound = uses, set(parameters)
+        self._holders = {tensor.name or "x": tensor for tensor in parameters}
+
+    def bind(self, tensor: Tensor) -> list[Tensor]:
+        """Returns the tensor that this one displaces, if there is one."""
+        self.bound.add(tensor)
+        stem = tensor.name or "h"
+        for name in chain((tensor.name or "x", stem), (f"{stem}_{number}" for number in range(2, 10))):
+            old = self._holders.get(name)
+            if old is None or not self._uses[old]:
+                self._holders[name] = tensor
+                self.bound.discard(old)
+                return [old] if old else []
+        return []
+
+
+class Timeline:
+    def __init__(self, graph: Graph, frozen: set[str]) -> None:
+        self.runs: list[Run] = []
+        #: The runs that each step of the user's program made.
+        self.spans: dict[Step, range] = {}
+        self._frozen, self._compute_bytes = frozen, ITEM_BYTES[graph.dtype]
+        self._held: Counter[Dim] = Counter()
+        self._sizes: dict[TensorType, Dim] = {}
+        self._memories: dict[Operation, Memory] = {}
+        storages = [_Storage(self._size(tensor.type)) for tensor in graph.root.parameters]
+        inputs = [_Value(storage, storage, False) for storage in storages]
+        self._hold(inputs, 1)
+        ends = {value.in_training for value in inputs + self._block(graph.root, "", inputs)}
+        #: The inputs and outputs that no layer saves.
+        self.ends = [storage.size for storage in ends if not storage.is_saved]
+
+    def _size(self, type: TensorType) -> Dim:
+        if type not in self._sizes:
+            self._sizes[type] = product((ITEM_BYTES[type.dtype], *type.shape))
+        return self._sizes[type]
+
+    def _hold(self, values: Iterable[_Value], change: int) -> None:
+        for storage, _, _ in values:
+            was_held = storage.holders > 0
+            storage.holders += change
+            if was_held != (storage.holders > 0):
+                self._held[storage.size] += change
+                if not self._held[storage.size]:
+                    del self._held[storage.size]
+
+    def _block(self, block: Block, prefix: str, arguments: list[_Value]) -> list[_Value]:
+        """Runs a block. Its results come back held once."""
+        steps = list(steps_in(block.body))
+        values = dict(zip(block.parameters, arguments, strict=True))
+        uses = Counter([tensor for step in steps for tensor in step.inputs] + block.results)
+        read_in = {tensor: step.statement for step in steps for tensor in step.inputs}
+        variables = _Variables(block.parameters, uses)
+        self._hold(arguments, 1)
+        for step in steps:
+            start = len(self.runs)
+            results = self._step(step, prefix, [values[tensor] for tensor in step.inputs])
+            self.spans[step] = range(start, len(self.runs))
+            values.update(zip(step.outputs, results, strict=True))
+            uses.subtract(step.inputs)
+            dropped = [t for t in set(step.inputs) if not uses[t] and t not in variables.bound]
+            for tensor in step.outputs:
+                if tensor.name or read_in.get(tensor) != step.statement:
+                    dropped += variables.bind(tensor)
+            self._hold([values[tensor] for tensor in dropped], -1)
+        results = [values[tensor] for tensor in block.results]
+        self._hold(results, 1)
+        self._hold([values[tensor] for tensor in variables.bound], -1)
+        return results
+
+    def _step(self, step: Step, prefix: str, inputs: list[_Value]) -> list[_Value]:
+        if step.block:
+            return self._block(step.block, prefix if step.callee else f"{prefix}{step.path}.", inputs)
+        assert step.operation is not None
+        operation, path = step.operation, prefix + step.path
+        memory = self._memory(step, operation)
+        learns = any(f"{path}.{key}" not in self._frozen for key in operation.weights)
+        gradients = [value.needs_gradient for value in inputs]
+        is_recorded = memory.differentiable and (learns or any(gradients))
+        results = []
+        for at, tensor in enumerate(step.outputs):
+            fresh = _Storage(memory.stored[at] if memory.stored else self._size(tensor.type))
+            in_inference = inputs[0].in_inference if memory.view else fresh
+            in_training = inputs[0].in_training if memory.view is True else fresh
+            results.append(_Value(in_inference, in_training, is_recorded and tensor.type.dtype in FLOATS))
+        self._hold(results, 1)
+
+        saved: list[Dim] = []
+        if is_recorded:
+            # The gradient of one factor needs the other factors, and not itself.
+            factors = [value for value in inputs if learns or sum(gradients) > value.needs_gradient]
+            kept = {"inputs": inputs, "factors": factors, "result": results, "both": inputs + results}
+            for _, storage, _ in kept.get(memory.keeps, ()):
+                saved += [] if storage.is_saved else [storage.size]
+                storage.is_saved = True
+            saved.append(memory.saved)
+        self.runs.append(Run(path, operation, (*self._held.items(), (memory.scratch, 1)), saved))
+        return results
+
+    def _memory(self, step: Step, operation: Operation) -> Memory:
+        """The operator's declaration, with its counts of elements turned into bytes."""
+        if operation not in self._memories:
+            memory, dtype = operation.operator.memory(operation.args), step.outputs[0].type.dtype
+            item = ITEM_BYTES[dtype] if dtype in FLOATS else self._compute_bytes
+            self._memories[operation] = memory._replace(
+                saved=memory.saved * item + memory.saved_bytes,
+                scratch=memory.scratch * item + memory.scratch_bytes,
+                stored=tuple([size * item for size in memory.stored]),
+            )
+        return self._memories[operation]
