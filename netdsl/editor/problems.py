@@ -75,9 +75,10 @@ def _converted(document: Document, found: Diagnostic) -> types.Diagnostic:
 
 
 def _place(document: Document, found: Diagnostic) -> Span:
-    """A problem in an imported file shows at the import that leads to it."""
-    if document.owns(found.span.source):
-        return found.span
+    """A problem in an imported file shows at the call that leads to it, or else at the import."""
+    for span in (found.span, *found.callers):
+        if document.owns(span.source):
+            return span
     imports = [node.file for node in document.program.body if isinstance(node, tree.Import)]
     direct = {os.path.normpath(str(file.value)): file.span for file in reversed(imports)}
     place = Span(document.source, 0, 0)
