@@ -15,10 +15,13 @@ from netdsl.network import Network
 from netdsl.version import VERSION as __version__
 
 if TYPE_CHECKING:
+    from netdsl.checkpoints.headers import CheckpointError
+    from netdsl.runtime.saving import restore, save
     from netdsl.sizing import diff, fit, profile, sweep
 
 __all__ = [
     "CheckError",
+    "CheckpointError",
     "Diagnostic",
     "Network",
     "__version__",
@@ -27,11 +30,17 @@ __all__ = [
     "load",
     "loads",
     "profile",
+    "restore",
+    "save",
     "sweep",
 ]
 
 # Imported on first use, to keep them out of the start-up time of `check`.
-_LAZY = dict.fromkeys(("diff", "fit", "profile", "sweep"), "netdsl.sizing")
+_LAZY = {
+    "CheckpointError": "netdsl.checkpoints.headers",
+    **dict.fromkeys(("diff", "fit", "profile", "sweep"), "netdsl.sizing"),
+    **dict.fromkeys(("restore", "save"), "netdsl.runtime.saving"),
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -25,7 +25,7 @@ def add_program_flags(parser: argparse.ArgumentParser) -> None:
             f"--{kind}-shape", action="append", default=[], type=_shape, metavar="SHAPE", help=help
         )
     group.add_argument(
-        "--set", action="append", default=[], type=_setting, metavar="NAME=VALUE", help="set a param"
+        "--set", action="append", default=[], type=setting, metavar="NAME=VALUE", help="set a param"
     )
     group.add_argument(
         "--dim",
@@ -64,7 +64,7 @@ def _shape(text: str) -> str:
     return text
 
 
-def _setting(text: str) -> tuple[str, Typed]:
+def setting(text: str) -> tuple[str, Typed]:
     name, sign, value = text.partition("=")
     if not sign or not name.strip():
         raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=VALUE")
@@ -72,7 +72,7 @@ def _setting(text: str) -> tuple[str, Typed]:
 
 
 def _dimension(text: str) -> tuple[str, int]:
-    name, size = _setting(text)
+    name, size = setting(text)
     if not size.strip().isdecimal() or len(size) > 20 or int(size) < 1:
         raise argparse.ArgumentTypeError(f"the size in {text!r} is not a positive int")
     return name, int(size)

@@ -36,6 +36,8 @@ class Diagnostic(NamedTuple):
     #: The block calls and loop iterations that led here, innermost first.
     notes: tuple[str, ...] = ()
     fixes: tuple[Fix, ...] = ()
+    #: The block calls that led here, innermost first.
+    callers: tuple[Span, ...] = ()
 
     @property
     def severity(self) -> str:
