@@ -61,10 +61,10 @@ def single_steps(ours: Any, theirs: Any, rounds: int = 21) -> None:
         context = torch.randint(theirs.config.vocab_size, (1, length))
         with torch.inference_mode():
             ours.step(context, cache := ours.new_cache(length + 2 * rounds), last_only=True)
-            past = theirs(context, logits_to_keep=1).past_key_values
+            theirs(context, cache=(past := transformers.DynamicCache(config=theirs.config)), logits_to_keep=1)
             contenders = {
                 "netdsl": partial(ours.step, token, cache),
-                "transformers": partial(theirs, token, past_key_values=past),
+                "transformers": partial(theirs, token, cache=past),
                 "floor": matrix_vector_products(ours, 1),
             }
             timings = race(contenders, rounds, least=0)

@@ -41,9 +41,10 @@ class Cache:
 
     def shortcut(self, layer: nn.Module, find: Callable[[Any], Any]) -> Any:
         """What `find` gives for a layer. It is asked once, and again after a hook has been added."""
-        if id(layer) not in self.shortcuts:
-            self.shortcuts[id(layer)] = find(layer)
-        return self.shortcuts[id(layer)]
+        try:
+            return self.shortcuts[id(layer)]
+        except KeyError:
+            return self.shortcuts.setdefault(id(layer), find(layer))
 
 
 class History:
@@ -51,18 +52,19 @@ class History:
 
     def __init__(self, like: Tensor, capacity: int, window: int | None = None) -> None:
         self.buffer = like.new_empty(*like.shape[:-2], 0, like.shape[-1])
-        self.capacity, self.window, self.end = capacity, window, 0
+        self.capacity, self.window = capacity, window
+        self.end = self.size = 0
 
     def extend(self, new: Tensor) -> Tensor:
         """Adds positions, and gives a view of all that the new ones can see."""
         count = new.shape[-2]
         kept = self.end if self.window is None else min(self.end, self.window - 1)
-        if self.end + count > self.buffer.shape[-2]:
+        if self.end + count > self.size:
             size = self.capacity if self.capacity >= kept + count else 2 * kept + count
             size = size if self.window is None else min(size, 2 * self.window + count)
             old, self.buffer = self.buffer, new.new_empty(*new.shape[:-2], size, new.shape[-1])
             self.buffer.narrow(-2, 0, kept).copy_(old.narrow(-2, self.end - kept, kept))
-            self.end = kept
+            self.end, self.size = kept, size
         self.buffer.narrow(-2, self.end, count).copy_(new)
         self.end += count
         return self.buffer.narrow(-2, self.end - count - kept, kept + count)

@@ -9,7 +9,7 @@ from .attention import Attention, merge_heads
 from .cache import Cache, History
 from .dot_product import DotProduct, look_back
 from .latent_attention import LatentAttention
-from .shortcuts import is_bare, matrix_products
+from .shortcuts import are_matrices, is_bare, on_rows
 
 
 @torch.fx.wrap
@@ -65,8 +65,7 @@ def settings_of(part: Any) -> object:
 
 def rotation(rope: nn.Module, settings: object, x: Tensor, cache: Cache) -> Tensor:
     """RoPE at one position is one small matrix, which is computed once for all the layers that are alike."""
-    key = settings, x.shape[-1], x.dtype, x.device
-    matrix = cache.common.get(key)
+    matrix = cache.common.get(key := (settings, x.shape[-1], x.dtype, x.device))
     if matrix is None:
         basis = torch.eye(x.shape[-1], dtype=x.dtype, device=x.device)
         matrix = cache.common[key] = rope(basis[:, None], offset=cache.length)[0][:, 0]
@@ -87,27 +86,30 @@ def rotated(rope: nn.Module, q: Tensor, k: Tensor, cache: Cache) -> Any:
 def quick_attention(layer: Attention) -> Callable[[Tensor, dict[str, Any], Cache], Tensor] | None:
     """The shortcut for one token after the first step: it sees every key, and needs no transposing."""
     rope, q_norm, k_norm, width = layer.rope, layer.q_norm, layer.k_norm, layer.head_dim
-    products = matrix_products(layer.q_proj, layer.k_proj, layer.v_proj, layer.o_proj)
+    projections = (layer.q_proj, layer.k_proj, layer.v_proj, layer.o_proj)
     settings = rope is None or bare_settings(rope)
     has_bare_norms = all(is_bare(norm) for norm in (q_norm, k_norm) if norm)
-    if not (products and settings and has_bare_norms and is_bare(layer.kernel, CausalDotProduct)):
+    if not (
+        are_matrices(*projections) and settings and has_bare_norms and is_bare(layer.kernel, CausalDotProduct)
+    ):
         return None
-    to_queries, to_keys, to_values, to_output = products
+    to_queries, to_keys, to_values, to_output = map(on_rows, projections)
     scale = getattr(layer.kernel, "scale", None)
 
     def run(x: Tensor, state: dict[str, Any], cache: Cache) -> Tensor:
         rows = x.flatten(1)
         q, k, v = to_queries(rows), to_keys(rows), to_values(rows)
-        shape = (k.shape[0], k.shape[1] // width, -1, width)
+        batch, kv_width = k.shape
+        shape = (batch, kv_width // width, -1, width)
         q, k = q.view(-1, width), k.view(-1, width)
         if q_norm is not None and k_norm is not None:
             q, k = q_norm(q), k_norm(k)
         if rope is not None:
             matrix = rotation(rope, settings, q, cache)
             q, k = q.mm(matrix), k.mm(matrix)
-        k, v = state["keys"].extend(k.view(shape)), state["values"].extend(v.view(shape))
-        mixed = F.scaled_dot_product_attention(q.view(shape), k, v, scale=scale)
-        return to_output(mixed.reshape(shape[0], -1)).view_as(x)
+        k, v = state["keys"].extend(k.view(*shape)), state["values"].extend(v.view(*shape))
+        mixed = F.scaled_dot_product_attention(q.view(*shape), k, v, scale=scale)
+        return to_output(mixed.reshape(batch, -1)).view_as(x)
 
     return run
 
@@ -178,7 +180,7 @@ class CachedLatentAttention(LatentAttention):
             q_shared, shared_key = rotated(self.rope, q_shared, shared_key, cache)
         past = remember(state, "latents", torch.cat((latent[:, None], shared_key), -1), cache, self.kernel)
         is_next_token = x.shape[1] == 1 and cache.length and not masks
-        if is_next_token and is_bare(self.kernel) and matrix_products(self.kv_b_proj):
+        if is_next_token and is_bare(self.kernel) and are_matrices(self.kv_b_proj):
             mixed = self.attend_to_latents(q, q_shared, past)
         else:
             k, v = self.expand(past[:, 0, :, : self.kv_rank], past[..., self.kv_rank :])

@@ -15,9 +15,8 @@ def recur(network: nn.Module, x: Tensor, cache: Cache | None) -> Tensor:
     if cache is None:
         return network(x)[0]  # type: ignore[no-any-return]
     state = cache.state()
-    out: Tensor
     out, state["hidden"] = network(x, state.get("hidden"))
-    return out
+    return out  # type: ignore[no-any-return]
 
 
 def after_recent(state: dict[str, Any], name: str, x: Tensor, reach: int, axis: int) -> Tensor:

@@ -6,6 +6,7 @@ counts. A shortcut is taken only where no hook, adapter or patch would notice.
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -29,15 +30,18 @@ def is_bare(layer: nn.Module, kind: type | None = None) -> bool:
     )
 
 
-def matrix_products(*layers: nn.Module) -> list[Function] | None:
-    """Linear layers as functions of a matrix, unless any of them is more than its weights."""
-    products: list[Function] = []
-    for layer in layers:
-        if not is_bare(layer, nn.Linear) or type(layer.weight) is not nn.Parameter:
-            return None
-        product = torch.mm if layer.bias is None else partial(torch.addmm, layer.bias)
-        products.append(partial(product, mat2=layer.weight.T))
-    return products
+def are_matrices(*layers: nn.Module) -> bool:
+    """Whether these are linear layers that are nothing more than their weights."""
+    return all(is_bare(layer, nn.Linear) and type(layer.weight) is nn.Parameter for layer in layers)
+
+
+def on_rows(layer: Any) -> Function:
+    return partial(torch.mm if layer.bias is None else partial(torch.addmm, layer.bias), mat2=layer.weight.T)
+
+
+def on_columns(layer: Any) -> Function:
+    """With the weight on the left, the CPU multiplies a few vectors faster."""
+    return layer.weight.mm if layer.bias is None else partial(torch.addmm, layer.bias[:, None], layer.weight)
 
 
 def by_shortcut(
@@ -67,14 +71,16 @@ def quick_norm(norm: RMSNorm) -> Function | None:
 
 
 def quick_gated(block: GatedFeedForward) -> Function | None:
-    products = is_bare(block, GatedFeedForward) and matrix_products(block.gate, block.up, block.down)
-    if not products:
+    if not (is_bare(block, GatedFeedForward) and are_matrices(block.gate, block.up, block.down)):
         return None
-    (gate, up, down), activation = products, block.activation
+    gate, up, down = map(on_columns, (block.gate, block.up, block.down))
+    activation, width = block.activation, block.up.in_features
 
     def run(x: Tensor) -> Tensor:
-        rows = x.flatten(0, -2)
-        gates, values = gate(rows), up(rows)
-        return down(values.mul_(activation(gates))).view_as(x)
+        is_single = x.numel() == width
+        columns = x.reshape(width, 1) if is_single else x.reshape(-1, width).T
+        gates, values = gate(columns), up(columns)
+        out = down(values.mul_(activation(gates)))
+        return (out if is_single else out.T.contiguous()).view_as(x)
 
     return run
