@@ -1,0 +1,218 @@
+"""`netdsl export`, and the files that it writes."""
+
+import errno
+import sys
+
+import onnx
+import onnxruntime
+import pytest
+import torch
+from safetensors.torch import save_file
+from torch.testing import assert_close
+
+import netdsl
+from netdsl.cli import main
+from netdsl.runtime.exporting import ExportError, export, exported_program
+from tests.support import build
+
+SMALL = 'input: [B, 4]\nrelu(linear(300, name="body"))\nlinear(2, name="head")\n'
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "m.net").write_text(SMALL)
+    return tmp_path
+
+
+def files(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+def run_onnx(path, **inputs):
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    return [torch.from_numpy(y) for y in session.run(None, {name: x.numpy() for name, x in inputs.items()})]
+
+
+def axes(value):
+    return tuple(dim.dim_param or dim.dim_value for dim in value.type.tensor_type.shape.dim)
+
+
+@pytest.fixture
+def trained(case, folder):
+    """The case's model, with its program in m.net and its weights in w.safetensors."""
+    model = case.build(seed=5).train()
+    model(case.input())
+    (folder / "m.net").write_text(case.source)
+    save_file({key: value.clone() for key, value in model.state_dict().items()}, "w.safetensors")
+    return model.eval()
+
+
+def test_onnx_runtime_agrees_at_three_sizes(case, trained, folder, capsys):
+    assert main(["export", "m.net", "--weights", "w.safetensors"]) == 0
+    net, written = netdsl.loads(case.source), onnx.load("m.onnx")
+    ((name, spec),) = net.inputs.items()
+    for x in case.inputs():
+        assert_close(run_onnx("m.onnx", **{name: x}), [trained(x)], rtol=1e-4, atol=1e-5)
+    assert axes(written.graph.input[0]) == spec.shape
+    assert axes(written.graph.output[0]) == net.outputs["out"].shape
+    assert {entry.key: entry.value for entry in written.metadata_props}["netdsl.requires"] == ", ".join(
+        net.requires
+    )
+    assert b"site-packages" not in (folder / "m.onnx").read_bytes()
+    assert files(folder) == ["m.net", "m.onnx", "w.safetensors"]
+    out, err = capsys.readouterr()
+    assert (out.splitlines()[0], err) == ("Wrote m.onnx", "")
+
+
+def test_an_archive_takes_just_the_sizes_that_meet_the_requirements(case, trained):
+    assert main(["export", "m.net", "-o", "m.pt2", "--weights", "w.safetensors"]) == 0
+    loaded = torch.export.load("m.pt2").module()
+    for x in case.inputs():
+        assert_close(loaded(x), trained(x))
+    for shape in case.refused:
+        with pytest.raises((AssertionError, RuntimeError), match=r"Guard failed|Expected input|assertion"):
+            loaded(case.input(shape))
+
+
+@pytest.mark.parametrize(
+    ("source", "taken", "refused"),
+    [
+        ("input: [B, T, 2]\nassert x.shape[1] <= 2\nrelu()", [(1, 1, 2), (3, 2, 2)], (1, 3, 2)),
+        ("input: [B, 2 * T + 1, 2]\nrelu()", [(1, 3, 2), (3, 9, 2)], (1, 4, 2)),
+        ("input: [B, H, W]\nflatten()\nunsqueeze(-1)\npos_embed(40)", [(1, 1, 1), (2, 20, 2)], (1, 7, 6)),
+        (
+            "input: [B, 2, H, W]\nconv(3, 4, stride=4)\npermute(2, 3, 1)\nlayer_norm()\nlinear(2)",
+            [(1, 2, 4, 4), (2, 2, 4, 9), (2, 2, 13, 5)],
+            (1, 2, 3, 8),
+        ),
+        ("input: [B, 1, H, W]\npatch_embed(3, 16)", [(1, 1, 16, 16), (2, 1, 16, 48)], (1, 1, 16, 24)),
+    ],
+    ids=["a narrow range", "a formula", "a bound on a product", "an inner axis of one", "patches"],
+)
+def test_ranges_follow_the_requirements(source, taken, refused):
+    model = build(source, "float32")
+    exported = exported_program(model).module()
+    for x in map(torch.randn, taken):
+        assert_close(exported(x), model(x))
+    with pytest.raises((AssertionError, RuntimeError)):
+        exported(torch.randn(refused))
+
+
+def test_recurrent_layers_take_any_length_in_onnx():
+    layers = 'lstm(4, layers=2, bidirectional=True)\ngru(3, bias=False)\nrnn(5)\nrnn(2, nonlinearity="relu")'
+    model = build(f"input: [B, T, 6]\n{layers}", "float32")
+    export(model, "m.onnx")
+    for x in (torch.randn(1, 1, 6), torch.randn(3, 9, 6)):
+        assert_close(run_onnx("m.onnx", x=x), [model(x)])
+
+
+def test_a_translation_that_holds_for_one_size_is_refused_until_that_size_is_fixed(folder, capsys):
+    source = "input: [B, 2, H, 7]\nadaptive_avg_pool(3)"
+    (folder / "m.net").write_text(source)
+    assert main(["export", "m.net"]) == 1
+    assert "for every size of H" in capsys.readouterr().err
+    assert main(["export", "m.net", "--dim", "H=8"]) == 0
+    x = torch.randn(5, 2, 8, 7)
+    assert_close(run_onnx("m.onnx", x=x), [torch.nn.functional.adaptive_avg_pool2d(x, 3)])
+
+
+def test_inputs_and_outputs_keep_their_names():
+    source = "input a: [B, 3]\ninput b: [B, 3]\noutput total\noutput a\noutput b\ntotal = a + b\na = relu(a)"
+    export(build(source, "float32"), "m.onnx")
+    a, b = torch.randn(2, 4, 3)
+    assert [value.name for value in onnx.load("m.onnx").graph.output] == ["total", "a_out", "b_out"]
+    assert_close(run_onnx("m.onnx", a=a, b=b), [a + b, a.relu(), b])
+
+
+def test_external_data_lies_beside_the_model_and_moves_with_it(folder):
+    (folder / "first").mkdir()
+    model, x = build(SMALL, "float32"), torch.randn(3, 4)
+    assert export(model, "first/m.onnx", external_data=True) == ["first/m.onnx", "first/m.onnx.data"]
+    assert files((folder / "first").rename("second")) == ["m.onnx", "m.onnx.data"]
+    assert_close(run_onnx("second/m.onnx", x=x), [model(x)])
+
+
+def test_a_training_model_is_exported_for_inference_and_left_as_it_was():
+    model, x = build(SMALL + "dropout(0.5)", "float32").double().train(), torch.randn(9, 4).double()
+    model.head.eval()
+    exported = exported_program(model).module()
+    assert (model.training, model.body.training, model.head.training) == (True, True, False)
+    assert_close(exported(x), model.eval()(x))
+
+
+def test_a_checkpoint_must_fit_but_for_what_is_skipped(folder, capsys):
+    weights = build(SMALL.replace("linear(2", "linear(7"), "float32").state_dict()
+    save_file(weights, "w.safetensors")
+    command = ["export", "m.net", "-o", "m.pt2", "--weights", "w.safetensors"]
+    assert main(command) == 1
+    assert "E_WEIGHTS" in capsys.readouterr().err
+    assert not (folder / "m.pt2").exists()
+    assert main([*command, "--skip", "head"]) == 0
+    written = torch.export.load("m.pt2").state_dict
+    assert_close(written["body.weight"], weights["body.weight"])
+    assert written["head.weight"].shape == (2, 300)
+
+
+def test_random_weights_are_announced(capsys):
+    assert main(["export", "m.net", "-o", "m.pt2", "--quiet"]) == 0
+    assert capsys.readouterr() == ("", "warning: the weights are random; --weights loads some\n")
+
+
+def test_a_failed_write_leaves_the_old_file(folder, monkeypatch, capsys):
+    def fill_the_disk(program, file):
+        file.write(b"half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(torch.export, "save", fill_the_disk)
+    (folder / "m.pt2").write_text("old")
+    assert main(["export", "m.net", "-o", "m.pt2"]) == 2
+    assert "No space left" in capsys.readouterr().err
+    assert (files(folder), (folder / "m.pt2").read_text()) == (["m.net", "m.pt2"], "old")
+
+
+@pytest.mark.parametrize(
+    ("forward", "path", "reason"),
+    [
+        (lambda _, x: x if x.sum() > 0 else -x, "m.pt2", "with torch.export: .*data-dependent"),
+        (lambda _, x: x if x.shape[0] % 7 else -x, "m.pt2", "for every size: .*--dim"),
+        (
+            lambda _, x: torch.special.airy_ai(x),
+            "m.onnx",
+            "to ONNX: ONNX has nothing for aten.special_airy_ai",
+        ),
+    ],
+    ids=["reads its data", "branches on a size", "has no ONNX operator"],
+)
+def test_a_layer_that_cannot_be_exported_is_named(forward, path, reason, folder):
+    model = build('input: [B, 4]\nlinear(3, name="odd")\nrelu()', "float32")
+    model.odd = type("Odd", (torch.nn.Module,), {"forward": forward})()
+    with pytest.raises(ExportError, match=f"^cannot export (the layer `odd`|the model) {reason}") as caught:
+        export(model, path)
+    assert "`odd`" in str(caught.value) or "every size" in reason
+    assert files(folder) == ["m.net"]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("m.net -o m.pt", "m.pt must end in .onnx or .pt2"),
+        ("m.net -o nowhere/m.onnx", "there is no folder nowhere"),
+        ("m.net -o m.pt2 --external-data", "only ONNX"),
+        ("m.net --skip head", "needs --weights"),
+        ("m.net --weights ./absent.safetensors", "absent.safetensors"),
+        ("m.net --input-shape B,2000000000", "GB of memory"),
+        ("-", "name the file to write"),
+    ],
+)
+def test_wrong_usage_is_explained(words, message, folder, capsys):
+    assert main(["export", *words.split()]) == 2
+    assert message in capsys.readouterr().err
+    assert files(folder) == ["m.net"]
+
+
+@pytest.mark.parametrize("package", ["onnxscript", "torch"])
+def test_a_missing_package_names_the_extra(package, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, package, None)
+    assert main(["export", "m.net"]) == 2
+    assert "pip install 'netdsl[onnx]'" in capsys.readouterr().err
