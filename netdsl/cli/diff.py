@@ -1,14 +1,11 @@
 """`netdsl diff`"""
 
 import argparse
-import os
 
-from netdsl.checker.options import Typed
 from netdsl.cli import programs
-from netdsl.cli.profile import add_settings_flag, command, read_template, show_report
+from netdsl.cli.sizing import add_settings_flag, command, read_pair, show_report
 from netdsl.cli.terminal import show_diagnostics
 from netdsl.sizing.comparing import diff
-from netdsl.sizing.variants import Template, sharing_settings
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -35,18 +32,3 @@ def run(arguments: argparse.Namespace) -> int:
     show_diagnostics(after.diagnostics)
     show_report(diff(before, after), arguments)
     return 0
-
-
-def read_pair(
-    paths: tuple[str, str], arguments: argparse.Namespace, own: tuple[list[tuple[str, Typed]], ...]
-) -> tuple[Template, Template]:
-    """A baseline and a subject, each with the shared flags and its `own` settings.
-
-    One file with no own settings would only equal itself, so then the baseline is the file as written.
-    """
-    subject = read_template(paths[1], arguments)
-    if os.path.realpath(paths[0]) != os.path.realpath(paths[1]):
-        baseline, subject = sharing_settings(read_template(paths[0], arguments), subject)
-    else:
-        baseline = subject if any(own) else subject._replace(options=subject.options._replace(params={}))
-    return baseline.setting(dict(own[0])), subject.setting(dict(own[1]))

@@ -3,8 +3,7 @@
 import argparse
 
 from netdsl.cli import programs
-from netdsl.cli.diff import read_pair
-from netdsl.cli.profile import add_settings_flag, command, read_template, show_report
+from netdsl.cli.sizing import add_settings_flag, command, read_pair, read_template, show_report
 from netdsl.cli.terminal import UsageError, show_diagnostics
 from netdsl.sizing.fitting import fit_template
 from netdsl.sizing.quantities import read_count

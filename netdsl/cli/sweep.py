@@ -10,7 +10,7 @@ from typing import Any
 
 from netdsl.checker.options import Typed
 from netdsl.cli import programs
-from netdsl.cli.profile import add_settings_flag, command, show_report
+from netdsl.cli.sizing import add_settings_flag, command, show_report
 from netdsl.cli.terminal import show_diagnostics
 from netdsl.sizing.sweeping import Grid, Sweep, Variant
 from netdsl.sizing.variants import Template

@@ -115,12 +115,20 @@ def fit_template(
     search = Search(_counter(template, vary, value_at, errors), target, first, last)
     if (best := search.nearest(round(start / step))) is None:
         note = f"no value of `{vary}` that was tried passes the check; this is the first one's error"
-        raise CheckError([errors[0]._replace(notes=(*errors[0].notes, note))])
+        raise _noted(errors[0], note)
     counts = search.counts.values()
     if len(counts) > 1 and min(counts) == max(counts) != target and not within:
         raise template.refusal(f"`{vary}` does not change the parameter count, which is {min(counts):,}")
+    reachable = min(counts) <= target <= max(counts)
+    if not reachable and errors and errors[-1].code == "E_LIMIT":
+        found = f"{vary} = {value_at(best)}, with {search.counts[best]:,} parameters"
+        raise _noted(errors[-1], f"the search met this limit before the target; the nearest tried is {found}")
     network = template.setting({vary: value_at(best)}).network()
-    return Fit(vary, value_at(best), network, target, min(counts) <= target <= max(counts))
+    return Fit(vary, value_at(best), network, target, reachable)
+
+
+def _noted(error: Diagnostic, note: str) -> CheckError:
+    return CheckError([error._replace(notes=(*error.notes, note))])
 
 
 def _is_number(value: object) -> bool:
@@ -153,7 +161,7 @@ def _counter(
         if analysis.ok:
             return analysis.graph.parameter_count
         error = first_error(analysis.diagnostics)
-        errors.extend([] if errors else [error])
+        errors.append(error)
         if error.code == "E_LIMIT":
             raise TooLarge
         return None

@@ -11,6 +11,7 @@ from itertools import chain, count, islice
 #: The longest run of invalid ints that the search looks past.
 GAP = 256
 _LATTICE_TRIES = 5
+_INTERPOLATIONS = 4
 _NEIGHBOURS = 32
 _PRIMES = (2, 3, 5, 7, 11, 13)
 
@@ -46,7 +47,8 @@ class Search:
                 if (found := self._measure(at)) is not None:
                     self.counts[at] = found
             except TooLarge:
-                self._high = at - 1
+                # Counting is slowest near a limit, so the limit itself is not searched for.
+                self._high = max((valid for valid in self.counts if valid < at), default=at - 1)
         return at in self.counts
 
     def _first_valid(self, candidates: Iterable[int]) -> int | None:
@@ -80,12 +82,16 @@ class Search:
         return 0
 
     def _approach(self, seed: int, stride: int, way: int) -> int:
-        """The last int on the lattice that falls short of the target: by doubling, then by bisection."""
+        """The last int on the lattice that falls short of the target: by doubling, then by narrowing."""
         short, reach = seed, max(seed // stride, 1)
-        beyond = None
+        beyond, guesses = None, _INTERPOLATIONS
         while beyond is None or abs(beyond - short) > stride:
-            steps = reach if beyond is None else max(abs(beyond - short) // stride // 2, 1)
-            aim = short + way * steps * stride
+            steps = reach if beyond is None else abs(beyond - short) // stride // 2
+            if beyond is not None and beyond in self.counts and guesses:
+                rise, guesses = self.counts[beyond] - self.counts[short], guesses - 1
+                span = abs(beyond - short) // stride
+                steps = min(span * -self._excess(short) // rise, span - 1)
+            aim = short + way * max(steps, 1) * stride
             tries = islice(self._around(aim, stride), _LATTICE_TRIES)
             found = self._first_valid(
                 at for at in tries if (at - short) * way > 0 and (beyond is None or (beyond - at) * way > 0)

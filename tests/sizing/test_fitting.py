@@ -102,6 +102,13 @@ def test_an_unreachable_target_says_so_and_gives_the_nearest(run, words, nearest
     assert f"layers = {nearest}\nParameters: {gpt2_parameters(layers=nearest):,}" in out
 
 
+def test_a_target_past_the_checkers_limits_says_so(monkeypatch):
+    monkeypatch.setattr("netdsl.limits.STEPS", 20_000)
+    with pytest.raises(netdsl.CheckError, match="the nearest tried is layers = ") as caught:
+        fit(GPT2, "layers", parameters="100T")
+    assert caught.value.code == "E_LIMIT"
+
+
 def test_a_program_that_no_value_mends_shows_its_error():
     with pytest.raises(netdsl.CheckError, match="does not divide into 7 heads"):
         fit(GPT2, "vocab", parameters="1B", params={"heads": 7, "layers": 1})
