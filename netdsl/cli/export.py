@@ -65,10 +65,10 @@ def run(arguments: argparse.Namespace) -> int:
     except ExportError as error:
         complain(error)
         return 1
+    if not arguments.quiet:
+        print(*map(printable, _summary(network, written)), sep="\n", flush=True)
     if network.parameter_count and arguments.weights is None:
         show([("warning", "bold yellow"), (": the weights are random; --weights loads some", "")], sys.stderr)
-    if not arguments.quiet:
-        print(*map(printable, _summary(network, written)), sep="\n")
     return 0
 
 

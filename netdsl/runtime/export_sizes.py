@@ -1,11 +1,13 @@
 """Tells `torch.export` which sizes a network takes, and holds the traced program to them."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import islice, product
+from functools import partial
+from itertools import chain, islice, product
 from typing import Any
 
-import sympy
+import sympy  # type: ignore[import-untyped]
 import torch
+from torch._guards import detect_fake_mode
 from torch.export import Dim, ExportedProgram
 from torch.utils._sympy.value_ranges import ValueRanges
 
@@ -105,11 +107,27 @@ def guard_divisibility(program: ExportedProgram, graph: Graph) -> None:
     program._guards_code = [*getattr(program, "_guards_code", ()), *guards]
 
 
-def fixed_axes(program: ExportedProgram, graph: Graph) -> list[str]:
-    """The free axes that torch has replaced by their traced size, as some of its ONNX rewrites do."""
-    return list(
-        dict.fromkeys(str(declared) for traced, declared in _axes(program, graph) if traced.is_number)
-    )
+def pinned_axes(program: ExportedProgram, graph: Graph) -> list[str]:
+    """The free axes that torch has tied to their traced size. Some of its ONNX rewrites do, in silence."""
+    axes = _axes(program, graph)
+    pinned = [declared for traced, declared in axes if traced.is_number]
+    values = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
+    mode = detect_fake_mode(values)
+    if mode and (known := mode.shape_env) and not pinned:
+        assumed: list[Any] = [*known.guards, *chain.from_iterable(known.deferred_runtime_asserts.values())]
+        equations = [each.expr for each in assumed if isinstance(each.expr, sympy.Eq)]
+        for sizes in _probes(graph, _roomy_requirements(graph)) if equations else ():
+            for solution in _symbol_values(program, graph, sizes):
+                for equation in filter(partial(_fails, values=solution), equations):
+                    pinned += [size for traced, size in axes if traced.free_symbols & equation.free_symbols]
+    return sorted(set(map(str, pinned)))
+
+
+def _fails(condition: Any, values: Mapping[Any, Any]) -> bool:
+    try:
+        return condition.xreplace(values) is sympy.false
+    except ZeroDivisionError:
+        return True
 
 
 def broken_assumptions(program: ExportedProgram, graph: Graph) -> dict[torch.fx.Node, dict[str, int]]:
@@ -129,7 +147,7 @@ def _broken_assertions(
         for sizes in probes:
             for values in _symbol_values(program, graph, sizes):
                 for node, condition in assertions:
-                    if node not in broken and condition.xreplace(values) is sympy.false:
+                    if node not in broken and _fails(condition, values):
                         broken[node] = sizes
     return broken
 

@@ -126,7 +126,7 @@ def _to_onnx(program: ExportedProgram, network: Network) -> "torch.onnx.ONNXProg
             verbose=False,
         )
     assert onnx is not None
-    if fixed := export_sizes.fixed_axes(program, network.graph):
+    if fixed := export_sizes.pinned_axes(program, network.graph):
         raise ExportError(
             f"cannot export the model to ONNX for every size of {', '.join(fixed)}: torch translates one of "
             f"its layers, such as an adaptive pooling, for one size only; {_FIX_IT}, or write a .pt2 file"
