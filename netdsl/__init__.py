@@ -16,6 +16,9 @@ from netdsl.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from netdsl.checkpoints.headers import CheckpointError
+    from netdsl.freezing import freeze
+    from netdsl.runtime.compiling import compile
+    from netdsl.runtime.exporting import ExportError, export, exported_program
     from netdsl.runtime.saving import restore, save
     from netdsl.sizing import diff, fit, profile, sweep
 
@@ -23,10 +26,15 @@ __all__ = [
     "CheckError",
     "CheckpointError",
     "Diagnostic",
+    "ExportError",
     "Network",
     "__version__",
+    "compile",
     "diff",
+    "export",
+    "exported_program",
     "fit",
+    "freeze",
     "load",
     "loads",
     "profile",
@@ -37,6 +45,9 @@ __all__ = [
 
 # Imported on first use, to keep them out of the start-up time of `check`.
 _LAZY = {
+    "compile": "netdsl.runtime.compiling",
+    "freeze": "netdsl.freezing",
+    **dict.fromkeys(("ExportError", "export", "exported_program"), "netdsl.runtime.exporting"),
     "CheckpointError": "netdsl.checkpoints.headers",
     **dict.fromkeys(("diff", "fit", "profile", "sweep"), "netdsl.sizing"),
     **dict.fromkeys(("restore", "save"), "netdsl.runtime.saving"),

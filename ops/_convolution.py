@@ -1,6 +1,7 @@
 """The one implementation behind the plain and transposed convolutions on 1 to 3 axes."""
 
 from collections.abc import Sequence
+from types import MappingProxyType
 from typing import Any
 
 from netdsl.operators import (
@@ -229,6 +230,7 @@ class Convolution(Convolutional):
         *shared_arguments("down2", "same3"),
         Choice("padding_mode", "zeros", "What the padding holds.", tuple(PADDING_MODES)),
     )
+    optimized = MappingProxyType({"nn.Conv2d": "impl/lean.py:ChannelsLastConv2d"})
 
     def solve_sizes(self, a: Args, rules: Rules) -> Shape:
         if a.padding_mode != "zeros" and a.layout == "explicit" and not (a.policy or rules.given("padding")):

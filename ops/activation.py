@@ -273,7 +273,7 @@ def channel_axis(a: Args, rules: Rules) -> int:
     x = a.x
     if x.rank == 1:
         rules.refuse("the input has only a batch axis, so it has no channels", argument="channels")
-    may_match = is_open(x.shape[1]) and x.features != x.rank - 1
+    may_match = is_open(x.shape[1]) and x.features != x.rank - 1 and x.shape[-1] != a.channels
     axis: int = 1 if x.shape[1] == a.channels or may_match else x.rank - 1
     message = "`channels` is {0}, but neither axis 1 nor the last axis has that size"
     rules.equal(a.channels, x.shape[axis], message, "channels")

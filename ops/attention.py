@@ -1,5 +1,7 @@
 """Attention, and the position schemes that belong to it."""
 
+from types import MappingProxyType
+
 from netdsl.operators import (
     KEYWORD_ONLY,
     REQUIRED,
@@ -87,6 +89,12 @@ class Attention(Operator):
         "input: [B, T, 24]\nattention(6, kv_heads=2, causal=True, rope=True, bias=False)",
         "input x: [B, T, 12]\ninput keep: bool[B, T]\nattention(x, 3, mask=keep)",
         "input: [B, 15, 14]\nattention(2, relative_position_bias=True, spatial_shape=(3, 5))",
+    )
+    optimized = MappingProxyType(
+        {
+            "impl/attention.py:Attention": "impl/lean_attention.py:LeanAttention",
+            "impl/cached_attention.py:CachedAttention": "impl/lean_attention.py:LeanCachedAttention",
+        }
     )
 
     def solve(self, a: Args, rules: Rules) -> None:

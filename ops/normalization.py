@@ -1,5 +1,7 @@
 """Layers that standardise or rescale activations."""
 
+from types import MappingProxyType
+
 from netdsl.operators import (
     INFERRED,
     KEYWORD_ONLY,
@@ -97,6 +99,7 @@ class RMSNorm(Operator):
     examples = ("input: [B, T, 7]\nrms_norm()",)
     works_on = "last"
     mixes = (-1,)
+    optimized = MappingProxyType({"impl/normalization.py:RMSNorm": "impl/lean.py:LeanRMSNorm"})
 
     def weights(self, a: Args) -> Weights:
         return {"weight": (a.D,)} if a.affine else {}

@@ -1,6 +1,7 @@
 """Blocks that transform every position of a sequence."""
 
 from collections.abc import Sequence
+from types import MappingProxyType
 
 from netdsl.operators import (
     KEYWORD_ONLY,
@@ -90,6 +91,9 @@ class Gated(PositionWise):
         Size("hidden", REQUIRED, "Width of the gate and up projections."),
         KEYWORD_ONLY,
         Flag("bias", False, "Give all three projections a bias."),
+    )
+    optimized = MappingProxyType(
+        {"impl/feed_forward.py:GatedFeedForward": "impl/lean.py:LeanGatedFeedForward"}
     )
 
     def activation(self, a: Args) -> str:

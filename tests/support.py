@@ -33,7 +33,9 @@ def assert_same(ours, oracle, *inputs, **tolerances):
         copies = [x.detach().clone().requires_grad_(x.is_floating_point()) for x in inputs]
         torch.manual_seed(1)
         out = function(*copies)
-        outs = list(out.values() if isinstance(out, dict) else out if isinstance(out, tuple | list) else [out])
+        outs = list(
+            out.values() if isinstance(out, dict) else out if isinstance(out, tuple | list) else [out]
+        )
         generator = torch.Generator().manual_seed(2)
         loss = sum((y * torch.randn(y.shape, generator=generator).to(y.dtype)).sum() for y in outs)
         leaves = [x for x in copies if x.requires_grad]

@@ -8,10 +8,10 @@ from typing import Any
 from netdsl.codegen.columns import Column, Columns
 from netdsl.codegen.library import Library
 from netdsl.codegen.names import Namespace, identifier
-from netdsl.codegen.printing import Code, Member, Part, Printer, Site, Use, called
+from netdsl.codegen.printing import ATOM, Code, Member, Part, Printer, Site, Use, called
 from netdsl.codegen.statements import Item, Iterations, Statement
 from netdsl.codegen.variables import ForwardWriter
-from netdsl.graph.nodes import Block, Node, Operation, Shared, Step, steps_in
+from netdsl.graph.nodes import Block, Node, Operation, Shared, Step, Tensor, steps_in
 from netdsl.graph.outline import Hole, Outliner, Stepping, Template
 from netdsl.graph.reserved import MODULE_ATTRIBUTES
 from netdsl.operators.pattern import parse_pattern
@@ -97,7 +97,14 @@ class ModuleClass:
     def forward_lines(self, keys: list[str] | None = None) -> list[str]:
         calls = zip(*(steps_in(block.body) for block in self.blocks), strict=True)
         items = self._items(self.block.body, calls)
-        lines = ForwardWriter(self.locals, self.tensors, self._lengths).write(items, self.block.results, keys)
+        results = list(self.block.results)
+        for at, tensor in enumerate(results if keys and self.file.outliner.optimize else ()):
+            if len(tensor.shape) == 4:
+                # Convolutions leave it channels-last in memory, on which the caller's `view` would fail.
+                results[at] = Tensor(tensor.type, tensor.block)
+                code = Code([Use(tensor, ATOM), ".contiguous()"])
+                items.append(Statement(code, [results[at]], False, [list(map(str, tensor.shape))], -1))
+        lines = ForwardWriter(self.locals, self.tensors, self._lengths).write(items, results, keys)
         return [f"{name} = {reading}" for reading, name in self.columns.sizes.items()] + lines
 
     def _items(self, body: list[Node], calls: Iterator[tuple[Step, ...]]) -> list[Item]:
@@ -173,9 +180,9 @@ class ModuleClass:
 class FileContext:
     """What the classes of one generated file share."""
 
-    def __init__(self, library: Library, stepping: Stepping | None = None) -> None:
+    def __init__(self, library: Library, stepping: Stepping | None, optimize: bool) -> None:
         self.library = library
-        self.outliner = Outliner(stepping)
+        self.outliner = Outliner(stepping, optimize)
         #: What the torch code for generation is called in this file.
         self.helpers: dict[str, str] = {}
         self.classes: dict[int, ModuleClass] = {}

@@ -41,7 +41,7 @@ def python_source(graph: Graph, class_name: str, *, generate: bool, optimize: bo
     check_class_name(class_name)
     library = Library(Namespace({class_name, _GUARD, _TABLE}))
     stepping = require_causal(graph) if generate else None
-    file = FileContext(library, stepping)
+    file = FileContext(library, stepping, optimize)
     # Copied code keeps its names, so it takes them before the program's blocks and variables do.
     for operation in dict.fromkeys(layer for _, layer in layers_in(graph.root)):
         for target in _targets(file.outliner.template(operation).code):

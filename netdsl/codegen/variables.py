@@ -35,7 +35,7 @@ class ForwardWriter:
         is_returned = isinstance(last, Statement) and last.outputs == results and not last.unpacks
         lines: list[str] = []
         for statement in statements[: -1 if is_returned else None]:
-            lines += self._loop(statement) if isinstance(statement, Repeat) else [self._assignment(statement)]
+            lines += self._loop(statement) if isinstance(statement, Repeat) else self._assignment(statement)
         if isinstance(last, Statement) and is_returned:
             return [*lines, f"return {self._text(last.code)}{_comment(last)}"]
         names = [self.names[tensor] for tensor in results]
@@ -57,12 +57,12 @@ class ForwardWriter:
             )
         return part
 
-    def _assignment(self, statement: Statement) -> str:
+    def _assignment(self, statement: Statement) -> list[str]:
         value = self._text(statement.code)
         spent = [self.names[tensor] for tensor in statement.inputs if not (tensor.name and tensor.step)]
         targets = [self._variable(tensor, spent, statement.time) for tensor in statement.outputs]
         target = f"({targets[0]},)" if statement.unpacks and len(targets) == 1 else ", ".join(targets)
-        return f"{target} = {value}{_comment(statement)}"
+        return [f"{target} = {value}{_comment(statement)}"] if target != value else []
 
     def _variable(self, tensor: Tensor, spent: list[str], time: float) -> str:
         if tensor not in self.last_use:
@@ -104,7 +104,7 @@ class ForwardWriter:
                 self.last_use[made] = end + 1
         self.body_end = end
         lines.append(self._header(loop))
-        body = [self._assignment(statement) for statement in loop.body]
+        body = [line for statement in loop.body for line in self._assignment(statement)]
         if moves := {
             name: self.names[made] for made, name in self.carriers.items() if self.names[made] != name
         }:
@@ -114,7 +114,7 @@ class ForwardWriter:
                 name = self.names[final] = self.carriers.get(made) or self.names[made]
                 self.holders[name] = final
         self.modules, self.carriers = {}, {}
-        return lines + indented(body)
+        return lines + indented(body or ["pass"])
 
     def _header(self, loop: Repeat) -> str:
         strides = loop.strides

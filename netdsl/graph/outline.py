@@ -4,10 +4,11 @@ Blocks with the same outline are the same code but for those values, so they can
 of a shared instance can be one module.
 """
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from netdsl.graph.nodes import Block, Node, Operation, Step, Tensor, steps_in
-from netdsl.operators.lowering import Lowering, Port, Unless
+from netdsl.operators.lowering import Lowering, Port, Target, Unless
 from netdsl.shapes.dims import Poly
 
 
@@ -39,7 +40,7 @@ class Template(NamedTuple):
         return [value for hole, value in zip(self.holes, self.values, strict=True) if hole.in_constructor]
 
 
-def template_of(lowering: Lowering | Port) -> Template:
+def template_of(lowering: Lowering | Port, substitutes: Mapping[Target, Target] | None = None) -> Template:
     holes: list[Hole] = []
     values: list[Any] = []
     modules: list[Lowering] = []
@@ -60,7 +61,10 @@ def template_of(lowering: Lowering | Port) -> Template:
             inside = in_constructor or part.form == "new"
             args = tuple([visit(arg, inside) for arg in part.args])
             code = Lowering(
-                part.form, part.target, args, tuple([(k, visit(v, inside)) for k, v in part.keywords])
+                part.form,
+                (substitutes or {}).get(part.target, part.target),
+                args,
+                tuple([(k, visit(v, inside)) for k, v in part.keywords]),
             )
             if inside and not in_constructor:
                 modules.append(code)
@@ -112,8 +116,8 @@ class Stepping(NamedTuple):
 class Outliner:
     """Numbers outlines. A block's number is higher than those of the blocks inside it."""
 
-    def __init__(self, stepping: Stepping | None = None) -> None:
-        self.stepping = stepping
+    def __init__(self, stepping: Stepping | None = None, optimize: bool = False) -> None:
+        self.stepping, self.optimize = stepping, optimize
         self._numbers: dict[object, int] = {}
         self._of_block: dict[Block, int] = {}
         self._templates: dict[tuple[Operation, bool], Template] = {}
@@ -123,7 +127,10 @@ class Outliner:
         cached = self.stepping.cached.get(operation) if self.stepping and has_cache else None
         key = operation, cached is not None
         if key not in self._templates:
-            self._templates[key] = template_of(cached or operation.operator.torch(operation.args))
+            lowering = cached or operation.operator.torch(operation.args)
+            self._templates[key] = template_of(
+                lowering, operation.operator.optimized if self.optimize else None
+            )
         return self._templates[key]
 
     def of_step(self, step: Step) -> object:

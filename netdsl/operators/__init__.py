@@ -16,7 +16,7 @@ from netdsl.operators.arguments import (
     Spatial,
     Text,
 )
-from netdsl.operators.declaration import Args, Operator, Weights, linear_weights
+from netdsl.operators.declaration import Args, Memory, Operator, Weights, linear_weights
 from netdsl.operators.lowering import (
     Lowering,
     Port,
@@ -50,6 +50,7 @@ __all__ = [
     "Int",
     "Ints",
     "Lowering",
+    "Memory",
     "Operator",
     "Port",
     "Rules",

@@ -2,13 +2,13 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from types import SimpleNamespace
+from types import MappingProxyType, SimpleNamespace
 from typing import Literal, NamedTuple, TypeAlias
 
 from netdsl.operators.arguments import KEYWORD_ONLY, Argument
-from netdsl.operators.lowering import Lowering, Port
+from netdsl.operators.lowering import Lowering, Port, Target
 from netdsl.operators.pattern import Pattern, parse_pattern
 from netdsl.operators.rules import Advice, Rules
 from netdsl.operators.stepping import mentions
@@ -79,6 +79,9 @@ class Operator:
     mixes: tuple[int, ...] | None = None
     #: False if only the shape of the input matters.
     reads_values = True
+    #: For `optimize=True`: classes to build in place of those that `torch` and `cached` name. Each takes the
+    #: same arguments, has the same weights and gives the same values and gradients.
+    optimized: Mapping[Target, Target] = MappingProxyType({})
 
     def pattern(self, a: Args) -> str:
         """The port pattern for these arguments. Every variant has the input ports of `ports`."""

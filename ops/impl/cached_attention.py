@@ -9,7 +9,7 @@ from .attention import Attention, merge_heads
 from .cache import Cache, History
 from .dot_product import DotProduct, look_back
 from .latent_attention import LatentAttention
-from .shortcuts import are_matrices, is_bare, on_rows
+from .shortcuts import are_matrices, is_bare, side_by_side
 
 
 @torch.fx.wrap
@@ -31,6 +31,8 @@ def causal_attention(
 
 
 class CausalDotProduct(DotProduct):
+    same_as = DotProduct
+
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         dropout = self.dropout if self.training else 0.0
         return causal_attention(q, k, v, dropout, self.scale, self.grouped)
@@ -86,22 +88,18 @@ def rotated(rope: nn.Module, q: Tensor, k: Tensor, cache: Cache) -> Any:
 def quick_attention(layer: Attention) -> Callable[[Tensor, dict[str, Any], Cache], Tensor] | None:
     """The shortcut for one token after the first step: it sees every key, and needs no transposing."""
     rope, q_norm, k_norm, width = layer.rope, layer.q_norm, layer.k_norm, layer.head_dim
-    projections = (layer.q_proj, layer.k_proj, layer.v_proj, layer.o_proj)
+    inward, outward = side_by_side(layer.q_proj, layer.k_proj, layer.v_proj), side_by_side(layer.o_proj)
     settings = rope is None or bare_settings(rope)
     has_bare_norms = all(is_bare(norm) for norm in (q_norm, k_norm) if norm)
-    if not (
-        are_matrices(*projections) and settings and has_bare_norms and is_bare(layer.kernel, CausalDotProduct)
-    ):
+    if not (inward and outward and settings and has_bare_norms and is_bare(layer.kernel, CausalDotProduct)):
         return None
-    to_queries, to_keys, to_values, to_output = map(on_rows, projections)
     scale = getattr(layer.kernel, "scale", None)
 
     def run(x: Tensor, state: dict[str, Any], cache: Cache) -> Tensor:
-        rows = x.flatten(1)
-        q, k, v = to_queries(rows), to_keys(rows), to_values(rows)
+        q, k, v = inward(x.flatten(1))
         batch, kv_width = k.shape
         shape = (batch, kv_width // width, -1, width)
-        q, k = q.view(-1, width), k.view(-1, width)
+        q, k = q.reshape(-1, width), k.reshape(-1, width)
         if q_norm is not None and k_norm is not None:
             q, k = q_norm(q), k_norm(k)
         if rope is not None:
@@ -109,7 +107,7 @@ def quick_attention(layer: Attention) -> Callable[[Tensor, dict[str, Any], Cache
             q, k = q.mm(matrix), k.mm(matrix)
         k, v = state["keys"].extend(k.view(*shape)), state["values"].extend(v.view(*shape))
         mixed = F.scaled_dot_product_attention(q.view(*shape), k, v, scale=scale)
-        return to_output(mixed.reshape(batch, -1)).view_as(x)
+        return outward(mixed.reshape(batch, -1))[0].view_as(x)
 
     return run
 

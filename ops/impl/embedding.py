@@ -37,6 +37,13 @@ def token_at_largest_id(x: Tensor, ids: Tensor) -> Tensor:
     return x[torch.arange(x.shape[0], device=x.device), ids.argmax(dim=1)]
 
 
+@torch.fx.wrap
+def exact_product(x: Tensor, weight: Tensor) -> Tensor:
+    """Angles in 16 bits would be noise, so autocast is kept out."""
+    with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
+        return x.to(weight.dtype) @ weight
+
+
 class FourierFeatures(nn.Module):
     frequencies: Tensor
 
@@ -50,7 +57,7 @@ class FourierFeatures(nn.Module):
         nn.init.normal_(self.frequencies, std=self.scale)
 
     def forward(self, x: Tensor) -> Tensor:
-        angles = math.tau * (x @ self.frequencies)
+        angles = math.tau * exact_product(x, self.frequencies)
         return torch.cat((angles.sin(), angles.cos()), dim=-1)
 
 

@@ -4,7 +4,7 @@ Between two matrix-vector products the processor's caches are cold, so every mod
 counts. A shortcut is taken only where no hook, adapter or patch would notice.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,11 +19,17 @@ Function = Callable[[Tensor], Tensor]
 
 
 def is_bare(layer: nn.Module, kind: type | None = None) -> bool:
-    """Whether a layer is of exactly this class, and no hook or patch would miss it if it were not called."""
-    everywhere = nn.modules.module
-    return type(layer) is (kind or type(layer)) and not (
+    """Whether a layer is of exactly this class, and no hook or patch would miss it if it were not called.
+
+    A subclass that computes the same thing says so with `same_as`.
+    """
+    everywhere, own = nn.modules.module, type(layer)
+    return kind in (None, own, vars(own).get("same_as")) and not (
         layer._forward_hooks
         or layer._forward_pre_hooks
+        or layer._backward_hooks
+        or layer._backward_pre_hooks
+        or everywhere._global_backward_hooks
         or everywhere._global_forward_hooks
         or everywhere._global_forward_pre_hooks
         or "forward" in vars(layer)
@@ -42,6 +48,16 @@ def on_rows(layer: Any) -> Function:
 def on_columns(layer: Any) -> Function:
     """With the weight on the left, the CPU multiplies a few vectors faster."""
     return layer.weight.mm if layer.bias is None else partial(torch.addmm, layer.bias[:, None], layer.weight)
+
+
+def side_by_side(*layers: Any) -> Callable[[Tensor], Sequence[Tensor]] | None:
+    """Layers that read the same rows, as one function. A quantised class brings its own, as `together`."""
+    if are_matrices(*layers):
+        products = list(map(on_rows, layers))
+        return lambda rows: [product(rows) for product in products]
+    kind = type(layers[0])
+    is_quantized = hasattr(kind, "together") and all(is_bare(layer, kind) for layer in layers)
+    return kind.together(*layers) if is_quantized else None
 
 
 def by_shortcut(
@@ -70,9 +86,23 @@ def quick_norm(norm: RMSNorm) -> Function | None:
     return run
 
 
-def quick_gated(block: GatedFeedForward) -> Function | None:
-    if not (is_bare(block, GatedFeedForward) and are_matrices(block.gate, block.up, block.down)):
+def quantized_gated(block: GatedFeedForward) -> Function | None:
+    inward, outward = side_by_side(block.gate, block.up), side_by_side(block.down)
+    if not (inward and outward):
         return None
+
+    def run(x: Tensor) -> Tensor:
+        gates, values = inward(x.flatten(0, -2))
+        return outward(block.activation(gates).mul_(values))[0].view_as(x)
+
+    return run
+
+
+def quick_gated(block: GatedFeedForward) -> Function | None:
+    if not is_bare(block, GatedFeedForward):
+        return None
+    if not are_matrices(block.gate, block.up, block.down):
+        return quantized_gated(block)
     gate, up, down = map(on_columns, (block.gate, block.up, block.down))
     activation, width = block.activation, block.up.in_features
 

@@ -28,6 +28,8 @@ class SpatialAttention(nn.Module):
         nn.init.zeros_(self.gamma)
 
     def forward(self, x: Tensor) -> Tensor:
-        q, k, v = (conv(x).flatten(2).transpose(1, 2) for conv in (self.query, self.key, self.value))
-        attended = F.scaled_dot_product_attention(q, k, v, scale=1.0)
+        q, k, v = (
+            conv(x).flatten(2).transpose(1, 2).unsqueeze(1) for conv in (self.query, self.key, self.value)
+        )
+        attended = F.scaled_dot_product_attention(q, k, v, scale=1.0).squeeze(1)
         return x + self.gamma * attended.transpose(1, 2).reshape_as(x)

@@ -12,7 +12,6 @@ from netdsl.shapes.sampling import sample_sizes
 from netdsl.testing import example_inputs
 
 OPERATORS = {operator.name: operator for operator in Registry().operators()}
-KNOWN = {"fourier_features": pytest.mark.xfail(reason="autocast rounds its angles to bfloat16")}
 
 
 def run(model, inputs):
@@ -33,7 +32,7 @@ def assert_agrees(tool, found, wanted, tolerance=1e-5):
     )
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=KNOWN.get(name, ())) for name in OPERATORS])
+@pytest.mark.parametrize("name", OPERATORS)
 def test_the_first_example_works_with_torchs_tools(name):
     torch.manual_seed(0)
     net = netdsl.loads(OPERATORS[name].examples[0])

@@ -30,6 +30,15 @@ def runs_as_printed(source):
         torch.testing.assert_close(results, stepped, equal_nan=True, rtol=1e-3, atol=1e-3)
 
 
+def optimizes_to_the_same_values(source):
+    network = netdsl.loads(source)
+    plain, lean = network.build().eval(), network.build(optimize=True).eval()
+    lean.load_state_dict(plain.state_dict())
+    inputs = example_inputs(network, sample_sizes(network.graph.free, network.graph.requirements, 3))
+    for model in (lean, netdsl.freeze(plain)) if "sample_normal" not in source else ():
+        torch.testing.assert_close(model(*inputs), plain(*inputs), equal_nan=True, rtol=1e-2, atol=1e-3)
+
+
 def refuses_other_sizes(source):
     network = netdsl.loads(source)
     graph, model = network.graph, network.build(device="meta")

@@ -3,6 +3,7 @@
 import os
 
 import pytest
+import torch
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
@@ -26,7 +27,9 @@ def test_a_passing_program_keeps_the_promise(batch):
     @QUICK
     @given(programs, st.randoms(use_true_random=True))
     def holds(source, random):
+        torch.manual_seed(0)
         properties.runs_as_printed(source)
+        properties.optimizes_to_the_same_values(source)
         properties.refuses_other_sizes(source)
         properties.survives_erased_widths(source, random)
 

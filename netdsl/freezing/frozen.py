@@ -1,0 +1,75 @@
+"""Copies a model, and runs the passes over the copy."""
+
+import inspect
+import sys
+from copy import deepcopy
+from typing import Any, Literal, Self
+
+import torch
+from torch import nn
+
+from netdsl.freezing import passes
+from netdsl.freezing.quantizing import quantize_linears
+from netdsl.freezing.tracing import trace
+from netdsl.runtime.loading import load_module
+from netdsl.runtime.origin import origin_of, unwrapped
+
+
+class Frozen(nn.Module):
+    """It takes the inputs of the model that it was made from, and records no gradients."""
+
+    def __init__(self, program: nn.Module, copy: nn.Module, can_generate: bool) -> None:
+        super().__init__()
+        self.program, self.decoder, self.table = program, copy if can_generate else None, repr(copy)
+        self.source = inspect.getsource(sys.modules[type(copy).__module__])
+        self.eval()
+
+    def forward(self, *args: Any, **keywords: Any) -> Any:
+        with torch.no_grad():
+            return self.program(*args, **keywords)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("generate", "step", "new_cache"):
+            return super().__getattr__(name)
+        if self.decoder is None:
+            raise AttributeError(f"a frozen model has `{name}` only if it was built with generate=True")
+        return getattr(self.decoder, name)
+
+    def train(self, mode: bool = True) -> Self:
+        if mode:
+            raise RuntimeError("a frozen model cannot be trained; train the original, and freeze it again")
+        return super().train(False)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return _blank, (self.source,), self.__getstate__()  # type: ignore[no-untyped-call]
+
+    def __repr__(self) -> str:
+        return f"Frozen {self.table}"
+
+
+def _blank(source: str) -> Frozen:
+    """The program calls functions of the generated file, so that is loaded before the rest is unpickled."""
+    load_module(source)
+    return Frozen.__new__(Frozen)
+
+
+def freeze(model: nn.Module, *, quantize: Literal["int8"] | None = None) -> Frozen:
+    """A copy for inference that gives the results of `model.eval()`, within rounding.
+
+    It works from the layers that the model holds now, so replaced layers and hooks are kept. The model is
+    left as it is, and later changes to it do not reach the copy. `quantize="int8"` stores the weights of
+    linear layers in 8 bits.
+    """
+    if quantize not in (None, "int8"):
+        raise ValueError(f'quantize must be None or "int8", not {quantize!r}')
+    origin = origin_of(model)
+    if any(weight.is_meta for weight in model.parameters()):
+        raise ValueError("a model on the meta device has no weights to freeze")
+    with torch.inference_mode(False), torch.no_grad():
+        copy = deepcopy(unwrapped(model)).eval().requires_grad_(False)
+        if quantize:
+            quantize_linears(copy)
+        program = trace(copy, origin.network.graph)
+        if program is not None:
+            passes.run(program)
+    return Frozen(copy if program is None else program.finished(), copy, origin.generate)

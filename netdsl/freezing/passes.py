@@ -1,0 +1,172 @@
+"""The passes of `freeze`, in the order in which they run. Each leaves the results as they were."""
+
+import operator
+from copy import copy
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx, nn
+
+from netdsl.freezing.convolution import FusedConv
+from netdsl.freezing.pointwise import NO_ACTIVATION, Activation, activate_, add_
+from netdsl.freezing.quantizing import Int8Linear
+from netdsl.freezing.tracing import Program
+
+_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+_AFFINE = (FusedConv, nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_ACTIVATIONS: dict[object, Activation] = {
+    torch.relu: Activation("relu"),
+    F.relu: Activation("relu"),
+    torch.tanh: Activation("tanh"),
+    torch.sigmoid: Activation("sigmoid"),
+    F.silu: Activation("swish"),
+    F.hardswish: Activation("hardswish"),
+    F.relu6: Activation("hardtanh", (0.0, 6.0)),
+}
+
+
+def drop_identities(program: Program) -> None:
+    for node in list(program.graph.nodes):
+        is_dropout = node.target is F.dropout and node.kwargs.get("training") is False
+        if is_dropout or program.module(node, nn.Dropout, nn.Identity):
+            program.replace(node, node.args[0])
+
+
+def use_fused_convolutions(program: Program) -> None:
+    for node in list(program.modules):
+        conv = program.module(node, nn.Conv2d)
+        if conv and conv.padding_mode == "zeros" and not isinstance(conv.padding, str):
+            program.modules[node] = FusedConv.of(conv)
+
+
+def fold_scales(program: Program) -> None:
+    """A batch norm or a constant factor after a linear layer or a convolution becomes part of its weights."""
+    for node in list(program.graph.nodes):
+        source = node.args[0] if node.args else None
+        layer = program.module(source, *_AFFINE)
+        if layer and len(source.users) == 1 and (change := _scale_and_shift(program, node, layer)):
+            # The layer may be shared or tied, so this call gets a copy with weights of its own.
+            program.modules[source] = _scaled(layer, *change)
+            program.replace(node, source)
+
+
+def _scale_and_shift(program: Program, node: fx.Node, layer: Any) -> tuple[Any, Any] | None:
+    is_linear = isinstance(layer, nn.Linear)
+    if norm := program.module(node, *_NORMS):
+        if norm.running_var is None or (is_linear and program.ranks.get(str(node.target)) != 2):
+            return None
+        scale = (norm.running_var.double() + norm.eps).rsqrt() * (1 if norm.weight is None else norm.weight)
+        return scale, (0 if norm.bias is None else norm.bias) - norm.running_mean * scale
+    factor = program.constant(node.args[1]) if node.target is operator.mul else None
+    if isinstance(factor, Tensor):
+        return (factor, None) if is_linear and factor.shape == layer.weight.shape[:1] else None
+    return (
+        None
+        if factor is None
+        else (layer.weight.new_full(layer.weight.shape[:1], factor, dtype=torch.float64), None)
+    )
+
+
+def _scaled(layer: Any, scale: Tensor, shift: Tensor | None) -> nn.Module:
+    dtype = layer.weight.dtype
+    wide = torch.promote_types(dtype, torch.float32)
+    weight = layer.weight * scale.to(wide).view(-1, *[1] * (layer.weight.ndim - 1))
+    bias = shift if layer.bias is None else layer.bias * scale + (0 if shift is None else shift)
+    folded: nn.Module = copy(layer)
+    folded._parameters, folded._buffers = (
+        {},
+        {"weight": weight.to(dtype), "bias": bias if bias is None else bias.to(dtype)},
+    )
+    return folded
+
+
+def fuse(program: Program) -> None:
+    """A sum and then an activation that only read a convolution's result run inside its kernel."""
+    for node in list(program.graph.nodes):
+        if _is_sum(node):
+            # The later one, as the residual must be ready before the convolution runs.
+            early, late = sorted(node.args)
+            conv = program.module(late, FusedConv)
+            is_bare = conv and len(late.args) == 1 and conv.activation is NO_ACTIVATION
+            if is_bare and len(late.users) == 1 and early is not late:
+                late.args = (*late.args, early)
+                program.replace(node, late)
+                conv.owns_residual = _is_spent(program, early, late) and late.args[0] is not early
+        elif activation := _activation_of(node):
+            layer = program.module(node.args[0], FusedConv)
+            if layer and layer.activation is NO_ACTIVATION and len(node.args[0].users) == 1:
+                layer.activation = activation
+                program.replace(node, node.args[0])
+
+
+def work_in_place(program: Program) -> None:
+    for node in list(program.graph.nodes):
+        if (activation := _activation_of(node)) and _is_spent(program, node.args[0], node):
+            node.target, node.args, node.kwargs = activate_, (node.args[0], *activation), {}
+        elif _is_sum(node) and node.args[0] is not node.args[1]:
+            for target, other in (node.args[::-1], node.args):
+                if _is_spent(program, target, node):
+                    node.target, node.args = add_, (target, other)
+                    break
+
+
+def restore_layout(program: Program) -> None:
+    """The caller gets contiguous tensors, whatever their layout was inside."""
+    (output,) = program.graph.find_nodes(op="output")
+    with program.graph.inserting_before(output):
+        output.args = fx.map_arg(output.args, lambda node: program.graph.call_method("contiguous", (node,)))
+
+
+def _is_sum(node: fx.Node) -> bool:
+    return node.target is operator.add and all(
+        isinstance(arg, fx.Node) and not _is_size(arg) for arg in node.args
+    )
+
+
+def _is_size(node: fx.Node) -> bool:
+    """Whether it is a number worked out from shapes."""
+    if node.target is getattr:
+        return True
+    is_arithmetic = getattr(node.target, "__module__", "") == "_operator"
+    return is_arithmetic and all(map(_is_size, node.all_input_nodes))
+
+
+def _activation_of(node: fx.Node) -> Activation | None:
+    if node.op != "call_function":
+        return None
+    if node.target is F.gelu:
+        return Activation("gelu", (), str(node.kwargs.get("approximate", "none")))
+    if node.target is F.leaky_relu:
+        slope: Any = node.kwargs["negative_slope"]
+        return Activation("leaky_relu", (slope,))
+    return _ACTIVATIONS.get(node.target)
+
+
+def _is_fresh(program: Program, node: fx.Node) -> bool:
+    """Whether its result is new memory, which is no view of anything that is still needed."""
+    layers = (*_AFFINE, *_NORMS, Int8Linear, nn.LayerNorm, nn.GroupNorm, nn.MaxPool2d, nn.ConvTranspose2d)
+    return bool(
+        program.module(node, *layers)
+        or _activation_of(node)
+        or _is_sum(node)
+        or node.target in (activate_, add_)
+    )
+
+
+def _is_spent(program: Program, node: Any, reader: fx.Node) -> bool:
+    """Whether `reader` may overwrite it: all its other readers have run, and kept no view of it."""
+    others = (user for user in node.users if user is not reader)
+    return _is_fresh(program, node) and all(user < reader and _is_fresh(program, user) for user in others)
+
+
+def run(program: Program) -> None:
+    for edit in (
+        drop_identities,
+        use_fused_convolutions,
+        fold_scales,
+        fuse,
+        work_in_place,
+        restore_layout,
+    ):
+        edit(program)

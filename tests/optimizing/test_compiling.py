@@ -1,0 +1,65 @@
+"""`netdsl.compile`, with a back end that counts the graphs that it is given."""
+
+import copy
+from pathlib import Path
+
+import pytest
+import torch
+
+import netdsl
+
+LLAMA = Path(__file__).parents[2] / "examples/llama.net"
+SMALL = {"vocab": 64, "width": 32, "hidden": 88, "layers": 6, "heads": 4, "kv_heads": 2}
+
+
+@pytest.fixture
+def backend():
+    torch.compiler.reset()
+
+    def backend(graph, inputs):
+        backend.graphs += 1
+        return graph.forward
+
+    backend.graphs = 0
+    return backend
+
+
+def test_a_repeated_block_is_compiled_once_for_all_sizes(backend):
+    plain = netdsl.load(LLAMA, params=SMALL).build()
+    model = netdsl.compile(copy.deepcopy(plain), backend=backend, fullgraph=True)
+    for shape in [(4, 4), (2, 5), (3, 32)]:
+        ids = torch.randint(64, shape)
+        for each in (model, plain):
+            each.zero_grad()
+            each(ids).square().mean().backward()
+        torch.testing.assert_close(
+            *([weight.grad for weight in each.parameters()] for each in (model, plain))
+        )
+    assert backend.graphs == 1
+    assert list(model.state_dict()) == list(plain.state_dict())
+
+
+def test_each_of_many_distinct_blocks_is_compiled(backend):
+    source = "input: [B, 2]\ndef mlp(x, n):\n    tanh(linear(n))\nfor n in range(3, 15):\n    mlp(n)\n"
+    plain, x = netdsl.loads(source).build(), torch.randn(3, 2)
+    torch.testing.assert_close(netdsl.compile(copy.deepcopy(plain), backend=backend)(x), plain(x))
+    assert backend.graphs == 12
+
+
+def test_a_network_without_repeats_is_compiled_whole(backend):
+    plain, x = netdsl.loads("input: [B, 2]\nlinear(4)\nrelu()\nlinear(2)").build(), torch.randn(3, 2)
+    torch.testing.assert_close(netdsl.compile(copy.deepcopy(plain), backend=backend)(x), plain(x))
+    assert backend.graphs == 1
+
+
+def test_a_compiled_model_still_generates_freezes_and_copies(backend):
+    plain = netdsl.load(LLAMA, params=SMALL).build(generate=True).eval()
+    model, ids = netdsl.compile(copy.deepcopy(plain), backend=backend), torch.randint(64, (2, 3))
+    assert torch.equal(model.generate(ids, 4), plain.generate(ids, 4))
+    torch.testing.assert_close(netdsl.freeze(model)(ids), plain(ids))
+    assert backend.graphs == 0
+
+
+def test_a_foreign_module_is_refused():
+    with pytest.raises(TypeError, match="not a model that netdsl built"):
+        netdsl.compile(torch.nn.Linear(2, 2))

@@ -1,0 +1,171 @@
+"""`freeze` against the model that it was made from."""
+
+import copy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import netdsl
+from netdsl.freezing.convolution import FusedConv
+from netdsl.freezing.quantizing import Int8Linear
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+SMALL_LLAMA = {"vocab": 64, "width": 32, "hidden": 88, "layers": 2, "heads": 4, "kv_heads": 2}
+IMAGE = "input: [B, 4, H, W]\n"
+CLOSE = {"atol": 1e-4, "rtol": 1e-4}
+BODIES = [
+    "conv(6, 3)\nbatch_norm()\nrelu6()\ndropout()\nconv(2, 1, bias=False) * 0.5\ngelu()",
+    "relu(x + batch_norm(conv(4, 3, padding=1), affine=False))",
+    "h = conv(4, 1)\nsilu(h + conv(h, 4, 3, padding=1))",
+    "h = conv(4, 1)\nrelu(h + conv(relu(conv(h, 4, 1)), 4, 1)) * h",
+    "h = conv(4, 1)\nview = h[:, :2]\nconcat(h + conv(x, 4, 1), view, tanh(h))",
+    "h = conv(4, 1)\nconcat(batch_norm(h), leaky_relu(h), h + h)",
+    "conv(x, 4, 1) + conv(adaptive_avg_pool(x, 1), 4, 1) + conv(x, 4, 1)",
+    "f = shared(conv, 4, 1)\nbatch_norm(f(batch_norm(f(x))))\nsigmoid(f())",
+    "a = batch_norm(conv(4, 1, name='c'))\nconv(4, 1, tie='c')\nhardswish()",
+    "conv(4, 3, padding=1, padding_mode='reflect')\nbatch_norm(track_running_stats=False)",
+    "h = conv(4, 1)\nc = conv(x, 4, 1)\nt = tanh(h)\n(h + c) * t",
+    "relu(dropout(identity(x)))",
+    "global_avg_pool()\nlinear(4)\nbatch_norm()\nrelu()\nunsqueeze(1)\nrepeat(4, 1)\nlinear(4)\nbatch_norm()  # allow: W_AXIS",
+    "resblock(8, stride=2)\nreshape(8, -1)\nconv1d(4, 1)\nbatch_norm()\ntranspose(1, 2)\ntransformer_block(2, layer_scale=True)",
+    "conv(4, 1)\nreshape(4, H * W)\nh = relu()\nh[:, :, : H + W - 1]",
+]
+
+
+def trained(network, **options):
+    """With running statistics and gains that are not the neutral ones."""
+    torch.manual_seed(0)
+    model = network.build(**options)
+    for name, tensor in model.state_dict().items():
+        if tensor.ndim == 1:
+            tensor.uniform_(0.5, 1.5) if "var" in name or "weight" in name else tensor.normal_(std=0.2)
+    return model.eval()
+
+
+@pytest.mark.parametrize("has_onednn", [True, False])
+@pytest.mark.parametrize("body", BODIES)
+def test_the_results_are_the_same_at_every_size(body, has_onednn, monkeypatch):
+    model = trained(netdsl.loads(IMAGE + body))
+    before, frozen = copy.deepcopy(model.state_dict()), netdsl.freeze(model)
+    monkeypatch.setattr(torch._C, "_get_mkldnn_enabled", lambda: has_onednn)
+    for shape in [(2, 4, 9, 7), (1, 4, 3, 3), (3, 4, 16, 5), (2, 4, 9, 7)]:
+        x = torch.randn(shape)
+        given = x.clone()
+        out = frozen(given)
+        torch.testing.assert_close(out, model(x), **CLOSE)
+        assert out.is_contiguous() and not out.requires_grad and torch.equal(given, x)
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["resnet18", "mobilenet_v2"])
+def test_no_norm_or_activation_is_left_in_a_real_network(name):
+    model = trained(netdsl.load(EXAMPLES / f"{name}.net"), optimize=name == "resnet18")
+    frozen, x = netdsl.freeze(model), torch.randn(2, 3, 96, 70)
+    torch.testing.assert_close(frozen(x), model(x), **CLOSE)
+    assert not any(isinstance(layer, nn.BatchNorm2d | nn.Conv2d | nn.Dropout) for layer in frozen.modules())
+    assert "relu" not in frozen.program.code
+
+
+@pytest.mark.parametrize("shape", [(1, 5, 1, 1), (2, 5, 8, 12), (3, 5, 7, 13), (9, 5, 150, 150)])
+def test_winograds_method_is_a_convolution(shape):
+    conv, x = nn.Conv2d(5, 6, 3, padding=1), torch.randn(shape)
+    residual = torch.randn_like(conv(x))
+    with torch.no_grad():
+        torch.testing.assert_close(FusedConv.of(conv).by_winograd(x, residual), conv(x) + residual, **CLOSE)
+
+
+def test_the_original_and_the_copy_are_independent():
+    model = trained(netdsl.loads(IMAGE + BODIES[0])).train()
+    frozen, x = netdsl.freeze(model), torch.randn(2, 4, 5, 5)
+    assert model.training and all(weight.requires_grad for weight in model.parameters())
+    expected = frozen(x)
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight.zero_()
+    torch.testing.assert_close(frozen(x=x), expected)
+    with pytest.raises(RuntimeError, match="cannot be trained"):
+        frozen.train()
+    with pytest.raises(ValueError, match="H >= 3"):
+        frozen(torch.randn(1, 4, 2, 9))
+
+
+def test_replaced_layers_and_hooks_are_kept():
+    model, x = (
+        trained(netdsl.loads(IMAGE + "resblock(4)\nconv(6, 1)\nbatch_norm()\nrelu()")),
+        torch.randn(2, 4, 5, 5),
+    )
+    changes = [
+        lambda: model.n1.register_forward_hook(lambda module, inputs, out: out + 1),
+        lambda: setattr(model, "n1", nn.Conv2d(4, 6, 3, padding=1)),
+        lambda: setattr(model, "n2", nn.Sequential(nn.GroupNorm(2, 6), nn.Dropout())),
+        lambda: model.n0.register_forward_pre_hook(lambda module, inputs: 2 * inputs[0]),
+        lambda: model.register_forward_hook(lambda module, inputs, out: -out),
+    ]
+    for change in changes:
+        change()
+        torch.testing.assert_close(netdsl.freeze(model)(x), model.eval()(x), **CLOSE)
+
+
+def test_packed_weights_follow_the_real_ones():
+    network, x = netdsl.loads(IMAGE + BODIES[0]), torch.randn(2, 4, 5, 5)
+    frozen, other = netdsl.freeze(trained(network)), network.build().eval()
+    frozen(x)
+    frozen.load_state_dict(netdsl.freeze(other).state_dict())
+    torch.testing.assert_close(frozen(x), other(x), **CLOSE)
+    torch.testing.assert_close(copy.deepcopy(frozen).double()(x.double()).float(), other(x), **CLOSE)
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(frozen(x), other(x), atol=0.05, rtol=0.05)
+
+
+def test_a_frozen_model_opens_in_another_process(tmp_path):
+    model, x = trained(netdsl.loads(IMAGE + BODIES[5])), torch.randn(2, 4, 5, 5)
+    frozen = netdsl.freeze(model)
+    torch.save((frozen, x, frozen(x)), tmp_path / "frozen.pt")
+    script = (
+        "import sys, torch; f, x, y = torch.load(sys.argv[1], weights_only=False); assert f(x).allclose(y)"
+    )
+    subprocess.run([sys.executable, "-c", script, tmp_path / "frozen.pt"], check=True)
+
+
+def test_what_cannot_be_frozen_is_refused():
+    network = netdsl.loads(IMAGE + "conv(2, 1)")
+    with pytest.raises(TypeError, match="not a model that netdsl built"):
+        netdsl.freeze(nn.Linear(2, 2))
+    with pytest.raises(ValueError, match="meta device"):
+        netdsl.freeze(network.build(device="meta"))
+    with pytest.raises(ValueError, match="int8"):
+        netdsl.freeze(network.build(), quantize="int4")
+    with pytest.raises(AttributeError, match="generate=True"):
+        _ = netdsl.freeze(network.build()).generate
+
+
+@pytest.mark.parametrize("shape", [(1, 64), (5, 64), (2, 3, 64), (0, 64)])
+@pytest.mark.parametrize("bias", [True, False])
+def test_int8_rounds_the_weights_and_hardly_the_activations(shape, bias):
+    torch.manual_seed(0)
+    linear, x = nn.Linear(64, 48, bias=bias).requires_grad_(False), torch.randn(shape)
+    x[..., 0] *= 100
+    layer = Int8Linear(linear)
+    assert (layer.weight - linear.weight).abs().max() <= linear.weight.abs().max() / 253
+    for given in (x, torch.zeros(shape)):
+        torch.testing.assert_close(
+            layer(given), F.linear(given, layer.weight, linear.bias), atol=0.02, rtol=1e-3
+        )
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_a_quantised_model_generates_what_its_rounded_weights_would(batch):
+    model = trained(netdsl.load(EXAMPLES / "llama.net", params=SMALL_LLAMA | {"tied": False}), generate=True)
+    frozen, ids = netdsl.freeze(model, quantize="int8"), torch.randint(64, (batch, 4))
+    assert not any(type(layer) is nn.Linear for layer in frozen.modules())
+    with torch.no_grad():
+        for layer in model.modules():
+            if isinstance(layer, nn.Linear):
+                layer.weight.copy_(Int8Linear(layer).weight)
+    torch.testing.assert_close(frozen(ids), model(ids), atol=2e-3, rtol=0)
+    assert torch.equal(frozen.generate(ids, 6), model.generate(ids, 6))

@@ -1,0 +1,147 @@
+"""`optimize=True` against the plain build, whose layers the operator tests compare with torch's own."""
+
+import copy
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from torch.utils.checkpoint import checkpoint
+
+import netdsl
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+SMALL_LLAMA = {"vocab": 64, "width": 32, "hidden": 88, "layers": 2, "heads": 4, "kv_heads": 4}
+SEQUENCE = "input: [B, T, 16]\n"
+BODIES = [
+    "rms_norm()",
+    "rms_norm(zero_centered=True)\nswiglu(24, bias=True)",
+    "x + geglu(rms_norm(), 24) + reglu(24) + geglu(8, approximate='tanh')",
+    "rms_norm(trainable=False)\nswiglu(24, trainable={'up.weight': False})",
+    "rms_norm()\nattention(2, causal=True, rope=True)",
+    "attention(4, kv_heads=2, head_dim=6, rope=True, rope_interleaved=True, bias=False, scale=0.3)",
+    "attention(2, rope=True, rope_scaling='yarn', rope_scale=4.0, trainable={'k_proj.*': False})",
+    "attention(2, k_bias=False)\nattention(2, rope=True, rope_dim=4)\nattention(2, qk_norm='rms_norm')",
+    "transformer_block(2, norm='rms_norm', ffn_kind='swiglu', causal=True, window_size=3)",
+    "transpose(1, 2)\ntranspose(conv1d(16, 1), 1, 2)\nrms_norm()\nmoe(3, 8, expert_kind='swiglu')",
+    "reshape(T, 4, 4)\npermute(3, 1, 2)\nconv(6, 3, padding=1)\nbatch_norm()\nconv(4, 1, groups=2)",
+]
+
+
+def pair(network, **options):
+    torch.manual_seed(0)
+    plain, lean = network.build(), network.build(optimize=True, **options)
+    with torch.no_grad():
+        for weight in plain.parameters():
+            weight.normal_(std=0.3)
+    lean.load_state_dict(plain.state_dict())
+    return plain, lean
+
+
+def results(model, x, run=None):
+    x = x.clone().requires_grad_(x.is_floating_point())
+    model.zero_grad()
+    out = (run or model)(x)
+    (out.float() * torch.linspace(-1, 1, out.numel()).view(out.shape)).sum().backward()
+    return out, x.grad, [weight.grad for weight in model.parameters()]
+
+
+def saved_bytes(model, x):
+    storages = {}
+
+    def note(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        model(x)
+    weights = {weight.data_ptr() for weight in model.parameters()}
+    return sum(storage.nbytes() for pointer, storage in storages.items() if pointer not in weights)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+@pytest.mark.parametrize("body", BODIES)
+def test_values_and_gradients_are_the_same(body, dtype):
+    plain, lean = pair(netdsl.loads(SEQUENCE + body, dtype=dtype))
+    tolerance = 1e-6 if dtype == "float64" else 2e-3
+    for length in (5, 1):
+        x = torch.randn(3, length, 16, dtype=getattr(torch, dtype))
+        torch.testing.assert_close(results(lean, x), results(plain, x), atol=tolerance, rtol=tolerance)
+        assert lean(x).is_contiguous()
+
+
+@pytest.mark.parametrize("mode", ["autocast", "bfloat16"])
+def test_low_precision_is_as_accurate_as_the_plain_build(mode):
+    plain, lean = pair(netdsl.load(EXAMPLES / "llama.net", params=SMALL_LLAMA))
+    ids = torch.randint(64, (4, 9))
+    exact = torch.cat([grad.flatten() for grad in results(plain, ids)[2]])
+    errors = []
+    for model in (plain, lean):
+        run = model.bfloat16() if mode == "bfloat16" else torch.autocast("cpu")(model)
+        out, _, grads = results(model, ids, run)
+        assert out.dtype == torch.bfloat16
+        errors.append((torch.cat([grad.flatten() for grad in grads]) - exact).norm())
+    assert errors[1] < 1.5 * errors[0]
+
+
+def test_half_the_activations_are_saved():
+    plain, lean = pair(netdsl.load(EXAMPLES / "llama.net", params=SMALL_LLAMA | {"layers": 4}))
+    ids = torch.randint(64, (16, 64))
+    assert saved_bytes(lean, ids) <= 0.5 * saved_bytes(plain, ids)
+
+
+def test_a_norms_result_that_was_changed_is_not_rebuilt():
+    plain, lean = pair(netdsl.loads(SEQUENCE + "rms_norm()\nswiglu(8)", dtype="float64"))
+    for model in (plain, lean):
+        model.n0.register_forward_hook(lambda module, inputs, out: out.add_(1))
+    x = torch.randn(2, 3, 16, dtype=torch.float64)
+    torch.testing.assert_close(results(lean, x), results(plain, x))
+
+
+def with_lora(model):
+    torch.manual_seed(1)
+    return get_peft_model(model, LoraConfig(target_modules=["k_proj", "up"], init_lora_weights=False))
+
+
+def with_hook(model):
+    model.layers[0].mlp.gate.register_forward_hook(lambda module, inputs, out: 2 * out)
+    return model
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        with_lora,
+        with_hook,
+        copy.deepcopy,
+        lambda m: pickle.loads(pickle.dumps(m)),
+        torch.fx.symbolic_trace,
+        lambda m: torch.compile(m, backend="aot_eager", fullgraph=True),
+    ],
+)
+def test_it_is_still_an_ordinary_module(change):
+    plain, lean = map(change, pair(netdsl.load(EXAMPLES / "llama.net", params=SMALL_LLAMA, dtype="float64")))
+    ids = torch.randint(64, (2, 5))
+    torch.testing.assert_close(results(lean, ids), results(plain, ids))
+
+
+def test_checkpointing_and_function_transforms():
+    plain, lean = pair(
+        netdsl.loads(SEQUENCE + "rms_norm()\nswiglu(8)\nattention(2, rope=True)", dtype="float64")
+    )
+    x = torch.randn(2, 3, 16, dtype=torch.float64)
+    torch.testing.assert_close(
+        results(lean, x, lambda x: checkpoint(lean, x, use_reentrant=False)), results(plain, x)
+    )
+    torch.testing.assert_close(
+        *(torch.func.grad(lambda x, model=model: model(x).sum())(x) for model in (lean, plain))
+    )
+
+
+def test_it_goes_with_generation():
+    network = netdsl.load(EXAMPLES / "llama.net", params=SMALL_LLAMA | {"layers": 4}, dtype="float64")
+    plain, both = pair(network, generate=True)
+    ids = torch.randint(64, (16, 64))
+    assert torch.equal(both.generate(ids, 1)[:, -1], plain(ids)[:, -1].argmax(-1))
+    assert saved_bytes(both, ids) <= 0.5 * saved_bytes(plain, ids)
