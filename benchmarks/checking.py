@@ -5,7 +5,16 @@ import subprocess
 from functools import partial
 
 import hndl
-from measuring import EXAMPLES, hndl_check_command, netdsl_command, print_table, process, race, ratio
+from measuring import (
+    EXAMPLES,
+    hndl_check_command,
+    netdsl_command,
+    print_table,
+    process,
+    race,
+    ratio,
+    scratch_folder,
+)
 
 import netdsl
 
@@ -23,9 +32,13 @@ SHAPES = {"input_shape": ("B", 8), "output_shape": ("B", 8)}
 
 def peak_memory(command: list[str]) -> str:
     # Through a small parent, as a child's peak starts at that of the process that forked it.
-    script = "import os, subprocess, sys; print(os.wait4(subprocess.Popen(sys.argv[1:], stdout=-3).pid, 0)[2].ru_maxrss)"
+    script = (
+        "import os, subprocess, sys; child = subprocess.Popen(sys.argv[1:], stdout=subprocess.DEVNULL); "
+        "print(os.wait4(child.pid, 0)[2].ru_maxrss)"
+    )
     python = os.path.join(os.path.dirname(command[0]), "python")
-    return f"{int(subprocess.check_output([python, '-c', script, *command])) / 1024:.0f} MiB"
+    kibibytes = int(subprocess.check_output([python, "-c", script, *command], cwd=scratch_folder()))
+    return f"{kibibytes / 1024:.0f} MiB"
 
 
 def whole_process() -> None:
@@ -35,7 +48,7 @@ def whole_process() -> None:
         "`netdsl check`, ResNet-18": netdsl_command("check", EXAMPLES / "resnet18.net"),
         "`netdsl check`, Llama 405B": netdsl_command("check", EXAMPLES / "llama.net", *settings),
         "`netdsl check`, T5": netdsl_command("check", EXAMPLES / "t5.net"),
-        "`netdsl build`, ResNet-50": netdsl_command("build", EXAMPLES / "resnet50.net"),
+        "`netdsl build`, ResNet-50": netdsl_command("build", EXAMPLES / "resnet50.net", "-o", "model.py"),
     }
     timings = race({name: process(command) for name, command in commands.items()}, rounds=11, least=0)
     peer = next(iter(timings.values()))
@@ -60,7 +73,10 @@ def inferred(layers: int) -> str:
 def in_process() -> None:
     limits = {"max_nodes": 10**5, "max_edges": 10**6}
     rows = []
-    for name, source in (("A loop of 4,000 layers", loop(4000)),):
+    for name, source in (
+        ("A loop of 4,000 layers", loop(4000)),
+        ("1,000 lines, each with its own width", distinct(1000)),
+    ):
         timings = race(
             {
                 "hndl": partial(hndl.resolve, source, limits=limits, **SHAPES),

@@ -91,7 +91,7 @@ def scratch_folder() -> Path:
 
 
 RESNET18_HNDL = """\
-conv(64, 7, stride=2, padding=3, bias=False)
+conv(64, kernel_size=7, stride=2, padding=3, bias=False)
 batch_norm()
 relu()
 max_pool(3, stride=2, padding=1)

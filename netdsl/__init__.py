@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 if not os.path.isdir(os.path.join(__path__[0], "ops")):
     __path__.append(os.path.dirname(__path__[0]))
 
-from netdsl.api import load, loads
-from netdsl.diagnostics.diagnostic import Diagnostic
-from netdsl.diagnostics.error import CheckError
-from netdsl.network import Network
 from netdsl.version import VERSION as __version__
 
 if TYPE_CHECKING:
+    from netdsl.api import load, loads
     from netdsl.checkpoints.headers import CheckpointError
+    from netdsl.diagnostics.diagnostic import Diagnostic
+    from netdsl.diagnostics.error import CheckError
     from netdsl.freezing import freeze
+    from netdsl.network import Network
     from netdsl.runtime.compiling import compile
     from netdsl.runtime.exporting import ExportError, export, exported_program
     from netdsl.runtime.saving import restore, save
@@ -43,18 +43,27 @@ __all__ = [
     "sweep",
 ]
 
-# Imported on first use, to keep them out of the start-up time of `check`.
-_LAZY = {
-    "compile": "netdsl.runtime.compiling",
-    "freeze": "netdsl.freezing",
-    **dict.fromkeys(("ExportError", "export", "exported_program"), "netdsl.runtime.exporting"),
-    "CheckpointError": "netdsl.checkpoints.headers",
-    **dict.fromkeys(("diff", "fit", "profile", "sweep"), "netdsl.sizing"),
-    **dict.fromkeys(("restore", "save"), "netdsl.runtime.saving"),
+# Imported on first use, so that each command loads only what it needs.
+_HOMES = {
+    "api": ("load", "loads"),
+    "checkpoints.headers": ("CheckpointError",),
+    "diagnostics.diagnostic": ("Diagnostic",),
+    "diagnostics.error": ("CheckError",),
+    "freezing": ("freeze",),
+    "network": ("Network",),
+    "runtime.compiling": ("compile",),
+    "runtime.exporting": ("ExportError", "export", "exported_program"),
+    "runtime.saving": ("restore", "save"),
+    "sizing": ("diff", "fit", "profile", "sweep"),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
-        raise AttributeError(f"module 'netdsl' has no attribute {name!r}")
-    return getattr(import_module(_LAZY[name]), name)
+    for home, names in _HOMES.items():
+        if name in names:
+            return globals().setdefault(name, getattr(import_module(f"netdsl.{home}"), name))
+    raise AttributeError(f"module 'netdsl' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

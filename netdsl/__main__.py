@@ -1,5 +1,3 @@
-import sys
+from netdsl.cli import run
 
-from netdsl.cli import main
-
-sys.exit(main())
+run()

@@ -44,7 +44,7 @@ def load(path: str | os.PathLike[str], **options: Unpack[LoadOptions]) -> Networ
 
 
 def loads(text: str, **options: Unpack[LoadOptions]) -> Network:
-    """Checks a program's text, which may be wholly indented. Its imports are relative to the current folder."""
+    """Checks a program's text, which may be wholly indented. Imports are relative to the current folder."""
     if not isinstance(text, str):
         raise TypeError(f"loads takes a program's text, not {type(text).__name__}; load takes a path")
     if len(text) > limits.FILE_BYTES:

@@ -1,8 +1,7 @@
 """Conformance checks: does the generated torch code do what the declarations say? They need torch."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -19,6 +18,7 @@ from netdsl.network import Network
 from netdsl.operators.arguments import Flag
 from netdsl.operators.declaration import Operator
 from netdsl.operators.validation import validate
+from netdsl.runtime.inputs import example_inputs
 from netdsl.shapes.dims import evaluate
 from netdsl.shapes.sampling import sample_sizes
 
@@ -61,18 +61,6 @@ def _variations(operator: Operator, network: Network) -> Iterator[str]:
             is_new = name in step.operation.given or value != argument.default
             if is_new and (edits := set_arguments(step.node, step.operation.given, {name: value})):
                 yield apply_edits(network.graph.source.text, edits)
-
-
-def example_inputs(network: Network, sizes: Mapping[str, int], device: str = "cpu") -> list[torch.Tensor]:
-    """Random floats, ids of 0 and masks that keep everything, with these sizes for the free dimensions."""
-    tensors = []
-    for tensor in network.graph.inputs.values():
-        shape, dtype = [evaluate(dim, sizes) for dim in tensor.shape], getattr(torch, tensor.type.dtype)
-        make: Any = (
-            torch.randn if dtype.is_floating_point else torch.ones if dtype is torch.bool else torch.zeros
-        )
-        tensors.append(make(shape, dtype=dtype, device=device))
-    return tensors
 
 
 def check_network(network: Network, *, macs: bool = True) -> None:

@@ -319,7 +319,7 @@ class FeatureScale(PositionWise):
         return {"weight": (a.D,)}
 
     def torch(self, a: Args) -> Lowering:
-        return new("impl/feature_scale.py:FeatureScale", a.D, init_value=a.init_value)
+        return new("impl/activation.py:LearnedScale", a.D, init_value=a.init_value)
 
 
 class TransformerBlock(Operator):

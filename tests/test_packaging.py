@@ -25,7 +25,9 @@ def test_an_installed_copy_is_whole_and_works(tmp_path):
     subprocess.run([sys.executable, "-m", "pip", "install", *options, "--target", target, source], check=True)
     assert [path for path in wanted if not (target / path).exists()] == []
 
-    script = "import netdsl; print(netdsl.__file__, netdsl.loads('resblock(4)', input_shape='B,4,H,W').to_python())"
+    script = (
+        "import netdsl; print(netdsl.__file__, netdsl.loads('input: [B, 4, H, W]; resblock(4)').to_python())"
+    )
     environment = os.environ | {"PYTHONPATH": str(target)}
     output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment, text=True)
     assert output.startswith(str(target))

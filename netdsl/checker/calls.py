@@ -15,6 +15,7 @@ from netdsl.checker.state import State
 from netdsl.checker.tracing import Scope, Tracer
 from netdsl.checker.values import POISON, Builtin, Call, Definition, Instance, Silent, describe
 from netdsl.diagnostics.diagnostic import Label, Refusal
+from netdsl.diagnostics.wording import count
 from netdsl.graph.nodes import Frame, Step, Tensor
 from netdsl.operators.declaration import Operator
 from netdsl.operators.validation import SETTINGS
@@ -113,7 +114,8 @@ class Calls:
         state.charge(_BLOCK_STEPS)
         if outer.depth >= limits.BLOCK_DEPTH:
             raise limits.LimitExceeded(
-                f"blocks nest more than {limits.BLOCK_DEPTH} deep; does `{block.name}` call itself without end?"
+                f"blocks nest more than {limits.BLOCK_DEPTH} deep; "
+                f"does `{block.name}` call itself without end?"
             )
         step = tracer.add_step(call, name, [], instance)
         scope = tracer.enter(step, block.name, {key: v for key, v in values.items() if type(v) is not Tensor})
@@ -161,7 +163,8 @@ class Calls:
             positional = [self.tracer.implicit_input(call), *positional]
         declared = (Label(block.node.span, "it is defined here"),)
         if len(positional) > len(names):
-            message = f"`{block.name}` takes a tensor and {len(names) - 1} more, but is given {len(positional) - 1} more"
+            takes, given = count(len(names) - 1, "argument"), len(positional) - 1
+            message = f"`{block.name}` takes {takes} after its tensor, not {given}"
             raise Refusal("E_ARGUMENT", message, call.node.span, related=declared)
         values = dict(zip(names, positional, strict=False))
         for key, value in call.keywords.items():

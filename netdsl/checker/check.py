@@ -9,7 +9,7 @@ from netdsl.syntax.parser import Program, parse
 
 
 def check(source: Source | Program, options: Options, *, advise: bool = True) -> Analysis:
-    """Checks a program. `advise=False` skips the advice that takes further passes, and leaves fixes untried."""
+    """Checks a program. `advise=False` skips advice that takes further passes, and leaves fixes untried."""
     # Nearly everything made here stays alive, so collecting is wasted, and makes large checks superlinear.
     was_collecting = gc.isenabled()
     gc.disable()

@@ -1,4 +1,4 @@
-"""Expands composite operators into their `.net` blocks, once the widths that decide their layers are known."""
+"""Expands composite operators into their `.net` blocks, once their widths are known."""
 
 import os
 from functools import cache

@@ -103,10 +103,12 @@ class LayerRules:
         listed: int = getattr(self.operation.args, argument) if value is None else value
         if not -port.rank <= listed < port.rank:
             self.offer_rank(port, listed + 1 if listed > 0 else 1 - listed)
-            message = f"there is no axis {listed} in {show_shape(port.shape)}, which has {count(port.rank, 'axis', 'axes')}"
+            axes = count(port.rank, "axis", "axes")
+            message = f"there is no axis {listed} in {show_shape(port.shape)}, which has {axes}"
             self.refuse(message, code="E_ARGUMENT", argument=argument)
         if listed % port.rank == 0 and not batch:
-            message = f"axis {listed} of {show_shape(port.shape)} is the batch, which `{self.operation.operator.name}` leaves alone"
+            name = self.operation.operator.name
+            message = f"axis {listed} of {show_shape(port.shape)} is the batch, which `{name}` leaves alone"
             self.refuse(message, code="E_ARGUMENT", argument=argument)
         return listed % port.rank
 

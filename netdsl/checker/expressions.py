@@ -1,4 +1,4 @@
-"""Evaluates expressions. One that fails is reported and gives POISON, so that its neighbours are still checked."""
+"""Evaluates expressions. One that fails is reported and gives POISON, and the others are still checked."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol

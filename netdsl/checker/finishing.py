@@ -104,7 +104,10 @@ class Finisher:
         assert step.operation is not None
         names = listing(sorted(dim.symbols))
         message = f"a weight's shape cannot depend on a free dimension: {problem}"
-        advice = f"give {names} a fixed size (`--dim {min(dim.symbols)}=32` tries one), or first remove it with a layer such as `global_avg_pool()` or `pool_tokens()`"
+        advice = (
+            f"give {names} a fixed size (`--dim {min(dim.symbols)}=32` tries one), "
+            "or first remove it with a layer such as `global_avg_pool()` or `pool_tokens()`"
+        )
         return Refusal("E_CONSTRAINT", message, step.span, advice, label=shapes_label(self.state, step))
 
 

@@ -120,5 +120,6 @@ def as_refusal(error: Exception, step: Step) -> Refusal:
         return Refusal(
             "E_CONSTRAINT", f"`{operator.name}` needs a fixed number in place of {error.divisor}", step.span
         )
-    message = f"the declaration of {operator.identity} in {type(operator).__module__.rpartition('.')[2]}.py is broken"
+    file = type(operator).__module__.rpartition(".")[2]
+    message = f"the declaration of {operator.identity} in {file}.py is broken"
     return Refusal("E_OPERATOR", f"{message}: {type(error).__name__}: {error}", step.span)

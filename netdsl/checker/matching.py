@@ -1,4 +1,4 @@
-"""Solves one layer: matches its tensors with the port pattern, runs the operator's rules, and types the results."""
+"""Solves one layer: matches the port pattern, runs the operator's rules, and types the results."""
 
 from functools import partial
 from typing import Any
@@ -70,7 +70,7 @@ class LayerMatch:
             self.dims[argument.dim or name], self.sources[argument.dim or name] = value, name
 
     def _guess_rank(self) -> bool:
-        """Gives an input of unknown rank the one rank that its port takes. The last axis is what is left of it."""
+        """Gives an input of lost rank, of which only the last axis is known, the rank that its port takes."""
         pattern, port = self.ports[0]
         if len(self.ports) > 1 or pattern.axes is None:
             return False
@@ -96,7 +96,10 @@ class LayerMatch:
                 kind = compute
             if port.dtype not in DTYPE_CLASSES.get(kind, (kind,)):
                 wanted = {"float": "a float tensor", "number": "a number tensor", "index": "int64 or int32"}
-                message = f"`{self.operator.name}` takes {wanted.get(kind, kind)} as `{pattern.name}`, not {port.dtype}"
+                message = (
+                    f"`{self.operator.name}` takes {wanted.get(kind, kind)} as `{pattern.name}`, "
+                    f"not {port.dtype}"
+                )
                 self.rules.refuse(message, code="E_DTYPE", advice=self._dtype_advice(kind, port))
 
     def _dtype_advice(self, kind: str, port: Port) -> Advice | Fix | str:
@@ -134,13 +137,22 @@ class LayerMatch:
             order = ", ".join(
                 str(axis) for axis in (*range(1, port.rank), port.features) if axis != port.features
             )
-            advice = f"`flatten()` or `reshape` it first, or move the features last with `permute({order}, {port.features})`"
+            advice = (
+                "`flatten()` or `reshape` it first, "
+                f"or move the features last with `permute({order}, {port.features})`"
+            )
             if self.step.inputs[port.slot] in self.state.declared_at:
                 advice += "; if the input is channels-last, say so with `feature_axis(-1)`"
-            message = f"`{name}` works on the last axis, but the features of {show_shape(port.shape)} are on axis {port.features}"
+            message = (
+                f"`{name}` works on the last axis, "
+                f"but the features of {show_shape(port.shape)} are on axis {port.features}"
+            )
             self.rules.refuse(message, advice=Advice(advice, insert="flatten()", slot=port.slot))
         if works_on == "channels" and port.features != 1 and port.rank > 1 and port.shape[1] != 1:
-            message = f"`{name}` takes axis 1 of {show_shape(port.shape)} for the channels, but the features are on axis {port.features}"
+            message = (
+                f"`{name}` takes axis 1 of {show_shape(port.shape)} for the channels, "
+                f"but the features are on axis {port.features}"
+            )
             self.rules.warn("W_AXIS", message, self._channels_advice(port))
 
     def _channels_advice(self, port: Port) -> Advice:
@@ -170,7 +182,7 @@ class LayerMatch:
             if pattern.rank is None:
                 self.between = tuple([self.dims[f"...{index}"] for index in range(spanned)])
         for formula, pattern, port, axis in formulas:
-            message = f"`{self.operator.name}` needs {{0}} ({formula}) on axis {axis} of `{pattern.name}`, not {{1}}"
+            message = f"axis {axis} of `{pattern.name}` must be {formula}, which is {{0}}, not {{1}}"
             self.rules.equal(self._formula(formula), port.shape[axis], message)
         self.dims = {name: dim for name, dim in self.dims.items() if name[0] != "."}
 
@@ -200,7 +212,10 @@ class LayerMatch:
                 f"`{source[0].name}` and `{pattern.name}` differ on axis {axis}: {{0}} and {{1}}",
             )
         else:
-            message = f"axis {source[2]} of `{source[0].name}` is {{0}}, but axis {axis} of `{pattern.name}` is {{1}}"
+            message = (
+                f"axis {source[2]} of `{source[0].name}` is {{0}}, "
+                f"but axis {axis} of `{pattern.name}` is {{1}}"
+            )
             self.rules.equal(known, found, message)
         self.dims[name] = known
 
@@ -239,9 +254,9 @@ class LayerMatch:
         features = next((port.features for _, port in alike if port.features is not None), None)
         if self.operator.features is not None:
             features = self.operator.features
-        features = (
-            getattr(self.a, "features", features) if "features" not in self.operator.by_name else features
-        )
+        # `a.features` overrides it, unless that is an argument's name.
+        if "features" not in self.operator.by_name:
+            features = getattr(self.a, "features", features)
         features = None if features is None or rank == 1 else features % rank
         return self.state.type(shape, self._dtype(pattern), features, self._rank_choice(pattern, rank))
 
@@ -265,7 +280,7 @@ class LayerMatch:
         return next(carriers, self.state.dtype)
 
     def recover(self) -> None:
-        """Types the results of a layer that failed. What the pattern declares is kept, and the rest is lost."""
+        """Types the results of a layer that failed. Only what the pattern declares is kept."""
         state, operation = self.state, self.operation
         state.spoil([self.step.inputs, list(vars(self.a).values())])
         operation.results, operation.types = [], []

@@ -67,7 +67,7 @@ class Settings:
     def apply(self, root: Block, is_whole: bool) -> None:
         """Works out every key's settings. Unless the network `is_whole`, keys may be missing from it."""
         weights = weights_in(root) if self.given else {}
-        # Ties come first, as the others act on a weight's owner. Then blocks, so that a layer's own word wins.
+        # Ties come first, as the others act on a weight's owner. Then blocks, so that their layers win.
         for setting in sorted(
             self.given, key=lambda setting: (setting.keyword != "tie", len(setting.blocks))
         ):

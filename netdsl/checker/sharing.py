@@ -36,7 +36,10 @@ class Sharing:
         earlier = _shapes(theirs)
         for key, shape in _shapes(mine).items():
             for now, before in zip(shape, earlier.get(key, ()), strict=False):
-                message = f"`{step.path}` is shared, so its `{key}` cannot have a size {{0}} here and {{1}} in its first call"
+                message = (
+                    f"`{step.path}` is shared, "
+                    f"so its `{key}` cannot have a size {{0}} here and {{1}} in its first call"
+                )
                 blame = Blame(step.span, step.frame, message, now, before, step.inputs, step)
                 if now != before and (conflict := self.state.solver.require(now, "==", before, blame)):
                     self.state.report(explain(self.state, conflict).diagnostic, step.frame)

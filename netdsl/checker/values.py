@@ -82,7 +82,7 @@ CALLABLES = (Definition, Instance, Operator, Builtin)
 
 
 class Call(NamedTuple):
-    """The values that a layer is called with. `node` is a call, or the arithmetic or slice that stands for one."""
+    """The values that a layer is called with. `node` is a call, arithmetic or a slice."""
 
     node: tree.Expression
     positional: list[Any]

@@ -1,11 +1,13 @@
 """The command line. Each command is a module with `configure(parser)` and `run(arguments)`."""
 
 import argparse
+import gc
 import io
 import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from typing import NoReturn
 
 from netdsl.cli.terminal import UsageError, complain, show_diagnostics
 from netdsl.diagnostics.error import CheckError
@@ -25,6 +27,15 @@ COMMANDS = {
     "lsp": "run the language server",
     "export": "write a program as ONNX or as a torch.export archive",
 }
+
+
+def run() -> NoReturn:
+    """The `netdsl` command."""
+    # Collecting during the imports and again at exit would be a tenth of a short run, and would free nothing.
+    gc.set_threshold(200_000)
+    status = main()
+    gc.freeze()
+    sys.exit(status)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -23,7 +23,8 @@ class Parameter(NamedTuple):
     @property
     def declaration(self) -> str:
         kinds = {"int" if isinstance(value, Poly) else type(value).__name__ for value in self.values.values()}
-        return f"{self.name}: {' | '.join(sorted(kinds, key=lambda k: (k == 'NoneType', k))).replace('NoneType', 'None')}"
+        names = sorted(kinds - {"NoneType"}) + ["None"] * ("NoneType" in kinds)
+        return f"{self.name}: {' | '.join(names)}"
 
 
 def _key(column: Column) -> tuple[str, ...]:

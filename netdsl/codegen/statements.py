@@ -1,4 +1,4 @@
-"""The statements of a `forward`: nests calls as the program did, and rolls like iterations back into loops."""
+"""The statements of a `forward`: nests calls as the program did, and rolls iterations into loops."""
 
 from collections import Counter
 from collections.abc import Iterator

@@ -127,7 +127,8 @@ class ForwardWriter:
             for member, stride in strides.items():
                 self.modules[member] = self._loop_variable(stride.name, stride.kind, f"{stride.name}_layer")
             lists = ", ".join(f"self.{stride.name}" for stride in strides.values())
-            return f"for {', '.join(self.modules.values())} in {lists if len(strides) == 1 else f'zip({lists}, strict=True)'}:"
+            items = lists if len(strides) == 1 else f"zip({lists}, strict=True)"
+            return f"for {', '.join(self.modules.values())} in {items}:"
         index = self._loop_variable(None, "i")
         first = min(s.start for s in strides.values()) if all(s.stride == 1 for s in strides.values()) else 0
         self.modules = {

@@ -1,4 +1,4 @@
-"""The reference for diagnostic codes. `netdsl explain` and docs/diagnostics.md are both made from codes.md."""
+"""The reference for diagnostic codes. `netdsl explain` and docs/diagnostics.md both come from codes.md."""
 
 import re
 from importlib.resources import files

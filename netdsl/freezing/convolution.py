@@ -51,7 +51,7 @@ class FusedConv(Packing):
     def of(cls, conv: nn.Conv2d) -> "FusedConv":
         return cls(conv.weight, conv.bias, (conv.padding, conv.stride, conv.dilation, conv.groups))
 
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
         x = x.contiguous(memory_format=torch.channels_last)
         if not (can_pack(x) and torch.backends.mkldnn.enabled and _has_fused_kernel()):
             padding, stride, dilation, groups = self.geometry

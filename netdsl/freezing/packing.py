@@ -19,7 +19,7 @@ class Packing(nn.Module):
 
     def _load_from_state_dict(self, *args: Any, **keywords: Any) -> None:
         self.packs = {}
-        super()._load_from_state_dict(*args, **keywords)  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(*args, **keywords)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "packs": {}}  # type: ignore[no-untyped-call]
@@ -27,7 +27,7 @@ class Packing(nn.Module):
 
 def can_pack(x: Tensor) -> bool:
     """The packed kernels take real float32 tensors on the CPU."""
-    is_real = type(x) is Tensor and not torch.compiler.is_compiling() and not torch.jit.is_tracing()
+    is_real = type(x) is Tensor and not torch.compiler.is_compiling() and not torch._C._is_tracing()
     return (
         is_real
         and x.is_cpu

@@ -43,7 +43,7 @@ def use_fused_convolutions(program: Program) -> None:
 def fold_scales(program: Program) -> None:
     """A batch norm or a constant factor after a linear layer or a convolution becomes part of its weights."""
     for node in list(program.graph.nodes):
-        source = node.args[0] if node.args else None
+        source: Any = node.args[0] if node.args else None
         layer = program.module(source, *_AFFINE)
         if layer and len(source.users) == 1 and (change := _scale_and_shift(program, node, layer)):
             # The layer may be shared or tied, so this call gets a copy with weights of its own.

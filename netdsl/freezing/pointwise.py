@@ -20,7 +20,7 @@ class Activation(NamedTuple):
         return _IN_PLACE[self.name](self)
 
 
-_IN_PLACE: dict[str, Callable[[Activation], Any]] = {
+_IN_PLACE: dict[str, Callable[[Activation], Callable[[Tensor], Tensor]]] = {
     "none": lambda _: lambda x: x,
     "relu": lambda _: torch.relu_,
     "tanh": lambda _: torch.tanh_,

@@ -113,7 +113,7 @@ def _product_of(*layers: Int8Linear) -> Callable[[Tensor], Tensor]:
 
 
 def quantize_linears(model: nn.Module) -> None:
-    """Replaces the plain linear layers that generated code calls. Those inside other code stay as they are."""
+    """Replaces the plain linear layers that generated code calls. Those in other code stay."""
     replacements: dict[nn.Module, Int8Linear] = {}
     for parent in list(model.modules()):
         if type(parent).__module__ == type(model).__module__ or type(parent) is nn.ModuleList:

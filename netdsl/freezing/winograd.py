@@ -57,7 +57,7 @@ def convolve(x: Tensor, multiply: Callable[[Tensor], Tensor], bias: Tensor | Non
     margins = (0, 0, 1, columns * _OUTPUTS - breadth + 1, 1, rows * _OUTPUTS - height + 1)
     out = x.new_empty(batch, rows, _OUTPUTS, columns, _OUTPUTS, width)
     images = max(1, _CHUNK_ELEMENTS // (rows * columns * POINTS * channels))
-    for part, target in zip(x.split(images), out.split(images), strict=True):
+    for part, target in zip(torch.split(x, images), torch.split(out, images), strict=True):
         padded = F.pad(part.permute(0, 2, 3, 1), margins)
         tiles = (
             padded.unfold(1, _TILE, _OUTPUTS)

@@ -61,7 +61,7 @@ def _likeness(module: nn.Module, inputs: list[nodes.Tensor]) -> object:
 
 
 def _call(module: nn.Module, *args: Any, **keywords: Any) -> Any:
-    return module._call_impl(*args, **keywords)
+    return module._call_impl(*args, **keywords)  # type: ignore[no-untyped-call]
 
 
 def _own_copy(function: Any) -> Any:
@@ -76,9 +76,9 @@ class _CompiledCall:
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         values = (*args, *keywords.values())
-        # A step of generation keeps its cache in Python objects, which would be compiled again for each token.
+        # A step of generation keeps its cache in Python objects, so each token would be compiled anew.
         if torch.compiler.is_compiling() or any(type(value).__name__ == "Cache" for value in values):
-            return self.module._call_impl(*args, **keywords)
+            return _call(self.module, *args, **keywords)
         for value, axes in zip(values, self.free_axes, strict=False):
             for axis in axes if isinstance(value, Tensor) else ():
                 torch._dynamo.maybe_mark_dynamic(value, axis)

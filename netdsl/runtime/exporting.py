@@ -16,8 +16,8 @@ from torch.export import ExportedProgram
 from netdsl.files import replacing
 from netdsl.network import Network
 from netdsl.runtime import export_recurrent, export_sizes
+from netdsl.runtime.inputs import example_inputs
 from netdsl.runtime.origin import network_of, unwrapped
-from netdsl.testing import example_inputs
 
 SUFFIXES = (".onnx", ".pt2")
 _FIX_IT = "give that dimension a fixed size (--dim NAME=SIZE)"

@@ -4,6 +4,7 @@ A symbol is a string. A free dimension has the user's name for it; a width to in
 """
 
 from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
 from math import gcd
 from typing import TypeAlias
 
@@ -143,6 +144,7 @@ def is_open(dim: Dim) -> bool:
     return isinstance(dim, Poly) and bool(dim.unknowns)
 
 
+@lru_cache(maxsize=4096)
 def _floor_divide(dim: Poly, divisor: int) -> Dim:
     # (d*q + r) // d == q + r // d
     whole = {atoms: factor // divisor for atoms, factor in dim.terms.items() if not factor % divisor}

@@ -86,7 +86,7 @@ def trend(dim: Dim) -> tuple[int, int] | None:
 
 
 def direction(dim: Dim) -> int:
-    """1 if the terms show that the formula never falls as symbols grow from 0, -1 if it never rises, else 0."""
+    """1 if the terms show that it never falls as symbols grow from 0, -1 if it never rises, else 0."""
     signs = {factor > 0 for atoms, factor in terms_of(dim).items() if atoms}
     if len(signs) > 1 or any(direction(floor.numerator) != 1 for floor in floors(dim)):
         return 0

@@ -114,7 +114,7 @@ class Facts:
         return f"other layers require {listing(known)}" if known else ""
 
     def bounds(self, dim: Dim) -> tuple[float, float]:
-        """A lower and an upper bound. Counting each symbol from its least value makes them tight more often."""
+        """A lower and an upper bound. Counting each symbol from its least value makes them tighter."""
         if isinstance(dim, int):
             return dim, dim
         starts = {name: symbol(name) + self.domains[name].low for name in dim.symbols}

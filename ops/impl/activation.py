@@ -31,9 +31,9 @@ class Snake(nn.Module):
 
 
 class LearnedScale(nn.Module):
-    def __init__(self, init_value: float = 0.0) -> None:
+    def __init__(self, width: int = 1, init_value: float = 0.0) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(1))
+        self.weight = nn.Parameter(torch.empty(width))
         self.init_value = init_value
         self.reset_parameters()
 

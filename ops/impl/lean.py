@@ -25,7 +25,7 @@ def is_recording(x: Tensor) -> bool:
     is_transformed = (
         torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
     )
-    return x.numel() > 0 and not (x.is_meta or is_transformed or torch.jit.is_tracing())
+    return x.numel() > 0 and not (x.is_meta or is_transformed or torch._C._is_tracing())
 
 
 def ingredients(x: Tensor) -> tuple[Tensor, ...]:
@@ -60,7 +60,7 @@ class RMSNormFunction(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Any:
         x, scale, weight = ctx.saved_tensors
         width, grad = x.shape[-1], grad.contiguous()
-        # This is a layer norm with a mean of zero, less the term for that mean, so torch's fused kernel serves.
+        # This is layer norm's gradient at a mean of zero, less the term for that mean.
         grad_x, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
             grad,
             x,
@@ -86,8 +86,8 @@ class LeanRMSNorm(RMSNorm):
         x, weight = x.contiguous(), 1 + self.weight if self.zero_centered else self.weight
         length = torch.linalg.vector_norm(x.detach(), dim=-1, keepdim=True)
         scale = length.square_().div_(self.width).add_(self.eps).rsqrt_()
-        out: Any = RMSNormFunction.apply(x, scale, weight)
-        out.factors = out._version, (x.detach(), scale, weight.detach())
+        out: Tensor = RMSNormFunction.apply(x, scale, weight)  # type: ignore[no-untyped-call]
+        vars(out)["factors"] = out._version, (x.detach(), scale, weight.detach())
         return out
 
 
@@ -141,7 +141,8 @@ class LeanGatedFeedForward(GatedFeedForward):
             is_recording(x) and self.activation in DERIVATIVES and are_matrices(self.gate, self.up, self.down)
         ):
             return super().forward(x)
-        return GatedFunction.apply(x, self.activation, *weights_of(self.gate, self.up, self.down))
+        weights = weights_of(self.gate, self.up, self.down)
+        return GatedFunction.apply(x, self.activation, *weights)  # type: ignore[no-any-return, no-untyped-call]
 
 
 class ChannelsLastConv2d(nn.Conv2d):

@@ -37,7 +37,7 @@ def turns(rope: Rotary, x: Tensor) -> Tensor:
 def turned(x: Tensor, angles: Tensor | None) -> Tensor:
     """Turns the neighbouring features of each head of [B, T, D], in place."""
     if angles is not None:
-        torch.view_as_complex(x.unflatten(-1, (-1, angles.shape[-1], 2))).mul_(angles)
+        torch.view_as_complex(torch.unflatten(x, -1, (-1, angles.shape[-1], 2))).mul_(angles)
     return x
 
 
@@ -81,7 +81,7 @@ class AttentionFunction(torch.autograd.Function):
         heads, needs, grad_x = ctx.heads, ctx.needs_input_grad, None
         with torch.autocast("cpu", enabled=False):
             weights, rows = regrouped(saved[:6], heads.halves), rebuilt(saved[6:], q.dtype)
-            x = rows.unflatten(0, grad.shape[:2])
+            x = torch.unflatten(rows, 0, grad.shape[:2])
             k, v = turned(F.linear(x, *weights[2:4]), heads.angles), F.linear(x, *weights[4:6])
             grad, k, v = (split_heads(part, heads.width) for part in (grad, k, v))
             parts = FLASH_BACKWARD(grad, q, k, v, out, log_sums, 0.0, heads.causal, scale=heads.scale)
@@ -124,10 +124,10 @@ class LeanAttention(Attention):
         kernel: Any = self.kernel
         halves = (2, self.head_dim // 2) if rope and rope.rotate is rotate_halves else None
         heads = Heads(self.head_dim, kernel.causal, kernel.scale, rope and turns(rope, x), halves)
-        mixed = AttentionFunction.apply(x, heads, *weights_of(self.q_proj, self.k_proj, self.v_proj))
+        mixed = AttentionFunction.apply(x, heads, *weights_of(self.q_proj, self.k_proj, self.v_proj))  # type: ignore[no-untyped-call]
         out: Tensor = self.o_proj(mixed)
         return out
 
 
-class LeanCachedAttention(CachedAttention, LeanAttention):
+class LeanCachedAttention(CachedAttention, LeanAttention):  # type: ignore[misc]
     """Lean in training, and cached in generation."""

@@ -328,7 +328,10 @@ def test_bad_options_are_errors(options, code):
 def test_imports_give_blocks_and_values_and_skip_the_other_files_network(tmp_path):
     (tmp_path / "lib").mkdir()
     (tmp_path / "lib/sizes.net").write_text("hidden = 5\n")
-    library = 'from "sizes.net" import hidden\ninput: [B, 9]\ndef mlp(x):\n    linear(hidden)\nh = mlp()\nlinear(h, 77)\n'
+    library = (
+        'from "sizes.net" import hidden\ninput: [B, 9]\n'
+        "def mlp(x):\n    linear(hidden)\nh = mlp()\nlinear(h, 77)\n"
+    )
     (tmp_path / "lib/blocks.net").write_text(library)
     (tmp_path / "main.net").write_text(
         f'from "lib/blocks.net" import mlp as block, hidden\n{VECTOR}block()\nlinear(hidden)'

@@ -62,7 +62,8 @@ def test_imports_nest_only_so_deep(tmp_path):
 
 TOKENS = [
     *"( ) [ ] { } , : = + - * / // % ** @ . ... ; # \\ ' \" _ 0 -1 1.5 1e30 None True x T B out".split(),  # noqa: SIM905
-    *"if else for in def return assert not and input output param shared range len zip name= tie= init=".split(),  # noqa: SIM905
+    *"if else for in def return assert not and input output param".split(),  # noqa: SIM905
+    *"shared range len zip name= tie= init=".split(),  # noqa: SIM905
     *(
         "\n",
         "\n    ",

@@ -5,9 +5,9 @@ import torch
 
 import netdsl
 from netdsl.operators.registry import Registry
+from netdsl.runtime.inputs import example_inputs
 from netdsl.runtime.saving import restore, save
 from netdsl.shapes.sampling import sample_sizes
-from netdsl.testing import example_inputs
 
 EXAMPLES = {operator.name: operator.examples[0] for operator in Registry().operators()}
 

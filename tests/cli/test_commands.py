@@ -79,7 +79,8 @@ def test_exit_status(run, words, status, message):
 
 def test_set_reads_a_value_by_the_type_of_its_default(run):
     Path("p.net").write_text(
-        "param act = 'relu'\nparam b = True\nparam w = [1]\ninput: [B, 2]\nfeed_forward(w[1], activation=act, bias=b)"
+        "param act = 'relu'\nparam b = True\nparam w = [1]\ninput: [B, 2]\n"
+        "feed_forward(w[1], activation=act, bias=b)"
     )
     assert run("check", "p.net", "--set", "act=silu", "--set", "b=false", "--set", "w=3,5")[1].endswith(
         "Parameters: 20\n"

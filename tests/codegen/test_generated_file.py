@@ -126,7 +126,8 @@ def test_text_from_the_user_stays_text(tmp_path):
     attack = '"""\nraise SystemExit  # \\'
     path = tmp_path / f"{attack}.net"
     path.write_text(
-        f"# {attack[:3]}\ninput: [B, 4]\ndef block(x, note):\n    linear(len(note))\nblock({attack!r})\nblock('b')\n"
+        f"# {attack[:3]}\ninput: [B, 4]\ndef block(x, note):\n    linear(len(note))\n"
+        f"block({attack!r})\nblock('b')\n"
     )
     network = netdsl.load(path)
     assert "raise SystemExit" not in network.to_python()

@@ -8,8 +8,8 @@ import torch
 import netdsl
 from netdsl.operators.registry import Registry
 from netdsl.runtime.exporting import exported_program
+from netdsl.runtime.inputs import example_inputs
 from netdsl.shapes.sampling import sample_sizes
-from netdsl.testing import example_inputs
 
 OPERATORS = {operator.name: operator for operator in Registry().operators()}
 

@@ -31,8 +31,10 @@ BODIES = [
     "conv(4, 3, padding=1, padding_mode='reflect')\nbatch_norm(track_running_stats=False)",
     "h = conv(4, 1)\nc = conv(x, 4, 1)\nt = tanh(h)\n(h + c) * t",
     "relu(dropout(identity(x)))",
-    "global_avg_pool()\nlinear(4)\nbatch_norm()\nrelu()\nunsqueeze(1)\nrepeat(4, 1)\nlinear(4)\nbatch_norm()  # allow: W_AXIS",
-    "resblock(8, stride=2)\nreshape(8, -1)\nconv1d(4, 1)\nbatch_norm()\ntranspose(1, 2)\ntransformer_block(2, layer_scale=True)",
+    "global_avg_pool()\nlinear(4)\nbatch_norm()\nrelu()\n"
+    "unsqueeze(1)\nrepeat(4, 1)\nlinear(4)\nbatch_norm()  # allow: W_AXIS",
+    "resblock(8, stride=2)\nreshape(8, -1)\nconv1d(4, 1)\nbatch_norm()\n"
+    "transpose(1, 2)\ntransformer_block(2, layer_scale=True)",
     "conv(4, 1)\nreshape(4, H * W)\nh = relu()\nh[:, :, : H + W - 1]",
 ]
 

@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from netdsl.testing import example_inputs
+from netdsl.runtime.inputs import example_inputs
 
 
 class AllocationTracker(TorchDispatchMode):

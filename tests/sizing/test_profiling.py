@@ -7,9 +7,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import netdsl
 from netdsl.operators.registry import Registry
+from netdsl.runtime.inputs import example_inputs
 from netdsl.shapes.sampling import sample_sizes
 from netdsl.sizing import diff, profile
-from netdsl.testing import example_inputs
 from tests.sizing.cases import EXAMPLES, GPT2, SMALL, gpt2_parameters, small
 
 

@@ -84,7 +84,7 @@ class Writer:
         return str(pick(pool))
 
     def call(self, first, shape, operator=None, fresh=False):
-        """A call on `first`. Half its arguments come from one of the operator's examples, so that more pass."""
+        """A call on `first`. Half its arguments come from an example, so that more calls pass."""
         random = self.random
         operator = operator or random.choice(OPERATORS)
         model = random.choice(EXAMPLES[operator])

@@ -10,9 +10,10 @@ from netdsl.checker.editing import set_arguments
 from netdsl.diagnostics.diagnostic import apply_edits
 from netdsl.graph.nodes import steps_in
 from netdsl.operators import INFERRED
+from netdsl.runtime.inputs import example_inputs
 from netdsl.shapes.dims import evaluate
 from netdsl.shapes.sampling import sample_sizes
-from netdsl.testing import check_network, example_inputs
+from netdsl.testing import check_network
 from tests.soundness.stepping import Stepper
 
 

@@ -52,7 +52,8 @@ def statements(random, blocks, depth=0):
             lines.append(f"kept.append({expression(random, NAMES, blocks)})")
         else:
             lines.append(
-                f"{first} = {random.choice(('tanh({})', 'linear({}, 3)')).format(first)} + {expression(random, NAMES, blocks)}"
+                f"{first} = {random.choice(('tanh({})', 'linear({}, 3)')).format(first)}"
+                f" + {expression(random, NAMES, blocks)}"
             )
     return lines
 
