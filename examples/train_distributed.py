@@ -8,6 +8,7 @@ The processes share out each batch, so all three print the same losses.
 """
 
 import argparse
+import gc
 import os
 from pathlib import Path
 
@@ -84,6 +85,10 @@ def main() -> None:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
         train(arguments, device, rank, processes)
+        if dist.is_initialized():
+            # A worker thread that still held a tensor when Python shut down would abort the process.
+            dist.barrier()
+            gc.collect()
     finally:
         if dist.is_initialized():
             dist.destroy_process_group()

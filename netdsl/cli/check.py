@@ -55,39 +55,34 @@ def run(arguments: argparse.Namespace) -> int:
         return _check_all(arguments, programs.options_from(arguments))
     if "-" in arguments.paths:
         raise UsageError("--watch needs files, not stdin")
-    imported: set[str] = set()
-    seen = None
+    seen: dict[str, object] = {}
     while True:
-        if (versions := _versions(arguments, imported)) != seen:
-            if sys.stdout.isatty():
-                print("\x1b[2J\x1b[H", end="")
-            options = programs.options_from(arguments)
-
-            def read(path: str, name: str, options: Options = options) -> Source:
-                imported.add(path)
-                return options.read(path, name)
-
-            _check_all(arguments, options._replace(read=read))
-            show([("Watching for changes. Press Ctrl-C to stop.", "dim")], sys.stderr)
-            # A save during the check must still count, so only newly found imports are read afresh.
-            seen = _versions(arguments, imported) | versions
+        named = [*programs.net_files(arguments.paths), *arguments.plugin, *filter(None, [arguments.weights])]
+        if {path: _version(path) for path in (*named, *seen)} != seen:
+            seen = _check_watched(arguments, named)
         time.sleep(_POLL_SECONDS)
 
 
-def _versions(arguments: argparse.Namespace, imported: set[str]) -> dict[str, object]:
-    versions: dict[str, object] = dict.fromkeys(
-        [
-            *programs.net_files(arguments.paths),
-            *imported,
-            *arguments.plugin,
-            *filter(None, [arguments.weights]),
-        ]
-    )
-    for path in versions:
-        with suppress(OSError):
-            status = os.stat(path)
-            versions[path] = status.st_mtime_ns, status.st_size
+def _check_watched(arguments: argparse.Namespace, paths: list[str]) -> dict[str, object]:
+    """Returns the version that each file had before it was read, so that a save during the check counts."""
+    versions, options = {path: _version(path) for path in paths}, programs.options_from(arguments)
+
+    def read(path: str, name: str) -> Source:
+        versions.setdefault(path, _version(path))
+        return options.read(path, name)
+
+    if sys.stdout.isatty():
+        print("\x1b[2J\x1b[H", end="")
+    _check_all(arguments, options._replace(read=read))
+    show([("Watching for changes. Press Ctrl-C to stop.", "dim")], sys.stderr)
     return versions
+
+
+def _version(path: str) -> object:
+    with suppress(OSError):
+        status = os.stat(path)
+        return status.st_mtime_ns, status.st_size
+    return None
 
 
 def _check_all(arguments: argparse.Namespace, options: Options) -> int:

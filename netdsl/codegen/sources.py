@@ -80,7 +80,7 @@ class Statement:
             lines[row] = (
                 lines[row][:column] + renamed[name].encode() + lines[row][column + len(name.encode()) :]
             )
-        return re.sub(r"  # type: ignore\S*", "", b"\n".join(lines).decode())
+        return re.sub(r"  # type: ignore(\[[^\]\n]*\])?", "", b"\n".join(lines).decode())
 
     def _position(self, mention: Mention, lines: list[bytes]) -> tuple[int, int]:
         node = mention.node

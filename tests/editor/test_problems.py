@@ -92,10 +92,10 @@ async def test_an_import_that_appears_on_disk_is_noticed(editor):
     assert await editor.problems() == []
 
 
-async def test_an_error_inside_an_import_shows_at_the_import_and_is_fixed_there(editor):
+async def test_an_error_inside_an_import_shows_at_the_call_and_is_fixed_there(editor):
     await editor.check(widen("32, bais=False"), "blocks.net")
     (shown,) = await editor.check(USER)
-    assert editor.covered(shown.range) == '"blocks.net"'
+    assert editor.covered(shown.range) == "widen()"
     assert shown.message.startswith("in blocks.net:2: ")
     assert shown.related_information[0].location.uri == editor.uri("blocks.net")
     (action,) = await editor.actions(shown.range)
