@@ -1,4 +1,4 @@
-"""`netdsl.freeze` beside plain eager torch, ONNX Runtime and, with --compile, frozen `torch.compile`."""
+"""`netdsl.freeze` beside eager torch, ONNX Runtime and frozen `torch.compile`. --alone skips those two."""
 
 import sys
 import time
@@ -7,11 +7,14 @@ from functools import partial
 
 import onnxruntime
 import torch
-from measuring import EXAMPLES, print_table, race, ratio, scratch_folder
+import torch._inductor.config
+from measuring import EXAMPLES, Timing, print_table, race, ratio, scratch_folder
 from torch import Tensor, nn
 
 import netdsl
 
+# A product of this size gives the rate of multiply-adds, which is the floor for a direct convolution.
+SIDE = 1024
 MODELS = ("resnet18", "resnet50", "mobilenet_v2")
 
 
@@ -26,15 +29,9 @@ def onnx_runtime(model: nn.Module) -> Callable[[Tensor], object]:
     return lambda x: session.run(None, {session.get_inputs()[0].name: x.numpy()})
 
 
-def matrix_rate() -> float:
-    """Multiply-adds a second in a large matrix product: the floor for any direct convolution."""
-    a = torch.randn(1024, 1024)
-    return 1024**3 / race({"mm": partial(torch.mm, a, a)})["mm"].median
-
-
 @torch.no_grad()
 def main() -> None:
-    rows, rate = [], matrix_rate()
+    rows, matrix = [], torch.randn(SIDE, SIDE)
     for name in MODELS:
         network = netdsl.load(EXAMPLES / f"{name}.net")
         model = network.build().eval()
@@ -47,20 +44,20 @@ def main() -> None:
             paths["torch.compile"] = torch.compile(network.build().eval(), dynamic=False)
         for batch in (1, 8):
             x = torch.randn(batch, 3, 224, 224)
+            contenders = {key: partial(run, x) for key, run in paths.items()}
             with torch._inductor.config.patch(freezing=True):
-                eager, *others = race(
-                    {key: partial(run, x) for key, run in paths.items()}, least=0.15
+                eager, *others, product = race(
+                    contenders | {"product": partial(torch.mm, matrix, matrix)}, least=0.15
                 ).values()
             macs = netdsl.profile(EXAMPLES / f"{name}.net", dims={"B": batch, "H": 224, "W": 224}).to_json()[
                 "macs"
             ]
+            floor = Timing([seconds * macs / SIDE**3 for seconds in product.rounds])
             speeds = [ratio(eager, other) for other in others]
-            rows.append((name, batch, eager, *speeds, f"{eager.median * rate / macs:.1f}x", f"{ready:.2f} s"))
+            rows.append((name, batch, eager, *speeds, ratio(eager, floor), f"{ready:.2f} s"))
     headings = ["Model", "Batch", "Eager", *list(paths)[1:], "Floor", "Time to freeze"]
     print_table(f"Inference speed-up over eager torch, on {torch.get_num_threads()} threads", headings, rows)
 
 
 if __name__ == "__main__":
-    import torch._inductor.config
-
     main()

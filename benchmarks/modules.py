@@ -51,7 +51,7 @@ def main() -> None:
         models = {"built": network.build(), "by hand": write()}
         assert network.parameter_count == sum(weight.numel() for weight in models["by hand"].parameters())
         races = (
-            race({key: work(model, x) for key, model in models.items()}, rounds=11)
+            race({key: work(model, x) for key, model in models.items()}, rounds=21)
             for work in (forward, training_step)
         )
         rows.append((name, *(f"{ratio(*t.values())} of {t['by hand']}" for t in races)))
