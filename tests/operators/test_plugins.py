@@ -86,7 +86,7 @@ def test_conformance_catches_a_false_declaration(folder, old, new, complaint):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ("from torch import nn", "import no_such_package", "'no_such_package' (changed.py, line 1)"),
+        ("from torch import nn", "import no_such_package", "'no_such_package' (changed.py, line 2)"),
         ("from torch import nn", "raise SystemExit(3)", "SystemExit: 3"),
         ("from torch import nn", "def (", "SyntaxError"),
         ('    identity = "adapter@1"\n', "", "declares no operator"),
