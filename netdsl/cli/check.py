@@ -32,25 +32,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-q", "--quiet", action="store_true", help="print only problems")
     parser.add_argument("--strict", action="store_true", help="fail on warnings")
     parser.add_argument("--watch", action="store_true", help="check again whenever a file is saved")
-    parser.add_argument(
-        "--weights",
-        metavar="SOURCE",
-        help="check that a safetensors file, a folder of shards or a Hugging Face repository fits",
-    )
-    parser.add_argument(
-        "--skip",
-        action="append",
-        default=[],
-        metavar="GLOB",
-        help="a layer or weight that is not to be loaded",
+    programs.add_weights_flags(
+        parser, "check that a safetensors file, a folder of shards or a Hugging Face repository fits"
     )
     programs.add_format_flag(parser)
     programs.add_program_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if arguments.skip and arguments.weights is None:
-        raise UsageError("--skip names what to leave out of a checkpoint, so it needs --weights")
+    programs.check_weights_flags(arguments)
     if not arguments.watch:
         return _check_all(arguments, programs.options_from(arguments))
     if "-" in arguments.paths:

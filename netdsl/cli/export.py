@@ -22,14 +22,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-o", "--output", metavar="OUT", help="a .onnx or .pt2 file to write (default: FILE.onnx)"
     )
-    parser.add_argument("--weights", metavar="SOURCE", help="a checkpoint (default: random weights)")
-    parser.add_argument(
-        "--skip",
-        action="append",
-        default=[],
-        metavar="GLOB",
-        help="a layer or weight that is not to be loaded",
-    )
+    programs.add_weights_flags(parser, "a checkpoint (default: random weights)")
     parser.add_argument(
         "--external-data", action="store_true", help="put ONNX weights in OUT.data even if they are small"
     )
@@ -41,8 +34,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.file == "-" and not arguments.output:
         raise UsageError("name the file to write with -o")
     output = arguments.output or f"{arguments.file.removesuffix('.net')}.onnx"
-    if arguments.skip and arguments.weights is None:
-        raise UsageError("--skip names what to leave out of a checkpoint, so it needs --weights")
+    programs.check_weights_flags(arguments)
     network = programs.load_network(arguments.file, arguments)
     if not find_spec("torch"):
         extra = "onnx" if output.endswith(".onnx") else "torch"

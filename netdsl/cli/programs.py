@@ -50,6 +50,22 @@ def add_plugin_flag(parser: "argparse._ActionsContainer") -> None:
     )
 
 
+def add_weights_flags(parser: argparse.ArgumentParser, help: str) -> None:
+    parser.add_argument("--weights", metavar="SOURCE", help=help)
+    parser.add_argument(
+        "--skip",
+        action="append",
+        default=[],
+        metavar="GLOB",
+        help="a layer or weight that is not to be loaded",
+    )
+
+
+def check_weights_flags(arguments: argparse.Namespace) -> None:
+    if arguments.skip and arguments.weights is None:
+        raise UsageError("--skip names what to leave out of a checkpoint, so it needs --weights")
+
+
 def add_format_flag(parser: argparse.ArgumentParser, *more: str) -> None:
     parser.add_argument(
         "--format", choices=("text", "json", *more), default="text", help="the form of the report"

@@ -14,7 +14,6 @@ from netdsl.codegen.variables import ForwardWriter
 from netdsl.graph.nodes import Block, Node, Operation, Shared, Step, Tensor, steps_in
 from netdsl.graph.outline import Hole, Outliner, Stepping, Template
 from netdsl.graph.reserved import MODULE_ATTRIBUTES
-from netdsl.operators.pattern import parse_pattern
 
 
 class ModuleClass:
@@ -200,7 +199,7 @@ def _argument_name(steps: Sequence[Step], column: Column) -> str:
 
 def _port_arguments(step: Step, operation: Operation) -> list[list[Part]]:
     arguments: list[list[Part]] = []
-    for port in parse_pattern(operation.operator.ports).inputs:
+    for port in operation.operator.declared.inputs:
         for tensor, name in zip(step.inputs, operation.ports, strict=True):
             if name.partition("[")[0] == port.name:
                 arguments.append([f"{port.name}=", Use(tensor)] if port.optional else [Use(tensor)])

@@ -109,7 +109,7 @@ class Step:
         self.outputs: list[Tensor] = []
         self.operation: Operation | None = None
         self.callee: Block | None = None
-        #: The first call of the shared instance that this one calls.
+        #: The shared instance that it calls, if it calls one.
         self.shared: Shared | None = None
 
     @property
