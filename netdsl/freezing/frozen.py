@@ -2,15 +2,18 @@
 
 import inspect
 import sys
+from collections.abc import Callable
 from copy import deepcopy
+from functools import cache
 from typing import Any, Literal, Self
 
 import torch
 from torch import nn
 
 from netdsl.freezing import passes
-from netdsl.freezing.quantizing import quantize_linears
-from netdsl.freezing.tracing import trace
+from netdsl.freezing.linear import PackedLinear
+from netdsl.freezing.quantizing import Int8Linear
+from netdsl.freezing.tracing import is_bare, trace
 from netdsl.runtime.loading import load_module
 from netdsl.runtime.origin import origin_of, unwrapped
 
@@ -53,6 +56,16 @@ def _blank(source: str) -> Frozen:
     return Frozen.__new__(Frozen)
 
 
+def _replace_linears(model: nn.Module, convert: Callable[[nn.Linear], nn.Module]) -> None:
+    """The plain linear layers that generated code calls. Those in other code stay."""
+    converted = cache(convert)
+    for parent in list(model.modules()):
+        if type(parent).__module__ == type(model).__module__ or type(parent) is nn.ModuleList:
+            for name, child in list(parent._modules.items()):
+                if type(child) is nn.Linear and is_bare(child):
+                    setattr(parent, name, converted(child))
+
+
 def freeze(model: nn.Module, *, quantize: Literal["int8"] | None = None) -> Frozen:
     """A copy for inference that gives the results of `model.eval()`, within rounding.
 
@@ -67,8 +80,7 @@ def freeze(model: nn.Module, *, quantize: Literal["int8"] | None = None) -> Froz
         raise ValueError("a model on the meta device has no weights to freeze")
     with torch.inference_mode(False), torch.no_grad():
         copy = deepcopy(unwrapped(model)).eval().requires_grad_(False)
-        if quantize:
-            quantize_linears(copy)
+        _replace_linears(copy, Int8Linear if quantize else PackedLinear.of)
         program = trace(copy, origin.network.graph)
         if program is not None:
             passes.run(program)

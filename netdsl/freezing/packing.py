@@ -1,9 +1,14 @@
 """What the frozen layers share: weights that are laid out for a kernel when it first runs."""
 
+from collections.abc import Callable, Sequence
+from time import perf_counter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+_TRIAL_ROUNDS, _TRIAL_SECONDS = 5, 0.1
+_verdicts: dict[object, bool] = {}
 
 
 class Packing(nn.Module):
@@ -35,3 +40,32 @@ def can_pack(x: Tensor) -> bool:
         and not torch.is_autocast_enabled("cpu")
         and x.numel() > 0
     )
+
+
+def joined_bias(layers: Sequence[Any], like: Tensor) -> Tensor | None:
+    """That of linear layers whose outputs stand side by side."""
+    if all(layer.bias is None for layer in layers):
+        return None
+    return torch.cat(
+        [like.new_zeros(layer.out_features) if layer.bias is None else layer.bias for layer in layers]
+    )
+
+
+def is_faster(kind: object, contenders: Callable[[], Sequence[Callable[[], object]]]) -> bool:
+    """Whether the first of two kernels beats the usual one, which depends on the processor.
+
+    They are timed once for each kind of job. A choice by timing could differ between runs, so with
+    deterministic algorithms the usual one wins.
+    """
+    if torch.are_deterministic_algorithms_enabled():
+        return False
+    key = kind, torch.get_num_threads()
+    if key not in _verdicts:
+        kernels, seconds = contenders(), list[float]()
+        # The first round compiles them, so there are at least two.
+        while len(seconds) < 4 or (len(seconds) < 2 * _TRIAL_ROUNDS and sum(seconds) < _TRIAL_SECONDS):
+            start = perf_counter()
+            kernels[len(seconds) % 2]()
+            seconds.append(perf_counter() - start)
+        _verdicts[key] = min(seconds[::2]) < min(seconds[1::2])
+    return _verdicts[key]

@@ -9,12 +9,15 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from netdsl.freezing.convolution import FusedConv
-from netdsl.freezing.pointwise import NO_ACTIVATION, Activation, activate_, add_
+from netdsl.freezing.linear import SideBySide
+from netdsl.freezing.pieces import split_large_batches
+from netdsl.freezing.pointwise import NO_ACTIVATION, Activation, activate_, add_, contiguous, mul_
 from netdsl.freezing.quantizing import Int8Linear
-from netdsl.freezing.tracing import Program
+from netdsl.freezing.tracing import Program, kind_of
 
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _AFFINE = (FusedConv, nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_IN_PLACE = {operator.add: add_, operator.mul: mul_}
 _ACTIVATIONS: dict[object, Activation] = {
     torch.relu: Activation("relu"),
     F.relu: Activation("relu"),
@@ -37,7 +40,7 @@ def use_fused_convolutions(program: Program) -> None:
     for node in list(program.modules):
         conv = program.module(node, nn.Conv2d)
         if conv and conv.padding_mode == "zeros" and not isinstance(conv.padding, str):
-            program.modules[node] = FusedConv.of(conv)
+            program.modules[node] = FusedConv(conv)
 
 
 def fold_scales(program: Program) -> None:
@@ -81,10 +84,28 @@ def _scaled(layer: Any, scale: Tensor, shift: Tensor | None) -> nn.Module:
     return folded
 
 
+def merge_projections(program: Program) -> None:
+    """Linear layers that read the same tensor become one product."""
+    for source in list(program.graph.nodes):
+        readers = [user for user in source.users if user.args == (source,)]
+        calls = sorted(user for user in readers if program.module(user, nn.Linear, Int8Linear))
+        layers = [program.modules[call] for call in calls]
+        if len(calls) < 2 or not hasattr(layers[0], "together") or len(set(map(kind_of, layers))) > 1:
+            continue
+        # The later ones now run sooner, which would show if the user's code changed their input in between.
+        if any(map(program.is_foreign, source.users)):
+            continue
+        with program.graph.inserting_before(calls[0]):
+            merged = program.call(SideBySide(layers), source)
+            parts = [program.graph.call_function(operator.getitem, (merged, at)) for at in range(len(calls))]
+        for call, part in zip(calls, parts, strict=True):
+            program.replace(call, part)
+
+
 def fuse(program: Program) -> None:
     """A sum and then an activation that only read a convolution's result run inside its kernel."""
     for node in list(program.graph.nodes):
-        if _is_sum(node):
+        if _is_arithmetic(node) and node.target is operator.add:
             # The later one, as the residual must be ready before the convolution runs.
             early, late = sorted(node.args)
             conv = program.module(late, FusedConv)
@@ -104,22 +125,25 @@ def work_in_place(program: Program) -> None:
     for node in list(program.graph.nodes):
         if (activation := _activation_of(node)) and _is_spent(program, node.args[0], node):
             node.target, node.args, node.kwargs = activate_, (node.args[0], *activation), {}
-        elif _is_sum(node) and node.args[0] is not node.args[1]:
+        elif _is_arithmetic(node) and node.args[0] is not node.args[1]:
             for target, other in (node.args[::-1], node.args):
                 if _is_spent(program, target, node):
-                    node.target, node.args = add_, (target, other)
+                    node.target, node.args = _IN_PLACE[node.target], (target, other)
                     break
 
 
 def restore_layout(program: Program) -> None:
-    """The caller gets contiguous tensors, whatever their layout was inside."""
-    (output,) = program.graph.find_nodes(op="output")
-    with program.graph.inserting_before(output):
-        output.args = fx.map_arg(output.args, lambda node: program.graph.call_method("contiguous", (node,)))
+    """The caller and the user's own layers get contiguous tensors, whatever their layout was inside."""
+    for node in list(program.graph.nodes):
+        if node.op == "output" or program.is_foreign(node):
+            with program.graph.inserting_before(node):
+                for given in node.all_input_nodes:
+                    node.replace_input_with(given, program.graph.call_function(contiguous, (given,)))
 
 
-def _is_sum(node: fx.Node) -> bool:
-    return node.target is operator.add and all(
+def _is_arithmetic(node: fx.Node) -> bool:
+    """Whether it is the sum or the product of two tensors."""
+    return node.target in _IN_PLACE and all(
         isinstance(arg, fx.Node) and not _is_size(arg) for arg in node.args
     )
 
@@ -149,8 +173,8 @@ def _is_fresh(program: Program, node: fx.Node) -> bool:
     return bool(
         program.module(node, *layers)
         or _activation_of(node)
-        or _is_sum(node)
-        or node.target in (activate_, add_)
+        or _is_arithmetic(node)
+        or node.target in (activate_, add_, mul_)
     )
 
 
@@ -165,8 +189,10 @@ def run(program: Program) -> None:
         drop_identities,
         use_fused_convolutions,
         fold_scales,
+        merge_projections,
         fuse,
         work_in_place,
+        split_large_batches,
         restore_layout,
     ):
         edit(program)

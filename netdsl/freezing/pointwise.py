@@ -1,4 +1,4 @@
-"""Activations and sums that overwrite their input."""
+"""Activations, sums and products that overwrite their input."""
 
 from collections.abc import Callable
 from functools import partial
@@ -38,7 +38,19 @@ def activate_(x: Tensor, *activation: Any) -> Tensor:
     return Activation(*activation).in_place(x)
 
 
-def add_(target: Tensor, other: Any) -> Tensor:
-    """`target + other`, in place if the result has the target's shape and dtype."""
-    fits = isinstance(other, Tensor) and target.shape == other.shape and target.dtype == other.dtype
-    return target.add_(other) if fits else target + other
+def _can_hold(target: Any, other: Any) -> bool:
+    """Whether the result of combining them has the target's shape and dtype."""
+    are_tensors = isinstance(target, Tensor) and isinstance(other, Tensor)
+    return are_tensors and target.shape == other.shape and target.dtype == other.dtype
+
+
+def add_(target: Any, other: Any) -> Any:
+    return target.add_(other) if _can_hold(target, other) else target + other
+
+
+def mul_(target: Any, other: Any) -> Any:
+    return target.mul_(other) if _can_hold(target, other) else target * other
+
+
+def contiguous(value: Any) -> Any:
+    return value.contiguous() if isinstance(value, Tensor) else value

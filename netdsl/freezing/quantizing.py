@@ -10,8 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from netdsl.freezing.packing import Packing, can_pack
-from netdsl.freezing.tracing import is_bare
+from netdsl.freezing.packing import Packing, can_pack, joined_bias
 
 # Activations use 7 bits, as two products of 8 can overflow the 16-bit sums of processors without VNNI.
 _LARGEST = 63
@@ -88,7 +87,7 @@ class Int8Linear(Packing):
 
     @staticmethod
     def together(*layers: "Int8Linear") -> Callable[[Tensor], Sequence[Tensor]]:
-        """For the steps of generation: layers that read the same rows become one product."""
+        """Layers that read the same tensor become one product."""
         widths = [layer.out_features for layer in layers]
 
         def run(rows: Tensor) -> Sequence[Tensor]:
@@ -103,21 +102,8 @@ class Int8Linear(Packing):
 def _product_of(*layers: Int8Linear) -> Callable[[Tensor], Tensor]:
     packs: dict[Any, _IntegerProduct] = layers[0].packs
     if layers not in packs:
-        biases = [torch.zeros_like(layer.scales) if layer.bias is None else layer.bias for layer in layers]
-        bias = torch.cat(biases) if any(layer.bias is not None for layer in layers) else None
         levels, scales = (
             torch.cat([getattr(layer, name) for layer in layers]) for name in ("levels", "scales")
         )
-        packs[layers] = _IntegerProduct(levels, scales, bias)
+        packs[layers] = _IntegerProduct(levels, scales, joined_bias(layers, scales))
     return packs[layers]
-
-
-def quantize_linears(model: nn.Module) -> None:
-    """Replaces the plain linear layers that generated code calls. Those in other code stay."""
-    replacements: dict[nn.Module, Int8Linear] = {}
-    for parent in list(model.modules()):
-        if type(parent).__module__ == type(model).__module__ or type(parent) is nn.ModuleList:
-            for name, child in list(parent.named_children()):
-                if type(child) is nn.Linear and is_bare(child):
-                    replacements[child] = replacements.get(child) or Int8Linear(child)
-                    setattr(parent, name, replacements[child])

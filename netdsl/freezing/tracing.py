@@ -47,6 +47,35 @@ class Program:
         node.replace_all_uses_with(by)
         self.graph.erase_node(node)
 
+    def call(self, module: nn.Module, *args: Any) -> fx.Node:
+        """Adds a call of a module that the model did not have."""
+        node = self.graph.create_node("call_module", type(module).__name__, args)
+        self.modules[node] = module
+        return node
+
+    def part(self, source: fx.Node, nodes: list[fx.Node]) -> nn.Module:
+        """A module that runs these nodes, of which only `source` is read from outside."""
+        part = Program(fx.Graph(), self.root, self.ranks)
+        copies = {source: part.graph.placeholder("x")}
+        for node in nodes:
+            copies[node] = part.graph.node_copy(node, copies.__getitem__)
+            if node in self.modules:
+                part.modules[copies[node]] = self.modules[node]
+        part.graph.output(copies[nodes[-1]])
+        return part.finished()
+
+    def is_foreign(self, node: fx.Node) -> bool:
+        """Whether it calls a plugin, a hook or the user's layer, which may do anything with its inputs."""
+        if node not in self.modules:
+            return False
+        known = ("torch.nn.", "netdsl.", type(self.root).__module__)
+        return node.meta.get("is_plugin", False) or not all(
+            is_bare(module)
+            and type(module).__module__.startswith(known)
+            and not getattr(module, "inplace", False)
+            for module in self.modules[node].modules()
+        )
+
     def finished(self) -> nn.Module:
         """It holds only what is still used."""
         held: dict[str, Any] = {}
@@ -88,4 +117,6 @@ def trace(model: nn.Module, graph: Graph) -> Program | None:
         if not foreign:
             raise
         return None
+    for node in traced.nodes:
+        node.meta["is_plugin"] = node.op == "call_module" and node.target in foreign
     return Program(traced, model, {path: len(layer.types[0].shape) for path, layer in layers.items()})

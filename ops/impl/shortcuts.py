@@ -51,13 +51,14 @@ def on_columns(layer: Any) -> Function:
 
 
 def side_by_side(*layers: Any) -> Callable[[Tensor], Sequence[Tensor]] | None:
-    """Layers that read the same rows, as one function. A quantised class brings its own, as `together`."""
-    if are_matrices(*layers):
-        products = list(map(on_rows, layers))
-        return lambda rows: [product(rows) for product in products]
+    """Layers that read the same rows, as one function. A frozen layer brings its own, as `together`."""
     kind = type(layers[0])
-    is_quantized = hasattr(kind, "together") and all(is_bare(layer, kind) for layer in layers)
-    return kind.together(*layers) if is_quantized else None
+    if hasattr(kind, "together") and (are_matrices(*layers) or all(is_bare(layer, kind) for layer in layers)):
+        return kind.together(*layers)  # type: ignore[no-any-return]
+    if not are_matrices(*layers):
+        return None
+    products = list(map(on_rows, layers))
+    return lambda rows: [product(rows) for product in products]
 
 
 def by_shortcut(
@@ -86,7 +87,7 @@ def quick_norm(norm: RMSNorm) -> Function | None:
     return run
 
 
-def quantized_gated(block: GatedFeedForward) -> Function | None:
+def frozen_gated(block: GatedFeedForward) -> Function | None:
     inward, outward = side_by_side(block.gate, block.up), side_by_side(block.down)
     if not (inward and outward):
         return None
@@ -101,8 +102,8 @@ def quantized_gated(block: GatedFeedForward) -> Function | None:
 def quick_gated(block: GatedFeedForward) -> Function | None:
     if not is_bare(block, GatedFeedForward):
         return None
-    if not are_matrices(block.gate, block.up, block.down):
-        return quantized_gated(block)
+    if hasattr(block.gate, "together") or not are_matrices(block.gate, block.up, block.down):
+        return frozen_gated(block)
     gate, up, down = map(on_columns, (block.gate, block.up, block.down))
     activation, width = block.activation, block.up.in_features
 

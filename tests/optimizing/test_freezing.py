@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import netdsl
-from netdsl.freezing.convolution import FusedConv
+from netdsl.freezing import pieces
 from netdsl.freezing.quantizing import Int8Linear
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -35,6 +35,8 @@ BODIES = [
     "unsqueeze(1)\nrepeat(4, 1)\nlinear(4)\nbatch_norm()  # allow: W_AXIS",
     "resblock(8, stride=2)\nreshape(8, -1)\nconv1d(4, 1)\nbatch_norm()\n"
     "transpose(1, 2)\ntransformer_block(2, layer_scale=True)",
+    "a = conv(4, 1)\nb = relu(conv(a, 8, 3, padding=1))\nconv(4, 1)\nconcat(conv(4, 1) + a, b, x)",
+    "a = relu(conv(4, 1))\nmax_pool(2)\nb = conv(8, 1)\nconv(4, 1) * mean(a, (2, 3), keepdim=True)",
     "conv(4, 1)\nreshape(4, H * W)\nh = relu()\nh[:, :, : H + W - 1]",
 ]
 
@@ -64,6 +66,29 @@ def test_the_results_are_the_same_at_every_size(body, has_onednn, monkeypatch):
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
 
 
+@pytest.mark.parametrize(
+    "body", [*BODIES, "conv(8, 1)\nresblock(8)\nresblock(9, stride=2)\nresblock(5, stride=2)"]
+)
+def test_a_large_batch_runs_in_pieces(body, monkeypatch):
+    monkeypatch.setattr(pieces, "_TOO_LARGE", 1000)
+    monkeypatch.setattr(pieces, "_PIECE", 600)
+    model, x = trained(netdsl.loads(IMAGE + body)), torch.randn(7, 4, 9, 8)
+    torch.testing.assert_close(netdsl.freeze(model)(x), model(x), **CLOSE)
+
+
+def test_later_stages_see_larger_pieces(monkeypatch):
+    monkeypatch.setattr(pieces, "_TOO_LARGE", 1000)
+    monkeypatch.setattr(pieces, "_PIECE", 8 * 64)
+    frozen = netdsl.freeze(
+        netdsl.loads(IMAGE + "conv(8, 1)\nconv(8, 1, stride=2)\nconv(1, 1, stride=2)").build()
+    )
+    batches = []
+    for stage in next(layer for layer in frozen.modules() if isinstance(layer, pieces.InPieces)).stages:
+        stage.register_forward_pre_hook(lambda _, inputs: batches.append(len(inputs[0])))
+    frozen(torch.randn(8, 4, 8, 8))
+    assert batches == [1, 1, 1, 1, 4, 1, 1, 1, 1, 4, 8]
+
+
 @pytest.mark.parametrize("name", ["resnet18", "mobilenet_v2"])
 def test_no_norm_or_activation_is_left_in_a_real_network(name):
     model = trained(netdsl.load(EXAMPLES / f"{name}.net"), optimize=name == "resnet18")
@@ -71,14 +96,6 @@ def test_no_norm_or_activation_is_left_in_a_real_network(name):
     torch.testing.assert_close(frozen(x), model(x), **CLOSE)
     assert not any(isinstance(layer, nn.BatchNorm2d | nn.Conv2d | nn.Dropout) for layer in frozen.modules())
     assert "relu" not in frozen.program.code
-
-
-@pytest.mark.parametrize("shape", [(1, 5, 1, 1), (2, 5, 8, 12), (3, 5, 7, 13), (9, 5, 150, 150)])
-def test_winograds_method_is_a_convolution(shape):
-    conv, x = nn.Conv2d(5, 6, 3, padding=1), torch.randn(shape)
-    residual = torch.randn_like(conv(x))
-    with torch.no_grad():
-        torch.testing.assert_close(FusedConv.of(conv).by_winograd(x, residual), conv(x) + residual, **CLOSE)
 
 
 def test_the_original_and_the_copy_are_independent():
@@ -111,6 +128,25 @@ def test_replaced_layers_and_hooks_are_kept():
     for change in changes:
         change()
         torch.testing.assert_close(netdsl.freeze(model)(x), model.eval()(x), **CLOSE)
+
+
+class Flattening(nn.Module):
+    def forward(self, x):
+        return x.view(len(x), -1).view_as(x)
+
+
+def test_a_replaced_layer_gets_contiguous_tensors():
+    model, x = trained(netdsl.loads(IMAGE + "conv(6, 1)\nbatch_norm()\nconv(2, 1)")), torch.randn(2, 4, 5, 5)
+    model.n1 = Flattening()
+    torch.testing.assert_close(netdsl.freeze(model)(x), model(x), **CLOSE)
+
+
+def test_a_layer_that_overwrites_its_input_keeps_its_place():
+    source = "input: [B, 256]\nh = linear(256)\nconcat(linear(h, 256), layer_norm(h), linear(h, 256))"
+    model, x = trained(netdsl.loads(source)), torch.randn(2, 256)
+    model.n2 = nn.ReLU(inplace=True)
+    with torch.no_grad():
+        torch.testing.assert_close(netdsl.freeze(model)(x), model(x), **CLOSE)
 
 
 def test_packed_weights_follow_the_real_ones():
