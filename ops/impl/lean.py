@@ -5,6 +5,7 @@ not be right or would not help: under tracing, or with a hook or an adapter on a
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from .feed_forward import GatedFeedForward, gelu_tanh
-from .normalization import RMSNorm
+from .normalization import RMSNorm, wide_norm
 from .shortcuts import are_matrices
 
 
@@ -28,16 +29,29 @@ def is_recording(x: Tensor) -> bool:
     return x.numel() > 0 and not (x.is_meta or is_transformed or torch._C._is_tracing())
 
 
-def ingredients(x: Tensor) -> tuple[Tensor, ...]:
-    """What to save in place of `x`: for a norm's result, the three factors that the norm saves anyway."""
-    version, factors = getattr(x, "factors", (None, ()))
-    return factors if version == x._version else (x,)
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    return (
+        torch.autocast(device.type, enabled=False)
+        if torch.is_autocast_enabled(device.type)
+        else nullcontext()
+    )
 
 
-def rebuilt(saved: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-    """The rows of the tensor that `ingredients` stood for."""
-    x = saved[0] if len(saved) == 1 else (saved[0] * saved[1]).mul_(saved[2])
-    return x.reshape(-1, x.shape[-1]).to(dtype)
+def first_derivative(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """For a backward pass that works in place, and picks its own dtypes."""
+    guarded = once_differentiable(backward)
+
+    def run(ctx: Any, *grads: Tensor) -> Any:
+        with without_autocast(grads[0].device):
+            return (guarded if torch.is_grad_enabled() else backward)(ctx, *grads)
+
+    return run
+
+
+def ingredients(x: Tensor) -> tuple[Callable[..., Tensor], Sequence[Tensor]]:
+    """What to save in place of `x`, after the function that rebuilds it. A norm saves its own anyway."""
+    version, rebuild, sources = getattr(x, "recipe", (None, None, ()))
+    return (rebuild, sources) if rebuild and version == x._version else (Tensor.detach, (x,))
 
 
 def weights_of(*layers: Any) -> list[Tensor | None]:
@@ -49,30 +63,38 @@ def linear_gradients(grad: Tensor, rows: Tensor, needs: Sequence[bool]) -> tuple
     return grad.T.mm(rows) if needs[0] else None, grad.sum(0) if needs[1] else None
 
 
+def normed(x: Tensor, scale: Tensor, weight: Tensor) -> Tensor:
+    return (x * scale).mul_(weight).to(x.dtype)
+
+
 class RMSNormFunction(torch.autograd.Function):
+    """It works in the dtype of `scale`, the reciprocal of the root mean square."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, scale: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(x, scale, weight)
-        return (x * scale).mul_(weight)
+        return normed(x, scale, weight)
 
     @staticmethod
-    @once_differentiable
+    @first_derivative
     def backward(ctx: Any, grad: Tensor) -> Any:
         x, scale, weight = ctx.saved_tensors
-        width, grad = x.shape[-1], grad.contiguous()
+        x, grad, width = x.to(scale.dtype), grad.to(scale.dtype).contiguous(), x.shape[-1]
         # This is layer norm's gradient at a mean of zero, less the term for that mean.
-        grad_x, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
-            grad,
-            x,
-            [width],
-            torch.zeros_like(scale),
-            scale,
-            weight,
-            None,
-            [True, ctx.needs_input_grad[2], False],
+        wanted = [True, ctx.needs_input_grad[2], False]
+        grad_x, grad_weight, _ = torch.ops.aten.native_layer_norm_backward.default(
+            grad, x, [width], torch.zeros_like(scale), scale, weight, None, wanted
         )
-        with torch.autocast(x.device.type, enabled=False):
-            return grad_x.add_((grad @ weight).unsqueeze_(-1).mul_(scale), alpha=1 / width), None, grad_weight
+        return grad_x.add_((grad @ weight).unsqueeze_(-1).mul_(scale), alpha=1 / width), None, grad_weight
+
+
+def has_fused_norm(x: Tensor) -> bool:
+    """Whether torch's own RMS norm is one kernel there, which saves only its input."""
+    return x.is_cuda
+
+
+def fused_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return F.rms_norm(x, weight.shape, weight.to(x.dtype), eps)
 
 
 class LeanRMSNorm(RMSNorm):
@@ -81,13 +103,20 @@ class LeanRMSNorm(RMSNorm):
     same_as = RMSNorm
 
     def forward(self, x: Tensor) -> Tensor:
-        if not is_recording(x) or x.dtype != self.weight.dtype or x.dtype.itemsize < 4:
+        if not is_recording(x):
             return super().forward(x)
-        x, weight = x.contiguous(), 1 + self.weight if self.zero_centered else self.weight
-        length = torch.linalg.vector_norm(x.detach(), dim=-1, keepdim=True)
-        scale = length.square_().div_(self.width).add_(self.eps).rsqrt_()
-        out: Tensor = RMSNormFunction.apply(x, scale, weight)  # type: ignore[no-untyped-call]
-        vars(out)["factors"] = out._version, (x.detach(), scale, weight.detach())
+        x = x.contiguous()
+        if has_fused_norm(x) and not self.zero_centered:
+            out, sources = super().forward(x), [x.detach(), self.weight.detach()]
+            rebuild: Callable[..., Tensor] = partial(fused_norm, eps=self.eps)
+        else:
+            length = wide_norm(x.detach(), -1)
+            scale = length.square_().div_(self.width).add_(self.eps).rsqrt_()
+            weight = self.weight.to(scale.dtype)
+            weight = 1 + weight if self.zero_centered else weight
+            out = RMSNormFunction.apply(x, scale, weight)  # type: ignore[no-untyped-call]
+            rebuild, sources = normed, [x.detach(), scale, weight.detach()]
+        vars(out)["recipe"] = out._version, rebuild, sources
         return out
 
 
@@ -104,31 +133,28 @@ class GatedFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, activation: Callable[[Tensor], Tensor], *weights: Any) -> Tensor:
         gate, up = F.linear(x, *weights[0:2]), F.linear(x, *weights[2:4])
-        ctx.save_for_backward(gate, up, *weights[::2], *ingredients(x))
-        ctx.activation = activation
+        ctx.activation, (ctx.rebuild, sources) = activation, ingredients(x)
+        ctx.save_for_backward(gate, up, *weights[::2], *sources)
         return F.linear(activation(gate).mul_(up), *weights[4:6])
 
     @staticmethod
-    @once_differentiable
+    @first_derivative
     def backward(ctx: Any, grad: Tensor) -> Any:
         gate, up, *saved = ctx.saved_tensors
         gate, up, needs = gate.flatten(0, -2), up.flatten(0, -2), ctx.needs_input_grad
         to_gate, to_up, to_out = (weight.to(gate.dtype) for weight in saved[:3])
         grad_rows = grad.flatten(0, -2)
         # Two buffers serve for all six tensors of the hidden width.
-        with torch.autocast(grad.device.type, enabled=False):
-            opened = ctx.activation(gate)
-            hidden = opened * up
-            down = linear_gradients(grad_rows, hidden, needs[6:8])
-            grad_hidden = torch.mm(grad_rows, to_out, out=hidden)
-            grad_up = opened.mul_(grad_hidden)
-            grad_gate = DERIVATIVES[ctx.activation](grad_hidden.mul_(up), gate, grad_input=grad_hidden)
-            rows = rebuilt(saved[3:], gate.dtype)
-            grad_x = grad_gate.mm(to_gate).addmm_(grad_up, to_up).view(grad.shape) if needs[0] else None
-            gradients = linear_gradients(grad_gate, rows, needs[2:4]) + linear_gradients(
-                grad_up, rows, needs[4:6]
-            )
-        return grad_x, None, *gradients, *down
+        opened = ctx.activation(gate)
+        hidden = opened * up
+        down = linear_gradients(grad_rows, hidden, needs[6:8])
+        grad_hidden = torch.mm(grad_rows, to_out, out=hidden)
+        grad_up = opened.mul_(grad_hidden)
+        grad_gate = DERIVATIVES[ctx.activation](grad_hidden.mul_(up), gate, grad_input=grad_hidden)
+        rows = ctx.rebuild(*saved[3:]).flatten(0, -2).to(gate.dtype)
+        grad_x = grad_gate.mm(to_gate).addmm_(grad_up, to_up).view(grad.shape) if needs[0] else None
+        inward = *linear_gradients(grad_gate, rows, needs[2:4]), *linear_gradients(grad_up, rows, needs[4:6])
+        return grad_x, None, *inward, *down
 
 
 class LeanGatedFeedForward(GatedFeedForward):

@@ -1,131 +1,129 @@
-"""Self-attention that saves only its queries and its result, and turns RoPE with one complex product."""
+"""Self-attention that recomputes its keys and values, whichever kernel and device it runs on."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from contextlib import nullcontext
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from .attention import Attention, merge_heads, split_heads
-from .cached_attention import CachedAttention, settings_of
+from .cached_attention import CachedAttention
 from .dot_product import DotProduct
-from .embedding import token_positions
-from .lean import ingredients, is_recording, linear_gradients, rebuilt, weights_of
+from .lean import first_derivative, ingredients, is_recording, linear_gradients, weights_of, without_autocast
+from .lean_rotary import shared_turns
 from .rotary import Rotary, rotate_halves, rotate_neighbours
 from .shortcuts import are_matrices, is_bare
 
-# The kernel behind `scaled_dot_product_attention`, whose backward pass is not public.
-FLASH = getattr(torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu", None)
-FLASH_BACKWARD = getattr(torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu_backward", None)
+# torch has no public way to ask which hooks on saved tensors are in force.
+OUTER_HOOKS = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
 
 
-TURNS: dict[object, Tensor] = {}
+class Projections(torch.autograd.Function):
+    """The queries, keys and values, in heads and after RoPE."""
 
-
-def turns(rope: Rotary, x: Tensor) -> Tensor:
-    """RoPE's angles as complex numbers [T, 1, head_dim / 2]. Layers that are alike share them."""
-    key = settings_of(rope), x.shape[1], x.dtype
-    if (table := TURNS.get(key)) is None:
-        if len(TURNS) >= 4:
-            TURNS.clear()
-        table = TURNS[key] = torch.complex(*rope.cos_and_sin(token_positions(x)))[:, None]
-    return table
-
-
-def turned(x: Tensor, angles: Tensor | None) -> Tensor:
-    """Turns the neighbouring features of each head of [B, T, D], in place."""
-    if angles is not None:
-        torch.view_as_complex(torch.unflatten(x, -1, (-1, angles.shape[-1], 2))).mul_(angles)
-    return x
-
-
-def regrouped(weights: Sequence[Any], group: tuple[int, int] | None) -> list[Any]:
-    """Transposes the rows of each head of the queries' and keys' weights, seen as a matrix of this shape."""
-    if group is None:
-        return list(weights)
-    moved = [
-        w if w is None else w.unflatten(0, (-1, *group)).transpose(1, 2).flatten(0, 2) for w in weights[:4]
-    ]
-    return [*moved, *weights[4:]]
-
-
-class Heads(NamedTuple):
-    width: int
-    causal: bool
-    scale: float | None
-    angles: Tensor | None
-    #: Where RoPE turns halves, this makes neighbours of them. Scores do not depend on the order of features.
-    halves: tuple[int, int] | None
-
-
-class AttentionFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, heads: Heads, *originals: Any) -> Tensor:
-        assert FLASH is not None
-        ctx.heads, weights = heads, regrouped(originals, heads.halves)
-        q, k, v = (F.linear(x, *weights[at : at + 2]) for at in (0, 2, 4))
-        q, k, v = (
-            split_heads(part, heads.width) for part in (turned(q, heads.angles), turned(k, heads.angles), v)
+    def forward(ctx: Any, x: Tensor, head_dim: int, turns: Any, *originals: Any) -> Any:
+        weights = turns.arranged(originals) if turns else originals
+        q, k, v = (split_heads(F.linear(x, *weights[at : at + 2]), head_dim) for at in (0, 2, 4))
+        ctx.rebuild, sources = ingredients(x)
+        ctx.save_for_backward(*originals, *sources)
+        ctx.turns, ctx.head_dim, ctx.dtype, ctx.unpacked = turns, head_dim, q.dtype, None
+        ctx.device = x.device
+        q, k = (turns.turn(q), turns.turn(k)) if turns else (q, k)
+        return q, k, v
+
+    @staticmethod
+    def inputs(ctx: Any) -> Any:
+        """Its input and weights. They are unpacked once in a backward pass, as checkpointing demands."""
+        if ctx.unpacked is None:
+            saved = ctx.saved_tensors
+            weights = [weight if weight is None else weight.to(ctx.dtype) for weight in saved[:6]]
+            x = ctx.rebuild(*saved[6:]).to(ctx.dtype)
+            ctx.unpacked = x, ctx.turns.arranged(weights) if ctx.turns else weights
+        return ctx.unpacked
+
+    @staticmethod
+    def recomputed(ctx: Any, index: int) -> Any:
+        """The keys at index 1, or the values at 2."""
+        with torch.no_grad(), without_autocast(ctx.device):
+            x, weights = Projections.inputs(ctx)
+            heads = split_heads(F.linear(x, *weights[2 * index : 2 * index + 2]), ctx.head_dim)
+            return ctx.turns.turn(heads) if ctx.turns and index == 1 else heads
+
+    @staticmethod
+    @first_derivative
+    def backward(ctx: Any, grad_q: Tensor, grad_k: Tensor, grad_v: Tensor) -> Any:
+        (x, weights), needs, turns = Projections.inputs(ctx), ctx.needs_input_grad, ctx.turns
+        ctx.unpacked = None
+        if turns:
+            grad_q, grad_k = turns.turn(grad_q, back=True), turns.turn(grad_k, back=True)
+        rows, grad_x = x.flatten(0, 1), None
+        q, k, v = (grad.transpose(1, 2).reshape(rows.shape[0], -1) for grad in (grad_q, grad_k, grad_v))
+        if needs[0]:
+            grad_x = q.mm(weights[0]).addmm_(k, weights[2]).addmm_(v, weights[4]).view(x.shape)
+        pairs = (linear_gradients(grad, rows, needs[at:]) for at, grad in ((3, q), (5, k), (7, v)))
+        gradients = [gradient for pair in pairs for gradient in pair]
+        return grad_x, None, None, *(turns.arranged(gradients, back=True) if turns else gradients)
+
+
+def forgetting(k: Tensor, v: Tensor) -> torch.autograd.graph.saved_tensors_hooks:
+    """In it, autograd saves these results of `Projections` as the way to recompute them."""
+    assert OUTER_HOOKS is not None
+    source, indices = k.grad_fn, {(id(k), k._version): 1, (id(v), v._version): 2}
+    keep, restore = OUTER_HOOKS(False) or (with_version, unless_changed)
+
+    def pack(tensor: Tensor) -> tuple[int | None, Any]:
+        index = indices.get((id(tensor), tensor._version))
+        return index, None if index else keep(tensor)
+
+    def unpack(packed: tuple[int | None, Any]) -> Any:
+        return Projections.recomputed(source, packed[0]) if packed[0] else restore(packed[1])
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
+
+
+def with_version(tensor: Tensor) -> Any:
+    return tensor.detach(), tensor._version
+
+
+def unless_changed(packed: Any) -> Any:
+    """Autograd makes this check itself, but not under hooks."""
+    if packed[0]._version != packed[1]:
+        raise RuntimeError(
+            "a tensor that attention needs for its gradient was modified by an inplace operation"
         )
-        out, log_sums = FLASH(q, k, v, 0.0, heads.causal, scale=heads.scale)
-        ctx.save_for_backward(q, out, log_sums, *originals, *ingredients(x))
-        return merge_heads(out)
+    return packed[0]
 
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        assert FLASH_BACKWARD is not None
-        q, out, log_sums, *saved = ctx.saved_tensors
-        heads, needs, grad_x = ctx.heads, ctx.needs_input_grad, None
-        with torch.autocast("cpu", enabled=False):
-            weights, rows = regrouped(saved[:6], heads.halves), rebuilt(saved[6:], q.dtype)
-            x = torch.unflatten(rows, 0, grad.shape[:2])
-            k, v = turned(F.linear(x, *weights[2:4]), heads.angles), F.linear(x, *weights[4:6])
-            grad, k, v = (split_heads(part, heads.width) for part in (grad, k, v))
-            parts = FLASH_BACKWARD(grad, q, k, v, out, log_sums, 0.0, heads.causal, scale=heads.scale)
-            back = None if heads.angles is None else heads.angles.conj_physical()
-            grads = [
-                turned(merge_heads(part).contiguous(), angles).flatten(0, 1)
-                for part, angles in zip(parts, (back, back, None), strict=True)
-            ]
-            if needs[0]:
-                grad_x = (
-                    grads[0]
-                    .mm(weights[0])
-                    .addmm_(grads[1], weights[2])
-                    .addmm_(grads[2], weights[4])
-                    .view_as(x)
-                )
-            gradients = [
-                g for at, part in enumerate(grads) for g in linear_gradients(part, rows, needs[2 * at + 2 :])
-            ]
-        return grad_x, None, *regrouped(gradients, heads.halves and heads.halves[::-1])
+
+def linear_dtype(x: Tensor) -> torch.dtype:
+    """That of a linear layer's result."""
+    is_cast = x.dtype is not torch.float64 and torch.is_autocast_enabled(x.device.type)
+    return torch.get_autocast_dtype(x.device.type) if is_cast else x.dtype
 
 
 class LeanAttention(Attention):
     def can_recompute(self, x: Tensor) -> bool:
-        if not (is_recording(x) and x.is_cpu and FLASH and FLASH_BACKWARD):
+        if not (OUTER_HOOKS and is_recording(x) and self.q_norm is None):
             return False
-        kernel, rope = self.kernel, self.rope
-        is_exact = x.dtype.itemsize >= 4 and not torch.is_autocast_enabled("cpu")
-        has_plain_kernel = is_bare(kernel, DotProduct) and not (kernel.dropout and self.training)
+        rope = self.rope
         has_plain_rope = rope is None or (
             is_bare(rope, Rotary) and rope.rotate in (rotate_halves, rotate_neighbours)
         )
-        has_plain_heads = self.q_norm is None and are_matrices(self.q_proj, self.k_proj, self.v_proj)
-        return is_exact and has_plain_kernel and has_plain_rope and has_plain_heads
+        return has_plain_rope and are_matrices(self.q_proj, self.k_proj, self.v_proj)
 
     def forward(self, x: Tensor, context: Tensor | None = None, **masks: Tensor) -> Tensor:
-        if context is not None or masks or not self.can_recompute(x):
+        if context is not None or not self.can_recompute(x):
             return super().forward(x, context, **masks)
-        rope: Any = self.rope
-        kernel: Any = self.kernel
-        halves = (2, self.head_dim // 2) if rope and rope.rotate is rotate_halves else None
-        heads = Heads(self.head_dim, kernel.causal, kernel.scale, rope and turns(rope, x), halves)
-        mixed = AttentionFunction.apply(x, heads, *weights_of(self.q_proj, self.k_proj, self.v_proj))  # type: ignore[no-untyped-call]
-        out: Tensor = self.o_proj(mixed)
+        kernel, rope = self.kernel, self.rope
+        turns = isinstance(rope, Rotary) and shared_turns(
+            rope, x, linear_dtype(x), may_reorder=is_bare(kernel, DotProduct)
+        )
+        weights = weights_of(self.q_proj, self.k_proj, self.v_proj)
+        q, k, v = Projections.apply(x, self.head_dim, turns, *weights)  # type: ignore[no-untyped-call]
+        with forgetting(k, v) if k.requires_grad else nullcontext():
+            mixed = kernel(q, k, v, **masks)
+        out: Tensor = self.o_proj(merge_heads(mixed))
         return out
 
 

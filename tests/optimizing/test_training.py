@@ -2,11 +2,13 @@
 
 import copy
 import pickle
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 import netdsl
@@ -23,6 +25,9 @@ BODIES = [
     "attention(4, kv_heads=2, head_dim=6, rope=True, rope_interleaved=True, bias=False, scale=0.3)",
     "attention(2, rope=True, rope_scaling='yarn', rope_scale=4.0, trainable={'k_proj.*': False})",
     "attention(2, k_bias=False)\nattention(2, rope=True, rope_dim=4)\nattention(2, qk_norm='rms_norm')",
+    "attention(2, rope=True, window_size=2)\nattention(2, rope=True, rope_interleaved=True, logit_softcap=2.0)",
+    "attention(2, causal=True, score_bias=relative_bias(x, 2), trainable=False)",
+    "attention(2, rope=True, dropout=0.5)",
     "transformer_block(2, norm='rms_norm', ffn_kind='swiglu', causal=True, window_size=3)",
     "transpose(1, 2)\ntranspose(conv1d(16, 1), 1, 2)\nrms_norm()\nmoe(3, 8, expert_kind='swiglu')",
     "reshape(T, 4, 4)\npermute(3, 1, 2)\nconv(6, 3, padding=1)\nbatch_norm()\nconv(4, 1, groups=2)",
@@ -42,6 +47,7 @@ def pair(network, **options):
 def results(model, x, run=None):
     x = x.clone().requires_grad_(x.is_floating_point())
     model.zero_grad()
+    torch.manual_seed(0)
     out = (run or model)(x)
     (out.float() * torch.linspace(-1, 1, out.numel()).view(out.shape)).sum().backward()
     return out, x.grad, [weight.grad for weight in model.parameters()]
@@ -65,7 +71,7 @@ def saved_bytes(model, x):
 def test_values_and_gradients_are_the_same(body, dtype):
     plain, lean = pair(netdsl.loads(SEQUENCE + body, dtype=dtype))
     tolerance = 1e-6 if dtype == "float64" else 2e-3
-    for length in (5, 1):
+    for length in (5, 1, 12):
         x = torch.randn(3, length, 16, dtype=getattr(torch, dtype))
         torch.testing.assert_close(results(lean, x), results(plain, x), atol=tolerance, rtol=tolerance)
         assert lean(x).is_contiguous()
@@ -85,10 +91,49 @@ def test_low_precision_is_as_accurate_as_the_plain_build(mode):
     assert errors[1] < 1.5 * errors[0]
 
 
-def test_half_the_activations_are_saved():
-    plain, lean = pair(netdsl.load(EXAMPLES / "llama.net", params=SMALL_LLAMA | {"layers": 4}))
+@pytest.mark.parametrize("mode", ["float32", "autocast", "bfloat16"])
+def test_half_the_activations_are_saved(mode):
+    models = pair(netdsl.load(EXAMPLES / "llama.net", params=SMALL_LLAMA | {"layers": 4}))
     ids = torch.randint(64, (16, 64))
-    assert saved_bytes(lean, ids) <= 0.5 * saved_bytes(plain, ids)
+    with torch.autocast("cpu", enabled=mode == "autocast"):
+        plain, lean = (
+            saved_bytes(model.bfloat16() if mode == "bfloat16" else model, ids) for model in models
+        )
+    assert lean <= 0.5 * plain
+
+
+def test_without_hooks_the_keys_and_values_are_freed_too():
+    _, lean = pair(netdsl.loads(SEQUENCE + "attention(2, causal=True, rope=True)"))
+    seen = []
+    lean.n0.kernel.register_forward_pre_hook(
+        lambda _, qkv: seen.extend(StorageWeakRef(t.untyped_storage()) for t in qkv)
+    )
+    out = lean(torch.randn(2, 3, 16))
+    assert [storage.expired() for storage in seen] == [False, True, True]
+    del out
+    assert seen[0].expired()
+
+
+def test_the_norm_for_gpus_gives_the_same_gradients(monkeypatch):
+    plain, lean = pair(netdsl.load(EXAMPLES / "llama.net", params=SMALL_LLAMA, dtype="float64"))
+    monkeypatch.setattr(sys.modules[type(lean).__module__], "has_fused_norm", lambda x: True)
+    ids = torch.randint(64, (2, 5))
+    torch.testing.assert_close(results(lean, ids), results(plain, ids))
+
+
+def test_a_second_backward_pass_works_and_a_changed_tensor_is_an_error():
+    plain, lean = pair(netdsl.loads(SEQUENCE + "rms_norm()\nattention(2, rope=True)", dtype="float64"))
+    x = torch.randn(4, 9, 16, dtype=torch.float64, requires_grad=True)
+    loss, expected = lean(x).square().sum(), torch.autograd.grad(plain(x).square().sum(), x)
+    for _ in range(2):
+        torch.testing.assert_close(torch.autograd.grad(loss, x, retain_graph=True), expected)
+    with torch.no_grad():
+        lean.n1.k_proj.weight.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    lean.n1.o_proj.register_forward_pre_hook(lambda _, inputs: inputs[0].mul_(2))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        lean(x).sum().backward()
 
 
 def test_a_norms_result_that_was_changed_is_not_rebuilt():
@@ -105,6 +150,9 @@ def with_lora(model):
 
 
 def with_hook(model):
+    model.layers[1].attn.kernel.register_forward_pre_hook(
+        lambda module, qkv: (qkv[0], qkv[1].cumsum(3), qkv[2])
+    )
     model.layers[0].mlp.gate.register_forward_hook(lambda module, inputs, out: 2 * out)
     return model
 
@@ -122,7 +170,7 @@ def with_hook(model):
 )
 def test_it_is_still_an_ordinary_module(change):
     plain, lean = map(change, pair(netdsl.load(EXAMPLES / "llama.net", params=SMALL_LLAMA, dtype="float64")))
-    ids = torch.randint(64, (2, 5))
+    ids = torch.randint(64, (8, 9))
     torch.testing.assert_close(results(lean, ids), results(plain, ids))
 
 
