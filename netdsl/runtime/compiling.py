@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from netdsl.graph import nodes
 from netdsl.graph.nodes import Block, Step
+from netdsl.runtime.inductor import with_head_start
 from netdsl.runtime.origin import network_of, unwrapped
 from netdsl.shapes.dims import Poly
 
@@ -26,6 +27,8 @@ def compile(model: Model, **options: Any) -> Model:
             "`dynamic` is not an option here: the program's free dimensions are the dynamic ones"
         )
     root, block = unwrapped(model), network_of(model).graph.root
+    if all(weight.is_cpu for weight in root.parameters()):
+        options = with_head_start(options)
     regions = [(module, step.inputs) for step in _regions(block) if (module := _submodule(root, step.path))]
     compiled: dict[object, Callable[..., Any]] = {}
     for module, inputs in regions or [(root, block.parameters)]:

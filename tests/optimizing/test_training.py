@@ -25,7 +25,7 @@ BODIES = [
     "attention(4, kv_heads=2, head_dim=6, rope=True, rope_interleaved=True, bias=False, scale=0.3)",
     "attention(2, rope=True, rope_scaling='yarn', rope_scale=4.0, trainable={'k_proj.*': False})",
     "attention(2, k_bias=False)\nattention(2, rope=True, rope_dim=4)\nattention(2, qk_norm='rms_norm')",
-    "attention(2, rope=True, window_size=2)\nattention(2, rope=True, rope_interleaved=True, logit_softcap=2.0)",
+    "attention(2, rope=True, window_size=2)\nattention(2, rope=True, logit_softcap=2.0)",
     "attention(2, causal=True, score_bias=relative_bias(x, 2), trainable=False)",
     "attention(2, rope=True, dropout=0.5)",
     "transformer_block(2, norm='rms_norm', ffn_kind='swiglu', causal=True, window_size=3)",
