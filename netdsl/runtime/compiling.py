@@ -1,14 +1,18 @@
 """`torch.compile`, one distinct block at a time."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from types import FunctionType
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch._functorch import config as functorch_config
 
 from netdsl.graph import nodes
-from netdsl.graph.nodes import Block, Step
+from netdsl.graph.nodes import Block, Step, layers_in
+from netdsl.operators.registry import is_built_in
 from netdsl.runtime.inductor import with_head_start
 from netdsl.runtime.origin import network_of, unwrapped
 from netdsl.shapes.dims import Poly
@@ -29,14 +33,18 @@ def compile(model: Model, **options: Any) -> Model:
     root, block = unwrapped(model), network_of(model).graph.root
     if all(weight.is_cpu for weight in root.parameters()):
         options = with_head_start(options)
-    regions = [(module, step.inputs) for step in _regions(block) if (module := _submodule(root, step.path))]
-    compiled: dict[object, Callable[..., Any]] = {}
-    for module, inputs in regions or [(root, block.parameters)]:
+    regions = [
+        (module, step.inputs, step.block or step.operation)
+        for step in _regions(block)
+        if (module := _submodule(root, step.path))
+    ]
+    compiled: dict[object, _Compiled] = {}
+    for module, inputs, content in regions or [(root, block.parameters, block)]:
         key = _likeness(module, inputs)
         if key not in compiled:
-            compiled[key] = torch.compile(_own_copy(_call), dynamic=False, **options)
+            compiled[key] = _Compiled(inputs, options, _keeps_free_sizes(content, inputs))
         # This is the attribute that `nn.Module.compile` sets, and that copying leaves out.
-        module._compiled_call_impl = _CompiledCall(module, compiled[key], inputs)
+        module._compiled_call_impl = partial(compiled[key], module)
     return model
 
 
@@ -72,17 +80,67 @@ def _own_copy(function: Any) -> Any:
     return FunctionType(function.__code__.replace(), function.__globals__)
 
 
-class _CompiledCall:
-    def __init__(self, module: nn.Module, compiled: Callable[..., Any], inputs: list[nodes.Tensor]) -> None:
-        self.module, self.compiled = module, compiled
-        self.free_axes = [[at for at, dim in enumerate(t.shape) if isinstance(dim, Poly)] for t in inputs]
+def _keeps_free_sizes(content: Any, inputs: list[nodes.Tensor]) -> bool:
+    """Whether it has only built-in layers, none of which makes a new size out of a free one."""
+    layers = [layer for _, layer in layers_in(content)] if isinstance(content, Block) else [content]
+    given = {dim for tensor in inputs for dim in tensor.shape}
+    made = {
+        dim for layer in layers for result in layer.types for dim in result.shape if isinstance(dim, Poly)
+    }
+    return made <= given and all(is_built_in(type(layer.operator)) for layer in layers)
 
-    def __call__(self, *args: Any, **keywords: Any) -> Any:
+
+class _Compiled:
+    """The compiled call of all the modules that are alike.
+
+    torch compiles a dynamic size of 1 apart, unless the size is "unbacked": hidden from the code that it
+    traces. Not every kernel allows that, so a block that fails to compile so gets ordinary dynamic sizes.
+    """
+
+    def __init__(self, inputs: list[nodes.Tensor], options: dict[str, Any], may_hide_sizes: bool) -> None:
+        self.free = [
+            [(at, str(dim)) for at, dim in enumerate(t.shape) if isinstance(dim, Poly)] for t in inputs
+        ]
+        self.dynamic = torch.compile(_own_copy(_call), dynamic=False, **options)
+        self.unbacked: Callable[..., Any] | None = None
+        if may_hide_sizes and any(self.free) and not options.get("disable"):
+            self.unbacked = torch.compile(_own_copy(_call), dynamic=False, **options | {"fullgraph": True})
+
+    def __call__(self, module: nn.Module, /, *args: Any, **keywords: Any) -> Any:
         values = (*args, *keywords.values())
         # A step of generation keeps its cache in Python objects, so each token would be compiled anew.
         if torch.compiler.is_compiling() or any(type(value).__name__ == "Cache" for value in values):
-            return _call(self.module, *args, **keywords)
-        for value, axes in zip(values, self.free_axes, strict=False):
-            for axis in axes if isinstance(value, Tensor) else ():
-                torch._dynamo.maybe_mark_dynamic(value, axis)
-        return self.compiled(self.module, *args, **keywords)
+            return _call(module, *args, **keywords)
+        tensors = [pair for pair in zip(values, self.free, strict=False) if isinstance(pair[0], Tensor)]
+        if self.unbacked and all(tensor.numel() for tensor, _ in tensors):
+            errors = torch._dynamo.exc
+            try:
+                # The backward pass is compiled at once, so that its failure is caught here too.
+                with _marked(tensors, _hide), functorch_config.patch(force_non_lazy_backward_lowering=True):
+                    return self.unbacked(module, *args, **keywords)
+            except (errors.TorchDynamoException, errors.FailOnRecompileLimitHit):
+                self.unbacked = None
+        with _marked(tensors, lambda tensor, axis, _: torch._dynamo.maybe_mark_dynamic(tensor, axis)):
+            return self.dynamic(module, *args, **keywords)
+
+
+def _hide(tensor: Tensor, axis: int, name: str) -> None:
+    torch._dynamo.decorators.mark_unbacked(
+        tensor, axis, hint_override=max(tensor.shape[axis], 2), shape_id=name, min=1
+    )
+
+
+@contextmanager
+def _marked(tensors: list[tuple[Tensor, Any]], mark: Callable[[Tensor, int, str], None]) -> Iterator[None]:
+    """Marks are attributes, and the tensors may be the caller's, so they are taken off again."""
+    before = [(tensor, set(vars(tensor))) for tensor, _ in tensors]
+    try:
+        for tensor, free in tensors:
+            for axis, name in free:
+                if axis < tensor.ndim:
+                    mark(tensor, axis, name)
+        yield
+    finally:
+        for tensor, names in before:
+            for name in vars(tensor).keys() - names:
+                delattr(tensor, name)

@@ -27,7 +27,7 @@ def backend():
 def test_a_repeated_block_is_compiled_once_for_all_sizes(backend):
     plain = netdsl.load(LLAMA, params=SMALL).build()
     model = netdsl.compile(copy.deepcopy(plain), backend=backend, fullgraph=True)
-    for shape in [(4, 4), (2, 5), (3, 32)]:
+    for shape in [(1, 4), (4, 4), (2, 5), (3, 1), (3, 32)]:
         ids = torch.randint(64, shape)
         for each in (model, plain):
             each.zero_grad()
@@ -37,6 +37,27 @@ def test_a_repeated_block_is_compiled_once_for_all_sizes(backend):
         )
     assert backend.graphs == 1
     assert list(model.state_dict()) == list(plain.state_dict())
+
+
+def test_a_block_that_needs_its_sizes_is_compiled_with_them(backend):
+    plain = netdsl.loads("input: [B, 4]\nfor _ in range(2):\n    feed_forward(8)").build()
+    plain.n0[0].up.register_forward_hook(lambda module, inputs, out: out * 2 if out.shape[0] > 3 else out)
+    model = netdsl.compile(copy.deepcopy(plain), backend=backend)
+    for batch in (2, 5, 1):
+        x = torch.randn(batch, 4)
+        torch.testing.assert_close(model(x), plain(x))
+        assert not vars(x)
+    assert backend.graphs
+
+
+def test_inductor_gives_the_same_gradients_at_every_size():
+    plain = netdsl.loads("input: [B, T, 8]\nfor _ in range(3):\n    swiglu(12)").build()
+    model = netdsl.compile(copy.deepcopy(plain))
+    for shape in [(2, 3, 8), (1, 1, 8), (5, 9, 8)]:
+        x = torch.randn(shape, requires_grad=True)
+        torch.testing.assert_close(
+            *(torch.autograd.grad(each(x).square().sum(), x) for each in (model, plain))
+        )
 
 
 def test_each_of_many_distinct_blocks_is_compiled(backend):
