@@ -11,9 +11,10 @@ from netdsl.codegen.library import Library
 from netdsl.codegen.names import Namespace
 from netdsl.codegen.printing import literal
 from netdsl.graph.graph import Graph
-from netdsl.graph.nodes import Tensor
+from netdsl.graph.nodes import Tensor, layers_in
 from netdsl.graph.outline import Stepping
 from netdsl.operators.pattern import DTYPE_CLASSES, FLOATS
+from netdsl.operators.registry import is_built_in
 from netdsl.shapes.requirements import Requirement
 
 _SAMPLING = {
@@ -141,6 +142,9 @@ class GenerationWriter:
         helpers, stock = self.helpers, self.library.stock
         names = Namespace({*self.library.namespace.taken, *_SAMPLING, "ids", "generator", "cache", "pick"})
         others = {t: names.claim(name) for t, name in self.body.tensors.items() if t is not roles.ids}
+        cuda_graph = names.claim("cuda_graph")
+        # A replay would skip whatever a plugin does in Python.
+        are_built_in = all(is_built_in(type(layer.operator)) for _, layer in layers_in(self.graph.root))
         masked = {mask: f"{helpers['mask_for']}({others[mask]}, ids, cache)" for mask in roles.masks}
         arguments = ", ".join((others | masked).get(tensor, "ids") for tensor in self.body.tensors)
         parameters = [
@@ -150,6 +154,7 @@ class GenerationWriter:
             "*",
             *(f"{name}: Tensor" for name in others.values()),
             f"generator: {stock('torch.Generator')} | None = None",
+            f"{cuda_graph}: bool = {are_built_in}",
         ]
         key = f"[{literal(roles.logits)}]" * (len(self.graph.outputs) > 1)
         vocab = next(size for size in self.graph.outputs[roles.logits].shape[1:] if isinstance(size, int))
@@ -163,6 +168,6 @@ class GenerationWriter:
                 *indented([f"return self.step({arguments}, cache, {last_only}=True){key}"]),
                 "",
                 f"pick = {helpers['Sampler']}(temperature, top_k, top_p, generator)",
-                f"return {continued}(self, {logits}, ids, max_new_tokens, pick, eos, vocab={vocab})",
+                f"return {continued}(self, {logits}, ids, max_new_tokens, pick, eos, {vocab}, {cuda_graph})",
             ]
         }

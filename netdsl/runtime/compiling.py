@@ -104,7 +104,8 @@ class _Compiled:
         self.dynamic = torch.compile(_own_copy(_call), dynamic=False, **options)
         self.unbacked: Callable[..., Any] | None = None
         if may_hide_sizes and any(self.free) and not options.get("disable"):
-            self.unbacked = torch.compile(_own_copy(_call), dynamic=False, **options | {"fullgraph": True})
+            whole: dict[str, Any] = options | {"fullgraph": True}
+            self.unbacked = torch.compile(_own_copy(_call), dynamic=False, **whole)
 
     def __call__(self, module: nn.Module, /, *args: Any, **keywords: Any) -> Any:
         values = (*args, *keywords.values())

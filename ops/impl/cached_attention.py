@@ -1,4 +1,5 @@
 from collections.abc import Callable
+from copy import copy
 from typing import Any
 
 import torch
@@ -42,7 +43,21 @@ def remember(state: dict[str, Any], name: str, new: Tensor, cache: Cache, kernel
     """Adds positions to one of a layer's histories, and gives all that its kernel can see."""
     if name not in state:
         state[name] = History(new, cache.capacity, getattr(kernel, "window", None))
-    return state[name].extend(new)  # type: ignore[no-any-return]
+    history: History = state[name]
+    if cache.position is None:
+        return history.extend(new)
+    return history.buffer.index_copy_(-2, history.place(cache), new.to(history.buffer.dtype))
+
+
+def attend_in_place(kernel: Any, q: Tensor, k: Tensor, v: Tensor, seen: Tensor, mask: Tensor | None) -> Any:
+    """One query, in a fixed cache. It is no longer at the last key, so `seen` says which keys it sees."""
+    if isinstance(kernel, CausalDotProduct):
+        rows = q.reshape(len(q), k.shape[1], -1, q.shape[3])
+        out = F.scaled_dot_product_attention(rows, k, v, seen, scale=kernel.scale)
+        return out.reshape(*q.shape[:3], v.shape[3])
+    kernel = copy(kernel)
+    kernel.causal, kernel.window = False, None
+    return kernel(q, k, v, mask=seen if mask is None else seen & mask.flatten(1))
 
 
 def attend_to_past(
@@ -51,6 +66,8 @@ def attend_to_past(
     """Runs a kernel on remembered keys, with masks that cover the same keys."""
     if "mask" in masks:
         masks["mask"] = remember(state, "mask", masks["mask"][..., None], cache, kernel)[..., 0]
+    if cache.position is not None:
+        return attend_in_place(kernel, q, k, v, state["keys"].seen(cache), masks.get("mask"))  # type: ignore[no-any-return]
     if "score_bias" in masks:
         masks["score_bias"] = masks["score_bias"][..., -k.shape[2] :]
     return kernel(q, k, v, **masks)  # type: ignore[no-any-return]
@@ -70,7 +87,7 @@ def rotation(rope: nn.Module, settings: object, x: Tensor, cache: Cache) -> Tens
     matrix = cache.common.get(key := (settings, x.shape[-1], x.dtype, x.device))
     if matrix is None:
         basis = torch.eye(x.shape[-1], dtype=x.dtype, device=x.device)
-        matrix = cache.common[key] = rope(basis[:, None], offset=cache.length)[0][:, 0]
+        matrix = cache.common[key] = rope(basis[:, None], offset=cache.offset)[0][:, 0]
     return matrix
 
 
@@ -80,7 +97,7 @@ def bare_settings(rope: nn.Module) -> object:
 
 def rotated(rope: nn.Module, q: Tensor, k: Tensor, cache: Cache) -> Any:
     if q.shape[2] > 1 or not (settings := cache.shortcut(rope, bare_settings)):
-        return rope(q, k, offset=cache.length)
+        return rope(q, k, offset=cache.offset)
     matrix = rotation(rope, settings, q, cache)
     return q @ matrix, k @ matrix
 
@@ -118,8 +135,8 @@ class CachedAttention(Attention):
     def forward(self, x: Tensor, cache: Cache | None = None, **masks: Tensor) -> Tensor:  # type: ignore[override]
         if cache is None:
             return super().forward(x, **masks)
-        state = cache.state()
-        is_next_token = state and x.shape[1] == 1 and cache.batch and not masks
+        state = cache.state(is_steady="score_bias" not in masks)
+        is_next_token = state and x.shape[1] == 1 and cache.batch and not masks and cache.position is None
         if is_next_token and (shortcut := cache.shortcut(self, quick_attention)):
             return shortcut(x, state, cache)  # type: ignore[no-any-return]
         q, kernel = self.queries(x), self.kernel
@@ -137,7 +154,7 @@ class CachedCrossAttention(Attention):
     def forward(self, x: Tensor, context: Tensor, cache: Cache | None = None, **masks: Tensor) -> Tensor:  # type: ignore[override]
         if cache is None:
             return super().forward(x, context, **masks)
-        state = cache.state()
+        state = cache.state(is_steady=True)
         if not state:
             state["keys"], state["values"] = self.keys_and_values(context)
         mixed = self.kernel(self.queries(x), state["keys"], state["values"], **masks)
@@ -159,7 +176,7 @@ class CachedKernel(nn.Module):
         if cache is None:
             out = self.kernel(q, k, v, **masks)
         else:
-            state, kernel = cache.state(), self.kernel
+            state, kernel = cache.state(is_steady="score_bias" not in masks), self.kernel
             k, v = remember(state, "keys", k, cache, kernel), remember(state, "values", v, cache, kernel)
             out = attend_to_past(kernel, q, k, v, masks, state, cache)
         return out if self.has_heads else out[:, 0]

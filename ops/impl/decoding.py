@@ -1,7 +1,7 @@
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from numbers import Integral, Real
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from .cache import Cache
+from .replaying import CAPTURE_LOCK, Replayer, can_replay
 
 _MODE_LOCK = threading.Lock()
 # By the id of a model: how many calls are using it, and the modules that were training before the first.
@@ -116,6 +117,7 @@ def continued(
     pick: Sampler,
     eos: int | Sequence[int] | None,
     vocab: int,
+    cuda_graph: bool,
 ) -> Tensor:
     """The prompt and its continuation. `step` gives the logits of the last of the ids that it reads."""
     if not isinstance(ids, Tensor) or ids.dtype not in (torch.int64, torch.int32):
@@ -133,11 +135,15 @@ def continued(
             f"the model has {cache.longest} positions, so a prompt of {ids.shape[1]} tokens leaves room for "
             f"{max(cache.longest - ids.shape[1] + 1, 0)} new ones, not {max_new_tokens}"
         )
+    if cuda_graph and can_replay(model, ids.device):
+        step = Replayer(step, max_new_tokens)
     parts, stop_ids = [ids], ids.new_tensor(stops)
     ended = ids.new_zeros(ids.shape[0], 1, dtype=torch.bool)
     with evaluating(model), torch.inference_mode():
         for _ in range(max_new_tokens):
-            parts.append(pick(step(parts[-1], cache).flatten(1)).to(ids))
+            logits = step(parts[-1], cache).flatten(1)
+            with CAPTURE_LOCK if logits.is_cuda else nullcontext():
+                parts.append(pick(logits).to(ids))
             if stops:
                 parts[-1] = torch.where(ended, parts[-2][:, -1:], parts[-1])
                 ended = torch.isin(parts[-1], stop_ids)

@@ -16,6 +16,8 @@ def expert_loads(chosen: Tensor, experts: int) -> list[int]:
 class MixtureOfExperts(nn.Module):
     """Sorts the tokens by the experts that they chose, so that each expert runs once, on its own tokens."""
 
+    can_replay = False  # Its kernels depend on the data.
+
     def __init__(
         self,
         width: int,

@@ -12,6 +12,8 @@ from .rotary import grid_coordinates
 class Alibi(nn.Module):
     """Lowers each score in proportion to the distance, with a fixed slope for each head."""
 
+    can_replay = False  # It takes the query to be at the last key.
+
     def __init__(self, heads: int) -> None:
         super().__init__()
         # Heads past a power of two take the slopes that lie between those of the others.
@@ -43,6 +45,8 @@ class GridBias(LearnedTable):
 
 class BucketBias(LearnedTable):
     """T5's bias: short distances have a bucket each, and longer ones share logarithmically wider buckets."""
+
+    can_replay = False  # Its result grows with each step.
 
     def __init__(
         self, heads: int, buckets: int = 32, max_distance: int = 128, bidirectional: bool = True

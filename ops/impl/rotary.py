@@ -46,7 +46,7 @@ class Rotary(nn.Module):
         cos, sin = angles.cos(), angles.sin()
         return (cos, sin) if self.gain == 1 else (cos * self.gain, sin * self.gain)
 
-    def forward(self, *tensors: Tensor, offset: int = 0) -> list[Tensor]:
+    def forward(self, *tensors: Tensor, offset: int | Tensor = 0) -> list[Tensor]:
         cos, sin = self.cos_and_sin(token_positions(tensors[0], offset))
         return [self.rotate(x, cos.to(x.dtype), sin.to(x.dtype)) for x in tensors]
 
@@ -77,7 +77,7 @@ class PartialRotary(nn.Module):
         super().__init__()
         self.rope = rope
 
-    def forward(self, *tensors: Tensor, offset: int = 0) -> list[Tensor]:
+    def forward(self, *tensors: Tensor, offset: int | Tensor = 0) -> list[Tensor]:
         rotated = self.rope(*[x[..., : self.rope.dim] for x in tensors], offset=offset)
         return [torch.cat((a, x[..., self.rope.dim :]), -1) for a, x in zip(rotated, tensors, strict=True)]
 
@@ -89,7 +89,7 @@ class RotaryLayer(nn.Module):
         super().__init__()
         self.rope, self.head_dim = rope, head_dim
 
-    def forward(self, x: Tensor, offset: int = 0) -> Tensor:
+    def forward(self, x: Tensor, offset: int | Tensor = 0) -> Tensor:
         heads = x if self.head_dim is None else split_heads(x, self.head_dim)
         rotated: Tensor = self.rope(heads, offset=offset)[0]
         return rotated if self.head_dim is None else merge_heads(rotated)

@@ -67,7 +67,9 @@ def by_shortcut(
     """Runs a layer without state, by the shortcut that `find` gives for it if there is one."""
     if cache is None:
         return layer(x)  # type: ignore[no-any-return]
-    cache.state()
+    cache.state(is_steady=True)
+    if cache.position is not None:
+        return layer(x)  # type: ignore[no-any-return]
     return (cache.shortcut(layer, find) or layer)(x)  # type: ignore[no-any-return]
 
 
