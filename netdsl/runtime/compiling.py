@@ -42,7 +42,7 @@ def compile(model: Model, **options: Any) -> Model:
     for module, inputs, content in regions or [(root, block.parameters, block)]:
         key = _likeness(module, inputs)
         if key not in compiled:
-            compiled[key] = _Compiled(inputs, options, _keeps_free_sizes(content, inputs))
+            compiled[key] = _Compiled(inputs, options, _may_hide_sizes(content, inputs))
         # This is the attribute that `nn.Module.compile` sets, and that copying leaves out.
         module._compiled_call_impl = partial(compiled[key], module)
     return model
@@ -80,14 +80,18 @@ def _own_copy(function: Any) -> Any:
     return FunctionType(function.__code__.replace(), function.__globals__)
 
 
-def _keeps_free_sizes(content: Any, inputs: list[nodes.Tensor]) -> bool:
-    """Whether it has only built-in layers, none of which makes a new size out of a free one."""
+def _may_hide_sizes(content: Any, inputs: list[nodes.Tensor]) -> bool:
+    """Not with plugins, nor if a layer makes a new size out of a free one, nor with convolutions.
+
+    For those, Inductor would guess the layout of the result, and find out that it was wrong only at run time.
+    """
     layers = [layer for _, layer in layers_in(content)] if isinstance(content, Block) else [content]
     given = {dim for tensor in inputs for dim in tensor.shape}
     made = {
         dim for layer in layers for result in layer.types for dim in result.shape if isinstance(dim, Poly)
     }
-    return made <= given and all(is_built_in(type(layer.operator)) for layer in layers)
+    has_kernels = any(len(shape) > 2 for layer in layers for shape in layer.weights.values())
+    return made <= given and not has_kernels and all(is_built_in(type(layer.operator)) for layer in layers)
 
 
 class _Compiled:
