@@ -230,7 +230,7 @@ class Convolution(Convolutional):
         *shared_arguments("down2", "same3"),
         Choice("padding_mode", "zeros", "What the padding holds.", tuple(PADDING_MODES)),
     )
-    optimized = MappingProxyType({"nn.Conv2d": "impl/lean.py:ChannelsLastConv2d"})
+    optimized = MappingProxyType({"nn.Conv2d": "impl/lean_convolution.py:ChannelsLastConv2d"})
 
     def solve_sizes(self, a: Args, rules: Rules) -> Shape:
         if a.padding_mode != "zeros" and a.layout == "explicit" and not (a.policy or rules.given("padding")):

@@ -90,6 +90,7 @@ class Attention(Operator):
         "input x: [B, T, 12]\ninput keep: bool[B, T]\nattention(x, 3, mask=keep)",
         "input: [B, 15, 14]\nattention(2, relative_position_bias=True, spatial_shape=(3, 5))",
     )
+    ignores_sizes = True
     optimized = MappingProxyType(
         {
             "impl/attention.py:Attention": "impl/lean_attention.py:LeanAttention",
@@ -140,6 +141,7 @@ class CrossAttention(Operator):
     """
 
     identity = "cross_attention@1"
+    ignores_sizes = True
     ports = f"x[B, T, D], context[B, S, C], {MASK_PORTS} -> out[B, T, D]"
     arguments = (HEADS, KEYWORD_ONLY, *HEAD_OPTIONS, QK_EPS)
     features = -1
@@ -410,6 +412,7 @@ class Rope(Positional):
     """
 
     identity = "rope@1"
+    ignores_sizes = True
     ports = "x[B, ..., T, D] -> out[B, ..., T, D]"
     arguments = (
         Size("heads", 1, "Number of heads. A rank-4 input has them on axis 1 already."),

@@ -34,6 +34,7 @@ class Linear(Operator):
     """
 
     identity = "linear@1"
+    ignores_sizes = True
     ports = "x[B, ..., D_in] -> out[B, ..., D_out]"
     arguments = (
         Size("out_features", INFERRED, "Width of the result.", dim="D_out"),

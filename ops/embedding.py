@@ -50,6 +50,7 @@ class Embedding(Operator):
     """
 
     identity = "embedding@1"
+    ignores_sizes = True
     ports = "ids[B, ...]:index -> out[B, ..., D]:compute"
     arguments = (
         Size("num_embeddings", REQUIRED, "Number of distinct ids."),

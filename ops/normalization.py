@@ -55,6 +55,7 @@ class LayerNorm(Operator):
     """
 
     identity = "layer_norm@1"
+    ignores_sizes = True
     ports = "x[B, ..., D] -> out[B, ..., D]"
     arguments = (
         KEYWORD_ONLY,
@@ -65,6 +66,7 @@ class LayerNorm(Operator):
     examples = ("input: [B, T, 7]\nlayer_norm()",)
     works_on = "last"
     mixes = (-1,)
+    optimized = MappingProxyType({"nn.LayerNorm": "impl/lean_norms.py:LeanLayerNorm"})
 
     def weights(self, a: Args) -> Weights:
         return {"weight": (a.D,)} if a.affine and not a.bias else affine_weights(a.D, a.affine)
@@ -89,6 +91,7 @@ class RMSNorm(Operator):
     """
 
     identity = "rms_norm@1"
+    ignores_sizes = True
     ports = "x[B, ..., D] -> out[B, ..., D]"
     arguments = (
         KEYWORD_ONLY,
@@ -99,7 +102,7 @@ class RMSNorm(Operator):
     examples = ("input: [B, T, 7]\nrms_norm()",)
     works_on = "last"
     mixes = (-1,)
-    optimized = MappingProxyType({"impl/normalization.py:RMSNorm": "impl/lean.py:LeanRMSNorm"})
+    optimized = MappingProxyType({"impl/normalization.py:RMSNorm": "impl/lean_norms.py:LeanRMSNorm"})
 
     def weights(self, a: Args) -> Weights:
         return {"weight": (a.D,)} if a.affine else {}
@@ -317,6 +320,7 @@ class AdaLNZero(Operator):
     """
 
     identity = "adaln_zero@1"
+    ignores_sizes = True
     ports = "x[B, T, D], cond[B, C] -> out[B, T, D], gate[B, T, D]"
     arguments = (KEYWORD_ONLY, eps_argument(1e-6), Flag("gate", True, "Also return the gate."))
     examples = (

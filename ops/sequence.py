@@ -93,7 +93,7 @@ class Gated(PositionWise):
         Flag("bias", False, "Give all three projections a bias."),
     )
     optimized = MappingProxyType(
-        {"impl/feed_forward.py:GatedFeedForward": "impl/lean.py:LeanGatedFeedForward"}
+        {"impl/feed_forward.py:GatedFeedForward": "impl/lean_feed_forward.py:LeanGatedFeedForward"}
     )
 
     def activation(self, a: Args) -> str:
@@ -128,6 +128,7 @@ class SwiGLU(Gated):
     """
 
     identity = "swiglu@1"
+    ignores_sizes = True
     examples = ("input: [B, T, 24]\nswiglu(64)", "input: [B, 256]\nswiglu(glu_width(256), bias=True)")
 
 
@@ -140,6 +141,7 @@ class GeGLU(Gated):
     """
 
     identity = "geglu@1"
+    ignores_sizes = True
     arguments = (
         *Gated.arguments,
         Choice("approximate", "none", 'Gemma and T5 1.1 use the "tanh" form of GELU.', ("none", "tanh")),
@@ -159,6 +161,7 @@ class ReGLU(Gated):
     """
 
     identity = "reglu@1"
+    ignores_sizes = True
     examples = ("input: [B, T, 7]\nreglu(19)",)
 
 
@@ -171,6 +174,7 @@ class FeedForward(PositionWise):
     """
 
     identity = "feed_forward@1"
+    ignores_sizes = True
     arguments = (
         Size("hidden", REQUIRED, "Width of the hidden layer."),
         KEYWORD_ONLY,
@@ -180,6 +184,9 @@ class FeedForward(PositionWise):
         EQUALIZED,
     )
     examples = ("input: [B, T, 7]\nfeed_forward(29)", 'input: [B, 5]\nfeed_forward(11, activation="relu")')
+    optimized = MappingProxyType(
+        {"impl/feed_forward.py:FeedForward": "impl/lean_feed_forward.py:LeanFeedForward"}
+    )
 
     def weights(self, a: Args) -> Weights:
         return _block_weights(a, gated=False)
@@ -208,6 +215,7 @@ class MixtureOfExperts(PositionWise):
     """
 
     identity = "moe@1"
+    ignores_sizes = True
     arguments = (
         Int("experts", REQUIRED, "Number of experts.", high=16384),
         Size("hidden", REQUIRED, "Hidden width of each expert."),

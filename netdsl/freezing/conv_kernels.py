@@ -62,6 +62,20 @@ def as_product(job: Job, shape: torch.Size, forms: Forms) -> Kernel:
     return run
 
 
+def by_torch(job: Job, shape: torch.Size, forms: Forms) -> Kernel:
+    """For a tiny job, torch has a kernel of its own that is quicker to call."""
+    padding, stride, dilation, groups = job.geometry
+    if "channels_last" not in forms:
+        forms["channels_last"] = job.weight.contiguous(memory_format=torch.channels_last)
+    weight, finish = forms["channels_last"], job.activation.in_place
+
+    def run(x: Tensor, residual: Tensor | None) -> Tensor:
+        out = F.conv2d(x, weight, job.bias, stride, padding, dilation, groups)
+        return finish(out if residual is None else out.add_(residual))
+
+    return run
+
+
 def padded_first(job: Job, shape: torch.Size, forms: Forms) -> Kernel:
     """With few channels, a padded copy of the input costs less than the kernel's care at the edges."""
     down, across = job.geometry.padding
@@ -111,6 +125,8 @@ def _rival(job: Job, result: torch.Size) -> Callable[[Job, torch.Size, Forms], K
     outputs, inputs, *window = job.weight.shape
     if window == [1, 1] and job.geometry == Geometry():
         return as_product if result.numel() * inputs < _FEW_MULTIPLICATIONS else None
+    if groups == 1 and result.numel() * job.weight[0].numel() < _FEW_MULTIPLICATIONS // 4:
+        return by_torch
     if groups == 1 and inputs < _FEW_CHANNELS:
         return padded_first if max(padding) > 1 else None
     suits = window == [3, 3] and stride == dilation == (1, 1) and groups == 1 and max(padding) <= 1

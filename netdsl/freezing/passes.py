@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from netdsl.freezing.convolution import FusedConv
+from netdsl.freezing.convolution import FusedConv, FusedDeconv
 from netdsl.freezing.linear import SideBySide
 from netdsl.freezing.pieces import split_large_batches
 from netdsl.freezing.pointwise import NO_ACTIVATION, Activation, activate_, add_, contiguous, mul_
@@ -16,7 +16,7 @@ from netdsl.freezing.quantizing import Int8Linear
 from netdsl.freezing.tracing import Program, kind_of
 
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
-_AFFINE = (FusedConv, nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_AFFINE = (FusedConv, FusedDeconv, nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _IN_PLACE = {operator.add: add_, operator.mul: mul_}
 _ACTIVATIONS: dict[object, Activation] = {
     torch.relu: Activation("relu"),
@@ -38,9 +38,9 @@ def drop_identities(program: Program) -> None:
 
 def use_fused_convolutions(program: Program) -> None:
     for node in list(program.modules):
-        conv = program.module(node, nn.Conv2d)
-        if conv and conv.padding_mode == "zeros" and not isinstance(conv.padding, str):
-            program.modules[node] = FusedConv(conv)
+        for kind, fused in ((nn.Conv2d, FusedConv), (nn.ConvTranspose2d, FusedDeconv)):
+            if conv := program.module(node, kind):
+                program.modules[node] = fused.of(conv) or conv
 
 
 def fold_scales(program: Program) -> None:
@@ -72,7 +72,9 @@ def _scale_and_shift(program: Program, node: fx.Node, layer: Any) -> tuple[Any, 
 
 
 def _scaled(layer: Any, scale: Tensor, shift: Tensor | None) -> nn.Module:
-    dtype = layer.weight.dtype
+    # A transposed convolution has each channel several times.
+    dtype, copies = layer.weight.dtype, len(layer.weight) // len(scale)
+    scale, shift = scale.repeat(copies), None if shift is None else shift.repeat(copies)
     wide = torch.promote_types(dtype, torch.float32)
     weight = layer.weight * scale.to(wide).view(-1, *[1] * (layer.weight.ndim - 1))
     bias = shift if layer.bias is None else layer.bias * scale + (0 if shift is None else shift)
@@ -115,7 +117,7 @@ def fuse(program: Program) -> None:
                 program.replace(node, late)
                 conv.owns_residual = _is_spent(program, early, late) and late.args[0] is not early
         elif activation := _activation_of(node):
-            layer = program.module(node.args[0], FusedConv)
+            layer = program.module(node.args[0], FusedConv, FusedDeconv)
             if layer and layer.activation is NO_ACTIVATION and len(node.args[0].users) == 1:
                 layer.activation = activation
                 program.replace(node, node.args[0])

@@ -3,18 +3,19 @@
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from netdsl.freezing.packing import Packing, can_pack, joined_bias
+from netdsl.freezing.packing import Packing, can_pack, is_faster, joined_bias
 
 # Activations use 7 bits, as two products of 8 can overflow the 16-bit sums of processors without VNNI.
 _LARGEST = 63
 _ZERO_POINT = 64
+_MANY_ROWS = 32
 
 
 class _IntegerProduct:
@@ -78,12 +79,23 @@ class Int8Linear(Packing):
 
     @property
     def weight(self) -> Tensor:
-        return self.levels * self.scales[:, None]
+        return self.levels.to(self.scales.dtype).mul_(self.scales[:, None])
 
     def forward(self, x: Tensor) -> Tensor:
-        if can_pack(x) and _has_integer_kernel():
-            return _product_of(self)(x)
+        return _product_of(self)(x) if self.suits_integers(x) else self.in_floats(x)
+
+    def in_floats(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight, self.bias)
+
+    def suits_integers(self, x: Tensor) -> bool:
+        """With many rows, some processors are faster in floats than twice in integers."""
+        if not (can_pack(x) and _has_integer_kernel()):
+            return False
+        rows = x.numel() // self.in_features
+        return rows < _MANY_ROWS or not is_faster(
+            ("floats", self.levels.shape, min(rows, 1024).bit_length()),
+            lambda: [partial(run, x.flatten(0, -2)[:1024]) for run in (self.in_floats, _product_of(self))],
+        )
 
     @staticmethod
     def together(*layers: "Int8Linear") -> Callable[[Tensor], Sequence[Tensor]]:
@@ -91,7 +103,7 @@ class Int8Linear(Packing):
         widths = [layer.out_features for layer in layers]
 
         def run(rows: Tensor) -> Sequence[Tensor]:
-            if can_pack(rows) and _has_integer_kernel():
+            if layers[0].suits_integers(rows):
                 out = _product_of(*layers)(rows)
                 return out.split_with_sizes(widths, -1) if len(widths) > 1 else (out,)
             return [layer(rows) for layer in layers]

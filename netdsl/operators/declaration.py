@@ -77,6 +77,9 @@ class Operator:
     #: For generation: the axes of the inputs along which a position reads others, apart from earlier ones
     #: that `cached` keeps. () is elementwise, and None claims nothing. `solve` may set `a.mixes`.
     mixes: tuple[int, ...] | None = None
+    #: For `netdsl.compile`: True if its code neither branches on a free size nor derives another from one.
+    #: That goes without saying for a built-in elementwise operator.
+    ignores_sizes = False
     #: False if only the shape of the input matters.
     reads_values = True
     #: For `optimize=True`: classes to build in place of those that `torch` and `cached` name. Each takes the

@@ -18,6 +18,8 @@ from netdsl.runtime.origin import network_of, unwrapped
 from netdsl.shapes.dims import Poly
 
 Model = TypeVar("Model", bound=nn.Module)
+#: It marks an axis of a tensor as the free dimension of that name.
+Mark = Callable[[Tensor, int, str], None]
 
 
 def compile(model: Model, **options: Any) -> Model:
@@ -42,7 +44,7 @@ def compile(model: Model, **options: Any) -> Model:
     for module, inputs, content in regions or [(root, block.parameters, block)]:
         key = _likeness(module, inputs)
         if key not in compiled:
-            compiled[key] = _Compiled(inputs, options, _may_hide_sizes(content, inputs))
+            compiled[key] = _Compiled(inputs, options, _may_hide_sizes(content))
         # This is the attribute that `nn.Module.compile` sets, and that copying leaves out.
         module._compiled_call_impl = partial(compiled[key], module)
     return model
@@ -80,36 +82,35 @@ def _own_copy(function: Any) -> Any:
     return FunctionType(function.__code__.replace(), function.__globals__)
 
 
-def _may_hide_sizes(content: Any, inputs: list[nodes.Tensor]) -> bool:
-    """Not with plugins, nor if a layer makes a new size out of a free one, nor with convolutions.
-
-    For those, Inductor would guess the layout of the result, and find out that it was wrong only at run time.
-    """
+def _may_hide_sizes(content: Any) -> bool:
+    """With hidden sizes, Inductor gets the layouts of convolutions and the sizes of padded tensors wrong."""
     layers = [layer for _, layer in layers_in(content)] if isinstance(content, Block) else [content]
-    given = {dim for tensor in inputs for dim in tensor.shape}
-    made = {
-        dim for layer in layers for result in layer.types for dim in result.shape if isinstance(dim, Poly)
-    }
-    has_kernels = any(len(shape) > 2 for layer in layers for shape in layer.weights.values())
-    return made <= given and not has_kernels and all(is_built_in(type(layer.operator)) for layer in layers)
+    return all(
+        operator.ignores_sizes or (is_built_in(type(operator)) and operator.mixes == ())
+        for operator in (layer.operator for layer in layers)
+    )
 
 
 class _Compiled:
     """The compiled call of all the modules that are alike.
 
-    torch compiles a dynamic size of 1 apart, unless the size is "unbacked": hidden from the code that it
-    traces. Not every kernel allows that, so a block that fails to compile so gets ordinary dynamic sizes.
+    It uses the first of three ways to treat the free sizes that torch can compile. An "unbacked" size is
+    hidden from the traced code, so one graph serves all. A dynamic one needs another graph for a size of 1,
+    and a fixed one for each size.
     """
 
     def __init__(self, inputs: list[nodes.Tensor], options: dict[str, Any], may_hide_sizes: bool) -> None:
         self.free = [
             [(at, str(dim)) for at, dim in enumerate(t.shape) if isinstance(dim, Poly)] for t in inputs
         ]
-        self.dynamic = torch.compile(_own_copy(_call), dynamic=False, **options)
-        self.unbacked: Callable[..., Any] | None = None
-        if may_hide_sizes and any(self.free) and not options.get("disable"):
-            whole: dict[str, Any] = options | {"fullgraph": True}
-            self.unbacked = torch.compile(_own_copy(_call), dynamic=False, **whole)
+        ways: list[tuple[Mark | None, dict[str, Any]]] = [(None, options)]
+        if any(self.free) and not options.get("disable"):
+            ways = [
+                *[(_hide, options | {"fullgraph": True})] * may_hide_sizes,
+                (_make_dynamic, options),
+                *ways,
+            ]
+        self.ways = [(mark, torch.compile(_own_copy(_call), dynamic=False, **given)) for mark, given in ways]
 
     def __call__(self, module: nn.Module, /, *args: Any, **keywords: Any) -> Any:
         values = (*args, *keywords.values())
@@ -117,16 +118,29 @@ class _Compiled:
         if torch.compiler.is_compiling() or any(type(value).__name__ == "Cache" for value in values):
             return _call(module, *args, **keywords)
         tensors = [pair for pair in zip(values, self.free, strict=False) if isinstance(pair[0], Tensor)]
-        if self.unbacked and all(tensor.numel() for tensor, _ in tensors):
-            errors = torch._dynamo.exc
+        if not all(tensor.numel() for tensor, _ in tensors):
+            return _call(module, *args, **keywords)
+        errors, ways = torch._dynamo.exc, self.ways
+        while True:
+            mark, compiled = ways[0]
             try:
                 # The backward pass is compiled at once, so that its failure is caught here too.
-                with _marked(tensors, _hide), functorch_config.patch(force_non_lazy_backward_lowering=True):
-                    return self.unbacked(module, *args, **keywords)
+                with (
+                    _marked(tensors if mark else [], mark),
+                    functorch_config.patch(force_non_lazy_backward_lowering=True),
+                ):
+                    result = compiled(module, *args, **keywords)
             except (errors.TorchDynamoException, errors.FailOnRecompileLimitHit):
-                self.unbacked = None
-        with _marked(tensors, lambda tensor, axis, _: torch._dynamo.maybe_mark_dynamic(tensor, axis)):
-            return self.dynamic(module, *args, **keywords)
+                if not (ways := ways[1:]):
+                    raise
+            else:
+                # Only now, as a bad input fails in every way.
+                self.ways = ways
+                return result
+
+
+def _make_dynamic(tensor: Tensor, axis: int, name: str) -> None:
+    torch._dynamo.maybe_mark_dynamic(tensor, axis)
 
 
 def _hide(tensor: Tensor, axis: int, name: str) -> None:
@@ -136,7 +150,7 @@ def _hide(tensor: Tensor, axis: int, name: str) -> None:
 
 
 @contextmanager
-def _marked(tensors: list[tuple[Tensor, Any]], mark: Callable[[Tensor, int, str], None]) -> Iterator[None]:
+def _marked(tensors: list[tuple[Tensor, Any]], mark: Any) -> Iterator[None]:
     """Marks are attributes, and the tensors may be the caller's, so they are taken off again."""
     before = [(tensor, set(vars(tensor))) for tensor, _ in tensors]
     try:

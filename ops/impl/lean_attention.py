@@ -1,4 +1,4 @@
-"""Self-attention that recomputes its keys and values, whichever kernel and device it runs on."""
+"""Self-attention that recomputes its input, and with RoPE its keys and values, on any kernel and device."""
 
 from contextlib import nullcontext
 from typing import Any
@@ -121,7 +121,8 @@ class LeanAttention(Attention):
         )
         weights = weights_of(self.q_proj, self.k_proj, self.v_proj)
         q, k, v = Projections.apply(x, self.head_dim, turns, *weights)  # type: ignore[no-untyped-call]
-        with forgetting(k, v) if k.requires_grad else nullcontext():
+        # Only the time that RoPE saves pays for two more products.
+        with forgetting(k, v) if turns and k.requires_grad else nullcontext():
             mixed = kernel(q, k, v, **masks)
         out: Tensor = self.o_proj(merge_heads(mixed))
         return out

@@ -27,6 +27,8 @@ def backend():
 def test_a_repeated_block_is_compiled_once_for_all_sizes(backend):
     plain = netdsl.load(LLAMA, params=SMALL).build()
     model = netdsl.compile(copy.deepcopy(plain), backend=backend, fullgraph=True)
+    with pytest.raises(RuntimeError):
+        model.layers[0](torch.randn(2, 3, 5))
     for shape in [(1, 4), (4, 4), (2, 5), (3, 1), (3, 32)]:
         ids = torch.randint(64, shape)
         for each in (model, plain):
@@ -48,6 +50,22 @@ def test_a_block_that_needs_its_sizes_is_compiled_with_them(backend):
         torch.testing.assert_close(model(x), plain(x))
         assert not vars(x)
     assert backend.graphs
+
+
+def test_a_back_end_that_fails_on_dynamic_sizes_gets_fixed_ones(backend):
+    def fixed_only(graph, inputs):
+        if any(isinstance(given, torch.SymInt) for given in inputs):
+            raise TypeError("cannot determine truth value of Relational")
+        return backend(graph, inputs)
+
+    def broken(graph, inputs):
+        raise OSError("no C++ compiler")
+
+    plain, x = netdsl.loads("input: [B, 2]\nlinear(4)").build(), torch.randn(3, 2)
+    torch.testing.assert_close(netdsl.compile(copy.deepcopy(plain), backend=fixed_only)(x), plain(x))
+    assert backend.graphs == 1
+    with pytest.raises(RuntimeError, match=r"no C\+\+ compiler"):
+        netdsl.compile(plain, backend=broken)(x)
 
 
 def test_inductor_gives_the_same_gradients_at_every_size():

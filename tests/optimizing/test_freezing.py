@@ -31,6 +31,10 @@ BODIES = [
     "conv(4, 3, padding=1, padding_mode='reflect')\nbatch_norm(track_running_stats=False)",
     "h = conv(4, 1)\nc = conv(x, 4, 1)\nt = tanh(h)\n(h + c) * t",
     "relu(dropout(identity(x)))",
+    "deconv(3, policy='up2', bias=False)\nrelu(batch_norm())\ndeconv(2, 2, stride=2) * 0.5\ntanh()",
+    "h = deconv(3, (6, 2), stride=(3, 1), padding=(2, 0), output_padding=(1, 0))\nh + batch_norm(h)",
+    "deconv(4, 3, stride=2)\nbatch_norm()\ndeconv(4, 2, stride=2, groups=2)",
+    "deconv(2, 2, stride=2, output_padding=1)\ndeconv(2, 1)",
     "global_avg_pool()\nlinear(4)\nbatch_norm()\nrelu()\n"
     "unsqueeze(1)\nrepeat(4, 1)\nlinear(4)\nbatch_norm()  # allow: W_AXIS",
     "resblock(8, stride=2)\nreshape(8, -1)\nconv1d(4, 1)\nbatch_norm()\n"

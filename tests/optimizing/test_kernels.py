@@ -37,6 +37,7 @@ def every_rival_wins(monkeypatch):
     ("way", "options"),
     [
         (conv_kernels.direct, {"kernel_size": 3, "padding": 1, "stride": (2, 1)}),
+        (conv_kernels.by_torch, {"kernel_size": 3, "stride": 2}),
         (conv_kernels.as_product, {"kernel_size": 1}),
         (conv_kernels.padded_first, {"kernel_size": (7, 5), "padding": (3, 2), "stride": 2}),
         (conv_kernels.by_winograd, {"kernel_size": 3, "padding": 1}),

@@ -21,6 +21,9 @@ BODIES = [
     "rms_norm(zero_centered=True)\nswiglu(24, bias=True)",
     "x + geglu(rms_norm(), 24) + reglu(24) + geglu(8, approximate='tanh')",
     "rms_norm(trainable=False)\nswiglu(24, trainable={'up.weight': False})",
+    "x + feed_forward(layer_norm(), 24) + feed_forward(8, activation='relu', bias=False)",
+    "layer_norm(trainable=False)\nfeed_forward(8, activation='gelu_tanh')\nfeed_forward(8, dropout=0.5)",
+    "transformer_block(2)\ntransformer_block(2, post_norm=True)\nlayer_norm()\nswiglu(8)",
     "rms_norm()\nattention(2, causal=True, rope=True)",
     "attention(4, kv_heads=2, head_dim=6, rope=True, rope_interleaved=True, bias=False, scale=0.3)",
     "attention(2, rope=True, rope_scaling='yarn', rope_scale=4.0, trainable={'k_proj.*': False})",
@@ -100,6 +103,15 @@ def test_half_the_activations_are_saved(mode):
             saved_bytes(model.bfloat16() if mode == "bfloat16" else model, ids) for model in models
         )
     assert lean <= 0.5 * plain
+
+
+def test_a_gpt_saves_less_too_and_its_results_can_be_stored():
+    plain, lean = pair(
+        netdsl.loads(SEQUENCE + "for _ in range(3):\n    transformer_block(2)\nlayer_norm(bias=False)")
+    )
+    x = torch.randn(4, 32, 16)
+    assert saved_bytes(lean, x) <= 0.67 * saved_bytes(plain, x)
+    assert not vars(lean(x))
 
 
 def test_without_hooks_the_keys_and_values_are_freed_too():
