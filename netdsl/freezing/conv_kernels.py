@@ -13,8 +13,8 @@ from netdsl.freezing.onednn import Forms, Geometry
 from netdsl.freezing.packing import is_faster
 from netdsl.freezing.pointwise import NO_ACTIVATION, Activation
 
-#: It takes a channels-last input, and a residual of the result's shape or None.
-Kernel = Callable[[Tensor, Tensor | None], Tensor]
+#: It takes a channels-last input, and may take a residual of the result's shape.
+Kernel = Callable[..., Tensor]
 
 # Below these the transforms or the larger weights cost more than Winograd's method saves.
 _WINOGRAD_CHANNELS, _WINOGRAD_TILES = 32, 12
@@ -55,7 +55,7 @@ def as_product(job: Job, shape: torch.Size, forms: Forms) -> Kernel:
         (result[1:].numel(), 1, result[3] * result[1], result[1]),
     )
 
-    def run(x: Tensor, residual: Tensor | None) -> Tensor:
+    def run(x: Tensor, residual: Tensor | None = None) -> Tensor:
         out = product(x.as_strided(rows, (rows[1], 1)), matrix).as_strided(result, strides)
         return finish(out if residual is None else out.add_(residual))
 
@@ -69,7 +69,7 @@ def by_torch(job: Job, shape: torch.Size, forms: Forms) -> Kernel:
         forms["channels_last"] = job.weight.contiguous(memory_format=torch.channels_last)
     weight, finish = forms["channels_last"], job.activation.in_place
 
-    def run(x: Tensor, residual: Tensor | None) -> Tensor:
+    def run(x: Tensor, residual: Tensor | None = None) -> Tensor:
         out = F.conv2d(x, weight, job.bias, stride, padding, dilation, groups)
         return finish(out if residual is None else out.add_(residual))
 
@@ -82,7 +82,7 @@ def padded_first(job: Job, shape: torch.Size, forms: Forms) -> Kernel:
     larger = torch.Size((*shape[:2], shape[2] + 2 * down, shape[3] + 2 * across))
     inner = direct(job._replace(geometry=job.geometry._replace(padding=(0, 0))), larger, forms)
     margins = (0, 0, across, across, down, down)
-    return lambda x, residual: inner(F.pad(x.permute(0, 2, 3, 1), margins).permute(0, 3, 1, 2), residual)
+    return lambda x, residual=None: inner(F.pad(x.permute(0, 2, 3, 1), margins).permute(0, 3, 1, 2), residual)
 
 
 def by_winograd(job: Job, shape: torch.Size, forms: Forms) -> Kernel:
@@ -98,7 +98,7 @@ def by_winograd(job: Job, shape: torch.Size, forms: Forms) -> Kernel:
         packed = onednn.packed(weight, (job.weight.shape, side), geometry, points, forms)
         products[tiles] = onednn.convolution(packed, bias, geometry)
 
-    def run(x: Tensor, residual: Tensor | None) -> Tensor:
+    def run(x: Tensor, residual: Tensor | None = None) -> Tensor:
         pixels, added = _pixels(x), None if residual is None else _pixels(residual)
         if len(pieces) == 1:
             out = pieces[0](pixels, products[pieces[0].tiles])

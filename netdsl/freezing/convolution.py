@@ -7,10 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from netdsl.freezing import conv_kernels, onednn
-from netdsl.freezing.packing import Packing
+from netdsl.freezing.packing import MOST_SIZES, Packing
 from netdsl.freezing.pointwise import NO_ACTIVATION, add_
-
-_MOST_SIZES = 8
 
 
 class FusedConv(Packing):
@@ -36,19 +34,24 @@ class FusedConv(Packing):
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
         x = x.contiguous(memory_format=torch.channels_last)
-        if onednn.can_run(x):
-            key = x.shape, torch.get_num_threads()
-            kernel, shape = self.packs.get(key) or self._pack(x, key)
-            if residual is None or (residual.shape == shape and residual.dtype is x.dtype):
-                return kernel(x, residual)
+        if kernel := self.kernel_for(x, residual):
+            return kernel(x, residual)
         padding, stride, dilation, groups = self.geometry
         out = F.conv2d(x, self.weight, self.bias, stride, padding, dilation, groups)
         return self.activation.in_place(out if residual is None else add_(out, residual))
 
+    def kernel_for(self, x: Tensor, residual: Tensor | None = None) -> conv_kernels.Kernel | None:
+        """It serves for all tensors of these shapes and layouts."""
+        if not (onednn.can_run(x) and x.is_contiguous(memory_format=torch.channels_last)):
+            return None
+        key = x.shape, torch.get_num_threads()
+        kernel, shape = self.packs.get(key) or self._pack(x, key)
+        return kernel if residual is None or (residual.shape == shape and residual.dtype is x.dtype) else None
+
     def _pack(self, x: Tensor, key: object) -> tuple[conv_kernels.Kernel, torch.Size]:
         """The kernel for this size, and the shape of its result."""
         forms = self.packs.setdefault("forms", {})
-        if len(self.packs) > _MOST_SIZES:
+        if len(self.packs) > MOST_SIZES:
             self.packs = {"forms": forms}
         geometry = onednn.Geometry(*self.geometry)
         job = conv_kernels.Job(self.weight, self.bias, geometry, self.activation, self.owns_residual)

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any, Literal, Self
 
 import torch
-from torch import nn
+from torch import fx, nn
 
 from netdsl.freezing import passes
 from netdsl.freezing.linear import PackedLinear
@@ -28,8 +28,13 @@ class Frozen(nn.Module):
         self.eval()
 
     def forward(self, *args: Any, **keywords: Any) -> Any:
+        # A tiny model takes tens of microseconds, so this avoids every call that it can.
+        program: Any = self._modules["program"]
+        run = program.forward if isinstance(program, fx.GraphModule) else program
+        if not torch.is_grad_enabled():
+            return run(*args, **keywords)
         with torch.no_grad():
-            return self.program(*args, **keywords)
+            return run(*args, **keywords)
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("generate", "step", "new_cache"):

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+#: Kernels are kept for so many input sizes.
+MOST_SIZES = 8
 _TRIAL_ROUNDS, _TRIAL_SECONDS = 5, 0.1
 _verdicts: dict[object, bool] = {}
 

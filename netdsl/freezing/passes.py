@@ -10,9 +10,9 @@ from torch import Tensor, fx, nn
 
 from netdsl.freezing.convolution import FusedConv, FusedDeconv
 from netdsl.freezing.linear import SideBySide
-from netdsl.freezing.pieces import split_large_batches
 from netdsl.freezing.pointwise import NO_ACTIVATION, Activation, activate_, add_, contiguous, mul_
 from netdsl.freezing.quantizing import Int8Linear
+from netdsl.freezing.stages import join_convolutions
 from netdsl.freezing.tracing import Program, kind_of
 
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
@@ -194,7 +194,7 @@ def run(program: Program) -> None:
         merge_projections,
         fuse,
         work_in_place,
-        split_large_batches,
+        join_convolutions,
         restore_layout,
     ):
         edit(program)

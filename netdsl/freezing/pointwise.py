@@ -1,7 +1,7 @@
 """Activations, sums and products that overwrite their input."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -35,7 +35,12 @@ NO_ACTIVATION = Activation("none")
 
 
 def activate_(x: Tensor, *activation: Any) -> Tensor:
-    return Activation(*activation).in_place(x)
+    return _overwriting(activation)(x)
+
+
+@cache
+def _overwriting(activation: tuple[Any, ...]) -> Callable[[Tensor], Tensor]:
+    return Activation(*activation).in_place
 
 
 def _can_hold(target: Any, other: Any) -> bool:

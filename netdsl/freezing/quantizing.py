@@ -16,6 +16,8 @@ from netdsl.freezing.packing import Packing, can_pack, is_faster, joined_bias
 _LARGEST = 63
 _ZERO_POINT = 64
 _MANY_ROWS = 32
+# So many weights are turned back into floats at a time, to stay in the cache.
+_SLAB = 2**20
 
 
 class _IntegerProduct:
@@ -85,7 +87,14 @@ class Int8Linear(Packing):
         return _product_of(self)(x) if self.suits_integers(x) else self.in_floats(x)
 
     def in_floats(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight, self.bias)
+        if not can_pack(x):
+            return F.linear(x, self.weight, self.bias)
+        rows, step = x.reshape(-1, x.shape[-1]), max(_SLAB // self.in_features, 256)
+        out = rows.new_empty(len(rows), self.out_features)
+        for first in range(0, self.out_features, step):
+            some = slice(first, first + step)
+            torch.mm(rows, self.levels[some].to(x.dtype).mul_(self.scales[some, None]).T, out=out[:, some])
+        return (out if self.bias is None else out.add_(self.bias)).view(*x.shape[:-1], -1)
 
     def suits_integers(self, x: Tensor) -> bool:
         """With many rows, some processors are faster in floats than twice in integers."""

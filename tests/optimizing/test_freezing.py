@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import netdsl
-from netdsl.freezing import pieces
+from netdsl.freezing import stages
 from netdsl.freezing.quantizing import Int8Linear
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -74,21 +74,22 @@ def test_the_results_are_the_same_at_every_size(body, has_onednn, monkeypatch):
     "body", [*BODIES, "conv(8, 1)\nresblock(8)\nresblock(9, stride=2)\nresblock(5, stride=2)"]
 )
 def test_a_large_batch_runs_in_pieces(body, monkeypatch):
-    monkeypatch.setattr(pieces, "_TOO_LARGE", 1000)
-    monkeypatch.setattr(pieces, "_PIECE", 600)
+    monkeypatch.setattr(stages, "_TOO_LARGE", 1000)
+    monkeypatch.setattr(stages, "_PIECE", 600)
     model, x = trained(netdsl.loads(IMAGE + body)), torch.randn(7, 4, 9, 8)
     torch.testing.assert_close(netdsl.freeze(model)(x), model(x), **CLOSE)
 
 
 def test_later_stages_see_larger_pieces(monkeypatch):
-    monkeypatch.setattr(pieces, "_TOO_LARGE", 1000)
-    monkeypatch.setattr(pieces, "_PIECE", 8 * 64)
+    monkeypatch.setattr(stages, "_TOO_LARGE", 1000)
+    monkeypatch.setattr(stages, "_PIECE", 8 * 64)
     frozen = netdsl.freeze(
         netdsl.loads(IMAGE + "conv(8, 1)\nconv(8, 1, stride=2)\nconv(1, 1, stride=2)").build()
     )
-    batches = []
-    for stage in next(layer for layer in frozen.modules() if isinstance(layer, pieces.InPieces)).stages:
-        stage.register_forward_pre_hook(lambda _, inputs: batches.append(len(inputs[0])))
+    batches, run = [], stages.Stages._stage
+    monkeypatch.setattr(
+        stages.Stages, "_stage", lambda self, at, x: batches.append(len(x)) or run(self, at, x)
+    )
     frozen(torch.randn(8, 4, 8, 8))
     assert batches == [1, 1, 1, 1, 4, 1, 1, 1, 1, 4, 8]
 
@@ -198,6 +199,12 @@ def test_int8_rounds_the_weights_and_hardly_the_activations(shape, bias):
         torch.testing.assert_close(
             layer(given), F.linear(given, layer.weight, linear.bias), atol=0.02, rtol=1e-3
         )
+
+
+def test_int8_weights_turn_back_into_floats_a_slab_at_a_time():
+    linear, x = nn.Linear(4096, 600).requires_grad_(False), torch.randn(2, 3, 4096)
+    layer = Int8Linear(linear)
+    torch.testing.assert_close(layer.in_floats(x), F.linear(x, layer.weight, linear.bias))
 
 
 @pytest.mark.parametrize("batch", [1, 3])
