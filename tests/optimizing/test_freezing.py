@@ -187,11 +187,11 @@ def test_what_cannot_be_frozen_is_refused():
         _ = netdsl.freeze(network.build()).generate
 
 
-@pytest.mark.parametrize("shape", [(1, 64), (5, 64), (2, 3, 64), (0, 64)])
+@pytest.mark.parametrize("shape", [(1, 64), (1, 1, 64), (5, 64), (2, 3, 64), (0, 64), (4, 20, 64)])
 @pytest.mark.parametrize("bias", [True, False])
 def test_int8_rounds_the_weights_and_hardly_the_activations(shape, bias):
     torch.manual_seed(0)
-    linear, x = nn.Linear(64, 48, bias=bias).requires_grad_(False), torch.randn(shape)
+    linear, x = nn.Linear(64, 200, bias=bias).requires_grad_(False), torch.randn(shape)
     x[..., 0] *= 100
     layer = Int8Linear(linear)
     assert (layer.weight - linear.weight).abs().max() <= linear.weight.abs().max() / 253
