@@ -1,6 +1,7 @@
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
-BENCHMARKS := checking modules training freezing quantizing compiling decoding loading building sizing editor pictures
+BENCHMARKS := checking modules examples chart training quantizing compiling decoding gpu loading building sizing \
+	editor pictures
 
 .PHONY: install lint test test-checkpoints bench
 

@@ -43,7 +43,7 @@ def main() -> None:
             {name: training_step(model, IDS) for name, model in {"eager": NETWORK.build(), **models}.items()}
         )
         graphs = counters["stats"]["unique_graphs"]
-        for shape in ((5, 77), (2, 200)):
+        for shape in ((5, 77), (1, 200), (3, 1)):
             training_step(models["netdsl.compile"], torch.randint(256, shape))()
     rows = [
         (f"`{name}`", f"{seconds[name]:.1f} s", timings[name], ratio(timings["eager"], timings[name]))
@@ -53,7 +53,7 @@ def main() -> None:
         "A 12-layer Llama of width 128", ["", "To the first step", "A step", "Speed-up over eager"], rows
     )
     print(
-        f"\nGraphs that netdsl.compile added for two new sizes: {counters['stats']['unique_graphs'] - graphs}"
+        f"\nNew graphs of netdsl.compile for three new sizes: {counters['stats']['unique_graphs'] - graphs}"
     )
 
 

@@ -21,7 +21,9 @@ def training_step(model: nn.Module, *inputs: Tensor) -> Callable[[], object]:
 
     def step() -> None:
         model.zero_grad()
-        model(*inputs).float().square().mean().backward()
+        out = model(*inputs)
+        first = next(iter(out.values())) if isinstance(out, dict) else out
+        first.float().square().mean().backward()
 
     return step
 

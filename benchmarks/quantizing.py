@@ -1,4 +1,4 @@
-"""`freeze(quantize="int8")` on SmolLM2-135M: decoding speed and perplexity, beside `transformers`."""
+"""Frozen SmolLM2-135M, in float32 and int8: decoding speed and perplexity, beside `transformers`."""
 
 import warnings
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from torch import Tensor
 
 import netdsl
 
-WINDOWS, LENGTH = 8, 256
+WINDOWS, LENGTH, BATCH = 8, 256, 8
 
 
 @torch.no_grad()
@@ -28,7 +28,7 @@ def perplexity(logits_of: Callable[[Tensor], Any], windows: Tensor) -> float:
 
 
 def main() -> None:
-    torch.set_num_threads(1)
+    threads = torch.get_num_threads()
     tokenizer = transformers.AutoTokenizer.from_pretrained(CHECKPOINT)
     ids = tokenizer(PROMPT, return_tensors="pt").input_ids
     # Prose from Python's own language reference.
@@ -37,29 +37,28 @@ def main() -> None:
     theirs = transformers.AutoModelForCausalLM.from_pretrained(CHECKPOINT, dtype=torch.float32)
     with warnings.catch_warnings(action="ignore"):
         dynamic = torch.ao.quantization.quantize_dynamic(theirs, {torch.nn.Linear})
-    ours = netdsl.freeze(
-        netdsl.load(EXAMPLES / "llama.net").build(weights=CHECKPOINT, generate=True), quantize="int8"
-    )
-    options = {"attention_mask": torch.ones_like(ids), "do_sample": False, "eos_token_id": None}
+    ours = netdsl.load(EXAMPLES / "llama.net").build(weights=CHECKPOINT, generate=True)
     models = {
         "transformers, float32": theirs,
         "transformers, `quantize_dynamic`": dynamic,
-        "netdsl, int8": ours,
+        "freeze, float32": netdsl.freeze(ours),
+        "freeze, int8": netdsl.freeze(ours, quantize="int8"),
     }
-    contenders = {
-        name: partial(model.generate, ids, max_new_tokens=NEW_TOKENS, **({} if model is ours else options))
-        for name, model in models.items()
-    }
-    timings = race(contenders, rounds=5, least=0)
-    torch.set_num_threads(torch.get_num_interop_threads())
-    peer = next(iter(timings.values()))
-    rows = [
-        (name, per_token(timing, NEW_TOKENS), ratio(peer, timing), f"{perplexity(models[name], windows):.2f}")
-        for name, timing in timings.items()
-    ]
-    print_table(
-        "Greedy decoding of SmolLM2-135M on one thread", ["", "Per token", "Speed-up", "Perplexity"], rows
-    )
+    columns = []
+    for count, prompts in ((1, ids), (threads, ids), (threads, ids.repeat(BATCH, 1))):
+        torch.set_num_threads(count)
+        options = {"attention_mask": torch.ones_like(prompts), "do_sample": False, "eos_token_id": None}
+        contenders = {
+            name: partial(
+                model.generate, prompts, max_new_tokens=NEW_TOKENS, **({} if "freeze" in name else options)
+            )
+            for name, model in models.items()
+        }
+        peer, *others = race(contenders, rounds=5, least=0).values()
+        columns.append([f"{per_token(peer, NEW_TOKENS)} a step", *(ratio(peer, timing) for timing in others)])
+    columns.append([f"{perplexity(model, windows):.2f}" for model in models.values()])
+    headings = ["", "1 thread", f"{threads} threads", f"{threads} threads, batch {BATCH}", "Perplexity"]
+    print_table("Greedy decoding of SmolLM2-135M", headings, list(zip(models, *columns, strict=True)))
 
 
 if __name__ == "__main__":

@@ -1,9 +1,13 @@
 """`optimize=True` beside the plain build: the time of a training step, and the activations that it saves."""
 
+import time
+from typing import Any
+
 import torch
-from measuring import EXAMPLES, print_table, race, ratio
+from measuring import EXAMPLES, Timing, print_table, race, ratio
 from modules import training_step
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import netdsl
 
@@ -41,19 +45,45 @@ def whole_models() -> None:
         "Llama, width 128, 2 x 32 tokens": (llama(128, 344, 4, 4), torch.randint(256, (2, 32))),
         "Llama, width 512, 8 x 128 tokens": (llama(512, 1368, 8, 8), torch.randint(256, (8, 128))),
         "The same, with 2 KV heads": (llama(512, 1368, 8, 2), torch.randint(256, (8, 128))),
-        "ResNet-18, batch 8": (netdsl.load(EXAMPLES / "resnet18.net"), torch.randn(8, 3, 224, 224)),
-        "MobileNetV2, batch 8": (netdsl.load(EXAMPLES / "mobilenet_v2.net"), torch.randn(8, 3, 224, 224)),
+        "GPT-2, 4 layers of width 256, 8 x 128 tokens": (
+            netdsl.load(EXAMPLES / "gpt2.net", params={"vocab": 256, "width": 256, "layers": 4, "heads": 4}),
+            torch.randint(256, (8, 128)),
+        ),
     }
     rows = []
     for name, (network, x) in cases.items():
         plain, lean = network.build(), network.build(optimize=True)
-        before, after = race({"plain": training_step(plain, x), "lean": training_step(lean, x)}).values()
+        before, after = race(
+            {"plain": training_step(plain, x), "lean": training_step(lean, x)}, rounds=21
+        ).values()
         rows.append(
             (name, before, ratio(before, after), f"{saved_bytes(lean, x) / saved_bytes(plain, x):.2f}x")
         )
     print_table(
         "A training step with optimize=True", ["Model", "Plain", "Speed-up", "Saved activations"], rows
     )
+
+
+def breakdown() -> None:
+    """What limits the gain. Kernels are timed one by one, as torch's profiler adds page faults."""
+
+    class Timer(TorchDispatchMode):
+        def __torch_dispatch__(self, kernel: Any, types: Any, args: Any = (), keywords: Any = None) -> Any:
+            start, name = time.perf_counter(), kernel.__name__
+            result = kernel(*args, **(keywords or {}))
+            seconds[0 if "mm" in name else 1 if "attention" in name else 2] += time.perf_counter() - start
+            return result
+
+    rows, x = [], torch.randint(256, (16, 128))
+    for optimize in (False, True):
+        step, rounds = training_step(llama(128, 344, 4, 4).build(optimize=optimize), x), []
+        for _ in range(21):
+            seconds = [0.0] * 3
+            with Timer():
+                step()
+            rounds.append(seconds)
+        rows.append((f"optimize={optimize}", *(Timing(list(part)) for part in zip(*rounds, strict=True))))
+    print_table("The kernels of a step at width 128", ["", "Matrix products", "Attention", "The rest"], rows)
 
 
 def gated_blocks() -> None:
@@ -74,4 +104,5 @@ def gated_blocks() -> None:
 
 if __name__ == "__main__":
     whole_models()
+    breakdown()
     gated_blocks()

@@ -1,6 +1,8 @@
 """`netdsl.compile`, with a back end that counts the graphs that it is given."""
 
 import copy
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -14,6 +16,10 @@ SMALL = {"vocab": 64, "width": 32, "hidden": 88, "layers": 6, "heads": 4, "kv_he
 
 @pytest.fixture
 def backend():
+    return new_backend()
+
+
+def new_backend():
     torch.compiler.reset()
 
     def backend(graph, inputs):
@@ -27,8 +33,6 @@ def backend():
 def test_a_repeated_block_is_compiled_once_for_all_sizes(backend):
     plain = netdsl.load(LLAMA, params=SMALL).build()
     model = netdsl.compile(copy.deepcopy(plain), backend=backend, fullgraph=True)
-    with pytest.raises(RuntimeError):
-        model.layers[0](torch.randn(2, 3, 5))
     for shape in [(1, 4), (4, 4), (2, 5), (3, 1), (3, 32)]:
         ids = torch.randint(64, shape)
         for each in (model, plain):
@@ -41,7 +45,18 @@ def test_a_repeated_block_is_compiled_once_for_all_sizes(backend):
     assert list(model.state_dict()) == list(plain.state_dict())
 
 
-def test_a_block_that_needs_its_sizes_is_compiled_with_them(backend):
+def a_bad_input_does_not_change_how_it_compiles():
+    backend = new_backend()
+    model = netdsl.compile(netdsl.loads("input: [B, 2]\nlinear(4)").build(), backend=backend)
+    with pytest.raises(ValueError, match="shape"):
+        model(torch.randn(3, 5))
+    for batch in (3, 1, 4):
+        assert model(torch.randn(batch, 2)).shape == (batch, 4)
+    assert backend.graphs == 1
+
+
+def a_block_that_needs_its_sizes_is_compiled_with_them():
+    backend = new_backend()
     plain = netdsl.loads("input: [B, 4]\nfor _ in range(2):\n    feed_forward(8)").build()
     plain.n0[0].up.register_forward_hook(lambda module, inputs, out: out * 2 if out.shape[0] > 3 else out)
     model = netdsl.compile(copy.deepcopy(plain), backend=backend)
@@ -52,7 +67,9 @@ def test_a_block_that_needs_its_sizes_is_compiled_with_them(backend):
     assert backend.graphs
 
 
-def test_a_back_end_that_fails_on_dynamic_sizes_gets_fixed_ones(backend):
+def a_back_end_that_fails_on_dynamic_sizes_gets_fixed_ones():
+    backend = new_backend()
+
     def fixed_only(graph, inputs):
         if any(isinstance(given, torch.SymInt) for given in inputs):
             raise TypeError("cannot determine truth value of Relational")
@@ -66,6 +83,17 @@ def test_a_back_end_that_fails_on_dynamic_sizes_gets_fixed_ones(backend):
     assert backend.graphs == 1
     with pytest.raises(RuntimeError, match=r"no C\+\+ compiler"):
         netdsl.compile(plain, backend=broken)(x)
+
+
+def test_failed_compilations():
+    """In a process of their own, as after one Python frees arguments later, which the memory tests see."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        for check in (
+            a_bad_input_does_not_change_how_it_compiles,
+            a_block_that_needs_its_sizes_is_compiled_with_them,
+            a_back_end_that_fails_on_dynamic_sizes_gets_fixed_ones,
+        ):
+            assert pool.submit(check).exception() is None
 
 
 def test_inductor_gives_the_same_gradients_at_every_size():
