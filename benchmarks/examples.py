@@ -15,12 +15,14 @@ from functools import partial
 from pathlib import Path
 
 import torch
+import torch._inductor.config
 from cases import CASES, Dims, peers
 from measuring import EXAMPLES, Timing, print_table, race, ratio, scratch_folder
 from modules import forward, training_step
 from torch import Tensor, nn
 
 import netdsl
+from netdsl.runtime.exporting import ExportError
 from netdsl.runtime.inputs import example_inputs
 
 RESULTS = Path(__file__).resolve().parent.parent / "build/examples"
@@ -84,9 +86,9 @@ def measure(name: str, quick: bool) -> list[dict[str, object]]:
     if not quick:
         try:
             inference["ONNX Runtime"] = onnx_runtime(plain)
-        except netdsl.CheckError as refusal:
+        except ExportError as refusal:
             print(refusal, file=sys.stderr)
-        inference["torch.compile"] = torch.compile(deepcopy(plain), dynamic=False, options={"freezing": True})
+        inference["torch.compile"] = torch.compile(deepcopy(plain), dynamic=False)
         training["netdsl.compile"] = netdsl.compile(network.build())
     rows = []
     for dims in (case.large, case.small):
@@ -95,11 +97,14 @@ def measure(name: str, quick: bool) -> list[dict[str, object]]:
         runs = {key: torch.no_grad()(partial(run, *inputs)) for key, run in inference.items()}
         runs |= {key: forward(deepcopy(model), *inputs) for key, model in others.items()}
         steps = {key: training_step(model, *inputs) for key, model in (training | others).items()}
-        tables = {
-            "Inference": with_floor(runs, macs, plain),
-            "Training step": with_floor(steps, 3 * macs, plain),
-        }
+        # As an option of torch.compile it would come too late, once the weights are traced as inputs.
+        with torch._inductor.config.patch(freezing=True):
+            tables = {"Inference": with_floor(runs, macs, plain)}
+        tables["Training step"] = with_floor(steps, 3 * macs, plain)
         size = " x ".join(map(str, inputs[0].shape))
+        if "H" in dims:
+            # Convolutions are compiled again for a batch of 1, which would take minutes.
+            training.pop("netdsl.compile", None)
         rows.insert(0, {"example": name, "size": size, "ready": ready, **tables})
     return rows
 

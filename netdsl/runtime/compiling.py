@@ -13,7 +13,7 @@ from torch._functorch import config as functorch_config
 from netdsl.graph import nodes
 from netdsl.graph.nodes import Block, Step, layers_in
 from netdsl.operators.registry import is_built_in
-from netdsl.runtime.inductor import with_head_start
+from netdsl.runtime.inductor import for_the_cpu
 from netdsl.runtime.origin import network_of, unwrapped
 from netdsl.shapes.dims import Poly
 
@@ -34,7 +34,7 @@ def compile(model: Model, **options: Any) -> Model:
         )
     root, block = unwrapped(model), network_of(model).graph.root
     if all(weight.is_cpu for weight in root.parameters()):
-        options = with_head_start(options)
+        options = for_the_cpu(options, root.training)
     regions = [
         (module, step.inputs, step.block or step.operation)
         for step in _regions(block)

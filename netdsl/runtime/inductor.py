@@ -1,4 +1,4 @@
-"""Shortens the first compilation for the CPU, half of which is Inductor getting its C++ compiler ready."""
+"""Sets Inductor up for the CPU. Half of its first compilation goes into getting the C++ compiler ready."""
 
 import contextlib
 import threading
@@ -10,7 +10,7 @@ import torch
 _EMPTY = 'extern "C" void kernel() {}'
 
 
-def with_head_start(options: dict[str, Any]) -> dict[str, Any]:
+def for_the_cpu(options: dict[str, Any], is_training: bool) -> dict[str, Any]:
     """The options for `torch.compile`. Inductor's headers are precompiled while the model is being traced."""
     if options.get("backend", "inductor") != "inductor" or options.keys() & {"mode", "options", "disable"}:
         return options
@@ -18,7 +18,9 @@ def with_head_start(options: dict[str, Any]) -> dict[str, Any]:
     # Every compiler that it can use knows AVX2.
     is_known = torch.backends.cpu.get_cpu_capability() == "AVX2"
     _precompile_headers(is_known)
-    return options | {"options": {"cpp.vec_isa_ok": True}} if is_known else options
+    # With AVX2, convolutions train more slowly channels-last, and each block would convert there and back.
+    settings = {"cpp.vec_isa_ok": True, "layout_optimization": not is_training}
+    return options | {"options": settings} if is_known else options
 
 
 @cache
