@@ -106,6 +106,8 @@ def quick_gated(block: GatedFeedForward) -> Function | None:
         return None
     if hasattr(block.gate, "together") or not are_matrices(block.gate, block.up, block.down):
         return frozen_gated(block)
+    if block.up.weight.dtype.itemsize < 4:
+        return None  # In 16 bits, the CPU is slower with the weight on the left.
     gate, up, down = map(on_columns, (block.gate, block.up, block.down))
     activation, width = block.activation, block.up.in_features
 
