@@ -1,4 +1,4 @@
-"""Draws docs/images/speed.svg from the last results of examples.py."""
+"""Draws docs/speed.svg from the last results of examples.py."""
 
 import json
 from statistics import median
@@ -42,7 +42,7 @@ def main() -> None:
         panel.spines[["top", "right"]].set_visible(False)
     panels[0].invert_yaxis()
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
-    figure.savefig(EXAMPLES.parent / "docs/images/speed.svg", metadata={"Date": None, "Creator": None})
+    figure.savefig(EXAMPLES.parent / "docs/speed.svg", metadata={"Date": None, "Creator": None})
 
 
 if __name__ == "__main__":
