@@ -135,9 +135,12 @@ def _rival(job: Job, result: torch.Size) -> Callable[[Job, torch.Size, Forms], K
 
 
 def fastest(job: Job, x: Tensor, forms: Forms) -> Kernel:
-    def contenders() -> list[Callable[[], object]]:
-        return [partial(way(job, x.shape, dict(forms)), x, None) for way in (rival, direct) if way]
-
     rival = _rival(job, job.result_shape(x.shape))
+    if rival is None:
+        return direct(job, x.shape, forms)
+
+    def contenders() -> list[Callable[[], object]]:
+        return [partial(way(job, x.shape, dict(forms)), x) for way in (rival, direct)]
+
     kind = job.weight.shape, job.geometry, x.numel().bit_length(), x.shape[2].bit_length()
-    return (rival if rival and is_faster(kind, contenders) else direct)(job, x.shape, forms)
+    return (rival if is_faster(kind, contenders) else direct)(job, x.shape, forms)

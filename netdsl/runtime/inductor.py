@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 _EMPTY = 'extern "C" void kernel() {}'
+_SKIP_PROBE = {"cpp.vec_isa_ok": True}
 
 
 def for_the_cpu(options: dict[str, Any], is_training: bool) -> dict[str, Any]:
@@ -19,7 +20,7 @@ def for_the_cpu(options: dict[str, Any], is_training: bool) -> dict[str, Any]:
     is_known = torch.backends.cpu.get_cpu_capability() == "AVX2"
     _precompile_headers(is_known)
     # With AVX2, convolutions train more slowly channels-last, and each block would convert there and back.
-    settings = {"cpp.vec_isa_ok": True, "layout_optimization": not is_training}
+    settings = _SKIP_PROBE | {"layout_optimization": not is_training}
     return options | {"options": settings} if is_known else options
 
 
@@ -31,7 +32,7 @@ def _precompile_headers(is_known: bool) -> None:
         with contextlib.suppress(Exception), config.patch(settings):
             codecache.CppPythonBindingsCodeCache.load_pybinding_async([], _EMPTY, submit_fn=lambda work: None)
 
-    settings = {"cpp.vec_isa_ok": True} if is_known else {}
+    settings = _SKIP_PROBE if is_known else {}
     with contextlib.suppress(Exception):
         from torch._inductor import codecache, config, cpu_vec_isa
 
