@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from netdsl.runtime.compiling import compile
     from netdsl.runtime.exporting import ExportError, export, exported_program
     from netdsl.runtime.saving import restore, save
-    from netdsl.sizing import diff, fit, profile, sweep
+    from netdsl.tools.sizing import diff, fit, profile, sweep
 
 __all__ = [
     "CheckError",
@@ -54,7 +54,7 @@ _HOMES = {
     "runtime.compiling": ("compile",),
     "runtime.exporting": ("ExportError", "export", "exported_program"),
     "runtime.saving": ("restore", "save"),
-    "sizing": ("diff", "fit", "profile", "sweep"),
+    "tools.sizing": ("diff", "fit", "profile", "sweep"),
 }
 
 

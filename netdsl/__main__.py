@@ -1,3 +1,3 @@
-from netdsl.cli import run
+from netdsl.tools.cli import run
 
 run()

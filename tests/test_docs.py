@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 import netdsl
-from netdsl.cli import main
 from netdsl.diagnostics.source import Source
 from netdsl.syntax import tree
 from netdsl.syntax.parser import parse
+from netdsl.tools.cli import main
 from tests.support import codes
 
 ROOT = Path(__file__).parents[1]

@@ -12,7 +12,7 @@ import pytest
 import torch
 from safetensors.torch import save, save_file
 
-from netdsl.cli import main
+from netdsl.tools.cli import main
 
 PROGRAM = """
 param classes = 3
@@ -90,7 +90,7 @@ def test_an_unusable_source_is_status_2(flags, words, capsys):
 def test_only_what_is_needed_is_imported():
     python("""
 import sys
-from netdsl.cli import main
+from netdsl.tools.cli import main
 assert main(["check", "m.net"]) == 0
 assert [name for name in sys.modules if "netdsl.checkpoints." in name] == ["netdsl.checkpoints.rules"]
 assert main(["check", "m.net", "--weights", "w.safetensors"]) == 0
@@ -146,7 +146,7 @@ def hub(tmp_path):
 def checking(name, status):
     return f"""
 import sys
-from netdsl.cli import main
+from netdsl.tools.cli import main
 assert main(["check", "m.net", "--weights", "{name}"]) == {status}
 assert "torch" not in sys.modules
 """

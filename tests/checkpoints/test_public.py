@@ -8,7 +8,7 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 
 import netdsl
-from netdsl.cli import main
+from netdsl.tools.cli import main
 from tests.checkpoints import families
 from tests.checkpoints.families import BERT, EXAMPLES, GPT2, LLAMA, RESNET50, T5, VIT, WHISPER
 from tests.checkpoints.peak import measure_loading

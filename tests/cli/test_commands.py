@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from netdsl.cli import main
 from netdsl.diagnostics.codes import explanations
+from netdsl.tools.cli import main
 
 ROOT = Path(__file__).parents[2]
 GOOD = "input x: [B, 16]\noutput: [B, 10]\nlinear(32)\nswiglu(96)\nlinear()\n"
@@ -156,7 +156,7 @@ def test_explain(run):
 
 
 def test_check_imports_nothing_heavy():
-    script = "import sys; from netdsl.cli import main; main(['check', '-q', 'examples']); print(*sys.modules)"
+    script = "import sys; from netdsl.tools.cli import main; main(['check', '-q', 'examples']); print(*sys.modules)"
     modules = subprocess.run(
         [sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True
     ).stdout.split()

@@ -8,9 +8,9 @@ import pytest
 import yaml
 
 from netdsl.checker.builtins import BUILTINS
-from netdsl.cli import main
-from netdsl.editor.vocabulary import DECLARATIONS
 from netdsl.formatter.tokens import keywords
+from netdsl.tools.cli import main
+from netdsl.tools.editor.vocabulary import DECLARATIONS
 
 ROOT = Path(__file__).parents[2]
 

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from netdsl.checker.builtins import BUILTINS
-from netdsl.editor import vocabulary
 from netdsl.operators.registry import Registry
 from netdsl.operators.validation import SETTINGS
 from netdsl.reports.reference import operator_page
+from netdsl.tools.editor import vocabulary
 from tests.editor.editing import in_session
 
 PROGRAM = """\

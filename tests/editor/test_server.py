@@ -6,7 +6,7 @@ import pytest
 import pytest_lsp
 from lsprotocol import types
 
-from netdsl.cli import main
+from netdsl.tools.cli import main
 from tests.editor.editing import in_session, own_editor
 
 GPT2 = (Path(__file__).parents[2] / "examples/gpt2.net").read_text()

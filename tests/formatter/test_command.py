@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from netdsl.cli import main
+from netdsl.tools.cli import main
 
 MESSY, NEAT = "linear( 8 )#größe\n", "linear(8)  # größe\n"
 

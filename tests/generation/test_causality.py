@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import netdsl
-from netdsl.cli import main
 from netdsl.diagnostics.diagnostic import apply_edits
 from netdsl.operators.registry import Registry
+from netdsl.tools.cli import main
 from tests.generation.support import build_pair, in_steps, language_model, random_ids
 
 

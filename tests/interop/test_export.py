@@ -11,8 +11,8 @@ from safetensors.torch import save_file
 from torch.testing import assert_close
 
 import netdsl
-from netdsl.cli import main
 from netdsl.runtime.exporting import ExportError, export, exported_program
+from netdsl.tools.cli import main
 from tests.support import build
 
 SMALL = 'input: [B, 4]\nrelu(linear(300, name="body"))\nlinear(2, name="head")\n'

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import netdsl
-from netdsl.cli import main
 from netdsl.testing import check_operator
+from netdsl.tools.cli import main
 from tests.operators.guide import FILES, write
 from tests.support import assert_same, build, codes, diagnostics
 

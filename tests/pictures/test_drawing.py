@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 import netdsl
-from netdsl.pictures import labels
-from netdsl.pictures.drawing import draw
-from netdsl.pictures.layout import layout
-from netdsl.pictures.picture import Cluster, boxes_in
+from netdsl.tools.pictures import labels
+from netdsl.tools.pictures.drawing import draw
+from netdsl.tools.pictures.layout import layout
+from netdsl.tools.pictures.picture import Cluster, boxes_in
 from tests.soundness.programs import write_program
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from netdsl.cli import main
+from netdsl.tools.cli import main
 
 ROOT = Path(__file__).parents[2]
 GPT2 = str(ROOT / "examples" / "gpt2.net")
@@ -147,9 +147,7 @@ def test_a_png_is_not_written_to_a_terminal(capsys, monkeypatch):
 
 
 def test_mermaid_imports_nothing_heavy():
-    script = (
-        f"import sys, netdsl.cli; netdsl.cli.main(['graph', {GPT2!r}]); print(*sys.modules, file=sys.stderr)"
-    )
+    script = f"import sys, netdsl.tools.cli; netdsl.tools.cli.main(['graph', {GPT2!r}]); print(*sys.modules, file=sys.stderr)"
     modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr.split()
-    assert "netdsl.pictures.mermaid" in modules
-    assert not {"torch", "rich", "netdsl.pictures.graphviz"} & set(modules)
+    assert "netdsl.tools.pictures.mermaid" in modules
+    assert not {"torch", "rich", "netdsl.tools.pictures.graphviz"} & set(modules)

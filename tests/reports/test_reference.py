@@ -8,9 +8,9 @@ import pytest
 from markdown_it import MarkdownIt
 
 import netdsl
-from netdsl.cli import main
 from netdsl.operators.registry import Registry
 from netdsl.reports.reference import operator_page
+from netdsl.tools.cli import main
 from tests.operators.guide import FILES, write
 
 ROOT = Path(__file__).parents[2]

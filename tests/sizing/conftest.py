@@ -2,7 +2,7 @@ from typing import NamedTuple
 
 import pytest
 
-from netdsl.cli import main
+from netdsl.tools.cli import main
 
 
 class Outcome(NamedTuple):

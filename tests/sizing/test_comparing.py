@@ -3,7 +3,7 @@ import json
 import pytest
 
 import netdsl
-from netdsl.sizing import diff
+from netdsl.tools.sizing import diff
 from tests.sizing.cases import DECODER, GPT2, gpt2_parameters, small
 
 

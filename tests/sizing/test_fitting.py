@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import netdsl
-from netdsl.sizing import fit
-from netdsl.sizing.quantities import read_count
-from netdsl.sizing.searching import Search
+from netdsl.tools.sizing import fit
+from netdsl.tools.sizing.quantities import read_count
+from netdsl.tools.sizing.searching import Search
 from tests.sizing.cases import DECODER, GPT2, gpt2_parameters
 
 GELU = "param width = 256\ninput: [B, width]\nfeed_forward(4 * width, bias=False)"

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import netdsl
-from netdsl.sizing import profile
+from netdsl.tools.sizing import profile
 from tests.sizing.cases import EXAMPLES, SMALL, small
 from tests.sizing.measuring import build, peak_activations, random_inputs, saved_activations, training_memory
 

@@ -9,7 +9,7 @@ import netdsl
 from netdsl.operators.registry import Registry
 from netdsl.runtime.inputs import example_inputs
 from netdsl.shapes.sampling import sample_sizes
-from netdsl.sizing import diff, profile
+from netdsl.tools.sizing import diff, profile
 from tests.sizing.cases import EXAMPLES, GPT2, SMALL, gpt2_parameters, small
 
 
@@ -114,7 +114,7 @@ def test_a_depth_of_zero_is_a_usage_error(run):
 def test_no_command_imports_torch():
     script = f"""if True:
         import sys
-        from netdsl.cli import main
+        from netdsl.tools.cli import main
         fit = "fit --vary layers --parameters 60M"
         for words in ("profile", "sweep --set layers=1,2", fit, "diff --set layers=2"):
             assert main([*words.split(), {str(GPT2)!r}]) == 0

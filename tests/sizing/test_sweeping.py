@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import netdsl
-from netdsl.sizing import sweep
+from netdsl.tools.sizing import sweep
 from tests.sizing.cases import DECODER, EXAMPLES, GPT2, gpt2_parameters
 
 
@@ -96,7 +96,7 @@ def test_python_needs_a_list_of_values(values):
 
 
 def test_progress_goes_to_stderr(run, monkeypatch):
-    monkeypatch.setattr("netdsl.cli.sweep._LOG_SECONDS", 0)
+    monkeypatch.setattr("netdsl.tools.cli.sweep._LOG_SECONDS", 0)
     _, out, err = run("sweep", GPT2, "--set", "layers=1,2", "--format", "json")
     assert len(json.loads(out)) == 2
     assert "Checked 2 of 2" in err

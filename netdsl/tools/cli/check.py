@@ -1,0 +1,136 @@
+"""`netdsl check`"""
+
+import argparse
+import os
+import sys
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from netdsl.checker.check import check
+from netdsl.checker.options import Options
+from netdsl.diagnostics.error import CheckError
+from netdsl.diagnostics.source import Source, printable
+from netdsl.network import Network, failure_json
+from netdsl.reports.table import table
+from netdsl.syntax import tree
+from netdsl.syntax.parser import parse
+from netdsl.tools.cli import programs
+from netdsl.tools.cli.terminal import UsageError, complain, describe, show, show_diagnostics, show_json
+
+if TYPE_CHECKING:
+    from netdsl.checkpoints.verdict import Summary
+
+_POLL_SECONDS = 0.1
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "paths", nargs="+", metavar="PATH", help="a .net file, a folder of them, or - for stdin"
+    )
+    parser.add_argument("--expand", action="store_true", help="unfold repeated layers")
+    parser.add_argument("-q", "--quiet", action="store_true", help="print only problems")
+    parser.add_argument("--strict", action="store_true", help="fail on warnings")
+    parser.add_argument("--watch", action="store_true", help="check again whenever a file is saved")
+    programs.add_weights_flags(
+        parser, "check that a safetensors file, a folder of shards or a Hugging Face repository fits"
+    )
+    programs.add_format_flag(parser)
+    programs.add_program_flags(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    programs.check_weights_flags(arguments)
+    if not arguments.watch:
+        return _check_all(arguments, programs.options_from(arguments))
+    if "-" in arguments.paths:
+        raise UsageError("--watch needs files, not stdin")
+    seen: dict[str, object] = {}
+    while True:
+        named = [*programs.net_files(arguments.paths), *arguments.plugin, *filter(None, [arguments.weights])]
+        if {path: _version(path) for path in (*named, *seen)} != seen:
+            seen = _check_watched(arguments, named)
+        time.sleep(_POLL_SECONDS)
+
+
+def _check_watched(arguments: argparse.Namespace, paths: list[str]) -> dict[str, object]:
+    """Returns the version that each file had before it was read, so that a save during the check counts."""
+    versions, options = {path: _version(path) for path in paths}, programs.options_from(arguments)
+
+    def read(path: str, name: str) -> Source:
+        versions.setdefault(path, _version(path))
+        return options.read(path, name)
+
+    if sys.stdout.isatty():
+        print("\x1b[2J\x1b[H", end="")
+    _check_all(arguments, options._replace(read=read))
+    show([("Watching for changes. Press Ctrl-C to stop.", "dim")], sys.stderr)
+    return versions
+
+
+def _version(path: str) -> object:
+    with suppress(OSError):
+        status = os.stat(path)
+        return status.st_mtime_ns, status.st_size
+    return None
+
+
+def _check_all(arguments: argparse.Namespace, options: Options) -> int:
+    files = programs.net_files(arguments.paths)
+    statuses = []
+    for index, path in enumerate(files):
+        if len(files) > 1 and arguments.format == "text" and not arguments.quiet:
+            show([("\n" * bool(index) + printable(path), "bold underline")])
+        statuses.append(_check(path, arguments, options))
+    return max(statuses)
+
+
+def _check(path: str, arguments: argparse.Namespace, options: Options) -> int:
+    is_json = arguments.format == "json"
+    try:
+        program = parse(programs.read_source(path))
+        # A folder may hold files of blocks for others to import. They need no input.
+        if path not in arguments.paths and not program.errors and tree.is_library(program.body):
+            if is_json:
+                show_json(failure_json(path, ()) | {"ok": True})
+            elif not arguments.quiet:
+                print("No network: the file only defines blocks and values.")
+            return 0
+        network = Network(check(program, options), options)
+        weights = None if arguments.weights is None else _check_weights(network, arguments)
+    except OSError as error:
+        if is_json:
+            show_json(failure_json(path, ()) | {"error": describe(error)})
+        complain(error)
+        return 2
+    except CheckError as error:
+        if is_json:
+            show_json(failure_json(path, error.diagnostics))
+        else:
+            show_diagnostics(error.diagnostics)
+        return 1
+    fails = bool(arguments.strict and network.diagnostics)
+    if is_json:
+        show_json(
+            network.to_json(expand=arguments.expand)
+            | {"ok": not fails}
+            | ({"weights": weights.to_json()} if weights else {})
+        )
+    else:
+        if not arguments.quiet:
+            show(table(network.graph, arguments.expand))
+            if weights:
+                show([(printable(str(weights)), "")])
+        show_diagnostics(network.diagnostics)
+    return int(fails)
+
+
+def _check_weights(network: Network, arguments: argparse.Namespace) -> "Summary":
+    from netdsl.checkpoints.sources import headers_of
+    from netdsl.checkpoints.verdict import find_fit, summary
+
+    name = arguments.weights
+    try:
+        return summary(find_fit(network.graph, headers_of(name), name, arguments.skip), name)
+    except CheckError as error:
+        raise CheckError([*network.diagnostics, *error.diagnostics]) from None

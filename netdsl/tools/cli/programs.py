@@ -1,0 +1,135 @@
+"""The flags that every command which reads a program shares, and reading it."""
+
+import argparse
+import os
+import sys
+from collections.abc import Iterable, Iterator
+
+from netdsl.api import check_source
+from netdsl.checker.declarations import shape_option
+from netdsl.checker.options import Options, Typed
+from netdsl.diagnostics.diagnostic import Refusal
+from netdsl.diagnostics.source import Source
+from netdsl.network import Network
+from netdsl.operators.pattern import FLOATS
+from netdsl.operators.registry import Registry
+from netdsl.syntax.reading import read_file, read_stream
+from netdsl.tools.cli.terminal import UsageError, show_diagnostics
+
+
+def add_program_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("program")
+    for kind, example in (("input", "B,16 or 'ids: int64[B, T]'"), ("output", "B,10")):
+        help = f"declare or replace an {kind}, such as {example}"
+        group.add_argument(
+            f"--{kind}-shape", action="append", default=[], type=_shape, metavar="SHAPE", help=help
+        )
+    group.add_argument(
+        "--set", action="append", default=[], type=setting, metavar="NAME=VALUE", help="set a param"
+    )
+    group.add_argument(
+        "--dim",
+        action="append",
+        default=[],
+        type=_dimension,
+        metavar="NAME=SIZE",
+        help="fix a free dimension",
+    )
+    group.add_argument("--dtype", choices=FLOATS, help="the compute dtype")
+    add_plugin_flag(group)
+
+
+def add_plugin_flag(parser: "argparse._ActionsContainer") -> None:
+    parser.add_argument(
+        "--plugin",
+        action="append",
+        default=[],
+        type=_plugin,
+        metavar="FILE.py",
+        help="load operators from a Python file",
+    )
+
+
+def add_weights_flags(parser: argparse.ArgumentParser, help: str) -> None:
+    parser.add_argument("--weights", metavar="SOURCE", help=help)
+    parser.add_argument(
+        "--skip",
+        action="append",
+        default=[],
+        metavar="GLOB",
+        help="a layer or weight that is not to be loaded",
+    )
+
+
+def check_weights_flags(arguments: argparse.Namespace) -> None:
+    if arguments.skip and arguments.weights is None:
+        raise UsageError("--skip names what to leave out of a checkpoint, so it needs --weights")
+
+
+def add_format_flag(parser: argparse.ArgumentParser, *more: str) -> None:
+    parser.add_argument(
+        "--format", choices=("text", "json", *more), default="text", help="the form of the report"
+    )
+
+
+def _shape(text: str) -> str:
+    try:
+        shape_option("input", text)
+    except Refusal:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a shape like B,16 or 'ids: int64[B, T]'") from None
+    return text
+
+
+def setting(text: str) -> tuple[str, Typed]:
+    name, sign, value = text.partition("=")
+    if not sign or not name.strip():
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=VALUE")
+    return name.strip(), Typed(value)
+
+
+def _dimension(text: str) -> tuple[str, int]:
+    name, size = setting(text)
+    if not size.strip().isdecimal() or len(size) > 20 or int(size) < 1:
+        raise argparse.ArgumentTypeError(f"the size in {text!r} is not a positive int")
+    return name, int(size)
+
+
+def _plugin(path: str) -> str:
+    if not os.path.isfile(path):
+        raise argparse.ArgumentTypeError(f"there is no file {path!r}")
+    return path
+
+
+def options_from(arguments: argparse.Namespace) -> Options:
+    registry, shapes = Registry(arguments.plugin), (arguments.input_shape, arguments.output_shape)
+    return Options(registry, *shapes, dict(arguments.set), dict(arguments.dim), arguments.dtype)
+
+
+def read_source(path: str) -> Source:
+    return read_stream(sys.stdin.buffer, "<stdin>") if path == "-" else read_file(path)
+
+
+def load_network(path: str, arguments: argparse.Namespace) -> Network:
+    """Checks one program and shows its warnings. `main` reports the `CheckError` of one that fails."""
+    network = check_source(read_source(path), options_from(arguments))
+    show_diagnostics(network.diagnostics)
+    return network
+
+
+def net_files(paths: Iterable[str]) -> list[str]:
+    """The paths, with each folder replaced by the `.net` files under it."""
+    files = []
+    for path in paths:
+        found = sorted(_under(path)) if os.path.isdir(path) else [path]
+        if not found:
+            raise UsageError(f"{path} holds no .net files")
+        files += found
+    return files
+
+
+def _under(folder: str) -> Iterator[str]:
+    for root, folders, names in os.walk(folder):
+        folders[:] = [
+            name for name in folders if name[0] != "." and name not in ("site-packages", "node_modules")
+        ]
+        yield from (os.path.join(root, name) for name in names if name.endswith(".net") and name[0] != ".")

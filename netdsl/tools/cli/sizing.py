@@ -1,0 +1,73 @@
+"""What `profile`, `sweep`, `fit` and `diff` share."""
+
+import argparse
+import os
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, Protocol
+
+from netdsl.checker.options import Typed
+from netdsl.diagnostics.error import CheckError
+from netdsl.diagnostics.render import Styled
+from netdsl.network import failure_json
+from netdsl.tools.cli import programs
+from netdsl.tools.cli.terminal import UsageError, show, show_json
+from netdsl.tools.sizing.variants import RequestError, Template, sharing_settings
+
+Command = Callable[[argparse.Namespace], int]
+
+
+class Report(Protocol):
+    def styled(self) -> Styled: ...
+
+    def to_json(self) -> Any: ...
+
+
+def command(run: Command) -> Command:
+    """Makes a bad request a usage error. With `--format json`, a failed check is reported as `check` does."""
+
+    @wraps(run)
+    def guarded(arguments: argparse.Namespace) -> int:
+        try:
+            return run(arguments)
+        except RequestError as error:
+            raise UsageError(str(error)) from None
+        except CheckError as error:
+            if arguments.format != "json":
+                raise
+            show_json(failure_json(error.diagnostics[0].file, error.diagnostics))
+            return 1
+
+    return guarded
+
+
+def add_settings_flag(parser: "argparse._ActionsContainer", flag: str, help: str) -> None:
+    parser.add_argument(
+        flag, action="append", default=[], type=programs.setting, metavar="NAME=VALUE", help=help
+    )
+
+
+def read_template(path: str, arguments: argparse.Namespace) -> Template:
+    return Template.of(programs.read_source(path), programs.options_from(arguments))
+
+
+def show_report(report: Report, arguments: argparse.Namespace) -> None:
+    if arguments.format == "json":
+        show_json(report.to_json())
+    else:
+        show(report.styled())
+
+
+def read_pair(
+    paths: tuple[str, str], arguments: argparse.Namespace, own: tuple[list[tuple[str, Typed]], ...]
+) -> tuple[Template, Template]:
+    """A baseline and a subject, each with the shared flags and its `own` settings.
+
+    One file with no own settings would only equal itself, so then the baseline is the file as written.
+    """
+    subject = read_template(paths[1], arguments)
+    if os.path.realpath(paths[0]) != os.path.realpath(paths[1]):
+        baseline, subject = sharing_settings(read_template(paths[0], arguments), subject)
+    else:
+        baseline = subject if any(own) else subject._replace(options=subject.options._replace(params={}))
+    return baseline.setting(dict(own[0])), subject.setting(dict(own[1]))

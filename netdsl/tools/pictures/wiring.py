@@ -1,0 +1,134 @@
+"""Numbers a picture's boxes, and joins them by following each tensor back to the box that gave it."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from netdsl.graph.nodes import Step, Tensor
+from netdsl.shapes.dims import Shape
+from netdsl.shapes.requirements import Requirement
+from netdsl.tools.pictures import labels
+from netdsl.tools.pictures.picture import Arrow, Box, Form, depths
+
+
+class _Origin(NamedTuple):
+    box: Box
+    #: Which of the box's results it is, and its name if there are several.
+    result: int
+    port: str
+    shape: Shape
+
+
+class _Wire(NamedTuple):
+    origin: _Origin
+    target: Box
+    port: str
+
+
+class Wiring:
+    def __init__(self) -> None:
+        self._boxes = 0
+        self._origins: dict[Tensor, _Origin] = {}
+        self._results: dict[Box, list[Tensor]] = {}
+        self._wires: list[_Wire] = []
+        #: The number of the first box in the innermost repeat that is being drawn.
+        self._repeat_start = 0
+
+    def box(self, form: Form, lines: list[str], tone: str = "plain") -> Box:
+        self._boxes += 1
+        return Box(self._boxes - 1, form, lines, tone)
+
+    def give(self, box: Box, tensor: Tensor, result: int = 0, port: str = "") -> None:
+        self._origins[tensor] = _Origin(box, result, port, tensor.shape)
+
+    def take(self, box: Box, tensor: Tensor) -> None:
+        origin = self._origin(tensor)
+        assert origin is not None
+        self._wires.append(_Wire(origin, box, ""))
+
+    def connect(self, box: Box, readers: list[Step], writers: list[Step]) -> None:
+        """Gives a box the inputs and the results of a layer's repeats."""
+        wires: dict[tuple[_Origin, int], _Wire] = {}
+        for step in readers:
+            for slot, origin in enumerate(map(self._origin, step.inputs)):
+                # What one repeat hands to the next goes without saying.
+                if origin and (step is readers[0] or origin.box.number < self._repeat_start):
+                    wires.setdefault((origin, slot), _Wire(origin, box, _input_port(step, slot, box)))
+        self._wires += wires.values()
+        for step in writers:
+            names = step.operation.results if step.operation else [t.name or "" for t in step.outputs]
+            for result, (name, tensor) in enumerate(zip(names, step.outputs, strict=True)):
+                self.give(box, tensor, result, name if len(names) > 1 and name != "out" else "")
+        self._results[box] = writers[0].outputs
+
+    def only_result(self, box: Box) -> Tensor | None:
+        results = self._results.get(box, ())
+        return results[0] if len(results) == 1 else None
+
+    def _origin(self, tensor: Tensor) -> _Origin | None:
+        while tensor not in self._origins and tensor.source:
+            tensor = tensor.source
+        return self._origins.get(tensor)
+
+    @contextmanager
+    def repeating(self) -> Iterator[None]:
+        outer, self._repeat_start = self._repeat_start, self._boxes
+        yield
+        self._repeat_start = outer
+
+    @contextmanager
+    def enclosing(self) -> Iterator[list[Box]]:
+        """Around a cluster. A tensor that is read twice inside enters once, and divides at a fork."""
+        first_box, first_wire, forks = self._boxes, len(self._wires), list[Box]()
+        yield forks
+        wires = self._wires[first_wire:]
+        entering = Counter(wire.origin for wire in wires if wire.origin.box.number < first_box)
+        inner = {
+            o: o._replace(box=self.box("fork", []), port="") for o, count in entering.items() if count > 1
+        }
+        forks += [origin.box for origin in inner.values()]
+        self._wires[first_wire:] = [
+            *(_Wire(origin, forked.box, "") for origin, forked in inner.items()),
+            *(wire._replace(origin=inner.get(wire.origin, wire.origin)) for wire in wires),
+        ]
+
+    def arrows(self, requirements: list[Requirement], labels_all: bool) -> list[Arrow]:
+        depth = depths([Arrow(wire.origin.box, wire.target) for wire in self._wires])
+        arrows, read, shapes_in = list[Arrow](), set[_Origin](), dict[Box, list[Shape]]()
+        for origin, target, port in self._wires:
+            source, is_again = origin.box, origin in read
+            beside = shapes_in.setdefault(target, [])
+            known = shapes_in.get(source, [])[:1] + beside * (target.form == "sign")
+            is_shown = labels_all or target.form == "port" or not (is_again or origin.shape in known)
+            shape = labels.shape(origin.shape, requirements) if is_shown else ""
+            ports = " → ".join(dict.fromkeys(filter(None, (origin.port, port))))
+            is_skip = is_again and not ports and depth[target] > depth[source] + 1
+            arrows.append(Arrow(source, target, shape, ports, is_skip))
+            read.add(origin)
+            beside.append(origin.shape)
+        return _with_shortcuts(arrows, depth)
+
+
+def _with_shortcuts(arrows: list[Arrow], depth: dict[Box, int]) -> list[Arrow]:
+    """A skip may pass through one layer of its own, as ResNet's projections do."""
+    entering, leaving = Counter(a.target for a in arrows), Counter(a.source for a in arrows)
+    branches = {a.target for a in arrows if leaving[a.source] > 1 and a.target.form == "layer"}
+    shortcuts = {
+        source
+        for source, target, *_ in arrows
+        if source in branches and entering[source] == leaving[source] == 1
+        if target.form == "sign" and depth[target] > depth[source] + 1
+    }
+    return [a._replace(is_skip=True) if shortcuts & {a.source, a.target} else a for a in arrows]
+
+
+def _input_port(step: Step, slot: int, box: Box) -> str:
+    """The name of an input, unless it is the main one or the order does not matter."""
+    if step.callee:
+        return (step.callee.parameters[slot].name or "") * bool(slot)
+    assert step.operation is not None
+    port, first = step.operation.ports[slot], step.operation.operator.declared.inputs[0]
+    if box.form == "sign":
+        return {labels.SIGNS["-"]: "subtrahend", labels.SIGNS["/"]: "divisor"}.get(box.lines[0], "") * slot
+    return "" if first.variadic or port == first.name else port

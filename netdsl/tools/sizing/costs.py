@@ -1,0 +1,182 @@
+"""Adds up what a network, or any part of it, costs."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from netdsl import limits
+from netdsl.diagnostics.diagnostic import Diagnostic
+from netdsl.diagnostics.error import CheckError
+from netdsl.diagnostics.source import Span
+from netdsl.graph.costs import elements
+from netdsl.graph.graph import Graph
+from netdsl.graph.nodes import Operation, Step
+from netdsl.shapes.dims import Dim, Monomial, evaluate, from_terms, product, terms_of
+from netdsl.tools.sizing.quantities import Quantity
+from netdsl.tools.sizing.timeline import ITEM_BYTES, Run, Sizes, Timeline
+
+_ADAM_MOMENTS = 2
+
+
+class Costs(NamedTuple):
+    """What depends on a free dimension is the text of a formula, such as `73728 * B * T`."""
+
+    parameters: int
+    trainable_parameters: int
+    #: All but those of the experts that a token does not choose.
+    active_parameters: int
+    #: Of matrix products and convolutions, with full attention scores and without biases.
+    macs: Quantity
+    #: Parameters and buffers.
+    weight_bytes: int
+    #: What generation keeps between tokens: keys and values, and recurrent states.
+    kv_cache_bytes: Quantity
+    #: The most that a forward pass without gradients holds at once, inputs and outputs included.
+    peak_activation_bytes: Quantity
+    #: The weights and those activations.
+    inference_bytes: Quantity
+    saved_activation_bytes: Quantity
+    gradient_bytes: int
+    optimizer_bytes: int
+    #: Weights, gradients, Adam's state and saved activations. The total has the inputs and outputs too.
+    training_bytes: Quantity
+
+
+class _Owned(NamedTuple):
+    """The weights that a run is the first to use."""
+
+    parameters: int = 0
+    trainable: int = 0
+    active: int = 0
+    buffer_bytes: int = 0
+
+
+def total(sizes: Iterable[tuple[Dim, int]]) -> Dim:
+    terms: Counter[Monomial] = Counter()
+    for size, times in sizes:
+        for atoms, factor in terms_of(size).items():
+            terms[atoms] += factor * times
+    return from_terms(terms)
+
+
+def quantity(dim: Dim) -> Quantity:
+    return dim if isinstance(dim, int) else str(dim)
+
+
+class Ledger:
+    """The costs of one network."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph, self._item_bytes = graph, ITEM_BYTES[graph.dtype]
+        owners = set(graph.frozen)
+        self._frozen = owners | {key for key, owner in graph.ties.items() if owner in owners}
+        with self._within_limits():
+            self._timeline = Timeline(graph, self._frozen)
+        self._counts: dict[Operation, dict[str, int]] = {}
+        seen: set[str] = set()
+        self._owned = [self._own(run, seen) for run in self._timeline.runs]
+        self._work: dict[Operation, tuple[Dim, Dim]] = {}
+        self._trials = _trial_sizes(graph.free)
+        self._at_trials: dict[Dim, list[int]] = {}
+
+    def whole(self) -> Costs:
+        with self._within_limits():
+            return self._of_runs(range(len(self._owned)), self._timeline.ends)
+
+    def of(self, steps: Iterable[Step]) -> Costs:
+        with self._within_limits():
+            return self._of_runs([index for step in steps for index in self._timeline.spans[step]])
+
+    def macs(self) -> Dim:
+        """The total, in a form that can be subtracted from another."""
+        operations = Counter([run.operation for run in self._timeline.runs])
+        return total([(self._work_of(operation)[0], times) for operation, times in operations.items()])
+
+    @contextmanager
+    def _within_limits(self) -> Iterator[None]:
+        try:
+            yield
+        except limits.LimitExceeded as error:
+            raise CheckError([Diagnostic("E_LIMIT", str(error), Span(self._graph.source, 0, 0))]) from None
+
+    def _own(self, run: Run, seen: set[str]) -> _Owned:
+        operation = run.operation
+        if run.path in seen or not (operation.weights or operation.buffers):
+            return _Owned()
+        seen.add(run.path)
+        if operation not in self._counts:
+            self._counts[operation] = {key: elements(shape) for key, shape in operation.weights.items()}
+        counts = {f"{run.path}.{key}": count for key, count in self._counts[operation].items()}
+        own = {key: count for key, count in counts.items() if key not in self._graph.ties}
+        parameters, active = sum(own.values()), operation.operator.active_parameters(operation.args)
+        return _Owned(
+            parameters,
+            sum([count for key, count in own.items() if key not in self._frozen]),
+            parameters if active is None else min(active, parameters),
+            # A buffer without axes is a counter.
+            sum(
+                elements(shape) * self._item_bytes if shape else ITEM_BYTES["int64"]
+                for shape in operation.buffers.values()
+            ),
+        )
+
+    def _work_of(self, operation: Operation) -> tuple[Dim, Dim]:
+        """The multiply-adds and the cached bytes of one run."""
+        if operation not in self._work:
+            operator, args = operation.operator, operation.args
+            cache = total(
+                [(product(shape), self._item_bytes) for shape in operator.state_shapes(args).values()]
+            )
+            self._work[operation] = operator.macs(args), cache
+        return self._work[operation]
+
+    def _of_runs(self, indices: Sequence[int], ends: Sequence[Dim] = ()) -> Costs:
+        runs = [self._timeline.runs[index] for index in indices]
+        owned = _Owned(*map(sum, zip(*[self._owned[index] for index in indices], strict=True)))
+        work = Counter([self._work_of(run.operation) for run in runs]).items()
+        saved = total(Counter([size for run in runs for size in run.saved]).items())
+        peaks = self._peaks(list(dict.fromkeys([run.held for run in runs])))
+        weights = owned.parameters * self._item_bytes + owned.buffer_bytes
+        gradients = owned.trainable * self._item_bytes
+        resident = weights + (1 + _ADAM_MOMENTS) * gradients
+        return Costs(
+            parameters=owned.parameters,
+            trainable_parameters=owned.trainable,
+            active_parameters=owned.active,
+            macs=quantity(total([(macs, times) for (macs, _), times in work])),
+            weight_bytes=weights,
+            kv_cache_bytes=quantity(total([(cache, times) for (_, cache), times in work])),
+            peak_activation_bytes=_largest(peaks, 0),
+            inference_bytes=_largest(peaks, weights),
+            saved_activation_bytes=quantity(saved),
+            gradient_bytes=gradients,
+            optimizer_bytes=_ADAM_MOMENTS * gradients,
+            training_bytes=quantity(total([(size, 1) for size in (saved, resident, *ends)])),
+        )
+
+    def _peaks(self, moments: list[Sizes]) -> list[Dim]:
+        """The moments that hold the most, at one trial size or another."""
+        scores = [self._score(moment) for moment in moments]
+        winners = {trial.index(max(trial)) for trial in zip(*scores, strict=True)}
+        return list(dict.fromkeys([total(moments[index]) for index in sorted(winners)])) or [0]
+
+    def _score(self, moment: Sizes) -> list[int]:
+        score = [0] * len(self._trials)
+        for size, times in moment:
+            if size not in self._at_trials:
+                self._at_trials[size] = [evaluate(size, trial) for trial in self._trials]
+            score = [so_far + times * more for so_far, more in zip(score, self._at_trials[size], strict=True)]
+        return score
+
+
+def _trial_sizes(free: list[str]) -> list[dict[str, int]]:
+    """Which layer has the peak depends on the sizes: try them all small, all large, and each large."""
+    small, large = dict.fromkeys(free, 32), dict.fromkeys(free, 2**16)
+    return [small, large, *[small | {name: large[name]} for name in free[1:]]] if free else [{}]
+
+
+def _largest(candidates: list[Dim], base: int) -> Quantity:
+    if len(candidates) == 1:
+        return quantity(candidates[0] + base)
+    return f"max({', '.join(map(str, candidates))})" + (f" + {base}" if base else "")

@@ -1,0 +1,155 @@
+"""The costs of a network, block by block."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, Unpack
+
+from netdsl.api import LoadOptions
+from netdsl.diagnostics.render import Styled, plain
+from netdsl.diagnostics.wording import listing
+from netdsl.graph.nodes import Block, Step, steps_in
+from netdsl.network import Network
+from netdsl.reports.table import signature
+from netdsl.tools.sizing.costs import Costs, Ledger
+from netdsl.tools.sizing.quantities import bar, bytes_text, columns, count_text, text_of
+from netdsl.tools.sizing.variants import Model, RequestError, network_of
+
+DEPTH = 2
+MACS_NOTE = "Multiply-adds count matrix products and convolutions, with full attention scores and no biases."
+_MEMORY_NOTE = "Activations are estimates for eager torch on the CPU, without a loss or kernels' workspaces."
+_WIDEST_FORMULA = 36
+
+
+class Part(NamedTuple):
+    """The runs of one layer or block, with their costs added up."""
+
+    name: str
+    #: 0 at the top level. A part is inside the last part before it that is less deep.
+    depth: int
+    operation: str
+    runs: int
+    costs: Costs
+
+
+class Profile(NamedTuple):
+    """Printing it gives the report of `netdsl profile`."""
+
+    network: Network
+    total: Costs
+    blocks: list[Part]
+
+    def to_json(self) -> dict[str, Any]:
+        graph = self.network.graph
+        blocks = [{**part._asdict(), **part.costs._asdict()} for part in self.blocks]
+        return {
+            "file": graph.source.name,
+            **self.total._asdict(),
+            "dtype": graph.dtype,
+            "free": graph.free,
+            "notes": [MACS_NOTE, _MEMORY_NOTE],
+            "blocks": [{key: value for key, value in block.items() if key != "costs"} for block in blocks],
+        }
+
+    def styled(self) -> Styled:
+        whole, graph = self.total, self.network.graph
+        counts = {"parameters": "parameters"}
+        counts |= (
+            {"trainable": "trainable_parameters"} if whole.trainable_parameters < whole.parameters else {}
+        )
+        counts |= {"active": "active_parameters"} if whole.active_parameters < whole.parameters else {}
+        sizes = {"weights": "weight_bytes"} | ({"KV cache": "kv_cache_bytes"} if whole.kv_cache_bytes else {})
+        sizes |= {"peak": "peak_activation_bytes", "saved": "saved_activation_bytes"}
+        pieces: Styled = [("Network: ", "bold"), (f"{signature(graph)}\n\n", "")]
+        pieces += [*self._table(counts | {"multiply-adds": "macs"}), ("\n", "")]
+        pieces += [*self._table(sizes | {"training": "training_bytes"}), ("\n", "")]
+        for label, text in _summary(whole):
+            pieces += [(f"{label}: ", "bold"), (f"{text}\n", "")]
+        notes = [MACS_NOTE, _MEMORY_NOTE]
+        if graph.free:
+            notes.append(f"Sizes in formulas are bytes. Fix {listing(graph.free)} with --dim to get numbers.")
+        return [*pieces, ("\n" + "\n".join(notes), "dim")]
+
+    def _table(self, fields: dict[str, str]) -> Styled:
+        table = [
+            ["name", *["  " * part.depth + part.name for part in self.blocks]],
+            ["operation", *[part.operation + f" x{part.runs}" * (part.runs > 1) for part in self.blocks]],
+        ]
+        right, styles = set(), ["bold", "cyan"]
+        for heading, field in fields.items():
+            whole, values = getattr(self.total, field), [getattr(part.costs, field) for part in self.blocks]
+            cells = [text_of(field, value) if value else "-" for value in values]
+            # Several columns of long formulas are unreadable. The totals and the JSON have them.
+            if field != "macs" and max(map(len, cells), default=0) > _WIDEST_FORMULA:
+                continue
+            right |= {len(table)} if isinstance(whole, int) else set()
+            table.append([heading, *cells])
+            styles.append("")
+            if field in ("parameters", "macs", "training_bytes") and isinstance(whole, int):
+                table.append(["share", *[bar(value, whole) for value in values]])
+                styles.append("green")
+        return columns(list(zip(*table, strict=True)), right, styles)
+
+    def __repr__(self) -> str:
+        return plain(self.styled())
+
+
+def _summary(costs: Costs) -> list[tuple[str, str]]:
+    parameters = f"{costs.trainable_parameters:,} trainable, {costs.active_parameters:,} active per token"
+    return [
+        ("Parameters", f"{costs.parameters:,} ({parameters})"),
+        ("Multiply-adds", count_text(costs.macs)),
+        ("Weights", bytes_text(costs.weight_bytes)),
+        ("KV cache", bytes_text(costs.kv_cache_bytes)),
+        ("Inference memory", bytes_text(costs.inference_bytes)),
+        ("  peak activations", bytes_text(costs.peak_activation_bytes)),
+        ("Training memory", bytes_text(costs.training_bytes)),
+        ("  saved activations", bytes_text(costs.saved_activation_bytes)),
+        ("  gradients", bytes_text(costs.gradient_bytes)),
+        ("  Adam state", bytes_text(costs.optimizer_bytes)),
+    ]
+
+
+def profile(
+    model: Model, *, depth: int = DEPTH, expand: bool = False, **options: Unpack[LoadOptions]
+) -> Profile:
+    """The parameters, multiply-adds and memory of a network or a `.net` file.
+
+    `depth` is how many levels of blocks to list, and `expand` lists each run of a loop on its own. The other
+    keywords are those of `load`; `dims={"B": 8}` turns formulas into numbers.
+    """
+    if type(depth) is not int or depth < 1:
+        raise RequestError(f"the depth must be an int from 1 up, not {depth!r}")
+    network = network_of(model, **options)
+    ledger = Ledger(network.graph)
+
+    def parts(blocks: Iterable[Block], level: int) -> Iterator[Part]:
+        groups: dict[tuple[str, str], list[Step]] = {}
+        for block in blocks:
+            for step in steps_in(block.body):
+                groups.setdefault((step.label if expand else step.name, kind_of(step)), []).append(step)
+        for (_, kind), steps in groups.items():
+            yield Part(_name(steps), level, kind, len(steps), ledger.of(steps))
+            if level + 1 < depth:
+                yield from parts([step.callee for step in steps if step.callee], level + 1)
+
+    return Profile(network, ledger.whole(), list(parts([network.graph.root], 0)))
+
+
+def kind_of(step: Step) -> str:
+    """The name of a step's operator or block."""
+    if step.operation:
+        return step.operation.operator.name
+    assert step.callee is not None
+    return step.callee.name
+
+
+def _name(steps: list[Step]) -> str:
+    runs = [step.run for step in steps if step.run is not None]
+    return f"{steps[0].name}.{spans_text(runs)}" if runs else steps[0].name
+
+
+def spans_text(numbers: Iterable[int]) -> str:
+    """`0-3,7`"""
+    present = set(numbers)
+    firsts = sorted(number for number in present if number - 1 not in present)
+    lasts = sorted(number for number in present if number + 1 not in present)
+    return ",".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(firsts, lasts, strict=True))
