@@ -8,7 +8,10 @@ from typing import TYPE_CHECKING, Any
 if not os.path.isdir(os.path.join(__path__[0], "ops")):
     __path__.append(os.path.dirname(__path__[0]))
 
+from netdsl.pickling import serve_moved_modules
 from netdsl.version import VERSION as __version__
+
+serve_moved_modules()
 
 if TYPE_CHECKING:
     from netdsl.api import load, loads
@@ -19,7 +22,7 @@ if TYPE_CHECKING:
     from netdsl.network import Network
     from netdsl.runtime.compiling import compile
     from netdsl.runtime.exporting import ExportError, export, exported_program
-    from netdsl.runtime.saving import restore, save
+    from netdsl.runtime.saving.model_file import restore, save
     from netdsl.tools.sizing import diff, fit, profile, sweep
 
 __all__ = [
@@ -53,7 +56,7 @@ _HOMES = {
     "network": ("Network",),
     "runtime.compiling": ("compile",),
     "runtime.exporting": ("ExportError", "export", "exported_program"),
-    "runtime.saving": ("restore", "save"),
+    "runtime.saving.model_file": ("restore", "save"),
     "tools.sizing": ("diff", "fit", "profile", "sweep"),
 }
 

@@ -1,6 +1,7 @@
 """The checked network, as users hold it."""
 
 from collections.abc import Iterable
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from netdsl.checker.options import Options
@@ -9,13 +10,14 @@ from netdsl.diagnostics.diagnostic import Diagnostic
 from netdsl.diagnostics.error import CheckError
 from netdsl.diagnostics.render import plain
 from netdsl.graph.nodes import Tensor
+from netdsl.pickling import revive
 from netdsl.reports.table import shape_json, table, table_json
 
 if TYPE_CHECKING:
     import torch
 
-    from netdsl.runtime.building import Device
-    from netdsl.runtime.reading import WeightSource
+    from netdsl.runtime.building.models import Device
+    from netdsl.runtime.weights.reading import WeightSource
 
 
 class TensorSpec(NamedTuple):
@@ -93,7 +95,7 @@ class Network:
         `weights` is a safetensors file, a folder of shards, a `.pt` file, a Hugging Face repository's name or
         a state dict. If it does not fit, `CheckError` is raised. `skip` names what is not to be loaded.
         """
-        from netdsl.runtime.building import build
+        from netdsl.runtime.building.models import build
         from netdsl.runtime.origin import Origin
 
         return build(Origin(self, generate=generate, optimize=optimize), device, weights, skip)
@@ -107,6 +109,20 @@ class Network:
         return self.table()
 
     __repr__ = __str__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from netdsl.checkpoints.recipe import record_of
+
+        return revive, ("network", *record_of(self.graph, self.options))
+
+    def __deepcopy__(self, memo: object) -> "Network":
+        return self
+
+
+def from_record(recipe: dict[str, Any], plugin_modules: list[str], other_plugins: list[Any]) -> Network:
+    from netdsl.checkpoints.recipe import Recipe
+
+    return Network(*Recipe(**recipe).check([*map(import_module, plugin_modules), *other_plugins]))
 
 
 def failure_json(file: str, diagnostics: Iterable[Diagnostic]) -> dict[str, Any]:

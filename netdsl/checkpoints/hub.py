@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from netdsl.checkpoints.folders import INDEX, SAFETENSORS_NAMES, USUAL_NAMES, merged, shard_names
 from netdsl.checkpoints.headers import CheckpointError, Stored, dtype_name, read_header
-from netdsl.checkpoints.layout import INDEX, SAFETENSORS_NAMES, USUAL_NAMES, merged, shard_names
 
 
 class Repository:

@@ -4,18 +4,23 @@ import ast
 import errno
 import os
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import Any, NamedTuple, TypeAlias
 
-from netdsl.api import Plugin, check_source
+from netdsl.checker.check import check
 from netdsl.checker.options import Options, Typed
+from netdsl.checker.passing import Analysis
 from netdsl.diagnostics.source import Source
+from netdsl.graph.graph import Graph
 from netdsl.graph.nodes import Block
-from netdsl.network import Network
 from netdsl.operators.declaration import Operator
 from netdsl.operators.registry import Registry
 
 # Where a recorded program pretends to lie. It is deep, so that `../` in imports never reaches the root.
 _NOWHERE = os.path.join(os.path.abspath(os.sep), "<recorded>", *"_" * 32)
+
+#: A network in a pickle: the fields of its recipe, the names of its plugin modules, and its other plugins.
+Record: TypeAlias = tuple[dict[str, Any], list[str], list[Any]]
 
 
 class Recipe(NamedTuple):
@@ -35,14 +40,14 @@ class Recipe(NamedTuple):
     #: The version that each operator's bare name stood for.
     operators: dict[str, int]
 
-    def network(self, plugins: Iterable[Plugin] = ()) -> Network:
-        """Checks the program again, reading no file."""
+    def check(self, plugins: Iterable[Any] = ()) -> tuple[Analysis, Options]:
+        """Checks the program again, reading no file. A `Network` is made of the two results."""
         return self._check(_PinnedRegistry(plugins, self.operators), self.imports.get)
 
     def param_values(self) -> dict[str, Any]:
         return {name: ast.literal_eval(text) for name, text in self.params.items()}
 
-    def _check(self, registry: Registry, text_of: Callable[[str], str | None]) -> Network:
+    def _check(self, registry: Registry, text_of: Callable[[str], str | None]) -> tuple[Analysis, Options]:
         def read(path: str, name: str) -> Source:
             text = text_of(name.replace(os.sep, "/"))
             if text is None:
@@ -54,13 +59,13 @@ class Recipe(NamedTuple):
             registry, self.input_shapes, self.output_shapes, params, self.dims, self.dtype, read
         )
         place = (self.file, os.path.join(_NOWHERE, self.file)) if self.file else ()
-        return check_source(Source(self.source, *place), options)
+        return check(Source(self.source, *place), options), options
 
 
 class _PinnedRegistry(Registry):
     """Hides the versions of operators that came out after a recipe was made."""
 
-    def __init__(self, plugins: Iterable[Plugin], newest: dict[str, int]) -> None:
+    def __init__(self, plugins: Iterable[Any], newest: dict[str, int]) -> None:
         super().__init__(plugins)
         self._newest = newest
 
@@ -69,8 +74,18 @@ class _PinnedRegistry(Registry):
         return {number: op for number, op in versions.items() if number <= self._newest.get(name, number)}
 
 
-def recipe_of(network: Network) -> Recipe:
-    graph, options = network.graph, network.options
+def record_of(graph: Graph, options: Options) -> Record:
+    plugins = options.registry.plugins
+    modules = [plugin.__name__ for plugin in plugins if isinstance(plugin, ModuleType)]
+    others = [
+        os.path.abspath(plugin) if isinstance(plugin, str | os.PathLike) else plugin
+        for plugin in plugins
+        if not isinstance(plugin, ModuleType)
+    ]
+    return recipe_of(graph, options)._asdict(), modules, others
+
+
+def recipe_of(graph: Graph, options: Options) -> Recipe:
     used = {operator.notation or operator.name: operator.version for operator in _operators(graph.root)}
     recipe = Recipe(
         os.path.basename(graph.source.path or ""),

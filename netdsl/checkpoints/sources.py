@@ -4,9 +4,9 @@ import errno
 import os
 import re
 
+from netdsl.checkpoints.folders import INDEX, PICKLE_ENDINGS, is_pickle, local_files, merged
 from netdsl.checkpoints.headers import CheckpointError, Stored, read_header
 from netdsl.checkpoints.hub import Repository
-from netdsl.checkpoints.layout import INDEX, PICKLE_ENDINGS, is_pickle, local_files, merged
 
 _REPOSITORY = re.compile(r"(hf://)?((\w[\w.-]*)/\w[\w.-]*)(?:@(\S+))?", re.ASCII)
 

@@ -14,7 +14,7 @@ from netdsl.freezing import passes
 from netdsl.freezing.linear import PackedLinear
 from netdsl.freezing.quantizing import Int8Linear
 from netdsl.freezing.tracing import is_bare, trace
-from netdsl.runtime.loading import load_module
+from netdsl.runtime.building.generated_code import load_module
 from netdsl.runtime.origin import origin_of, unwrapped
 
 
@@ -25,6 +25,7 @@ class Frozen(nn.Module):
         super().__init__()
         self.program, self.decoder, self.table = program, copy if can_generate else None, repr(copy)
         self.source = inspect.getsource(sys.modules[type(copy).__module__])
+        load_module(self.source, user=self)
         self.eval()
 
     def forward(self, *args: Any, **keywords: Any) -> Any:
@@ -57,8 +58,9 @@ class Frozen(nn.Module):
 
 def _blank(source: str) -> Frozen:
     """The program calls functions of the generated file, so that is loaded before the rest is unpickled."""
-    load_module(source)
-    return Frozen.__new__(Frozen)
+    frozen = Frozen.__new__(Frozen)
+    load_module(source, user=frozen)
+    return frozen
 
 
 def _replace_linears(model: nn.Module, convert: Callable[[nn.Linear], nn.Module]) -> None:

@@ -1,48 +1,54 @@
 """The way back from a built model to its network."""
 
-import os
-from importlib import import_module
-from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from netdsl.api import Plugin
-from netdsl.checkpoints.recipe import Recipe, recipe_of
-from netdsl.network import Network
+from netdsl.checkpoints.recipe import Recipe, Record, recipe_of, record_of
+from netdsl.pickling import revive
+
+if TYPE_CHECKING:
+    from netdsl.network import Network
 
 _ATTRIBUTE = "_netdsl_origin"
 
 
 class Origin:
-    """What a model was built from. It is pickled as its recipe, which is checked again only when needed."""
+    """What a model was built from. It is pickled as plain data, which is checked again only when needed."""
 
-    def __init__(self, network: Network, *, generate: bool, optimize: bool) -> None:
-        self.generate, self.optimize = generate, optimize
-        self._made_from: Network | Recipe = network
-        plugins = network.options.registry.plugins
-        self._plugin_modules = [plugin.__name__ for plugin in plugins if isinstance(plugin, ModuleType)]
-        self._plugin_files = [os.path.abspath(p) for p in plugins if not isinstance(p, ModuleType)]
+    def __init__(self, network: "Network | Record", *, generate: bool, optimize: bool) -> None:
+        self.generate, self.optimize, self._network = generate, optimize, network
 
     @property
-    def network(self) -> Network:
-        if isinstance(self._made_from, Recipe):
-            plugins: list[Plugin] = [*map(import_module, self._plugin_modules), *self._plugin_files]
-            self._made_from = self._made_from.network(plugins)
-        return self._made_from
+    def network(self) -> "Network":
+        if isinstance(self._network, tuple):
+            network: Network = revive("network", *self._network)
+            self._network = network
+        return self._network
 
     @property
     def recipe(self) -> Recipe:
-        return self._made_from if isinstance(self._made_from, Recipe) else recipe_of(self._made_from)
+        return recipe_of(self.network.graph, self.network.options)
 
     def attach_to(self, model: nn.Module) -> None:
         vars(model)[_ATTRIBUTE] = self
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_made_from": self.recipe}
+    def __reduce__(self) -> tuple[Any, ...]:
+        network = self._network
+        record = network if isinstance(network, tuple) else record_of(network.graph, network.options)
+        return revive, ("origin", record, self.generate, self.optimize)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Releases up to e045ea0 pickled these attributes, and named this class and `Recipe`."""
+        self.generate, self.optimize = state["generate"], state["optimize"]
+        self._network = state["_made_from"]._asdict(), state["_plugin_modules"], state["_plugin_files"]
 
     def __deepcopy__(self, memo: object) -> "Origin":
         return self
+
+
+def from_record(record: Record, generate: bool, optimize: bool) -> Origin:
+    return Origin(record, generate=generate, optimize=optimize)
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -63,6 +69,6 @@ def origin_of(model: nn.Module) -> Origin:
     return origin
 
 
-def network_of(model: nn.Module) -> Network:
+def network_of(model: nn.Module) -> "Network":
     """The network that a model, or a copy of it, was built from. Raises `TypeError` for any other module."""
     return origin_of(model).network

@@ -6,7 +6,7 @@ import sys
 
 _MEASURE = """
 import json, re, sys
-import netdsl, netdsl.runtime.building
+import netdsl, netdsl.runtime.building.models
 path, weights, options = json.loads(sys.argv[1])
 
 def resident(field):

@@ -6,7 +6,7 @@ import torch
 import netdsl
 from netdsl.operators.registry import Registry
 from netdsl.runtime.inputs import example_inputs
-from netdsl.runtime.saving import restore, save
+from netdsl.runtime.saving.model_file import restore, save
 from netdsl.shapes.sampling import sample_sizes
 
 EXAMPLES = {operator.name: operator.examples[0] for operator in Registry().operators()}

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 import netdsl
 from netdsl.checkpoints.headers import CheckpointError
-from netdsl.runtime.saving import save
+from netdsl.runtime.saving.model_file import save
 from tests.checkpoints.families import EXAMPLES
 from tests.checkpoints.peak import measure_loading
 

@@ -1,7 +1,13 @@
 import copy
+import gc
+import inspect
+import linecache
 import pickle
+import pickletools
 import subprocess
 import sys
+import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -84,3 +90,52 @@ def test_other_modules_have_no_network(net):
     for module in (torch.nn.Linear(2, 2), net.build().h[0], torch.nn.Sequential(net.build()), "model.net"):
         with pytest.raises(TypeError, match="not a model that netdsl built"):
             network_of(module)
+
+
+OPEN_RELEASED = """
+import io, pickle, sys, torch
+for path in sys.argv[2:]:
+    cases = torch.load(path, weights_only=False) if path.endswith(".pt") else pickle.load(open(path, "rb"))
+    import netdsl
+    assert list(cases) == ["plain", "tied", "generate", "optimize"]
+    for name, case in cases.items():
+        netdsl.save(case["model"], sys.argv[1])
+        for model in (case["model"], pickle.loads(pickle.dumps(case["model"])), netdsl.restore(sys.argv[1])):
+            torch.testing.assert_close(model(case["input"]), case["output"])
+            assert name == "plain" or model.head.weight is model.wte.weight
+            assert name != "generate" or torch.equal(model.generate(case["input"], 6), case["tokens"])
+"""
+
+
+@pytest.mark.parametrize("ending", ["pkl", "pt"])
+def test_the_pickles_of_earlier_releases_open_whole(tmp_path, ending):
+    paths = [Path(__file__).with_name("pickles") / f"{commit}.{ending}" for commit in ("6063dfc", "e045ea0")]
+    command = [sys.executable, "-c", OPEN_RELEASED, tmp_path / "model.safetensors", *paths]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+def test_a_pickle_names_one_function_of_netdsl(net):
+    data = pickle.dumps((net, net.build(generate=True, optimize=True)), protocol=2)
+    names = {name for code, name, _ in pickletools.genops(data) if code.name == "GLOBAL"}
+    assert {name for name in names if name.startswith("netdsl.")} == {"netdsl.pickling revive"}
+
+
+def test_a_network_is_pickled_with_its_imports_and_params(net):
+    again = pickle.loads(pickle.dumps(net))
+    assert (str(again), again.params, again.to_python()) == (str(net), net.params, net.to_python())
+
+
+def test_a_search_keeps_the_code_of_living_models_only(net):
+    part, twin = net.build().h[0], copy.deepcopy(net.build(generate=True))
+    classes, names = [], []
+    for width in range(1, 31):
+        model = netdsl.loads(f"input: [B, T, 3]\nfeed_forward({width})").build()
+        classes.append(weakref.ref(type(copy.deepcopy(model))))
+        names.append(type(model).__module__)
+    gc.collect()
+    assert not any(alive() for alive in classes[:20])
+    assert not any(name in sys.modules or f"{name}.py" in linecache.cache for name in names[:20])
+    for kept in (part, twin):
+        assert inspect.getsource(type(kept)).startswith("class ")
+        assert type(pickle.loads(pickle.dumps(kept))) is type(kept)

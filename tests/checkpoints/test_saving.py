@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 import netdsl
 from netdsl.checkpoints.headers import CheckpointError
 from netdsl.runtime.origin import network_of, origin_of
-from netdsl.runtime.saving import restore, save
+from netdsl.runtime.saving.model_file import restore, save
 from tests.checkpoints.test_loading import CLASSIFIER, TIED, assert_same_state, trained
 
 #: Written by netdsl 0.1. Never write it again: every later version must read these very bytes.

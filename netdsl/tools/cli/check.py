@@ -19,7 +19,7 @@ from netdsl.tools.cli import programs
 from netdsl.tools.cli.terminal import UsageError, complain, describe, show, show_diagnostics, show_json
 
 if TYPE_CHECKING:
-    from netdsl.checkpoints.verdict import Summary
+    from netdsl.checkpoints.errors import Summary
 
 _POLL_SECONDS = 0.1
 
@@ -126,8 +126,8 @@ def _check(path: str, arguments: argparse.Namespace, options: Options) -> int:
 
 
 def _check_weights(network: Network, arguments: argparse.Namespace) -> "Summary":
+    from netdsl.checkpoints.errors import find_fit, summary
     from netdsl.checkpoints.sources import headers_of
-    from netdsl.checkpoints.verdict import find_fit, summary
 
     name = arguments.weights
     try:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
-from netdsl.checkpoints.fitting import Fit, Transfer
+from netdsl.checkpoints.fit import Fit, Transfer
 from netdsl.checkpoints.headers import Stored
 from netdsl.diagnostics.diagnostic import Diagnostic, Fix
 from netdsl.diagnostics.error import CheckError

@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from netdsl.checkpoints.folders import is_pickle, merged
 from netdsl.checkpoints.headers import CheckpointError, Stored, read_header
-from netdsl.checkpoints.layout import is_pickle, merged
 from netdsl.checkpoints.sources import files_of
 
 WeightSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Tensor]

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from netdsl.checkpoints.fitting import Fit
-from netdsl.checkpoints.verdict import find_fit
-from netdsl.runtime.filling import fill
-from netdsl.runtime.loading import load_module
+from netdsl.checkpoints.errors import find_fit
+from netdsl.checkpoints.fit import Fit
+from netdsl.runtime.building.generated_code import keep_code_of, load_module
 from netdsl.runtime.origin import Origin
-from netdsl.runtime.reading import Checkpoint, WeightSource
+from netdsl.runtime.weights.filling import fill
+from netdsl.runtime.weights.reading import Checkpoint, WeightSource
 
 Device: TypeAlias = str | int | torch.device | None
 
@@ -74,16 +74,20 @@ def _resolved(device: Device) -> torch.device:
 
 
 def _factory(origin: Origin) -> Callable[[torch.device], nn.Module]:
-    text = origin.network.to_python(generate=origin.generate, optimize=origin.optimize)
-
     def make(device: torch.device) -> nn.Module:
-        model_class = load_module(text).Model
-        with device, _NoMetaFills() if device == _META else nullcontext():
-            model: nn.Module = model_class()
+        model = instantiate(model_class, device)
+        keep_code_of(model)
         origin.attach_to(model)
         return model
 
+    text = origin.network.to_python(generate=origin.generate, optimize=origin.optimize)
+    model_class = load_module(text, user=make).Model
     return make
+
+
+def instantiate(model_class: type[nn.Module], device: torch.device) -> nn.Module:
+    with device, _NoMetaFills() if device == _META else nullcontext():
+        return model_class()
 
 
 def _own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from netdsl.checkpoints.fitting import Fit, Transfer
-from netdsl.checkpoints.verdict import disagreement, overflow
-from netdsl.runtime.reading import Checkpoint
+from netdsl.checkpoints.errors import disagreement, overflow
+from netdsl.checkpoints.fit import Fit, Transfer
+from netdsl.runtime.weights.reading import Checkpoint
 
 
 class Window(NamedTuple):

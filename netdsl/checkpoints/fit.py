@@ -7,7 +7,7 @@ from math import prod
 from typing import NamedTuple
 
 from netdsl.checkpoints.headers import DTYPES, Stored
-from netdsl.checkpoints.routing import Route, routes_for
+from netdsl.checkpoints.key_routes import Route, routes_for
 from netdsl.checkpoints.rules import KeyMapping, Split
 from netdsl.graph.graph import Graph
 from netdsl.shapes.dims import evaluate

@@ -7,17 +7,18 @@ import torch
 from torch import Tensor, nn
 
 from netdsl.api import Plugin, make_options
-from netdsl.checkpoints.fitting import Fit
+from netdsl.checkpoints.errors import find_fit
+from netdsl.checkpoints.fit import Fit
 from netdsl.checkpoints.headers import CheckpointError, Stored, read_header
-from netdsl.checkpoints.saved import State, from_metadata, to_metadata
-from netdsl.checkpoints.verdict import find_fit
+from netdsl.checkpoints.saved_format import State, from_metadata, to_metadata
 from netdsl.diagnostics.diagnostic import Fix
 from netdsl.diagnostics.error import CheckError
 from netdsl.files import replacing
 from netdsl.graph.graph import Graph
-from netdsl.runtime.building import Device, loaded_model
+from netdsl.network import Network
+from netdsl.runtime.building.models import Device, loaded_model
 from netdsl.runtime.origin import Origin, origin_of, unwrapped
-from netdsl.runtime.reading import Checkpoint, dtype_name
+from netdsl.runtime.weights.reading import Checkpoint, dtype_name
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
@@ -51,7 +52,7 @@ def restore(
     path = os.fspath(path)
     recipe, state = from_metadata(read_header(path).metadata, path)
     try:
-        network = recipe.network(make_options(plugins=plugins).registry.plugins)
+        network = Network(*recipe.check(make_options(plugins=plugins).registry.plugins))
     except CheckError as error:
         advice = Fix("if a plugin declares it, pass that: `netdsl.restore(path, plugins=[...])`")
         raise CheckError(

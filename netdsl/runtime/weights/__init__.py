@@ -1,0 +1,1 @@
+"""Tensors on their way from a checkpoint into a model."""
