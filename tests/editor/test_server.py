@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -98,7 +99,7 @@ async def test_an_editor_that_can_is_asked_to_watch_files_and_to_refresh_hints(t
 def test_without_pygls_the_message_says_what_to_install(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "pygls", None)
     assert main(["lsp"]) == 2
-    assert 'pip install "netdsl[lsp]"' in capsys.readouterr().err
+    assert 'pip install ".[lsp]"' in capsys.readouterr().err
 
 
 def test_the_server_ends_quietly_when_the_editor_vanishes_and_imports_no_torch():
@@ -106,3 +107,31 @@ def test_the_server_ends_quietly_when_the_editor_vanishes_and_imports_no_torch()
     result = subprocess.run(command, input="", capture_output=True, text=True, timeout=120)
     assert (result.returncode, result.stdout) == (1, "")
     assert "Traceback" not in result.stderr and "torch" not in result.stderr
+
+
+@pytest.mark.parametrize(("methods", "status"), [(["shutdown", "exit"], 0), (["exit"], 1)])
+def test_the_exit_status_tells_whether_a_shutdown_came_first(methods, status):
+    start = {"id": 1, "method": "initialize", "params": {"processId": None, "capabilities": {}}}
+    messages = [start, *({"method": m} | ({"id": 2} if m == "shutdown" else {}) for m in methods)]
+    bodies = [json.dumps({"jsonrpc": "2.0", **message}) for message in messages]
+    command = [sys.executable, "-m", "netdsl", "lsp"]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    ) as server:
+        # An editor leaves the pipe open until the server has gone.
+        server.stdin.write("".join(f"Content-Length: {len(b)}\r\n\r\n{b}" for b in bodies).encode())
+        server.stdin.flush()
+        assert (server.wait(120), server.stderr.read()) == (status, b"")
+
+
+@in_session
+async def test_an_import_that_changes_on_disk_is_noticed_without_file_watching(tmp_path):
+    blocks = tmp_path / "blocks.net"
+    async with own_editor(tmp_path) as editor:
+        shown = await editor.check('from "blocks.net" import f\ninput x: [B, 4]\nf()\n')
+        assert [found.code for found in shown] == ["E_IMPORT"]
+        blocks.write_text("def f(x):\n    linear(7)\n")
+        while await editor.problems():
+            pass
+        blocks.write_text("def f(x):\n    linear(19)\n")
+        assert "[B, 19]" in await editor.with_hints()

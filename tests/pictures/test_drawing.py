@@ -8,8 +8,8 @@ import pytest
 import netdsl
 from netdsl.tools.pictures import labels
 from netdsl.tools.pictures.drawing import draw
-from netdsl.tools.pictures.layout import layout
 from netdsl.tools.pictures.picture import Cluster, boxes_in
+from netdsl.tools.pictures.placement import layout
 from tests.soundness.programs import write_program
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

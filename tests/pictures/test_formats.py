@@ -147,7 +147,21 @@ def test_a_png_is_not_written_to_a_terminal(capsys, monkeypatch):
 
 
 def test_mermaid_imports_nothing_heavy():
-    script = f"import sys, netdsl.tools.cli; netdsl.tools.cli.main(['graph', {GPT2!r}]); print(*sys.modules, file=sys.stderr)"
+    script = f"import sys, netdsl.tools.cli as c; c.main(['graph', {GPT2!r}]); print(*sys.modules, file=sys.stderr)"
     modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr.split()
     assert "netdsl.tools.pictures.mermaid" in modules
     assert not {"torch", "rich", "netdsl.tools.pictures.graphviz"} & set(modules)
+
+
+@pytest.mark.parametrize(
+    "body",
+    ["for i in range(501):\n    linear(4)", f"for i in range(450):\n    linear(4, name='{'n' * 60}')"],
+    ids=["arrows", "characters"],
+)
+def test_what_mermaid_would_not_draw_is_refused_with_advice_that_works(body, capsys):
+    Path("m.net").write_text(f"input: [B, 4]\n{body}")
+    assert main(["graph", "m.net", "--expand", "-o", "m.mmd"]) == 2
+    assert "without --expand" in capsys.readouterr().err
+    assert not Path("m.mmd").exists()
+    assert main(["graph", "m.net", "-o", "m.mmd"]) == 0
+    assert main(["graph", "m.net", "--expand", "-o", "m.dot"]) == 0

@@ -1,6 +1,9 @@
 import json
+import random
+import re
 
 import pytest
+import torch
 
 import netdsl
 from netdsl.tools.sizing import diff
@@ -35,10 +38,79 @@ def changes(before, after):
             "h = linear(8)\nrelu(h) + h",
             [("changed", "n2", "add", "reads: x -> n0")],
         ),
+        ("1 - x", "x - 1", [("changed", "n0", "sub", "number - tensor -> tensor - number")]),
+        ("concat(x, x)", "concat(x, x, x)", [("changed", "n0", "concat", "reads: (x, x) -> (x, x, x)")]),
+        ("relu()", "dtype: float64\nrelu()", [("changed", "network", "", "dtype: float32 -> float64")]),
+        ("relu()", "output y\ny = relu()", [("changed", "network", "", "outputs: out -> y")]),
+        (
+            "input y: [B, 8]\nconcat(x, relu(y))",
+            "input y: [B, 8]\nconcat(tanh(y), relu(x))",
+            [
+                ("added", "n0", "tanh"),
+                ("changed", "n1", "relu", "reads: y -> x"),
+                ("changed", "n2", "concat", "reads: x -> n0"),
+            ],
+        ),
     ],
 )
 def test_each_change_is_named_once(before, after, expected):
     assert changes(before, after) == expected
+
+
+CHOICES = """
+dtype: <float32|float64>
+<input a: [B, 4, 6]; input b: [B, 4, 6]|input b: [B, 4, 6]; input a: [B, 4, 6]>
+input keep: bool[B, 4]
+input other: bool[B, 4]
+output <first|renamed>
+output second
+def both(u, v):
+    return <u - v, v|v - u, v|v, u - v|u - v, u>
+f = shared(linear, 6, name="f")
+g = shared(linear, 6, name="g")
+h = f(a) + g(b) + <f|g>(<a|b>)
+h = <1 - h|h - 1|h - 2|h * h|h * 2|2 / h|h / 2|-h|h - a|a - h|h * 0.5|h * 0.5000001>
+p, q = both(<h, a|a, h|h, h>)
+h = attention(p, <2|3>, causal=<True|False>, mask=keep, name="one") + attention(q, 2, mask=other, name="two")
+h = attention(h, 2<|, mask=keep|, mask=other>, name="three")
+l, r = <chunk(h, 2, axis=2)|split(h, 3, axis=2)>
+h = concat(<l, r|r, l|l, l>, axis=2) + l[..., :1] + r[..., :1]
+h = linear(h, 6, name="k"<|, tie="f"|, tie="g"|, trainable=False|, init={"weight": 0}>)
+<first|renamed> = h[<:, 0|:, 1|:, -1|..., 0|:, :2|:, 2:|:, ::2|:, None|..., None>]
+second = <h|q|concat(h, q)|concat(h, q, h)|stack(h, q)|mean(h, 1)|mean(h, 2)|softmax(h, 1)|softmax(h, 2)>
+"""
+
+
+def behaviour(network):
+    """What a user sees of a model: its results from one seed, and which weights learn."""
+    torch.manual_seed(0)
+    model, dtype = network.build(), getattr(torch, network.graph.dtype)
+    masks = torch.tensor([[[True, True, False, True]], [[True, False, True, True]]])
+    results = model(*torch.randn(2, 1, 4, 6, dtype=dtype), *masks)
+    learning = [key for key, weight in model.named_parameters() if weight.requires_grad]
+    return [(name, y.tolist()) for name, y in results.items()], learning
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_every_mutation_that_changes_the_model_is_reported(seed):
+    slots = list(dict.fromkeys(re.findall(r"<(.*?)>", CHOICES)))
+    generator = random.Random(seed)
+    picks = {slot: generator.choice(slot.split("|")) for slot in slots}
+
+    def network(picks):
+        return netdsl.loads(re.sub(r"<(.*?)>", lambda found: picks[found[1]], CHOICES))
+
+    before = network(picks)
+    wanted, reported = behaviour(before), 0
+    for slot in slots:
+        for choice in slot.split("|"):
+            after = network(picks | {slot: choice})
+            if diff(before, after).layers:
+                assert choice != picks[slot]
+                reported += 1
+            else:
+                assert behaviour(after) == wanted, (picks[slot], choice)
+    assert reported > 40
 
 
 @pytest.mark.parametrize(

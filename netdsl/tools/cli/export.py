@@ -12,6 +12,7 @@ from importlib.util import find_spec
 
 from netdsl.codegen.library import LibraryError
 from netdsl.diagnostics.source import printable
+from netdsl.extras import install_advice
 from netdsl.network import Network
 from netdsl.tools.cli import programs
 from netdsl.tools.cli.terminal import UsageError, complain, show
@@ -38,7 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
     network = programs.load_network(arguments.file, arguments)
     if not find_spec("torch"):
         extra = "onnx" if output.endswith(".onnx") else "torch"
-        raise UsageError(f"exporting needs torch: pip install 'netdsl[{extra}]'")
+        raise UsageError(f"exporting needs torch; {install_advice(extra)}")
 
     import torch
 

@@ -13,7 +13,7 @@ from netdsl.diagnostics.source import printable
 from netdsl.files import write_text
 from netdsl.formatter.program import formatted
 from netdsl.syntax.reading import read_stream
-from netdsl.tools.cli import programs
+from netdsl.tools.cli.finding import is_netlist, net_files
 from netdsl.tools.cli.terminal import complain, show_diagnostics
 
 
@@ -29,7 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     statuses = []
-    for path in programs.net_files(arguments.paths):
+    for path in net_files(arguments.paths):
         try:
             statuses.append(_format(path, arguments))
         except CheckError as error:
@@ -40,10 +40,14 @@ def run(arguments: argparse.Namespace) -> int:
         except OSError as error:
             complain(error)
             statuses.append(2)
-    return max(statuses)
+    return max(statuses, default=0)
 
 
 def _format(path: str, arguments: argparse.Namespace) -> int:
+    # pre-commit passes every changed `.net` file by name.
+    if is_netlist(path):
+        print(f"skipped {printable(path)}: it is not a netdsl program", file=sys.stderr)
+        return 0
     with nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as stream:
         data = stream.read(limits.FILE_BYTES + 1)
     source = read_stream(io.BytesIO(data), "<stdin>" if path == "-" else path)

@@ -9,7 +9,7 @@ from netdsl.files import replacing
 from netdsl.tools.cli import programs
 from netdsl.tools.cli.terminal import UsageError
 from netdsl.tools.pictures.drawing import draw
-from netdsl.tools.pictures.mermaid import mermaid
+from netdsl.tools.pictures.mermaid import MOST_ARROWS, MOST_CHARACTERS, mermaid
 from netdsl.tools.pictures.picture import Picture, boxes_in
 
 _FORMATS = {".mmd": "mermaid", ".dot": "dot", ".gv": "dot", ".svg": "svg", ".png": "png", ".pdf": "pdf"}
@@ -69,9 +69,22 @@ def _format(arguments: argparse.Namespace) -> str:
     return str(format or _FORMATS[extension])
 
 
+def _mermaid(picture: Picture, horizontal: bool) -> str:
+    text = mermaid(picture, horizontal=horizontal)
+    # JavaScript counts UTF-16 units.
+    characters, arrows = len(text.encode("utf-16-le")) // 2, len(picture.arrows)
+    if characters > MOST_CHARACTERS or arrows > MOST_ARROWS:
+        raise UsageError(
+            f"the picture has {arrows:,} arrows in {characters:,} characters, and Mermaid draws at most "
+            f"{MOST_ARROWS:,} in {MOST_CHARACTERS:,}; fold it (--depth N, without --expand), "
+            "or write a .svg or .dot file with -o"
+        )
+    return text
+
+
 def _encoded(picture: Picture, format: str, horizontal: bool) -> bytes:
     if format == "mermaid":
-        return mermaid(picture, horizontal=horizontal).encode()
+        return _mermaid(picture, horizontal).encode()
     from netdsl.tools.pictures.dot import dot
     from netdsl.tools.pictures.graphviz import GraphvizError, render
 

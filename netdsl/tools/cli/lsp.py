@@ -5,6 +5,7 @@ import sys
 from contextlib import redirect_stdout
 from importlib.util import find_spec
 
+from netdsl.extras import install_advice
 from netdsl.tools.cli import programs
 from netdsl.tools.cli.terminal import UsageError
 
@@ -16,10 +17,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     if find_spec("pygls") is None or find_spec("pygls.lsp.server") is None:
-        raise UsageError('the language server needs pygls 2 or newer: pip install "netdsl[lsp]"')
+        raise UsageError(f"the language server needs pygls 2 or newer; {install_advice('lsp')}")
     from netdsl.tools.editor.server import serve
 
-    protocol = sys.stdout.buffer
+    # pygls closes its stream on exit, so it gets one of its own.
     # What a plugin prints must not get among the messages.
-    with redirect_stdout(sys.stderr):
+    with open(sys.stdout.fileno(), "wb", closefd=False) as protocol, redirect_stdout(sys.stderr):
         return 0 if serve(arguments.plugin, sys.stdin.buffer, protocol) else 1

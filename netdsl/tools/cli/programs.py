@@ -3,7 +3,6 @@
 import argparse
 import os
 import sys
-from collections.abc import Iterable, Iterator
 
 from netdsl.api import check_source
 from netdsl.checker.declarations import shape_option
@@ -114,22 +113,3 @@ def load_network(path: str, arguments: argparse.Namespace) -> Network:
     network = check_source(read_source(path), options_from(arguments))
     show_diagnostics(network.diagnostics)
     return network
-
-
-def net_files(paths: Iterable[str]) -> list[str]:
-    """The paths, with each folder replaced by the `.net` files under it."""
-    files = []
-    for path in paths:
-        found = sorted(_under(path)) if os.path.isdir(path) else [path]
-        if not found:
-            raise UsageError(f"{path} holds no .net files")
-        files += found
-    return files
-
-
-def _under(folder: str) -> Iterator[str]:
-    for root, folders, names in os.walk(folder):
-        folders[:] = [
-            name for name in folders if name[0] != "." and name not in ("site-packages", "node_modules")
-        ]
-        yield from (os.path.join(root, name) for name in names if name.endswith(".net") and name[0] != ".")

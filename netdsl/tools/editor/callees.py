@@ -45,7 +45,7 @@ class Callee(NamedTuple):
 
 _BOOLS = ("True", "False")
 _SETTINGS = [
-    Parameter(name, name, help, False, _BOOLS * (name == "trainable"))
+    Parameter(name, name, help, False, _BOOLS if name == "trainable" else ())
     for name, help in vocabulary.SETTINGS.items()
 ]
 
@@ -118,7 +118,7 @@ def _of_operator(operator: Operator) -> Callee:
     ports = [
         Parameter(
             port.name,
-            "*" * port.variadic + port.name + "=None" * port.optional,
+            ("*" if port.variadic else "") + port.name + ("=None" if port.optional else ""),
             f"A tensor `{port.shape_text}`.",
             not port.optional,
         )

@@ -21,6 +21,7 @@ from netdsl.syntax.reading import read_file, too_large
 from netdsl.tools.editor.layers import Layers
 from netdsl.tools.editor.positions import Positions
 from netdsl.tools.editor.scopes import Scopes
+from netdsl.tools.watching import file_version
 
 
 class Document:
@@ -33,8 +34,8 @@ class Document:
         path = to_fs_path(uri)
         self.source = Source(text, os.path.basename(path or uri), path)
         self.real_path = path and os.path.realpath(path)
-        #: The real paths of the files that checking it has read, or tried to.
-        self.imported: set[str] = set()
+        #: The real paths of the files that checking it has read, or tried to, with their versions then.
+        self.imported: dict[str, object] = {}
 
     @cached_property
     def program(self) -> Program:
@@ -50,6 +51,7 @@ class Document:
     @cached_property
     def analysis(self) -> Analysis:
         """One pass, so that it keeps up with typing. Its fixes are untried."""
+        self.imported.clear()
         return self._check(advise=False)
 
     @cached_property
@@ -59,10 +61,9 @@ class Document:
 
     def _check(self, advise: bool) -> Analysis:
         def read(path: str, name: str) -> Source:
-            self.imported.add(os.path.realpath(path))
+            self.imported.setdefault(os.path.realpath(path), file_version(path))
             return self.workspace.read(path, name)
 
-        self.imported.clear()
         program, options = self.program, Options(self.registry, read=read)
         if self.is_library:
             program, options = _importing(self.source, options)
@@ -124,7 +125,20 @@ class Workspace:
 
     def file_changed(self, uri: str) -> None:
         path = to_fs_path(uri)
-        for user in self.importers(path and os.path.realpath(path)):
+        self._outdate(self.importers(path and os.path.realpath(path)))
+
+    def notice_changes_on_disk(self) -> None:
+        """Many editors watch no files, and the others only those in the project's folder."""
+        users = [
+            document
+            for document in self.documents.values()
+            if any(file_version(path) != version for path, version in document.imported.items())
+        ]
+        if users:
+            self._outdate(users)
+
+    def _outdate(self, users: list[Document]) -> None:
+        for user in users:
             self._renew(user.uri, user.source.text, user.version)
         for document in self.documents.values():
             vars(document).pop("layers", None)
@@ -133,7 +147,7 @@ class Workspace:
         document = Document(self, uri, text, version)
         if old := self.documents.get(uri):
             # Until it is checked, the best guess is that it imports what it did.
-            document.imported = set(old.imported)
+            document.imported = dict(old.imported)
         self.documents[uri] = document
         self.on_stale(uri)
 

@@ -51,7 +51,7 @@ def _widths(document: Document, visible: Span) -> Iterator[types.InlayHint]:
             if not (widths := distinct(_inferred(step, name) for step in steps)):
                 continue
             label, tooltip = _alternatives(widths)
-            edit = Edit(Span(document.source, at, at), f"{', ' * bool(given)}{name}={label}")
+            edit = Edit(Span(document.source, at, at), f"{', ' if given else ''}{name}={label}")
             can_be_written = label.isdigit() and not steps[0].shared and not document.is_library
             yield types.InlayHint(
                 document.positions.position(document.source, at),
@@ -73,5 +73,5 @@ def _alternatives(texts: list[str]) -> tuple[str, str | None]:
     """A label for a line that gave different results on different runs, and a list of them if it is cut."""
     if len(texts) == 1 or len(" | ".join(texts)) <= _WIDEST:
         return " | ".join(texts), None
-    listed = texts[:_MOST_LISTED] + ["..."] * (len(texts) > _MOST_LISTED)
+    listed = [*texts[:_MOST_LISTED], "..."] if len(texts) > _MOST_LISTED else texts
     return f"{texts[0]} and {len(texts) - 1} more", "\n".join(listed)

@@ -36,7 +36,7 @@ def _reference(callee: Callee) -> str:
     if isinstance(callee.origin, Operator):
         return operator_page(callee.origin, examples=False)
     signature = f"{callee.name}({', '.join(parameter.label for parameter in callee.parameters)})"
-    return f"{fenced('def ' * bool(callee.origin) + signature)}\n\n{callee.help}".rstrip()
+    return f"{fenced('def ' + signature if callee.origin else signature)}\n\n{callee.help}".rstrip()
 
 
 def _parts(document: Document, word: Word) -> list[str]:
@@ -69,7 +69,7 @@ def _network(document: Document) -> str:
     if not document.analysis.ok:
         return ""
     graph = document.analysis.graph
-    requirements = f"\nRequires: {', '.join(map(str, graph.requirements))}" * bool(graph.requirements)
+    requirements = f"\nRequires: {', '.join(map(str, graph.requirements))}" if graph.requirements else ""
     return fenced(f"Parameters: {graph.parameter_count:,}{requirements}", "text")
 
 
@@ -85,9 +85,9 @@ def _layers(document: Document, steps: list[Step]) -> str:
     for (inputs, outputs, parameters), runs in list(alike.items())[:_MOST_LAYERS]:
         paths = distinct(step.path for step in runs)
         names = paths[0] if len(paths) == 1 else f"{paths[0]} ... {paths[-1]} (x{len(paths)})"
-        lines.append(f"{names}{' (shared)' * bool(runs[0].shared)}: {inputs} -> {outputs}")
+        lines.append(f"{names}{' (shared)' if runs[0].shared else ''}: {inputs} -> {outputs}")
         if parameters:
-            lines += [f"  {count(parameters, 'parameter')}{' each' * (len(paths) > 1)}"]
+            lines += [f"  {count(parameters, 'parameter')}{' each' if len(paths) > 1 else ''}"]
             lines += _weights(runs[0], document.analysis.graph.ties) if len(alike) == 1 else []
     if len(alike) > _MOST_LAYERS:
         lines.append(f"and {len(alike) - _MOST_LAYERS} more with other shapes")
@@ -113,7 +113,7 @@ def _weights(step: Step, ties: dict[str, str]) -> list[str]:
     for key, shape in list(weights.items())[:_MOST_WEIGHTS]:
         tie = ties.get(f"{step.path}.{key}")
         lines.append(f"  {key} {show_shape(shape)}" + (f", tied to {tie}" if tie else ""))
-    return lines + ["  ..."] * (len(weights) > _MOST_WEIGHTS)
+    return [*lines, "  ..."] if len(weights) > _MOST_WEIGHTS else lines
 
 
 def _variable(document: Document, word: Word, binding: Binding) -> list[str]:
@@ -124,13 +124,14 @@ def _variable(document: Document, word: Word, binding: Binding) -> list[str]:
         requirements = [str(found) for found in graph.requirements if name in found.symbols]
         return [
             f"`{name}` is a free dimension.",
-            f"Requires: `{', '.join(requirements)}`" * bool(requirements),
+            f"Requires: `{', '.join(requirements)}`" if requirements else "",
         ]
     statement = original(document, document.scopes, binding)[1].statement
     text = shorten(statement.span.text, 600)
     if isinstance(statement, tree.Param) and binding.kind == "param" and name in graph.params:
         is_computed = not isinstance(statement.default, tree.Literal | tree.Sequence)
-        text += f"  # {shorten(repr(graph.params[name]))}" * is_computed
+        if is_computed:
+            text += f"  # {shorten(repr(graph.params[name]))}"
     return [fenced(text)]
 
 

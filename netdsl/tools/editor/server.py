@@ -20,6 +20,7 @@ from netdsl.version import VERSION
 _GATHERING_SECONDS = 0.002
 # The advice that takes further passes waits for a pause in the typing.
 _PAUSE_SECONDS = 0.3
+_POLL_SECONDS = 1
 
 
 def serve(plugins: Sequence[str], reader: BinaryIO, writer: BinaryIO) -> bool:
@@ -85,6 +86,7 @@ class _Session:
         """A feature takes the document, and the offset or the span that the request is about."""
 
         def handle(params: Any) -> object:
+            self.workspace.notice_changes_on_disk()
             if not (document := self.workspace.documents.get(params.text_document.uri)):
                 return None
             if hasattr(params, "position"):
@@ -108,6 +110,11 @@ class _Session:
             watching = types.DidChangeWatchedFilesRegistrationOptions([types.FileSystemWatcher("**/*.net")])
             registration = types.Registration("imports", types.WORKSPACE_DID_CHANGE_WATCHED_FILES, watching)
             self.server.client_register_capability(types.RegistrationParams([registration]))
+        self._poll()
+
+    def _poll(self) -> None:
+        asyncio.get_running_loop().call_later(_POLL_SECONDS, self._poll)
+        self.workspace.notice_changes_on_disk()
 
     def _shut_down(self, params: None) -> None:
         self.is_shut_down = True

@@ -29,7 +29,7 @@ def signature_help(document: Document, offset: int) -> types.SignatureHelp | Non
         is_first_keyword = not parameter.is_positional and all(
             earlier.is_positional and earlier.label[0] != "*" for earlier in shown[:at]
         )
-        label += ", " * bool(at) + "*, " * is_first_keyword
+        label += (", " if at else "") + ("*, " if is_first_keyword else "")
         # These offsets count UTF-16 units in every client.
         start, size = (len(text.encode("utf-16-le", "replace")) // 2 for text in (label, parameter.label))
         described.append(types.ParameterInformation((start, start + size), markdown(parameter.help)))

@@ -6,7 +6,6 @@ from itertools import count
 
 from netdsl.diagnostics.source import printable
 from netdsl.tools.pictures import labels
-from netdsl.tools.pictures.layout import Layout, layout, with_entrances
 from netdsl.tools.pictures.picture import (
     CLUSTER_FILLS,
     CLUSTER_LINE,
@@ -22,6 +21,7 @@ from netdsl.tools.pictures.picture import (
     Picture,
     boxes_in,
 )
+from netdsl.tools.pictures.placement import Layout, layout, with_entrances
 
 _FONT = "Helvetica,Arial,sans-serif"
 _SMALL = 9
@@ -73,7 +73,7 @@ def _frame(cluster: Cluster, name: str, depth: int, horizontal: bool) -> Iterato
         label=title if horizontal else "",
         labeljust="l",
         labelloc="b",
-        style="rounded,filled" + ",dashed" * bool(cluster.sharing),
+        style="rounded,filled,dashed" if cluster.sharing else "rounded,filled",
         fillcolor=CLUSTER_FILLS[depth % 2],
         color=SHARED_INK if cluster.sharing else CLUSTER_LINE,
     )
@@ -95,7 +95,7 @@ def _box(box: Box) -> str:
         if words := labels.joined([*box.notes, _times(box.repeat)]):
             look["xlabel"] = _Markup(_text(words, _SMALL, FAINT_INK))
     elif lines:
-        lines[0] += f"<b>{_text('  ' + _times(box.repeat))}</b>" * (box.repeat > 1)
+        lines[0] += f"<b>{_text('  ' + _times(box.repeat))}</b>" if box.repeat > 1 else ""
         look["label"] = _stacked([*lines, _small_print(labels.small_print(box), box.sharing)], "center")
     return f"{box.name} {_attributes(**look)}"
 
@@ -126,11 +126,11 @@ def _stacked(lines: list[str], align: str) -> "_Markup":
 
 
 def _times(repeat: int) -> str:
-    return f"{labels.TIMES}{repeat}" * (repeat > 1)
+    return f"{labels.TIMES}{repeat}" if repeat > 1 else ""
 
 
 def _small_print(notes: str, sharing: str) -> str:
-    separator = " · " * bool(notes and sharing)
+    separator = " · " if notes and sharing else ""
     return _text(notes + separator, _SMALL, FAINT_INK) + _text(sharing, _SMALL, SHARED_INK)
 
 

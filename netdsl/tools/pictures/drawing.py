@@ -58,7 +58,8 @@ class _Drawing:
 
     def _port(self, name: str, tensor: Tensor) -> Box:
         box = self.wiring.box("port", [name], "port")
-        box.notes += [tensor.type.dtype] * (tensor.type.dtype != self.graph.dtype)
+        if tensor.type.dtype != self.graph.dtype:
+            box.notes.append(tensor.type.dtype)
         return box
 
     def _twins(self, step: Step) -> list[Step]:
@@ -141,11 +142,12 @@ class _Drawing:
                 return box
             self.opened[form] = name or "the first"
         parameters = self._parameters(step)
-        each = [labels.count(parameters) + " each" * (repeat > 1)] * bool(parameters)
-        notes = [name] * (name != block.name) + each
+        notes = [] if name == block.name else [name]
+        if parameters:
+            notes.append(labels.count(parameters) + (" each" if repeat > 1 else ""))
         items = self._enclosed(block.body, depth + 1)
         return Cluster(
-            block.name, labels.listed(settings), notes, repeat, "shared" * bool(step.shared), items
+            block.name, labels.listed(settings), notes, repeat, "shared" if step.shared else "", items
         )
 
     def _chain(self, block: Block) -> Box | None:
@@ -192,10 +194,10 @@ class _Drawing:
     def _sharing(self, step: Step) -> str:
         keys = [key for twin in self._twins(step) for key in self.tied.get(twin.path, ())]
         if owners := list(dict.fromkeys(self.graph.ties[key].rpartition(".")[0] for key in keys)):
-            return f"tied to {owners[0]}" + ", …" * (len(owners) > 1)
+            return f"tied to {owners[0]}" + (", …" if len(owners) > 1 else "")
         if step.shared or (step.callee and step.callee.borrowed):
             return "shared" if step.shared else "has shared layers"
-        return "tied" * (step.path in self.owners)
+        return "tied" if step.path in self.owners else ""
 
 
 def _read_in(block: Block) -> Iterator[Tensor]:

@@ -20,7 +20,9 @@ def render(dot: str, format: str) -> bytes:
     program = shutil.which("dot")
     if program is None:
         raise GraphvizError(_MISSING.format(format=format.upper()))
-    command = [program, f"-T{format}", *[f"-Gdpi={_PIXELS_PER_INCH}"] * (format == "png")]
+    command = [program, f"-T{format}"]
+    if format == "png":
+        command.append(f"-Gdpi={_PIXELS_PER_INCH}")
     result = subprocess.run(command, input=dot.encode(), capture_output=True)
     if result.returncode or not result.stdout:
         reason = result.stderr.decode(errors="replace").strip() or f"exit status {result.returncode}"

@@ -42,7 +42,7 @@ def count(number: int) -> str:
 
 def shape(dims: Shape, requirements: Sequence[Requirement]) -> str:
     """As in the table, but `H // 4` and `(H + 3) // 4` are fractions, in brackets if they are rounded."""
-    multiples = {str(r.left): r.modulus for r in requirements if r.modulus and r[1:3] == ("==", 0)}
+    multiples = {str(r.left): r.modulus for r in requirements if r.modulus and r.relation == "==" and r.right == 0}
 
     def size(text: str) -> str:
         if not (found := re.fullmatch(r"\(?(\w+)(?: \+ (\d+)\))? // (\d+)", text)):
@@ -97,7 +97,7 @@ def titled(title: str, words: list[str]) -> str:
 
 
 def listed(words: list[str]) -> str:
-    return ", ".join(words[:_MOST_SETTINGS] + ["…"] * (len(words) > _MOST_SETTINGS))
+    return ", ".join([*words[:_MOST_SETTINGS], "…"] if len(words) > _MOST_SETTINGS else words)
 
 
 def _setting(argument: Argument, values: list[Any], operation: Operation, is_first: bool) -> str:
@@ -151,5 +151,5 @@ def joined(texts: Iterable[str]) -> str:
 
 
 def small_print(box: Box) -> str:
-    each = " each" * (box.repeat > 1)
-    return joined([*box.notes, f"{count(box.parameters)}{each}" * bool(box.parameters)])
+    each = " each" if box.repeat > 1 else ""
+    return joined([*box.notes, f"{count(box.parameters)}{each}" if box.parameters else ""])

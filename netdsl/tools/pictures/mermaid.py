@@ -22,12 +22,14 @@ from netdsl.tools.pictures.picture import (
 
 _BRACKETS = {"layer": ('("', '")'), "port": ('(["', '"])'), "sign": ('(("', '"))'), "fork": ('(("', '"))')}
 _DASHED = f"stroke:{SHARED_INK},stroke-dasharray:5 3"
+#: Mermaid's `maxTextSize` and `maxEdges`. A diagram cannot raise them; only the page that shows it can.
+MOST_CHARACTERS, MOST_ARROWS = 50_000, 500
 
 
 def mermaid(picture: Picture, *, horizontal: bool = False) -> str:
     lines = list(_items(picture.items, count()))
     for arrow in picture.arrows:
-        label = f'|"{_escaped(arrow.label)}"|' * bool(arrow.label)
+        label = f'|"{_escaped(arrow.label)}"|' if arrow.label else ""
         line = "---" if arrow.target.form == "fork" else "-->"
         lines.append(f"{arrow.source.name} {line}{label} {arrow.target.name}")
     boxes = list(boxes_in(picture.items))
@@ -58,7 +60,9 @@ def _items(items: list[Item], numbers: Iterator[int]) -> Iterator[str]:
 def _label(box: Box) -> str:
     lines = [_escaped(_repeated(line, 1 if at else box.repeat)) for at, line in enumerate(box.lines)]
     small = labels.joined([labels.small_print(box), box.sharing])
-    return "<br>".join(lines + [f"<small>{_escaped(small)}</small>"] * bool(small)) or " "
+    if small:
+        lines.append(f"<small>{_escaped(small)}</small>")
+    return "<br>".join(lines) or " "
 
 
 def _repeated(text: str, repeat: int) -> str:

@@ -99,7 +99,7 @@ class Wiring:
         for origin, target, port in self._wires:
             source, is_again = origin.box, origin in read
             beside = shapes_in.setdefault(target, [])
-            known = shapes_in.get(source, [])[:1] + beside * (target.form == "sign")
+            known = shapes_in.get(source, [])[:1] + (beside if target.form == "sign" else [])
             is_shown = labels_all or target.form == "port" or not (is_again or origin.shape in known)
             shape = labels.shape(origin.shape, requirements) if is_shown else ""
             ports = " → ".join(dict.fromkeys(filter(None, (origin.port, port))))
@@ -126,7 +126,7 @@ def _with_shortcuts(arrows: list[Arrow], depth: dict[Box, int]) -> list[Arrow]:
 def _input_port(step: Step, slot: int, box: Box) -> str:
     """The name of an input, unless it is the main one or the order does not matter."""
     if step.callee:
-        return (step.callee.parameters[slot].name or "") * bool(slot)
+        return (step.callee.parameters[slot].name or "") if slot else ""
     assert step.operation is not None
     port, first = step.operation.ports[slot], step.operation.operator.declared.inputs[0]
     if box.form == "sign":

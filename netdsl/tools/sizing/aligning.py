@@ -22,7 +22,24 @@ class Change(NamedTuple):
 
 
 def changed_layers(before: Graph, after: Graph) -> list[Change]:
-    return list(_Comparison(before, after).of_blocks(before.root, after.root))
+    """Empty only if the two compute the same function of their inputs and weights."""
+    layers = _Comparison(before, after).of_blocks(before.root, after.root)
+    # Every call of a shared block reports the changes inside it.
+    return list(dict.fromkeys([*_changed_interface(before, after), *layers]))
+
+
+def _changed_interface(before: Graph, after: Graph) -> Iterator[Change]:
+    def facts(graph: Graph) -> dict[str, str]:
+        inputs = [f"{name}: {_type_text(tensor, graph)}" for name, tensor in graph.inputs.items()]
+        return {"dtype": graph.dtype, "inputs": ", ".join(inputs), "outputs": ", ".join(graph.outputs)}
+
+    if details := _differences(facts(before), facts(after)):
+        yield Change("changed", "network", "", tuple(details))
+
+
+def _type_text(tensor: Tensor, graph: Graph) -> str:
+    dtype = "" if tensor.type.dtype == graph.dtype else tensor.type.dtype
+    return dtype + show_shape(tensor.shape)
 
 
 class _Comparison:
@@ -32,6 +49,8 @@ class _Comparison:
         self._with_settings = [{*graph.frozen, *graph.ties, *graph.inits} for graph in graphs]
         #: Repeated layers share their operations, so each pair of those is compared once.
         self._known: dict[tuple[Operation | None, Operation | None], list[str]] = {}
+        #: For each step of the first network that the second has too, that step.
+        self._partners: dict[Step, Step] = {}
 
     def of_blocks(self, before: Block, after: Block) -> Iterator[Change]:
         keys = (
@@ -41,29 +60,23 @@ class _Comparison:
             kind_of,
         )
         pairs = list(_paired(list(steps_in(before.body)), list(steps_in(after.body)), keys))
-        #: For each tensor of `before` that `after` has too, that tensor.
-        twins = dict(zip(before.parameters, after.parameters, strict=False))
-        for old, new in pairs:
-            twins.update(zip(old.outputs, new.outputs, strict=False) if old and new else ())
-        paired = set(twins.values())
-
-        def rewired(olds: list[Tensor], news: list[Tensor]) -> list[str]:
-            """A tensor from an added or removed layer needs no mention."""
-            common = [(a, b) for a, b in zip(olds, news, strict=False) if a in twins and b in paired]
-            return [f"{_origin(a)} -> {_origin(b)}" for a, b in common if twins[a] is not b]
-
+        wiring = _Wiring(before, after, pairs)
         for old, new in pairs:
             if old and new:
-                yield from self._of_pair(old, new, [f"reads: {t}" for t in rewired(old.inputs, new.inputs)])
+                self._partners[old] = new
+                reads = wiring.changes(old.inputs, new.inputs, _keyword_ports(old), _keyword_ports(new))
+                yield from self._of_pair(old, new, [f"reads: {text}" for text in reads])
             elif step := old or new:
                 yield Change("removed" if old else "added", step.path, kind_of(step))
-        if results := rewired(before.results, after.results):
+        if results := wiring.changes(before.results, after.results, {}, {}):
             path = after.prefix.removesuffix(".") or "output"
             yield Change("changed", path, after.name, tuple(f"returns: {text}" for text in results))
 
     def _of_pair(self, old: Step, new: Step, wiring: list[str]) -> Iterator[Change]:
         operation = " -> ".join(dict.fromkeys(map(kind_of, (old, new))))
         details = [f"was {old.label}"] if old.label != new.label and _has_weights(new) else []
+        if self._partners.get(_first_call(old)) is not _first_call(new) and _has_weights(new):
+            details.append(f"weights: {_weights_text(old)} -> {_weights_text(new)}")
         if not (old.callee and new.callee):
             details += self._details(old, new)
         if details or wiring or (kind_of(old) != kind_of(new) and not (old.callee and new.callee)):
@@ -76,6 +89,8 @@ class _Comparison:
         if operations not in self._known:
             self._known[operations] = _differences(_facts(old), _facts(new))
         details = list(self._known[operations])
+        if kind_of(old) == kind_of(new) and _form(old) != _form(new):
+            details.insert(0, f"{_form(old)} -> {_form(new)}")
         for name in _weight_names(new) if any(self._with_settings) else ():
             keys = f"{old.path}.{name}", f"{new.path}.{name}"
             if keys[0] in self._with_settings[0] or keys[1] in self._with_settings[1]:
@@ -90,6 +105,61 @@ class _Comparison:
             f"{name} trainable": str(key not in self._frozen[side]),
             f"init of {name}": f"{init.function.rstrip('_')}({keywords})" if init else "default",
         }
+
+
+class _Wiring:
+    """Follows the tensors of one block from the first network into the second."""
+
+    def __init__(self, before: Block, after: Block, pairs: list[Pair]) -> None:
+        olds, news = ({t.name: t for t in block.parameters} for block in (before, after))
+        by_name = olds.keys() == news.keys() and len(olds) == len(before.parameters) and not after.prefix
+        #: For each tensor of `before` that `after` has too, that tensor.
+        self._twins = dict(zip(before.parameters, after.parameters, strict=False))
+        if by_name:
+            self._twins = {tensor: news[name] for name, tensor in olds.items()}
+        #: For the result of an added or removed layer, the tensor that would be there without it.
+        self._bypass: dict[Tensor, Tensor] = {}
+        for old, new in pairs:
+            if old and new:
+                self._twins.update(zip(old.outputs, new.outputs, strict=False))
+            elif (step := old or new) and step.inputs:
+                self._bypass.update(dict.fromkeys(step.outputs, self._bypassed(step.inputs[0])))
+
+    def _bypassed(self, tensor: Tensor) -> Tensor:
+        return self._bypass.get(tensor, tensor)
+
+    def changes(
+        self, olds: list[Tensor], news: list[Tensor], old_ports: dict[int, str], new_ports: dict[int, str]
+    ) -> list[str]:
+        """A layer that was only put into a path, or taken out of it, has a line of its own."""
+        if len(olds) != len(news) or old_ports != new_ports:
+            return [f"({_origins(olds, old_ports)}) -> ({_origins(news, new_ports)})"]
+        return [
+            f"{_origin(old)} -> {_origin(new)}"
+            for old, new in zip(olds, news, strict=True)
+            if self._twins.get(self._bypassed(old)) is not self._bypassed(new)
+        ]
+
+
+def _keyword_ports(step: Step) -> dict[int, str]:
+    """The optional ports that a layer uses, by their position among its inputs."""
+    if not step.operation:
+        return {}
+    optional = {port.name for port in step.operation.operator.declared.inputs if port.optional}
+    return {at: port for at, port in enumerate(step.operation.ports) if port in optional}
+
+
+def _form(step: Step) -> str:
+    """Tells apart what goes by one name, as `1 - x` and `x - 1` do."""
+    return (step.operation.operator.notation or "an operator") if step.operation else "a block"
+
+
+def _first_call(step: Step) -> Step:
+    return step.shared.first if step.shared else step
+
+
+def _weights_text(step: Step) -> str:
+    return f"those of {_first_call(step).path}" if step.is_repeat else "its own"
 
 
 def _differences(before: dict[str, str], after: dict[str, str]) -> list[str]:
@@ -141,7 +211,14 @@ def _text(value: Any) -> str:
 def _origin(tensor: Tensor) -> str:
     if tensor.step is None:
         return tensor.name or "x"
-    return tensor.step.label + f"[{tensor.step.outputs.index(tensor)}]" * (len(tensor.step.outputs) > 1)
+    step = tensor.step
+    return f"{step.label}[{step.outputs.index(tensor)}]" if len(step.outputs) > 1 else step.label
+
+
+def _origins(tensors: list[Tensor], ports: dict[int, str]) -> str:
+    return ", ".join(
+        f"{ports[at]}={_origin(t)}" if at in ports else _origin(t) for at, t in enumerate(tensors)
+    )
 
 
 def _paired(olds: list[Step], news: list[Step], keys: Sequence[Callable[[Step], Hashable]]) -> Iterator[Pair]:

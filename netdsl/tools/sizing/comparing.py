@@ -91,7 +91,7 @@ class Difference(NamedTuple):
         pieces: Styled = [("Layers:", "bold"), ("\n" if self.layers else " no changes\n", "")]
         for path, layer in _folded((layer.path, layer._replace(path="")) for layer in self.layers):
             sign, style = _SIGNS[layer.kind]
-            pieces += [(f"{sign} {path}", style), (f"  {layer.operation}", "cyan")]
+            pieces += [(f"{sign} {path}", style), (f"  {layer.operation}".rstrip(), "cyan")]
             pieces.append((printable(f"  {'; '.join(layer.details)}".rstrip()) + "\n", ""))
         return pieces
 
@@ -109,7 +109,11 @@ class Difference(NamedTuple):
                 continue
             write = partial(text_of, field)
             if isinstance(before, int) and isinstance(after, int):
-                step = "+" * (after > before) + write(after - before) + percent_text(after - before, before)
+                step = (
+                    ("+" if after > before else "")
+                    + write(after - before)
+                    + percent_text(after - before, before)
+                )
                 lines.append([label, write(before), write(after), step if change else "0"])
             elif change is not None and field == "macs":
                 formulas += [("Change in multiply-adds: ", "bold"), (f"{write(change)}\n", "")]

@@ -140,7 +140,7 @@ def _start(template: Template, vary: str) -> float:
     if vary not in template.params:
         match = nearest(str(vary), template.params)
         raise template.refusal(
-            f"there is no param `{vary}` to vary" + f"; did you mean `{match}`?" * bool(match)
+            f"there is no param `{vary}` to vary" + (f"; did you mean `{match}`?" if match else "")
         )
     analysis = template.attempt()
     others = [node.span for name, node in template.params.items() if name != vary]

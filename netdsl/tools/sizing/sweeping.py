@@ -96,7 +96,7 @@ def _cell(value: Any) -> Any:
     """A spreadsheet must not take a setting's text for a formula."""
     if not isinstance(value, str):
         return value
-    return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + printable(value)
+    return f"'{printable(value)}" if value.lstrip().startswith(("=", "+", "-", "@")) else printable(value)
 
 
 class Grid:
