@@ -1,10 +1,8 @@
 """`netdsl check`"""
 
 import argparse
-import os
 import sys
 import time
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from netdsl.checker.check import check
@@ -16,7 +14,9 @@ from netdsl.reports.table import table
 from netdsl.syntax import tree
 from netdsl.syntax.parser import parse
 from netdsl.tools.cli import programs
+from netdsl.tools.cli.finding import net_files
 from netdsl.tools.cli.terminal import UsageError, complain, describe, show, show_diagnostics, show_json
+from netdsl.tools.watching import file_version
 
 if TYPE_CHECKING:
     from netdsl.checkpoints.errors import Summary
@@ -26,7 +26,11 @@ _POLL_SECONDS = 0.1
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "paths", nargs="+", metavar="PATH", help="a .net file, a folder of them, or - for stdin"
+        "paths",
+        nargs="*",
+        default=["."],
+        metavar="PATH",
+        help="a .net file, a folder of them (default: .), or - for stdin",
     )
     parser.add_argument("--expand", action="store_true", help="unfold repeated layers")
     parser.add_argument("-q", "--quiet", action="store_true", help="print only problems")
@@ -47,18 +51,18 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError("--watch needs files, not stdin")
     seen: dict[str, object] = {}
     while True:
-        named = [*programs.net_files(arguments.paths), *arguments.plugin, *filter(None, [arguments.weights])]
-        if {path: _version(path) for path in (*named, *seen)} != seen:
+        named = [*net_files(arguments.paths), *arguments.plugin, *filter(None, [arguments.weights])]
+        if {path: file_version(path) for path in (*named, *seen)} != seen:
             seen = _check_watched(arguments, named)
         time.sleep(_POLL_SECONDS)
 
 
 def _check_watched(arguments: argparse.Namespace, paths: list[str]) -> dict[str, object]:
     """Returns the version that each file had before it was read, so that a save during the check counts."""
-    versions, options = {path: _version(path) for path in paths}, programs.options_from(arguments)
+    versions, options = {path: file_version(path) for path in paths}, programs.options_from(arguments)
 
     def read(path: str, name: str) -> Source:
-        versions.setdefault(path, _version(path))
+        versions.setdefault(path, file_version(path))
         return options.read(path, name)
 
     if sys.stdout.isatty():
@@ -68,21 +72,15 @@ def _check_watched(arguments: argparse.Namespace, paths: list[str]) -> dict[str,
     return versions
 
 
-def _version(path: str) -> object:
-    with suppress(OSError):
-        status = os.stat(path)
-        return status.st_mtime_ns, status.st_size
-    return None
-
-
 def _check_all(arguments: argparse.Namespace, options: Options) -> int:
-    files = programs.net_files(arguments.paths)
+    files = net_files(arguments.paths)
     statuses = []
     for index, path in enumerate(files):
         if len(files) > 1 and arguments.format == "text" and not arguments.quiet:
-            show([("\n" * bool(index) + printable(path), "bold underline")])
+            gap = "\n" if index else ""
+            show([(gap + printable(path), "bold underline")])
         statuses.append(_check(path, arguments, options))
-    return max(statuses)
+    return max(statuses, default=0)
 
 
 def _check(path: str, arguments: argparse.Namespace, options: Options) -> int:

@@ -42,7 +42,9 @@ def count(number: int) -> str:
 
 def shape(dims: Shape, requirements: Sequence[Requirement]) -> str:
     """As in the table, but `H // 4` and `(H + 3) // 4` are fractions, in brackets if they are rounded."""
-    multiples = {str(r.left): r.modulus for r in requirements if r.modulus and r.relation == "==" and r.right == 0}
+    multiples = {
+        str(r.left): r.modulus for r in requirements if r.modulus and r.relation == "==" and r.right == 0
+    }
 
     def size(text: str) -> str:
         if not (found := re.fullmatch(r"\(?(\w+)(?: \+ (\d+)\))? // (\d+)", text)):

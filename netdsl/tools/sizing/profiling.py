@@ -71,7 +71,10 @@ class Profile(NamedTuple):
     def _table(self, fields: dict[str, str]) -> Styled:
         table = [
             ["name", *["  " * part.depth + part.name for part in self.blocks]],
-            ["operation", *[part.operation + (f" x{part.runs}" if part.runs > 1 else "") for part in self.blocks]],
+            [
+                "operation",
+                *[part.operation + (f" x{part.runs}" if part.runs > 1 else "") for part in self.blocks],
+            ],
         ]
         right, styles = set(), ["bold", "cyan"]
         for heading, field in fields.items():
