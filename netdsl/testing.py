@@ -57,7 +57,7 @@ def _variations(operator: Operator, network: Network) -> Iterator[str]:
     assert step.operation is not None
     for name, argument in operator.by_name.items():
         flags = (True, False) if isinstance(argument, Flag) else ()
-        for value in (*flags, *getattr(argument, "words", ()), *argument.sample):
+        for value in (*flags, *argument.words, *argument.sample):
             is_new = name in step.operation.given or value != argument.default
             if is_new and (edits := set_arguments(step.node, step.operation.given, {name: value})):
                 yield apply_edits(network.graph.source.text, edits)

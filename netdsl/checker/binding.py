@@ -10,7 +10,7 @@ from netdsl.diagnostics.diagnostic import Diagnostic, Edit, Fix, Refusal
 from netdsl.diagnostics.source import Span
 from netdsl.diagnostics.wording import count, nearest
 from netdsl.operators.arguments import INFERRED, REQUIRED, Argument
-from netdsl.operators.declaration import Args, Operator
+from netdsl.operators.declaration import Operator
 from netdsl.operators.lowering import Port
 from netdsl.operators.pattern import PortPattern
 from netdsl.operators.validation import SETTINGS
@@ -145,12 +145,10 @@ class Binding:
 
     def _fill_defaults(self) -> None:
         operator = self.operator
-        for name, argument in operator.by_name.items():
-            if name not in self.given:
-                self.values[name] = argument.default
-                if argument.default is REQUIRED and not self.errors:
-                    message = f"`{operator.name}` is missing its argument `{name}`"
-                    self._refuse(message, None, f"it is `{operator.signature(8)}`")
+        for name, default in operator.defaults.items():
+            if self.values.setdefault(name, default) is REQUIRED and not self.errors:
+                message = f"`{operator.name}` is missing its argument `{name}`"
+                self._refuse(message, None, f"it is `{operator.signature(8)}`")
         if self.errors:
             return
         for name in self.given:
@@ -158,7 +156,7 @@ class Binding:
             if (
                 argument.needs
                 and not self._is_neutral(argument)
-                and not argument.needs.holds(Args(**self.values))
+                and not argument.needs.holds(operator.record(**self.values))
             ):
                 edits = set_arguments(self.call.node, self.given, {name: None})
                 message = f"`{name}` has no effect without {argument.needs.text}"
@@ -181,8 +179,7 @@ def _describe(value: Any) -> str:
 
 
 def _value_fix(argument: Argument, value: Any, span: Span) -> Fix | str | None:
-    words = getattr(argument, "words", ())
-    if isinstance(value, str) and (match := nearest(value, words)):
+    if isinstance(value, str) and (match := nearest(value, argument.words)):
         return Fix(f'did you mean "{match}"?', (Edit(span, f'"{match}"'),) if span.text[0] in "\"'" else ())
     if isinstance(value, float) and argument.type.startswith("int"):
         return "divide with `//`, or convert with `int(...)` or `round(...)`"

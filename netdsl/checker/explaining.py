@@ -11,8 +11,8 @@ from netdsl.checker.state import State
 from netdsl.diagnostics.diagnostic import Fix, Label, Refusal
 from netdsl.diagnostics.wording import listing
 from netdsl.graph.nodes import Step, Tensor
+from netdsl.operators import traits
 from netdsl.operators.arguments import INFERRED
-from netdsl.operators.declaration import Args
 from netdsl.operators.pattern import parse_pattern
 from netdsl.operators.rules import Advice
 from netdsl.shapes.dims import Dim, Shape, is_open, show_shape, symbol
@@ -161,8 +161,8 @@ def _producer_fix(state: State, step: Step, axis: int, found: int, wanted: int) 
         return fix_for(step, Advice(text, {argument: wanted}))
     if any(is_open(state.solver.resolve(dim)) for tensor in step.inputs for dim in tensor.shape):
         return None
-    args = Args(**resolved(state.solver, vars(operation.args)))
-    return fix_for(step, operation.operator.advise(args, axis, found, wanted))
+    args = operation.operator.record(**resolved(state.solver, vars(operation.args)))
+    return fix_for(step, traits.advise(operation.operator, args, axis, found, wanted))
 
 
 def _argument_fixes(state: State, blame: Blame, relation: str, left: Dim, right: Dim) -> Iterator[Fix | None]:

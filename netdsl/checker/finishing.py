@@ -47,6 +47,7 @@ class Finisher:
         assert operation is not None
         symbolic: list[Poly] = []
         vars(operation.args).update(resolved(state.solver, vars(operation.args), symbolic))
+        operation.arguments = resolved(state.solver, operation.arguments)
         if any(map(is_open, symbolic)):
             self.is_whole = False
             return

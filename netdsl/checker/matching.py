@@ -11,8 +11,7 @@ from netdsl.checker.state import State
 from netdsl.checker.values import Silent
 from netdsl.diagnostics.diagnostic import Fix, Refusal
 from netdsl.graph.nodes import Operation, Step, TensorType
-from netdsl.operators.arguments import INFERRED
-from netdsl.operators.declaration import Args, Operator
+from netdsl.operators.arguments import IntKind
 from netdsl.operators.lowering import Port
 from netdsl.operators.pattern import DTYPE_CLASSES, DTYPES, FLOATS, PortPattern, axis_value, parse_pattern
 from netdsl.operators.rules import Advice
@@ -63,9 +62,8 @@ class LayerMatch:
 
     def _take_argument(self, name: str) -> None:
         argument, value = self.operator.by_name[name], getattr(self.a, name)
-        if isinstance(value, Poly) and getattr(argument, "low", -1) >= 0:
-            low = getattr(argument, "low", 0)
-            self.rules.at_least(value, low, f"`{name}` must be at least {{1}}, but it is {{0}}")
+        if isinstance(value, Poly) and isinstance(argument, IntKind) and argument.low >= 0:
+            self.rules.at_least(value, argument.low, f"`{name}` must be at least {{1}}, but it is {{0}}")
         if type(value) in (int, Poly):
             self.dims[argument.dim or name], self.sources[argument.dim or name] = value, name
 
@@ -89,10 +87,9 @@ class LayerMatch:
     def _check_dtypes(self) -> None:
         compute = self.state.dtype
         floats = {port.dtype for pattern, port in self.ports if pattern.dtype in (None, "float")}
-        has_weights = self.operator.block or type(self.operator).weights is not Operator.weights
         for pattern, port in self.ports:
             kind = pattern.dtype or "float"
-            if kind == "compute" or (kind == "float" and (has_weights or len(floats) > 1)):
+            if kind == "compute" or (kind == "float" and (self.operator.has_weights or len(floats) > 1)):
                 kind = compute
             if port.dtype not in DTYPE_CLASSES.get(kind, (kind,)):
                 wanted = {"float": "a float tensor", "number": "a number tensor", "index": "int64 or int32"}
@@ -220,12 +217,14 @@ class LayerMatch:
         self.dims[name] = known
 
     def _infer_arguments(self) -> None:
-        for name, argument in self.operator.by_name.items():
-            if getattr(self.a, name) is INFERRED:
+        values = vars(self.a)
+        for argument in self.operator.inferable:
+            name = argument.name
+            if name not in self.operation.given:
                 dim = argument.dim or name
                 if dim not in self.dims:
                     self.dims[dim] = self.rules.unknown(f"`{name}`", name)
-                vars(self.a).update({name: self.dims[dim], dim: self.dims[dim]})
+                self.operation.arguments[name] = values[name] = values[dim] = self.dims[dim]
 
     def _shape(self, pattern: PortPattern, values: Any) -> Shape:
         assert pattern.axes is not None
@@ -270,7 +269,7 @@ class LayerMatch:
         return next(filter(None, (self.step.inputs[port.slot].type.rank_choice for port in kept)), None)
 
     def _dtype(self, pattern: PortPattern) -> str:
-        dtype: str = getattr(self.a, "out_dtype", None) or pattern.dtype or ""
+        dtype: str = self.a.out_dtype or pattern.dtype or ""
         if dtype == "compute":
             return self.state.dtype
         if dtype in DTYPES:
@@ -312,7 +311,7 @@ def _would_pass(state: State, step: Step, values: dict[str, Any], name: str, val
     assert operation is not None
     scratch = State(state.options, {}, limits.STEPS)
     scratch.dtype, scratch.solver.origins = state.dtype, dict(state.solver.origins)
-    args = Args(**resolved(state.solver, values) | {name: value})
+    args = operation.operator.record(**resolved(state.solver, values) | {name: value})
     trial = Operation(operation.operator, args, {**operation.given, name: name}, operation.ports)
     try:
         LayerMatch(scratch, step, trial, is_trial=True).solve()

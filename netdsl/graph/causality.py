@@ -12,7 +12,7 @@ from typing import NamedTuple
 from netdsl.graph.graph import Graph
 from netdsl.graph.nodes import Block, Operation, Step, Tensor, layers_in, steps_in
 from netdsl.graph.outline import Stepping, template_of
-from netdsl.operators.declaration import Operator
+from netdsl.operators import traits
 from netdsl.operators.lowering import Lowering
 from netdsl.operators.rules import Advice
 from netdsl.operators.stepping import mentions
@@ -68,7 +68,7 @@ class Proof:
             return None
         if not all(self.is_sequence(shape) or self._is_pairs(shape) for shape in inputs):
             return None  # An earlier layer has been blamed for this.
-        answer = operator.causal(operation.args, time)
+        answer = traits.causal(operator, operation.args, time)
         if isinstance(answer, Advice):
             return f"lets a position along {time} read later ones", answer
         if operator.reads_values and len(outputs) < len(step.outputs):
@@ -78,9 +78,9 @@ class Proof:
             if not (self.is_sequence(shape) or self._is_pairs(shape)):
                 advice = f"keep {time} as one axis of its own, with its length unchanged"
                 return f"gives {show_shape(shape)}, which does not keep the axis {time} whole", Advice(advice)
-        cached = operator.cached(operation.args, time) if answer else None
+        cached = traits.cached(operator, operation.args, time) if answer else None
         if not answer or not self._treats_pairs_well(operation, inputs, outputs, cached is not None):
-            if type(operator).causal is Operator.causal and _mixed_axes(operation) is None:
+            if answer is None:
                 advice = f"use it only on tensors without {time}; a plugin can declare `mixes` or `causal`"
                 return f"is not declared to be causal along {time}", Advice(advice)
             advice = "apply it along another axis, or mix positions with a causal layer such as `attention`"
@@ -98,7 +98,8 @@ class Proof:
             return not gives or not operation.operator.reads_values
         if not (takes or gives):
             return True
-        return bool(inputs) and _mixed_axes(operation) == () and all(map(self._is_pairs, inputs + outputs))
+        is_elementwise = traits.mixes(operation.operator, operation.args) == ()
+        return bool(inputs) and is_elementwise and all(map(self._is_pairs, inputs + outputs))
 
     def _shared_objections(self, block: Block) -> Iterator[Objection]:
         for step in steps_in(block.body):
@@ -148,7 +149,3 @@ class Proof:
 
 def _sides(step: Step) -> tuple[list[Tensor], list[Tensor]]:
     return step.inputs, step.outputs
-
-
-def _mixed_axes(operation: Operation) -> object:
-    return getattr(operation.args, "mixes", operation.operator.mixes)

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from netdsl.graph.nodes import Block, Operation, Step, layers_in
+from netdsl.operators import traits
 from netdsl.shapes.dims import Dim, Shape, evaluate, product
 
 
@@ -29,6 +30,6 @@ def step_parameters(step: Step, counts: dict[Operation, int]) -> int:
 
 
 def count_macs(block: Block) -> Dim:
-    """The multiply-adds of one run of a block."""
+    """The multiply-adds that the layers declare for one run of a block."""
     runs = Counter(layer for _, layer in layers_in(block))
-    return sum([layer.operator.macs(layer.args) * times for layer, times in runs.items()])
+    return sum([(traits.macs(layer.operator, layer.args) or 0) * times for layer, times in runs.items()])

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 from netdsl.diagnostics.source import Span
-from netdsl.operators.declaration import Args, Operator, Weights
+from netdsl.operators.declaration import Operator, Weights
+from netdsl.operators.record import Args
 from netdsl.shapes.dims import Shape, is_open
 from netdsl.syntax import tree
 
@@ -48,12 +49,26 @@ class Tensor:
 class Operation:
     """An operator with its arguments and shapes. Layers that agree in all of those share one."""
 
-    __slots__ = ("args", "block", "buffers", "given", "operator", "ports", "results", "types", "weights")
+    __slots__ = (
+        "args",
+        "arguments",
+        "block",
+        "buffers",
+        "given",
+        "operator",
+        "ports",
+        "results",
+        "types",
+        "weights",
+    )
 
     def __init__(self, operator: Operator, args: Args, given: dict[str, int | str], ports: list[str]) -> None:
         self.operator, self.args = operator, args
         #: How the call passed each argument: by its keyword, or its position counted from the end.
         self.given = given
+        #: What to write to make this layer again: the values that the call gave, and the inferred ones.
+        #: Unlike `args`, it is out of the reach of the operator's `solve`.
+        self.arguments: dict[str, Any] = {name: vars(args)[name] for name in given}
         #: The port of each input, and the name and type of each result.
         self.ports = ports
         self.results: list[str] = []

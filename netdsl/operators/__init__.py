@@ -16,7 +16,7 @@ from netdsl.operators.arguments import (
     Spatial,
     Text,
 )
-from netdsl.operators.declaration import Args, Memory, Operator, Weights, linear_weights
+from netdsl.operators.declaration import Memory, Operator, Weights, linear_weights
 from netdsl.operators.lowering import (
     Lowering,
     Port,
@@ -29,6 +29,7 @@ from netdsl.operators.lowering import (
     subscript,
     unless,
 )
+from netdsl.operators.record import Args, Group
 from netdsl.operators.rules import Advice, Rules
 from netdsl.operators.stepping import CACHE, axes_of, uncalled, with_cache
 from netdsl.shapes.dims import Dim, Shape, product
@@ -47,6 +48,7 @@ __all__ = [
     "Extents",
     "Flag",
     "Float",
+    "Group",
     "Int",
     "Ints",
     "Lowering",

@@ -3,10 +3,14 @@
 from collections.abc import Callable, Sequence
 from enum import Enum
 from math import inf, isfinite
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Never, TypeAlias, TypeVar, overload
 
 from netdsl import limits
-from netdsl.shapes.dims import Poly
+from netdsl.shapes.dims import Dim, Poly, Shape
+
+Value = TypeVar("Value")
+#: A condition on a layer's other arguments, in words and as a test.
+Condition: TypeAlias = tuple[str, Callable[[Any], object]]
 
 
 class Marker(Enum):
@@ -41,6 +45,8 @@ class Argument:
     symbolic = False
     #: May hold free dimensions, which only a function call can be given.
     runtime = False
+    #: The strings that it takes, if it takes only some.
+    words: Sequence[str] = ()
 
     def __init__(
         self,
@@ -48,7 +54,7 @@ class Argument:
         default: object,
         help: str,
         *,
-        needs: tuple[str, Callable[[Any], object]] | None = None,
+        needs: Condition | None = None,
         alias: str | None = None,
         sample: Sequence[object] = (),
     ) -> None:
@@ -58,12 +64,20 @@ class Argument:
         self.dim: str | None = None
 
     def __str__(self) -> str:
-        name = "*" * self.variadic + self.name
-        if self.default is REQUIRED or self.collects_keywords:
-            return "**" * self.collects_keywords + name
+        if self.collects_keywords:
+            return f"**{self.name}"
+        name = f"*{self.name}" if self.variadic else self.name
+        if self.default is REQUIRED:
+            return name
         if self.default is INFERRED or self.variadic:
             return f"{name}?"
         return f'{name}="{self.default}"' if isinstance(self.default, str) else f"{name}={self.default}"
+
+    def named(self, name: str, needs: Condition | None) -> "Argument":
+        """A copy for one record, since several may share a field."""
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self), name=name, needs=self.needs or (needs and Needs(*needs)))
+        return copy
 
     @property
     def constraints(self) -> str:
@@ -81,21 +95,47 @@ class Argument:
 KEYWORD_ONLY = Argument("*", None, "")
 
 
-class Flag(Argument):
+class Field(Argument, Generic[Value]):
+    """An argument whose values have a known type. In a record it is a read-only attribute of that type."""
+
+    @overload
+    @classmethod
+    def field(cls, default: None, help: str, *rest: Any, **options: Any) -> "Field[Value | None]": ...
+    @overload
+    @classmethod
+    def field(
+        cls, default: object, help: str, *, words: Sequence[str], **options: Any
+    ) -> "Field[Value | str]": ...
+    @overload
+    @classmethod
+    def field(cls, default: object, help: str, *rest: Any, **options: Any) -> "Field[Value]": ...
+    @classmethod
+    def field(cls, default: object, help: str, *rest: Any, **options: Any) -> "Field[Any]":
+        """The argument without its name, which is that of the attribute."""
+        return cls("", default, help, *rest, **options)
+
+    if TYPE_CHECKING:
+
+        def __get__(self, a: object, owner: object) -> Value: ...
+
+        def __set__(self, a: object, value: Never) -> None: ...
+
+
+class Flag(Field[bool]):
     type = "bool"
 
     def accepts(self, value: Any) -> bool:
         return isinstance(value, bool)
 
 
-class Text(Argument):
+class Text(Field[str]):
     type = "string"
 
     def accepts(self, value: Any) -> bool:
         return isinstance(value, str)
 
 
-class Choice(Argument):
+class Choice(Field[str]):
     type = "string"
 
     def __init__(self, name: str, default: object, help: str, among: Sequence[str], **options: Any) -> None:
@@ -110,7 +150,7 @@ class Choice(Argument):
         return isinstance(value, str) and value in self.words
 
 
-class Float(Argument):
+class Float(Field[float]):
     """A finite number. `low` and `high` are inclusive bounds; `above` and `below` are exclusive."""
 
     type = "float"
@@ -143,8 +183,8 @@ class Float(Argument):
         return float(value)
 
 
-class Int(Argument):
-    """An int that is known when the layer runs, or one of `words`."""
+class IntKind(Field[Value]):
+    """The base of the kinds that take ints within bounds, or one of `words`."""
 
     type = "int"
 
@@ -176,7 +216,11 @@ class Int(Argument):
         return type(value) is int and self.low <= value <= self.high
 
 
-class Size(Int):
+class Int(IntKind[int]):
+    """An int that is known when the layer runs."""
+
+
+class Size(IntKind[Dim]):
     """A width. It may be open while the layer is solved; with the default INFERRED it may be omitted."""
 
     symbolic = True
@@ -188,7 +232,7 @@ class Extent(Size):
     runtime = True
 
 
-class Spatial(Int):
+class Spatial(IntKind[int | tuple[int, ...]]):
     """An int for every spatial axis, or a tuple with one for each. `Rules.per_axis` expands it."""
 
     type = "int or tuple of ints"
@@ -202,9 +246,7 @@ class Spatial(Int):
         return tuple(value) if isinstance(value, list) else value
 
 
-class Ints(Int):
-    """The remaining positional ints, or one tuple of them."""
-
+class _Variadic(IntKind[Value]):
     type = "ints"
     variadic = True
 
@@ -216,7 +258,11 @@ class Ints(Int):
         return tuple(value) if isinstance(value, tuple | list) else (value,)
 
 
-class Extents(Ints):
+class Ints(_Variadic[tuple[int, ...]]):
+    """The remaining positional ints, or one tuple of them."""
+
+
+class Extents(_Variadic[Shape]):
     """Like `Ints`, for sizes that may be open or depend on free dimensions."""
 
     symbolic = True

@@ -4,20 +4,30 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from types import MappingProxyType, SimpleNamespace
-from typing import Literal, NamedTuple, TypeAlias
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeAlias, cast, get_args
 
-from netdsl.operators.arguments import KEYWORD_ONLY, Argument
+from netdsl.operators.arguments import INFERRED, KEYWORD_ONLY, Argument
 from netdsl.operators.lowering import Lowering, Port, Target
 from netdsl.operators.pattern import Pattern, parse_pattern
-from netdsl.operators.rules import Advice, Rules
-from netdsl.operators.stepping import mentions
+from netdsl.operators.record import Args, arguments_of
+from netdsl.operators.rules import Rules
 from netdsl.shapes.dims import Dim, Shape
 
 Weights: TypeAlias = dict[str, Shape]
 #: Which of a layer's own tensors autograd saves. "factors" is the inputs of a product: each is saved only if
 #: another input, or a weight, needs a gradient.
 Keeps: TypeAlias = Literal["inputs", "factors", "result", "both", "nothing"]
+
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeVar
+
+    Record = TypeVar("Record", bound=Args, default=Any)
+else:
+    from typing import TypeVar
+
+    Record = TypeVar("Record")
 
 
 class Memory(NamedTuple):
@@ -38,26 +48,40 @@ class Memory(NamedTuple):
     differentiable: bool = True
 
 
-class Args(SimpleNamespace):
-    """One layer's values, as attributes: its arguments, the names of its pattern, and its input ports.
+class _RecordArguments:
+    """A cached property that can also be read on the class, as in `(*Linear.arguments, Flag(...))`."""
 
-    A port is a `Port`; an omitted optional one is None and a variadic one is a tuple. `between` holds the
-    axes that `...` matched. `solve` may add attributes for the other methods to read: dimensions in them
-    are resolved when the whole program is.
-    """
+    def __get__(self, operator: object, owner: type) -> tuple[Argument, ...]:
+        arguments = arguments_of(_record_of(owner))
+        if operator is not None:
+            vars(operator)["arguments"] = arguments
+        return arguments
 
 
-class Operator:
+def _record_of(declaration: type) -> type[Args]:
+    """The record in `Operator[LinearArgs]`, wherever among the bases that is written."""
+    for cls in declaration.__mro__:
+        for base in vars(cls).get("__orig_bases__", ()):
+            for record in get_args(base):
+                if isinstance(record, type) and issubclass(record, Args):
+                    return record
+    return Args
+
+
+class Operator(Generic[Record]):
     """Subclass this to declare an operator. A subclass that sets `identity` is registered.
 
     The docstring is the reference page: a one-line summary, then the formula and the parameter count.
+    `Operator[LinearArgs]` takes its arguments from that record, and gives each method's `a` its type.
+    Costs, memory and causality are optional; see `netdsl.operators.traits`.
     """
 
     #: The name and version, such as `swiglu@1`.
     identity: str
     #: The port pattern; see `netdsl.operators.pattern`.
     ports: str
-    arguments: Sequence[Argument] = ()
+    #: By default, the fields of its record.
+    arguments = cast("Sequence[Argument]", _RecordArguments())
     #: Whole programs that use the operator. The docs show their tables, and the tests run them.
     examples: Sequence[str] = ()
     #: "last" refuses features that are known not to be last, at rank 4 and up. "channels" warns if they are
@@ -72,7 +96,7 @@ class Operator:
     #: For an operator that is written as notation and not called by name: `tensor + number`, `-tensor`.
     notation: str | None = None
     #: These two are all that most operators need to say of their `memory`.
-    keeps: Keeps = "inputs"
+    keeps: Keeps | None = None
     returns_view = False
     #: For generation: the axes of the inputs along which a position reads others, apart from earlier ones
     #: that `cached` keeps. () is elementwise, and None claims nothing. `solve` may set `a.mixes`.
@@ -86,67 +110,43 @@ class Operator:
     #: same arguments, has the same weights and gives the same values and gradients.
     optimized: Mapping[Target, Target] = MappingProxyType({})
 
-    def pattern(self, a: Args) -> str:
+    def pattern(self, a: Record) -> str:
         """The port pattern for these arguments. Every variant has the input ports of `ports`."""
         return self.ports
 
-    def solve(self, a: Args, rules: Rules) -> None:
+    def solve(self, a: Record, rules: Rules) -> None:
         """States what the pattern cannot, and computes the output dimensions that it leaves open.
 
         Set those as attributes (`a.OH = ...`). For an output `out[*]` set `a.out` to its shape, or for
         `*out[*]` to a list of shapes. `a.out_dtype` overrides the dtype of the results.
         """
 
-    def weights(self, a: Args) -> Weights:
+    def weights(self, a: Record) -> Weights:
         """The parameters, by state-dict key. Use only arithmetic on dimensions: they may still be open."""
         return {}
 
-    def buffers(self, a: Args) -> Weights:
+    def buffers(self, a: Record) -> Weights:
         """The state-dict entries that are not parameters."""
         return {}
 
-    def macs(self, a: Args) -> Dim:
-        """Multiply-adds of matrix products and convolutions, over the whole batch and without biases."""
-        return 0
-
-    def active_parameters(self, a: Args) -> int | None:
-        """How many parameters one token uses, if not all of them."""
-        return None
-
-    def memory(self, a: Args) -> Memory:
-        """What the estimates of activation memory need to know."""
-        return Memory("nothing", view=True) if self.returns_view else Memory(self.keeps)
-
-    def state_shapes(self, a: Args) -> dict[str, Shape]:
-        """The tensors that generation must keep from one token to the next, once it has read the input."""
-        return {}
-
-    def torch(self, a: Args) -> Lowering | Port:
+    def torch(self, a: Record) -> Lowering | Port:
         """The torch code for a solved layer; see `netdsl.operators.lowering`."""
         raise NotImplementedError(f"{self.identity} declares neither `torch` nor `block`")
 
-    def causal(self, a: Args, time: Dim) -> bool | Advice:
-        """Whether no position reads a later one, or the length, along the axes of size `time`.
+    def declares(self, method: str) -> bool:
+        return any(method in vars(cls) for cls in type(self).__mro__ if cls is not Operator)
 
-        An `Advice` is a no, with the way to make it a yes. The caller checks that those axes stay whole.
-        """
-        mixed = getattr(a, "mixes", self.mixes)
-        if mixed is None or mentions([getattr(a, name) for name in self.by_name], time):
-            return False
-        values = [getattr(a, port.name) for port in self.declared.inputs]
-        ports = [port for value in values for port in ([value] if isinstance(value, Port) else value or ())]
-        return all(port.shape[axis] != time for port in ports for axis in mixed)
+    @cached_property
+    def has_weights(self) -> bool:
+        return bool(self.block) or self.declares("weights")
 
-    def cached(self, a: Args, time: Dim) -> Lowering | None:
-        """Replaces `torch` for a causal layer that needs its position or the earlier positions.
+    @cached_property
+    def is_built_in(self) -> bool:
+        return type(self).__module__.startswith("netdsl.ops.")
 
-        It has the same weights, and without a cache the same results; see `netdsl.operators.stepping`.
-        """
-        return None
-
-    def advise(self, a: Args, axis: int, found: int, wanted: int) -> Advice | None:
-        """How to make this layer give `wanted` on an axis where a later layer refuses `found`."""
-        return None
+    @cached_property
+    def record(self) -> type[Args]:
+        return _record_of(type(self))
 
     @cached_property
     def name(self) -> str:
@@ -175,6 +175,14 @@ class Operator:
         return {argument.name: argument for argument in self.arguments if argument is not KEYWORD_ONLY}
 
     @cached_property
+    def defaults(self) -> dict[str, object]:
+        return {name: argument.default for name, argument in self.by_name.items()}
+
+    @cached_property
+    def inferable(self) -> list[Argument]:
+        return [argument for argument in self.arguments if argument.default is INFERRED]
+
+    @cached_property
     def positional(self) -> Sequence[Argument]:
         return self.arguments[: [*self.arguments, KEYWORD_ONLY].index(KEYWORD_ONLY)]
 
@@ -187,15 +195,17 @@ class Operator:
     def signature(self, most: int | None = None) -> str:
         """`linear(out_features?, *, bias=True)`, with a join's ports in front, cut after `most` items."""
         ports = self.declared.inputs
-        words = [
-            f"{'*' * port.variadic}{port.name}" for port in ports if not (self.implicit_port or port.optional)
-        ]
+        named = [] if self.implicit_port else [port for port in ports if not port.optional]
+        words = [f"*{port.name}" if port.variadic else port.name for port in named]
+        words += map(str, self.positional)
         keywords = [f"{port.name}=None" for port in ports if port.optional]
         keywords += [str(a) for a in self.by_name.values() if a not in self.positional]
-        words += map(str, self.positional)
-        words += ["*"] if keywords and not any(word[0] == "*" for word in (*words, keywords[0])) else []
+        if keywords and not any(word.startswith("*") for word in (*words, keywords[0])):
+            words.append("*")
         words += keywords
-        return f"{self.name}({', '.join([*words[:most], '...'] if most and len(words) > most else words)})"
+        if most and len(words) > most:
+            words[most:] = ["..."]
+        return f"{self.name}({', '.join(words)})"
 
 
 def linear_weights(name: str, inputs: Dim, outputs: Dim, bias: bool) -> Weights:

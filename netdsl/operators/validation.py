@@ -42,7 +42,7 @@ def _in_attributes(operator: Operator) -> Iterator[str]:
             yield "a `block` looks like `file.net:name`"
         if not os.path.isfile(path := os.path.join(operator.folder, file)):
             yield f"there is no file {path}"
-    elif type(operator).torch is Operator.torch:
+    elif not operator.declares("torch"):
         yield "it needs `torch` or `block`"
 
 

@@ -133,11 +133,13 @@ def _dtype(operator: Operator, port: PortPattern, direction: str) -> str:
         return _DTYPES.get(port.dtype or "", port.dtype or "")
     if direction == "output":
         return "as the input"
-    return _DTYPES["compute"] if operator.block or type(operator).weights is not Operator.weights else "float"
+    return _DTYPES["compute"] if operator.has_weights else "float"
 
 
 def _port_row(port: dict[str, Any]) -> tuple[str, ...]:
-    direction = "optional " * port["optional"] + port["direction"] + "s" * port["variadic"]
+    direction = f"{port['direction']}s" if port["variadic"] else port["direction"]
+    if port["optional"]:
+        direction = f"optional {direction}"
     return f"`{port['name']}`", direction, f"`{port['pattern']}`", port["dtype"]
 
 

@@ -12,7 +12,7 @@ from torch._functorch import config as functorch_config
 
 from netdsl.graph import nodes
 from netdsl.graph.nodes import Block, Step, layers_in
-from netdsl.operators.registry import is_built_in
+from netdsl.operators import traits
 from netdsl.runtime.inductor import for_the_cpu
 from netdsl.runtime.origin import network_of, unwrapped
 from netdsl.shapes.dims import Poly
@@ -85,10 +85,7 @@ def _own_copy(function: Any) -> Any:
 def _may_hide_sizes(content: Any) -> bool:
     """With hidden sizes, Inductor gets the layouts of convolutions and the sizes of padded tensors wrong."""
     layers = [layer for _, layer in layers_in(content)] if isinstance(content, Block) else [content]
-    return all(
-        operator.ignores_sizes or (is_built_in(type(operator)) and operator.mixes == ())
-        for operator in (layer.operator for layer in layers)
-    )
+    return all(traits.ignores_sizes(layer.operator) for layer in layers)
 
 
 class _Compiled:

@@ -3,6 +3,8 @@
 A symbol is a string. A free dimension has the user's name for it; a width to infer starts with "?".
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from math import gcd
@@ -11,29 +13,27 @@ from typing import TypeAlias
 from netdsl import limits
 
 Monomial: TypeAlias = tuple[str, ...]
-Dim: TypeAlias = "int | Poly"
-Shape: TypeAlias = "tuple[Dim, ...]"
 
 
 class NotDivisible(ArithmeticError):
     """A division by a symbolic dimension that no polynomial expresses."""
 
-    def __init__(self, divisor: "Poly") -> None:
+    def __init__(self, divisor: Poly) -> None:
         self.divisor = divisor
 
 
 class Floor(str):
     """The factor `numerator // divisor`. Being its own canonical text, it sorts and hashes like a symbol."""
 
-    numerator: "Poly"
+    numerator: Poly
     divisor: int
 
-    def __new__(cls, numerator: "Poly", divisor: int) -> "Floor":
+    def __new__(cls, numerator: Poly, divisor: int) -> Floor:
         self = super().__new__(cls, f"~({numerator.key})/{divisor}")
         self.numerator, self.divisor = numerator, divisor
         return self
 
-    def __getnewargs__(self) -> tuple["Poly", int]:  # type: ignore[override]
+    def __getnewargs__(self) -> tuple[Poly, int]:  # type: ignore[override]
         return self.numerator, self.divisor
 
 
@@ -119,6 +119,10 @@ class Poly:
         return show(self)
 
 
+Dim: TypeAlias = int | Poly
+Shape: TypeAlias = tuple[Dim, ...]
+
+
 def symbol(name: str) -> Poly:
     return Poly({(name,): 1})
 
@@ -168,7 +172,7 @@ def _floor_divide(dim: Poly, divisor: int) -> Dim:
     return from_terms(whole) + Poly({(Floor(numerator, divisor),): 1})
 
 
-def divide_exactly(dividend: Dim, divisor: Dim) -> "Dim | None":
+def divide_exactly(dividend: Dim, divisor: Dim) -> Dim | None:
     """The quotient by polynomial long division, or None if that leaves a remainder."""
     lead, lead_factor = next(iter(terms_of(divisor).items()))
     quotient: Dim = 0

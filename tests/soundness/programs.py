@@ -10,7 +10,8 @@ from netdsl.checker.options import Options
 from netdsl.checker.values import literal
 from netdsl.diagnostics.source import Source
 from netdsl.graph.nodes import steps_in
-from netdsl.operators import INFERRED, REQUIRED, Choice, Flag, Float, Int, Spatial
+from netdsl.operators import INFERRED, REQUIRED, Choice, Flag, Float, Spatial
+from netdsl.operators.arguments import IntKind
 from netdsl.operators.registry import Registry
 from netdsl.shapes.dims import evaluate, product
 from netdsl.shapes.sampling import sample_sizes
@@ -73,7 +74,7 @@ class Writer:
             return literal(pick(argument.words))
         if isinstance(argument, Float):
             return str(pick([v for v in (-1.0, 0.0, 0.1, 0.5, 1.0, 2.0, 100.0) if argument.accepts(v)]))
-        if not isinstance(argument, Int):
+        if not isinstance(argument, IntKind):
             return None
         pool = [
             v for v in (-2, -1, -1, 0, 0, 1, 1, 2, 3, 3, *SIZES) if argument.low <= v <= argument.high

@@ -12,6 +12,7 @@ from netdsl.diagnostics.source import Span
 from netdsl.graph.costs import elements
 from netdsl.graph.graph import Graph
 from netdsl.graph.nodes import Operation, Step
+from netdsl.operators import traits
 from netdsl.shapes.dims import Dim, Monomial, evaluate, from_terms, product, terms_of
 from netdsl.tools.sizing.quantities import Quantity
 from netdsl.tools.sizing.timeline import ITEM_BYTES, Run, Sizes, Timeline
@@ -109,7 +110,7 @@ class Ledger:
             self._counts[operation] = {key: elements(shape) for key, shape in operation.weights.items()}
         counts = {f"{run.path}.{key}": count for key, count in self._counts[operation].items()}
         own = {key: count for key, count in counts.items() if key not in self._graph.ties}
-        parameters, active = sum(own.values()), operation.operator.active_parameters(operation.args)
+        parameters, active = sum(own.values()), traits.active_parameters(operation.operator, operation.args)
         return _Owned(
             parameters,
             sum([count for key, count in own.items() if key not in self._frozen]),
@@ -125,10 +126,9 @@ class Ledger:
         """The multiply-adds and the cached bytes of one run."""
         if operation not in self._work:
             operator, args = operation.operator, operation.args
-            cache = total(
-                [(product(shape), self._item_bytes) for shape in operator.state_shapes(args).values()]
-            )
-            self._work[operation] = operator.macs(args), cache
+            state = traits.state_shapes(operator, args) or {}
+            cache = total([(product(shape), self._item_bytes) for shape in state.values()])
+            self._work[operation] = traits.macs(operator, args) or 0, cache
         return self._work[operation]
 
     def _of_runs(self, indices: Sequence[int], ends: Sequence[Dim] = ()) -> Costs:

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 from netdsl.graph.graph import Graph
 from netdsl.graph.nodes import Block, Operation, Step, Tensor, TensorType, steps_in
-from netdsl.operators.declaration import Memory
+from netdsl.operators import Memory, traits
 from netdsl.operators.pattern import FLOATS
 from netdsl.shapes.dims import Dim, product
 
@@ -154,7 +154,8 @@ class Timeline:
     def _memory(self, step: Step, operation: Operation) -> Memory:
         """The operator's declaration, with its counts of elements turned into bytes."""
         if operation not in self._memories:
-            memory, dtype = operation.operator.memory(operation.args), step.outputs[0].type.dtype
+            memory = traits.memory(operation.operator, operation.args) or Memory("nothing")
+            dtype = step.outputs[0].type.dtype
             item = ITEM_BYTES[dtype] if dtype in FLOATS else self._compute_bytes
             self._memories[operation] = memory._replace(
                 saved=memory.saved * item + memory.saved_bytes,
