@@ -1,7 +1,7 @@
 """Advice that takes further passes: input sizes that would work, and proof that each edit mends its error."""
 
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import groupby, takewhile
 
 from netdsl.checker.declarations import name_of
 from netdsl.checker.options import Options
@@ -16,7 +16,10 @@ from netdsl.syntax.parser import Program, parse
 
 # Further passes stop once they have cost this many steps. A character of source counts as one.
 _BUDGET = 150_000
+_LONGEST_RUN = 32
 _PROBE = "Probe_"
+#: The inputs and axes that have each fixed size.
+Places = dict[int, list[tuple[str, int]]]
 
 
 def advised(program: Program, options: Options, analysis: Analysis) -> list[Diagnostic]:
@@ -56,9 +59,10 @@ class _Adviser:
                 )
         return analyze(program, options)
 
-    def _mends(self, error: Diagnostic, edits: tuple[Edit, ...], options: Options) -> bool:
+    def _mended(self, error: Diagnostic, edits: tuple[Edit, ...], options: Options) -> Analysis | None:
+        """The analysis of the changed program, if the error is gone from it."""
         if (after := self._pass(edits, options)) is None:
-            return False
+            return None
         above = [
             edit
             for edit in edits
@@ -66,16 +70,17 @@ class _Adviser:
         ]
         line = error.line + sum(edit.text.count("\n") - edit.span.text.count("\n") for edit in above)
         lines = range(line, line + error.span.text.count("\n") + 1)
-        return not any(
+        remains = any(
             (found.code == error.code or found.code == "E_SYNTAX")
             and found.file == error.file
             and found.line in lines
             for found in after.diagnostics
         )
+        return None if remains else after
 
     def tried(self, error: Diagnostic, fix: Fix) -> Fix:
         """The fix, without its edits unless they are seen to remove the error."""
-        return fix if not fix.edits or self._mends(error, fix.edits, self.options) else Fix(fix.text)
+        return fix if not fix.edits or self._mended(error, fix.edits, self.options) else Fix(fix.text)
 
     def input_sizes(self, error: Diagnostic) -> Iterator[Fix]:
         """Frees the inputs' fixed lengths, and reads the sizes that work off the requirements that result."""
@@ -102,15 +107,43 @@ class _Adviser:
             )
             domains = {size: probe.domains[f"{_PROBE}{size}"] for size in sizes} if probe else {}
             wrong = {size: domain for size, domain in domains.items() if not domain.has(size)}
-            nearest = {
-                size: min(domain.nearest(size), key=lambda near: abs(near - size))
-                for size, domain in wrong.items()
-            }
-            changes = {place: str(near) for size, near in nearest.items() for place in by_size[size]}
-            if wrong and self._mends(error, (), self._with_sizes(changes)):
-                text = "; ".join(_explained(size, domain) for size, domain in wrong.items())
-                yield self.tried(error, Fix(f"the input size {text}", self._edits(changes)))
+            if not probe or not wrong:
+                continue
+            # The sizes below and those above are each tried, so that none is advised untested.
+            sides = [{size: domain.nearest(size)[end] for size, domain in wrong.items()} for end in (0, -1)]
+            tested = [
+                self._best_sizes(
+                    error, by_size, {s: _candidates(wrong[s], n) for s, n in side.items()}, probe
+                )
+                for side in (sides[:1] if sides[0] == sides[1] else sides)
+            ]
+            choices = {size: sorted({found[size] for found in tested if found}) for size in wrong}
+            if any(tested):
+                text = "; ".join(_explained(size, domain, choices[size]) for size, domain in wrong.items())
+                nearest = {size: min(choices[size], key=lambda near: abs(near - size)) for size in wrong}
+                yield self.tried(error, Fix(f"the input size {text}", self._edits(_placed(by_size, nearest))))
                 return
+
+    def _best_sizes(
+        self, error: Diagnostic, places: Places, candidates: dict[int, list[int]], probe: Analysis
+    ) -> dict[int, int] | None:
+        """New sizes that mend the error, with as few other problems as any: at best, only the probe's."""
+        best = {size: options[0] for size, options in candidates.items()}
+        after = self._mended(error, (), self._with_sizes(_placed(places, best)))
+        if after is None:
+            return None
+        fewest = len(after.diagnostics)
+        # A layer warns once however many of its axes drop pixels, so the sizes move together.
+        for at in range(1, max(map(len, candidates.values()))):
+            if fewest <= len(probe.diagnostics):
+                break
+            trial = {
+                size: options[at] if at < len(options) else options[0] for size, options in candidates.items()
+            }
+            after = self._mended(error, (), self._with_sizes(_placed(places, trial)))
+            if after and len(after.diagnostics) < fewest:
+                best, fewest = trial, len(after.diagnostics)
+        return best
 
     def _with_sizes(self, sizes: dict[tuple[str, int], str]) -> Options:
         """Options that declare the inputs again, with these axes changed. `--dim` names follow their axes."""
@@ -141,11 +174,25 @@ class _Adviser:
         return tuple(Edit(node[0].span, text) for node, text in nodes)
 
 
-def _explained(size: int, domain: Domain) -> str:
+def _placed(places: Places, sizes: dict[int, int]) -> dict[tuple[str, int], str]:
+    return {place: str(new) for old, new in sizes.items() for place in places[old]}
+
+
+def _candidates(domain: Domain, near: int) -> list[int]:
+    """A size that works, then those next to it. A stride gives runs of sizes, of which one drops nothing."""
+    start = near
+    while near - start < _LONGEST_RUN and domain.has(start - 1):
+        start -= 1
+    if near - start == _LONGEST_RUN:
+        return list(range(near, start, -1))
+    return [near, *takewhile(domain.has, range(start, start + _LONGEST_RUN))]
+
+
+def _explained(size: int, domain: Domain, choices: list[int]) -> str:
     if size % domain.modulus and domain.residues == {0}:
         problem = f"is not a multiple of {domain.modulus}"
     elif size % domain.modulus not in domain.residues:
         problem = f"does not meet {from_domain('size', domain)[0]}"
     else:
         problem = "is too small" if size < domain.low else "is too large"
-    return f"{size} {problem}: use {listing(domain.nearest(size), 'or')}"
+    return f"{size} {problem}: use {listing(choices, 'or')}"

@@ -1,16 +1,15 @@
 """The built-in functions, the methods of lists and dicts, and the init schemes."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from inspect import signature
 from typing import Any
 
-from netdsl import limits
 from netdsl.checker import computing
 from netdsl.checker.computing import wrong
 from netdsl.checker.state import State
-from netdsl.checker.values import POISON, Builtin, Call, Silent, describe
+from netdsl.checker.values import POISON, Builtin, Call, Silent, describe, holds_tensor
 from netdsl.diagnostics.source import Span
 from netdsl.diagnostics.wording import listing
 from netdsl.graph.graph import Init
@@ -42,7 +41,8 @@ class Context:
         return items
 
 
-def call_builtin(state: State, builtin: Builtin, call: Call) -> Any:
+def call_builtin(state: State, builtin: Builtin, call: Call, *, lazy: bool = False) -> Any:
+    """Those in `ITERATORS` give a list, or if `lazy` an iterator that sees changes to what it reads."""
     if builtin.name != "append" and any(v is POISON for v in (*call.positional, *call.keywords.values())):
         raise Silent
     state.charge(3)
@@ -54,6 +54,9 @@ def call_builtin(state: State, builtin: Builtin, call: Call) -> Any:
         parameters = list(signature(builtin.function).parameters.values())[1:]
         words = ", ".join(str(parameter.replace(annotation=parameter.empty)) for parameter in parameters)
         raise wrong(f"these are not the arguments of `{builtin.name}({words})`", call.node.span) from None
+    if builtin.name in ITERATORS and not lazy:
+        result = list(result)
+        state.charge(len(result) * (1 + len(call.positional)) // 2)
     return computing.bounded(result)
 
 
@@ -72,19 +75,25 @@ def _len(context: Context, /, items: Any) -> int:
     return len(items)
 
 
-def _enumerate(context: Context, /, items: Any, start: Any = 0) -> list[Any]:
-    return list(enumerate(context.items(items), context.number(start, int)))
+def _enumerate(context: Context, /, items: Any, start: Any = 0) -> Iterator[Any]:
+    return enumerate(computing.iterable(items, context.span), context.number(start, int))
 
 
-def _zip(context: Context, /, *lists: Any, strict: Any = False) -> list[Any]:
-    columns = [context.items(items) for items in lists]
-    if strict and len(set(map(len, columns))) > 1:
-        raise wrong(f"the lengths differ: {listing(map(len, columns))}", context.span)
-    return list(zip(*columns, strict=False))
+def _zip(context: Context, /, *lists: Any, strict: Any = False) -> Iterator[Any]:
+    columns = [computing.iterable(items, context.span) for items in lists]
+
+    def rows() -> Iterator[Any]:
+        try:
+            yield from zip(*columns, strict=bool(strict))
+        except ValueError:
+            lengths = listing(len(column) for column in columns if not isinstance(column, Iterator))
+            raise wrong(f"the lengths differ: {lengths}".rstrip(": "), context.span) from None
+
+    return rows()
 
 
-def _reversed(context: Context, /, items: Any) -> list[Any]:
-    return list(reversed(context.items(items)))
+def _reversed(context: Context, /, items: Any) -> Iterator[Any]:
+    return reversed(items if type(items) is list else context.items(items))
 
 
 def _extreme(sign: str, context: Context, /, *values: Any) -> Any:
@@ -111,6 +120,34 @@ def _sqrt(context: Context, /, value: Any) -> float:
     if (value := context.number(value)) < 0:
         raise wrong(f"{value} has no square root", context.span)
     return math.sqrt(value)
+
+
+def _sum(context: Context, /, items: Any, start: Any = 0) -> Any:
+    if holds_tensor(items):
+        advice = "join tensors with `+`, or with `sum(stack(tensors), 1)`"
+        raise wrong("`sum` of a list adds up numbers, not tensors", context.span, advice)
+    total = start
+    for item in context.items(items):
+        if item is POISON:
+            raise Silent
+        context.state.charge(1)
+        total = computing.arithmetic(context.state, total, "+", item, context.span)
+    return total
+
+
+def _abs(context: Context, /, value: Any) -> Any:
+    return abs(context.number(value))
+
+
+def _exp(context: Context, /, value: Any) -> float:
+    try:
+        return math.exp(context.number(value))
+    except OverflowError:
+        return math.inf
+
+
+def _log(context: Context, /, value: Any) -> float:
+    return math.log(context.positive(value, "number"))
 
 
 def _nearest_multiple(numerator: float, denominator: int, multiple: int) -> int:
@@ -195,12 +232,18 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(_SCHEMES, _scheme),
 }
 BUILTINS = {name: Builtin(name, function) for name, function in _FUNCTIONS.items()}
+ITERATORS = frozenset({"enumerate", "zip", "reversed", "keys", "values", "items"})
+#: What the operators of these names do when they are given numbers in place of a tensor.
+ON_NUMBERS = {
+    name: Builtin(name, function)
+    for name, function in {"sum": _sum, "abs": _abs, "exp": _exp, "log": _log}.items()
+}
 #: `shared` takes the place where it is called, so the caller carries it out itself.
 SHARED = BUILTINS["shared"] = Builtin("shared", NotImplementedError)
 
 
 def _append(items: list[Any], context: Context, /, item: Any) -> None:
-    computing.allow_items(context.state, 0 if len(items) < limits.ITEMS else len(items) + 1)
+    computing.check_length(len(items) + 1)
     items.append(item)
 
 
@@ -216,8 +259,8 @@ def _pop(items: list[Any], context: Context, /, index: Any = -1) -> Any:
     return items.pop(at)
 
 
-def _view(view: Iterable[Any], context: Context, /) -> Any:
-    return context.items(list(view))
+def _view(view: Iterable[Any], context: Context, /) -> Iterator[Any]:
+    return iter(view)
 
 
 def method_of(owner: Any, name: str) -> Builtin | None:

@@ -129,7 +129,7 @@ class Calls:
         state.frame, tracer.statement = frame, statement
         if result is POISON:
             raise Silent
-        return step, self._exported(result, outer)
+        return step, self._exported(result, outer, set())
 
     def run_in(self, scope: Scope, block: Definition, values: dict[str, Any]) -> Any:
         first = values[block.parameter_names[0]]
@@ -145,14 +145,18 @@ class Calls:
             )
         return scope.current
 
-    def _exported(self, value: Any, scope: Scope) -> Any:
+    def _exported(self, value: Any, scope: Scope, seen: set[int]) -> Any:
+        """A block's result as its caller sees it. Lists and dicts stay the same objects."""
         if type(value) is Tensor:
-            return self.tracer.local(value, scope)
-        if type(value) in (tuple, list, dict):
-            self.state.charge(1 + len(value))
-            if type(value) is dict:
-                return {key: self._exported(item, scope) for key, item in value.items()}
-            return type(value)([self._exported(item, scope) for item in value])
+            return self.tracer.local(value, scope) if self.tracer.scopes[value.block].finished else value
+        if type(value) not in (tuple, list, dict) or id(value) in seen:
+            return value
+        self.state.charge(1 + len(value))
+        if type(value) is tuple:
+            return tuple([self._exported(item, scope, seen) for item in value])
+        seen.add(id(value))
+        for key in value if type(value) is dict else range(len(value)):
+            value[key] = self._exported(value[key], scope, seen)
         return value
 
     def _bind(self, block: Definition, call: Call) -> dict[str, Any]:

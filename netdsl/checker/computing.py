@@ -2,12 +2,12 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from netdsl import limits
 from netdsl.checker.state import State
-from netdsl.checker.values import POISON, Silent, describe
+from netdsl.checker.values import CALLABLES, POISON, Silent, describe
 from netdsl.diagnostics.diagnostic import Refusal
 from netdsl.diagnostics.source import Span
 from netdsl.diagnostics.wording import count, listing
@@ -26,6 +26,7 @@ _ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
 _ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _NUMBERS = (int, float, bool)
 _SEQUENCES = (list, tuple, str)
+_HAVE_IDENTITY = (type(None), bool, list, dict, Tensor, *CALLABLES)
 _HIGHEST_POWER = 16
 
 
@@ -46,12 +47,16 @@ def _too_large() -> limits.LimitExceeded:
     return limits.LimitExceeded(f"a number grows too large: ints have at most {limits.INTEGER_BITS} bits")
 
 
-def allow_items(state: State, length: int) -> None:
-    """To be called before making a list, tuple, dict or string of this length."""
+def check_length(length: int) -> None:
     if length > limits.ITEMS:
         raise limits.LimitExceeded(
             f"a range, list or string has at most {limits.ITEMS:,} items, not {length:,}"
         )
+
+
+def allow_items(state: State, length: int) -> None:
+    """To be called before making a list, tuple, dict or string of this length."""
+    check_length(length)
     state.charge(max(length, 0) // 8)
 
 
@@ -74,11 +79,22 @@ def arithmetic(state: State, left: Any, sign: str, right: Any, span: Span) -> An
     if sign == "+" and kinds[0] is kinds[1] and kinds[0] in _SEQUENCES:
         allow_items(state, len(left) + len(right))
         return left + right
-    if sign == "*" and int in kinds and any(kind in _SEQUENCES for kind in kinds):
-        items, times = (left, right) if kinds[1] is int else (right, left)
+    items, times = (left, right) if kinds[0] in _SEQUENCES else (right, left)
+    if sign == "*" and type(items) in _SEQUENCES and type(times) in (int, bool):
         allow_items(state, len(items) * times)
         return items * (max(times, 0) if items else 0)
     raise wrong(f"`{sign}` cannot combine {describe(left)} and {describe(right)}", span)
+
+
+def update_list(state: State, items: list[Any], sign: str, right: Any, span: Span) -> None:
+    """`+=` and `*=` change a list in place, so that every name for it sees the change."""
+    if sign == "+":
+        added = items_of(state, right, span)
+        check_length(len(items) + len(added))
+        state.charge(len(added) // 8)
+        items += added
+    else:
+        items[:] = arithmetic(state, items, sign, right, span)
 
 
 def _symbolic(state: State, left: Any, sign: str, right: Any, span: Span) -> Any:
@@ -127,9 +143,9 @@ def compare(state: State, left: Any, sign: str, right: Any, span: Span) -> bool:
     if left is POISON or right is POISON:
         raise Silent
     if sign in ("is", "is not"):
-        if not any(side is None or type(side) is bool or isinstance(side, Tensor) for side in (left, right)):
-            raise wrong(f"`{sign}` compares with None, True, False or a tensor", span, "use `==` or `!=`")
-        return (left is right) == (sign == "is")
+        if not (isinstance(left, _HAVE_IDENTITY) or isinstance(right, _HAVE_IDENTITY)):
+            raise wrong(f"`{sign}` cannot compare numbers, strings or tuples", span, "use `==` or `!=`")
+        return (_original(left) is _original(right)) == (sign == "is")
     if sign in ("in", "not in"):
         return _contains(state, right, left, span) == (sign == "in")
     if sign in ("==", "!="):
@@ -139,6 +155,13 @@ def compare(state: State, left: Any, sign: str, right: Any, span: Span) -> bool:
     if (type(left) in _NUMBERS and type(right) in _NUMBERS) or type(left) is type(right) is str:
         return bool(_ORDERINGS[sign](left, right))
     raise wrong(f"`{sign}` cannot compare {describe(left)} and {describe(right)}", span)
+
+
+def _original(value: Any) -> Any:
+    """A tensor stays the same tensor on its way into and out of blocks."""
+    while type(value) is Tensor and value.source:
+        value = value.source
+    return value
 
 
 def _compare_dims(state: State, left: Any, test: Callable[[Any, Any], Any], right: Any, span: Span) -> bool:
@@ -186,17 +209,23 @@ def _contains(state: State, container: Any, item: Any, span: Span) -> bool:
     return any(_equal(state, item, other, span) for other in container)
 
 
-def items_of(state: State, value: Any, span: Span) -> Any:
-    """The items of something that can be looped over, safe from later changes to it."""
+def iterable(value: Any, span: Span) -> Any:
+    """The value itself, if it can be looped over."""
     if value is POISON:
         raise Silent
-    if type(value) is range:
-        return value
-    if type(value) not in (list, tuple, dict, str):
+    if type(value) not in (*_SEQUENCES, dict, range) and not isinstance(value, Iterator):
         advice = "write `range(n)`" if type(value) is int else None
         raise wrong(f"expected a list, tuple or range, not {describe(value)}", span, advice)
-    allow_items(state, len(value))
-    return list(value)
+    return value
+
+
+def items_of(state: State, value: Any, span: Span) -> Any:
+    """The items of something that can be looped over, safe from later changes to it."""
+    if type(value) is range:
+        return value
+    items = list(iterable(value, span))
+    allow_items(state, len(items))
+    return items
 
 
 def dict_key(state: State, key: Any, span: Span) -> Any:

@@ -11,7 +11,7 @@ from netdsl.checker.blame import Blame
 from netdsl.checker.computing import wrong
 from netdsl.checker.params import Params
 from netdsl.checker.statements import Interpreter
-from netdsl.checker.values import POISON, Silent, describe
+from netdsl.checker.values import CALLABLES, POISON, Silent, describe, holds_tensor
 from netdsl.diagnostics.diagnostic import Edit, Fix, Label, Refusal
 from netdsl.diagnostics.source import Source, Span
 from netdsl.diagnostics.wording import listing, nearest
@@ -66,6 +66,7 @@ class Declarations:
         self.outputs: dict[str, Output] = {}
         #: The `weights` declarations, which are read once the keys are known.
         self.mappings: list[tree.Declaration] = []
+        self._introduced_at: dict[str, Span] = {}
         self._seen: dict[tuple[str, str], Span] = {}
 
     def body(self) -> tree.Body:
@@ -155,6 +156,7 @@ class Declarations:
         for name in tree.names_in(node.value):
             if name[0].isupper() and not expressions.environment.owner(name):
                 self.interpreter.dimension_names.append(name)
+                self._introduced_at[name] = node.span
                 size = state.options.dims.get(name)
                 expressions.environment.assign(
                     name, symbol(name) if size is None else size if _is_size(size) else POISON
@@ -227,6 +229,12 @@ class Declarations:
                 )
         shapes = {name: tensor.shape for name, tensor in self.inputs.items() if not tensor.type.vague}
         found = recover_sizes(shapes)
+        present = {free for shape in shapes.values() for dim in shape for free in getattr(dim, "symbols", ())}
+        for name in names:
+            if name not in present and name not in state.options.dims and not state.incomplete:
+                message = f"the free dimension {name} cancels out, so it cannot be read off the inputs"
+                advice = f"remove it, or give it a fixed size (`--dim {name}=1`)"
+                state.fail(Refusal("E_CONSTRAINT", message, self._introduced_at[name], advice))
         for name, shape in shapes.items():
             for lost in sorted(
                 {free for dim in shape for free in getattr(dim, "symbols", ())} - found.keys()
@@ -253,6 +261,13 @@ class Declarations:
                     state.report(error.diagnostic, None)
         return results
 
+    def _names_result(self, name: str, value: Any) -> bool:
+        """`out` is also a common name for a width, and for a loop's variable."""
+        if value is POISON or isinstance(value, CALLABLES):
+            return True
+        has_current = self.interpreter.calls.tracer.scope.current is not None
+        return holds_tensor(value) and (not has_current or tree.assigns(self.program.body, name))
+
     def _result(self, name: str, node: tree.Declaration | None) -> Tensor:
         expressions, scope = self.interpreter.expressions, self.interpreter.calls.tracer.scope
         values, span = expressions.environment.values, node.span if node else scope.scattered_by or self.start
@@ -261,6 +276,8 @@ class Declarations:
                 raise Silent
             advice = f"name a result: `{name} = linear()`; an unnamed `output: [...]` is the current tensor"
             raise Refusal("E_NAME", f"the output `{name}` is never assigned", node.name.span, advice)
+        if name in values and not (node and node.name) and not self._names_result(name, values[name]):
+            values = {}
         value = values.get(name, scope.current)
         if value is POISON:
             raise Silent

@@ -4,13 +4,15 @@ from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 from netdsl.checker import computing, foreign
-from netdsl.checker.builtins import BUILTINS, method_of
+from netdsl.checker.builtins import BUILTINS, ITERATORS, ON_NUMBERS, call_builtin, method_of
 from netdsl.checker.computing import wrong
+from netdsl.checker.editing import is_literal
 from netdsl.checker.state import State
-from netdsl.checker.values import CALLABLES, POISON, Call, Environment, Silent, describe
-from netdsl.diagnostics.diagnostic import Refusal
+from netdsl.checker.values import CALLABLES, POISON, Builtin, Call, Environment, Silent, describe
+from netdsl.diagnostics.diagnostic import Edit, Fix, Refusal
 from netdsl.diagnostics.wording import listing
 from netdsl.graph.nodes import Tensor
+from netdsl.operators.declaration import Operator
 from netdsl.shapes.dims import Poly
 from netdsl.syntax import tree
 
@@ -29,6 +31,8 @@ class Expressions:
         self.doubtful: set[str] = set()
         #: How many choices the program has made. Loop iterations that make none are all alike.
         self.choices = 0
+        #: The expression that is a statement by itself, and so is of use only as a layer.
+        self.standalone: tree.Expression | None = None
         self._methods: dict[type, Callable[[Any], Any]] = {
             tree.Name: self._name,
             tree.Group: lambda node: self.evaluate(node.inner),
@@ -54,6 +58,18 @@ class Expressions:
         except (Refusal, Silent) as error:
             return self.state.fail(error)
 
+    def evaluate_lazily(self, node: tree.Expression) -> Any:
+        """For the head of a loop, where `enumerate`, `zip` and the like follow changes to their lists."""
+        if type(node) is tree.Group:
+            return self.evaluate_lazily(node.inner)
+        if type(node) is not tree.Call:
+            return self.evaluate(node)
+        self.state.steps_left -= 1
+        try:
+            return self._call(node, lazy=True)
+        except (Refusal, Silent) as error:
+            return self.state.fail(error)
+
     def _name(self, node: tree.Name) -> Any:
         name = node.name
         if owner := self.environment.owner(name):
@@ -65,7 +81,7 @@ class Expressions:
         fix = foreign.name_respelling(node.span, self.environment.names())
         raise Refusal("E_NAME", f"`{node.span.brief}` is not defined", node.span, fix)
 
-    def _spread(self, nodes: Iterable[tree.Expression]) -> list[Any]:
+    def _spread(self, nodes: Iterable[tree.Expression], lazy: bool = False) -> list[Any]:
         values: list[Any] = []
         for node in nodes:
             if type(node) is tree.Starred:
@@ -73,7 +89,7 @@ class Expressions:
                 computing.allow_items(self.state, len(values) + len(items))
                 values += items
             else:
-                values.append(self.evaluate(node))
+                values.append(self.evaluate_lazily(node) if lazy else self.evaluate(node))
         return values
 
     def _sequence(self, node: tree.Sequence) -> Any:
@@ -102,23 +118,27 @@ class Expressions:
         value = self.evaluate(chain[-1].left)
         self.state.steps_left -= len(chain)
         for link in reversed(chain):
-            right = self.evaluate(link.right)
-            try:
-                value = self._combine(link, value, right)
-            except (Refusal, Silent) as error:
-                value = self.state.fail(error)
+            value = self.combine(link, value, self.evaluate(link.right))
         return value
 
+    def combine(self, node: tree.Binary, left: Any, right: Any) -> Any:
+        try:
+            return self._combine(node, left, right)
+        except (Refusal, Silent) as error:
+            return self.state.fail(error)
+
     def _combine(self, node: tree.Binary, left: Any, right: Any) -> Any:
+        if left is POISON or right is POISON:
+            if Tensor in (type(left), type(right)):
+                return self.caller.call(POISON, Call(node, [left, right], {}))
+            self.state.spoil([left, right])
+            raise Silent
         if type(left) is Tensor:
             if type(right) is Tensor:
                 return self.caller.notation(f"tensor {node.sign} tensor", Call(node, [left, right], {}))
             return self.caller.notation(f"tensor {node.sign} number", Call(node, [left, right], {}))
         if type(right) is Tensor:
             return self.caller.notation(f"number {node.sign} tensor", Call(node, [right, left], {}))
-        if left is POISON or right is POISON:
-            self.state.spoil([left, right])
-            raise Silent
         return computing.arithmetic(self.state, left, node.sign, right, node.span)
 
     def test(self, node: tree.Expression) -> bool:
@@ -144,13 +164,14 @@ class Expressions:
     def _conditional(self, node: tree.Conditional) -> Any:
         return self.evaluate(node.then if self.test(node.condition) else node.otherwise)
 
-    def _call(self, node: tree.Call) -> Any:
+    def _call(self, node: tree.Call, lazy: bool = False) -> Any:
         keywords: dict[str, Any] = {}
         try:
             callee = self._callee(node)
         except (Refusal, Silent) as error:
             callee = self.state.fail(error)
-        positional = self._spread(node.arguments) if node.arguments else []
+        lazy = lazy and type(callee) is Builtin and callee.name in ITERATORS
+        positional = self._spread(node.arguments, lazy) if node.arguments else []
         for keyword in node.keywords:
             value = self.evaluate(keyword.value)
             if keyword.key.name != "**":
@@ -163,7 +184,32 @@ class Expressions:
                 raise wrong(f"`{min(keywords.keys() & value.keys())}` is given twice", keyword.span)
             self.state.steps_left -= len(value)
             keywords |= value
-        return self.caller.call(callee, Call(node, positional, keywords))
+        call = Call(node, positional, keywords)
+        if lazy:
+            return call_builtin(self.state, callee, call, lazy=True)
+        if positional and node is not self.standalone and isinstance(callee, Operator):
+            callee = self._layer_or_arithmetic(callee, node, call)
+        return self.caller.call(callee, call)
+
+    def _layer_or_arithmetic(self, operator: Operator, node: tree.Call, call: Call) -> Any:
+        """`sum(depths)` and `abs(-3)` mean what they do in Python, not a layer on the current tensor."""
+        first, written = call.positional[0], node.arguments[0]
+        if type(first) is Tensor or not call.keywords.keys() <= {"start"}:
+            return operator
+        is_sequence = type(first) in (list, tuple, range, dict)
+        if operator.name in ON_NUMBERS:
+            takes_axes = bool(operator.positional)
+            is_axes = takes_axes and (not is_sequence or (type(first) is tuple and is_literal(written)))
+            return operator if is_axes and first is not POISON else ON_NUMBERS[operator.name]
+        axes = operator.positional[0] if operator.positional else None
+        is_list_of_axes = type(first) is list and axes and axes.alias == "axis" and axes.accepts(first)
+        if not axes or not is_list_of_axes or is_literal(written) or len(node.arguments) > 1:
+            return operator
+        edit = Edit(written.span, f"{axes.name}={written.span.text}")
+        fix = Fix(f"if they are axes, write `{axes.name}={written.span.brief}`", (edit,))
+        message = f"`{operator.name}` is a layer, so it would take these numbers for axes"
+        advice = "for plain numbers there are `sum`, `len`, `min` and `max`"
+        return self.state.fail(Refusal("E_ARGUMENT", message, written.span, fix, advice))
 
     def _callee(self, call: tree.Call) -> Any:
         node, registry = call.callee, self.state.options.registry
@@ -209,9 +255,17 @@ class Expressions:
     def _index(self, node: tree.Index) -> Any:
         base = self.evaluate(node.base)
         items = tuple([self.evaluate(item) for item in node.items])
+        return self.item(node, base, items)
+
+    def item(self, node: tree.Index, base: Any, items: tuple[Any, ...]) -> Any:
         if type(base) is Tensor:
-            return self.caller.notation("tensor[items]", Call(node, [base, items], {}))
-        if base is POISON:
+            call = Call(node, [base, items], {})
+            for written, item in zip(node.items, items, strict=True):
+                if problem := _subscript_problem(item):
+                    self.state.fail(wrong(problem, written.span))
+                    return self.caller.call(POISON, call)
+            return self.caller.notation("tensor[items]", call)
+        if base is POISON or any(item is POISON for item in items):
             raise Silent
         return computing.item(self.state, base, items[0] if len(items) == 1 else items, node.span)
 
@@ -235,3 +289,17 @@ class Expressions:
         else:
             advice = "a tensor has `.shape` and `.ndim`"
         raise Refusal("E_NAME", f"{describe(base)} has no attribute `{name}`", node.member.span, advice)
+
+
+def _subscript_problem(item: Any) -> str | None:
+    """Why this cannot stand between a tensor's brackets."""
+    if type(item) is not slice:
+        if item is None or item is ... or item is POISON or type(item) in (int, Poly):
+            return None
+        return f"a tensor is indexed by ints, slices, None and `...`, not by {describe(item)}"
+    for bound in (item.start, item.stop):
+        if bound is not None and bound is not POISON and type(bound) not in (int, Poly):
+            return f"a slice starts and stops at an int, not at {describe(bound)}"
+    if item.step is None or item.step is POISON or (type(item.step) is int and item.step > 0):
+        return None
+    return f"the step of a tensor's slice is a fixed int of at least 1, not {describe(item.step)}"

@@ -1,5 +1,7 @@
 """What torch and Keras call things, for the errors of people who come from there."""
 
+import builtins
+import math
 import re
 from collections.abc import Iterable
 
@@ -63,7 +65,19 @@ _ARGUMENTS = {
     "dim": "axis",
     "requires_grad": "trainable",
 }
+# Functions of torch that look like a slip for one of ours, and compute something else.
+_LOOKALIKES = (
+    r"arg(max|min)|[cs]elu|glu|rrelu|(soft|nan|cum)(min|mean|sum)|(exp|log)(2|10|m1|1p|it)|[hv]stack"
+    r"|hardtanh|m(ax|in)imum|median|norm|randn?|rsqrt|sign|sort"
+)
 _CONSTANTS = {"true": "True", "false": "False", "none": "None", "null": "None"}
+_PYTHON_ADVICE = {
+    "list": "write `[*items]`",
+    "tuple": "write `(*items,)`",
+    "dict": 'write `{"key": value}`',
+    "float": "ints and floats mix freely, and `/` always gives a float",
+    "pow": "write `base ** exponent`",
+}
 MODULES = ("nn", "torch", "F", "keras", "layers", "tf")
 
 
@@ -80,7 +94,9 @@ def operator_respelling(call: tree.Call, written: str, known: list[str]) -> Fix 
     """The fix for a call of `written`, which is the last part of a name such as `nn.Conv2d`."""
     match = operator_for(written, known)
     if match is None:
-        match = nearest(written, known)
+        if written in _PYTHON_ADVICE:
+            return Fix(_PYTHON_ADVICE[written])
+        match = _misspelt(written, known)
         return Fix(f"did you mean `{match}`?", (Edit(call.callee.span, match),)) if match else None
     edits, advice = [Edit(call.callee.span, match)], f"here it is called `{match}`"
     if re.fullmatch(_WIDTH_FIRST, written) and len(call.arguments) >= 2 - ("Norm" in written):
@@ -88,6 +104,21 @@ def operator_respelling(call: tree.Call, written: str, known: list[str]) -> Fix 
         edits.append(Edit(first._replace(end=rest[0].start if rest else first.end), ""))
         advice += ", and the input's width is inferred"
     return Fix(advice, tuple(edits))
+
+
+def _misspelt(written: str, known: list[str]) -> str | None:
+    """The name that `written` is a slip or a short form of. A function that exists elsewhere is neither."""
+    from difflib import SequenceMatcher
+
+    if re.fullmatch(_LOOKALIKES, written) or hasattr(builtins, written) or hasattr(math, written):
+        return None
+    if (match := nearest(written, known)) is None:
+        return None
+    word, name = written.lower()[:100], match.lower()
+    changes = SequenceMatcher(None, word, name).get_opcodes()
+    edits = sum(max(b - a, d - c) for kind, a, b, c, d in changes if kind != "equal")
+    is_slip = edits <= (1 if len(word) < 8 else 2) or sorted(word) == sorted(name)
+    return match if is_slip or name.startswith(word) else None
 
 
 def argument_respelling(span: Span, known: list[str]) -> Fix | None:

@@ -41,7 +41,7 @@ class Params:
                 value = self._override(node, value)
             except Refusal as error:
                 value = self.interpreter.state.fail(error)
-        self.values[name] = value
+        self.values[name] = _copy(value, {})
         self.interpreter.expressions.environment.assign(name, value)
 
     def define_those_in(self, expression: "tree.Expression | None") -> None:
@@ -65,7 +65,7 @@ class Params:
         if not _is_plain(value) or (kind and value is not None and _KINDS.get(type(value)) != kind):
             message = f"the param `{node.name.name}` takes {kind or 'a plain value'}, not {describe(value)}"
             raise wrong(message, node.span, self._accepted())
-        return _copy(value)
+        return _copy(value, {})
 
     def _accepted(self) -> str:
         nodes = sorted(self.nodes.values(), key=lambda node: node.span.start)
@@ -102,8 +102,13 @@ def _is_plain(value: Any) -> bool:
     return value is None or type(value) in (bool, str)
 
 
-def _copy(value: Any) -> Any:
-    """The program may change its lists, and the caller's must stay as they are."""
-    if type(value) is dict:
-        return {key: _copy(item) for key, item in value.items()}
-    return type(value)(map(_copy, value)) if type(value) in (list, tuple) else value
+def _copy(value: Any, copies: dict[int, Any]) -> Any:
+    """The program may change its lists. The caller's, and the record of its params, must stay as they are."""
+    if type(value) not in (list, tuple, dict):
+        return value
+    if id(value) not in copies:
+        if type(value) is dict:
+            copies[id(value)] = {key: _copy(item, copies) for key, item in value.items()}
+        else:
+            copies[id(value)] = type(value)(_copy(item, copies) for item in value)
+    return copies[id(value)]

@@ -1,7 +1,7 @@
 """Runs statements."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from netdsl import limits
@@ -68,6 +68,7 @@ class Interpreter:
         return None
 
     def _evaluate(self, node: tree.Evaluate) -> None:
+        self.expressions.standalone = node.value
         value = self.evaluate(node.value)
         if (
             type(node.value) is tree.Name
@@ -81,9 +82,33 @@ class Interpreter:
             )
 
     def _assign(self, node: tree.Assign) -> None:
+        if node.is_augmented:
+            assert isinstance(node.value, tree.Binary)
+            self._augment(node.value)
+            return
         value = self.evaluate(node.value)
         for target in node.targets:
             self.store(target, value)
+
+    def _augment(self, node: tree.Binary) -> None:
+        """`target += right`, which evaluates the parts of its target once."""
+        target = node.left
+        if not isinstance(target, tree.Index):
+            self.store(target, self._updated(node, self.evaluate(target)))
+            return
+        container, index = self._place(target)
+        old = self.expressions.item(target, container, (index,))
+        self._store_item(target, container, index, self._updated(node, old))
+
+    def _updated(self, node: tree.Binary, old: Any) -> Any:
+        right = self.evaluate(node.right)
+        if type(old) is not list or right is POISON or node.sign not in ("+", "*"):
+            return self.expressions.combine(node, old, right)
+        try:
+            computing.update_list(self.state, old, node.sign, right, node.span)
+        except (Refusal, Silent) as error:
+            return self.state.fail(error)
+        return old
 
     def store(self, target: tree.Expression, value: Any) -> None:
         if type(target) is tree.Name:
@@ -91,6 +116,8 @@ class Interpreter:
                 value.name = target.name
             self.expressions.environment.assign(target.name, value)
         elif isinstance(target, tree.Sequence):
+            if type(value) in (str, dict) and len(value) == len(target.items):
+                value = list(value)
             if value is not POISON and (
                 type(value) not in (tuple, list, range) or len(value) != len(target.items)
             ):
@@ -104,13 +131,22 @@ class Interpreter:
             ):
                 self.store(item, part)
         elif isinstance(target, tree.Index):
-            container, index = self.evaluate(target.base), self.evaluate(target.items[0])
-            if type(container) is dict and len(target.items) == 1:
-                container[computing.dict_key(self.state, index, target.span)] = value
-            elif type(container) is list and len(target.items) == 1:
-                container[computing.position(self.state, container, index, target.span)] = value
-            elif container is not POISON:
-                raise wrong(f"an item of {describe(container)} cannot be assigned to", target.span)
+            self._store_item(target, *self._place(target), value)
+
+    def _place(self, target: tree.Index) -> tuple[Any, Any]:
+        """The list or dict of an item that is assigned to, and its index."""
+        container, items = self.evaluate(target.base), tuple(map(self.evaluate, target.items))
+        if container is POISON:
+            raise Silent
+        if type(container) not in (list, dict):
+            raise wrong(f"an item of {describe(container)} cannot be assigned to", target.span)
+        return container, items[0] if len(items) == 1 else items
+
+    def _store_item(self, target: tree.Index, container: Any, index: Any, value: Any) -> None:
+        if type(container) is dict:
+            container[computing.dict_key(self.state, index, target.span)] = value
+        else:
+            container[computing.position(self.state, container, index, target.span)] = value
 
     def _return(self, node: tree.Return) -> Exit:
         return Exit("return", NO_RESULT if node.value is None else self.evaluate(node.value))
@@ -151,12 +187,12 @@ class Interpreter:
 
     def _loop(self, node: tree.For) -> Exit | None:
         state, scope, expressions = self.state, self.calls.tracer.scope, self.expressions
-        items = computing.items_of(state, self.evaluate(node.items), node.items.span)
+        items = computing.iterable(expressions.evaluate_lazily(node.items), node.items.span)
         if not (type(node.items) is tree.Call and all(type(a) is tree.Literal for a in node.items.arguments)):
             expressions.choices += 1
         loop, body, outer_loop, frame = Loop(node.span, []), scope.body, scope.loop, state.frame
         choices, layers_before, leaving = expressions.choices, state.layers, None
-        for index, item in enumerate(items):
+        for index, item in enumerate(items if type(items) is range else self._live(node, items)):
             iteration: list[Node] = []
             scope.body, scope.loop, state.frame = iteration, node, Frame(frame, node.span, node, index, item)
             state.steps_left -= 1
@@ -175,6 +211,18 @@ class Interpreter:
         if loop.iterations:
             body.append(loop)
         return leaving if leaving and leaving.word == "return" else None
+
+    def _live(self, node: tree.For, items: Iterable[Any]) -> Iterator[Any]:
+        """The items as the loop's body leaves them. A failure ends the loop."""
+        try:
+            yield from items
+        except Refusal as error:
+            self.state.fail(error)
+            self._skip(node)
+        except RecursionError:
+            raise
+        except RuntimeError:
+            self.state.fail(wrong("the dict gains a key while the loop runs over it", node.items.span))
 
     def _skip(self, node: tree.Broken | tree.For | tree.If | tree.Def) -> Exit | None:
         """Spoils whatever a statement that cannot run might have changed."""

@@ -18,10 +18,19 @@ _LONGEST_NAME = 200
 class _Claim:
     """Who has a name in a block, and how often it has run."""
 
-    __slots__ = ("iteration", "loop", "node", "runs")
+    __slots__ = ("iteration", "loop", "namesakes", "node", "runs")
 
     def __init__(self, node: tree.Expression, loop: object, iteration: object) -> None:
         self.node, self.loop, self.iteration, self.runs = node, loop, iteration, 0
+        #: How many shared instances wanted this name too, and were numbered.
+        self.namesakes = 0
+
+    def admits(self, node: tree.Expression, scope: "Scope", in_loop: bool) -> bool:
+        """Whether a layer may be the next run of this name."""
+        if not in_loop or not self.runs:
+            return False
+        # The branches of an `if` in a loop may share a name, as only one of them runs each time.
+        return self.node is node or (self.loop is scope.loop and self.iteration is not scope.body)
 
 
 class Scope:
@@ -43,6 +52,8 @@ class Scope:
         self.loop: tree.For | None = None
         self.numbers: dict[int, str] = {}
         self.claims: dict[str, _Claim] = {}
+        #: The numbered name of each `shared(...)` whose variable's name was taken.
+        self.renamed: dict[tuple[str, int], str] = {}
         #: The tensors that stand for others across the edge of this block.
         self.imported: dict[Tensor, Tensor] = {}
         self.exported: dict[Tensor, Tensor] = {}
@@ -114,10 +125,7 @@ class Tracer:
         claim = scope.claims.get(name)
         if claim is None:
             claim = scope.claims[name] = _Claim(node, scope.loop if in_loop else None, scope.body)
-        # The branches of an `if` in a loop may share a name, as only one of them runs each time.
-        elif not in_loop or (
-            claim.node is not node and (claim.loop is not scope.loop or claim.iteration is scope.body)
-        ):
+        elif not claim.admits(node, scope, in_loop):
             related = (Label(claim.node.span, f"this is `{name}` already"),)
             refusal = Refusal(
                 "E_NAME", f"two layers of one block are called `{name}`", node.span, related=related
@@ -129,6 +137,25 @@ class Tracer:
         claim.runs += 1
         return claim.runs - 1
 
+    def _instance_name(self, instance: Instance, owner: Scope) -> str:
+        """Its `name=`, or else its variable's name. Instances that pass through one variable are numbered."""
+        made = instance.preset
+        given = made.keywords.get("name", instance.name)
+        name = given is not None and self._valid_name(given, made.span_of("name"))
+        if not name:
+            return owner.numbers.setdefault(id(made.node), f"n{len(owner.numbers)}")
+        free = name
+        while "name" not in made.keywords and (claim := owner.claims.get(free)):
+            if claim.admits(made.node, owner, instance.in_loop):
+                break
+            # A list that a loop fills keeps one name, with run counts.
+            known = owner.renamed.get((name, id(made.node)))
+            if known and known != free and instance.in_loop:
+                return known
+            owner.claims[name].namesakes += 1
+            free = owner.renamed[name, id(made.node)] = f"{name}_{owner.claims[name].namesakes}"
+        return free
+
     def _call_instance(self, step: Step, instance: Instance) -> None:
         owner: Scope = instance.scope
         if owner.finished:
@@ -138,11 +165,8 @@ class Tracer:
             )
             owner = self.scope
         if instance.shared is None:
-            made = instance.preset
-            name = made.keywords.get("name", instance.name)
-            valid = name is not None and self._valid_name(name, made.span_of("name"))
-            step.name = valid or owner.numbers.setdefault(id(made.node), f"n{len(owner.numbers)}")
-            step.run = self._claim(owner, step.name, made.node, instance.in_loop)
+            step.name = self._instance_name(instance, owner)
+            step.run = self._claim(owner, step.name, instance.preset.node, instance.in_loop)
             instance.shared = Shared(owner.block, step)
             owner.block.members.append(step)
         step.shared = shared = instance.shared

@@ -7,6 +7,7 @@ from netdsl.diagnostics.source import Span, shorten
 from netdsl.graph.graph import Init
 from netdsl.graph.nodes import Shared, Tensor
 from netdsl.operators.declaration import Operator
+from netdsl.operators.lowering import Port
 from netdsl.shapes.dims import Poly, show_shape
 from netdsl.syntax import tree
 
@@ -35,6 +36,8 @@ class Environment:
         self.values[name] = value
         if isinstance(value, CALLABLES):
             self.callables[name] = value
+        elif value is None:
+            self.callables.pop(name, None)
 
     def owner(self, name: str) -> "Environment | None":
         environment: Environment | None = self
@@ -115,15 +118,41 @@ def describe(value: Any) -> str:
     """A value as messages quote it."""
     if isinstance(value, Tensor):
         return "a tensor" if value.type.vague else f"a tensor {show_shape(value.shape)}"
+    if isinstance(value, Port):
+        return f"a tensor {show_shape(value.shape)}"
     if isinstance(value, Definition | Operator | Builtin):
         return f"`{value.name}` itself"
     if isinstance(value, Instance):
         return "a shared instance"
     if isinstance(value, Init):
         return "an init scheme"
-    if isinstance(value, tuple | list) and len(value) <= 8 and all(map(_is_scalar, value)):
-        return literal(value)
+    if value is ...:
+        return "`...`"
+    if isinstance(value, tuple | list):
+        return _describe_sequence(value)
     return literal(value) if _is_scalar(value) else f"a {type(value).__name__}"
+
+
+def _describe_sequence(items: tuple[Any, ...] | list[Any]) -> str:
+    """The items matter too: where a tuple of ints is wanted, "not a tuple" would mislead."""
+    kind = type(items).__name__
+    if len(items) > 8:
+        return f"a {kind} of {len(items):,} items"
+    for item in items:
+        if type(item) in (tuple, list):
+            return f"a {kind} that holds a {type(item).__name__}"
+        if item is POISON:
+            return f"a {kind}"
+        if not _is_scalar(item):
+            return f"a {kind} that holds {describe(item)}"
+    return literal(items)
+
+
+def holds_tensor(value: Any) -> bool:
+    """Whether a value is a tensor, or a list, tuple or dict with one among its own items."""
+    if type(value) in (list, tuple, dict):
+        return any(type(item) is Tensor for item in (value.values() if type(value) is dict else value))
+    return type(value) is Tensor
 
 
 def _is_scalar(value: Any) -> bool:

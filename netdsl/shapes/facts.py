@@ -11,13 +11,14 @@ from netdsl.shapes.dims import (
     Floor,
     Poly,
     divide_exactly,
+    evaluate,
     floors,
     from_terms,
     substitute,
     symbol,
     terms_of,
 )
-from netdsl.shapes.domain import Domain, Undecided, narrow, trend
+from netdsl.shapes.domain import LONGEST_PERIOD, Domain, Undecided, narrow, trend
 from netdsl.shapes.requirements import Requirement, from_domain
 
 _MOST_CLASSES = 4096
@@ -31,13 +32,15 @@ class Facts:
     def __init__(self) -> None:
         self.domains: defaultdict[str, Domain] = defaultdict(Domain)
 
-    def assume(self, formula: Poly, is_equation: bool) -> bool:
-        """Narrows the free dimensions so that `formula == 0` or `formula >= 0` holds for all of them.
+    def assume(self, formula: Poly, relation: str) -> bool:
+        """Narrows the free dimensions so that `formula` is `==`, `>=` or `!=` zero for all of them.
 
         Returns False if no narrowing says just that, so that it has to stay a requirement of its own.
         """
-        if not is_equation:
+        if relation == ">=":
             return self._assume_not_negative(formula)
+        if relation == "!=":
+            return self._assume_not_zero(formula)
         if self._expanded(formula) == 0:
             return True
         linear = trend(formula) if len(formula.symbols) == 1 else None
@@ -59,6 +62,27 @@ class Facts:
             raise Impossible(self._clash(*sorted(formula.symbols)))
         return least >= 0
 
+    def _assume_not_zero(self, formula: Poly) -> bool:
+        if isinstance(value := self._expanded(formula), int):
+            if not value:
+                raise Impossible(self._clash(*sorted(formula.symbols)))
+            return True
+        least, most = self.bounds(formula)
+        if least >= 0 or most <= 0:
+            distance = (formula if least >= 0 else -formula) - 1
+            assert isinstance(distance, Poly)
+            return self._assume_not_negative(distance)
+        linear = trend(formula) if len(formula.symbols) == 1 else None
+        if not linear or linear[1]:
+            return False
+        (name,) = formula.symbols
+        domain = self.domains[name]
+        if (period := lcm(linear[0], domain.modulus)) > LONGEST_PERIOD:
+            return False
+        kept = frozenset(size for size in domain.lifted(period) if evaluate(formula, {name: size}))
+        self._keep(name, domain.with_residues(period, kept))
+        return True
+
     def _narrow(self, formula: Poly, is_equation: bool) -> None:
         (name,) = formula.symbols
         self._keep(name, narrow(self.domains[name], formula, is_equation))
@@ -73,24 +97,31 @@ class Facts:
     def _assume_by_residue(self, formula: Poly) -> bool:
         """Finds the residues of the symbols at which the formula is zero whatever their size."""
         names = sorted(formula.symbols)
-        periods = [lcm(self.domains[name].modulus, _period(formula, name)) for name in names]
-        sizes = [
-            p // self.domains[n].modulus * len(self.domains[n].residues)
-            for n, p in zip(names, periods, strict=True)
-        ]
-        complete = prod(sizes) <= _MOST_CLASSES
+        # A remainder, such as `H * W % 4`, repeats in every symbol, so one whole period decides it exactly.
+        steps = {name: _period(formula, name, whole=True) for name in names}
+        repeats = all(substitute(formula, {name: symbol(name) + steps[name]}) == formula for name in names)
+        if not repeats:
+            steps = {name: _period(formula, name, whole=False) for name in names}
+        domains = [self.domains[name] for name in names]
+        periods = [lcm(self.domains[name].modulus, steps[name]) for name in names]
+        classes = prod(p // d.modulus * len(d.residues) for d, p in zip(domains, periods, strict=True))
+        complete = classes <= _MOST_CLASSES
+        if repeats and not complete and (len(names) > 1 or trend(formula) is None):
+            return False
         choices = [
-            self.domains[name].lifted(period) if complete else [min(self.domains[name].residues)]
-            for name, period in zip(names, periods, strict=True)
+            domain.lifted(period) if complete else [min(domain.residues)]
+            for domain, period in zip(domains, periods, strict=True)
         ]
-        good = [
-            residues
-            for residues in combinations(*choices)
-            if substitute(
-                formula, {n: symbol(n) * p + r for n, p, r in zip(names, periods, residues, strict=True)}
-            )
-            == 0
-        ]
+
+        def vanishes(residues: tuple[int, ...]) -> bool:
+            if repeats:
+                return evaluate(formula, dict(zip(names, residues, strict=True))) == 0
+            sizes = {n: symbol(n) * p + r for n, p, r in zip(names, periods, residues, strict=True)}
+            return substitute(formula, sizes) == 0
+
+        good = list(filter(vanishes, combinations(*choices)))
+        if not good and repeats and not complete:
+            return False
         if not good:
             raise Impossible(self._why_not_equal(formula))
         columns = [frozenset(column) for column in zip(*good, strict=True)]
@@ -179,8 +210,11 @@ def _forced(name: str, values: str) -> str:
     return f"that holds only if the free dimension {name} is {values}; if that is meant, declare a fixed size"
 
 
-def _period(formula: Dim, name: str) -> int:
-    """A step of one symbol after which its floor divisions repeat, judged by its own where it has any."""
+def _period(formula: Dim, name: str, whole: bool) -> int:
+    """A step of one symbol after which its floor divisions repeat.
+
+    Unless `whole`, divisions that also hold other symbols count only if it has none to itself.
+    """
     holding = [floor for floor in floors(formula) if name in floor.numerator.symbols]
-    own = [floor for floor in holding if len(floor.numerator.symbols) == 1]
-    return lcm(*(floor.divisor * _period(floor.numerator, name) for floor in own or holding))
+    own = [] if whole else [floor for floor in holding if len(floor.numerator.symbols) == 1]
+    return lcm(*(floor.divisor * _period(floor.numerator, name, whole) for floor in own or holding))

@@ -23,6 +23,13 @@ class Requirement(NamedTuple):
     def symbols(self) -> list[str]:
         return sorted({name for side in (self.left, self.right) for name in getattr(side, "symbols", ())})
 
+    @property
+    def slack(self) -> "Dim | None":
+        """For a bound, the formula that it keeps from being negative."""
+        if self.modulus or self.relation not in (">=", "<=") or isinstance(self.right, tuple):
+            return None
+        return self.left - self.right if self.relation == ">=" else self.right - self.left
+
     def holds(self, sizes: Mapping[str, int]) -> bool:
         left = evaluate(self.left, sizes)
         left = left % self.modulus if self.modulus else left
@@ -75,10 +82,15 @@ def _residue_test(domain: Domain) -> tuple[str, int | tuple[int, ...]]:
     return "in", tuple(residues)
 
 
-def from_formula(formula: Dim, is_equation: bool) -> Requirement:
-    """`formula == 0` or `formula >= 0`, with the negative terms moved to the other side."""
+def from_formula(formula: Dim, relation: str) -> Requirement:
+    """`formula relation 0`, as a remainder if it is one, or else with the negative terms moved across."""
+    for floor in floors(formula) if relation != ">=" else ():
+        for signed in (formula, -formula):
+            rest = floor.numerator % floor.divisor - signed
+            if isinstance(rest, int):
+                return Requirement(floor.numerator, relation, rest, floor.divisor)
     gains = from_terms({atoms: factor for atoms, factor in terms_of(formula).items() if factor > 0})
     losses = gains - formula
     if isinstance(gains, int):
-        return Requirement(losses, "==" if is_equation else "<=", gains)
-    return Requirement(gains, "==" if is_equation else ">=", losses)
+        return Requirement(losses, "<=" if relation == ">=" else relation, gains)
+    return Requirement(gains, relation, losses)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 from contextlib import suppress
+from itertools import islice
 from typing import Any, Literal, NamedTuple
 
 from netdsl.shapes.dims import (
@@ -19,8 +20,9 @@ from netdsl.shapes.domain import Undecided, direction, narrow
 from netdsl.shapes.facts import Facts, Impossible
 from netdsl.shapes.requirements import Requirement, from_formula
 
-#: `left == right`, `left >= right`, or `left % right == 0`.
-Relation = Literal["==", ">=", "%"]
+#: `left == right`, `left >= right`, `left % right == 0`, or, for free dimensions alone, `left != right`.
+Relation = Literal["==", ">=", "%", "!="]
+_MOST_JOINT_FACTS = 100
 
 
 class Condition:
@@ -44,6 +46,8 @@ def formula_of(left: Dim, relation: Relation, right: Dim) -> "Dim | None":
 
 
 def is_met(value: int, relation: Relation) -> bool:
+    if relation == "!=":
+        return value != 0
     return value >= 0 if relation == ">=" else value == 0
 
 
@@ -62,7 +66,7 @@ class Solver:
         self.conflicts: list[Conflict] = []
         #: Conditions on several free dimensions at once, which stay requirements as they are.
         self.joint: dict[Requirement, Condition] = {}
-        self._assumed: set[tuple[Poly, bool]] = set()
+        self._assumed: set[tuple[Poly, str]] = set()
         self._woken: deque[Condition] = deque()
 
     def unknown(self, origin: Any) -> Poly:
@@ -110,6 +114,18 @@ class Solver:
         conflict = self._attempt(Condition(left, relation, right, blame))
         self.wake()
         return conflict
+
+    def proves(self, formula: Dim) -> bool:
+        """Whether the conditions so far show that `formula >= 0` for every size."""
+        formula = self.resolve(formula)
+        if is_open(formula):
+            return False
+        slacks = [
+            requirement.slack
+            for requirement in islice(self.joint, _MOST_JOINT_FACTS)
+            if requirement.slack is not None
+        ]
+        return any(self.facts.bounds(formula - slack)[0] >= 0 for slack in (0, *slacks))
 
     def wake(self) -> None:
         while self._woken:
@@ -172,17 +188,17 @@ class Solver:
             raise Impossible(conflict.reason)
 
     def _assume(self, formula: Poly, condition: Condition) -> None:
-        is_equation = condition.relation != ">="
-        if (formula, is_equation) in self._assumed:
+        relation = "==" if condition.relation == "%" else condition.relation
+        if (formula, relation) in self._assumed:
             return
-        if not self.facts.assume(formula, is_equation):
-            requirement = from_formula(formula, is_equation)
+        if not self.facts.assume(formula, relation):
+            requirement = from_formula(formula, relation)
             if condition.relation == "%":
                 divisor = self.resolve(condition.right)
                 assert isinstance(divisor, int)
                 requirement = Requirement(self.resolve(condition.left), "==", 0, divisor)
             self.joint[requirement] = condition
-        self._assumed.add((formula, is_equation))
+        self._assumed.add((formula, relation))
 
     def _isolate(self, formula: Poly, condition: Condition) -> bool:
         """Solves `factor * unknown + rest == 0` for some unknown, if the quotient is exact."""
@@ -241,5 +257,5 @@ class Solver:
         return [
             one
             for one in found
-            if one not in self.joint or not any(other.implies(one) for other in found[:100])
+            if one not in self.joint or not any(other.implies(one) for other in found[:_MOST_JOINT_FACTS])
         ]

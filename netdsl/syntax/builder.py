@@ -96,8 +96,10 @@ class Builder:
     def augmented(self, children: Children) -> tree.Assign:
         target, sign, value = children
         _check_target(target)
+        if isinstance(target, tree.Sequence):
+            raise Refusal("E_SYNTAX", f"`{sign}` changes one name or item, not several", target.span)
         span = self._cover(children)
-        return tree.Assign(span, (target,), tree.Binary(span, target, sign[:-1], value))
+        return tree.Assign(span, (target,), tree.Binary(span, target, sign[:-1], value), is_augmented=True)
 
     def expression_statement(self, children: Children) -> tree.Evaluate:
         return tree.Evaluate(children[0].span, children[0])

@@ -116,11 +116,12 @@ class Evaluate(NamedTuple):
 
 
 class Assign(NamedTuple):
-    """`a = b = value`. In `a += b` the value is the Binary `a + b`."""
+    """`a = b = value`. In the augmented `a += b` the value is the Binary `a + b`."""
 
     span: Span
     targets: tuple[Expression, ...]
     value: Expression
+    is_augmented: bool = False
 
 
 class Declaration(NamedTuple):
@@ -214,6 +215,23 @@ def names_in(node: object) -> list[str]:
         elif isinstance(part, tuple) and not isinstance(part, Span | Literal):
             pending += reversed(part)
     return names
+
+
+def assigns(body: Body, name: str) -> bool:
+    """Whether an assignment outside the blocks has this variable among its targets."""
+    for node in body:
+        if isinstance(node, Assign) and any(_binds(target, name) for target in node.targets):
+            return True
+        nested = node.branches if isinstance(node, If) else [node] if isinstance(node, For) else []
+        if any(assigns(part.body, name) for part in nested):
+            return True
+    return False
+
+
+def _binds(target: Expression, name: str) -> bool:
+    if isinstance(target, Sequence):
+        return any(_binds(item, name) for item in target.items)
+    return isinstance(target, Name) and target.name == name
 
 
 def is_library(body: Body) -> bool:
