@@ -1,15 +1,28 @@
+PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+PIP := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile --constraint constraints.txt
 BENCHMARKS := checking modules examples chart training quantizing compiling decoding gpu loading building sizing \
 	editor pictures
 
-.PHONY: install lint test test-checkpoints bench
+.PHONY: demo install lint test test-checkpoints bench
 
-install:
-	python3 -m venv .venv
-	$(PIP) --editable ".[dev]"
+demo: .venv/torch.installed
+	$(BIN)/netdsl check examples/swiglu.net
+	mkdir -p build/demo
+	$(BIN)/netdsl build examples/swiglu.net -o build/demo/swiglu.py --quiet
+	cd build/demo && ../../$(BIN)/python -c 'import torch, swiglu; print(swiglu.Model()(torch.randn(4, 16)).shape)'
 
-lint:
+install: .venv/dev.installed
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+# A stamp for each extra, so that it is installed again only when the requirements change.
+.venv/%.installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(PIP) --editable ".[$*]"
+	touch $@
+
+lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
@@ -17,15 +30,15 @@ lint:
 	$(BIN)/netdsl fmt --check examples ops
 	$(BIN)/python tools/generate_docs.py --check
 
-test:
+test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto
 
-test-checkpoints:
+test-checkpoints: install
 	$(BIN)/pytest -m checkpoints -s tests/checkpoints
 
 # Whole-process figures are taken from a copy installed on its own, as users have it.
-bench:
+bench: install
 	$(PIP) hndl==0.10.0
-	python3 -m venv --clear build/installed
+	$(PYTHON) -m venv --clear build/installed
 	build/installed/bin/pip install --quiet ".[lsp]"
 	for name in $(BENCHMARKS); do NETDSL=$(CURDIR)/build/installed/bin/netdsl $(BIN)/python benchmarks/$$name.py || exit 1; done
