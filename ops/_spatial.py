@@ -1,17 +1,19 @@
 """What convolutions, pools and resizing share: spatial axes, and the geometry of a sliding window."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from netdsl.operators import Dim, Lowering, Port, Rules, Shape, new
+from netdsl.operators.lowering import Lowering, Port, new
+from netdsl.operators.rules import Rules
+from netdsl.shapes.dims import Dim, Shape
 
 AXIS_NAMES = {1: ("length",), 2: ("height", "width"), 3: ("depth", "height", "width")}
-#: For each of torch's padding modes, how its modules' names start and what `F.pad` calls it.
+#: The module for each of torch's padding modes, on 1, 2 and 3 axes.
 PADDING_MODES = {
-    "zeros": ("Zero", "constant"),
-    "reflect": ("Reflection", "reflect"),
-    "replicate": ("Replication", "replicate"),
-    "circular": ("Circular", "circular"),
+    "zeros": ("nn.ZeroPad1d", "nn.ZeroPad2d", "nn.ZeroPad3d"),
+    "reflect": ("nn.ReflectionPad1d", "nn.ReflectionPad2d", "nn.ReflectionPad3d"),
+    "replicate": ("nn.ReplicationPad1d", "nn.ReplicationPad2d", "nn.ReplicationPad3d"),
+    "circular": ("nn.CircularPad1d", "nn.CircularPad2d", "nn.CircularPad3d"),
 }
 
 
@@ -22,7 +24,7 @@ def spatial_sizes(port: Port, rules: Rules, *per_axis: object) -> Shape:
     return port.shape[2:]
 
 
-def compact(values: Sequence[Any]) -> Any:
+def compact(values: Sequence[int]) -> int | tuple[int, ...]:
     """Per-axis values as a person writes them: one number if they are all the same."""
     return values[0] if len(set(values)) == 1 else tuple(values)
 
@@ -65,7 +67,7 @@ def same_margins(windows: Sequence[Window], sizes: Shape) -> list[tuple[int, int
     return margins
 
 
-def symmetric(margins: Sequence[tuple[int, int]] | None) -> Any:
+def symmetric(margins: Sequence[tuple[int, int]] | None) -> int | tuple[int, ...] | None:
     """The margins as the `padding` of one of torch's layers, or None if that cannot express them."""
     if margins is None or any(near != far for near, far in margins):
         return None
@@ -74,8 +76,9 @@ def symmetric(margins: Sequence[tuple[int, int]] | None) -> Any:
 
 def pad_module(windows: Sequence[Window], margins: Sequence[tuple[int, int]] | None, mode: str) -> Lowering:
     """A module that pads by `margins`, or without them for `padding="same"` at whatever size it meets."""
-    prefix, word = PADDING_MODES[mode]
     if margins is None:
         spans, strides = zip(*[(window.span, window.stride) for window in windows], strict=True)
-        return new("impl/padding.py:SamePad", spans, strides, mode=word)
-    return new(f"nn.{prefix}Pad{len(margins)}d", tuple(end for ends in reversed(margins) for end in ends))
+        return new("impl/padding.py:SamePad", spans, strides, mode="constant" if mode == "zeros" else mode)
+    return new(
+        PADDING_MODES[mode][len(margins) - 1], tuple(end for ends in reversed(margins) for end in ends)
+    )

@@ -1,53 +1,40 @@
 """Activations and other functions that keep their input's shape."""
 
-from netdsl.operators import (
-    KEYWORD_ONLY,
-    REQUIRED,
-    Args,
-    Choice,
-    Float,
-    Lowering,
-    Operator,
-    Rules,
-    Size,
-    Weights,
-    call,
-    infix,
-    method,
-    new,
-    product,
-    reference,
-    unless,
-)
-from netdsl.operators.declaration import Memory
+from netdsl.operators.arguments import KEYWORD_ONLY, REQUIRED, Choice, Float, Size
+from netdsl.operators.axes import example_axes
+from netdsl.operators.declaration import Memory, Record, Weights
+from netdsl.operators.lowering import Lowering, Port, call, infix, method, new, reference, unless
 from netdsl.operators.pattern import DTYPES
-from netdsl.shapes.dims import is_open
+from netdsl.operators.record import Args
+from netdsl.operators.rules import Rules
+from netdsl.shapes.dims import Dim, is_open, product
 
-from ._layout import Axis
-from ._scalars import scalar
+from ._axes import Axis
+from ._base import BuiltIn
+from ._dtypes import TORCH_DTYPES, scalar
 
 
-class Elementwise(Operator):
+class Elementwise(BuiltIn[Record]):
     ports = "x[B, ...] -> out[B, ...]"
     mixes = ()
 
 
-class Function(Elementwise):
+class Function(Elementwise[Record]):
     """A torch function whose keywords and defaults are the operator's arguments."""
 
     function: str
 
-    def solve(self, a: Args, rules: Rules) -> None:
-        for name, argument in self.by_name.items():
-            if isinstance(argument, Float):
-                scalar(a, rules, name, a.x.dtype)
+    def solve(self, a: Record, rules: Rules) -> None:
+        for name in self.by_name:
+            if isinstance(value := vars(a)[name], float):
+                scalar(rules, name, value, a.x.dtype)
 
-    def torch(self, a: Args) -> Lowering:
-        keywords = {name: unless(getattr(a, name), each.default) for name, each in self.by_name.items()}
+    def torch(self, a: Record) -> Lowering:
+        keywords = {name: unless(vars(a)[name], default) for name, default in self.defaults.items()}
         return call(self.function, a.x, **keywords)
 
 
-class ReLU(Function):
+class ReLU(Function[Args]):
     """The rectified linear unit.
 
     `out = max(x, 0)`.
@@ -59,7 +46,7 @@ class ReLU(Function):
     keeps = "result"
 
 
-class ReLU6(Function):
+class ReLU6(Function[Args]):
     """A ReLU that saturates at 6.
 
     `out = min(max(x, 0), 6)`.
@@ -70,7 +57,7 @@ class ReLU6(Function):
     examples = ("input: [B, T, 7]\nrelu6()",)
 
 
-class SiLU(Function):
+class SiLU(Function[Args]):
     """The sigmoid linear unit, also called swish.
 
     `out = x * sigmoid(x)`.
@@ -81,7 +68,7 @@ class SiLU(Function):
     examples = ("input: [B, T, 7]\nsilu()",)
 
 
-class QuickGELU(Function):
+class QuickGELU(Function[Args]):
     """CLIP's sigmoid approximation of GELU.
 
     `out = x * sigmoid(1.702 * x)`.
@@ -96,7 +83,7 @@ class QuickGELU(Function):
         return Memory(saved=size, scratch=size)
 
 
-class Mish(Function):
+class Mish(Function[Args]):
     """A smooth, self-gated activation.
 
     `out = x * tanh(softplus(x))`.
@@ -107,7 +94,7 @@ class Mish(Function):
     examples = ("input: [B, T, 7]\nmish()",)
 
 
-class Hardswish(Function):
+class Hardswish(Function[Args]):
     """A piecewise approximation of SiLU.
 
     `out = x * relu6(x + 3) / 6`.
@@ -118,7 +105,7 @@ class Hardswish(Function):
     examples = ("input: [B, T, 7]\nhardswish()",)
 
 
-class Hardsigmoid(Function):
+class Hardsigmoid(Function[Args]):
     """A piecewise linear approximation of the sigmoid.
 
     `out = relu6(x + 3) / 6`.
@@ -129,7 +116,7 @@ class Hardsigmoid(Function):
     examples = ("input: [B, T, 7]\nhardsigmoid()",)
 
 
-class Sigmoid(Function):
+class Sigmoid(Function[Args]):
     """The logistic function, from 0 to 1.
 
     `out = 1 / (1 + exp(-x))`.
@@ -141,7 +128,7 @@ class Sigmoid(Function):
     keeps = "result"
 
 
-class Tanh(Function):
+class Tanh(Function[Args]):
     """The hyperbolic tangent, from -1 to 1.
 
     `out = (exp(x) - exp(-x)) / (exp(x) + exp(-x))`.
@@ -153,7 +140,7 @@ class Tanh(Function):
     keeps = "result"
 
 
-class Exp(Function):
+class Exp(Function[Args]):
     """The exponential function.
 
     `out = e ** x`.
@@ -165,7 +152,7 @@ class Exp(Function):
     keeps = "result"
 
 
-class Log(Function):
+class Log(Function[Args]):
     """The natural logarithm.
 
     `out = ln(x)`, which is NaN below 0 and minus infinity at 0.
@@ -176,7 +163,7 @@ class Log(Function):
     examples = ("input: [B, T, 7]\nsoftplus()\nlog()",)
 
 
-class Abs(Function):
+class Abs(Function[Args]):
     """The absolute value.
 
     `out = max(x, -x)`.
@@ -188,7 +175,11 @@ class Abs(Function):
     examples = ("input left: [B, 7]\ninput right: [B, 7]\nabs(left - right)",)
 
 
-class GELU(Function):
+class GELUArgs(Args):
+    approximate = Choice.field("none", 'GPT-2\'s approximation is "tanh".', ("none", "tanh"))
+
+
+class GELU(Function[GELUArgs]):
     """The Gaussian error linear unit.
 
     `out = x * (1 + erf(x / sqrt(2))) / 2`.
@@ -196,11 +187,14 @@ class GELU(Function):
 
     identity = "gelu@1"
     function = "F.gelu"
-    arguments = (Choice("approximate", "none", 'GPT-2\'s approximation is "tanh".', ("none", "tanh")),)
     examples = ("input: [B, T, 7]\ngelu()",)
 
 
-class ELU(Function):
+class ELUArgs(Args):
+    alpha = Float.field(1.0, "The output tends to `-alpha` for negative inputs.", sample=(0.5,))
+
+
+class ELU(Function[ELUArgs]):
     """The exponential linear unit.
 
     `out = x` above 0, and `alpha * (exp(x) - 1)` elsewhere.
@@ -208,11 +202,14 @@ class ELU(Function):
 
     identity = "elu@1"
     function = "F.elu"
-    arguments = (Float("alpha", 1.0, "The output tends to `-alpha` for negative inputs.", sample=(0.5,)),)
     examples = ("input: [B, T, 7]\nelu()",)
 
 
-class LeakyReLU(Function):
+class LeakyReLUArgs(Args):
+    negative_slope = Float.field(0.01, "The slope below 0.")
+
+
+class LeakyReLU(Function[LeakyReLUArgs]):
     """A ReLU with a fixed slope below 0.
 
     `out = x` above 0, and `negative_slope * x` elsewhere.
@@ -220,11 +217,16 @@ class LeakyReLU(Function):
 
     identity = "leaky_relu@1"
     function = "F.leaky_relu"
-    arguments = (Float("negative_slope", 0.01, "The slope below 0."),)
     examples = ("input: [B, 3, H, W]\nleaky_relu(0.2)",)
 
 
-class Softplus(Function):
+class SoftplusArgs(Args):
+    beta = Float.field(1.0, "Sharpness of the bend at 0.", above=0, sample=(2.0,))
+    _ = KEYWORD_ONLY
+    threshold = Float.field(20.0, "The result is `x` where `beta * x` is above this.", sample=(5.0,))
+
+
+class Softplus(Function[SoftplusArgs]):
     """A smooth ReLU whose output is positive.
 
     `out = log(1 + exp(beta * x)) / beta`.
@@ -232,30 +234,29 @@ class Softplus(Function):
 
     identity = "softplus@1"
     function = "F.softplus"
-    arguments = (
-        Float("beta", 1.0, "Sharpness of the bend at 0.", above=0, sample=(2.0,)),
-        KEYWORD_ONLY,
-        Float("threshold", 20.0, "The result is `x` where `beta * x` is above this.", sample=(5.0,)),
-    )
     examples = ("input: [B, T, 7]\nsoftplus()",)
 
 
-class Softmax(Elementwise):
+class SoftmaxArgs(Args):
+    dim = Axis.field(-1, "The axis of the scores. It cannot be the batch.", sample=(1,))
+
+
+class Softmax(Elementwise[SoftmaxArgs]):
     """Turns scores into probabilities along one axis.
 
     `out = exp(x) / sum(exp(x), dim)`.
     """
 
     identity = "softmax@1"
-    arguments = (Axis("dim", -1, "The axis of the scores. It cannot be the batch.", sample=(1,)),)
+    function = "softmax"
     examples = ("input: [B, T, 7]\nsoftmax()",)
     keeps = "result"
 
-    def solve(self, a: Args, rules: Rules) -> None:
+    def solve(self, a: SoftmaxArgs, rules: Rules) -> None:
         a.mixes = (rules.axis(a.x, "dim"),)
 
-    def torch(self, a: Args) -> Lowering:
-        return method(a.x, self.name, dim=a.dim)
+    def torch(self, a: SoftmaxArgs) -> Lowering:
+        return method(a.x, self.function, dim=a.dim)
 
 
 class LogSoftmax(Softmax):
@@ -265,22 +266,29 @@ class LogSoftmax(Softmax):
     """
 
     identity = "log_softmax@1"
+    function = "log_softmax"
     examples = ("input: [B, T, 7]\nlog_softmax()",)
 
 
-def channel_axis(a: Args, rules: Rules) -> int:
+def channel_axis(rules: Rules, x: Port, channels: Dim) -> int:
     """The axis of size `channels`: axis 1 if it matches, else the last."""
-    x = a.x
-    if x.rank == 1:
+    if not example_axes(x):
         rules.refuse("the input has only a batch axis, so it has no channels", argument="channels")
-    may_match = is_open(x.shape[1]) and x.features != x.rank - 1 and x.shape[-1] != a.channels
-    axis: int = 1 if x.shape[1] == a.channels or may_match else x.rank - 1
+    may_match = is_open(x.shape[1]) and x.features != x.rank - 1 and x.shape[-1] != channels
+    axis = 1 if x.shape[1] == channels or may_match else x.rank - 1
     message = "`channels` is {0}, but neither axis 1 nor the last axis has that size"
-    rules.equal(a.channels, x.shape[axis], message, "channels")
+    rules.equal(channels, x.shape[axis], message, "channels")
     return axis
 
 
-class PReLU(Elementwise):
+class PReLUArgs(Args):
+    channels = Size.field(1, "Number of slopes: 1, or one for each channel.", alias="num_parameters")
+    _ = KEYWORD_ONLY
+    init_value = Float.field(0.25, "The initial slope.", sample=(0.1,))
+    axis: int
+
+
+class PReLU(Elementwise[PReLUArgs]):
     """A ReLU with a learned slope below 0.
 
     `out = x` above 0, and `weight * x` elsewhere. The channels are on axis 1 if its size matches, and
@@ -290,26 +298,29 @@ class PReLU(Elementwise):
     """
 
     identity = "prelu@1"
-    arguments = (
-        Size("channels", 1, "Number of slopes: 1, or one for each channel.", alias="num_parameters"),
-        KEYWORD_ONLY,
-        Float("init_value", 0.25, "The initial slope.", sample=(0.1,)),
-    )
     examples = ("input: [B, 7]\nprelu()", "input: [B, 3, H, W]\nprelu(3)", "input: [B, T, 7]\nprelu(7)")
 
-    def solve(self, a: Args, rules: Rules) -> None:
-        scalar(a, rules, "init_value", rules.dtype)
-        a.axis = 1 if a.channels == 1 else channel_axis(a, rules)
+    def solve(self, a: PReLUArgs, rules: Rules) -> None:
+        scalar(rules, "init_value", a.init_value, rules.dtype)
+        a.axis = 1 if a.channels == 1 else channel_axis(rules, a.x, a.channels)
 
-    def weights(self, a: Args) -> Weights:
+    def weights(self, a: PReLUArgs) -> Weights:
         return {"weight": (a.channels,)}
 
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: PReLUArgs) -> Lowering:
         target = "nn.PReLU" if a.axis == 1 else "impl/activation.py:LastAxisPReLU"
         return new(target, a.channels, init=unless(a.init_value, 0.25))
 
 
-class Snake(Elementwise):
+class SnakeArgs(Args):
+    channels = Size.field(1, "Number of frequencies: 1, or one for each channel.", alias="dim")
+    _ = KEYWORD_ONLY
+    alpha = Float.field(1.0, "The initial frequency.", above=0, sample=(0.5,))
+    eps = Float.field(1e-9, "Keeps the divisor away from 0.", low=0)
+    trailing: int
+
+
+class Snake(Elementwise[SnakeArgs]):
     """A periodic activation with a learned frequency, used in audio models.
 
     `out = x + sin(alpha * x) ** 2 / (alpha + eps)`. The channels are on axis 1 if its size matches, and
@@ -319,45 +330,47 @@ class Snake(Elementwise):
     """
 
     identity = "snake@1"
-    arguments = (
-        Size("channels", 1, "Number of frequencies: 1, or one for each channel.", alias="dim"),
-        KEYWORD_ONLY,
-        Float("alpha", 1.0, "The initial frequency.", above=0, sample=(0.5,)),
-        Float("eps", 1e-9, "Keeps the divisor away from 0.", low=0),
-    )
     examples = ("input: [B, 7]\nsnake()", "input: [B, 3, L]\nsnake(3)", "input: [B, T, 7]\nsnake(7)")
 
-    def solve(self, a: Args, rules: Rules) -> None:
-        scalar(a, rules, "alpha", rules.dtype)
-        a.trailing = 0 if a.channels == 1 else a.x.rank - 1 - channel_axis(a, rules)
+    def solve(self, a: SnakeArgs, rules: Rules) -> None:
+        scalar(rules, "alpha", a.alpha, rules.dtype)
+        a.trailing = 0 if a.channels == 1 else a.x.rank - 1 - channel_axis(rules, a.x, a.channels)
 
-    def weights(self, a: Args) -> Weights:
+    def weights(self, a: SnakeArgs) -> Weights:
         return {"alpha": (a.channels,)}
 
-    def memory(self, a: Args) -> Memory:
+    def memory(self, a: SnakeArgs) -> Memory:
         size = product(a.x.shape)
         return Memory(saved=3 * size, scratch=size)
 
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: SnakeArgs) -> Lowering:
         return new("impl/activation.py:Snake", a.channels, trailing=a.trailing, alpha=a.alpha, eps=a.eps)
 
 
-class Scale(Elementwise):
+class ScaleArgs(Args):
+    factor = Float.field(REQUIRED, "The multiplier.")
+
+
+class Scale(Elementwise[ScaleArgs]):
     """Multiplies by a fixed number.
 
     `out = x * factor`.
     """
 
     identity = "scale@1"
-    arguments = (Float("factor", REQUIRED, "The multiplier."),)
     examples = ("input: [B, T, 7]\nscale(0.5)",)
     keeps = "nothing"
 
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: ScaleArgs) -> Lowering:
         return infix(a.x, "*", a.factor)
 
 
-class LearnedScale(Elementwise):
+class LearnedScaleArgs(Args):
+    _ = KEYWORD_ONLY
+    init_value = Float.field(0.0, "The initial multiplier.", sample=(1.0,))
+
+
+class LearnedScale(Elementwise[LearnedScaleArgs]):
     """Multiplies by one learned number.
 
     `out = x * weight`. Starting at 0, it lets a residual branch fade in (ReZero).
@@ -366,21 +379,27 @@ class LearnedScale(Elementwise):
     """
 
     identity = "learned_scale@1"
-    arguments = (KEYWORD_ONLY, Float("init_value", 0.0, "The initial multiplier.", sample=(1.0,)))
     examples = ("input: [B, T, 7]\nx + learned_scale(linear(7))",)
     keeps = "factors"
 
-    def solve(self, a: Args, rules: Rules) -> None:
-        scalar(a, rules, "init_value", rules.dtype)
+    def solve(self, a: LearnedScaleArgs, rules: Rules) -> None:
+        scalar(rules, "init_value", a.init_value, rules.dtype)
 
-    def weights(self, a: Args) -> Weights:
+    def weights(self, a: LearnedScaleArgs) -> Weights:
         return {"weight": (1,)}
 
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: LearnedScaleArgs) -> Lowering:
         return new("impl/activation.py:LearnedScale", init_value=a.init_value)
 
 
-class Clamp(Operator):
+class ClampArgs(Args):
+    min = Float.field(None, "The lower bound.")
+    max = Float.field(None, "The upper bound.")
+    low: float | None
+    high: float | None
+
+
+class Clamp(BuiltIn[ClampArgs]):
     """Limits values to a range.
 
     Values below `min` become `min`, and values above `max` become `max`. One bound may be omitted.
@@ -388,22 +407,25 @@ class Clamp(Operator):
 
     identity = "clamp@1"
     ports = "x[B, ...]:number -> out[B, ...]"
-    arguments = (Float("min", None, "The lower bound."), Float("max", None, "The upper bound."))
     examples = ("input: [B, T, 7]\nclamp(-1, 1)", "input: int64[B, T]\nclamp(max=99)")
     mixes = ()
 
-    def solve(self, a: Args, rules: Rules) -> None:
+    def solve(self, a: ClampArgs, rules: Rules) -> None:
         if a.min is None and a.max is None:
             rules.refuse("`clamp` needs `min`, `max` or both", code="E_ARGUMENT")
         if a.min is not None and a.max is not None and a.min > a.max:
             rules.refuse(f"min={a.min:g} is above max={a.max:g}", code="E_ARGUMENT", argument="min")
-        a.low, a.high = scalar(a, rules, "min", a.x.dtype), scalar(a, rules, "max", a.x.dtype)
+        a.low, a.high = scalar(rules, "min", a.min, a.x.dtype), scalar(rules, "max", a.max, a.x.dtype)
 
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: ClampArgs) -> Lowering:
         return method(a.x, "clamp", min=unless(a.low, None), max=unless(a.high, None))
 
 
-class Cast(Operator):
+class CastArgs(Args):
+    dtype = Choice.field("compute", "The dtype of the result.", ("compute", *DTYPES))
+
+
+class Cast(BuiltIn[CastArgs]):
     """Converts to another dtype.
 
     `"compute"` is the dtype of the model's weights, and follows `.half()` and `.to()`.
@@ -411,23 +433,22 @@ class Cast(Operator):
 
     identity = "cast@1"
     ports = "x[B, ...]:any -> out[B, ...]:any"
-    arguments = (Choice("dtype", "compute", "The dtype of the result.", ("compute", *DTYPES)),)
     examples = ("input: int64[B, 7]\ncast()",)
     mixes = ()
 
-    def solve(self, a: Args, rules: Rules) -> None:
+    def solve(self, a: CastArgs, rules: Rules) -> None:
         a.out_dtype = rules.dtype if a.dtype == "compute" else a.dtype
 
-    def memory(self, a: Args) -> Memory:
+    def memory(self, a: CastArgs) -> Memory:
         return Memory("nothing", view=a.out_dtype == a.x.dtype)
 
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: CastArgs) -> Lowering:
         if a.dtype == "compute":
             return new("impl/constants.py:CastToCompute")
-        return method(a.x, "to", reference(f"torch.{a.dtype}"))
+        return method(a.x, "to", reference(TORCH_DTYPES[a.dtype]))
 
 
-class Detach(Operator):
+class Detach(BuiltIn[Args]):
     """Stops gradients.
 
     The values pass unchanged, and no gradient flows back through them.
@@ -445,7 +466,7 @@ class Detach(Operator):
         return method(a.x, "detach")
 
 
-class Identity(Operator):
+class Identity(BuiltIn[Args]):
     """Passes its input on unchanged.
 
     It makes a tensor the current one, or gives it a name to hook on.

@@ -1,26 +1,16 @@
 """Arithmetic on tensors, as operators and in the notation `+ - * / @`."""
 
-from netdsl.operators import (
-    REQUIRED,
-    Advice,
-    Args,
-    Argument,
-    Dim,
-    Lowering,
-    Operator,
-    Port,
-    Rules,
-    Shape,
-    call,
-    infix,
-    negate,
-    product,
-)
-from netdsl.operators.declaration import Memory
+from netdsl.operators.arguments import REQUIRED, Field
+from netdsl.operators.axes import example_axes, example_of
+from netdsl.operators.declaration import Memory, Operator
+from netdsl.operators.lowering import Lowering, Port, call, infix, negate
 from netdsl.operators.pattern import FLOATS
-from netdsl.shapes.dims import Poly, show_shape
+from netdsl.operators.record import Args
+from netdsl.operators.rules import Advice, Rules
+from netdsl.shapes.dims import Dim, Poly, Shape, product, show_shape
 
-from ._scalars import scalar
+from ._base import BuiltIn
+from ._dtypes import scalar
 
 _NAMES = {"+": "add", "-": "sub", "*": "mul", "/": "div", "@": "matmul"}
 
@@ -40,12 +30,12 @@ def same_rank(rules: Rules, *ports: Port) -> None:
         return
     rules.offer_rank(low, high.rank)
     advice: Advice | str = "give the smaller one axes of size 1 with `unsqueeze` or `reshape`"
-    if high.rank == low.rank + 1 and 1 in high.shape[1:]:
+    if high.rank == low.rank + 1 and 1 in example_of(high):
         layer = f"squeeze({high.shape.index(1, 1)})"
         advice = Advice(f"remove the axis of size 1 with `{layer}`", insert=layer, slot=high.slot)
     elif high.rank == low.rank + 1:
         fitting = (
-            at for at in range(1, high.rank) if high.shape[1:at] + high.shape[at + 1 :] == low.shape[1:]
+            at for at in example_axes(high) if high.shape[1:at] + high.shape[at + 1 :] == example_of(low)
         )
         layer = f"unsqueeze({next(fitting, 1)})"
         advice = Advice(f"add an axis of size 1 with `{layer}`", insert=layer, slot=low.slot)
@@ -67,24 +57,29 @@ def joint_shape(rules: Rules, a: Shape, b: Shape, stretch: int) -> Shape:
     return tuple([right if left == 1 else left for left, right in pairs])
 
 
-class Elementwise(Operator):
+class PairArgs(Args):
+    a: Port
+    b: Port
+
+
+class Elementwise(BuiltIn[PairArgs]):
     ports = "a[*]:number, b[*]:number -> out[*]"
     sign: str
     #: On how many sides axes of size 1 may stretch.
     stretch = 0
     mixes = ()
 
-    def solve(self, a: Args, rules: Rules) -> None:
+    def solve(self, a: PairArgs, rules: Rules) -> None:
         same_rank(rules, a.a, a.b)
         same_dtype(rules, a.a, a.b)
         if self.sign == "/":
             floats_only(rules, a.a, "`/`")
         a.out = joint_shape(rules, a.a.shape, a.b.shape, self.stretch)
 
-    def memory(self, a: Args) -> Memory:
+    def memory(self, a: PairArgs) -> Memory:
         return Memory("nothing" if self.sign in "+-" else "factors" if self.sign == "*" else "inputs")
 
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: PairArgs) -> Lowering:
         return infix(a.a, self.sign, a.b)
 
 
@@ -151,7 +146,11 @@ class BroadcastMul(Elementwise):
     examples = ("input: [B, 5, H, W]\nbroadcast_mul(x, adaptive_avg_pool(1))",)
 
 
-class Where(Operator):
+class WhereArgs(PairArgs):
+    cond: Port
+
+
+class Where(BuiltIn[WhereArgs]):
     """Takes each element from `a` where `cond` holds, and from `b` elsewhere.
 
     `a` and `b` have one shape, and the axes of size 1 in `cond` stretch to it. A `cond` that is not bool
@@ -166,7 +165,7 @@ class Where(Operator):
     )
     mixes = ()
 
-    def solve(self, a: Args, rules: Rules) -> None:
+    def solve(self, a: WhereArgs, rules: Rules) -> None:
         same_rank(rules, a.cond, a.a, a.b)
         same_dtype(rules, a.a, a.b)
         a.out, a.out_dtype = joint_shape(rules, a.a.shape, a.b.shape, 0), a.a.dtype
@@ -174,14 +173,19 @@ class Where(Operator):
             if size != 1:
                 rules.equal(size, wanted, f"`cond` has size {{0}} on axis {axis}, but `a` and `b` have {{1}}")
 
-    def memory(self, a: Args) -> Memory:
+    def memory(self, a: WhereArgs) -> Memory:
         return Memory("nothing", saved_bytes=product(a.cond.shape))
 
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: WhereArgs) -> Lowering:
         return call("torch.where", a.cond if a.cond.dtype == "bool" else infix(a.cond, ">", 0), a.a, a.b)
 
 
-class Matmul(Operator):
+class MatmulArgs(PairArgs):
+    N: Dim
+    M: Dim
+
+
+class Matmul(BuiltIn[MatmulArgs]):
     """The matrix product over the last two axes.
 
     `out[..., n, m] = sum(a[..., n, k] * b[..., k, m] for k in range(K))`. The notation `a @ b` also
@@ -193,18 +197,18 @@ class Matmul(Operator):
     examples = ("input: [B, T, 7]\nmatmul(x, transpose(linear(), 1, 2))",)
     keeps = "factors"
 
-    def solve(self, a: Args, rules: Rules) -> None:
+    def solve(self, a: MatmulArgs, rules: Rules) -> None:
         a.features = -1 if a.b.features == a.b.rank - 1 else -2 if a.a.features == a.a.rank - 2 else None
         a.out = (a.B, *a.between, a.N, a.M)
 
-    def macs(self, a: Args) -> Dim:
+    def macs(self, a: MatmulArgs) -> Dim:
         return product((*a.out, a.a.shape[-1]))
 
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: MatmulArgs) -> Lowering:
         return infix(a.a, "@", a.b)
 
-    def causal(self, a: Args, time: Dim) -> bool:
-        return bool(a.a.shape[-1] != time)
+    def causal(self, a: MatmulArgs, time: Dim) -> bool:
+        return a.a.shape[-1] != time
 
 
 class MatmulNotation(Matmul):
@@ -212,20 +216,21 @@ class MatmulNotation(Matmul):
     notation = "tensor @ tensor"
     ports = "a[*], b[*] -> out[*]"
 
-    def solve(self, a: Args, rules: Rules) -> None:
+    def solve(self, a: MatmulArgs, rules: Rules) -> None:
         same_rank(rules, a.a, a.b)
-        if a.a.rank < 3:
+        if len(example_axes(a.a)) < 2:
             rules.refuse(
                 "`@` needs two matrix axes after the batch",
                 advice="for a dot product, write `sum(a * b, -1)`",
             )
         rules.equal(a.a.shape[-1], a.b.shape[-2], "the left side has {0} columns, but the right has {1} rows")
-        a.B, *a.between = joint_shape(rules, a.a.shape[:-2], a.b.shape[:-2], 1)
+        leading = joint_shape(rules, a.a.shape[:-2], a.b.shape[:-2], 1)
+        a.B, a.between = leading[0], leading[1:]
         a.N, a.M = a.a.shape[-2], a.b.shape[-1]
         super().solve(a, rules)
 
 
-class Negate(Operator):
+class Negate(BuiltIn[Args]):
     identity = "neg@1"
     notation = "-tensor"
     ports = "x[B, ...]:number -> out[B, ...]"
@@ -236,7 +241,7 @@ class Negate(Operator):
         return negate(a.x)
 
 
-class Number(Argument):
+class Number(Field[float | Poly]):
     type = "number"
     symbolic = runtime = True
 
@@ -244,29 +249,34 @@ class Number(Argument):
         return type(value) in (int, float, Poly)
 
 
-class WithNumber(Operator):
+class WithNumberArgs(Args):
+    operand = Number.field(REQUIRED, "The other side.")
+    number: float | Poly
+
+
+class WithNumber(BuiltIn[WithNumberArgs]):
     ports = "x[B, ...]:number -> out[B, ...]"
-    arguments = (Number("operand", REQUIRED, "The other side."),)
     mixes = ()
 
-    def solve(self, a: Args, rules: Rules) -> None:
+    def solve(self, a: WithNumberArgs, rules: Rules) -> None:
         assert self.notation is not None
         if "/" in self.notation or isinstance(a.operand, float):
             floats_only(rules, a.x, "`/`" if "/" in self.notation else f"arithmetic with {a.operand}")
         if self.notation == "tensor / number" and a.operand == 0:
             rules.refuse("division by zero", code="E_ARGUMENT")
+        a.number = a.operand
         if not isinstance(a.operand, Poly):
-            scalar(a, rules, "operand", "float32" if a.x.dtype in FLOATS[1:3] else a.x.dtype)
+            scalar(rules, "operand", a.operand, "float32" if a.x.dtype in FLOATS[1:3] else a.x.dtype)
             # torch converts an int to 64 bits before anything else.
-            a.operand = float(a.operand) if abs(a.operand) >= 2**63 else a.operand
+            a.number = float(a.operand) if abs(a.operand) >= 2**63 else a.operand
 
-    def memory(self, a: Args) -> Memory:
+    def memory(self, a: WithNumberArgs) -> Memory:
         return Memory("both" if self.notation == "number / tensor" else "nothing")
 
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: WithNumberArgs) -> Lowering:
         assert self.notation is not None
         left, sign, _ = self.notation.split()
-        return infix(a.x, sign, a.operand) if left == "tensor" else infix(a.operand, sign, a.x)
+        return infix(a.x, sign, a.number) if left == "tensor" else infix(a.number, sign, a.x)
 
 
 def _notation(base: type[Operator], notation: str, **attributes: object) -> type:

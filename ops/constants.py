@@ -16,8 +16,8 @@ from netdsl.operators import (
 )
 from netdsl.operators.declaration import Memory
 
-from ._layout import open_shape
-from ._scalars import scalar
+from ._axes import open_shape
+from ._dtypes import scalar
 
 
 class Source(Operator):
@@ -44,8 +44,8 @@ class Constant(Source):
     examples = ("input: [B, 7]\nconcat(x, constant(3, value=1.0))", "input: int64[B, T]\nconstant(5, 7)")
 
     def solve(self, a: Args, rules: Rules) -> None:
-        scalar(a, rules, "value", rules.dtype)
-        a.out, a.features = open_shape(a, rules), None
+        scalar(rules, "value", a.value, rules.dtype)
+        a.out, a.features = open_shape(rules, a.x, a.shape), None
 
     def memory(self, a: Args) -> Memory:
         return Memory("nothing", differentiable=False)

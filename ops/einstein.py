@@ -2,41 +2,34 @@
 
 import re
 from collections.abc import Sequence
+from itertools import zip_longest
 from string import ascii_letters
 from typing import Any, NoReturn
 
-from netdsl.operators import (
-    KEYWORD_ONLY,
-    REQUIRED,
-    Args,
-    Dim,
-    Extent,
-    Lowering,
-    Operator,
-    Port,
-    Rules,
-    Text,
-    call,
-    method,
-    product,
-)
+from netdsl.operators.arguments import KEYWORD_ONLY, REQUIRED, IntKind, Text
+from netdsl.operators.axes import keep_batch
 from netdsl.operators.declaration import Memory
+from netdsl.operators.lowering import Lowering, Port, call, method
+from netdsl.operators.record import Args
+from netdsl.operators.rules import Rules
+from netdsl.shapes.dims import Dim, Shape, product
 
-from ._layout import require_one_dtype
+from ._base import BuiltIn
+from ._dtypes import require_one_dtype
 
 #: The names that share one axis. An axis of size 1 has none.
-Group = tuple[str, ...]
+Names = tuple[str, ...]
 
 _NAME = r"[^\W\d]\w*+"
 _ITEM = rf"{_NAME}|\.\.\.|1(?!\w)"
 _SIDE = rf"(?:{_ITEM}|\((?:{_ITEM}|\s)*+\)|\s)*+"
 
 
-class AxisSizes(Extent):
+class AxisSizes(IntKind[dict[str, Dim]]):
     """Every further keyword, as the size of the axis of that name."""
 
     type = "ints by keyword"
-    collects_keywords = True
+    collects_keywords = symbolic = runtime = True
 
     def accepts(self, value: Any) -> bool:
         # `solve` checks the sizes, so that its message can name the keyword.
@@ -50,22 +43,36 @@ def refuse_pattern(rules: Rules, problem: str) -> NoReturn:
     rules.refuse(problem, code="E_ARGUMENT", argument="equation")
 
 
-def hidden_axes(rules: Rules, port: Port, named: int, ellipsis: bool) -> Group:
+def hidden_axes(rules: Rules, port: Port, named: int, ellipsis: bool) -> Names:
     """Checks that a tensor has the named axes, and makes up a name for each one that `...` covers."""
     if not ellipsis or port.rank < named:
         rules.rank(port, named)
     return tuple(f"...{index}" for index in range(port.rank - named))
 
 
-def expand(names: Sequence[str], hidden: Group) -> Group:
+def expand(names: Sequence[str], hidden: Names) -> Names:
     return tuple(each for name in names for each in (hidden if name == "..." else (name,)))
 
 
-def names_in(groups: Sequence[Group]) -> list[str]:
+def moved_axes(before: Sequence[object], after: Sequence[object]) -> list[int]:
+    return [axis for axis, (old, new) in enumerate(zip_longest(before, after)) if old != new]
+
+
+def names_in(groups: Sequence[Names]) -> list[str]:
     return [name for group in groups for name in group]
 
 
-class Rearrange(Operator):
+class RearrangeArgs(Args):
+    equation = Text.field(REQUIRED, "The input's axes, `->`, and the result's axes.", alias="pattern")
+    _ = KEYWORD_ONLY
+    sizes = SIZES
+    parts: Shape
+    order: tuple[int, ...]
+    splits: bool
+    merges: bool
+
+
+class Rearrange(BuiltIn[RearrangeArgs]):
     """Splits, reorders and merges axes by name, in einops' notation.
 
     Parentheses group names into one axis, `1` is an axis of size 1, and `...` stands for the axes that are
@@ -75,17 +82,12 @@ class Rearrange(Operator):
 
     identity = "rearrange@1"
     ports = "x[*]:any -> out[*]"
-    arguments = (
-        Text("equation", REQUIRED, "The input's axes, `->`, and the result's axes.", alias="pattern"),
-        KEYWORD_ONLY,
-        SIZES,
-    )
     examples = (
         'input: [B, 3, H, W]\nrearrange("b c h w -> b (h w) c")',
         'input: [B, T, 15]\nrearrange("b t (h d) -> b h t d", h=3)',
     )
 
-    def solve(self, a: Args, rules: Rules) -> None:
+    def solve(self, a: RearrangeArgs, rules: Rules) -> None:
         before, after = self.read(a, rules)
         sizes = dict(a.sizes)
         names = names_in(before)
@@ -95,8 +97,11 @@ class Rearrange(Operator):
             rules.at_least(size, 1, f"`{name}` must be at least 1, but it is {{0}}")
             if name not in names:
                 rules.refuse(f"the pattern has no axis `{name}`", code="E_ARGUMENT")
+        open_groups = [group for group in before if len(set(group) - set(sizes)) > 1]
         for group, size in zip(before, a.x.shape, strict=True):
             self.split_axis(rules, group, size, sizes)
+        if open_groups:
+            rules.infer("sizes", a.sizes | {name: sizes[name] for name in names_in(open_groups)})
         a.parts = tuple(sizes[name] for name in names)
         a.order = tuple(names.index(name) for name in names_in(after))
         a.out = tuple(product(sizes[name] for name in group) for group in after)
@@ -107,7 +112,7 @@ class Rearrange(Operator):
         else:
             a.features = 1 if (len(before), len(after)) == (2, 4) else None
 
-    def read(self, a: Args, rules: Rules) -> tuple[list[Group], list[Group]]:
+    def read(self, a: RearrangeArgs, rules: Rules) -> tuple[list[Names], list[Names]]:
         """The axes of the input and of the result, with `...` spelt out."""
         if not re.fullmatch(f"{_SIDE}->{_SIDE}", a.equation):
             refuse_pattern(
@@ -122,18 +127,19 @@ class Rearrange(Operator):
                 refuse_pattern(rules, f"`{name}` must appear exactly once on each side")
         hidden = hidden_axes(rules, a.x, len(left) - left.count("..."), "..." in left)
         before, after = self.groups(left, hidden), self.groups(right, hidden)
-        if len(before[0]) != 1 or before[:1] != after[:1]:
-            rules.refuse("the batch must stay first and alone on both sides", argument="equation")
+        split = [axis for axis, group in enumerate(before) if len(group) != 1]
+        message = "the batch must stay first and alone on both sides"
+        keep_batch(rules, [*split, *moved_axes(before, after)], message, argument="equation")
         return before, after
 
-    def groups(self, axes: Sequence[str], hidden: Group) -> list[Group]:
-        groups: list[Group] = []
+    def groups(self, axes: Sequence[str], hidden: Names) -> list[Names]:
+        groups: list[Names] = []
         for axis in axes:
             names = expand([name for name in re.findall(_ITEM, axis) if name != "1"], hidden)
             groups += [(name,) for name in names] if axis == "..." else [names]
         return groups
 
-    def split_axis(self, rules: Rules, group: Group, size: Dim, sizes: dict[str, Dim]) -> None:
+    def split_axis(self, rules: Rules, group: Names, size: Dim, sizes: dict[str, Dim]) -> None:
         """Adds the sizes of the names that share an axis of the input to `sizes`."""
         axis = f"`({' '.join(group)})`" if len(group) > 1 else f"`{group[0] if group else 1}`"
         missing = [name for name in group if name not in sizes]
@@ -146,20 +152,28 @@ class Rearrange(Operator):
             message = f"the axis {axis} has size {{0}}, but the pattern makes it {{1}}"
             rules.equal(size, product(sizes[name] for name in group), message)
 
-    def memory(self, a: Args) -> Memory:
+    def memory(self, a: RearrangeArgs) -> Memory:
         return Memory("nothing", view=list(a.order) == sorted(a.order) or not a.merges)
 
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: RearrangeArgs) -> Lowering:
         if list(a.order) == sorted(a.order):
             return method(a.x, "reshape", *a.out)
         moved = method(method(a.x, "reshape", *a.parts) if a.splits else a.x, "permute", *a.order)
         return method(moved, "reshape", *a.out) if a.merges else moved
 
-    def causal(self, a: Args, time: Dim) -> bool:
-        return bool(a.parts.count(time) == 1)
+    def causal(self, a: RearrangeArgs, time: Dim) -> bool:
+        return a.parts.count(time) == 1
 
 
-class Einsum(Operator):
+class EinsumArgs(Args):
+    equation = Text.field(REQUIRED, "Each tensor's axes, `->`, and the result's.", alias="pattern")
+    xs: tuple[Port, ...]
+    terms: tuple[Names, ...]
+    result: Names
+    sizes: dict[str, Dim]
+
+
+class Einsum(BuiltIn[EinsumArgs]):
     """Multiplies tensors and sums over the axes that the result does not name.
 
     Axes are letters, as in torch (`"bid,bjd->bij"`), or words with spaces between them, as in einops. Axes
@@ -169,14 +183,13 @@ class Einsum(Operator):
 
     identity = "einsum@1"
     ports = "*xs[*] -> out[*]"
-    arguments = (Text("equation", REQUIRED, "Each tensor's axes, `->`, and the result's.", alias="pattern"),)
     examples = (
         'input q: [B, T, 7]\ninput k: [B, S, 7]\neinsum("btd,bsd->bts", q, k)',
         'input a: [B, 3]\ninput m: [B, 3, 5]\ninput b: [B, 5]\neinsum(a, m, b, "n i, n i j, n j -> n")',
     )
     keeps = "factors"
 
-    def solve(self, a: Args, rules: Rules) -> None:
+    def solve(self, a: EinsumArgs, rules: Rules) -> None:
         require_one_dtype(rules, a.xs)
         a.terms, a.result = self.read(a, rules)
         sizes: dict[str, Dim] = {}
@@ -186,13 +199,13 @@ class Einsum(Operator):
                 rules.equal(sizes.setdefault(name, size), size, f"`{label}` has the sizes {{0}} and {{1}}")
         if len(sizes) > len(ascii_letters):
             refuse_pattern(rules, f"torch takes at most {len(ascii_letters)} axis names")
-        a.names, a.sizes = tuple(sizes), tuple(sizes.values())
+        a.sizes = sizes
         a.out = tuple(sizes[name] for name in a.result)
         features = [term[x.features] for term, x in zip(a.terms, a.xs, strict=True) if x.features is not None]
         places = {a.result.index(name) for name in features if name in a.result}
         a.features = places.pop() if len(places) == 1 else None
 
-    def read(self, a: Args, rules: Rules) -> tuple[tuple[Group, ...], Group]:
+    def read(self, a: EinsumArgs, rules: Rules) -> tuple[tuple[Names, ...], Names]:
         """The axes of each tensor and of the result, with `...` spelt out."""
         term = rf"(?:{_NAME}|\.\.\.|\s)*+"
         if not re.fullmatch(f"{term}(?:,{term})*+->{term}", a.equation):
@@ -208,18 +221,19 @@ class Einsum(Operator):
         for name in result:
             if result.count(name) > 1 or not any(name in term for term in terms):
                 refuse_pattern(rules, f"the result's `{name}` must appear there once, and in a tensor")
-        hidden: Group | None = None
+        hidden: Names | None = None
         for names, x in zip(terms, a.xs, strict=True):
             if hidden is not None and "..." in names:
                 rules.rank(x, len(expand(names, hidden)))
             covered = hidden_axes(rules, x, len(names) - names.count("..."), "..." in names)
             hidden = covered if "..." in names else hidden
         groups = [expand(names, hidden or ()) for names in (*terms, result)]
-        if any(group[:1] != groups[0][:1] for group in groups):
-            rules.refuse("the batch must be first in every tensor and in the result", argument="equation")
+        moved = {axis for group in groups for axis in moved_axes(groups[0], group)}
+        message = "the batch must be first in every tensor and in the result"
+        keep_batch(rules, moved, message, argument="equation")
         return tuple(groups[:-1]), groups[-1]
 
-    def steps(self, a: Args) -> list[tuple[Group, Group, Group]]:
+    def steps(self, a: EinsumArgs) -> list[tuple[Names, Names, Names]]:
         """Each product of two tensors: the axes of both, and those that the rest still needs."""
         steps, left = [], a.terms[0]
         for index, right in enumerate(a.terms[1:], start=2):
@@ -229,31 +243,30 @@ class Einsum(Operator):
             left = kept
         return steps
 
-    def macs(self, a: Args) -> Dim:
-        sizes = dict(zip(a.names, a.sizes, strict=True))
+    def macs(self, a: EinsumArgs) -> Dim:
         total: Dim = 0
         for left, right, kept in self.steps(a):
-            summed = product(sizes[name] for name in set(left) & set(right) - set(kept))
+            summed = product(a.sizes[name] for name in set(left) & set(right) - set(kept))
             if summed != 1:
-                total = total + summed * product(sizes[name] for name in kept)
+                total = total + summed * product(a.sizes[name] for name in kept)
         return total
 
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: EinsumArgs) -> Lowering | Port:
         letters: dict[str, str] = {}
-        for name in a.names:
+        for name in a.sizes:
             free = [letter for letter in ascii_letters if letter not in letters.values()]
             letters[name] = name[0] if name[0] in free else free[-1]
 
-        def equation(*groups: Group) -> str:
+        def equation(*groups: Names) -> str:
             *terms, result = ("".join(letters[name] for name in group) for group in groups)
             return f"{','.join(terms)}->{result}"
 
         if len(a.xs) == 1:
             return call("torch.einsum", equation(*a.terms, a.result), *a.xs)
-        left: Lowering = a.xs[0]
+        left: Lowering | Port = a.xs[0]
         for step, right in zip(self.steps(a), a.xs[1:], strict=True):
             left = call("torch.einsum", equation(*step), left, right)
         return left
 
-    def causal(self, a: Args, time: Dim) -> bool:
-        return bool(a.sizes.count(time) == 1 and time in a.out)
+    def causal(self, a: EinsumArgs, time: Dim) -> bool:
+        return list(a.sizes.values()).count(time) == 1 and time in a.out

@@ -1,103 +1,111 @@
 """Operators that join tensors, cut them apart, or reduce an axis."""
 
-from netdsl.operators import (
-    INFERRED,
-    KEYWORD_ONLY,
-    REQUIRED,
-    Args,
-    Extent,
-    Flag,
-    Int,
-    Lowering,
-    Operator,
-    Port,
-    Rules,
-    call,
-    method,
-    unless,
-)
+from typing import TypeVar
+
+from netdsl.operators.arguments import INFERRED, KEYWORD_ONLY, REQUIRED, Extent, Flag, Int
+from netdsl.operators.lowering import Lowering, Port, call, method, unless
 from netdsl.operators.pattern import FLOATS
+from netdsl.operators.record import Args
+from netdsl.operators.rules import Rules
+from netdsl.shapes.dims import Shape
 
-from ._layout import (
-    Axes,
-    Axis,
-    distinct_axes,
-    inserted,
-    inserted_axis,
-    replaced,
-    require_one_dtype,
-    take_axes,
-)
+from ._axes import Axes, Axis, distinct_axes, inserted, inserted_axis, replaced, take_axes
+from ._base import BuiltIn
+from ._dtypes import require_one_dtype
 
 
-class Join(Operator):
+class JoinArgs(Args):
+    xs: tuple[Port, ...]
+
+
+JoinRecord = TypeVar("JoinRecord", bound=JoinArgs)
+
+
+class Join(BuiltIn[JoinRecord]):
     ports = "*xs[*]:any -> out[*]"
     mixes = ()
     keeps = "nothing"
 
-    def first_input(self, a: Args, rules: Rules) -> Port:
+    def first_input(self, a: JoinRecord, rules: Rules) -> Port:
         """The first tensor, once all are known to have its rank and dtype."""
-        first: Port = a.xs[0]
+        first = a.xs[0]
         rank = max(x.rank for x in a.xs)
         for x in a.xs:
             rules.rank(x, rank)
         require_one_dtype(rules, a.xs)
         return first
 
-    def match_sizes(self, a: Args, rules: Rules, *, but: int | None = None) -> None:
+    def match_sizes(self, a: JoinRecord, rules: Rules, *, but: int | None = None) -> None:
         for x in a.xs[1:]:
             for axis, (wanted, found) in enumerate(zip(a.xs[0].shape, x.shape, strict=True)):
                 if axis != but:
                     rules.equal(wanted, found, f"the tensors differ on axis {axis}: {{0}} and {{1}}")
 
 
-class Concat(Join):
+class ConcatArgs(JoinArgs):
+    _ = KEYWORD_ONLY
+    axis = Axis.field(1, "The axis to join along.", alias="dim")
+
+
+class Concat(Join[ConcatArgs]):
     """Joins tensors end to end along one axis.
 
     Their other axes and their dtypes must be equal. On axis 0 the batches add up.
     """
 
     identity = "concat@1"
-    arguments = (KEYWORD_ONLY, Axis("axis", 1, "The axis to join along.", alias="dim"))
     examples = (
         "input: [B, 7]\nconcat(x, linear(5))",
         "input a: [B, T, 7]\ninput b: [B, S, 7]\nconcat(a, b)",
         "input a: [B, 7]\ninput b: [B, 7]\nconcat(a, b, axis=0)",
     )
 
-    def solve(self, a: Args, rules: Rules) -> None:
+    def solve(self, a: ConcatArgs, rules: Rules) -> None:
         first = self.first_input(a, rules)
         axis = rules.axis(first, "axis", batch=True)
         self.match_sizes(a, rules, but=axis)
         a.out = replaced(first.shape, axis, sum(x.shape[axis] for x in a.xs))
 
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: ConcatArgs) -> Lowering:
         return call("torch.cat", list(a.xs), dim=a.axis)
 
 
-class Stack(Join):
+class StackArgs(JoinArgs):
+    _ = KEYWORD_ONLY
+    axis = Axis.field(1, "The place of the new axis.", alias="dim", sample=(-1,))
+
+
+class Stack(Join[StackArgs]):
     """Joins tensors of one shape along a new axis.
 
     Three tensors `[B, D]` become `[B, 3, D]`.
     """
 
     identity = "stack@1"
-    arguments = (KEYWORD_ONLY, Axis("axis", 1, "The place of the new axis.", alias="dim", sample=(-1,)))
     examples = ("input: [B, 7]\nstack(linear(5), linear(), linear())",)
 
-    def solve(self, a: Args, rules: Rules) -> None:
+    def solve(self, a: StackArgs, rules: Rules) -> None:
         first = self.first_input(a, rules)
-        axis = inserted_axis(a, rules, first, "axis")
+        axis = inserted_axis(rules, first, "axis", a.axis)
         self.match_sizes(a, rules)
         informed = next((x for x in a.xs if x.features is not None), first)
         take_axes(a, informed, inserted(range(first.rank), axis, None))
         a.out = replaced(a.out, axis, len(a.xs))
 
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: StackArgs) -> Lowering:
         return call("torch.stack", list(a.xs), dim=a.axis)
 
 
-class Split(Operator):
+class SplitArgs(Args):
+    size = Extent.field(INFERRED, "Size of the first part.")
+    _ = KEYWORD_ONLY
+    dim = Axis.field(1, "The axis to cut.", alias="axis")
+    sizes: Shape
+    first: Shape
+    rest: Shape
+
+
+class Split(BuiltIn[SplitArgs]):
     """Cuts an axis in two.
 
     `first` has the leading `size` entries, and `rest` has the others, of which there is at least one.
@@ -105,11 +113,6 @@ class Split(Operator):
 
     identity = "split@1"
     ports = "x[B, ...]:any -> first[*], rest[*]"
-    arguments = (
-        Extent("size", INFERRED, "Size of the first part."),
-        KEYWORD_ONLY,
-        Axis("dim", 1, "The axis to cut.", alias="axis"),
-    )
     examples = (
         "input: [B, 7]\na, b = split(2)\nconcat(b, a)",
         "input: [B, T, 7]\noutput: [B, T, 3]\na, b = split(dim=-1)\nlinear(a, 3) + b",
@@ -117,7 +120,7 @@ class Split(Operator):
     mixes = ()
     returns_view = True
 
-    def solve(self, a: Args, rules: Rules) -> None:
+    def solve(self, a: SplitArgs, rules: Rules) -> None:
         axis = rules.axis(a.x, "dim")
         total = a.x.shape[axis]
         rules.at_least(a.size, 1, "the first part would have size {0}", "size")
@@ -128,11 +131,18 @@ class Split(Operator):
         a.sizes = (a.size, total - a.size)
         a.first, a.rest = (replaced(a.x.shape, axis, size) for size in a.sizes)
 
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: SplitArgs) -> Lowering:
         return method(a.x, "split", a.sizes, dim=a.dim)
 
 
-class Chunk(Operator):
+class ChunkArgs(Args):
+    chunks = Int.field(REQUIRED, "Number of parts.", high=65_536)
+    _ = KEYWORD_ONLY
+    dim = Axis.field(1, "The axis to cut.", alias="axis")
+    out: list[Shape]  # type: ignore[assignment]
+
+
+class Chunk(BuiltIn[ChunkArgs]):
     """Cuts an axis into equal parts.
 
     `chunks` must divide the axis. On axis 0 it undoes a `concat` of batches.
@@ -140,44 +150,40 @@ class Chunk(Operator):
 
     identity = "chunk@1"
     ports = "x[B, ...]:any -> *out[*]"
-    arguments = (
-        Int("chunks", REQUIRED, "Number of parts.", high=65_536),
-        KEYWORD_ONLY,
-        Axis("dim", 1, "The axis to cut.", alias="axis"),
-    )
     examples = ("input: [B, T, 7]\nvalue, gate = chunk(linear(10), 2, dim=-1)\nvalue * sigmoid(gate)",)
     mixes = ()
     returns_view = True
 
-    def solve(self, a: Args, rules: Rules) -> None:
+    def solve(self, a: ChunkArgs, rules: Rules) -> None:
         axis = rules.axis(a.x, "dim", batch=True)
         message = f"axis {axis} has size {{0}}, which does not divide into {{1}} equal parts"
         size = rules.quotient(a.x.shape[axis], a.chunks, message, "chunks")
         a.out = [replaced(a.x.shape, axis, size)] * a.chunks
 
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: ChunkArgs) -> Lowering:
         return method(a.x, "chunk", a.chunks, dim=a.dim)
 
 
-class Reduction(Operator):
-    """Lowers to the tensor method of the operator's own name."""
+class ReductionArgs(Args):
+    dim = Axes.field(REQUIRED, "The axis or axes to reduce. The batch cannot be one.", alias="axis")
+    _ = KEYWORD_ONLY
+    keepdim = Flag.field(False, "Keep each reduced axis, with size 1.")
 
+
+class Reduction(BuiltIn[ReductionArgs]):
     ports = "x[B, ...]:any -> out[*]"
-    arguments = (
-        Axes("dim", REQUIRED, "The axis or axes to reduce. The batch cannot be one.", alias="axis"),
-        KEYWORD_ONLY,
-        Flag("keepdim", False, "Keep each reduced axis, with size 1."),
-    )
+    #: The tensor's method.
+    function: str
 
-    def solve(self, a: Args, rules: Rules) -> None:
-        axes = a.mixes = tuple(distinct_axes(a, rules, "dim"))
+    def solve(self, a: ReductionArgs, rules: Rules) -> None:
+        axes = a.mixes = tuple(distinct_axes(rules, a.x, "dim", a.dim))
         if a.keepdim:
             a.out = tuple(1 if axis in axes else size for axis, size in enumerate(a.x.shape))
         else:
             take_axes(a, a.x, [axis for axis in range(a.x.rank) if axis not in axes])
 
-    def torch(self, a: Args) -> Lowering:
-        return method(a.x, self.name, dim=a.dim, keepdim=unless(a.keepdim, False))
+    def torch(self, a: ReductionArgs) -> Lowering:
+        return method(a.x, self.function, dim=a.dim, keepdim=unless(a.keepdim, False))
 
 
 class Mean(Reduction):
@@ -187,6 +193,7 @@ class Mean(Reduction):
     """
 
     identity = "mean@1"
+    function = "mean"
     ports = "x[B, ...] -> out[*]"
     examples = ("input: [B, T, 7]\nmean(1)", "input: [B, 3, H, W]\nmean((2, 3))")
     keeps = "nothing"
@@ -199,10 +206,11 @@ class Sum(Reduction):
     """
 
     identity = "sum@1"
+    function = "sum"
     examples = ("input: [B, T, 7]\nsum(-1)", "input: bool[B, T]\nsum(1)")
     keeps = "nothing"
 
-    def solve(self, a: Args, rules: Rules) -> None:
+    def solve(self, a: ReductionArgs, rules: Rules) -> None:
         super().solve(a, rules)
         if a.x.dtype not in FLOATS:
             a.out_dtype = "int64"
@@ -215,6 +223,7 @@ class Amax(Reduction):
     """
 
     identity = "amax@1"
+    function = "amax"
     examples = ("input: [B, T, 7]\namax(1)",)
     keeps = "both"
 
@@ -226,5 +235,6 @@ class Amin(Reduction):
     """
 
     identity = "amin@1"
+    function = "amin"
     examples = ("input: [B, T, 7]\namin(1)",)
     keeps = "both"

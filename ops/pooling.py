@@ -1,27 +1,15 @@
 """Maxima and averages over 1 to 3 spatial axes."""
 
-from collections.abc import Sequence
+from typing import TypeVar
 
-from netdsl.operators import (
-    KEYWORD_ONLY,
-    REQUIRED,
-    Advice,
-    Args,
-    Argument,
-    Dim,
-    Flag,
-    Lowering,
-    Operator,
-    Rules,
-    Spatial,
-    call,
-    method,
-    new,
-    product,
-    unless,
-)
+from netdsl.operators.arguments import KEYWORD_ONLY, REQUIRED, Flag, Spatial
 from netdsl.operators.declaration import Memory
+from netdsl.operators.lowering import Lowering, call, method, new, unless
+from netdsl.operators.record import Args
+from netdsl.operators.rules import Advice, Rules
+from netdsl.shapes.dims import Dim, Shape, product
 
+from ._base import BuiltIn, ChannelArgs
 from ._spatial import AXIS_NAMES, Window, compact, pad_module, same_margins, spatial_sizes, symmetric
 
 
@@ -33,32 +21,37 @@ def overhang(window: Window, padding: int, ceil_mode: bool) -> int:
     return 2 * padding + min(window.stride - 1, window.kernel - 1 - padding)
 
 
-class Pool(Operator):
-    ports = "x[B, C, ...] -> out[*]"
-    arguments: Sequence[Argument] = (
-        Spatial("kernel_size", REQUIRED, "Size of the window."),
-        KEYWORD_ONLY,
-        Spatial("stride", None, "The step between windows. It defaults to the kernel size.", sample=(1,)),
-        Spatial(
-            "padding",
-            0,
-            'Padding at both ends, at most half the kernel. "same" gives `ceil(n / stride)`; "valid" is 0.',
-            low=0,
-            words=("same", "valid"),
-            sample=(1, "same"),
-        ),
-        Flag(
-            "ceil_mode",
-            False,
-            "Keep a last, partial window if it starts inside the input.",
-            needs=("a numeric padding", lambda a: a.padding != "same"),
-        ),
+class PoolArgs(ChannelArgs):
+    kernel_size = Spatial.field(REQUIRED, "Size of the window.")
+    _ = KEYWORD_ONLY
+    stride = Spatial.field(None, "The step between windows. It defaults to the kernel size.", sample=(1,))
+    padding = Spatial.field(
+        0,
+        'Padding at both ends, at most half the kernel. "same" gives `ceil(n / stride)`; "valid" is 0.',
+        low=0,
+        words=("same", "valid"),
+        sample=(1, "same"),
     )
+    ceil_mode = Flag.field(
+        False,
+        "Keep a last, partial window if it starts inside the input.",
+        needs=("a numeric padding", lambda a: a.padding != "same"),
+    )
+    windows: tuple[Window, ...]
+    #: The padding of each axis, unless it is "same".
+    pads: tuple[int, ...]
+
+
+PoolRecord = TypeVar("PoolRecord", bound=PoolArgs)
+
+
+class Pool(BuiltIn[PoolRecord]):
+    ports = "x[B, C, ...] -> out[*]"
     works_on = "channels"
     #: The module for 1, 2 and 3 axes.
     modules: tuple[str, str, str]
 
-    def solve(self, a: Args, rules: Rules) -> None:
+    def solve(self, a: PoolRecord, rules: Rules) -> None:
         sizes = spatial_sizes(a.x, rules, a.kernel_size, a.stride, a.padding)
         kernels = rules.per_axis("kernel_size", len(sizes))
         strides = kernels if a.stride is None else rules.per_axis("stride", len(sizes))
@@ -66,11 +59,13 @@ class Pool(Operator):
         if a.padding == "same":
             a.out = (a.B, a.C, *map(Window.same_positions, a.windows, sizes))
             return
-        a.padding = (0,) * len(sizes) if a.padding == "valid" else rules.per_axis("padding", len(sizes))
-        axes = zip(AXIS_NAMES[len(sizes)], sizes, a.windows, a.padding, strict=True)
+        a.pads = (0,) * len(sizes) if a.padding == "valid" else rules.per_axis("padding", len(sizes))
+        axes = zip(AXIS_NAMES[len(sizes)], sizes, a.windows, a.pads, strict=True)
         a.out = (a.B, a.C, *[self.solve_axis(a, rules, *axis) for axis in axes])
 
-    def solve_axis(self, a: Args, rules: Rules, name: str, size: Dim, window: Window, padding: int) -> Dim:
+    def solve_axis(
+        self, a: PoolRecord, rules: Rules, name: str, size: Dim, window: Window, padding: int
+    ) -> Dim:
         if 2 * padding > window.kernel:
             message = f"padding is {padding}, more than half the window of {window.kernel}"
             rules.refuse(message, code="E_ARGUMENT", argument="padding")
@@ -80,11 +75,11 @@ class Pool(Operator):
         rules.at_least(size, least, message, "kernel_size")
         return window.positions(size + beyond)
 
-    def needs_whole_window(self, a: Args) -> bool:
+    def needs_whole_window(self, a: PoolRecord) -> bool:
         """Whether torch refuses an input smaller than the window, however it is padded."""
         return False
 
-    def module(self, a: Args, padding: object, **extras: object) -> Lowering:
+    def module(self, a: PoolRecord, padding: object, **extras: object) -> Lowering:
         kernel, stride, _ = map(compact, zip(*a.windows, strict=True))
         return new(
             self.modules[len(a.windows) - 1],
@@ -95,16 +90,16 @@ class Pool(Operator):
             **extras,
         )
 
-    def advise(self, a: Args, axis: int, found: int, wanted: int) -> Advice | None:
+    def advise(self, a: PoolRecord, axis: int, found: int, wanted: int) -> Advice | None:
         if axis < 2 or a.padding == "same":
             return None
         window, size = a.windows[axis - 2], a.x.shape[axis]
-        if window.positions(size + overhang(window, a.padding[axis - 2], not a.ceil_mode)) != wanted:
+        if window.positions(size + overhang(window, a.pads[axis - 2], not a.ceil_mode)) != wanted:
             return None
         return Advice(f"ceil_mode={not a.ceil_mode} gives {wanted}", {"ceil_mode": not a.ceil_mode})
 
 
-class MaxPool(Pool):
+class MaxPool(Pool[PoolArgs]):
     """The largest value in each window, on 1 to 3 spatial axes.
 
     A size `n` becomes `(n + 2 * padding - kernel_size) // stride + 1`. Padding is never the largest value.
@@ -115,13 +110,13 @@ class MaxPool(Pool):
     modules = ("nn.MaxPool1d", "nn.MaxPool2d", "nn.MaxPool3d")
     examples = ("input: [B, 3, H, W]\nmax_pool(2)", "input: [B, 5, 13]\nmax_pool(3, stride=2, padding=1)")
 
-    def memory(self, a: Args) -> Memory:
+    def memory(self, a: PoolArgs) -> Memory:
         indices = 8 * product(a.out)
         return Memory(saved_bytes=indices, scratch_bytes=indices)
 
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: PoolArgs) -> Lowering:
         if a.padding != "same":
-            return self.module(a, compact(a.padding))
+            return self.module(a, compact(a.pads))
         margins = same_margins(a.windows, a.x.shape[2:])
         if (padding := symmetric(margins)) is not None:
             return self.module(a, padding)
@@ -129,7 +124,12 @@ class MaxPool(Pool):
         return new("nn.Sequential", pad_module(a.windows, margins, "replicate"), self.module(a, 0))
 
 
-class AvgPool(Pool):
+class AvgPoolArgs(PoolArgs):
+    _ = KEYWORD_ONLY
+    count_include_pad = Flag.field(True, "Count the padding's zeros in the mean.")
+
+
+class AvgPool(Pool[AvgPoolArgs]):
     """The mean of each window, on 1 to 3 spatial axes.
 
     A size `n` becomes `(n + 2 * padding - kernel_size) // stride + 1`. It has no parameters.
@@ -137,21 +137,27 @@ class AvgPool(Pool):
 
     identity = "avg_pool@1"
     modules = ("nn.AvgPool1d", "nn.AvgPool2d", "impl/pooling.py:WideAvgPool3d")
-    arguments = (*Pool.arguments, Flag("count_include_pad", True, "Count the padding's zeros in the mean."))
     examples = ("input: [B, 3, H, W]\navg_pool(2)", "input: [B, 5, 13]\navg_pool(3, stride=2, padding=1)")
 
-    def needs_whole_window(self, a: Args) -> bool:
+    def needs_whole_window(self, a: AvgPoolArgs) -> bool:
         return len(a.windows) == 3
 
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: AvgPoolArgs) -> Lowering:
         if a.padding != "same":
-            return self.module(a, compact(a.padding), count_include_pad=unless(a.count_include_pad, True))
+            return self.module(a, compact(a.pads), count_include_pad=unless(a.count_include_pad, True))
         pad = pad_module(a.windows, same_margins(a.windows, a.x.shape[2:]), "zeros")
         target = "nn.Sequential" if a.count_include_pad else "impl/pooling.py:InteriorAverage"
         return new(target, pad, self.module(a, 0))
 
 
-class AdaptiveAvgPool(Operator):
+class AdaptiveAvgPoolArgs(ChannelArgs):
+    output_size = Spatial.field(
+        None, "Size of the result. If omitted it is inferred, as a square where that is open."
+    )
+    sizes: Shape
+
+
+class AdaptiveAvgPool(BuiltIn[AdaptiveAvgPoolArgs]):
     """Averages an input of any size down to a given one, on 1 to 3 spatial axes.
 
     Of `m` results along an axis of size `n`, result `i` is the mean of the positions from `floor(i * n / m)`
@@ -159,37 +165,34 @@ class AdaptiveAvgPool(Operator):
     """
 
     identity = "adaptive_avg_pool@1"
+    modules = ("nn.AdaptiveAvgPool1d", "nn.AdaptiveAvgPool2d", "nn.AdaptiveAvgPool3d")
+    functions = ("F.adaptive_avg_pool1d", "F.adaptive_avg_pool2d", "F.adaptive_avg_pool3d")
     ports = "x[B, C, ...] -> out[*]"
-    arguments = (
-        Spatial(
-            "output_size",
-            None,
-            "Size of the result. If omitted it is inferred, as a square where that is open.",
-        ),
-    )
     examples = (
         "input: [B, 3, H, W]\nadaptive_avg_pool(2)",
         "input: [B, 3, 11, 13]\noutput: [B, 3, 5, 7]\nadaptive_avg_pool()",
     )
     works_on = "channels"
 
-    def solve(self, a: Args, rules: Rules) -> None:
+    def solve(self, a: AdaptiveAvgPoolArgs, rules: Rules) -> None:
         axes = len(spatial_sizes(a.x, rules, a.output_size))
         if a.output_size is None:
             a.sizes = tuple(rules.unknown(f"the pooled {name}") for name in AXIS_NAMES[axes])
             for size in a.sizes[1:]:
                 rules.prefer(size, a.sizes[0])
+            rules.infer("output_size", a.sizes)
         else:
             a.sizes = rules.per_axis("output_size", axes)
         a.out = (a.B, a.C, *a.sizes)
 
-    def torch(self, a: Args) -> Lowering:
-        if all(isinstance(size, int) for size in a.sizes):
-            return new(f"nn.AdaptiveAvgPool{len(a.sizes)}d", compact(a.sizes))
-        return call(f"F.adaptive_avg_pool{len(a.sizes)}d", a.x, a.sizes)
+    def torch(self, a: AdaptiveAvgPoolArgs) -> Lowering:
+        fixed = [size for size in a.sizes if isinstance(size, int)]
+        if len(fixed) == len(a.sizes):
+            return new(self.modules[len(a.sizes) - 1], compact(fixed))
+        return call(self.functions[len(a.sizes) - 1], a.x, a.sizes)
 
 
-class GlobalAvgPool(Operator):
+class GlobalAvgPool(BuiltIn[Args]):
     """The mean of each channel over its 1 to 3 spatial axes.
 
     It has no parameters.

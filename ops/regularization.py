@@ -1,10 +1,19 @@
 """Layers that add noise while training."""
 
-from netdsl.operators import KEYWORD_ONLY, Args, Flag, Float, Lowering, Operator, new, product
+from netdsl.operators.arguments import KEYWORD_ONLY, Flag, Float
 from netdsl.operators.declaration import Memory
+from netdsl.operators.lowering import Lowering, Port, new
+from netdsl.operators.record import Args
+from netdsl.shapes.dims import product
+
+from ._base import BuiltIn
 
 
-class Dropout(Operator):
+class DropoutArgs(Args):
+    p = Float.field(0.1, "Probability of zeroing an element.", low=0, high=1, sample=(0.0, 1.0))
+
+
+class Dropout(BuiltIn[DropoutArgs]):
     """Zeroes random elements while training.
 
     Each element is zeroed with probability `p`, and the others are scaled by `1 / (1 - p)`. In eval mode
@@ -13,19 +22,24 @@ class Dropout(Operator):
 
     identity = "dropout@1"
     ports = "x[B, ...] -> out[B, ...]"
-    arguments = (Float("p", 0.1, "Probability of zeroing an element.", low=0, high=1, sample=(0.0, 1.0)),)
     examples = ("input: [B, T, 7]\nlinear(11)\ndropout(0.2)",)
     mixes = ()
 
-    def memory(self, a: Args) -> Memory:
+    def memory(self, a: DropoutArgs) -> Memory:
         mask = product(a.x.shape) if a.p else 0
         return Memory("nothing", saved=mask, view="in_inference" if a.p else True)
 
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: DropoutArgs) -> Lowering:
         return new("nn.Dropout", a.p)
 
 
-class DropPath(Operator):
+class DropPathArgs(Args):
+    drop_prob = Float.field(0.0, "Probability of zeroing an example.", low=0, high=1, sample=(0.0, 1.0))
+    _ = KEYWORD_ONLY
+    scale_by_keep = Flag.field(True, "Scale the kept examples by `1 / (1 - drop_prob)`.")
+
+
+class DropPath(BuiltIn[DropPathArgs]):
     """Zeroes whole examples while training: stochastic depth for a residual branch.
 
     Each example is zeroed with probability `drop_prob`. In eval mode the input passes unchanged.
@@ -33,22 +47,23 @@ class DropPath(Operator):
 
     identity = "drop_path@1"
     ports = "x[B, ...] -> out[B, ...]"
-    arguments = (
-        Float("drop_prob", 0.0, "Probability of zeroing an example.", low=0, high=1, sample=(0.0, 1.0)),
-        KEYWORD_ONLY,
-        Flag("scale_by_keep", True, "Scale the kept examples by `1 / (1 - drop_prob)`."),
-    )
     examples = ("input: [B, T, 7]\nx + drop_path(linear(7), 0.1)",)
     mixes = ()
 
-    def memory(self, a: Args) -> Memory:
+    def memory(self, a: DropPathArgs) -> Memory:
         return Memory("nothing", view="in_inference" if a.drop_prob else True)
 
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: DropPathArgs) -> Lowering:
         return new("impl/regularization.py:DropPath", a.drop_prob, scale_by_keep=a.scale_by_keep)
 
 
-class SampleNormal(Operator):
+class SampleNormalArgs(Args):
+    _ = KEYWORD_ONLY
+    in_eval = Flag.field(False, "Draw in eval mode too.")
+    mean: Port
+
+
+class SampleNormal(BuiltIn[SampleNormalArgs]):
     """Draws from a diagonal Gaussian, with gradients for its mean and variance.
 
     `out = mean + exp(log_var / 2) * noise` with standard normal noise: the reparameterisation of a
@@ -57,15 +72,14 @@ class SampleNormal(Operator):
 
     identity = "sample_normal@1"
     ports = "mean[B, ...], log_var[B, ...] -> out[B, ...]"
-    arguments = (KEYWORD_ONLY, Flag("in_eval", False, "Draw in eval mode too."))
     examples = ("input: [B, 13]\nsample_normal(linear(5), linear())",)
     mixes = ()
 
-    def memory(self, a: Args) -> Memory:
+    def memory(self, a: SampleNormalArgs) -> Memory:
         size = product(a.mean.shape)
         if a.in_eval:
             return Memory("nothing", saved=2 * size, scratch=2 * size)
         return Memory("nothing", saved=2 * size, view="in_inference")
 
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: SampleNormalArgs) -> Lowering:
         return new("impl/regularization.py:SampleNormal", in_eval=a.in_eval)

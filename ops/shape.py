@@ -1,40 +1,26 @@
 """Operators that rearrange or extend one tensor. The batch stays on axis 0."""
 
 from netdsl import limits
-from netdsl.operators import (
-    KEYWORD_ONLY,
-    REQUIRED,
-    Advice,
-    Args,
-    Choice,
-    Dim,
-    Extents,
-    Float,
-    Ints,
-    Lowering,
-    Operator,
-    Port,
-    Rules,
-    Shape,
-    Spatial,
-    call,
-    method,
-    product,
-    unless,
-)
-from netdsl.operators.declaration import Memory
+from netdsl.operators.arguments import KEYWORD_ONLY, REQUIRED, Choice, Extents, Float, Ints, Spatial
+from netdsl.operators.axes import BATCH, batch_of, example_axes, example_of, keep_batch
+from netdsl.operators.declaration import Memory, Record
+from netdsl.operators.lowering import Lowering, Port, call, method, unless
+from netdsl.operators.record import Args
+from netdsl.operators.rules import Advice, Rules
 from netdsl.operators.stepping import CACHE, axes_of, mentions
+from netdsl.shapes.dims import Dim, Shape, product
 
-from ._layout import Axes, Axis, distinct_axes, inserted, inserted_axis, open_shape, replaced, take_axes
-from ._scalars import scalar
+from ._axes import Axes, Axis, distinct_axes, inserted, inserted_axis, open_shape, replaced, take_axes
+from ._base import BuiltIn
+from ._dtypes import scalar
 
 
-class Reshaping(Operator):
+class Reshaping(BuiltIn[Record]):
     ports = "x[B, ...]:any -> out[*]"
 
 
-class Reordering(Reshaping):
-    def causal(self, a: Args, time: Dim) -> bool:
+class Reordering(Reshaping[Record]):
+    def causal(self, a: Record, time: Dim) -> bool:
         return len(axes_of(a.x, time)) == 1
 
 
@@ -53,7 +39,7 @@ def has_free_dimension(dim: Dim) -> bool:
     return not isinstance(dim, int) and dim.symbols != dim.unknowns
 
 
-class Flatten(Reshaping):
+class Flatten(Reshaping[Args]):
     """Merges all axes after the batch into one.
 
     `[B, C, H, W]` becomes `[B, C * H * W]`.
@@ -65,14 +51,18 @@ class Flatten(Reshaping):
     returns_view = True
 
     def solve(self, a: Args, rules: Rules) -> None:
-        a.out = (a.B, product(a.x.shape[1:]))
+        a.out = (*batch_of(a.x), product(example_of(a.x)))
         a.features = surviving_features(a.x, a.out)
 
     def torch(self, a: Args) -> Lowering:
         return method(a.x, "flatten" if a.x.rank > 1 else "unsqueeze", 1)
 
 
-class Reshape(Reshaping):
+class ReshapeArgs(Args):
+    shape = Extents.field((), "Sizes of the axes after the batch.", low=-1)
+
+
+class Reshape(Reshaping[ReshapeArgs]):
     """Gives each example a new shape with the same elements in the same order.
 
     The batch is not listed. One size may be -1, for whatever is left. The result has exactly the listed
@@ -81,7 +71,6 @@ class Reshape(Reshaping):
     """
 
     identity = "reshape@1"
-    arguments = (Extents("shape", (), "Sizes of the axes after the batch.", low=-1),)
     examples = (
         "input: [B, 105]\nreshape(3, 5, 7)",
         "input: [B, T, 6]\nreshape(-1, 2)",
@@ -89,23 +78,23 @@ class Reshape(Reshaping):
     )
     returns_view = True
 
-    def solve(self, a: Args, rules: Rules) -> None:
-        count = product(a.x.shape[1:])
+    def solve(self, a: ReshapeArgs, rules: Rules) -> None:
+        count = product(example_of(a.x))
         if 0 in a.shape or a.shape.count(-1) > 1:
             rules.refuse("sizes are at least 1, and only one may be -1", code="E_ARGUMENT", argument="shape")
-        if a.shape[:1] == (a.B,) and has_free_dimension(a.B) and a.B not in a.x.shape[1:]:
+        if a.shape[:1] == (a.B,) and has_free_dimension(a.B) and a.B not in example_of(a.x):
             advice = Advice(f"leave out `{a.B}`", {"shape": a.shape[1:]})
             rules.refuse("`reshape` lists only the axes after the batch", advice=advice)
         if -1 in a.shape:
-            a.out = (a.B, *replaced(a.shape, a.shape.index(-1), self.remainder(a, rules, count)))
+            a.out = (*batch_of(a.x), *replaced(a.shape, a.shape.index(-1), self.remainder(a, rules, count)))
         else:
-            a.out = open_shape(a, rules)
+            a.out = open_shape(rules, a.x, a.shape)
             message = "each example has {0} elements, but the new shape holds {1}"
             rules.equal(count, product(a.out[1:]), message, "shape")
         is_image = a.x.rank == 2 and len(a.out) == 4
         a.features = 1 if is_image else surviving_features(a.x, a.out)
 
-    def remainder(self, a: Args, rules: Rules, count: Dim) -> Dim:
+    def remainder(self, a: ReshapeArgs, rules: Rules, count: Dim) -> Dim:
         """The size that -1 stands for."""
         listed = product(size for size in a.shape if size != -1)
         message = (
@@ -117,55 +106,65 @@ class Reshape(Reshaping):
             rules.at_least(size, 2, message + (", or leave the -1 out" if len(a.shape) > 1 else ""))
         return size
 
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: ReshapeArgs) -> Lowering:
         return method(a.x, "reshape", *a.out)
 
-    def causal(self, a: Args, time: Dim) -> bool:
+    def causal(self, a: ReshapeArgs, time: Dim) -> bool:
         shapes = (a.x.shape, a.out)
         return len({product(shape[: shape.index(time)]) if time in shape else None for shape in shapes}) == 1
 
 
-class Squeeze(Reshaping):
+class SqueezeArgs(Args):
+    dim = Axis.field(REQUIRED, "The axis to remove.")
+
+
+class Squeeze(Reshaping[SqueezeArgs]):
     """Removes an axis of size 1.
 
     `squeeze(-1)` turns `[B, T, 1]` into `[B, T]`. Any other size is an error.
     """
 
     identity = "squeeze@1"
-    arguments = (Axis("dim", REQUIRED, "The axis to remove."),)
     examples = ("input: [B, T, 7]\nlinear(1)\nsqueeze(-1)",)
     mixes = ()
     returns_view = True
 
-    def solve(self, a: Args, rules: Rules) -> None:
+    def solve(self, a: SqueezeArgs, rules: Rules) -> None:
         axis = rules.axis(a.x, "dim")
         rules.equal(a.x.shape[axis], 1, f"axis {axis} has size {{0}}, and only an axis of 1 can be removed")
         take_axes(a, a.x, [kept for kept in range(a.x.rank) if kept != axis])
 
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: SqueezeArgs) -> Lowering:
         return method(a.x, "squeeze", a.dim)
 
 
-class Unsqueeze(Reshaping):
+class UnsqueezeArgs(Args):
+    dim = Axis.field(REQUIRED, "The place of the new axis in the result.", sample=(-1,))
+
+
+class Unsqueeze(Reshaping[UnsqueezeArgs]):
     """Inserts an axis of size 1.
 
     `unsqueeze(1)` turns `[B, D]` into `[B, 1, D]`.
     """
 
     identity = "unsqueeze@1"
-    arguments = (Axis("dim", REQUIRED, "The place of the new axis in the result.", sample=(-1,)),)
     examples = ("input: [B, T, 7]\nunsqueeze(1)",)
     mixes = ()
     returns_view = True
 
-    def solve(self, a: Args, rules: Rules) -> None:
-        take_axes(a, a.x, inserted(range(a.x.rank), inserted_axis(a, rules, a.x, "dim"), None))
+    def solve(self, a: UnsqueezeArgs, rules: Rules) -> None:
+        take_axes(a, a.x, inserted(range(a.x.rank), inserted_axis(rules, a.x, "dim", a.dim), None))
 
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: UnsqueezeArgs) -> Lowering:
         return method(a.x, "unsqueeze", a.dim)
 
 
-class FeatureAxis(Operator):
+class FeatureAxisArgs(Args):
+    axis = Axis.field(REQUIRED, "The axis that holds the features.")
+
+
+class FeatureAxis(BuiltIn[FeatureAxisArgs]):
     """States which axis holds the features.
 
     The tensor is unchanged. A rank-4 input counts as `[B, C, H, W]`, so a channels-last one needs
@@ -174,20 +173,25 @@ class FeatureAxis(Operator):
 
     identity = "feature_axis@1"
     ports = "x[B, ...]:any -> out[B, ...]"
-    arguments = (Axis("axis", REQUIRED, "The axis that holds the features."),)
     examples = ("input: [B, H, W, 3]\nfeature_axis(-1)\nlinear(7)",)
     mixes = ()
     returns_view = True
 
-    def solve(self, a: Args, rules: Rules) -> None:
+    def solve(self, a: FeatureAxisArgs, rules: Rules) -> None:
         a.features = rules.axis(a.x, "axis")
 
-    def torch(self, a: Args) -> Port:
-        x: Port = a.x
-        return x
+    def torch(self, a: FeatureAxisArgs) -> Port:
+        return a.x
 
 
-class Permute(Reordering):
+class PermuteArgs(Args):
+    dims = Ints.field(
+        REQUIRED, "The input's axes in their new order.", low=-limits.RANK, high=limits.RANK - 1
+    )
+    order: tuple[int, ...]
+
+
+class Permute(Reordering[PermuteArgs]):
     """Reorders the axes after the batch.
 
     Axes keep their numbers, and the batch is not listed: `permute(2, 3, 1)` turns `[B, C, H, W]` into
@@ -195,47 +199,57 @@ class Permute(Reordering):
     """
 
     identity = "permute@1"
-    arguments = (
-        Ints(
-            "dims", REQUIRED, "The input's axes in their new order.", low=-limits.RANK, high=limits.RANK - 1
-        ),
-    )
     examples = ("input: [B, 3, H, W]\npermute(2, 3, 1)",)
     returns_view = True
 
-    def solve(self, a: Args, rules: Rules) -> None:
-        if a.dims[:1] == (0,):
-            advice = Advice("leave out the 0", {"dims": a.dims[1:]})
-            message = "`permute` lists only the axes after the batch"
-            rules.refuse(message, code="E_ARGUMENT", argument="dims", advice=advice)
+    def solve(self, a: PermuteArgs, rules: Rules) -> None:
+        advice = Advice("leave out the 0", {"dims": a.dims[1:]})
+        message = "`permute` lists only the axes after the batch"
+        keep_batch(rules, a.dims[:1], message, code="E_ARGUMENT", argument="dims", advice=advice)
         rules.rank(a.x, len(a.dims) + 1)
-        a.order = (0, *distinct_axes(a, rules, "dims"))
+        a.order = (BATCH, *distinct_axes(rules, a.x, "dims", a.dims))
         take_axes(a, a.x, a.order)
 
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: PermuteArgs) -> Lowering:
         return method(a.x, "permute", *a.order)
 
 
-class Transpose(Reordering):
+class TransposeArgs(Args):
+    dim0 = Axis.field(REQUIRED, "One axis.")
+    dim1 = Axis.field(REQUIRED, "The other axis.")
+
+
+class Transpose(Reordering[TransposeArgs]):
     """Swaps two axes.
 
     `transpose(1, 2)` turns `[B, T, D]` into `[B, D, T]`. Neither axis can be the batch.
     """
 
     identity = "transpose@1"
-    arguments = (Axis("dim0", REQUIRED, "One axis."), Axis("dim1", REQUIRED, "The other axis."))
     examples = ("input: [B, T, 7]\ntranspose(1, 2)", "input: [B, 3, T, 7]\ntranspose(-2, -1)")
     returns_view = True
 
-    def solve(self, a: Args, rules: Rules) -> None:
+    def solve(self, a: TransposeArgs, rules: Rules) -> None:
         first, second = rules.axis(a.x, "dim0"), rules.axis(a.x, "dim1")
         take_axes(a, a.x, [{first: second, second: first}.get(axis, axis) for axis in range(a.x.rank)])
 
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: TransposeArgs) -> Lowering:
         return method(a.x, "transpose", a.dim0, a.dim1)
 
 
-class Pad(Reshaping):
+class PadArgs(Args):
+    padding = Extents.field(
+        REQUIRED, "Amounts before and after each axis, last axis first.", low=-limits.SIZE
+    )
+    _ = KEYWORD_ONLY
+    value = Float.field(0.0, "The fill.", needs=('mode="constant"', lambda a: a.mode == "constant"))
+    mode = Choice.field(
+        "constant", "Where new values come from.", ("constant", "reflect", "replicate", "circular")
+    )
+    fill: float | None
+
+
+class Pad(Reshaping[PadArgs]):
     """Extends the last axes at both ends.
 
     The amounts come in pairs, last axis first, as in torch: `pad(left, right, top, bottom)` for an image.
@@ -244,27 +258,14 @@ class Pad(Reshaping):
     """
 
     identity = "pad@1"
-    arguments = (
-        Extents(
-            "padding", REQUIRED, "Amounts before and after each axis, last axis first.", low=-limits.SIZE
-        ),
-        KEYWORD_ONLY,
-        Float("value", 0.0, "The fill.", needs=('mode="constant"', lambda a: a.mode == "constant")),
-        Choice(
-            "mode",
-            "constant",
-            "Where new values come from.",
-            ("constant", "reflect", "replicate", "circular"),
-        ),
-    )
     examples = ("input: [B, 3, H, W]\npad(1, 2, 0, 3)", "input: [B, 3, 5, 7]\npad(2, 0)")
 
-    def solve(self, a: Args, rules: Rules) -> None:
+    def solve(self, a: PadArgs, rules: Rules) -> None:
         if not a.padding or len(a.padding) % 2:
             message = f"the amounts come in pairs, but there are {len(a.padding)}"
             rules.refuse(message, code="E_ARGUMENT", argument="padding")
         pairs = list(zip(a.padding[::2], a.padding[1::2], strict=True))
-        if len(pairs) >= a.x.rank:
+        if len(pairs) > len(example_axes(a.x)):
             rules.offer_rank(a.x, len(pairs) + 1)
             rules.refuse(f"`pad` has amounts for {len(pairs)} axes, which would include the batch")
         if a.mode != "constant" and (len(pairs) > 3 or a.x.rank > 5):
@@ -273,13 +274,13 @@ class Pad(Reshaping):
             )
         if a.mode != "constant" and a.x.dtype == "bool":
             rules.refuse(f'mode="{a.mode}" cannot pad a bool tensor', code="E_DTYPE", argument="mode")
-        a.fill = scalar(a, rules, "value", a.x.dtype)
+        a.fill = scalar(rules, "value", a.value, a.x.dtype)
         a.out = a.x.shape
         for axis, pair in zip(reversed(range(a.x.rank)), pairs, strict=False):
             self.check_amounts(a, rules, axis, pair)
             a.out = replaced(a.out, axis, a.out[axis] + sum(pair))
 
-    def check_amounts(self, a: Args, rules: Rules, axis: int, pair: tuple[Dim, Dim]) -> None:
+    def check_amounts(self, a: PadArgs, rules: Rules, axis: int, pair: tuple[Dim, Dim]) -> None:
         size = a.x.shape[axis]
         cropped = -sum(amount for amount in pair if isinstance(amount, int) and amount < 0)
         rules.at_least(size, cropped + 1, f"cropping {cropped} leaves nothing of axis {axis}, of size {{0}}")
@@ -287,40 +288,56 @@ class Pad(Reshaping):
             if not isinstance(amount, int):
                 rules.at_least(amount, 0, "an amount that is a formula must not be negative, but it is {0}")
             if a.mode in ("reflect", "circular"):
+                least = amount + 1 if a.mode == "reflect" else amount
                 message = (
                     f"{a.mode} padding of {amount} needs a size of {{1}} or more, but axis {axis} has {{0}}"
                 )
-                rules.at_least(size - cropped, amount + int(a.mode == "reflect"), message, "padding")
+                rules.at_least(size - cropped, least, message, "padding")
 
-    def memory(self, a: Args) -> Memory:
+    def memory(self, a: PadArgs) -> Memory:
         return Memory("inputs" if a.mode in ("reflect", "replicate") else "nothing")
 
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: PadArgs) -> Lowering:
         if a.mode == "constant":
             return call("F.pad", a.x, a.padding, value=unless(a.fill, 0))
         # In these modes torch wants a pair for every axis after the channels.
         zeros = (0,) * (2 * (a.x.rank - 2) - len(a.padding))
         return call("F.pad", a.x, a.padding + zeros, mode=a.mode)
 
-    def delay(self, a: Args, time: Dim) -> Dim:
+    def delay(self, a: PadArgs, time: Dim) -> Dim:
         """How many positions later the sequence starts."""
         starts = zip(reversed(a.x.shape), a.padding[::2], strict=False)
         return sum(start for size, start in starts if size == time)
 
-    def causal(self, a: Args, time: Dim) -> bool:
+    def causal(self, a: PadArgs, time: Dim) -> bool:
         if mentions(a.padding, time):
             return False
         delay = self.delay(a, time)
         is_shift = a.mode == "constant" and sum(amount != 0 for amount in a.padding) == 2
         return delay == 0 or (is_shift and isinstance(delay, int) and delay > 0)
 
-    def cached(self, a: Args, time: Dim) -> Lowering | None:
+    def state_shapes(self, a: PadArgs) -> dict[str, Shape]:
+        """A shift keeps the positions that it pushes off the end."""
+        pairs = zip(reversed(range(a.x.rank)), a.padding[::2], a.padding[1::2], strict=False)
+        for axis, start, end in pairs:
+            if isinstance(start, int) and start > 0 and end == -start:
+                return {"recent": replaced(a.x.shape, axis, start)}
+        return {}
+
+    def cached(self, a: PadArgs, time: Dim) -> Lowering | None:
         if (delay := self.delay(a, time)) == 0:
             return None
         return call("impl/cached_recurrence.py:delayed", a.x, CACHE, axes_of(a.x, time)[0], delay, a.fill)
 
 
-class Repeat(Reshaping):
+class RepeatArgs(Args):
+    times = Extents.field(REQUIRED, "How many copies lie along each axis.")
+    _ = KEYWORD_ONLY
+    dim = Axis.field(None, "The only axis to repeat along.")
+    counts: Shape
+
+
+class Repeat(Reshaping[RepeatArgs]):
     """Tiles the tensor.
 
     It takes a count for every axis after the batch, or one count and `dim`. Both `repeat(3, 1)` and
@@ -328,15 +345,10 @@ class Repeat(Reshaping):
     """
 
     identity = "repeat@1"
-    arguments = (
-        Extents("times", REQUIRED, "How many copies lie along each axis."),
-        KEYWORD_ONLY,
-        Axis("dim", None, "The only axis to repeat along."),
-    )
     examples = ("input: [B, 5, 7]\nrepeat(2, 3)", "input: [B, T, 7]\nrepeat(x[:, :1], T, dim=1)")
     keeps = "nothing"
 
-    def solve(self, a: Args, rules: Rules) -> None:
+    def solve(self, a: RepeatArgs, rules: Rules) -> None:
         if a.dim is None:
             rules.rank(a.x, len(a.times) + 1)
             a.counts = (1, *a.times)
@@ -348,14 +360,20 @@ class Repeat(Reshaping):
             rules.at_least(count, 1, "a count must be at least 1, but one is {0}")
         a.out = tuple(size * count for size, count in zip(a.x.shape, a.counts, strict=True))
 
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: RepeatArgs) -> Lowering:
         return method(a.x, "repeat", *a.counts)
 
-    def causal(self, a: Args, time: Dim) -> bool:
+    def causal(self, a: RepeatArgs, time: Dim) -> bool:
         return True
 
 
-class Roll(Operator):
+class RollArgs(Args):
+    shifts = Spatial.field(REQUIRED, "One shift, or one for each axis.", low=-limits.SIZE, alias="shift")
+    dims = Axes.field(1, "The axis or axes to shift along.", alias="dim")
+    amounts: int | tuple[int, ...]
+
+
+class Roll(BuiltIn[RollArgs]):
     """Shifts elements along axes, wrapping around.
 
     `out[i] = x[(i - shift) % size]` on each listed axis, as in Swin's shifted windows.
@@ -363,17 +381,13 @@ class Roll(Operator):
 
     identity = "roll@1"
     ports = "x[B, ...]:any -> out[B, ...]"
-    arguments = (
-        Spatial("shifts", REQUIRED, "One shift, or one for each axis.", low=-limits.SIZE, alias="shift"),
-        Axes("dims", 1, "The axis or axes to shift along.", alias="dim"),
-    )
     examples = ("input: [B, T, 7]\nroll(1)", "input: [B, 3, H, W]\nroll((-2, 1), (2, 3))")
     keeps = "nothing"
 
-    def solve(self, a: Args, rules: Rules) -> None:
-        a.mixes = tuple(distinct_axes(a, rules, "dims"))
+    def solve(self, a: RollArgs, rules: Rules) -> None:
+        a.mixes = tuple(distinct_axes(rules, a.x, "dims", a.dims))
         shifts = rules.per_axis("shifts", len(a.mixes))
         a.amounts = shifts if isinstance(a.dims, tuple) else shifts[0]
 
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: RollArgs) -> Lowering:
         return method(a.x, "roll", a.amounts, dims=a.dims)

@@ -12,6 +12,7 @@ from netdsl.diagnostics.diagnostic import Fix, Refusal
 from netdsl.diagnostics.source import Span
 from netdsl.diagnostics.wording import count, listing
 from netdsl.graph.nodes import Operation, Step
+from netdsl.operators.axes import example_axes, example_of
 from netdsl.operators.lowering import Port
 from netdsl.operators.rules import Advice
 from netdsl.shapes.dims import Dim, Poly, is_open, show_shape
@@ -106,7 +107,7 @@ class LayerRules:
             axes = count(port.rank, "axis", "axes")
             message = f"there is no axis {listed} in {show_shape(port.shape)}, which has {axes}"
             self.refuse(message, code="E_ARGUMENT", argument=argument)
-        if listed % port.rank == 0 and not batch:
+        if not batch and listed % port.rank not in example_axes(port):
             name = self.operation.operator.name
             message = f"axis {listed} of {show_shape(port.shape)} is the batch, which `{name}` leaves alone"
             self.refuse(message, code="E_ARGUMENT", argument=argument)
@@ -122,6 +123,9 @@ class LayerRules:
             )
             self.refuse(message, code="E_ARGUMENT", argument=argument)
         return value
+
+    def infer(self, argument: str, value: object) -> None:
+        self.operation.arguments[argument] = value
 
     def given(self, argument: str) -> bool:
         return argument in self.operation.given
@@ -154,7 +158,7 @@ def _rank_advice(port: Port, ranks: Sequence[int]) -> Advice | str | None:
     def insert(layer: str, purpose: str) -> Advice:
         return Advice(f"{purpose} with `{layer}`", insert=layer, slot=port.slot)
 
-    if port.rank - 1 in ranks and 1 in port.shape[1:]:
+    if port.rank - 1 in ranks and 1 in example_of(port):
         return insert(f"squeeze({port.shape.index(1, 1)})", "remove the axis of size 1")
     if port.rank > 2 and 2 in ranks:
         return insert("flatten()", "make it a vector")

@@ -10,7 +10,7 @@ from netdsl.checker.tracing import Tracer
 from netdsl.checker.values import POISON, Call, Instance, Silent
 from netdsl.diagnostics.diagnostic import Refusal
 from netdsl.graph.nodes import Operation, Step, Tensor
-from netdsl.operators.declaration import Args, Operator
+from netdsl.operators.declaration import Operator
 from netdsl.operators.lowering import Port
 from netdsl.shapes.dims import NotDivisible, Poly
 
@@ -88,7 +88,8 @@ class Layers:
             state.report(error, step.frame)
         if binding.errors:
             raise Silent
-        operation = step.operation = Operation(operator, Args(**binding.values), binding.given, binding.ports)
+        args = operator.record(**binding.values)
+        operation = step.operation = Operation(operator, args, binding.given, binding.ports)
         match = LayerMatch(state, step, operation)
         try:
             match.solve()

@@ -1,7 +1,7 @@
 """What an operator's `solve` method may ask of the checker."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple, NoReturn, Protocol
+from typing import NamedTuple, NoReturn, Protocol
 
 from netdsl.operators.lowering import Port
 from netdsl.shapes.dims import Dim
@@ -58,10 +58,13 @@ class Rules(Protocol):
         """The rank of this layer's result: `listed`, unless what follows requires a higher one."""
 
     def axis(self, port: Port, argument: str, value: int | None = None, *, batch: bool = False) -> int:
-        """An axis argument (or `value`, an item of it) counted from 0. Axis 0 needs `batch=True`."""
+        """An axis argument (or `value`, an item of it) counted from 0. The batch needs `batch=True`."""
 
-    def per_axis(self, argument: str, axes: int) -> tuple[Any, ...]:
+    def per_axis(self, argument: str, axes: int) -> tuple[int, ...]:
         """A `Spatial` argument as a tuple with one item for each of `axes` axes."""
+
+    def infer(self, argument: str, value: object) -> None:
+        """Records the value that says outright what an omitted or partial argument left to be inferred."""
 
     def given(self, argument: str) -> bool:
         """Whether the call passes this argument."""

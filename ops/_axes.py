@@ -1,38 +1,45 @@
 """Shared by the operators that take axes as arguments or move them about."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from netdsl import limits
-from netdsl.operators import Args, Int, Port, Rules, Shape, Spatial
+from netdsl.operators.arguments import IntKind, Spatial
+from netdsl.operators.axes import batch_of, example_axes
+from netdsl.operators.lowering import Port
+from netdsl.operators.record import Args
+from netdsl.operators.rules import Rules
+from netdsl.shapes.dims import Shape
+
+Item = TypeVar("Item")
 
 
-class Axis(Int):
-    """An axis, counted from the end if it is negative. `Rules.axis` checks it against a tensor."""
-
+class _AxisKind(IntKind[Item]):
     def __init__(self, name: str, default: object, help: str, **options: Any) -> None:
         super().__init__(name, default, help, low=-limits.RANK, high=limits.RANK - 1, **options)
 
 
-class Axes(Axis, Spatial):
+class Axis(_AxisKind[int]):
+    """An axis, counted from the end if it is negative. `Rules.axis` checks it against a tensor."""
+
+
+class Axes(_AxisKind[int | tuple[int, ...]], Spatial):
     """One axis, or a tuple of them."""
 
 
-def distinct_axes(a: Args, rules: Rules, argument: str) -> list[int]:
-    """The axes of `a.x` that an argument lists, counted from 0."""
-    listed = getattr(a, argument)
-    axes = [rules.axis(a.x, argument, axis) for axis in (listed if isinstance(listed, tuple) else (listed,))]
+def distinct_axes(rules: Rules, port: Port, argument: str, listed: int | tuple[int, ...]) -> list[int]:
+    """The axes that an argument lists, counted from 0."""
+    axes = [rules.axis(port, argument, axis) for axis in (listed if isinstance(listed, tuple) else (listed,))]
     for axis in axes:
         if axes.count(axis) > 1:
             rules.refuse(f"`{argument}` lists axis {axis} twice", code="E_ARGUMENT", argument=argument)
     return axes
 
 
-def inserted_axis(a: Args, rules: Rules, port: Port, argument: str) -> int:
+def inserted_axis(rules: Rules, port: Port, argument: str, listed: int) -> int:
     """The place of a new axis, counted from 0. A negative argument counts from the end of the result."""
-    listed: int = getattr(a, argument)
     axis = listed + port.rank + 1 if listed < 0 else listed
-    if not 1 <= axis <= port.rank:
+    if axis not in (*example_axes(port), port.rank):
         rules.refuse(
             f"a new axis goes after the batch, at 1 to {port.rank} or -{port.rank} to -1, not at {listed}",
             code="E_ARGUMENT",
@@ -47,25 +54,20 @@ def take_axes(a: Args, port: Port, order: Sequence[int | None]) -> None:
     a.features = order.index(port.features) if port.features is not None and port.features in order else None
 
 
-def replaced(items: Sequence[Any], index: int, item: Any) -> tuple[Any, ...]:
+def replaced(items: Sequence[Item], index: int, item: Item) -> tuple[Item, ...]:
     return (*items[:index], item, *items[index + 1 :])
 
 
-def inserted(items: Sequence[Any], index: int, item: Any) -> tuple[Any, ...]:
+def inserted(items: Sequence[Item], index: int, item: Item) -> tuple[Item, ...]:
     return (*items[:index], item, *items[index:])
 
 
-def open_shape(a: Args, rules: Rules) -> Shape:
-    """The batch and the sizes in `a.shape`, then an inferred size for each further axis that is required."""
-    for size in a.shape:
+def open_shape(rules: Rules, port: Port, sizes: Shape) -> Shape:
+    """The batch and the argument `shape`, then an inferred size for each further axis that is required."""
+    for size in sizes:
         rules.at_least(size, 1, "a size must be at least 1, but one is {0}")
-    listed = (a.B, *a.shape)
+    listed = (*batch_of(port), *sizes)
     rank = rules.open_rank(max(len(listed), 2))
-    return (*listed, *[rules.unknown(f"the size of axis {axis}") for axis in range(len(listed), rank)])
-
-
-def require_one_dtype(rules: Rules, ports: Sequence[Port]) -> None:
-    for port in ports:
-        if port.dtype != ports[0].dtype:
-            message = f"the tensors must have one dtype, but there are {ports[0].dtype} and {port.dtype}"
-            rules.refuse(message, code="E_DTYPE", advice="convert one with `cast`")
+    further = [rules.unknown(f"the size of axis {axis}") for axis in range(len(listed), rank)]
+    rules.infer("shape", (*sizes, *further))
+    return (*listed, *further)
