@@ -1,34 +1,33 @@
 """Tensors that do not depend on the input's values."""
 
-from netdsl.operators import (
-    KEYWORD_ONLY,
-    REQUIRED,
-    Args,
-    Dim,
-    Extents,
-    Float,
-    Lowering,
-    Operator,
-    Rules,
-    Weights,
-    method,
-    new,
-)
-from netdsl.operators.declaration import Memory
+from netdsl.operators.arguments import KEYWORD_ONLY, REQUIRED, Extents, Float
+from netdsl.operators.axes import batch_of
+from netdsl.operators.declaration import Memory, Record, Weights
+from netdsl.operators.lowering import Lowering, method, new
+from netdsl.operators.record import Args
+from netdsl.operators.rules import Rules
+from netdsl.shapes.dims import Dim
 
 from ._axes import open_shape
+from ._base import BuiltIn
 from ._dtypes import scalar
 
 
-class Source(Operator):
+class Source(BuiltIn[Record]):
     ports = "x[B, ...]:any -> out[*]:compute"
     reads_values = False
 
-    def causal(self, a: Args, time: Dim) -> bool:
+    def causal(self, a: Record, time: Dim) -> bool:
         return True
 
 
-class Constant(Source):
+class ConstantArgs(Args):
+    shape = Extents.field((), "Sizes of the axes after the batch.")
+    _ = KEYWORD_ONLY
+    value = Float.field(0.0, "The fill.", sample=(1.5,))
+
+
+class Constant(Source[ConstantArgs]):
     """A tensor filled with one number.
 
     It reads its input only for the batch size and the device, and has the model's dtype. As in `reshape`,
@@ -36,21 +35,16 @@ class Constant(Source):
     """
 
     identity = "constant@1"
-    arguments = (
-        Extents("shape", (), "Sizes of the axes after the batch."),
-        KEYWORD_ONLY,
-        Float("value", 0.0, "The fill.", sample=(1.5,)),
-    )
     examples = ("input: [B, 7]\nconcat(x, constant(3, value=1.0))", "input: int64[B, T]\nconstant(5, 7)")
 
-    def solve(self, a: Args, rules: Rules) -> None:
+    def solve(self, a: ConstantArgs, rules: Rules) -> None:
         scalar(rules, "value", a.value, rules.dtype)
         a.out, a.features = open_shape(rules, a.x, a.shape), None
 
-    def memory(self, a: Args) -> Memory:
+    def memory(self, a: ConstantArgs) -> Memory:
         return Memory("nothing", differentiable=False)
 
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: ConstantArgs) -> Lowering:
         # A constructor cannot take a free dimension, so those axes start at 1 and grow on each call.
         fixed = tuple(size if isinstance(size, int) else 1 for size in a.out[1:])
         counts = [1 if isinstance(size, int) else size for size in a.out[1:]]
@@ -58,7 +52,11 @@ class Constant(Source):
         return module if fixed == a.out[1:] else method(module, "repeat", 1, *counts)
 
 
-class Parameter(Source):
+class ParameterArgs(Args):
+    shape = Extents.field(REQUIRED, "Sizes of the axes after the batch.")
+
+
+class Parameter(Source[ParameterArgs]):
     """A learned tensor, the same for every example.
 
     It reads its input only for the batch size, and gives `[B, *shape]`. Its `weight` starts at
@@ -68,17 +66,16 @@ class Parameter(Source):
     """
 
     identity = "parameter@1"
-    arguments = (Extents("shape", REQUIRED, "Sizes of the axes after the batch."),)
     examples = ("input: [B, T, 7]\nconcat(parameter(3, 7), x)",)
 
-    def solve(self, a: Args, rules: Rules) -> None:
-        a.out, a.features = (a.B, *a.shape), None
+    def solve(self, a: ParameterArgs, rules: Rules) -> None:
+        a.out, a.features = (*batch_of(a.x), *a.shape), None
 
-    def weights(self, a: Args) -> Weights:
+    def weights(self, a: ParameterArgs) -> Weights:
         return {"weight": a.shape}
 
-    def memory(self, a: Args) -> Memory:
+    def memory(self, a: ParameterArgs) -> Memory:
         return Memory("nothing", stored=(0,))
 
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: ParameterArgs) -> Lowering:
         return new("impl/constants.py:LearnedTensor", *a.shape)

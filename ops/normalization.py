@@ -2,39 +2,27 @@
 
 from types import MappingProxyType
 
-from netdsl.operators import (
-    INFERRED,
-    KEYWORD_ONLY,
-    REQUIRED,
-    Args,
-    Dim,
-    Flag,
-    Float,
-    Int,
-    Lowering,
-    Operator,
-    Rules,
-    Size,
-    Weights,
-    call,
-    linear_weights,
-    new,
-    product,
-    reference,
-    unless,
-)
-from netdsl.operators.declaration import Memory
+from netdsl.operators.arguments import INFERRED, KEYWORD_ONLY, REQUIRED, Field, Flag, Float, Int, Size
+from netdsl.operators.declaration import Memory, Weights, linear_weights
+from netdsl.operators.lowering import Lowering, Port, call, new, reference, unless
+from netdsl.operators.record import Args
+from netdsl.operators.rules import Rules
 from netdsl.operators.stepping import CACHE, uncalled
+from netdsl.shapes.dims import Dim, product
 
+from ._base import BuiltIn, ChannelArgs, WidthArgs
 from ._spatial import spatial_sizes
 
 TORCH_EPS = 1e-5
-AFFINE = Flag("affine", True, "Learn a gain and a bias for each feature.")
+#: By the input's rank.
+_BATCH_NORMS = {2: "nn.BatchNorm1d", 3: "nn.BatchNorm1d", 4: "nn.BatchNorm2d", 5: "nn.BatchNorm3d"}
+_INSTANCE_NORMS = {3: "nn.InstanceNorm1d", 4: "nn.InstanceNorm2d", 5: "nn.InstanceNorm3d"}
+AFFINE = Flag.field(True, "Learn a gain and a bias for each feature.")
 NEEDS_AFFINE = ("affine=True", lambda a: a.affine)
 
 
-def eps_argument(default: float) -> Float:
-    return Float("eps", default, "Keeps the divisor away from zero.", above=0, sample=(0.01,))
+def eps_argument(default: float) -> Field[float]:
+    return Float.field(default, "Keeps the divisor away from zero.", above=0, sample=(0.01,))
 
 
 def affine_weights(width: Dim, affine: bool) -> Weights:
@@ -46,7 +34,14 @@ def require_spread(rules: Rules, layer: str, values: Dim) -> None:
     rules.at_least(values, 2, f"{layer} needs at least 2 values to take statistics over, but has {{0}}")
 
 
-class LayerNorm(Operator):
+class LayerNormArgs(WidthArgs):
+    _ = KEYWORD_ONLY
+    eps = eps_argument(TORCH_EPS)
+    affine = AFFINE
+    bias = Flag.field(True, "Learn the bias as well as the gain.", needs=NEEDS_AFFINE)
+
+
+class LayerNorm(BuiltIn[LayerNormArgs]):
     """Standardises the last axis.
 
     `out = (x - mean) / sqrt(variance + eps) * weight + bias`, with the statistics in at least float32.
@@ -57,32 +52,33 @@ class LayerNorm(Operator):
     identity = "layer_norm@1"
     ignores_sizes = True
     ports = "x[B, ..., D] -> out[B, ..., D]"
-    arguments = (
-        KEYWORD_ONLY,
-        eps_argument(TORCH_EPS),
-        AFFINE,
-        Flag("bias", True, "Learn the bias as well as the gain.", needs=NEEDS_AFFINE),
-    )
     examples = ("input: [B, T, 7]\nlayer_norm()",)
     works_on = "last"
     mixes = (-1,)
     optimized = MappingProxyType({"nn.LayerNorm": "impl/lean_norms.py:LeanLayerNorm"})
 
-    def weights(self, a: Args) -> Weights:
+    def weights(self, a: LayerNormArgs) -> Weights:
         return {"weight": (a.D,)} if a.affine and not a.bias else affine_weights(a.D, a.affine)
 
-    def memory(self, a: Args) -> Memory:
+    def memory(self, a: LayerNormArgs) -> Memory:
         statistics = 2 * product(a.x.shape[:-1])
         return Memory(saved=statistics, scratch=statistics)
 
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: LayerNormArgs) -> Lowering:
         eps = unless(a.eps, TORCH_EPS)
         if not a.affine:
             return call("F.layer_norm", a.x, (a.D,), eps=eps)
         return new("nn.LayerNorm", a.D, eps=eps, bias=unless(a.bias, True))
 
 
-class RMSNorm(Operator):
+class RMSNormArgs(WidthArgs):
+    _ = KEYWORD_ONLY
+    eps = eps_argument(1e-6)
+    affine = Flag.field(True, "Learn a gain for each feature.")
+    zero_centered = Flag.field(False, "Use the gain `1 + weight`, from a weight of 0.", needs=NEEDS_AFFINE)
+
+
+class RMSNorm(BuiltIn[RMSNormArgs]):
     """Divides the last axis by its root mean square.
 
     `out = x / sqrt(mean(x ** 2) + eps) * weight`, with the statistics in at least float32.
@@ -93,34 +89,27 @@ class RMSNorm(Operator):
     identity = "rms_norm@1"
     ignores_sizes = True
     ports = "x[B, ..., D] -> out[B, ..., D]"
-    arguments = (
-        KEYWORD_ONLY,
-        eps_argument(1e-6),
-        Flag("affine", True, "Learn a gain for each feature."),
-        Flag("zero_centered", False, "Use the gain `1 + weight`, from a weight of 0.", needs=NEEDS_AFFINE),
-    )
     examples = ("input: [B, T, 7]\nrms_norm()",)
     works_on = "last"
     mixes = (-1,)
     optimized = MappingProxyType({"impl/normalization.py:RMSNorm": "impl/lean_norms.py:LeanRMSNorm"})
 
-    def weights(self, a: Args) -> Weights:
+    def weights(self, a: RMSNormArgs) -> Weights:
         return {"weight": (a.D,)} if a.affine else {}
 
-    def memory(self, a: Args) -> Memory:
+    def memory(self, a: RMSNormArgs) -> Memory:
         size, rows = product(a.x.shape), product(a.x.shape[:-1])
+        unscaled = size if a.affine else 0
         if a.x.dtype in ("float16", "bfloat16"):  # It works on a float32 copy.
-            return Memory(
-                "nothing", saved=(2 + 2 * a.affine) * size + 2 * rows, scratch=(4 + 2 * a.affine) * size
-            )
-        return Memory(saved=a.affine * size + rows, scratch=a.affine * size + rows)
+            return Memory("nothing", saved=2 * (size + unscaled + rows), scratch=4 * size + 2 * unscaled)
+        return Memory(saved=unscaled + rows, scratch=unscaled + rows)
 
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: RMSNormArgs) -> Lowering:
         if not a.affine:
             return call("F.rms_norm", a.x, (a.D,), eps=a.eps)
         return new("impl/normalization.py:RMSNorm", a.D, eps=a.eps, zero_centered=a.zero_centered)
 
-    def cached(self, a: Args, time: Dim) -> Lowering | None:
+    def cached(self, a: RMSNormArgs, time: Dim) -> Lowering | None:
         """It has no state, but a step of one token has a shorter way."""
         if not a.affine or a.zero_centered:
             return None
@@ -128,7 +117,26 @@ class RMSNorm(Operator):
         return call("impl/shortcuts.py:by_shortcut", uncalled(self.torch(a)), a.x, CACHE, find)
 
 
-class BatchNorm(Operator):
+class BatchNormArgs(Args):
+    _ = KEYWORD_ONLY
+    eps = eps_argument(TORCH_EPS)
+    momentum = Float.field(
+        0.1,
+        "The share of each batch in the running statistics.",
+        low=0,
+        high=1,
+        needs=("track_running_stats=True", lambda a: a.track_running_stats),
+        sample=(0.5,),
+    )
+    affine = AFFINE
+    track_running_stats = Flag.field(True, "Keep running statistics. If not, evaluation uses the batch's.")
+    num_features = Size.field(INFERRED, "The number of channels.")
+    axis = Int.field(1, "The axis that holds the channels.", low=-16, high=15, sample=(-1,))
+    #: `axis`, counted from 0.
+    channel_axis: int
+
+
+class BatchNorm(BuiltIn[BatchNormArgs]):
     """Standardises each channel over the batch and every position.
 
     `out = (x - mean) / sqrt(variance + eps) * weight + bias`. Training uses the batch's statistics, so torch
@@ -139,56 +147,49 @@ class BatchNorm(Operator):
 
     identity = "batch_norm@1"
     ports = "x[B, C, ...] -> out[B, C, ...]"
-    arguments = (
-        KEYWORD_ONLY,
-        eps_argument(TORCH_EPS),
-        Float(
-            "momentum",
-            0.1,
-            "The share of each batch in the running statistics.",
-            low=0,
-            high=1,
-            needs=("track_running_stats=True", lambda a: a.track_running_stats),
-            sample=(0.5,),
-        ),
-        AFFINE,
-        Flag("track_running_stats", True, "Keep running statistics. If not, evaluation uses the batch's."),
-        Size("num_features", INFERRED, "The number of channels."),
-        Int("axis", 1, "The axis that holds the channels.", low=-16, high=15, sample=(-1,)),
-    )
     examples = ("input: [B, 3, H, W]\nbatch_norm()", "input: [B, T, 7]\nbatch_norm(axis=-1)")
 
-    def solve(self, a: Args, rules: Rules) -> None:
-        a.axis = rules.axis(a.x, "axis")
+    def solve(self, a: BatchNormArgs, rules: Rules) -> None:
+        a.channel_axis = rules.axis(a.x, "axis")
         a.works_on = None if rules.given("axis") else "channels"
         a.mixes = () if a.track_running_stats else None  # Generation runs in eval mode.
-        message = f"num_features is {{0}}, but axis {a.axis} has {{1}} channels"
-        rules.equal(a.num_features, a.x.shape[a.axis], message, "num_features")
+        message = f"num_features is {{0}}, but axis {a.channel_axis} has {{1}} channels"
+        rules.equal(a.num_features, a.x.shape[a.channel_axis], message, "num_features")
         if not a.track_running_stats:
-            require_spread(rules, self.name, product(a.x.shape[: a.axis] + a.x.shape[a.axis + 1 :]))
+            require_spread(
+                rules, self.name, product(a.x.shape[: a.channel_axis] + a.x.shape[a.channel_axis + 1 :])
+            )
 
-    def weights(self, a: Args) -> Weights:
+    def weights(self, a: BatchNormArgs) -> Weights:
         return affine_weights(a.num_features, a.affine)
 
-    def buffers(self, a: Args) -> Weights:
+    def buffers(self, a: BatchNormArgs) -> Weights:
         if not a.track_running_stats:
             return {}
         channels = (a.num_features,)
         return {"running_mean": channels, "running_var": channels, "num_batches_tracked": ()}
 
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: BatchNormArgs) -> Lowering:
         options = {
             "eps": unless(a.eps, TORCH_EPS),
             "momentum": unless(a.momentum, 0.1),
             "affine": unless(a.affine, True),
             "track_running_stats": unless(a.track_running_stats, True),
         }
-        if a.axis == 1 and a.x.rank <= 5:
-            return new(f"nn.BatchNorm{max(1, a.x.rank - 2)}d", a.num_features, **options)
-        return new("impl/normalization.py:AxisBatchNorm", a.num_features, axis=a.axis, **options)
+        if a.channel_axis == 1 and a.x.rank in _BATCH_NORMS:
+            return new(_BATCH_NORMS[a.x.rank], a.num_features, **options)
+        return new("impl/normalization.py:AxisBatchNorm", a.num_features, axis=a.channel_axis, **options)
 
 
-class GroupNorm(Operator):
+class GroupNormArgs(ChannelArgs):
+    num_groups = Size.field(REQUIRED, "How many groups the channels form.")
+    _ = KEYWORD_ONLY
+    num_channels = Size.field(INFERRED, "The number of channels.", dim="C")
+    eps = eps_argument(TORCH_EPS)
+    affine = AFFINE
+
+
+class GroupNorm(BuiltIn[GroupNormArgs]):
     """Standardises each group of channels within each example.
 
     `out = (x - mean) / sqrt(variance + eps) * weight + bias`, with the statistics taken over a group's
@@ -199,31 +200,31 @@ class GroupNorm(Operator):
 
     identity = "group_norm@1"
     ports = "x[B, C, ...] -> out[B, C, ...]"
-    arguments = (
-        Size("num_groups", REQUIRED, "How many groups the channels form."),
-        KEYWORD_ONLY,
-        Size("num_channels", INFERRED, "The number of channels.", dim="C"),
-        eps_argument(TORCH_EPS),
-        AFFINE,
-    )
     examples = ("input: [B, 6, H, W]\ngroup_norm(3)",)
     works_on = "channels"
 
-    def solve(self, a: Args, rules: Rules) -> None:
+    def solve(self, a: GroupNormArgs, rules: Rules) -> None:
         size = rules.quotient(a.C, a.num_groups, "{0} channels do not split into {1} groups", "num_groups")
         require_spread(rules, self.name, product((a.B, size, *a.between)))
 
-    def weights(self, a: Args) -> Weights:
+    def weights(self, a: GroupNormArgs) -> Weights:
         return affine_weights(a.C, a.affine)
 
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: GroupNormArgs) -> Lowering:
         eps = unless(a.eps, TORCH_EPS)
         if not a.affine:
             return call("F.group_norm", a.x, a.num_groups, eps=eps)
         return new("nn.GroupNorm", a.num_groups, a.C, eps=eps)
 
 
-class InstanceNorm(Operator):
+class InstanceNormArgs(ChannelArgs):
+    _ = KEYWORD_ONLY
+    eps = eps_argument(TORCH_EPS)
+    affine = Flag.field(False, AFFINE.help)
+    num_features = Size.field(INFERRED, "The number of channels.", dim="C")
+
+
+class InstanceNorm(BuiltIn[InstanceNormArgs]):
     """Standardises each channel of each example, over 1 to 3 spatial axes.
 
     `out = (x - mean) / sqrt(variance + eps)`, then a gain and a bias with `affine=True`. It keeps no running
@@ -234,29 +235,29 @@ class InstanceNorm(Operator):
 
     identity = "instance_norm@1"
     ports = "x[B, C, ...] -> out[B, C, ...]"
-    arguments = (
-        KEYWORD_ONLY,
-        eps_argument(TORCH_EPS),
-        Flag("affine", False, AFFINE.help),
-        Size("num_features", INFERRED, "The number of channels.", dim="C"),
-    )
     examples = ("input: [B, 3, 5, 7]\ninstance_norm()", "input: [B, 3, L]\ninstance_norm(affine=True)")
     works_on = "channels"
 
-    def solve(self, a: Args, rules: Rules) -> None:
+    def solve(self, a: InstanceNormArgs, rules: Rules) -> None:
         require_spread(rules, self.name, product(spatial_sizes(a.x, rules)))
 
-    def weights(self, a: Args) -> Weights:
+    def weights(self, a: InstanceNormArgs) -> Weights:
         return affine_weights(a.C, a.affine)
 
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: InstanceNormArgs) -> Lowering:
         eps = unless(a.eps, TORCH_EPS)
         if not a.affine:
             return call("F.instance_norm", a.x, eps=eps)
-        return new(f"nn.InstanceNorm{a.x.rank - 2}d", a.C, eps=eps, affine=True)
+        return new(_INSTANCE_NORMS[a.x.rank], a.C, eps=eps, affine=True)
 
 
-class L2Norm(Operator):
+class L2NormArgs(Args):
+    dim = Int.field(-1, "The axis along which the vectors lie.", low=-16, high=15, sample=(1,))
+    _ = KEYWORD_ONLY
+    eps = eps_argument(1e-6)
+
+
+class L2Norm(BuiltIn[L2NormArgs]):
     """Scales the vectors along one axis to unit length.
 
     `out = x / max(norm(x), eps)`, with the norm in at least float32. It has no parameters.
@@ -264,21 +265,23 @@ class L2Norm(Operator):
 
     identity = "l2_norm@1"
     ports = "x[B, ...] -> out[B, ...]"
-    arguments = (
-        Int("dim", -1, "The axis along which the vectors lie.", low=-16, high=15, sample=(1,)),
-        KEYWORD_ONLY,
-        eps_argument(1e-6),
-    )
     examples = ("input: [B, T, 7]\nl2_norm()",)
 
-    def solve(self, a: Args, rules: Rules) -> None:
+    def solve(self, a: L2NormArgs, rules: Rules) -> None:
         a.mixes = (rules.axis(a.x, "dim"),)
 
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: L2NormArgs) -> Lowering:
         return call("impl/normalization.py:unit_length", a.x, dim=a.dim, eps=a.eps)
 
 
-class AdaptiveNorm(Operator):
+class AdaptiveNormArgs(Args):
+    _ = KEYWORD_ONLY
+    eps = eps_argument(1e-5)
+    params: Port
+    P: Dim
+
+
+class AdaptiveNorm(BuiltIn[AdaptiveNormArgs]):
     """Standardises, then applies a scale and a shift that each example brings (AdaIN).
 
     `out = normalized * (1 + scale) + shift`, where `params` holds `C` scales and then `C` shifts. An image
@@ -288,29 +291,36 @@ class AdaptiveNorm(Operator):
 
     identity = "adaptive_norm@1"
     ports = "x[B, ...], params[B, P] -> out[B, ...]"
-    arguments = (KEYWORD_ONLY, eps_argument(1e-5))
     examples = (
         "input x: [B, 3, H, W]\ninput style: [B, 5]\nadaptive_norm(x, linear(style))",
         "input x: [B, T, 7]\ninput params: [B, 14]\nadaptive_norm(x, params)",
     )
 
-    def solve(self, a: Args, rules: Rules) -> None:
+    def solve(self, a: AdaptiveNormArgs, rules: Rules) -> None:
         rules.rank(a.x, 4, 3, 5)
         sequence = a.x.rank == 3
         a.works_on, a.mixes = (None, (-1,)) if sequence else ("channels", None)
         message = "params must hold a scale and a shift for each channel, {1} values, but has {0}"
         rules.equal(a.P, 2 * a.x.shape[-1 if sequence else 1], message)
 
-    def memory(self, a: Args) -> Memory:
+    def memory(self, a: AdaptiveNormArgs) -> Memory:
         size = product(a.x.shape)
         return Memory(saved=size, scratch=size)
 
-    def torch(self, a: Args) -> Lowering:
-        kind = "layer" if a.x.rank == 3 else "instance"
-        return call(f"impl/normalization.py:adaptive_{kind}_norm", a.x, a.params, eps=a.eps)
+    def torch(self, a: AdaptiveNormArgs) -> Lowering:
+        if a.x.rank == 3:
+            return call("impl/normalization.py:adaptive_layer_norm", a.x, a.params, eps=a.eps)
+        return call("impl/normalization.py:adaptive_instance_norm", a.x, a.params, eps=a.eps)
 
 
-class AdaLNZero(Operator):
+class AdaLNZeroArgs(WidthArgs):
+    _ = KEYWORD_ONLY
+    eps = eps_argument(1e-6)
+    gate = Flag.field(True, "Also return the gate.")
+    C: Dim
+
+
+class AdaLNZero(BuiltIn[AdaLNZeroArgs]):
     """DiT's layer norm, whose shift, scale and residual gate come from a conditioning vector.
 
     `shift, scale, gate = proj(silu(cond))` and `out = layer_norm(x) * (1 + scale) + shift`. The projection
@@ -322,7 +332,6 @@ class AdaLNZero(Operator):
     identity = "adaln_zero@1"
     ignores_sizes = True
     ports = "x[B, T, D], cond[B, C] -> out[B, T, D], gate[B, T, D]"
-    arguments = (KEYWORD_ONLY, eps_argument(1e-6), Flag("gate", True, "Also return the gate."))
     examples = (
         "input x: [B, T, 7]\ninput cond: [B, 5]\nh, gate = adaln_zero(x, cond)\nx + gate * linear(h)",
         "input x: [B, T, 7]\ninput cond: [B, 5]\nadaln_zero(x, cond, gate=False)",
@@ -330,24 +339,31 @@ class AdaLNZero(Operator):
     features = -1
     mixes = (-1,)
 
-    def pattern(self, a: Args) -> str:
+    def pattern(self, a: AdaLNZeroArgs) -> str:
         return self.ports if a.gate else self.ports.removesuffix(", gate[B, T, D]")
 
-    def weights(self, a: Args) -> Weights:
+    def weights(self, a: AdaLNZeroArgs) -> Weights:
         return linear_weights("proj", a.C, (3 if a.gate else 2) * a.D, bias=True)
 
-    def macs(self, a: Args) -> Dim:
+    def macs(self, a: AdaLNZeroArgs) -> Dim:
         return product((a.B, *self.weights(a)["proj.weight"]))
 
-    def memory(self, a: Args) -> Memory:
+    def memory(self, a: AdaLNZeroArgs) -> Memory:
         size = product(a.x.shape)
         return Memory(saved=size + a.B * a.D, scratch=size, stored=(size, 3 * a.B * a.D))
 
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: AdaLNZeroArgs) -> Lowering:
         return new("impl/normalization.py:AdaLNZero", a.D, a.C, eps=a.eps, gate=a.gate)
 
 
-class DynamicTanh(Operator):
+class DynamicTanhArgs(WidthArgs):
+    dim = Size.field(INFERRED, "Width of the last axis.", dim="D")
+    _ = KEYWORD_ONLY
+    init_alpha = Float.field(1.0, "The starting value of alpha.", sample=(0.5,))
+    affine = AFFINE
+
+
+class DynamicTanh(BuiltIn[DynamicTanhArgs]):
     """A scaled tanh that stands in for a layer norm, with no statistics (DyT).
 
     `out = tanh(alpha * x) * weight + bias`, with one `alpha`, and the gain and bias on the last axis.
@@ -357,28 +373,27 @@ class DynamicTanh(Operator):
 
     identity = "dy_tanh@1"
     ports = "x[B, ..., D] -> out[B, ..., D]"
-    arguments = (
-        Size("dim", INFERRED, "Width of the last axis.", dim="D"),
-        KEYWORD_ONLY,
-        Float("init_alpha", 1.0, "The starting value of alpha.", sample=(0.5,)),
-        AFFINE,
-    )
     examples = ("input: [B, T, 7]\ndy_tanh()",)
     mixes = ()
 
-    def weights(self, a: Args) -> Weights:
+    def weights(self, a: DynamicTanhArgs) -> Weights:
         return {"alpha": (1,), **affine_weights(a.D, a.affine)}
 
-    def memory(self, a: Args) -> Memory:
+    def memory(self, a: DynamicTanhArgs) -> Memory:
         size = product(a.x.shape)
         return Memory(saved=size, scratch=size)
 
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: DynamicTanhArgs) -> Lowering:
         width = (a.D,) if a.affine else ()
         return new("impl/normalization.py:DynamicTanh", *width, init_alpha=a.init_alpha)
 
 
-class GlobalResponseNorm(Operator):
+class GlobalResponseNormArgs(ChannelArgs):
+    _ = KEYWORD_ONLY
+    eps = eps_argument(1e-6)
+
+
+class GlobalResponseNorm(BuiltIn[GlobalResponseNormArgs]):
     """ConvNeXt V2's global response normalisation, which makes channels compete.
 
     With `n` the norm of each channel over its positions, `out = x + weight * x * n / (mean(n) + eps) + bias`.
@@ -389,12 +404,11 @@ class GlobalResponseNorm(Operator):
 
     identity = "grn@1"
     ports = "x[B, C, H, W] -> out[B, C, H, W]"
-    arguments = (KEYWORD_ONLY, eps_argument(1e-6))
     examples = ("input: [B, 3, H, W]\ngrn()",)
     works_on = "channels"
 
-    def weights(self, a: Args) -> Weights:
+    def weights(self, a: GlobalResponseNormArgs) -> Weights:
         return affine_weights(a.C, affine=True)
 
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: GlobalResponseNormArgs) -> Lowering:
         return new("impl/normalization.py:GlobalResponseNorm", a.C, eps=a.eps)

@@ -1,12 +1,20 @@
 """The notation `x[:, 0]` and `x[..., :64]`."""
 
-from typing import Any
+from types import EllipsisType
+from typing import Any, TypeAlias
 
 from netdsl import limits
-from netdsl.operators import REQUIRED, Args, Argument, Dim, Lowering, Operator, Rules, call, subscript
+from netdsl.operators.arguments import REQUIRED, Field
+from netdsl.operators.axes import keep_batch
+from netdsl.operators.lowering import Lowering, call, subscript
+from netdsl.operators.record import Args
+from netdsl.operators.rules import Rules
 from netdsl.operators.stepping import CACHE, mentions
-from netdsl.shapes.dims import Poly, show_shape
+from netdsl.shapes.dims import Dim, Poly, Shape, show_shape
 
+from ._base import BuiltIn
+
+Item: TypeAlias = Dim | slice | None
 _WHOLE = slice(None)
 
 
@@ -14,7 +22,7 @@ def _is_position(value: object) -> bool:
     return isinstance(value, Poly) or (type(value) is int and abs(value) < 2**63)
 
 
-class Items(Argument):
+class Items(Field[tuple[Item | EllipsisType, ...]]):
     type = "list of ints, slices with a positive step, None and ..."
     symbolic = runtime = True
 
@@ -28,37 +36,44 @@ class Items(Argument):
         return has_step and all(end is None or _is_position(end) for end in (item.start, item.stop))
 
 
-class Slice(Operator):
+class SliceArgs(Args):
+    subscript = Items.field(REQUIRED, "What stands between the brackets.")
+    #: The item for each axis of the input.
+    cuts: tuple[Item, ...]
+
+
+class Slice(BuiltIn[SliceArgs]):
     """As in Python, a slice of a fixed size stops at its end. A free size must be long enough instead."""
 
     identity = "slice@1"
     notation = "tensor[items]"
     ports = "x[B, ...]:any -> out[*]"
-    arguments = (Items("subscript", REQUIRED, "What stands between the brackets."),)
     returns_view = True
 
-    def solve(self, a: Args, rules: Rules) -> None:
+    def solve(self, a: SliceArgs, rules: Rules) -> None:
         items = self.every_axis(a, rules)
         a.cuts = tuple(item for item in items if item is not None)
-        if items[0] != _WHOLE:
-            rules.refuse(
-                "a slice leaves axis 0, the batch, whole", advice="start it with `:`, as in `x[:, 0]`"
-            )
+        changed = [axis for axis, item in enumerate(items) if item != _WHOLE]
+        advice = "start it with `:`, as in `x[:, 0]`"
+        keep_batch(rules, changed, "a slice leaves axis 0, the batch, whole", advice=advice)
         shape: list[Dim] = []
         axes, a.features = iter(enumerate(a.x.shape)), None
         for item in items:
-            axis, size = (None, 1) if item is None else next(axes)
-            if item is None or isinstance(item, slice):
-                a.features = len(shape) if axis is not None and axis == a.x.features else a.features
-                shape.append(size if item in (None, _WHOLE) else self.length(rules, item, size, axis))
+            if item is None:
+                shape.append(1)
+                continue
+            axis, size = next(axes)
+            if isinstance(item, slice):
+                if axis == a.x.features:
+                    a.features = len(shape)
+                shape.append(size if item == _WHOLE else self.length(rules, item, size, axis))
             else:
-                message = f"index {item} is out of range for axis {axis}, of size {{0}}"
-                rules.at_least(
-                    size, self.position(rules, item, 0) + 1 if not _is_negative(item) else -item, message
-                )
+                least = -item if _is_negative(item) else self.position(rules, item, 0) + 1
+                rules.at_least(size, least, f"index {item} is out of range for axis {axis}, of size {{0}}")
         a.out = tuple(shape)
 
-    def every_axis(self, a: Args, rules: Rules) -> list[Any]:
+    def every_axis(self, a: SliceArgs, rules: Rules) -> list[Item]:
+        """The subscript with `...` spelt out."""
         items = list(a.subscript)
         if items.count(...) > 1:
             rules.refuse("a slice has at most one `...`", code="E_ARGUMENT")
@@ -67,8 +82,8 @@ class Slice(Operator):
             rules.offer_rank(a.x, listed)
             rules.refuse(f"this lists {listed} axes, but {show_shape(a.x.shape)} has {a.x.rank}")
         at = items.index(...) if ... in items else len(items)
-        items[at : at + 1] = [_WHOLE] * (a.x.rank - listed)
-        return items
+        items[at:at] = [_WHOLE] * (a.x.rank - listed)
+        return [item for item in items if not isinstance(item, EllipsisType)]
 
     def position(self, rules: Rules, index: Dim, size: Dim) -> Dim:
         """An index counted from the start."""
@@ -78,7 +93,7 @@ class Slice(Operator):
         rules.at_least(index, 0, "this index comes to {0}, but a formula must keep one sign")
         return index
 
-    def length(self, rules: Rules, item: slice, size: Dim, axis: int | None) -> Dim:
+    def length(self, rules: Rules, item: slice, size: Dim, axis: int) -> Dim:
         step = item.step or 1
         if not any(isinstance(part, Poly) for part in (size, item.start, item.stop)):
             assert isinstance(size, int)
@@ -92,15 +107,18 @@ class Slice(Operator):
         rules.at_least(length, 1, f"the slice leaves nothing of axis {axis}, of size {size}")
         return length
 
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: SliceArgs) -> Lowering:
         return subscript(a.x, *a.subscript)
 
-    def causal(self, a: Args, time: Dim) -> bool:
+    def causal(self, a: SliceArgs, time: Dim) -> bool:
         leading = (_WHOLE, slice(time), slice(0, time))
         cuts = zip(a.cuts, a.x.shape, strict=True)
         return all(cut in leading for cut, size in cuts if mentions((cut, size), time))
 
-    def cached(self, a: Args, time: Dim) -> Lowering | None:
+    def state_shapes(self, a: SliceArgs) -> dict[str, Shape]:
+        return {}
+
+    def cached(self, a: SliceArgs, time: Dim) -> Lowering | None:
         """`table[:, :T]` reads a table of positions, so a step starts where the last one ended."""
         if time in a.x.shape:
             return None
