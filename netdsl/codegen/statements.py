@@ -156,6 +156,7 @@ def _link(first: list[Statement], second: list[Statement], last_use: dict[Tensor
         return None
     link: list[Any] = []
     starts: dict[int, Tensor] = {}
+    strides: dict[Member, int] = {}
     for old, new in zip(
         *([p for s in iteration for p in s.code.parts] for iteration in (first, second)), strict=True
     ):
@@ -173,7 +174,11 @@ def _link(first: list[Statement], second: list[Statement], last_use: dict[Tensor
             else:
                 return None
         elif isinstance(old, Member) and isinstance(new, Member) and old.name == new.name:
-            link.append((new.run or 0) - (old.run or 0))
+            stride = (new.run or 0) - (old.run or 0)
+            # The loop has one variable for a submodule, so all its uses must move together.
+            if strides.setdefault(old, stride) != stride:
+                return None
+            link.append(stride)
         elif isinstance(old, str) and old == new:
             link.append(None)
         else:

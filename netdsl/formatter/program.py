@@ -9,7 +9,7 @@ from netdsl.formatter.pieces import Piece, pieces_of, tidy_comment
 from netdsl.formatter.spacing import space
 from netdsl.formatter.tokens import tokens_in
 from netdsl.formatter.wrapping import INDENT, wrapped
-from netdsl.syntax.layout import logical_lines
+from netdsl.syntax.logical_lines import logical_lines
 from netdsl.syntax.parser import parse
 
 _HEADERS = ("def", "for", "if", "elif", "else")

@@ -41,7 +41,7 @@ class Facts:
             return self._assume_not_negative(formula)
         if relation == "!=":
             return self._assume_not_zero(formula)
-        if self._expanded(formula) == 0:
+        if self._in_periods(formula) == 0:
             return True
         linear = trend(formula) if len(formula.symbols) == 1 else None
         if linear and linear[1]:
@@ -59,13 +59,13 @@ class Facts:
                 return True
         least, most = self.bounds(formula)
         if most < 0:
-            raise Impossible(self._clash(*sorted(formula.symbols)))
+            raise Impossible(self._other_requirements(*sorted(formula.symbols)))
         return least >= 0
 
     def _assume_not_zero(self, formula: Poly) -> bool:
-        if isinstance(value := self._expanded(formula), int):
+        if isinstance(value := self._in_periods(formula), int):
             if not value:
-                raise Impossible(self._clash(*sorted(formula.symbols)))
+                raise Impossible(self._other_requirements(*sorted(formula.symbols)))
             return True
         least, most = self.bounds(formula)
         if least >= 0 or most <= 0:
@@ -89,9 +89,9 @@ class Facts:
 
     def _keep(self, name: str, domain: Domain | None) -> None:
         if domain is None:
-            raise Impossible(self._clash(name))
+            raise Impossible(self._other_requirements(name))
         if domain.low == domain.high:
-            raise Impossible(_forced(name, str(domain.low)))
+            raise Impossible(_only_if(name, str(domain.low)))
         self.domains[name] = domain
 
     def _assume_by_residue(self, formula: Poly) -> bool:
@@ -119,13 +119,13 @@ class Facts:
             sizes = {n: symbol(n) * p + r for n, p, r in zip(names, periods, residues, strict=True)}
             return substitute(formula, sizes) == 0
 
-        good = list(filter(vanishes, combinations(*choices)))
-        if not good and repeats and not complete:
+        solutions = list(filter(vanishes, combinations(*choices)))
+        if not solutions and repeats and not complete:
             return False
-        if not good:
+        if not solutions:
             raise Impossible(self._why_not_equal(formula))
-        columns = [frozenset(column) for column in zip(*good, strict=True)]
-        if len(good) < prod(map(len, columns)) or (not complete and len(names) > 1):
+        columns = [frozenset(column) for column in zip(*solutions, strict=True)]
+        if len(solutions) < prod(map(len, columns)) or (not complete and len(names) > 1):
             return False
         for name, period, kept in zip(names, periods, columns, strict=True):
             self._keep(name, self.domains[name].with_residues(period, kept))
@@ -137,10 +137,11 @@ class Facts:
             return f"{listing(names)} are separate free dimensions: each may take any size"
         with suppress(Undecided):
             if found := narrow(self.domains[names[0]], formula, is_equation=True):
-                return _forced(names[0], f"{found.low}" + (f" to {found.high}" * (found.high != found.low)))
+                values = str(found.low) if found.high == found.low else f"{found.low} to {found.high}"
+                return _only_if(names[0], values)
         return ""
 
-    def _clash(self, *names: str) -> str:
+    def _other_requirements(self, *names: str) -> str:
         known = [str(found) for name in names for found in from_domain(name, self.domains[name])]
         return f"other layers require {listing(known)}" if known else ""
 
@@ -168,45 +169,50 @@ class Facts:
             least, most = least + ends[0], most + ends[-1]
         return least, most
 
-    def _lattice(self, dim: Dim) -> dict[str, tuple[int, int]]:
+    def _congruences(self, dim: Dim) -> dict[str, tuple[int, int]]:
         """The modulus and residue of each free dimension that has just one residue."""
         domains = ((name, self.domains[name]) for name in getattr(dim, "symbols", ()) if name[0] != "?")
         return {n: (d.modulus, min(d.residues)) for n, d in domains if d.modulus > 1 and len(d.residues) == 1}
 
-    def _expanded(self, dim: Dim) -> Dim:
+    def _in_periods(self, dim: Dim) -> Dim:
         """With `H % 16 == 0`, puts `16 * H` for `H`: each such symbol now counts its periods."""
-        return substitute(dim, {name: symbol(name) * m + r for name, (m, r) in self._lattice(dim).items()})
+        return substitute(
+            dim, {name: symbol(name) * m + r for name, (m, r) in self._congruences(dim).items()}
+        )
 
-    def _contracted(self, dim: Dim, lattice: dict[str, tuple[int, int]]) -> Dim:
-        counts = {name: (symbol(name) - r) // m for name, (m, r) in lattice.items()}
+    def _in_sizes(self, dim: Dim, congruences: dict[str, tuple[int, int]]) -> Dim:
+        """Undoes `_in_periods`."""
+        counts = {name: (symbol(name) - r) // m for name, (m, r) in congruences.items()}
         total: Dim = 0
         for atoms, factor in terms_of(dim).items():
             term = substitute(
-                from_terms({tuple(atom for atom in atoms if atom not in lattice): factor}), counts
+                from_terms({tuple(atom for atom in atoms if atom not in congruences): factor}), counts
             )
             divisor = 1
-            for modulus, residue, atom in ((*lattice[atom], atom) for atom in atoms if atom in lattice):
-                term, divisor = term * (symbol(atom) - residue), divisor * modulus
+            for atom in atoms:
+                if atom in congruences:
+                    modulus, residue = congruences[atom]
+                    term, divisor = term * (symbol(atom) - residue), divisor * modulus
             total = total + term // divisor
         return total
 
     def simplify(self, dim: Dim) -> Dim:
         """The shortest form given the requirements: with `H % 16 == 0`, `2 * (H // 16)` is `H // 8`."""
-        lattice = self._lattice(dim) if isinstance(dim, Poly) and dim.has_floors else None
-        return self._contracted(self._expanded(dim), lattice) if lattice else dim
+        congruences = self._congruences(dim) if isinstance(dim, Poly) and dim.has_floors else None
+        return self._in_sizes(self._in_periods(dim), congruences) if congruences else dim
 
     def divide(self, dividend: Dim, divisor: Poly) -> "Dim | None":
         """The exact quotient given the requirements, if there is a formula for it."""
         if (quotient := divide_exactly(dividend, divisor)) is not None:
             return quotient
-        quotient = divide_exactly(self._expanded(dividend), self._expanded(divisor))
-        return None if quotient is None else self._contracted(quotient, self._lattice(quotient))
+        quotient = divide_exactly(self._in_periods(dividend), self._in_periods(divisor))
+        return None if quotient is None else self._in_sizes(quotient, self._congruences(quotient))
 
     def requirements(self, names: list[str]) -> list[Requirement]:
         return [found for name in names for found in from_domain(name, self.domains[name])]
 
 
-def _forced(name: str, values: str) -> str:
+def _only_if(name: str, values: str) -> str:
     return f"that holds only if the free dimension {name} is {values}; if that is meant, declare a fixed size"
 
 

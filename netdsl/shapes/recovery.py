@@ -15,6 +15,10 @@ class Reading(NamedTuple):
     offset: Dim
 
 
+def _is_plain(dim: Poly) -> bool:
+    return dim == symbol(min(dim.symbols))
+
+
 def recover_sizes(shapes: Mapping[str, Shape]) -> dict[str, Reading]:
     """In an order in which each offset uses only earlier dimensions. Plain axes are preferred."""
     found: dict[str, Reading] = {}
@@ -24,7 +28,7 @@ def recover_sizes(shapes: Mapping[str, Shape]) -> dict[str, Reading]:
         for at, dim in enumerate(shape)
         if isinstance(dim, Poly)
     ]
-    axes.sort(key=lambda axis: len(axis[2].symbols) > 1 or axis[2] != symbol(min(axis[2].symbols)))
+    axes.sort(key=lambda axis: not _is_plain(axis[2]))
     while True:
         before = len(found)
         for name, at, dim in axes:

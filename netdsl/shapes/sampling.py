@@ -7,7 +7,7 @@ from netdsl import limits
 from netdsl.shapes.dims import symbol
 from netdsl.shapes.requirements import Requirement
 
-_PRIMES = (2, 3, 5, 7, 11, 13)
+_OFFSETS = (0, 1, 3, 5, 9, 11)
 _CANDIDATES = 12
 _MOST_TRIALS = 100_000
 
@@ -22,7 +22,9 @@ def sample_sizes(
         bounds = {r.relation: r.right for r in own if not r.modulus and r.left == symbol(name)}
         low, high = bounds.get(">=", 1), bounds.get("<=", limits.SIZE)
         assert isinstance(low, int) and isinstance(high, int)
-        first = min(high, low + start - 1 + (_PRIMES[index % len(_PRIMES)] - 2 if start > 1 else 0))
+        # Distinct sizes show up axes that are mixed up.
+        offset = _OFFSETS[index % len(_OFFSETS)] if start > 1 else 0
+        first = min(high, low + start - 1 + offset)
         sizes = chain(range(first, high + 1)[:_MOST_TRIALS], range(first - 1, low - 1, -1))
         candidates.append(
             list(islice((n for n in sizes if all(r.holds({name: n}) for r in own)), _CANDIDATES))

@@ -60,7 +60,7 @@ class Solver:
         #: The condition that gave each unknown its value.
         self.deciders: dict[str, Condition] = {}
         self.waiting: defaultdict[str, dict[Condition, None]] = defaultdict(dict)
-        #: Unknowns that stand for the result of something that failed. Conditions on them are dropped.
+        #: Unknowns that stand for the result of an error. Conditions on them are dropped, so no more follow.
         self.poisoned: set[str] = set()
         #: Conditions that waited and then failed. The caller empties this.
         self.conflicts: list[Conflict] = []
@@ -202,9 +202,9 @@ class Solver:
 
     def _isolate(self, formula: Poly, condition: Condition) -> bool:
         """Solves `factor * unknown + rest == 0` for some unknown, if the quotient is exact."""
-        buried = {name for floor in floors(formula) for name in floor.numerator.unknowns}
+        in_floors = {name for floor in floors(formula) for name in floor.numerator.unknowns}
         # Replacing the unknown with the fewest waiting conditions keeps chains of equal widths linear.
-        for name in sorted(formula.unknowns - buried, key=lambda n: (len(self.waiting[n]), -int(n[1:]))):
+        for name in sorted(formula.unknowns - in_floors, key=lambda n: (len(self.waiting[n]), -int(n[1:]))):
             rest = from_terms({atoms: f for atoms, f in formula.terms.items() if name not in atoms})
             factor = divide_exactly(formula - rest, symbol(name))
             if factor is None or name in getattr(factor, "symbols", ()):

@@ -9,7 +9,7 @@ from zlib import crc32
 
 import lark
 
-from netdsl.syntax.builder import Builder
+from netdsl.syntax.tree_transformer import TreeTransformer
 
 
 def _cache_file(grammar: str) -> str:
@@ -22,12 +22,12 @@ def _cache_file(grammar: str) -> str:
 
 
 @cache
-def load() -> tuple[lark.Lark, Builder]:
-    """The parser of logical lines, and the builder that it calls."""
+def load() -> tuple[lark.Lark, TreeTransformer]:
+    """The parser of logical lines, and the transformer that it calls."""
     folder = import_module("netdsl.grammar").__path__[0]
     with open(os.path.join(folder, "netdsl.lark"), encoding="utf-8") as file:
         grammar = file.read()
-    builder, path = Builder(), _cache_file(grammar)
+    transformer, path = TreeTransformer(), _cache_file(grammar)
     cached: str | bool = False
     with suppress(OSError):
         os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
@@ -36,6 +36,6 @@ def load() -> tuple[lark.Lark, Builder]:
     lark.logger.disabled = True
     try:
         options = {"parser": "lalr", "lexer": "basic", "start": "line"}
-        return lark.Lark(grammar, transformer=builder, cache=cached, **options), builder
+        return lark.Lark(grammar, transformer=transformer, cache=cached, **options), transformer
     finally:
         lark.logger.disabled = False

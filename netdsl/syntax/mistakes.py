@@ -6,7 +6,7 @@ from lark import UnexpectedInput, UnexpectedToken
 
 from netdsl.diagnostics.diagnostic import Edit, Fix, Refusal
 from netdsl.diagnostics.source import Span
-from netdsl.syntax.layout import Line
+from netdsl.syntax.logical_lines import Line
 
 # Python that a .net file does not have, by the pattern of the line.
 _PYTHON_ONLY = {

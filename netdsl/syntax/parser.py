@@ -9,10 +9,10 @@ from netdsl import limits
 from netdsl.diagnostics.diagnostic import Diagnostic, Refusal
 from netdsl.diagnostics.source import Source, Span
 from netdsl.syntax import grammar, mistakes, tree
-from netdsl.syntax.layout import Line, logical_lines
+from netdsl.syntax.logical_lines import Line, logical_lines
 
 Header = tree.Def | tree.For | tree.Branch | tree.Broken
-_BUILDER_IN_USE = Lock()
+_TRANSFORMER_IN_USE = Lock()
 
 
 class Program(NamedTuple):
@@ -44,9 +44,9 @@ def parse(source: Source) -> Program:
 def _parse_line(line: Line) -> tuple[Header | None, tree.Body]:
     if line.unclosed is not None:
         raise mistakes.unclosed_bracket(line)
-    parser, builder = grammar.load()
-    with _BUILDER_IN_USE:
-        builder.within = line.span
+    parser, transformer = grammar.load()
+    with _TRANSFORMER_IN_USE:
+        transformer.within = line.span
         try:
             return parser.parse(line.span.text)  # type: ignore[return-value]
         except UnexpectedInput as error:
@@ -104,6 +104,7 @@ class _Nesting:
                 "this indentation matches no line above" if dedented else "this line is indented too far"
             )
             self._misplaced(problem, line.span, levels[-1].body)
+            # Lines at this indentation get a level of their own, so that only the first is reported.
             stray = levels[-1]._replace(indent=line.indent, in_block=True, in_loop=True)
             levels.insert(len(levels) if line.indent > levels[-1].indent else 0, stray)
             del levels[levels.index(stray) + 1 :]

@@ -10,7 +10,7 @@ from netdsl.api import check_source
 from netdsl.diagnostics.source import Source
 from netdsl.formatter.program import formatted
 from netdsl.syntax import grammar
-from netdsl.syntax.layout import logical_lines
+from netdsl.syntax.logical_lines import logical_lines
 from tests.formatter.programs import meaning, programs, scattered, with_remarks
 
 EXAMPLES = sorted((Path(__file__).parents[2] / "examples").glob("*.net"))

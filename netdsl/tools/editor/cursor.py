@@ -8,7 +8,7 @@ from netdsl.diagnostics.diagnostic import Refusal
 from netdsl.diagnostics.source import Source, Span
 from netdsl.formatter.pieces import CLOSERS
 from netdsl.formatter.tokens import Token, tokens_in
-from netdsl.syntax.layout import logical_lines
+from netdsl.syntax.logical_lines import logical_lines
 
 NAMES = ("NAME", "PINNED")
 

@@ -18,7 +18,7 @@ _CONSTANTS = {"True": True, "False": False, "None": None, "...": ...}
 _DECLARATIONS = ("input", "output", "param", "dtype", "weights")
 
 
-class Builder:
+class TreeTransformer:
     #: The logical line being parsed. Token offsets are relative to it.
     within: Span
 
@@ -151,9 +151,8 @@ class Builder:
         value: float = math.inf
         if len(text) <= 2 * limits.INTEGER_BITS:
             try:
-                value = (
-                    int(text, 0) if text.replace("_", "").isdigit() or text[1:2] in "xXoObB" else float(text)
-                )
+                is_int = text.replace("_", "").isdigit() or text.lower().startswith(("0x", "0o", "0b"))
+                value = int(text, 0) if is_int else float(text)
             except ValueError:
                 raise Refusal("E_SYNTAX", f"`{span.brief}` is not a number", span) from None
         if value == math.inf or (isinstance(value, int) and value.bit_length() > limits.INTEGER_BITS):

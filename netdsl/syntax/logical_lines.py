@@ -23,13 +23,13 @@ class Line(NamedTuple):
 
 
 def logical_lines(source: Source) -> Iterator[Line]:
-    text, position, cautious = source.text, 0, False
+    text, position, is_recovering = source.text, 0, False
     while found := _NEXT_STATEMENT.search(text, position):
         start, indent = found.end(1), _width(found[1])
-        position, unclosed = _line_end(source, start, indent if cautious else -1)
-        if unclosed is not None and not cautious:
+        position, unclosed = _line_end(source, start, indent if is_recovering else -1)
+        if unclosed is not None and not is_recovering:
             # The bracket swallowed the rest of the file. From here on, indentation ends a statement too.
-            cautious = True
+            is_recovering = True
             position, unclosed = _line_end(source, start, indent)
         yield Line(Span(source, start, position), indent, unclosed)
 
