@@ -13,8 +13,9 @@ from netdsl.diagnostics.diagnostic import apply_edits
 from netdsl.diagnostics.error import CheckError
 from netdsl.diagnostics.source import Source
 from netdsl.graph.costs import count_macs
-from netdsl.graph.nodes import steps_in
+from netdsl.graph.nodes import layers_in, steps_in
 from netdsl.network import Network
+from netdsl.operators import traits
 from netdsl.operators.arguments import Flag
 from netdsl.operators.declaration import Operator
 from netdsl.operators.validation import validate
@@ -48,6 +49,8 @@ def check_operator(name: str, *, plugins: Iterable[Plugin] = ()) -> None:
                 _expect(error.code != "E_OPERATOR", error)
         for network in networks:
             check_network(network, macs=network.graph.dtype == "float32")
+            if network.graph.dtype != "bfloat16":
+                _check_roles(network)
 
 
 def _variations(operator: Operator, network: Network) -> Iterator[str]:
@@ -76,11 +79,44 @@ def check_network(network: Network, *, macs: bool = True) -> None:
         for start, is_training in ((1, False), (3, True), (6, False)):
             if (sizes := sample_sizes(graph.free, graph.requirements, start)) is not None:
                 _check_run(network, model.train(is_training), sizes)
-        if macs and sizes is not None:
+        stated_by_all = all(
+            traits.macs(layer.operator, layer.args) is not None for _, layer in layers_in(graph.root)
+        )
+        if macs and stated_by_all and sizes is not None:
             counted, stated = _counted_macs(network, model, sizes), evaluate(count_macs(graph.root), sizes)
             _expect(counted == stated, f"torch counts {counted} multiply-adds at {sizes}, not {stated}")
     except Exception as error:
         raise AssertionError(f"{error}\nin this {graph.dtype} program:\n{graph.source.text}") from error
+
+
+def _check_roles(network: Network) -> None:
+    """Reversing the order of a layer's heads, in all the weights that have them, must change no result."""
+    graph = network.graph
+    roles = {
+        f"{path}.{key}": role
+        for path, layer in layers_in(graph.root)
+        for key, role in (traits.weight_roles(layer.operator, layer.args) or {}).items()
+    }
+    sizes = sample_sizes(graph.free, graph.requirements, 3)
+    if not roles or sizes is None:
+        return
+    model, inputs = network.build().eval(), example_inputs(network, sizes)
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        # Weights that start out equal would hide a wrong role.
+        for weight in model.parameters():
+            weight.uniform_(-0.5, 0.5)
+        torch.manual_seed(0)
+        expected, weights = model(*inputs), model.state_dict()
+        for key, (axis, role, parts) in roles.items():
+            _expect(key in weights, f"`{key}` has a role, but is not in the state dict")
+            weight, count = weights[key], evaluate(parts, {})
+            _expect(weight.shape[axis] % count == 0, f"axis {axis} of `{key}` is not {count} {role}")
+            weight.copy_(
+                weight.movedim(axis, 0).unflatten(0, (count, -1)).flip(0).flatten(0, 1).movedim(0, axis)
+            )
+        torch.manual_seed(0)
+        problem = f"the roles of the weights' axes are not the declared ones in:\n{graph.source.text}"
+        torch.testing.assert_close(model(*inputs), expected, rtol=1e-3, atol=1e-4, msg=problem)
 
 
 def _check_run(network: Network, model: torch.nn.Module, sizes: dict[str, int]) -> None:

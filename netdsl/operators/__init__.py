@@ -16,6 +16,7 @@ from netdsl.operators.arguments import (
     Spatial,
     Text,
 )
+from netdsl.operators.axes import AxisRole, Roles
 from netdsl.operators.declaration import Memory, Operator, Weights, linear_weights
 from netdsl.operators.lowering import (
     Lowering,
@@ -42,6 +43,7 @@ __all__ = [
     "Advice",
     "Args",
     "Argument",
+    "AxisRole",
     "Choice",
     "Dim",
     "Extent",
@@ -55,6 +57,7 @@ __all__ = [
     "Memory",
     "Operator",
     "Port",
+    "Roles",
     "Rules",
     "Shape",
     "Size",

@@ -10,6 +10,7 @@ what follows without that method. To add a trait, add a function, and a check of
 from collections.abc import Callable
 from typing import TypeVar, cast
 
+from netdsl.operators.axes import Roles
 from netdsl.operators.declaration import Memory, Operator
 from netdsl.operators.lowering import Lowering, Port
 from netdsl.operators.record import Args
@@ -47,6 +48,12 @@ def memory(operator: Operator, a: Args) -> Memory | None:
     if operator.returns_view:
         return Memory("nothing", view=True)
     return Memory(operator.keeps) if operator.keeps else Memory() if operator.is_built_in else None
+
+
+@trait
+def weight_roles(operator: Operator, a: Args) -> Roles | None:
+    """The axes of the weights that run over heads or hidden features."""
+    return None
 
 
 def mixes(operator: Operator, a: Args) -> tuple[int, ...] | None:

@@ -12,7 +12,7 @@ from netdsl.network import Network
 from netdsl.reports.table import shape_json, signature
 from netdsl.shapes.dims import Shape, show_shape
 from netdsl.tools.sizing.aligning import Change, changed_layers
-from netdsl.tools.sizing.costs import Costs, Ledger, quantity
+from netdsl.tools.sizing.costs import Costs, Ledger, quantity, unknown_notes
 from netdsl.tools.sizing.profiling import MACS_NOTE, spans_text
 from netdsl.tools.sizing.quantities import Quantity, columns, percent_text, text_of
 from netdsl.tools.sizing.variants import Model, network_of, sharing_settings, template_of
@@ -55,6 +55,8 @@ class Difference(NamedTuple):
     #: `after` less `before`, by the fields of `Costs`. Formulas of memory have None.
     change: dict[str, Quantity | None]
     checkpoint: Keys
+    #: Names the costs that operators do not declare.
+    notes: list[str]
 
     def to_json(self) -> dict[str, Any]:
         sides = [
@@ -66,6 +68,7 @@ class Difference(NamedTuple):
             "before": sides[0],
             "after": sides[1],
             "change": self.change,
+            "notes": self.notes,
             "layers": [layer._asdict() | {"details": list(layer.details)} for layer in self.layers],
             "checkpoint": {
                 "fits": keys.fit,
@@ -118,7 +121,8 @@ class Difference(NamedTuple):
             elif change is not None and field == "macs":
                 formulas += [("Change in multiply-adds: ", "bold"), (f"{write(change)}\n", "")]
         hint = "Fix the free dimensions with --dim to compare memory.\n" if formulas else ""
-        return [*columns(lines, right=(1, 2)), *formulas, (f"{MACS_NOTE}\n{hint}", "dim")]
+        notes = "\n".join([MACS_NOTE, *self.notes, hint])
+        return [*columns(lines, right=(1, 2)), *formulas, (notes, "dim")]
 
     def _keys(self) -> Styled:
         keys = self.checkpoint
@@ -176,4 +180,12 @@ def diff(before: Model, after: Model, **options: Unpack[LoadOptions]) -> Differe
         {key: (stored[key], shape) for key, shape in needed.items() if stored.get(key, shape) != shape},
         sum(stored.get(key) == shape for key, shape in needed.items()),
     )
-    return Difference(networks, changed_layers(old, new), costs[0], costs[1], change, keys)
+    return Difference(
+        networks,
+        changed_layers(old, new),
+        costs[0],
+        costs[1],
+        change,
+        keys,
+        unknown_notes([*ledgers[0].unknown(), *ledgers[1].unknown()]),
+    )

@@ -9,6 +9,7 @@ from netdsl import limits
 from netdsl.diagnostics.diagnostic import Diagnostic
 from netdsl.diagnostics.error import CheckError
 from netdsl.diagnostics.source import Span
+from netdsl.diagnostics.wording import listing
 from netdsl.graph.costs import elements
 from netdsl.graph.graph import Graph
 from netdsl.graph.nodes import Operation, Step
@@ -18,6 +19,16 @@ from netdsl.tools.sizing.quantities import Quantity
 from netdsl.tools.sizing.timeline import ITEM_BYTES, Run, Sizes, Timeline
 
 _ADAM_MOMENTS = 2
+#: The traits that costs rest on: what each is called, and the fields of `Costs` that it adds to.
+_TRAITS = (
+    (traits.macs, "multiply-adds", ("macs",)),
+    (traits.state_shapes, "state for generation", ("kv_cache_bytes",)),
+    (
+        traits.memory,
+        "own memory",
+        ("peak_activation_bytes", "inference_bytes", "saved_activation_bytes", "training_bytes"),
+    ),
+)
 
 
 class Costs(NamedTuple):
@@ -42,6 +53,24 @@ class Costs(NamedTuple):
     optimizer_bytes: int
     #: Weights, gradients, Adam's state and saved activations. The total has the inputs and outputs too.
     training_bytes: Quantity
+
+
+class Unknown(NamedTuple):
+    """A cost that an operator does not declare. The `fields` of `Costs` lack it."""
+
+    operator: str
+    what: str
+    fields: tuple[str, ...]
+
+
+def unknown_notes(unknowns: Iterable[Unknown]) -> list[str]:
+    missing: dict[str, list[str]] = {}
+    for unknown in dict.fromkeys(unknowns):
+        missing.setdefault(unknown.operator, []).append(unknown.what)
+    return [
+        f"Unknown, and not counted: `{operator}` does not declare its {listing(costs, 'or')}."
+        for operator, costs in missing.items()
+    ]
 
 
 class _Owned(NamedTuple):
@@ -78,6 +107,9 @@ class Ledger:
         seen: set[str] = set()
         self._owned = [self._own(run, seen) for run in self._timeline.runs]
         self._work: dict[Operation, tuple[Dim, Dim]] = {}
+        self._unknown: dict[Operation, list[Unknown]] = {}
+        with self._within_limits():
+            self._find_unknown()
         self._trials = _trial_sizes(graph.free)
         self._at_trials: dict[Dim, list[int]] = {}
 
@@ -88,6 +120,15 @@ class Ledger:
     def of(self, steps: Iterable[Step]) -> Costs:
         with self._within_limits():
             return self._of_runs([index for step in steps for index in self._timeline.spans[step]])
+
+    def unknown(self, steps: Iterable[Step] | None = None) -> list[Unknown]:
+        """What the costs of these steps, or of the whole network, leave out."""
+        if steps is None or not self._unknown:
+            operations: Iterable[Operation] = self._unknown
+        else:
+            runs, spans = self._timeline.runs, self._timeline.spans
+            operations = [runs[index].operation for step in steps for index in spans[step]]
+        return list(dict.fromkeys([item for each in operations for item in self._unknown.get(each, ())]))
 
     def macs(self) -> Dim:
         """The total, in a form that can be subtracted from another."""
@@ -100,6 +141,14 @@ class Ledger:
             yield
         except limits.LimitExceeded as error:
             raise CheckError([Diagnostic("E_LIMIT", str(error), Span(self._graph.source, 0, 0))]) from None
+
+    def _find_unknown(self) -> None:
+        for operation in dict.fromkeys([run.operation for run in self._timeline.runs]):
+            for trait, what, fields in _TRAITS:
+                if trait(operation.operator, operation.args) is None:
+                    self._unknown.setdefault(operation, []).append(
+                        Unknown(operation.operator.name, what, fields)
+                    )
 
     def _own(self, run: Run, seen: set[str]) -> _Owned:
         operation = run.operation

@@ -9,14 +9,25 @@ from netdsl.diagnostics.wording import listing
 from netdsl.graph.nodes import Block, Step, steps_in
 from netdsl.network import Network
 from netdsl.reports.table import signature
-from netdsl.tools.sizing.costs import Costs, Ledger
-from netdsl.tools.sizing.quantities import bar, bytes_text, columns, count_text, text_of
+from netdsl.tools.sizing.costs import Costs, Ledger, Unknown, unknown_notes
+from netdsl.tools.sizing.quantities import bar, columns, text_of
 from netdsl.tools.sizing.variants import Model, RequestError, network_of
 
 DEPTH = 2
 MACS_NOTE = "Multiply-adds count matrix products and convolutions, with full attention scores and no biases."
 _MEMORY_NOTE = "Activations are estimates for eager torch on the CPU, without a loss or kernels' workspaces."
 _WIDEST_FORMULA = 36
+_TOTALS = {
+    "Multiply-adds": "macs",
+    "Weights": "weight_bytes",
+    "KV cache": "kv_cache_bytes",
+    "Inference memory": "inference_bytes",
+    "  peak activations": "peak_activation_bytes",
+    "Training memory": "training_bytes",
+    "  saved activations": "saved_activation_bytes",
+    "  gradients": "gradient_bytes",
+    "  Adam state": "optimizer_bytes",
+}
 
 
 class Part(NamedTuple):
@@ -28,6 +39,7 @@ class Part(NamedTuple):
     operation: str
     runs: int
     costs: Costs
+    unknown: list[Unknown]
 
 
 class Profile(NamedTuple):
@@ -36,16 +48,22 @@ class Profile(NamedTuple):
     network: Network
     total: Costs
     blocks: list[Part]
+    #: What operators do not declare, and so the figures lack.
+    unknown: list[Unknown]
 
     def to_json(self) -> dict[str, Any]:
         graph = self.network.graph
-        blocks = [{**part._asdict(), **part.costs._asdict()} for part in self.blocks]
+        blocks = [
+            {**part._asdict(), **part.costs._asdict(), "unknown": _fields(part.unknown)}
+            for part in self.blocks
+        ]
         return {
             "file": graph.source.name,
             **self.total._asdict(),
             "dtype": graph.dtype,
             "free": graph.free,
-            "notes": [MACS_NOTE, _MEMORY_NOTE],
+            "unknown": _fields(self.unknown),
+            "notes": [MACS_NOTE, _MEMORY_NOTE, *unknown_notes(self.unknown)],
             "blocks": [{key: value for key, value in block.items() if key != "costs"} for block in blocks],
         }
 
@@ -61,9 +79,9 @@ class Profile(NamedTuple):
         pieces: Styled = [("Network: ", "bold"), (f"{signature(graph)}\n\n", "")]
         pieces += [*self._table(counts | {"multiply-adds": "macs"}), ("\n", "")]
         pieces += [*self._table(sizes | {"training": "training_bytes"}), ("\n", "")]
-        for label, text in _summary(whole):
+        for label, text in _summary(whole, self.unknown):
             pieces += [(f"{label}: ", "bold"), (f"{text}\n", "")]
-        notes = [MACS_NOTE, _MEMORY_NOTE]
+        notes = [MACS_NOTE, _MEMORY_NOTE, *unknown_notes(self.unknown)]
         if graph.free:
             notes.append(f"Sizes in formulas are bytes. Fix {listing(graph.free)} with --dim to get numbers.")
         return [*pieces, ("\n" + "\n".join(notes), "dim")]
@@ -79,7 +97,7 @@ class Profile(NamedTuple):
         right, styles = set(), ["bold", "cyan"]
         for heading, field in fields.items():
             whole, values = getattr(self.total, field), [getattr(part.costs, field) for part in self.blocks]
-            cells = [text_of(field, value) if value else "-" for value in values]
+            cells = [_text(part.costs, field, part.unknown, zero="-") for part in self.blocks]
             # Several columns of long formulas are unreadable. The totals and the JSON have them.
             if field != "macs" and max(map(len, cells), default=0) > _WIDEST_FORMULA:
                 continue
@@ -95,20 +113,21 @@ class Profile(NamedTuple):
         return plain(self.styled())
 
 
-def _summary(costs: Costs) -> list[tuple[str, str]]:
+def _fields(unknowns: list[Unknown]) -> list[str]:
+    return list(dict.fromkeys([field for unknown in unknowns for field in unknown.fields]))
+
+
+def _text(costs: Costs, field: str, unknowns: list[Unknown], zero: str | None = None) -> str:
+    value = getattr(costs, field)
+    if field in _fields(unknowns):
+        return f"{text_of(field, value)} + unknown" if value else "unknown"
+    return zero if zero and not value else text_of(field, value)
+
+
+def _summary(costs: Costs, unknowns: list[Unknown]) -> list[tuple[str, str]]:
     parameters = f"{costs.trainable_parameters:,} trainable, {costs.active_parameters:,} active per token"
-    return [
-        ("Parameters", f"{costs.parameters:,} ({parameters})"),
-        ("Multiply-adds", count_text(costs.macs)),
-        ("Weights", bytes_text(costs.weight_bytes)),
-        ("KV cache", bytes_text(costs.kv_cache_bytes)),
-        ("Inference memory", bytes_text(costs.inference_bytes)),
-        ("  peak activations", bytes_text(costs.peak_activation_bytes)),
-        ("Training memory", bytes_text(costs.training_bytes)),
-        ("  saved activations", bytes_text(costs.saved_activation_bytes)),
-        ("  gradients", bytes_text(costs.gradient_bytes)),
-        ("  Adam state", bytes_text(costs.optimizer_bytes)),
-    ]
+    totals = [(label, _text(costs, field, unknowns)) for label, field in _TOTALS.items()]
+    return [("Parameters", f"{costs.parameters:,} ({parameters})"), *totals]
 
 
 def profile(
@@ -130,11 +149,11 @@ def profile(
             for step in steps_in(block.body):
                 groups.setdefault((step.label if expand else step.name, kind_of(step)), []).append(step)
         for (_, kind), steps in groups.items():
-            yield Part(_name(steps), level, kind, len(steps), ledger.of(steps))
+            yield Part(_name(steps), level, kind, len(steps), ledger.of(steps), ledger.unknown(steps))
             if level + 1 < depth:
                 yield from parts([step.callee for step in steps if step.callee], level + 1)
 
-    return Profile(network, ledger.whole(), list(parts([network.graph.root], 0)))
+    return Profile(network, ledger.whole(), list(parts([network.graph.root], 0)), ledger.unknown())
 
 
 def kind_of(step: Step) -> str:

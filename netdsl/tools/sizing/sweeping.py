@@ -10,7 +10,7 @@ from netdsl.diagnostics.diagnostic import Diagnostic
 from netdsl.diagnostics.error import CheckError
 from netdsl.diagnostics.render import Styled, plain
 from netdsl.diagnostics.source import printable
-from netdsl.tools.sizing.costs import Costs, Ledger
+from netdsl.tools.sizing.costs import Costs, Ledger, Unknown, unknown_notes
 from netdsl.tools.sizing.profiling import MACS_NOTE
 from netdsl.tools.sizing.quantities import columns, text_of
 from netdsl.tools.sizing.variants import Model, Template, first_error, template_of
@@ -33,6 +33,7 @@ class Variant(NamedTuple):
     settings: dict[str, Any]
     costs: Costs | None
     error: Diagnostic | None = None
+    unknown: tuple[Unknown, ...] = ()
 
     @property
     def reason(self) -> str | None:
@@ -44,7 +45,8 @@ class Variant(NamedTuple):
 
     def to_json(self) -> dict[str, Any]:
         costs = self.costs._asdict() if self.costs else dict.fromkeys(Costs._fields)
-        return {"settings": self.settings, "ok": self.costs is not None, **costs, "error": self.reason}
+        facts = {"settings": self.settings, "ok": self.costs is not None, **costs, "error": self.reason}
+        return facts | {"notes": unknown_notes(self.unknown)} if self.unknown else facts
 
 
 class Sweep(list[Variant]):
@@ -83,7 +85,8 @@ class Sweep(list[Variant]):
             lines.append([*map(str, variant.settings.values()), *cells])
         right = [at for at, f in enumerate(fields.values(), len(self._names())) if f not in formulas]
         hint = "\nFix the free dimensions with --dim to see memory." if formulas else ""
-        return [*columns(lines, right, ["cyan"] * len(self._names())), (f"\n{MACS_NOTE}{hint}", "dim")]
+        notes = "\n".join([MACS_NOTE, *unknown_notes(item for variant in self for item in variant.unknown)])
+        return [*columns(lines, right, ["cyan"] * len(self._names())), (f"\n{notes}{hint}", "dim")]
 
     def _names(self) -> list[str]:
         return list(self[0].settings) if self else []
@@ -136,7 +139,8 @@ class Grid:
                 yield Variant(settings, None, first_error(analysis.diagnostics))
                 continue
             try:
-                yield Variant(settings, Ledger(analysis.graph).whole())
+                ledger = Ledger(analysis.graph)
+                yield Variant(settings, ledger.whole(), unknown=tuple(ledger.unknown()))
             except CheckError as error:
                 yield Variant(settings, None, error.diagnostics[0])
 

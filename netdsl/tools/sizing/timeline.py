@@ -154,7 +154,8 @@ class Timeline:
     def _memory(self, step: Step, operation: Operation) -> Memory:
         """The operator's declaration, with its counts of elements turned into bytes."""
         if operation not in self._memories:
-            memory = traits.memory(operation.operator, operation.args) or Memory("nothing")
+            # Without the trait only its inputs and results are counted, and the reports say so.
+            memory = traits.memory(operation.operator, operation.args) or Memory()
             dtype = step.outputs[0].type.dtype
             item = ITEM_BYTES[dtype] if dtype in FLOATS else self._compute_bytes
             self._memories[operation] = memory._replace(
