@@ -7,6 +7,7 @@ from netdsl.codegen.names import Namespace, identifier
 from netdsl.codegen.printing import literal
 from netdsl.graph.graph import Graph
 from netdsl.graph.nodes import Tensor
+from netdsl.operators.pattern import FLOATS
 from netdsl.shapes.dims import Poly, show, show_shape, symbol, terms_of
 from netdsl.shapes.recovery import recover_sizes
 from netdsl.shapes.requirements import Requirement
@@ -72,6 +73,8 @@ def guard_function(graph: Graph, name: str, tensors: dict[Tensor, str], globals:
             if isinstance(dim, int)
         ]
         refuse_shape(tensor, [f"{tensors[tensor]}.ndim != {len(tensor.shape)}", *fixed])
+        condition, wanted = _dtype_test(tensors[tensor], tensor.type.dtype)
+        refuse(condition, f"{tensor.name} must be {wanted}", f"it is {{{tensors[tensor]}.dtype}}")
     for tensor in graph.inputs.values():
         conditions, involved = [], set[str]()
         for axis, dim in enumerate(tensor.shape):
@@ -82,6 +85,25 @@ def guard_function(graph: Graph, name: str, tensors: dict[Tensor, str], globals:
                     formula = show(dim, {free: sizes(free) for free in sorted(dim.symbols)})
                     conditions.append(f"{tensors[tensor]}.shape[{axis}] != {formula}")
         refuse_shape(tensor, conditions, f" where {bindings(sorted(involved))}")
+    for requirement in size_requirements(graph):
+        condition = requirement.text({free: sizes(free) for free in requirement.symbols}, negated=True)
+        refuse(condition, f"the model requires {requirement}", bindings(requirement.symbols))
+    parameters = ", ".join(f"{variable}: Tensor" for variable in tensors.values())
+    return [f"def {name}({parameters}) -> None:", *indented(lines)]
+
+
+def _dtype_test(variable: str, dtype: str) -> tuple[str, str]:
+    """The condition for refusing an input, and what it must be. Precision is the caller's choice."""
+    if dtype in FLOATS:
+        return f"not {variable}.is_floating_point()", "floating point"
+    if dtype == "bool":
+        return f"{variable}.dtype != torch.bool", "bool"
+    taken = list(dict.fromkeys([dtype, "int64", "int32"]))
+    return f"{variable}.dtype not in ({', '.join(f'torch.{name}' for name in taken)})", " or ".join(taken)
+
+
+def size_requirements(graph: Graph) -> list[Requirement]:
+    """The printed requirements, and that no length is 0."""
     bounded = {
         str(found.left) for found in graph.requirements if found.relation == ">=" and not found.modulus
     }
@@ -98,8 +120,4 @@ def guard_function(graph: Graph, name: str, tensors: dict[Tensor, str], globals:
         for free in graph.free
         if free not in bounded and (free in lengths or free not in batches)
     ]
-    for requirement in (*graph.requirements, *positive):
-        condition = requirement.text({free: sizes(free) for free in requirement.symbols}, negated=True)
-        refuse(condition, f"the model requires {requirement}", bindings(requirement.symbols))
-    parameters = ", ".join(f"{variable}: Tensor" for variable in tensors.values())
-    return [f"def {name}({parameters}) -> None:", *indented(lines)]
+    return [*graph.requirements, *positive]

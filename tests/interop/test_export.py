@@ -1,7 +1,9 @@
 """`netdsl export`, and the files that it writes."""
 
 import errno
+import itertools
 import sys
+import zipfile
 
 import onnx
 import onnxruntime
@@ -54,6 +56,10 @@ def test_onnx_runtime_agrees_at_three_sizes(case, trained, folder, capsys):
     ((name, spec),) = net.inputs.items()
     for x in case.inputs():
         assert_close(run_onnx("m.onnx", **{name: x}), [trained(x)], rtol=1e-4, atol=1e-5)
+    for shape in case.refused:
+        with pytest.raises(Exception, match="ONNXRuntimeError"):
+            run_onnx("m.onnx", **{name: case.input(shape)})
+    assert [(opset.domain, opset.version) for opset in written.opset_import] == [("", 20)]
     assert axes(written.graph.input[0]) == spec.shape
     assert axes(written.graph.output[0]) == net.outputs["out"].shape
     assert {entry.key: entry.value for entry in written.metadata_props}["netdsl.requires"] == ", ".join(
@@ -73,6 +79,8 @@ def test_an_archive_takes_just_the_sizes_that_meet_the_requirements(case, traine
     for shape in case.refused:
         with pytest.raises((AssertionError, RuntimeError), match=r"Guard failed|Expected input|assertion"):
             loaded(case.input(shape))
+    with zipfile.ZipFile("m.pt2") as archive:
+        assert not any(b"site-packages" in archive.read(name) for name in archive.namelist())
 
 
 @pytest.mark.parametrize(
@@ -97,6 +105,65 @@ def test_ranges_follow_the_requirements(source, taken, refused):
         assert_close(exported(x), model(x))
     with pytest.raises((AssertionError, RuntimeError)):
         exported(torch.randn(refused))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "input a: [B, T]\ninput b: [B, T]\na + b",
+        "input a: [B, 2 * T + 1]\ninput b: [B, T]\nconcat(a, b)",
+        "input a: [B, S]\ninput b: [B, T]\nassert S % 3 != 1\nassert S * T <= 12\nconcat(a[:, :2], b)",
+    ],
+)
+def test_onnx_takes_just_the_sizes_that_the_model_takes(source):
+    model = build(source, "float32")
+    export(model, "m.onnx")
+    session, taken = onnxruntime.InferenceSession("m.onnx"), 0
+    for rows, left, right in itertools.product((1, 2), range(7), range(4)):
+        a, b = torch.randn(2, left), torch.randn(rows, right)
+        feed = {"a": a.numpy(), "b": b.numpy()}
+        try:
+            wanted = model(a, b)
+        except ValueError:
+            with pytest.raises(Exception, match="ONNXRuntimeError"):
+                session.run(None, feed)
+        else:
+            assert_close(torch.from_numpy(session.run(None, feed)[0]), wanted)
+            taken += 1
+    assert taken
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "coordinate_grid(H, W)",
+        "flatten(x[:, :, :5]) * 2",
+        "x[:, :, -5:, 1:4] * 2",
+        'permute(resize(permute(reshape(parameter(64, 3), 8, 8, 3), 3, 1, 2), x, mode="bicubic"), 2, 3, 1)',
+    ],
+)
+def test_exports_run_at_the_bounds_and_at_other_sizes(body):
+    model = build(f"input x: [B, 3, H, W]\n{body}", "float32")
+    export(model, "m.onnx")
+    program = exported_program(model).module()
+    for x in map(torch.randn, [(1, 3, 5, 4), (2, 3, 6, 7), (3, 3, 11, 9)]):
+        assert_close([*run_onnx("m.onnx", x=x), program(x)], [model(x)] * 2, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float64"])
+def test_onnx_is_valid_in_every_dtype(dtype):
+    layers = "conv(4, 3)\nbatch_norm()\nmax_pool(2)\npatch_embed(4, 1)\nattention(2)\ngru(4)\nlayer_norm()"
+    export(build(f"input: [B, 3, 8, 8]\n{layers}", dtype), "m.onnx")
+    onnx.checker.check_model("m.onnx", full_check=True)
+
+
+def test_an_operator_that_onnx_lacks_in_a_dtype_is_refused(folder):
+    model = build('input: [B, 4]\nlinear(3, name="odd")', "float32")
+    forward = {"forward": lambda _, x: torch.nn.functional.max_pool1d(x.long()[:, None], 2)}
+    model.odd = type("Odd", (torch.nn.Module,), forward)()
+    with pytest.raises(ExportError, match="valid ONNX"):
+        export(model, "m.onnx")
+    assert files(folder) == ["m.net"]
 
 
 def test_recurrent_layers_take_any_length_in_onnx():
@@ -215,4 +282,4 @@ def test_wrong_usage_is_explained(words, message, folder, capsys):
 def test_a_missing_package_names_the_extra(package, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, package, None)
     assert main(["export", "m.net"]) == 2
-    assert "pip install 'netdsl[onnx]'" in capsys.readouterr().err
+    assert 'pip install ".[onnx]"' in capsys.readouterr().err

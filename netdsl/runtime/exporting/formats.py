@@ -13,13 +13,26 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
+from netdsl.extras import install_advice
 from netdsl.files import replacing
 from netdsl.network import Network
-from netdsl.runtime import export_recurrent, export_sizes
+from netdsl.runtime.exporting.recurrent import kernels_kept_whole, onnx_translations
+from netdsl.runtime.exporting.sizes import (
+    admit_axes_of_one,
+    broken_assumptions,
+    dynamic_shapes,
+    guard_divisibility,
+    pinned_axes,
+    rules_out_one_size,
+    tracing_sizes,
+)
 from netdsl.runtime.inputs import example_inputs
 from netdsl.runtime.origin import network_of, unwrapped
 
 SUFFIXES = (".onnx", ".pt2")
+#: Pinned, so that a new torch does not change which runtimes open the file. Most ONNX operators that have
+#: weights take bfloat16 only from 22 on.
+_OPSET, _BFLOAT16_OPSET = 20, 22
 _FIX_IT = "give that dimension a fixed size (--dim NAME=SIZE)"
 
 
@@ -34,7 +47,7 @@ def check_destination(path: str, *, external_data: bool) -> None:
     if external_data and not path.endswith(".onnx"):
         raise ValueError("only ONNX can keep its weights in a file of their own")
     if path.endswith(".onnx") and not all(map(find_spec, ("onnx", "onnxscript"))):
-        raise ImportError("writing ONNX needs more packages: pip install 'netdsl[onnx]'")
+        raise ImportError(f"writing ONNX needs more packages; {install_advice('onnx')}")
     if not os.path.isdir(folder := os.path.dirname(path) or "."):
         raise FileNotFoundError(f"there is no folder {folder}")
     if os.path.isdir(path):
@@ -54,7 +67,9 @@ def export(model: nn.Module, path: str | os.PathLike[str], *, external_data: boo
         program, staged = exported_program(model), os.path.join(staging, name)
         if path.endswith(".onnx"):
             _to_onnx(program, network_of(model)).save(staged, external_data=external_data)
+            _validate_onnx(staged)
         else:
+            _drop_stack_traces(program)
             with _blaming("as an archive"), open(staged, "wb") as file:
                 torch.export.save(program, file)
         names = sorted(os.listdir(staging))
@@ -67,29 +82,52 @@ def export(model: nn.Module, path: str | os.PathLike[str], *, external_data: boo
 def exported_program(model: nn.Module) -> ExportedProgram:
     """`torch.export.export` of a model in eval mode, with each free dimension dynamic over its range."""
     network, model = network_of(model), unwrapped(model)
-    inputs = _tracing_inputs(network, model)
-    with _evaluating(model), export_recurrent.kernels_kept_whole(), _blaming("with torch.export", model):
+    if (traced := tracing_sizes(network.graph)) is None:
+        raise ExportError(f"found no sizes to trace with that meet {', '.join(network.requires)}; {_FIX_IT}")
+    inputs = _inputs(network, model, traced)
+    with _evaluating(model), kernels_kept_whole(), _blaming("with torch.export", model):
         program = torch.export.export(
             model,
             inputs,
-            dynamic_shapes=export_sizes.dynamic_shapes(network.graph),
+            dynamic_shapes=dynamic_shapes(network.graph),
             prefer_deferred_runtime_asserts_over_guards=True,
         )
-    for node, sizes in export_sizes.broken_assumptions(program, network.graph).items():
+    broken = broken_assumptions(program, network.graph)
+    admit_axes_of_one(program, network.graph)
+    for node, (condition, sizes) in broken.items():
+        # torch may assume that a slice is not the whole axis only to know its strides. A run tells.
+        if rules_out_one_size(condition) and _agrees(program, model, _inputs(network, model, sizes)):
+            continue
         raise ExportError(
             f"cannot export {_layer_of(node)} for every size: its code depends on a free dimension, and what "
             f"was traced does not hold at {', '.join(f'{name} = {size}' for name, size in sizes.items())}; "
             f"{_FIX_IT}"
         )
-    export_sizes.admit_axes_of_one(program, network.graph)
-    export_sizes.guard_divisibility(program, network.graph)
+    guard_divisibility(program, network.graph)
     return program
 
 
-def _tracing_inputs(network: Network, model: nn.Module) -> tuple[Tensor, ...]:
+def _agrees(program: ExportedProgram, model: nn.Module, inputs: tuple[Tensor, ...]) -> bool:
+    results = []
+    try:
+        for function in (program.module(), model):
+            with _evaluating(model), torch.no_grad(), torch.random.fork_rng(devices=[]):
+                results.append(function(*inputs))
+        torch.testing.assert_close(results[0], results[1], equal_nan=True)
+    except (AssertionError, IndexError, RuntimeError):
+        return False
+    return True
+
+
+def _drop_stack_traces(program: ExportedProgram) -> None:
+    """They hold this machine's paths."""
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            node.meta.pop("stack_trace", None)
+
+
+def _inputs(network: Network, model: nn.Module, sizes: Mapping[str, int]) -> tuple[Tensor, ...]:
     """On the device and in the dtype that the model has now."""
-    if (sizes := export_sizes.tracing_sizes(network.graph)) is None:
-        raise ExportError(f"found no sizes to trace with that meet {', '.join(network.requires)}; {_FIX_IT}")
     declared = getattr(torch, network.graph.dtype)
     weight = next(model.parameters(), torch.empty(0, dtype=declared))
     if weight.is_meta:
@@ -112,21 +150,25 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
 def _to_onnx(program: ExportedProgram, network: Network) -> "torch.onnx.ONNXProgram":
     from onnxscript import ir
 
+    from netdsl.runtime.exporting.onnx_guards import add_guards
+
+    dtypes = {getattr(node.meta.get("val"), "dtype", None) for node in program.graph.nodes}
     axis_names = [
         {axis: size for axis, size in enumerate(spec.shape) if isinstance(size, str)}
         for spec in network.inputs.values()
     ]
-    with export_recurrent.kernels_kept_whole(), _blaming("to ONNX"):
+    with kernels_kept_whole(), _blaming("to ONNX"):
         onnx = torch.onnx.export(
             program,
             input_names=list(network.inputs),
             output_names=[f"{name}_out" if name in network.inputs else name for name in network.outputs],
             dynamic_shapes=axis_names,
-            custom_translation_table=export_recurrent.onnx_translations(),
+            custom_translation_table=onnx_translations(),
+            opset_version=_BFLOAT16_OPSET if torch.bfloat16 in dtypes else _OPSET,
             verbose=False,
         )
     assert onnx is not None
-    if fixed := export_sizes.pinned_axes(program, network.graph):
+    if fixed := pinned_axes(program, network.graph):
         raise ExportError(
             f"cannot export the model to ONNX for every size of {', '.join(fixed)}: torch translates one of "
             f"its layers, such as an adaptive pooling, for one size only; {_FIX_IT}, or write a .pt2 file"
@@ -137,9 +179,39 @@ def _to_onnx(program: ExportedProgram, network: Network) -> "torch.onnx.ONNXProg
     for node in graph.all_nodes():
         # Stack traces, with this machine's paths, would be most of a small file.
         node.metadata_props.clear()
-    # ONNX has names for axes, but no ranges.
+    _shield_cubic_resizes(graph)
+    add_guards(graph, network.graph)
     onnx.model.metadata_props["netdsl.requires"] = ", ".join(network.requires)
     return onnx
+
+
+def _shield_cubic_resizes(graph: Any) -> None:
+    """ONNX Runtime would move a transpose past one, into a layout in which it cannot shrink an image.
+
+    It moves none past a reshape that merges axes.
+    """
+    from onnxscript import ir
+
+    for node in list(graph):
+        if node.op_type == "Resize" and node.attributes.get_string("mode") == "cubic":
+            shape = ir.node("Shape", [node.inputs[0]])
+            flat = ir.node("Flatten", [node.inputs[0]])
+            back = ir.node("Reshape", [flat.outputs[0], shape.outputs[0]])
+            graph.insert_before(node, [shape, flat, back])
+            node.replace_input_with(0, back.outputs[0])
+
+
+def _validate_onnx(path: str) -> None:
+    """torch writes an operator even in a dtype that ONNX does not define it for."""
+    from onnx import checker, shape_inference
+
+    try:
+        checker.check_model(path, full_check=True)
+    except (checker.ValidationError, shape_inference.InferenceError) as error:
+        raise ExportError(
+            f"cannot export the model as valid ONNX: {_summary(error)}; "
+            "export it in float32, or write a .pt2 file"
+        ) from error
 
 
 @contextmanager

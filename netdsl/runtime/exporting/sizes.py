@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from itertools import chain, islice, product
-from typing import Any
+from typing import Any, TypeAlias
 
 import sympy  # type: ignore[import-untyped]
 import torch
@@ -20,11 +20,14 @@ from netdsl.shapes.sampling import sample_sizes
 #: Where the search for sizes to try a traced program's assumptions on starts.
 _PROBES = (1, 2, 3, 4, 5, 8, 64, 1000, 100_000)
 _MOST_CORNERS = 32
+#: Assertions, each with its condition and the first sizes at which that fails.
+Broken: TypeAlias = dict[torch.fx.Node, tuple[Any, dict[str, int]]]
 
 
 def tracing_sizes(graph: Graph) -> dict[str, int] | None:
-    roomy = sample_sizes(graph.free, _roomy_requirements(graph), start=3)
-    return roomy or sample_sizes(graph.free, graph.requirements, start=3)
+    attempts = product((_roomy_requirements(graph), graph.requirements), (3, 1))
+    found = (sample_sizes(graph.free, requirements, start) for requirements, start in attempts)
+    return next((sizes for sizes in found if sizes is not None), None)
 
 
 def _roomy_requirements(graph: Graph) -> list[Requirement]:
@@ -35,7 +38,13 @@ def _roomy_requirements(graph: Graph) -> list[Requirement]:
     # A count of patches is a product of axes that only the layer itself sees.
     hidden: list[Any] = [Poly({(floor,): 1}) for size in axes for floor in floors(size)]
     hidden += [r.left // r.modulus for r in graph.requirements if r.modulus]
-    return [*graph.requirements, *(Requirement(size, ">=", 2) for size in dict.fromkeys([*axes, *hidden]))]
+    bounded = {r.left for r in graph.requirements if r.relation == ">=" and not r.modulus and _exceeds_one(r)}
+    sizes = [size for size in dict.fromkeys([*axes, *hidden]) if size not in bounded]
+    return [*graph.requirements, *(Requirement(size, ">=", 2) for size in sizes)]
+
+
+def _exceeds_one(bound: Requirement) -> bool:
+    return isinstance(bound.right, int) and bound.right > 1
 
 
 def _least(name: str, requirements: list[Requirement]) -> int | None:
@@ -130,25 +139,28 @@ def _fails(condition: Any, values: Mapping[Any, Any]) -> bool:
         return True
 
 
-def broken_assumptions(program: ExportedProgram, graph: Graph) -> dict[torch.fx.Node, dict[str, int]]:
+def broken_assumptions(program: ExportedProgram, graph: Graph) -> Broken:
     """The assertions that fail at sizes which the network takes, though no axis is 1 there."""
     return _broken_assertions(program, graph, _probes(graph, _roomy_requirements(graph)))
+
+
+def rules_out_one_size(condition: Any) -> bool:
+    """Such as `H != 5`, and unlike `H % 5 != 0`."""
+    return isinstance(condition, sympy.Ne) and not condition.atoms(sympy.Function)
 
 
 def _probes(graph: Graph, requirements: list[Requirement]) -> Iterator[dict[str, int]]:
     return filter(None, (sample_sizes(graph.free, requirements, start) for start in _PROBES))
 
 
-def _broken_assertions(
-    program: ExportedProgram, graph: Graph, probes: Iterable[dict[str, int]]
-) -> dict[torch.fx.Node, dict[str, int]]:
-    broken: dict[torch.fx.Node, dict[str, int]] = {}
+def _broken_assertions(program: ExportedProgram, graph: Graph, probes: Iterable[dict[str, int]]) -> Broken:
+    broken: Broken = {}
     if assertions := list(_assertions(program)):
         for sizes in probes:
             for values in _symbol_values(program, graph, sizes):
                 for node, condition in assertions:
                     if node not in broken and _fails(condition, values):
-                        broken[node] = sizes
+                        broken[node] = condition, sizes
     return broken
 
 
