@@ -25,14 +25,14 @@ class Token(NamedTuple):
 
 @cache
 def keywords() -> frozenset[str]:
-    words = (terminal.pattern.value for terminal in grammar.load()[0].terminals)
+    words = grammar.tables().literals
     return frozenset(word for word in words if word.isidentifier() and word not in CONSTANTS)
 
 
 @cache
 def _pattern() -> re.Pattern[str]:
-    parser = grammar.load()[0]
-    named = "|".join(f"(?P<{name}>{parser.get_terminal(name).pattern.to_regexp()})" for name in _TERMINALS)
+    patterns = grammar.tables().patterns
+    named = "|".join(f"(?P<{name}>{patterns[name]})" for name in _TERMINALS)
     return re.compile(rf"{named}|(?P<NEWLINE>\n)|\\[ \t]*\n|(?P<SIGN>\.\.\.|\*\*|//|[<>=!]=|\S)")
 
 

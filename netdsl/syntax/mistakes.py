@@ -2,10 +2,9 @@
 
 import re
 
-from lark import UnexpectedInput, UnexpectedToken
-
 from netdsl.diagnostics.diagnostic import Edit, Fix, Refusal
 from netdsl.diagnostics.source import Span
+from netdsl.syntax.lalr import END, STRAY, Unexpected
 from netdsl.syntax.logical_lines import Line
 
 # Python that a .net file does not have, by the pattern of the line.
@@ -28,7 +27,16 @@ _PYTHON_ONLY = {
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 
 
-def python_only(line: Span) -> Refusal | None:
+def refusal_of(line: Line, failure: Unexpected | Refusal | None) -> Refusal:
+    """The error for a line that did not parse. With no `failure`, it has a bracket that is never closed."""
+    if failure is None:
+        return _unclosed_bracket(line)
+    return _python_only(line.span) or (
+        failure if isinstance(failure, Refusal) else _unexpected(failure, line.span)
+    )
+
+
+def _python_only(line: Span) -> Refusal | None:
     code = line.source.text[line.start : min(line.end, line.start + 300)].partition("#")[0]
     for pattern, (message, advice) in _PYTHON_ONLY.items():
         if re.match(pattern, code):
@@ -36,7 +44,7 @@ def python_only(line: Span) -> Refusal | None:
     return None
 
 
-def unclosed_bracket(line: Line) -> Refusal:
+def _unclosed_bracket(line: Line) -> Refusal:
     assert line.unclosed is not None
     bracket = Span(line.span.source, line.unclosed, line.unclosed + 1)
     message = f"this `{bracket.text}` is never closed"
@@ -47,31 +55,25 @@ def unclosed_bracket(line: Line) -> Refusal:
     return Refusal("E_SYNTAX", message, bracket, _insertion(f"add `{closer}`", bracket, end, closer))
 
 
-def unexpected(error: UnexpectedInput, line: Span) -> Refusal:
-    if not isinstance(error, UnexpectedToken):
-        at = line.start + (error.pos_in_stream or 0)
-        character = Span(line.source, at, at + 1)
-        if character.text in "\"'":
-            return Refusal("E_SYNTAX", "this string is never closed", character)
-        advice = "use plain quotes" if character.text in "\u201c\u201d\u2018\u2019" else None
-        return Refusal("E_SYNTAX", f"unexpected character `{character.text}`", character, advice)
-    token, expected = error.token, error.expected
+def _unexpected(error: Unexpected, line: Span) -> Refusal:
+    span, expected, start = error.span, error.expected, error.span.start
+    if error.kind == STRAY:
+        if span.text in "\"'":
+            return Refusal("E_SYNTAX", "this string is never closed", span)
+        advice = "use plain quotes" if span.text in "\u201c\u201d\u2018\u2019" else None
+        return Refusal("E_SYNTAX", f"unexpected character `{span.text}`", span, advice)
     is_header = re.match(r"(def|for|if|elif|else)\b", line.text) is not None
-    if token.type == "$END":
-        end = line.start + (token.end_pos or 0)
-        after = Span(line.source, end, end)
+    if error.kind == END:
         if is_header and "COLON" in expected:
             return Refusal(
-                "E_SYNTAX", "this line must end with `:`", after, _insertion("add `:`", line, end, ":")
+                "E_SYNTAX", "this line must end with `:`", span, _insertion("add `:`", line, start, ":")
             )
-        return Refusal("E_SYNTAX", "the line ends too early", after, label=_wanted(expected))
-    start = line.start + (token.start_pos or 0)
-    span = Span(line.source, start, start + len(token))
+        return Refusal("E_SYNTAX", "the line ends too early", span, label=_wanted(expected))
     fix = None
-    if token.type in ("NAME", "NUMBER", "STRING") and "COMMA" in expected and _in_brackets(line, start):
+    if error.kind in ("NAME", "NUMBER", "STRING") and "COMMA" in expected and _in_brackets(line, start):
         end = line.start + len(line.source.text[line.start : start].rstrip())
         fix = _insertion("add the missing comma", line, end, ",")
-    elif token == "=" and is_header:
+    elif span.text == "=" and is_header:
         fix = Fix("compare with `==`", (Edit(span, "=="),))
     return Refusal("E_SYNTAX", f"unexpected `{span.brief}`", span, fix, label=_wanted(expected))
 

@@ -1,18 +1,17 @@
 """Parses a source line by line, nests the lines by indentation, and goes on after an error."""
 
-from threading import Lock
+from collections.abc import Sequence
 from typing import NamedTuple
-
-from lark import UnexpectedInput
 
 from netdsl import limits
 from netdsl.diagnostics.diagnostic import Diagnostic, Refusal
 from netdsl.diagnostics.source import Source, Span
-from netdsl.syntax import grammar, mistakes, tree
+from netdsl.syntax import lalr, tree
 from netdsl.syntax.logical_lines import Line, logical_lines
+from netdsl.syntax.tree_transformer import TreeTransformer
 
 Header = tree.Def | tree.For | tree.Branch | tree.Broken
-_TRANSFORMER_IN_USE = Lock()
+_ALLOWED_ANYWHERE = (tree.Evaluate, tree.Assign)
 
 
 class Program(NamedTuple):
@@ -29,7 +28,7 @@ class _Level(NamedTuple):
 
 
 def parse(source: Source) -> Program:
-    nesting = _Nesting()
+    nesting = _Nesting(source)
     try:
         for line in logical_lines(source):
             nesting.add(line)
@@ -41,22 +40,21 @@ def parse(source: Source) -> Program:
     return Program(source, nesting.top, nesting.errors)
 
 
-def _parse_line(line: Line) -> tuple[Header | None, tree.Body]:
-    if line.unclosed is not None:
-        raise mistakes.unclosed_bracket(line)
-    parser, transformer = grammar.load()
-    with _TRANSFORMER_IN_USE:
-        transformer.within = line.span
+def _parse_line(line: Line, transformer: TreeTransformer) -> tuple[Header | None, Sequence[tree.Statement]]:
+    failure = None
+    if line.unclosed is None:
         try:
-            return parser.parse(line.span.text)  # type: ignore[return-value]
-        except UnexpectedInput as error:
-            raise mistakes.python_only(line.span) or mistakes.unexpected(error, line.span) from None
-        except Refusal as refusal:
-            raise mistakes.python_only(line.span) or refusal from None
+            return lalr.parse_line(line.span, transformer)
+        except (lalr.Unexpected, Refusal) as error:
+            failure = error
+    from netdsl.syntax.mistakes import refusal_of
+
+    raise refusal_of(line, failure)
 
 
 class _Nesting:
-    def __init__(self) -> None:
+    def __init__(self, source: Source) -> None:
+        self.transformer = TreeTransformer(source)
         self.top: tree.Body = []
         self.errors: list[Diagnostic] = []
         self.levels: list[_Level] = []
@@ -66,16 +64,17 @@ class _Nesting:
     def add(self, line: Line) -> None:
         level = self._level_of(line)
         try:
-            header, statements = _parse_line(line)
+            header, statements = _parse_line(line, self.transformer)
             for statement in statements:
-                _check_place(statement, _inside(level, header, 0) if header else level, self.top)
+                if not isinstance(statement, _ALLOWED_ANYWHERE):
+                    _check_place(statement, _inside(level, header, 0) if header else level, self.top)
             if header is None:
                 level.body.extend(statements)
                 return
             _attach(header, level.body)
         except Refusal as refusal:
             self.errors.append(refusal.diagnostic)
-            header, statements = tree.Broken(line.span, []), []
+            header, statements = tree.Broken(line.span, []), ()
             level.body.append(header)
         header.body.extend(statements)
         self.header = None if statements else header
@@ -87,6 +86,8 @@ class _Nesting:
 
     def _level_of(self, line: Line) -> _Level:
         levels = self.levels
+        if levels and self.header is None and line.indent == levels[-1].indent:
+            return levels[-1]
         if not levels:
             # The first line sets the margin, so that a wholly indented text reads the same.
             levels.append(_Level(line.indent, self.top))

@@ -1,43 +1,47 @@
-"""Builds tree nodes as Lark reduces the grammar's rules: one method for each rule or alias."""
+"""Builds tree nodes as the grammar's rules are reduced: one method for each rule or alias."""
 
-import ast
 import math
+import re
 import warnings
+from _thread import allocate_lock
+from collections.abc import Sequence
 from typing import Any
-
-from lark import Token
 
 from netdsl import limits
 from netdsl.diagnostics.diagnostic import Refusal
-from netdsl.diagnostics.source import Span
+from netdsl.diagnostics.source import Source, Span
 from netdsl.diagnostics.wording import respelling
 from netdsl.syntax import tree
 
-Children = list[Any]
+Token = re.Match[str]
+Children = Sequence[Any]
+#: Makes a NamedTuple in half the time of its constructor. It is used for the commonest nodes.
+_new = tuple.__new__
+_FILTERS_IN_USE = allocate_lock()
 _CONSTANTS = {"True": True, "False": False, "None": None, "...": ...}
 _DECLARATIONS = ("input", "output", "param", "dtype", "weights")
 
 
 class TreeTransformer:
-    #: The logical line being parsed. Token offsets are relative to it.
-    within: Span
+    def __init__(self, source: Source) -> None:
+        self.source = source
 
     def _span(self, token: Token) -> Span:
-        source, base, _ = self.within
-        start = base + (token.start_pos or 0)
-        return Span(source, start, start + len(token))
+        return _new(Span, (self.source, token.start(), token.end()))
 
     def _name(self, token: Token) -> tree.Name:
-        return tree.Name(self._span(token), token.value)
+        return _new(tree.Name, (_new(Span, (self.source, token.start(), token.end())), token[0]))
 
     def _cover(self, children: Children) -> Span:
-        present = [child for child in children if child is not None]
-        first, last = (self._span(c) if isinstance(c, Token) else c.span for c in (present[0], present[-1]))
-        return first.to(last)
+        present = list(filter(None, children))
+        first, last = present[0], present[-1]
+        start = first.start() if type(first) is re.Match else first.span.start
+        end = last.end() if type(last) is re.Match else last.span.end
+        return _new(Span, (self.source, start, end))
 
     def line(self, children: Children) -> Children:
         """The line's header or None, and its simple statements."""
-        return [None, *children] if len(children) == 1 else [children[0], children[1] or []]
+        return (None, children[0]) if len(children) == 1 else (children[0], children[1] or ())
 
     def simple_statements(self, children: Children) -> Children:
         return children
@@ -57,35 +61,36 @@ class TreeTransformer:
 
     def branch_header(self, children: Children) -> tree.Branch:
         condition = children[1] if len(children) > 1 else None
-        return tree.Branch(self._cover(children), children[0].value, condition, [])
+        return tree.Branch(self._cover(children), children[0][0], condition, [])
 
     def declaration(self, children: Children) -> tree.Declaration:
-        word, name, value = children
-        span = self._cover(children)
+        first, name, value = children
+        word, span = first[0], self._cover(children)
         if word == "param":
             raise Refusal(
                 "E_SYNTAX", "a param is given its default with `=`", span, "write `param width = 768`"
             )
         if word not in _DECLARATIONS or (word == "dtype" and name):
-            raise self._not_a_declaration(word, span)
-        return tree.Declaration(span, word.value, name and self._name(name), value)
+            raise self._not_a_declaration(first, span)
+        return tree.Declaration(span, word, name and self._name(name), value)
 
     def definition(self, children: Children) -> tree.Param | tree.Declaration:
-        word, name, value = children
-        span = self._cover(children)
+        first, name, value = children
+        word, span = first[0], self._cover(children)
         if word == "param" and value:
             return tree.Param(span, self._name(name), value)
         if word == "output" and not value:
             return tree.Declaration(span, "output", self._name(name), None)
         if word == "param":
-            raise Refusal("E_SYNTAX", f"the param `{name}` has no default", span, f"write `param {name} = 1`")
-        raise self._not_a_declaration(word, span)
+            advice = f"write `param {name[0]} = 1`"
+            raise Refusal("E_SYNTAX", f"the param `{name[0]}` has no default", span, advice)
+        raise self._not_a_declaration(first, span)
 
     def _not_a_declaration(self, word: Token, span: Span) -> Refusal:
         forms = (
             "declarations look like `input x: [B, 16]`, `output: [B, 10]`, `param n = 4` and `dtype: float16`"
         )
-        fix = None if word in _DECLARATIONS else respelling(self._span(word), _DECLARATIONS)
+        fix = None if word[0] in _DECLARATIONS else respelling(self._span(word), _DECLARATIONS)
         return Refusal("E_SYNTAX", "this is neither a declaration nor a statement", span, fix or forms)
 
     def assignment(self, children: Children) -> tree.Assign:
@@ -94,7 +99,7 @@ class TreeTransformer:
         return tree.Assign(self._cover(children), tuple(children[:-1]), children[-1])
 
     def augmented(self, children: Children) -> tree.Assign:
-        target, sign, value = children
+        target, sign, value = children[0], children[1][0], children[2]
         _check_target(target)
         if isinstance(target, tree.Sequence):
             raise Refusal("E_SYNTAX", f"`{sign}` changes one name or item, not several", target.span)
@@ -102,7 +107,7 @@ class TreeTransformer:
         return tree.Assign(span, (target,), tree.Binary(span, target, sign[:-1], value), is_augmented=True)
 
     def expression_statement(self, children: Children) -> tree.Evaluate:
-        return tree.Evaluate(children[0].span, children[0])
+        return _new(tree.Evaluate, (children[0].span, children[0]))
 
     def import_statement(self, children: Children) -> tree.Import:
         span = self._span(children[0]).to(children[-1][1].span)
@@ -118,7 +123,7 @@ class TreeTransformer:
         return tree.Assert(self._cover(children), *children[1:])
 
     def jump(self, children: Children) -> tree.Jump:
-        return tree.Jump(self._span(children[0]), children[0].value)
+        return tree.Jump(self._span(children[0]), children[0][0])
 
     def bare_tuple(self, children: Children) -> tree.Sequence:
         return tree.Sequence(self._cover(children), tuple(children), is_list=False)
@@ -128,26 +133,26 @@ class TreeTransformer:
 
     def logical(self, children: Children) -> tree.Logical:
         left, word, right = children
-        return tree.Logical(left.span.to(right.span), left, word.value, right)
+        return tree.Logical(left.span.to(right.span), left, word[0], right)
 
     def binary(self, children: Children) -> tree.Binary:
         left, sign, right = children
-        return tree.Binary(left.span.to(right.span), left, sign.value, right)
+        return tree.Binary(left.span.to(right.span), left, sign[0], right)
 
     def unary(self, children: Children) -> tree.Unary:
-        return tree.Unary(self._cover(children), children[0].value, children[1])
+        return tree.Unary(self._cover(children), children[0][0], children[1])
 
     def comparison(self, children: Children) -> tree.Comparison:
         return tree.Comparison(self._cover(children), tuple(children[::2]), tuple(children[1::2]))
 
     def comparator(self, children: Children) -> str:
-        return " ".join(children)
+        return " ".join([token[0] for token in children])
 
     def name(self, children: Children) -> tree.Name:
         return self._name(children[0])
 
     def number(self, children: Children) -> tree.Literal:
-        text, span = children[0].value, self._span(children[0])
+        text, span = children[0][0], self._span(children[0])
         value: float = math.inf
         if len(text) <= 2 * limits.INTEGER_BITS:
             try:
@@ -157,18 +162,17 @@ class TreeTransformer:
                 raise Refusal("E_SYNTAX", f"`{span.brief}` is not a number", span) from None
         if value == math.inf or (isinstance(value, int) and value.bit_length() > limits.INTEGER_BITS):
             raise Refusal("E_LIMIT", f"this number is too large: ints have {limits.INTEGER_BITS} bits", span)
-        return tree.Literal(span, value)
+        return _new(tree.Literal, (span, value))
 
     def string(self, children: Children) -> tree.Literal:
-        text, span = children[0].value, self._span(children[0])
+        text, span = children[0][0], self._span(children[0])
         try:
-            with warnings.catch_warnings(action="ignore"):
-                return tree.Literal(span, ast.literal_eval(text))
+            return _new(tree.Literal, (span, _unquoted(text)))
         except (SyntaxError, ValueError):
             raise Refusal("E_SYNTAX", "this string holds an invalid escape or character", span) from None
 
     def constant(self, children: Children) -> tree.Literal:
-        return tree.Literal(self._span(children[0]), _CONSTANTS[children[0].value])
+        return tree.Literal(self._span(children[0]), _CONSTANTS[children[0][0]])
 
     def call(self, children: Children) -> tree.Call:
         callee, arguments, closing = children
@@ -183,11 +187,13 @@ class TreeTransformer:
                 positional.append(argument)
         if len(keywords) > 1:
             _refuse_repeats([keyword.key for keyword in keywords if keyword.key.name != "**"], "argument")
-        return tree.Call(callee.span.to(self._span(closing)), callee, tuple(positional), tuple(keywords))
+        span = _new(Span, (self.source, callee.span.start, closing.end()))
+        return _new(tree.Call, (span, callee, tuple(positional), tuple(keywords)))
 
     def keyword(self, children: Children) -> tree.Keyword:
         key = self._name(children[0])
-        return tree.Keyword(key.span.to(children[1].span), key, children[1])
+        span = _new(Span, (self.source, key.span.start, children[1].span.end))
+        return _new(tree.Keyword, (span, key, children[1]))
 
     def starred(self, children: Children) -> tree.Starred:
         return tree.Starred(self._cover(children), children[1])
@@ -205,13 +211,26 @@ class TreeTransformer:
         return tree.Group(self._cover(children), children[1])
 
     def sequence(self, children: Children) -> tree.Sequence:
-        return tree.Sequence(self._cover(children), tuple(filter(None, children[1:-1])), children[0] == "[")
+        return tree.Sequence(
+            self._cover(children), tuple(filter(None, children[1:-1])), children[0][0] == "["
+        )
 
     def dictionary(self, children: Children) -> tree.Dictionary:
         return tree.Dictionary(self._cover(children), tuple(filter(None, children[1:-1])))
 
     def pair(self, children: Children) -> tuple[Any, ...]:
         return tuple(children)
+
+
+def _unquoted(text: str) -> str:
+    inner = text[3:-3] if text.startswith(('"""', "'''")) else text[1:-1]
+    if "\\" not in inner and inner.replace("\n", "").isprintable():
+        return inner
+    from ast import literal_eval
+
+    # Python warns of an unknown escape. The filters of warnings are shared between threads.
+    with _FILTERS_IN_USE, warnings.catch_warnings(action="ignore"):
+        return str(literal_eval(text))
 
 
 def _check_target(target: tree.Expression) -> None:

@@ -2,6 +2,7 @@ import random
 import re
 from pathlib import Path
 
+import lark
 import pytest
 from hypothesis import HealthCheck, given, settings
 
@@ -13,12 +14,13 @@ from netdsl.syntax import grammar
 from netdsl.syntax.logical_lines import logical_lines
 from tests.formatter.programs import meaning, programs, scattered, with_remarks
 
+LARK = lark.Lark(grammar.text(), parser=None, lexer="basic", start="line")
 EXAMPLES = sorted((Path(__file__).parents[2] / "examples").glob("*.net"))
 
 
 def comments(text):
     """As Lark's own lexer finds them."""
-    found = (token for token in grammar.load()[0].lex(text, dont_ignore=True) if token.type == "COMMENT")
+    found = (token for token in LARK.lex(text, dont_ignore=True) if token.type == "COMMENT")
     return [re.sub(r"\s", "", token) for token in found]
 
 
@@ -34,9 +36,9 @@ def test_formatting_keeps_the_tree_and_the_comments_and_is_idempotent(text):
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
 def test_a_scrambled_example_is_formatted_to_the_same_network(path):
-    source, chance, parser = Source(path.read_text()), random.Random(0), grammar.load()[0]
+    source, chance = Source(path.read_text()), random.Random(0)
     messy = "".join(
-        with_remarks(scattered(list(parser.lex(line.span.text)), chance), "\t" * (line.indent // 4), chance)
+        with_remarks(scattered(list(LARK.lex(line.span.text)), chance), "\t" * (line.indent // 4), chance)
         for line in logical_lines(source)
     )
     tidy = Source(formatted(Source(messy)), path.name, str(path))
