@@ -271,9 +271,11 @@ class LogSoftmax(Softmax):
 
 
 def channel_axis(rules: Rules, x: Port, channels: Dim) -> int:
-    """The axis of size `channels`: axis 1 if it matches, else the last."""
+    """The axis of size `channels`: axis 1 or the last. The features decide if both match."""
     if not example_axes(x):
         rules.refuse("the input has only a batch axis, so it has no channels", argument="channels")
+    if x.features == x.rank - 1 and x.shape[-1] == channels:
+        return x.rank - 1
     may_match = is_open(x.shape[1]) and x.features != x.rank - 1 and x.shape[-1] != channels
     axis = 1 if x.shape[1] == channels or may_match else x.rank - 1
     message = "`channels` is {0}, but neither axis 1 nor the last axis has that size"
@@ -291,8 +293,8 @@ class PReLUArgs(Args):
 class PReLU(Elementwise[PReLUArgs]):
     """A ReLU with a learned slope below 0.
 
-    `out = x` above 0, and `weight * x` elsewhere. The channels are on axis 1 if its size matches, and
-    otherwise on the last axis.
+    `out = x` above 0, and `weight * x` elsewhere. The channels are on axis 1 or on the last axis, whichever
+    has their size. If both have, they are on axis 1 unless the features are known to be last.
 
     Parameters: `channels`.
     """
@@ -323,8 +325,8 @@ class SnakeArgs(Args):
 class Snake(Elementwise[SnakeArgs]):
     """A periodic activation with a learned frequency, used in audio models.
 
-    `out = x + sin(alpha * x) ** 2 / (alpha + eps)`. The channels are on axis 1 if its size matches, and
-    otherwise on the last axis.
+    `out = x + sin(alpha * x) ** 2 / (alpha + eps)`. The channels are on axis 1 or on the last axis, whichever
+    has their size. If both have, they are on axis 1 unless the features are known to be last.
 
     Parameters: `channels`.
     """

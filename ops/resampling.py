@@ -2,13 +2,12 @@
 
 from netdsl.operators.arguments import KEYWORD_ONLY, REQUIRED, Choice, Extent, Flag, Int, Spatial
 from netdsl.operators.declaration import Memory
-from netdsl.operators.lowering import Lowering, Port, call, method, reference, subscript, unless
+from netdsl.operators.lowering import Lowering, Port, call, method, new, subscript, unless
 from netdsl.operators.record import Args
 from netdsl.operators.rules import Rules
 from netdsl.shapes.dims import Shape
 
 from ._base import BuiltIn, ChannelArgs
-from ._dtypes import TORCH_DTYPES
 from ._spatial import AXIS_NAMES, compact, spatial_sizes
 
 #: torch's name for linear interpolation on 1, 2 and 3 axes.
@@ -217,7 +216,6 @@ class GridSample(BuiltIn[GridSampleArgs]):
 class CoordinateGridArgs(Args):
     height = Extent.field(REQUIRED, "Rows of the grid.", dim="H")
     width = Extent.field(REQUIRED, "Columns of the grid.", dim="W")
-    compute: str
 
 
 class CoordinateGrid(BuiltIn[CoordinateGridArgs]):
@@ -232,13 +230,10 @@ class CoordinateGrid(BuiltIn[CoordinateGridArgs]):
     examples = ("input: [B, 3]\ncoordinate_grid(5, 7)", "input: int64[B, H, W]\ncoordinate_grid(H, W)")
     features = -1
 
-    def solve(self, a: CoordinateGridArgs, rules: Rules) -> None:
-        a.compute = rules.dtype
-
     def memory(self, a: CoordinateGridArgs) -> Memory:
         return Memory("nothing", differentiable=False)
 
     def torch(self, a: CoordinateGridArgs) -> Lowering:
-        # Following the input's dtype, where it can, keeps the module working after `.half()`.
-        dtype = {} if a.x.dtype == a.compute else {"dtype": reference(TORCH_DTYPES[a.compute])}
-        return call("impl/resampling.py:coordinate_grid", a.x, a.height, a.width, **dtype)
+        # The input may hold ints, so a module supplies a tensor with the batch size and the model's dtype.
+        like = new("impl/constants.py:Constant", ())
+        return call("impl/resampling.py:coordinate_grid", like, a.height, a.width)

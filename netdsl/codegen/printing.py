@@ -54,8 +54,6 @@ def literal(value: Any) -> str:
         return f'float("{value}")'
     if value is None or isinstance(value, int | float):
         return repr(value).replace("e-0", "e-")
-    if value is ...:
-        return "..."
     if isinstance(value, tuple):
         return f"({', '.join(map(literal, value))}{',' * (len(value) == 1)})"
     if isinstance(value, list):
@@ -111,6 +109,8 @@ class Printer(NamedTuple):
         if code.form in ("new", "call", "reference"):
             name: list[Part] = [self.library.name(code.target, self.folder)]
             return Code(name) if code.form == "reference" else called(name, self._arguments(code, code.args))
+        if code.form == "literal":
+            return Code([code.target])
         if code.form == "method":
             return called(
                 [*self.print(code.args[0]).at(ATOM), f".{code.target}"], self._arguments(code, code.args[1:])

@@ -69,7 +69,12 @@ def negate(operand: Port | Lowering) -> Lowering:
 
 def subscript(tensor: Port | Lowering, *items: Any) -> Lowering:
     """`tensor[items]`, where an item is a dimension, a slice, None or `...`."""
-    return Lowering("subscript", "", (tensor, *items))
+    # These two decide which axes the other items cut, so they are part of the code and never parameters.
+    fixed = [
+        Lowering("literal", "None" if item is None else "...", ()) if item in (None, ...) else item
+        for item in items
+    ]
+    return Lowering("subscript", "", (tensor, *fixed))
 
 
 def reference(target: Target) -> Lowering:

@@ -68,6 +68,7 @@ class Stepper:
             "reference": lambda: find(code.target),
             "method": lambda: getattr(args[0], code.target)(*args[1:], **keywords),
             "infix": lambda: getattr(operator, SIGNS[code.target])(*args),
+            "literal": lambda: {"None": None, "...": ...}[code.target],
             "negate": lambda: -args[0],
             "subscript": lambda: args[0][tuple(args[1:]) if len(args) > 2 else args[1]],
         }[code.form]()

@@ -1,0 +1,54 @@
+"""An error names its cause, comes once, and suggests only what was likely meant."""
+
+import pytest
+
+from tests.support import codes, diagnostics
+
+INPUT = "input x: [B, 4, 4]\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("x[:, ::-1]", "step of a tensor's slice is a fixed int of at least 1, not -1"),
+        ("x[:, ::0]", "not 0"),
+        ("x[:, 0.5]", "not by 0.5"),
+        ("x[:, :2.0]", "not at 2.0"),
+        ("x[:, x]", "not by a tensor"),
+        ("x[:, [0, 1]]", "not by [0, 1]"),
+        ("reshape((4, (2, 2)))", "a tuple that holds a tuple"),
+        ("conv1d(4, (3, x))", "a tuple that holds a tensor"),
+    ],
+)
+def test_the_item_at_fault_is_named(line, cause):
+    (error,) = diagnostics(f"{INPUT}{line}\nlinear(2)")
+    assert cause in error.message
+
+
+@pytest.mark.parametrize(
+    "form", ["{} @ x", "x @ {}", "x ** {}", "{} // x", "x[:, {}]", "x[:, ::{}]", "[1][{}, 0]"]
+)
+def test_an_unknown_operator_is_the_only_error(form):
+    assert codes(f"{INPUT}{form.format('nosuch(x)')}\nlinear(2)") == ["E_OPERATOR"]
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["cross_entropy", "list", "argmin", "argmax", "sin", "tan", "selu", "glu", "log2", "map", "mse_loss"],
+)
+def test_another_function_is_not_corrected_to_one_of_ours(name):
+    (error,) = diagnostics(f"{INPUT}{name}(x)")
+    assert not any(fix.edits or "did you mean" in fix.text for fix in error.fixes)
+
+
+@pytest.mark.parametrize(
+    ("name", "meant"),
+    [
+        ("lineer", "linear"),
+        ("rleu", "relu"),
+        ("atention", "attention"),
+    ],
+)
+def test_a_slip_is_corrected(name, meant):
+    (error,) = diagnostics(f"{INPUT}{name}(x)")
+    assert f"`{meant}`" in error.fixes[0].text
