@@ -11,6 +11,7 @@ from netdsl.checker.check import check
 from netdsl.checker.options import Options
 from netdsl.diagnostics.source import Source
 from netdsl.network import Network
+from netdsl.operators.registry import Plugin as Plugin
 from netdsl.operators.registry import Registry
 from netdsl.syntax.reading import read_file, too_large
 
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
 
 ShapeLike: TypeAlias = str | Sequence[int | str]
 Shapes: TypeAlias = ShapeLike | Mapping[str, ShapeLike]
-Plugin: TypeAlias = str | os.PathLike[str] | ModuleType
 
 
 class LoadOptions(TypedDict, total=False):
@@ -34,7 +34,7 @@ class LoadOptions(TypedDict, total=False):
     dims: Mapping[str, int] | None
     #: The compute dtype.
     dtype: "str | torch.dtype | None"
-    #: Python files or modules that declare operators.
+    #: Operators' classes, or the Python files or modules that declare them.
     plugins: Iterable[Plugin] | None
 
 
@@ -63,7 +63,7 @@ def make_options(**options: Unpack[LoadOptions]) -> Options:
         )
     dtype, plugins = options.get("dtype"), options.get("plugins") or ()
     return Options(
-        Registry([plugins] if isinstance(plugins, str | os.PathLike | ModuleType) else plugins),
+        Registry([plugins] if isinstance(plugins, str | os.PathLike | ModuleType | type) else plugins),
         _declarations(options.get("input_shape")),
         _declarations(options.get("output_shape")),
         deepcopy(dict(options.get("params") or {})),

@@ -79,7 +79,7 @@ class Network:
         """The standalone file that `netdsl build` writes."""
         from netdsl.codegen.module import python_source
 
-        return python_source(self.graph, class_name, generate=generate, optimize=optimize)
+        return python_source(self.graph, self.options, class_name, generate=generate, optimize=optimize)
 
     def build(
         self,

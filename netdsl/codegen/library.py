@@ -7,7 +7,8 @@ from contextlib import suppress
 from typing import Any
 
 from netdsl.codegen.names import BUILTINS, Namespace
-from netdsl.codegen.sources import Import, Statement, names_in, own_file
+from netdsl.codegen.notebooks import is_from_cell, source_of
+from netdsl.codegen.sources import Import, Statement, as_file, names_in, own_file
 from netdsl.codegen.sources import LibraryError as LibraryError
 from netdsl.codegen.sources import Place as Place
 from netdsl.operators.lowering import Target
@@ -168,6 +169,8 @@ def _place(target: Target, folder: str) -> Place | str:
     module, name = getattr(target, "__module__", None) or "", getattr(target, "__name__", "")
     if name and module.partition(".")[0] == "torch":
         return f"{module}.{name}"
+    if name and is_from_cell(target):
+        return Place(as_file(source_of(target), folder), name)
     file = getattr(sys.modules.get(module), "__file__", None) or ""
     if not name or not file:
         raise LibraryError(f"{target!r} is not a class or function in a source file, so it cannot be copied")

@@ -1,22 +1,21 @@
 """Assembles the generated file."""
 
-import os
 import re
 from collections.abc import Iterator
 from typing import Any
 
+from netdsl.checker.options import Options
 from netdsl.codegen.causal_check import require_causal
 from netdsl.codegen.classes import FileContext, ModuleClass
 from netdsl.codegen.generation import GenerationWriter, copy_helpers
 from netdsl.codegen.guards import FreeSizes, guard_function
+from netdsl.codegen.header import build_flags, docstring, escaped
 from netdsl.codegen.layout import indented, wrapped
 from netdsl.codegen.library import STOCK, Library
 from netdsl.codegen.names import BUILTINS, RESERVED, Namespace, camel_case
-from netdsl.codegen.printing import literal
 from netdsl.codegen.stamp import stamped
 from netdsl.codegen.weights import WeightLines, support
 from netdsl.diagnostics.render import plain
-from netdsl.diagnostics.wording import listing
 from netdsl.graph.graph import Graph
 from netdsl.graph.nodes import Block, layers_in, steps_in
 from netdsl.operators.lowering import Lowering
@@ -37,7 +36,7 @@ def check_class_name(name: str) -> None:
         raise ValueError(f"{name!a} cannot be the name of the generated class")
 
 
-def python_source(graph: Graph, class_name: str, *, generate: bool, optimize: bool) -> str:
+def python_source(graph: Graph, options: Options, class_name: str, *, generate: bool, optimize: bool) -> str:
     check_class_name(class_name)
     library = Library(Namespace({class_name, _GUARD, _TABLE}))
     stepping = require_causal(graph) if generate else None
@@ -60,10 +59,9 @@ def python_source(graph: Graph, class_name: str, *, generate: bool, optimize: bo
         constructor += [f"self.{name} = {name}" for name in module.columns.stored]
         sections.append(_class(module, library.stock("nn.Module"), constructor, forward))
     sections += _model(graph, ModuleClass(class_name, [graph.root], False, file))
-    origin = re.sub(r"[^\w.+-]+", "_", os.path.basename(graph.source.path or ""), flags=re.ASCII)
-    docstring = f"The network in {origin or 'a netdsl program'}. It needs only {listing(library.packages)}."
-    head = f'"""{docstring}"""\n\n{library.import_lines()}'
-    summary = "\n".join(literal(line)[1:-1] for line in plain(table(graph)).split("\n"))
+    flags = build_flags(graph, options, class_name, generate, optimize)
+    head = f"{docstring(graph, flags, library.packages)}\n\n{library.import_lines()}"
+    summary = "\n".join(map(escaped, plain(table(graph)).split("\n")))
     code = ["\n".join(part for line in section for part in wrapped(line)) for section in sections]
     return stamped(
         "\n\n\n".join([f'{head}\n\n{_TABLE} = """\\\n{summary}"""', *library.definitions, *code]) + "\n"
@@ -130,6 +128,8 @@ def _model(graph: Graph, model: ModuleClass) -> list[list[str]]:
     constructor = model.constructor_lines() + weights.ties()
     constructor += [f"self.to({library.stock(f'torch.{graph.dtype}')})"] * (graph.dtype != "float32")
     constructor += ["self._initialize()"] * bool(inits) + freezes
+    describe = support(library, "describe_layers")
+    constructor.append(f"self._as_built = {describe}(self)")
     forward = [f"{_GUARD}({', '.join(model.tensors.values())})", *model.forward_lines(list(graph.outputs))]
     lines = _class(model, base, constructor, forward, "dict[str, Tensor]" if len(graph.outputs) > 1 else None)
     stepping = model.file.outliner.stepping
@@ -138,7 +138,12 @@ def _model(graph: Graph, model: ModuleClass) -> list[list[str]]:
         **(generation.methods() if generation else {}),
         "reset_parameters(self) -> None": reset + ["self._initialize()"] * bool(inits),
         "_initialize(self) -> None": inits,
-        "__repr__(self) -> str": [f"return {_TABLE}"],
+        "__repr__(self) -> str": [
+            f"if {describe}(self) == self._as_built:",
+            f"    return {_TABLE}",
+            'dtypes = ", ".join(sorted({str(weight.dtype) for weight in self.parameters()}))',
+            'return f"{super().__repr__()}  {dtypes}".rstrip()',
+        ],
     }
     for signature, body in methods.items():
         lines += ["", *indented([f"def {signature}:", *indented(body)])] * bool(body)

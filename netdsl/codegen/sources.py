@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 from functools import cache, cached_property
+from hashlib import sha256
 from typing import NamedTuple
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
@@ -137,7 +138,21 @@ def _locals(body: list[ast.AST]) -> set[str]:
 Meaning = Import | Place | list[Statement]
 
 
+#: The code that was recovered from notebooks, by the path that it is given.
+_recovered: dict[str, dict[str, Meaning]] = {}
+
+
+def as_file(text: str, folder: str) -> str:
+    """Lets a text be read as if it were a file in a folder, and gives its path."""
+    path = os.path.join(folder, f"<notebook {sha256(text.encode()).hexdigest()[:8]}>")
+    if path not in _recovered:
+        _recovered[path] = _meanings(text, path)
+    return path
+
+
 def names_in(path: str) -> dict[str, Meaning]:
+    if path in _recovered:
+        return _recovered[path]
     try:
         status = os.stat(path)
         return _read(path, status.st_mtime_ns, status.st_size)
@@ -148,7 +163,10 @@ def names_in(path: str) -> dict[str, Meaning]:
 @cache
 def _read(path: str, modified: int, size: int) -> dict[str, Meaning]:
     with open(path, encoding="utf-8-sig") as file:
-        text = file.read()
+        return _meanings(file.read(), path)
+
+
+def _meanings(text: str, path: str) -> dict[str, Meaning]:
     lines, names = text.split("\n"), dict[str, Meaning]()
     for node in ast.parse(text, path).body:
         if isinstance(node, ast.Import):
@@ -157,7 +175,7 @@ def _read(path: str, modified: int, size: int) -> dict[str, Meaning]:
             module = "." * node.level + (node.module or "")
             neighbour = own_file(module, path)
             for alias in node.names:
-                is_module = neighbour and own_file(f"{module}{'.' * bool(node.module)}{alias.name}", path)
+                is_module = neighbour and own_file(f"{module}{'.' if node.module else ''}{alias.name}", path)
                 names[alias.asname or alias.name] = (
                     Place(neighbour, alias.name)
                     if neighbour and not is_module

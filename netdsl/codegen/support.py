@@ -16,6 +16,13 @@ def reset_submodules(model: nn.Module) -> None:
             reset()
 
 
+def describe_layers(model: nn.Module) -> str:
+    """Changes when a layer is replaced, wrapped, resized or cast."""
+    layers = [(name, type(layer).__name__, layer.extra_repr()) for name, layer in model.named_modules()]
+    weights = [(*weight.shape, weight.dtype) for weight in model.parameters()]
+    return repr((layers[1:], weights))
+
+
 def weights_named(model: nn.Module, *patterns: str) -> list[nn.Parameter]:
     """The parameters with these names, where `*` stands for any index."""
     wanted = re.compile("|".join(re.escape(name).replace(r"\*", r"\d+") for name in patterns))

@@ -162,9 +162,10 @@ class Operator(Generic[Record]):
 
     @cached_property
     def folder(self) -> str:
-        """Where the files that `block` and `torch` name are: beside the class that names them."""
+        """Where `block` and `torch` find their files: beside their class, or in the current folder."""
         declaring = next(cls for cls in type(self).__mro__ if "torch" in vars(cls) or vars(cls).get("block"))
-        return os.path.dirname(os.path.abspath(sys.modules[declaring.__module__].__file__ or ""))
+        file = getattr(sys.modules.get(declaring.__module__), "__file__", None)
+        return os.path.dirname(os.path.abspath(file)) if file else os.getcwd()
 
     @cached_property
     def declared(self) -> Pattern:

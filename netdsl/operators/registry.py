@@ -7,12 +7,14 @@ from contextlib import redirect_stdout
 from functools import cache, cached_property, partial
 from importlib import import_module
 from types import ModuleType
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from netdsl.operators.declaration import Operator
 from netdsl.operators.validation import validate
 
 ENTRY_POINT_GROUP = "netdsl.operators"
+#: A Python file, a module, or an operator's class.
+Plugin: TypeAlias = str | os.PathLike[str] | ModuleType | type[Operator]
 Catalogue = dict[str, dict[int, Operator]]
 
 
@@ -75,8 +77,12 @@ def _plugin_file(path: str, code: bytes) -> ModuleType:
     return module
 
 
-def _module_of(plugin: "str | os.PathLike[str] | ModuleType") -> ModuleType:
-    if isinstance(plugin, ModuleType):
+def _name_of(plugin: Plugin) -> str:
+    return plugin.__name__ if isinstance(plugin, ModuleType | type) else str(plugin)
+
+
+def _imported(plugin: Plugin) -> object:
+    if isinstance(plugin, ModuleType | type):
         return plugin
     with open(os.fspath(plugin), "rb") as file:
         return _plugin_file(os.path.abspath(plugin), file.read())
@@ -131,16 +137,13 @@ def _installed() -> _Plugins:
 class Registry:
     """The operators that a program can call. Nothing is imported before a name needs it."""
 
-    def __init__(self, plugins: "Iterable[str | os.PathLike[str] | ModuleType]" = ()) -> None:
+    def __init__(self, plugins: Iterable[Plugin] = ()) -> None:
         self.plugins = list(plugins)
         self._found: dict[str, Operator | None] = {}
 
     @cached_property
     def _given(self) -> _Plugins:
-        return _load(
-            (plugin.__name__ if isinstance(plugin, ModuleType) else str(plugin), partial(_module_of, plugin))
-            for plugin in self.plugins
-        )
+        return _load((_name_of(plugin), partial(_imported, plugin)) for plugin in self.plugins)
 
     @property
     def failures(self) -> list[str]:

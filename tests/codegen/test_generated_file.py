@@ -3,6 +3,8 @@
 import ast
 import inspect
 import keyword
+import pickle
+import shlex
 import subprocess
 import sys
 import traceback
@@ -14,6 +16,7 @@ import torch
 import netdsl
 from netdsl.graph.reserved import MODULE_ATTRIBUTES
 from netdsl.operators.registry import Registry
+from netdsl.tools.cli import main
 from tests.support import codes
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -28,7 +31,9 @@ def test_every_generated_file_is_standalone_and_clean_under_ruff(tmp_path):
         text = network.to_python()
         (tmp_path / f"model_{number}.py").write_text(text)
         imports = [
-            node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Import | ast.ImportFrom)
+            node
+            for node in ast.walk(ast.parse(text, feature_version=(3, 10)))
+            if isinstance(node, ast.Import | ast.ImportFrom)
         ]
         roots = {(getattr(node, "module", None) or node.names[0].name).split(".")[0] for node in imports}
         assert roots <= {"torch", *sys.stdlib_module_names}
@@ -77,6 +82,53 @@ def test_the_model_prints_as_the_table_and_has_its_source():
     with pytest.raises(ValueError, match=r"\[B, 16\]") as caught:
         model(torch.ones(2, 3))
     assert "check_inputs(x)" in "".join(traceback.format_exception(caught.value))
+
+
+@pytest.mark.parametrize(
+    ("change", "shown"),
+    [
+        (lambda model: setattr(model, "head", torch.nn.Linear(4, 37)), "out_features=37"),
+        (lambda model: setattr(model, "head", torch.nn.Sequential(model.head)), "Sequential"),
+        (lambda model: model.head.add_module("adapter", torch.nn.Identity()), "adapter"),
+        (lambda model: setattr(model.norm, "eps", 0.25), "eps=0.25"),
+        (lambda model: model.to(torch.bfloat16), "bfloat16"),
+        (lambda model: model.norm.double(), "float64"),
+    ],
+)
+def test_a_changed_model_prints_as_what_it_now_is(change, shown):
+    network = netdsl.loads('input: [B, 4]\nlayer_norm(name="norm")\nlinear(10, name="head")')
+    model = pickle.loads(pickle.dumps(network.build().eval().requires_grad_(False)))
+    assert str(model) == str(network)
+    change(model)
+    assert shown in str(model) and "Parameters:" not in str(model)
+
+
+def test_the_flags_in_the_header_build_the_same_file(tmp_path, capsys):
+    (path := tmp_path / "m.net").write_text(
+        'param widths = [2]\nparam note = "a"\ninput: [B, T, 4]\nlstm(widths[0] + len(note))'
+    )
+    params = {"widths": [3, 4], "note": 'it\'s """ \\ é'}
+    network = netdsl.load(path, params=params, dims={"B": 2}, dtype="float64", input_shape=("B", "T", 5))
+    text = network.to_python(class_name="Net", optimize=True)
+    header = ast.get_docstring(ast.parse(text))
+    assert "Python 3.10+ and torch 2.5+" in header
+    assert main(["build", str(path), "-o", "-", *shlex.split(header.partition("`: ")[2])]) == 0
+    assert capsys.readouterr().out == text
+
+
+@pytest.mark.parametrize("name", ["x", "ids", "keep"])
+def test_an_input_of_the_wrong_kind_of_dtype_is_named(name):
+    inputs = "input x: [B, T, 4]\ninput ids: int64[B, T]\ninput keep: bool[B, T]"
+    model = netdsl.loads(f"{inputs}\nattention(x + embedding(ids, 9, 4), 2, mask=keep)").build()
+    good = {"x": torch.randn(1, 3, 4), "ids": torch.tensor([[1, 2, 3]]), "keep": torch.ones(1, 3).bool()}
+    taken = {"x": [torch.float32, torch.bfloat16], "ids": [torch.int64, torch.int32], "keep": [torch.bool]}
+    for dtype in (torch.float32, torch.bfloat16, torch.int64, torch.int32, torch.uint8, torch.bool):
+        with torch.autocast("cpu", torch.bfloat16):
+            if dtype in taken[name]:
+                assert model(**good | {name: good[name].to(dtype)}).shape == (1, 3, 4)
+            else:
+                with pytest.raises(ValueError, match=f"^{name} must be .*, but it is {dtype}"):
+                    model(**good | {name: good[name].to(dtype)})
 
 
 @pytest.mark.parametrize(
