@@ -4,7 +4,10 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
+
+import pytest
 
 ROOT = Path(__file__).parents[1]
 FOLDERS = {"netdsl": "netdsl", "ops": "netdsl/ops", "grammar": "netdsl/grammar"}
@@ -32,3 +35,16 @@ def test_an_installed_copy_is_whole_and_works(tmp_path):
     output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment, text=True)
     assert output.startswith(str(target))
     assert "class Model(" in output
+
+
+@pytest.mark.parametrize("call", ["netdsl.loads('input: [B, 4]; relu()').build()", "netdsl.restore('m')"])
+def test_without_torch_the_error_says_what_to_install(call):
+    script = f"import sys, netdsl; sys.modules['torch'] = None; {call}"
+    error = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True).stderr
+    assert 'pip install ".[torch]"' in error.splitlines()[-1]
+
+
+def test_the_extra_all_has_every_extra_for_users():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    (included,) = extras["all"]
+    assert set(included.removeprefix("netdsl[")[:-1].split(",")) == extras.keys() - {"all", "dev"}

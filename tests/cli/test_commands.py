@@ -156,7 +156,7 @@ def test_explain(run):
 
 
 def test_check_imports_nothing_heavy():
-    script = "import sys; from netdsl.tools.cli import main; main(['check', '-q', 'examples']); print(*sys.modules)"
+    script = "import sys, netdsl.tools.cli as cli; cli.main(['check', '-q', 'examples']); print(*sys.modules)"
     modules = subprocess.run(
         [sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True
     ).stdout.split()

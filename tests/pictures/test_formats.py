@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +14,7 @@ from netdsl.tools.cli import main
 
 ROOT = Path(__file__).parents[2]
 GPT2 = str(ROOT / "examples" / "gpt2.net")
+needs_graphviz = pytest.mark.skipif(not shutil.which("dot"), reason="needs Graphviz")
 ODD_TEXTS = [
     '"]; a -> b [x="',
     "</td><b>&amp;</b>",
@@ -38,6 +40,7 @@ def write_odd(text):
     return "odd<&>.net"
 
 
+@needs_graphviz
 def test_mermaid_is_the_default_and_has_the_same_arrows_as_dot(capsys):
     assert main(["graph", GPT2]) == 0
     chart = capsys.readouterr().out
@@ -54,6 +57,7 @@ def test_mermaid_is_the_default_and_has_the_same_arrows_as_dot(capsys):
 @pytest.mark.parametrize(
     ("name", "start"), [("m.png", b"\x89PNG"), ("m.PDF", b"%PDF"), ("m.mmd", b"flowchart")]
 )
+@needs_graphviz
 def test_the_extension_chooses_the_format(name, start):
     assert main(["graph", GPT2, "-o", name]) == 0
     assert Path(name).read_bytes().startswith(start)
@@ -61,6 +65,7 @@ def test_the_extension_chooses_the_format(name, start):
 
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.net")), ids=lambda path: path.stem)
 @pytest.mark.parametrize("flags", [[], ["--horizontal"]])
+@needs_graphviz
 def test_graphviz_lays_out_every_example_without_complaint(path, flags):
     assert main(["graph", str(path), "-o", "m.dot", *flags]) == 0
     result = subprocess.run(["dot", "-Tplain", "m.dot"], capture_output=True, text=True)
@@ -70,6 +75,7 @@ def test_graphviz_lays_out_every_example_without_complaint(path, flags):
 @pytest.mark.parametrize(
     "image", sorted((ROOT / "docs" / "images").glob("*.svg")), ids=lambda path: path.stem
 )
+@needs_graphviz
 def test_the_pictures_in_the_docs_are_current(image):
     assert main(["graph", str(ROOT / "examples" / f"{image.stem}.net"), "-o", "new.svg"]) == 0
     advice = f"run netdsl graph examples/{image.stem}.net -o docs/images/{image.name}"
@@ -77,6 +83,7 @@ def test_the_pictures_in_the_docs_are_current(image):
 
 
 @pytest.mark.parametrize("text", ODD_TEXTS)
+@needs_graphviz
 def test_users_text_stays_text_in_svg(text):
     assert main(["graph", write_odd(text), "-o", "m.svg"]) == 0
     assert {f"note={text}", "end", "odd<&>.net · 10 parameters"} <= set(svg_texts("m.svg"))
@@ -90,6 +97,7 @@ def test_users_text_stays_text_in_mermaid(text, capsys):
     assert f"note={text}" in re.sub(r"#(\d+);", lambda code: chr(int(code[1])), label)
 
 
+@needs_graphviz
 def test_control_characters_are_spelt_out(capsys):
     program = write_odd("a\x1b[2J\nb")
     assert main(["graph", program]) == main(["graph", program, "-o", "m.svg"]) == 0
@@ -147,7 +155,8 @@ def test_a_png_is_not_written_to_a_terminal(capsys, monkeypatch):
 
 
 def test_mermaid_imports_nothing_heavy():
-    script = f"import sys, netdsl.tools.cli as c; c.main(['graph', {GPT2!r}]); print(*sys.modules, file=sys.stderr)"
+    script = f"import sys; from netdsl.tools.cli import main; main(['graph', {GPT2!r}]); "
+    script += "print(*sys.modules, file=sys.stderr)"
     modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr.split()
     assert "netdsl.tools.pictures.mermaid" in modules
     assert not {"torch", "rich", "netdsl.tools.pictures.graphviz"} & set(modules)
