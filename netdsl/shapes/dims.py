@@ -13,6 +13,7 @@ from typing import TypeAlias
 from netdsl import limits
 
 Monomial: TypeAlias = tuple[str, ...]
+_NONE: frozenset[str] = frozenset()
 
 
 class NotDivisible(ArithmeticError):
@@ -40,24 +41,27 @@ class Floor(str):
 class Poly:
     """A dimension that is not a constant. Arithmetic gives an int wherever the symbols cancel."""
 
-    __slots__ = ("has_floors", "key", "symbols", "terms", "unknowns")
-    symbols: frozenset[str]
+    __slots__ = ("has_floors", "key", "lone_symbol", "symbols", "terms", "unknowns")
 
     def __init__(self, terms: dict[Monomial, int]) -> None:
-        self.terms = dict(sorted(terms.items(), key=lambda term: (-len(term[0]), term[0])))
+        self.terms = dict(sorted(terms.items(), key=_leading_first)) if len(terms) > 1 else terms
         self.key = "+".join([f"{factor}*{'*'.join(atoms)}" for atoms, factor in self.terms.items()])
         if len(self.key) > limits.DIMENSION_TEXT:
             raise limits.LimitExceeded("a dimension's formula grows too long; fix its free dimensions")
         self.has_floors = "~" in self.key
-        symbols: set[str] = set()
-        for atoms in terms:
-            for atom in atoms:
-                symbols.update(atom.numerator.symbols if isinstance(atom, Floor) else (atom,))
-        self.symbols = frozenset(symbols)
-        self.unknowns = frozenset([name for name in symbols if name[0] == "?"])
+        symbols = _NONE.union(*terms)
+        if self.has_floors:
+            symbols = _NONE.union(*map(_symbols_in, symbols))
+        self.symbols = symbols
+        self.unknowns = frozenset([name for name in symbols if name[0] == "?"]) if "?" in self.key else _NONE
+        #: The symbol's name, if this is one symbol and nothing more.
+        self.lone_symbol = self.key[2:] if self.key.startswith("1*") and self.key[2:] in symbols else None
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Poly) and self.key == other.key
+
+    def __ne__(self, other: object) -> bool:
+        return not isinstance(other, Poly) or self.key != other.key
 
     def __hash__(self) -> int:
         return hash(self.key)
@@ -124,7 +128,20 @@ Shape: TypeAlias = tuple[Dim, ...]
 
 
 def symbol(name: str) -> Poly:
-    return Poly({(name,): 1})
+    """`Poly({(name,): 1})`, made directly, as there is one for each width to infer."""
+    dim = object.__new__(Poly)
+    dim.terms, dim.key, dim.has_floors, dim.lone_symbol = {(name,): 1}, f"1*{name}", False, name
+    dim.symbols = frozenset((name,))
+    dim.unknowns = dim.symbols if name[0] == "?" else _NONE
+    return dim
+
+
+def _leading_first(term: tuple[Monomial, int]) -> tuple[int, Monomial]:
+    return -len(term[0]), term[0]
+
+
+def _symbols_in(atom: str) -> Iterable[str]:
+    return atom.numerator.symbols if isinstance(atom, Floor) else (atom,)
 
 
 def terms_of(dim: Dim) -> Mapping[Monomial, int]:
@@ -191,8 +208,10 @@ def divide_exactly(dividend: Dim, divisor: Dim) -> Dim | None:
 
 
 def substitute(dim: Dim, values: Mapping[str, Dim]) -> Dim:
-    if isinstance(dim, int) or not any(name in values for name in dim.symbols):
+    if isinstance(dim, int) or values.keys().isdisjoint(dim.symbols):
         return dim
+    if dim.lone_symbol:
+        return values[dim.lone_symbol]
     total: Dim = 0
     for atoms, factor in dim.terms.items():
         term: Dim = factor

@@ -23,6 +23,7 @@ from netdsl.shapes.requirements import Requirement, from_formula
 #: `left == right`, `left >= right`, `left % right == 0`, or, for free dimensions alone, `left != right`.
 Relation = Literal["==", ">=", "%", "!="]
 _MOST_JOINT_FACTS = 100
+_NONE: frozenset[str] = frozenset()
 
 
 class Condition:
@@ -49,6 +50,11 @@ def is_met(value: int, relation: Relation) -> bool:
     if relation == "!=":
         return value != 0
     return value >= 0 if relation == ">=" else value == 0
+
+
+def _lone_unknown(dim: Dim) -> str:
+    """The name of the unknown that is the whole dimension, or ""."""
+    return dim.lone_symbol if isinstance(dim, Poly) and dim.unknowns and dim.lone_symbol else ""
 
 
 class Solver:
@@ -93,6 +99,10 @@ class Solver:
         if isinstance(dim, int) or not dim.unknowns:
             return dim
         values = self.values
+        if dim.lone_symbol:
+            value = values.get(dim.lone_symbol, dim)
+            if isinstance(value, int) or values.keys().isdisjoint(value.unknowns):
+                return value
         # Values may mention unknowns that were decided later. A stack, because such chains can be long.
         pending = [name for name in dim.unknowns if name in values]
         fresh: set[str] = set()
@@ -107,12 +117,13 @@ class Solver:
         return substitute(dim, values)
 
     def resolve_shape(self, shape: Shape) -> Shape:
-        return tuple([self.resolve(dim) for dim in shape])
+        return tuple([dim if isinstance(dim, int) else self.resolve(dim) for dim in shape])
 
     def require(self, left: Dim, relation: Relation, right: Dim, blame: Any) -> Conflict | None:
         """Adds a condition, and returns its conflict if it fails at once."""
         conflict = self._attempt(Condition(left, relation, right, blame))
-        self.wake()
+        if self._woken:
+            self.wake()
         return conflict
 
     def proves(self, formula: Dim) -> bool:
@@ -139,13 +150,15 @@ class Solver:
 
     def _attempt(self, condition: Condition) -> Conflict | None:
         condition.settled = True
-        sides = self.resolve(condition.left), self.resolve(condition.right)
-        unknowns = frozenset[str]().union(*[side.unknowns for side in sides if isinstance(side, Poly)])
+        left, right = self.resolve(condition.left), self.resolve(condition.right)
+        unknowns = left.unknowns if isinstance(left, Poly) else _NONE
+        if isinstance(right, Poly):
+            unknowns |= right.unknowns
         if not unknowns.isdisjoint(self.poisoned):
             self.poisoned |= unknowns
             return None
         try:
-            if not self._decide(condition, *sides):
+            if not self._decide(condition, left, right):
                 condition.settled = False
                 for name in unknowns:
                     self.waiting[name][condition] = None
@@ -156,6 +169,8 @@ class Solver:
 
     def _decide(self, condition: Condition, left: Dim, right: Dim) -> bool:
         """Acts on a condition. Returns False if it has to wait for more widths."""
+        if condition.relation == "==" and self._equate(left, right, condition):
+            return True
         formula = formula_of(left, condition.relation, right)
         if formula is None:
             assert isinstance(right, Poly)
@@ -170,6 +185,24 @@ class Solver:
                 self._narrow_unknowns(formula, condition)
             return False
         return True
+
+    def _equate(self, left: Dim, right: Dim, condition: Condition) -> bool:
+        """The commonest equations need no algebra: an unknown that equals a size, or another unknown."""
+        first, second = _lone_unknown(left), _lone_unknown(right)
+        if first and second and first != second:
+            name = min(first, second, key=self._replacement_order)
+        elif (first and isinstance(right, int) and right >= 1) or (
+            second and isinstance(left, int) and left >= 1
+        ):
+            name = first or second
+        else:
+            return False
+        self.bind(name, right if name == first else left, condition)
+        return True
+
+    def _replacement_order(self, name: str) -> tuple[int, int]:
+        # Replacing the unknown with the fewest waiting conditions keeps chains of equal widths linear.
+        return len(self.waiting.get(name, ())), -int(name[1:])
 
     def _divides(self, value: Dim, divisor: Poly, condition: Condition) -> bool:
         if self.facts.divide(value, divisor) is not None:
@@ -203,8 +236,7 @@ class Solver:
     def _isolate(self, formula: Poly, condition: Condition) -> bool:
         """Solves `factor * unknown + rest == 0` for some unknown, if the quotient is exact."""
         in_floors = {name for floor in floors(formula) for name in floor.numerator.unknowns}
-        # Replacing the unknown with the fewest waiting conditions keeps chains of equal widths linear.
-        for name in sorted(formula.unknowns - in_floors, key=lambda n: (len(self.waiting[n]), -int(n[1:]))):
+        for name in sorted(formula.unknowns - in_floors, key=self._replacement_order):
             rest = from_terms({atoms: f for atoms, f in formula.terms.items() if name not in atoms})
             factor = divide_exactly(formula - rest, symbol(name))
             if factor is None or name in getattr(factor, "symbols", ()):

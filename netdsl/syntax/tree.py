@@ -1,17 +1,21 @@
 """The syntax tree."""
 
-from typing import NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from netdsl.diagnostics.source import Span
 
-Expression: TypeAlias = (
-    "Literal | Name | Group | Sequence | Dictionary | Starred | Unary | Binary | Logical | Comparison"
-    " | Conditional | Call | Index | Slice | Attribute"
-)
-Statement: TypeAlias = (
-    "Evaluate | Assign | Declaration | Param | Import | Return | Assert | Jump | Def | For | If | Broken"
-)
-Body: TypeAlias = "list[Statement]"
+if TYPE_CHECKING:
+    Expression: TypeAlias = (
+        "Literal | Name | Group | Sequence | Dictionary | Starred | Unary | Binary | Logical | Comparison"
+        " | Conditional | Call | Index | Slice | Attribute"
+    )
+    Statement: TypeAlias = (
+        "Evaluate | Assign | Declaration | Param | Import | Return | Assert | Jump | Def | For | If | Broken"
+    )
+else:
+    # NamedTuple would compile the strings once for each field, as every command starts.
+    Expression = Statement = tuple
+Body: TypeAlias = list[Statement]
 
 
 class Literal(NamedTuple):
@@ -101,7 +105,7 @@ class Index(NamedTuple):
 
 class Slice(NamedTuple):
     span: Span
-    bounds: tuple["Expression | None", ...]
+    bounds: tuple[Expression | None, ...]
 
 
 class Attribute(NamedTuple):
@@ -130,7 +134,7 @@ class Declaration(NamedTuple):
     span: Span
     kind: str
     name: Name | None
-    value: "Expression | None"
+    value: Expression | None
 
 
 class Param(NamedTuple):
@@ -148,13 +152,13 @@ class Import(NamedTuple):
 
 class Return(NamedTuple):
     span: Span
-    value: "Expression | None"
+    value: Expression | None
 
 
 class Assert(NamedTuple):
     span: Span
     condition: Expression
-    message: "Expression | None"
+    message: Expression | None
 
 
 class Jump(NamedTuple):
@@ -166,8 +170,8 @@ class Jump(NamedTuple):
 
 class Parameter(NamedTuple):
     name: Name
-    shape: "Expression | None"
-    default: "Expression | None"
+    shape: Expression | None
+    default: Expression | None
 
 
 class Def(NamedTuple):
@@ -189,7 +193,7 @@ class For(NamedTuple):
 class Branch(NamedTuple):
     span: Span
     word: str
-    condition: "Expression | None"
+    condition: Expression | None
     body: Body
 
 
