@@ -1,15 +1,15 @@
 """Checking programs from Python."""
 
 import os
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from copy import deepcopy
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, Unpack
 
 from netdsl import limits
 from netdsl.checker.check import check
 from netdsl.checker.options import Options
-from netdsl.diagnostics.source import Source
+from netdsl.diagnostics.source import Source, printable
 from netdsl.network import Network
 from netdsl.operators.registry import Plugin as Plugin
 from netdsl.operators.registry import Registry
@@ -40,7 +40,7 @@ class LoadOptions(TypedDict, total=False):
 
 def load(path: str | os.PathLike[str], **options: Unpack[LoadOptions]) -> Network:
     """Checks a `.net` file. Raises `CheckError` if it has errors, and `OSError` if it cannot be read."""
-    return check_source(read_file(os.fspath(path)), make_options(**options))
+    return _with_warnings(check_source(read_file(os.fspath(path)), make_options(**options)))
 
 
 def loads(text: str, **options: Unpack[LoadOptions]) -> Network:
@@ -49,7 +49,14 @@ def loads(text: str, **options: Unpack[LoadOptions]) -> Network:
         raise TypeError(f"loads takes a program's text, not {type(text).__name__}; load takes a path")
     if len(text) > limits.FILE_BYTES:
         raise too_large("<string>")
-    return check_source(Source(text), make_options(**options))
+    return _with_warnings(check_source(Source(text), make_options(**options)))
+
+
+def _with_warnings(network: Network) -> Network:
+    for found in network.diagnostics:
+        message = printable(f"{found.code} at {found.file}:{found.line}: {found.message}")
+        warnings.warn(message, stacklevel=3)
+    return network
 
 
 def check_source(source: Source, options: Options) -> Network:
@@ -66,15 +73,26 @@ def make_options(**options: Unpack[LoadOptions]) -> Options:
         Registry([plugins] if isinstance(plugins, str | os.PathLike | ModuleType | type) else plugins),
         _declarations(options.get("input_shape")),
         _declarations(options.get("output_shape")),
-        deepcopy(dict(options.get("params") or {})),
-        dict(options.get("dims") or {}),
+        _plain(dict(options.get("params") or {})),
+        _plain(dict(options.get("dims") or {})),
         None if dtype is None else str(dtype).removeprefix("torch."),
     )
+
+
+def _plain(value: Any) -> Any:
+    """A copy in Python's own types, of a value that may hold those of numpy or torch."""
+    if isinstance(value, dict):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(_plain, value))
+    return value.tolist() if hasattr(value, "tolist") and not isinstance(value, type) else value
 
 
 def _declarations(shapes: Shapes | None) -> list[str]:
     if isinstance(shapes, Mapping):
         return [f"{name}: {text}" for name, shape in shapes.items() for text in _declarations(shape)]
     return (
-        [] if shapes is None else [shapes if isinstance(shapes, str) else f"[{', '.join(map(str, shapes))}]"]
+        []
+        if shapes is None
+        else [shapes if isinstance(shapes, str) else f"[{', '.join(map(str, _plain(list(shapes))))}]"]
     )

@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import signal
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -18,7 +20,8 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[str]:
         os.path.dirname(target), f".{os.urandom(6).hex()}.{os.path.basename(target)[-100:]}"
     )
     try:
-        yield temporary
+        with _removed_on_termination(temporary):
+            yield temporary
         with suppress(FileNotFoundError):
             shutil.copymode(target, temporary)
         os.replace(temporary, target)
@@ -29,6 +32,30 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[str]:
     finally:
         with suppress(OSError):
             os.remove(temporary)
+
+
+@contextmanager
+def _removed_on_termination(path: str) -> Iterator[None]:
+    """By default these signals end the process at once, and no `finally` runs."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def remove_and_end(number: int, frame: object) -> None:
+        with suppress(OSError):
+            os.remove(path)
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    unhandled = [number for number in numbers if signal.getsignal(number) is signal.SIG_DFL]
+    for number in unhandled:
+        signal.signal(number, remove_and_end)
+    try:
+        yield
+    finally:
+        for number in unhandled:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def write_text(path: str | os.PathLike[str], text: str) -> None:

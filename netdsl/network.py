@@ -1,7 +1,6 @@
 """The checked network, as users hold it."""
 
 from collections.abc import Iterable
-from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from netdsl.checker.options import Options
@@ -9,6 +8,7 @@ from netdsl.checker.passing import Analysis
 from netdsl.diagnostics.diagnostic import Diagnostic
 from netdsl.diagnostics.error import CheckError
 from netdsl.diagnostics.render import plain
+from netdsl.extras import require_torch
 from netdsl.graph.nodes import Tensor
 from netdsl.pickling import revive
 from netdsl.reports.table import shape_json, table, table_json
@@ -86,6 +86,8 @@ class Network:
         *,
         weights: "WeightSource | None" = None,
         skip: Iterable[str] = (),
+        may_differ: Iterable[str] = (),
+        mapping: str | None = None,
         device: "Device" = None,
         generate: bool = False,
         optimize: bool = False,
@@ -93,12 +95,17 @@ class Network:
         """Loads the text of `to_python` and makes its model, in training mode.
 
         `weights` is a safetensors file, a folder of shards, a `.pt` file, a Hugging Face repository's name or
-        a state dict. If it does not fit, `CheckError` is raised. `skip` names what is not to be loaded.
+        a state dict. If it does not fit, `CheckError` is raised. `skip` names what is not to be loaded,
+        and `may_differ` the settings or layers that need not be as its config or program has them.
+        `mapping` names the `weights` declaration to use, or is "own" for none.
         """
+        require_torch("Network.build")
+        from netdsl.checkpoints.choosing import Choices
         from netdsl.runtime.building.models import build
         from netdsl.runtime.origin import Origin
 
-        return build(Origin(self, generate=generate, optimize=optimize), device, weights, skip)
+        origin = Origin(self, generate=generate, optimize=optimize)
+        return build(origin, device, weights, Choices.of(skip, may_differ, mapping))
 
     def _repr_html_(self) -> str:
         from netdsl.reports.html import html_table
@@ -119,10 +126,12 @@ class Network:
         return self
 
 
-def from_record(recipe: dict[str, Any], plugin_modules: list[str], other_plugins: list[Any]) -> Network:
+def from_record(recipe: dict[str, Any], plugin_names: list[str], plugin_files: list[str]) -> Network:
+    from pkgutil import resolve_name
+
     from netdsl.checkpoints.recipe import Recipe
 
-    return Network(*Recipe(**recipe).check([*map(import_module, plugin_modules), *other_plugins]))
+    return Network(*Recipe(**recipe).check([*map(resolve_name, plugin_names), *plugin_files]))
 
 
 def failure_json(file: str, diagnostics: Iterable[Diagnostic]) -> dict[str, Any]:

@@ -1,19 +1,17 @@
-"""Picks the mapping under which a checkpoint fits, or says why none does."""
+"""The errors for a checkpoint whose keys, shapes or values do not fit a network."""
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from difflib import get_close_matches
-from typing import Any, NamedTuple
 
 from netdsl.checkpoints.fit import Fit, Transfer
-from netdsl.checkpoints.headers import Stored
+from netdsl.checkpoints.layers import flatten
 from netdsl.diagnostics.diagnostic import Diagnostic, Fix
 from netdsl.diagnostics.error import CheckError
 from netdsl.diagnostics.source import Span, shorten
-from netdsl.diagnostics.wording import count
+from netdsl.diagnostics.wording import count, listing
 from netdsl.graph.graph import Graph
-from netdsl.graph.nodes import Block
 
 _MOST_NOTES = 12
 _MOST_CANDIDATES = 300
@@ -21,24 +19,40 @@ _LONGEST_KEY = 200
 _SKIP = "name it in `skip=[...]` or `--skip`"
 
 
-def find_fit(graph: Graph, stored: Mapping[str, Stored], name: str, skip: Iterable[str] = ()) -> Fit:
-    """The network's own keys are tried first. If nothing fits, the `CheckError` tells of the nearest miss."""
-    globs, misses = _globs(skip), []
-    for mapping in (None, *graph.mappings):
-        fit = Fit(graph, stored, mapping, globs)
-        if not fit.faults:
-            return fit
-        misses.append(fit)
-    # The mapping that was meant for a checkpoint is the one that knows its names, whatever its sizes.
-    nearest = min(misses, key=lambda fit: (len(fit.missing) + len(fit.unexpected), fit.faults))
-    raise CheckError(list(_Report(nearest, name).diagnostics()))
+def misfit(fit: Fit, name: str) -> Iterator[Diagnostic]:
+    return _Report(fit, name).diagnostics()
 
 
-def _globs(skip: Iterable[str]) -> list[str]:
-    globs = [skip] if isinstance(skip, str) else list(skip)
-    if not all(isinstance(glob, str) for glob in globs):
-        raise TypeError(f"skip takes names of layers or weights, such as ['head'], not {globs!r}")
-    return globs
+def _error(message: str, span: Span, advice: str) -> CheckError:
+    return CheckError([Diagnostic("E_WEIGHTS", message, span, fixes=(Fix(advice),))])
+
+
+def several_state_dicts(graph: Graph, name: str, parts: list[str]) -> CheckError:
+    message = f"{name} holds several state dicts: {listing(f'`{part}`' for part in parts)}"
+    rules = ", ".join([f'"{parts[0]}": ""', *(f'"{part}": None' for part in parts[1:])])
+    advice = (
+        f"choose one: name the others in `skip=[...]` or `--skip`, or map them, as in `weights: {{{rules}}}`"
+    )
+    return _error(message, Span(graph.source, 0, 0), advice)
+
+
+def two_ways(first: Fit, second: Fit, name: str, first_label: str, second_label: str) -> CheckError:
+    assert second.mapping
+    one = f"as `{first_label}`" if first.mapping else "in the network's own keys"
+    message = f"{name} fits both {one} and through this mapping, and the two give different weights"
+    advice = f'say which it is: `mapping="{first_label}"` or `mapping="{second_label}"` (`--mapping NAME`)'
+    return _error(message, second.mapping.span, advice)
+
+
+def no_such_mapping(graph: Graph, wanted: object, names: str) -> CheckError:
+    return _error(f"the program has no mapping `{wanted}`", Span(graph.source, 0, 0), f"it has {names}")
+
+
+def unreadable_program(graph: Graph, name: str, diagnostics: Iterable[Diagnostic]) -> CheckError:
+    reason = next(found.message for found in diagnostics if found.severity == "error")
+    message = f"the program in {name} cannot be compared with this one: {reason}"
+    advice = 'pass the plugins that it uses; to load it unchecked, pass `may_differ=["layers"]`'
+    return _error(message, Span(graph.source, 0, 0), advice)
 
 
 def disagreement(fit: Fit, copy: Transfer, name: str) -> CheckError:
@@ -50,46 +64,12 @@ def disagreement(fit: Fit, copy: Transfer, name: str) -> CheckError:
     )
     tied = next((key for key in (copy.key, first.key) if key != owner), None)
     advice = f"remove the tie of `{tied}`, or {_SKIP}" if tied else "ignore one of them with a rule"
-    return CheckError(
-        [Diagnostic("E_WEIGHTS", message, _span_of(fit.graph, tied or owner), fixes=(Fix(advice),))]
-    )
+    return _error(message, _span_of(fit.graph, tied or owner), advice)
 
 
 def overflow(fit: Fit, transfer: Transfer, name: str) -> CheckError:
     message = f"{name} has values in `{transfer.source}` that are too large for float16"
-    fixes = (Fix("use bfloat16 or float32"),)
-    return CheckError([Diagnostic("E_WEIGHTS", message, _span_of(fit.graph, transfer.key), fixes=fixes)])
-
-
-class Summary(NamedTuple):
-    """What `check` says of a checkpoint that fits."""
-
-    source: str
-    #: The mapping's name, "" for one without, or None if the keys are the network's own.
-    mapping: str | None
-    loaded: int
-    #: Keys of the checkpoint.
-    ignored: list[str]
-    #: Keys of the network.
-    skipped: list[str]
-    #: Keys of the checkpoint that must equal another, which headers cannot tell.
-    copies: list[str]
-
-    def to_json(self) -> dict[str, Any]:
-        return self._asdict()
-
-    def __str__(self) -> str:
-        facts = [f"{count(self.loaded, 'tensor')} to load"]
-        facts += [f"{len(self.ignored):,} ignored"] * bool(self.ignored)
-        facts += [f"{count(len(self.skipped), 'weight')} skipped"] * bool(self.skipped)
-        facts += [f"{count(len(self.copies), 'copy', 'copies')} to compare on loading"] * bool(self.copies)
-        through = f" as `{self.mapping}`" if self.mapping else ""
-        return f"Weights: {self.source} fits{through} ({', '.join(facts)})"
-
-
-def summary(fit: Fit, name: str) -> Summary:
-    loaded, copies = len(fit.stored) - len(fit.ignored), [copy.source for copy in fit.copies]
-    return Summary(name, fit.mapping.name if fit.mapping else None, loaded, fit.ignored, fit.skipped, copies)
+    return _error(message, _span_of(fit.graph, transfer.key), "use bfloat16 or float32")
 
 
 class _Report:
@@ -99,6 +79,9 @@ class _Report:
 
     def diagnostics(self) -> Iterator[Diagnostic]:
         fit = self.fit
+        for rule, (source, reason) in fit.refused_rules.items():
+            message = f'the rule "{rule.pattern}" fails on `{shorten(source, _LONGEST_KEY)}`: {reason}'
+            yield Diagnostic("E_WEIGHTS", message, rule.span or self.mapping_span)
         for glob in fit.idle_globs:
             layers = {key.rpartition(".")[0] for key in (*fit.shapes, *fit.stored)}
             fixes = tuple(Fix(f"did you mean `{name}`?") for name in _nearest(glob, sorted(layers)))
@@ -139,11 +122,13 @@ class _Report:
         if not families:
             return
         lines = [
-            describe(first) + f" (and {len(others):,} more like it)" * bool(others) + self._candidates(first)
+            describe(first)
+            + (f" (and {len(others):,} more like it)" if others else "")
+            + self._candidates(first)
             for first, *others in families[:_MOST_NOTES]
         ]
         rest = sum(map(len, families[_MOST_NOTES:]))
-        notes = (*lines[1:], *[f"and {rest:,} more"] * bool(rest))
+        notes = (*lines[1:], f"and {rest:,} more") if rest else tuple(lines[1:])
         first = families[0][0]
         span = _span_of(self.fit.graph, first) if first in self.fit.shapes else self.mapping_span
         message = f"{self.name} {heading.format(count(sum(map(len, families)), 'weight'))}: {lines[0]}"
@@ -163,13 +148,14 @@ class _Report:
     def _misshapen(self, transfer: Transfer) -> str:
         route, stored = transfer.route, self.fit.stored[transfer.source].shape
         wanted = self.fit.shapes[transfer.key]
-        steps = ["transposed"] * (route.axes(len(stored)) != tuple(range(len(stored))))
-        steps += [f"split in {len(route.keys)}"] * bool(route.split)
+        steps = ["transposed"] if route.transpose else []
+        if route.split:
+            steps.append(f"split in {len(route.keys)}")
         source = "the checkpoint's" if transfer.source == transfer.key else f"`{transfer.source}`"
         line = f"`{transfer.key}` is {list(wanted)}, but {source} is {list(stored)}"
         if steps:
             return f"{line} before it is {' and '.join(steps)}"
-        return line + ", its transpose" * (len(wanted) == 2 and stored == wanted[::-1])
+        return f"{line}, its transpose" if len(wanted) == 2 and stored == wanted[::-1] else line
 
     def _unexpected(self, key: str) -> str:
         source = self.fit.unexpected[key]
@@ -215,8 +201,5 @@ def _nearest(key: str, candidates: Iterable[str]) -> list[str]:
 
 def _span_of(graph: Graph, key: str) -> Span:
     """The call that made a weight."""
-    span = Span(graph.source, 0, 0)
-    block: Block | None = graph.root
-    while block and (step := next((s for s in block.members if key.startswith(f"{s.path}.")), None)):
-        span, block = step.span, step.callee
-    return span
+    spans = (layer.span for layer in flatten(graph).layers if key.startswith(f"{layer.path}."))
+    return next(spans, Span(graph.source, 0, 0))

@@ -7,14 +7,16 @@ from math import prod
 from typing import NamedTuple
 
 from netdsl.checkpoints.headers import DTYPES, Stored
-from netdsl.checkpoints.key_routes import Route, routes_for
-from netdsl.checkpoints.rules import KeyMapping, Split
+from netdsl.checkpoints.key_routes import Route, Routing
+from netdsl.checkpoints.rules import KeyMapping, Rule, Split
 from netdsl.graph.graph import Graph
 from netdsl.shapes.dims import evaluate
 
 Shape = tuple[int, ...]
 
 _LOADABLE = {name for _, name in DTYPES.values()}
+#: Old and converted checkpoints lack a batch norm's count of batches, and torch loads them too.
+_COUNTER = ".num_batches_tracked"
 
 
 class Transfer(NamedTuple):
@@ -30,10 +32,15 @@ class Transfer(NamedTuple):
 
 
 class Fit:
-    """How a checkpoint meets a network under one mapping, or under none."""
+    """How a checkpoint meets a network under some rules, which are mostly those of `mapping`."""
 
     def __init__(
-        self, graph: Graph, stored: Mapping[str, Stored], mapping: KeyMapping | None, skip: Iterable[str] = ()
+        self,
+        graph: Graph,
+        stored: Mapping[str, Stored],
+        mapping: KeyMapping | None = None,
+        skip: Iterable[str] = (),
+        rules: Iterable[Rule] = (),
     ) -> None:
         self.graph, self.stored, self.mapping = graph, stored, mapping
         self._parameters = graph.weights()
@@ -41,7 +48,8 @@ class Fit:
             key: tuple(evaluate(size, {}) for size in shape)
             for key, shape in (self._parameters | graph.buffers()).items()
         }
-        self.routes = routes_for(stored, mapping.rules if mapping else ())
+        routing = Routing({key: len(tensor.shape) for key, tensor in stored.items()}, rules)
+        self.routes, self.refused_rules = routing.routes, routing.refused
         self.transfers: list[Transfer] = []
         #: The weights that keep their usual initial values. Tied ones go by their owner's key.
         self.skipped: list[str] = []
@@ -61,12 +69,20 @@ class Fit:
         filled = {self.owner(transfer.key) for transfer in self.transfers}
         for key in self.shapes:
             if key not in filled and key not in graph.ties:
-                (self.skipped if key in self._left_out else self.missing).append(key)
+                is_optional = key in self._left_out or key.endswith(_COUNTER)
+                (self.skipped if is_optional else self.missing).append(key)
 
     @property
     def faults(self) -> int:
         kinds = self.missing, self.unexpected, self.misshapen, self.mistyped, self.idle_globs
-        return sum(map(len, kinds))
+        return sum(map(len, kinds)) + len(self.refused_rules)
+
+    @property
+    def placement(self) -> set[object]:
+        """Equal for two fits that give every weight the same values."""
+        return {
+            (t.source, self.owner(t.key), t.route.transpose, t.route.split, t.start) for t in self.transfers
+        }
 
     @property
     def copies(self) -> list[Transfer]:
@@ -81,13 +97,13 @@ class Fit:
         """A glob that names a weight of the network takes only such stored tensors as have no place."""
         keys: set[str] = set()
         for glob in globs:
-            own = {key for key in self.shapes if _covers(glob, key)}
+            own = {key for key in self.shapes if covers(glob, key)}
             theirs = {
                 key
                 for source, route in self.routes.items()
                 for key in route.keys
                 if key is None or not own or key not in self.shapes
-                if _covers(glob, source) or _covers(glob, key or "")
+                if covers(glob, source) or covers(glob, key or "")
             }
             if not own and not theirs:
                 self.idle_globs.append(glob)
@@ -135,6 +151,6 @@ def _parts(shape: Shape, split: Split, wanted: list[Shape | None], reshape: bool
     return [((*shape[:axis], size, *shape[axis + 1 :]), next(starts)) for size in sizes]
 
 
-def _covers(glob: str, key: str) -> bool:
+def covers(glob: str, key: str) -> bool:
     """The name of a layer covers all that is in it."""
     return fnmatchcase(key, glob) or fnmatchcase(key, f"{glob}.*")

@@ -9,10 +9,21 @@ from netdsl.checkpoints.headers import CheckpointError
 
 T = TypeVar("T")
 
+CONFIG = "config.json"
 INDEX = ".index.json"
-SAFETENSORS_NAMES = ("model.safetensors", f"model.safetensors{INDEX}")
-USUAL_NAMES = (*SAFETENSORS_NAMES, "pytorch_model.bin", f"pytorch_model.bin{INDEX}")
+#: The names that `transformers` and `diffusers` write.
+SAFETENSORS_NAMES = tuple(
+    f"{stem}.safetensors{index}" for stem in ("model", "diffusion_pytorch_model") for index in ("", INDEX)
+)
+_PICKLE_NAMES = tuple(
+    f"{stem}.bin{index}" for stem in ("pytorch_model", "diffusion_pytorch_model") for index in ("", INDEX)
+)
+USUAL_NAMES = (*SAFETENSORS_NAMES, *_PICKLE_NAMES)
 PICKLE_ENDINGS = (".pt", ".pth", ".bin", ".ckpt")
+
+
+def is_file_name(path: str) -> bool:
+    return path.endswith((".safetensors", INDEX, *PICKLE_ENDINGS))
 
 
 def shard_names(index: str) -> list[str]:
@@ -42,10 +53,10 @@ def _in_folder(folder: str) -> list[str]:
     names = sorted(name for name in os.listdir(folder) if os.path.isfile(os.path.join(folder, name)))
     names = [name for name in names if not name.startswith(".")]
     for wanted in (
-        *USUAL_NAMES[:2],
+        *SAFETENSORS_NAMES,
         f".safetensors{INDEX}",
         ".safetensors",
-        *USUAL_NAMES[2:],
+        *_PICKLE_NAMES,
         PICKLE_ENDINGS,
     ):
         found = [

@@ -44,6 +44,13 @@ class Header(NamedTuple):
     metadata: dict[str, str]
 
 
+def no_header(path: str) -> CheckpointError:
+    return CheckpointError(
+        f"{path} is a torch pickle, which has no header to check: "
+        "`net.build(weights=...)` checks it as it loads it"
+    )
+
+
 def dtype_name(code: str) -> str:
     return DTYPES[code][1] if code in DTYPES else code
 

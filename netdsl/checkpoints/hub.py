@@ -1,57 +1,106 @@
 """Checkpoints on the Hugging Face Hub."""
 
-import os
-from collections.abc import Iterator
+import posixpath
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
-from netdsl.checkpoints.folders import INDEX, SAFETENSORS_NAMES, USUAL_NAMES, merged, shard_names
-from netdsl.checkpoints.headers import CheckpointError, Stored, dtype_name, read_header
+from netdsl.checkpoints.folders import (
+    CONFIG,
+    INDEX,
+    PICKLE_ENDINGS,
+    SAFETENSORS_NAMES,
+    USUAL_NAMES,
+    is_file_name,
+    shard_names,
+)
+from netdsl.checkpoints.headers import CheckpointError, Header, Stored, dtype_name, no_header, read_header
+
+T = TypeVar("T")
 
 
 class Repository:
-    def __init__(self, name: str, revision: str | None) -> None:
+    """The checkpoint at `path` in a repository, which is a file, a folder or "" for the root."""
+
+    def __init__(self, name: str, revision: str | None, path: str) -> None:
         self.name, self.revision = name, revision
+        self._folder, self._file = posixpath.split(path) if is_file_name(path) else (path, "")
+        #: Once one file has been fetched, the others come from its commit.
+        self._commit = revision
 
-    def download(self, names: tuple[str, ...] = USUAL_NAMES, *, cached_only: bool = False) -> list[str]:
-        """The paths of its weight files in the Hub's cache. Nothing else of the repository is fetched."""
+    def download(self) -> list[str]:
+        """The paths of its weight files in the Hub's cache."""
         with self._client() as hub:
-            for name in names:
-                try:
-                    path = hub.hf_hub_download(
-                        self.name, name, revision=self.revision, local_files_only=cached_only
-                    )
-                except hub.errors.EntryNotFoundError as error:
-                    absence = error
-                    continue
-                if not name.endswith(INDEX):
-                    return [path]
-                return [
-                    hub.hf_hub_download(
-                        self.name, shard, revision=_commit(path), local_files_only=cached_only
-                    )
-                    for shard in shard_names(path)
-                ]
-            if isinstance(absence, hub.errors.LocalEntryNotFoundError):
-                raise absence
-        raise CheckpointError(f"{self.name} has none of {', '.join(names)}")
+            return self._each_file(hub, USUAL_NAMES, lambda name: self._fetch(hub, name))
 
-    def headers(self) -> dict[str, Stored]:
+    def headers(self) -> list[Header]:
         """Fetches only the start of each file. Without a connection, an earlier download serves."""
-        try:
-            with self._client() as hub:
-                files = hub.get_safetensors_metadata(self.name, revision=self.revision).files_metadata
-        except CheckpointError as failure:
+        if self._file.removesuffix(INDEX).endswith(PICKLE_ENDINGS):
+            raise no_header(self._file)
+        with self._client() as hub:
             try:
-                paths = self.download(SAFETENSORS_NAMES, cached_only=True)
-            except CheckpointError:
-                raise failure from failure.__cause__
-            return merged((read_header(path).tensors for path in paths), self.name)
-        shards = (
-            {key: Stored(tuple(info.shape), dtype_name(info.dtype)) for key, info in file.tensors.items()}
-            for file in files.values()
+                return self._each_file(hub, SAFETENSORS_NAMES, lambda name: self._remote_header(hub, name))
+            except (CheckpointError, hub.errors.RevisionNotFoundError):
+                raise
+            except Exception as failure:
+                try:
+                    paths = self._each_file(hub, SAFETENSORS_NAMES, lambda name: self._fetch(hub, name, True))
+                except (CheckpointError, hub.errors.EntryNotFoundError):
+                    raise failure from failure.__cause__
+        return [read_header(path) for path in paths]
+
+    def config_file(self) -> str | None:
+        with self._client() as hub:
+            try:
+                return self._fetch(hub, CONFIG)
+            except hub.errors.LocalEntryNotFoundError:
+                # The cache also remembers that a file does not exist.
+                if hub.try_to_load_from_cache(self.name, self._path(CONFIG), revision=self._commit):
+                    return None
+                raise CheckpointError(
+                    f"the {CONFIG} of {self.name} is not in the cache, and the Hugging Face Hub is out of "
+                    'reach; to load without it, pass `may_differ=["*"]` or `--may-differ "*"`'
+                ) from None
+            except hub.errors.EntryNotFoundError:
+                return None
+
+    def _each_file(self, hub: Any, usual: tuple[str, ...], get: Callable[[str], T]) -> list[T]:
+        names, unreachable = (self._file,) if self._file else usual, None
+        for name in names:
+            try:
+                if not name.endswith(INDEX):
+                    return [get(name)]
+                index = self._fetch(hub, name)
+            except hub.errors.LocalEntryNotFoundError as error:
+                unreachable = error
+            except hub.errors.EntryNotFoundError:
+                continue
+            else:
+                return [get(shard) for shard in shard_names(index)]
+        if unreachable:
+            raise unreachable
+        paths = ", ".join(map(self._path, names))
+        raise CheckpointError(f"{self.name} has {'no file' if self._file else 'none of'} {paths}")
+
+    def _path(self, name: str) -> str:
+        return posixpath.join(self._folder, name)
+
+    def _fetch(self, hub: Any, name: str, cached_only: bool = False) -> str:
+        remote = self._path(name)
+        path: str = hub.hf_hub_download(
+            self.name, remote, revision=self._commit, local_files_only=cached_only
         )
-        return merged(shards, self.name)
+        # The cache names a folder for each commit.
+        self._commit = Path(path).parents[remote.count("/")].name
+        return path
+
+    def _remote_header(self, hub: Any, name: str) -> Header:
+        file = hub.parse_safetensors_file_metadata(self.name, self._path(name), revision=self._commit)
+        tensors = {
+            key: Stored(tuple(info.shape), dtype_name(info.dtype)) for key, info in file.tensors.items()
+        }
+        return Header(tensors, dict(file.metadata or {}))
 
     @contextmanager
     def _client(self) -> Iterator[Any]:
@@ -67,14 +116,13 @@ class Repository:
             yield huggingface_hub
         except CheckpointError:
             raise
+        except huggingface_hub.errors.RevisionNotFoundError as error:
+            raise CheckpointError(
+                f"{self.name} has no revision `{self.revision}`; name a branch, a tag or a commit"
+            ) from error
         except Exception as error:
             # The client's errors have no common base, and change with its HTTP library.
             reason = " ".join(str(error).split()) or type(error).__name__
             raise CheckpointError(
                 f"{absent} it could not be had from the Hugging Face Hub: {reason}"
             ) from error
-
-
-def _commit(cached_file: str) -> str:
-    """The cache names a folder for each commit. Shards must come from that of their index."""
-    return os.path.basename(os.path.dirname(cached_file))

@@ -19,8 +19,8 @@ from netdsl.operators.registry import Registry
 # Where a recorded program pretends to lie. It is deep, so that `../` in imports never reaches the root.
 _NOWHERE = os.path.join(os.path.abspath(os.sep), "<recorded>", *"_" * 32)
 
-#: A network in a pickle: the fields of its recipe, the names of its plugin modules, and its other plugins.
-Record: TypeAlias = tuple[dict[str, Any], list[str], list[Any]]
+#: A network in a pickle: the fields of its recipe, the names of its plugins, and the paths of the rest.
+Record: TypeAlias = tuple[dict[str, Any], list[str], list[str]]
 
 
 class Recipe(NamedTuple):
@@ -76,13 +76,10 @@ class _PinnedRegistry(Registry):
 
 def record_of(graph: Graph, options: Options) -> Record:
     plugins = options.registry.plugins
-    modules = [plugin.__name__ for plugin in plugins if isinstance(plugin, ModuleType)]
-    others = [
-        os.path.abspath(plugin) if isinstance(plugin, str | os.PathLike) else plugin
-        for plugin in plugins
-        if not isinstance(plugin, ModuleType)
-    ]
-    return recipe_of(graph, options)._asdict(), modules, others
+    names = [plugin.__name__ for plugin in plugins if isinstance(plugin, ModuleType)]
+    names += [f"{plugin.__module__}:{plugin.__qualname__}" for plugin in plugins if isinstance(plugin, type)]
+    files = [os.path.abspath(plugin) for plugin in plugins if isinstance(plugin, str | os.PathLike)]
+    return recipe_of(graph, options)._asdict(), names, files
 
 
 def recipe_of(graph: Graph, options: Options) -> Recipe:

@@ -19,6 +19,7 @@ class Rule(NamedTuple):
     transpose: tuple[int, ...] | None = None
     split: Split | None = None
     reshape: bool = False
+    span: Span | None = None
 
 
 class KeyMapping(NamedTuple):

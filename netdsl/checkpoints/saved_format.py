@@ -1,6 +1,8 @@
 """What `netdsl.save` records beside the weights, in the metadata of a safetensors file."""
 
+import ast
 import json
+from collections.abc import Mapping
 from typing import Any, NamedTuple, get_args, get_origin
 
 from netdsl.checkpoints.headers import CheckpointError
@@ -8,7 +10,25 @@ from netdsl.checkpoints.recipe import Recipe
 from netdsl.operators.pattern import FLOATS
 from netdsl.version import VERSION
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+
+
+class Changes(NamedTuple):
+    """How a model departs from a new build. Format version 2 adds these, and a model without any is in 1."""
+
+    #: The layers whose mode is not that of the layer around them, outer ones first.
+    training: dict[str, bool]
+    #: The weights whose `requires_grad` is not what the program says.
+    requires_grad: dict[str, bool]
+    #: The key that each weight is now tied to, or "" for one that has been untied.
+    ties: dict[str, str]
+    #: The buffers outside the state dict that do not have the model's dtype.
+    dtypes: dict[str, str]
+    #: Attributes of torch's own layers, such as `bn.eps`, as Python literals.
+    settings: dict[str, str]
+
+    def setting_values(self) -> dict[str, Any]:
+        return {key: ast.literal_eval(text) for key, text in self.settings.items()}
 
 
 class State(NamedTuple):
@@ -21,17 +41,22 @@ class State(NamedTuple):
     training: bool
 
 
-def to_metadata(recipe: Recipe, state: State) -> dict[str, str]:
-    return {
+def to_metadata(recipe: Recipe, state: State, changes: Changes) -> dict[str, str]:
+    metadata = {
         "format": "pt",
-        "netdsl.format_version": str(FORMAT_VERSION),
+        "netdsl.format_version": "2" if any(changes) else "1",
         "netdsl.written_by": VERSION,
         "netdsl.network": json.dumps(recipe._asdict()),
         "netdsl.model": json.dumps(state._asdict()),
     }
+    return metadata | {"netdsl.changes": json.dumps(changes._asdict())} if any(changes) else metadata
 
 
-def from_metadata(metadata: dict[str, str], path: str) -> tuple[Recipe, State]:
+def holds_program(metadata: Mapping[str, str]) -> bool:
+    return "netdsl.format_version" in metadata
+
+
+def from_metadata(metadata: Mapping[str, str], path: str) -> tuple[Recipe, State, Changes]:
     version = metadata.get("netdsl.format_version")
     if version is None:
         raise CheckpointError(
@@ -44,17 +69,22 @@ def from_metadata(metadata: dict[str, str], path: str) -> tuple[Recipe, State]:
             f"(version {FORMAT_VERSION}); upgrade netdsl"
         )
     try:
-        if version != str(FORMAT_VERSION):
+        if version not in ("1", "2"):
             raise ValueError(f"{version[:20]!r} is not a format version")
         recipe = Recipe(**_fields(Recipe, json.loads(metadata["netdsl.network"])))
         state = State(**_fields(State, json.loads(metadata["netdsl.model"])))
+        changes = Changes({}, {}, {}, {}, {})
+        if version == "2":
+            changes = Changes(**_fields(Changes, json.loads(metadata["netdsl.changes"])))
         recipe.param_values()
-        if state.dtype not in FLOATS:
-            raise ValueError(f"{state.dtype[:20]!r} is not a compute dtype")
+        changes.setting_values()
+        for dtype in (state.dtype, *changes.dtypes.values()):
+            if dtype not in FLOATS:
+                raise ValueError(f"{dtype[:20]!r} is not a compute dtype")
     except (ValueError, TypeError, KeyError, SyntaxError, RecursionError, MemoryError) as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise CheckpointError(f"{path} has a damaged record of its network: {reason}") from None
-    return recipe, state
+    return recipe, state, changes
 
 
 def _fields(record: type, found: Any) -> dict[str, Any]:

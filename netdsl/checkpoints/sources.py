@@ -1,42 +1,68 @@
-"""From what a user calls a checkpoint to its files and headers."""
+"""From what a user calls a checkpoint to its files, headers and config."""
 
 import errno
 import os
 import re
+from urllib.parse import unquote
 
-from netdsl.checkpoints.folders import INDEX, PICKLE_ENDINGS, is_pickle, local_files, merged
-from netdsl.checkpoints.headers import CheckpointError, Stored, read_header
+from netdsl.checkpoints.choosing import Contents
+from netdsl.checkpoints.configs import Config, read_config
+from netdsl.checkpoints.folders import CONFIG, is_file_name, is_pickle, local_files, merged
+from netdsl.checkpoints.headers import no_header, read_header
 from netdsl.checkpoints.hub import Repository
 
-_REPOSITORY = re.compile(r"(hf://)?((\w[\w.-]*)/\w[\w.-]*)(?:@(\S+))?", re.ASCII)
+_NAME = r"(?P<name>(?P<owner>\w[\w.-]*)/\w[\w.-]*)"
+_PLAIN_NAME = re.compile(rf"{_NAME}(?:@(?P<revision>\S+))?", re.ASCII)
+#: The revision follows the name, as in the Hub's own addresses, or the path.
+_ADDRESS = re.compile(
+    rf"hf://{_NAME}(?:@(?P<revision>refs/[^/]+/[^/]+|[^/]+))?(?:/(?P<path>[^@]*))?(?:@(?P<last>\S+))?",
+    re.ASCII,
+)
 
 
-def _repository(source: str | os.PathLike[str]) -> Repository | None:
+class Location:
+    """A checkpoint on this machine or on the Hub."""
+
+    def __init__(self, source: str | os.PathLike[str]) -> None:
+        self.name = os.fspath(source)
+        self._repository = None if os.path.exists(self.name) else _repository(source)
+
+    def files(self) -> list[str]:
+        return self._repository.download() if self._repository else local_files(self.name)
+
+    def config(self) -> Config:
+        if self._repository:
+            path = self._repository.config_file()
+        else:
+            path = os.path.join(self.name if os.path.isdir(self.name) else os.path.dirname(self.name), CONFIG)
+        return read_config(path) if path and os.path.isfile(path) else {}
+
+    def contents(self, with_config: bool) -> Contents:
+        """Neither reads nor downloads the weights."""
+        if self._repository:
+            headers = self._repository.headers()
+        else:
+            files = self.files()
+            for file in filter(is_pickle, files):
+                raise no_header(file)
+            headers = [read_header(file) for file in files]
+        stored = merged((header.tensors for header in headers), self.name)
+        metadata = headers[0].metadata if headers else {}
+        return Contents(self.name, stored, metadata, self.config() if with_config else {})
+
+
+def _repository(source: str | os.PathLike[str]) -> Repository:
     """A mistyped path must not go to the network, so a name counts only if it looks like no path here."""
     path = os.fspath(source)
-    if os.path.exists(path):
-        return None
-    match = _REPOSITORY.fullmatch(path) if isinstance(source, str) else None
-    is_file_name = path.endswith((".safetensors", INDEX, *PICKLE_ENDINGS))
-    if match and (match[1] or not (is_file_name or os.path.isdir(match[3]))):
-        return Repository(match[2], match[4])
-    hint = "" if is_file_name or os.path.isabs(path) else " (a Hugging Face repository is hf://OWNER/NAME)"
+    if isinstance(source, str) and (address := _ADDRESS.fullmatch(path)):
+        revision = address["revision"] or address["last"]
+        return Repository(address["name"], revision and unquote(revision), (address["path"] or "").strip("/"))
+    plain = _PLAIN_NAME.fullmatch(path) if isinstance(source, str) else None
+    if plain and not is_file_name(path) and not os.path.isdir(plain["owner"]):
+        return Repository(plain["name"], plain["revision"], "")
+    hint = (
+        ""
+        if os.path.isabs(path)
+        else " (a Hugging Face repository is hf://OWNER/NAME or hf://OWNER/NAME/PATH)"
+    )
     raise FileNotFoundError(errno.ENOENT, f"No such file or directory{hint}", path)
-
-
-def files_of(source: str | os.PathLike[str]) -> list[str]:
-    repository = _repository(source)
-    return repository.download() if repository else local_files(os.fspath(source))
-
-
-def headers_of(source: str | os.PathLike[str]) -> dict[str, Stored]:
-    """The checkpoint's keys, shapes and dtypes, without reading or downloading its weights."""
-    if repository := _repository(source):
-        return repository.headers()
-    files = local_files(os.fspath(source))
-    for file in filter(is_pickle, files):
-        raise CheckpointError(
-            f"{file} is a torch pickle, which has no header to check: "
-            "`net.build(weights=...)` checks it as it loads it"
-        )
-    return merged((read_header(file).tensors for file in files), os.fspath(source))

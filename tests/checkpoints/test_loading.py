@@ -199,7 +199,7 @@ def test_a_renamed_key_is_missing_and_unexpected_with_its_candidate():
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda weights: weights.clear(), "is missing 10 weights"),
+        (lambda weights: weights.clear(), "is missing 9 weights"),
         (lambda weights: weights.update({"head.weight": torch.ones(64, 3)}), "[64, 3], its transpose"),
         (
             lambda weights: weights.update({"head.bias": torch.ones(3, dtype=torch.int8)}),

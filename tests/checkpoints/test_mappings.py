@@ -6,7 +6,7 @@ from safetensors.torch import save_file
 
 import netdsl
 from netdsl.diagnostics.diagnostic import apply_edits
-from netdsl.runtime import reading
+from netdsl.runtime.weights import reading
 from tests.support import diagnostics
 
 THREE = """
@@ -115,10 +115,13 @@ weights: {"net": "", "^fc": "stem", "stage*.*.fc": "blocks.#", ("st", "junk*"): 
     assert [value.item() for value in found.values()] == list(range(13))
 
 
-def test_own_keys_load_whatever_the_mapping_says(load):
+def test_a_checkpoint_that_fits_in_two_ways_needs_a_choice(load):
     source = 'input: [B, 2]\nlinear(2, bias=False, name="a")\nweights: {"a": transpose()}'
     weight = torch.randn(2, 2)
-    assert_equal(load(source, {"a.weight": weight}), {"a.weight": weight})
+    with pytest.raises(netdsl.CheckError, match='mapping="own"'):
+        load(source, {"a.weight": weight})
+    assert_equal(load(source, {"a.weight": weight}, mapping="own"), {"a.weight": weight})
+    assert_equal(load(source, {"a.weight": weight}, mapping="weights"), {"a.weight": weight.T})
 
 
 def test_the_mapping_that_fits_is_chosen(load):

@@ -158,7 +158,7 @@ def test_a_truncated_file_is_a_clear_error(kept, path):
     ("change", "words"),
     [
         (
-            lambda meta, record, tensors: meta.update({"netdsl.format_version": "2"}),
+            lambda meta, record, tensors: meta.update({"netdsl.format_version": "3"}),
             "newer .* upgrade netdsl",
         ),
         (lambda meta, record, tensors: meta.update({"netdsl.format_version": "x"}), "damaged"),
@@ -235,8 +235,7 @@ def test_the_file_has_the_usual_mode(path, tmp_path):
     ("change", "words"),
     [
         (lambda model: setattr(model, "head", torch.nn.Linear(8, 2)), "no longer has the weights"),
-        (lambda model: setattr(model, "extra", torch.nn.Linear(8, 2)), "`extra.weight` differs"),
-        (lambda model: setattr(model, "head", torch.nn.Linear(8, 50)), "no longer tied"),
+        (lambda model: setattr(model, "extra", torch.nn.Linear(8, 2)), "`extra` has been added"),
         (lambda model: model.to("meta"), "meta device"),
     ],
 )

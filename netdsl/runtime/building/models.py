@@ -1,6 +1,6 @@
 """Makes a network's model, with fresh weights or with those of a checkpoint."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import nullcontext
 from typing import Any, TypeAlias
 
@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from netdsl.checkpoints.errors import find_fit
+from netdsl.checkpoints.choosing import Choices, find_fit
 from netdsl.checkpoints.fit import Fit
+from netdsl.runtime.building.adapters import mark_ties
 from netdsl.runtime.building.generated_code import keep_code_of, load_module
 from netdsl.runtime.origin import Origin
 from netdsl.runtime.weights.filling import fill
@@ -32,21 +33,27 @@ class _NoMetaFills(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def build(origin: Origin, device: Device, weights: WeightSource | None, skip: Iterable[str]) -> nn.Module:
+def build(origin: Origin, device: Device, weights: WeightSource | None, choices: Choices) -> nn.Module:
     if weights is None:
-        if skip:
-            raise ValueError("skip= names what to leave out of a checkpoint, so it needs weights=")
-        return _factory(origin)(_resolved(device))
-    checkpoint = Checkpoint(weights)
-    fit = find_fit(origin.network.graph, checkpoint.stored, checkpoint.name, skip)
+        for name, value in choices._asdict().items():
+            if value:
+                raise ValueError(f"{name}= is about a checkpoint, so it needs weights=")
+        return factory(origin)(_resolved(device))
+    checkpoint = Checkpoint(weights, with_config=choices.wants_config)
+    fit = find_fit(origin.network.graph, origin.network.options, checkpoint.contents, choices)
     return loaded_model(origin, device, checkpoint, fit)
 
 
 def loaded_model(
-    origin: Origin, device: Device, checkpoint: Checkpoint, fit: Fit, *, stored_as: torch.dtype | None = None
+    origin: Origin,
+    device: Device,
+    checkpoint: Checkpoint,
+    fit: Fit,
+    *,
+    prepare: Callable[[nn.Module], Mapping[str, torch.dtype]] | None = None,
 ) -> nn.Module:
-    """With `stored_as`, the model computes in that dtype, and each weight keeps its stored one."""
-    make, device = _factory(origin), _resolved(device)
+    """`prepare` may change the model before it is filled. It gives the dtypes that tensors are to have."""
+    make, device = factory(origin), _resolved(device)
     if device.type == "meta":
         raise ValueError("the meta device holds no values, so weights cannot be loaded onto it")
     model = make(_META)
@@ -57,11 +64,7 @@ def loaded_model(
         _allocate(model, device, only=fresh)
         with device, _NoMetaFills():
             model.reset_parameters()  # type: ignore[operator]
-    dtypes = {}
-    if stored_as:
-        model.to(stored_as)
-        dtypes = {each.key: getattr(torch, checkpoint.stored[each.source].dtype) for each in fit.transfers}
-    _allocate(model, device, dtypes=dtypes)
+    _allocate(model, device, dtypes=prepare(model) if prepare else None)
     fill(model, checkpoint, fit)
     for module in model.modules():
         if isinstance(module, nn.RNNBase):
@@ -73,10 +76,11 @@ def _resolved(device: Device) -> torch.device:
     return torch.get_default_device() if device is None else torch.device(device)
 
 
-def _factory(origin: Origin) -> Callable[[torch.device], nn.Module]:
+def factory(origin: Origin) -> Callable[[torch.device], nn.Module]:
     def make(device: torch.device) -> nn.Module:
         model = instantiate(model_class, device)
         keep_code_of(model)
+        mark_ties(model, origin.network.graph.ties)
         origin.attach_to(model)
         return model
 
@@ -101,10 +105,18 @@ def _modules_to_initialize(model: nn.Module, skipped: list[str]) -> set[nn.Modul
 
 def _can_start_empty(model: nn.Module, fresh: set[nn.Module]) -> bool:
     """A plugin's module may hold values that neither a checkpoint nor `reset_parameters` brings."""
+    return not tables_of(model) and all(hasattr(module, "reset_parameters") for module in fresh)
+
+
+def tables_of(model: nn.Module) -> dict[str, Tensor]:
+    """The tensors with values that are not in its state dict."""
     in_state = set(model.state_dict(keep_vars=True).values())
-    held = [*model.buffers(), *(value for module in model.modules() for value in vars(module).values())]
-    has_table = any(isinstance(value, Tensor) and value.numel() and value not in in_state for value in held)
-    return not has_table and all(hasattr(module, "reset_parameters") for module in fresh)
+    held = dict(model.named_buffers()) | {
+        f"{path}.{name}": value
+        for path, module in model.named_modules()
+        for name, value in vars(module).items()
+    }
+    return {key: t for key, t in held.items() if isinstance(t, Tensor) and t.numel() and t not in in_state}
 
 
 def _allocate(

@@ -1,13 +1,14 @@
 """A model as one safetensors file that holds its network too."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 
 from netdsl.api import Plugin, make_options
-from netdsl.checkpoints.errors import find_fit
+from netdsl.checkpoints.errors import misfit
 from netdsl.checkpoints.fit import Fit
 from netdsl.checkpoints.headers import CheckpointError, Stored, read_header
 from netdsl.checkpoints.saved_format import State, from_metadata, to_metadata
@@ -18,6 +19,7 @@ from netdsl.graph.graph import Graph
 from netdsl.network import Network
 from netdsl.runtime.building.models import Device, loaded_model
 from netdsl.runtime.origin import Origin, origin_of, unwrapped
+from netdsl.runtime.saving.changes import apply_changes, changes_of, retie, ties_after
 from netdsl.runtime.weights.reading import Checkpoint, dtype_name
 
 
@@ -27,9 +29,12 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     from safetensors.torch import save_file
 
     origin, model = origin_of(model), unwrapped(model)
-    graph = origin.network.graph
+    graph, tensors = origin.network.graph, model.state_dict()
+    _check_values(tensors)
     state = State(origin.generate, origin.optimize, _current_dtype(model) or graph.dtype, model.training)
-    metadata, tensors = to_metadata(origin.recipe, state), _tensors_to_save(model, graph)
+    changes = changes_of(model, origin, state.dtype)
+    graph = graph._replace(ties=ties_after(changes, graph.ties))
+    metadata, tensors = to_metadata(origin.recipe, state, changes), _tensors_to_save(tensors, graph)
     if os.path.exists(path) and not os.path.isfile(path):
         raise CheckpointError(f"{os.fspath(path)} is not a regular file; give the path of a file to write")
     with replacing(path) as temporary:
@@ -50,7 +55,7 @@ def restore(
 ) -> nn.Module:
     """The model that `save` wrote. Nothing that the file names is run, imported or opened."""
     path = os.fspath(path)
-    recipe, state = from_metadata(read_header(path).metadata, path)
+    recipe, state, changes = from_metadata(read_header(path).metadata, path)
     try:
         network = Network(*recipe.check(make_options(plugins=plugins).registry.plugins))
     except CheckError as error:
@@ -62,10 +67,30 @@ def restore(
             ]
         ) from None
     checkpoint = Checkpoint(path)
-    fit = find_fit(network.graph._replace(mappings=()), checkpoint.stored, path)
+    fit = Fit(network.graph._replace(ties=ties_after(changes, network.graph.ties)), checkpoint.stored)
+    if fit.faults:
+        raise CheckError(list(misfit(fit, path)))
+
+    def prepare(model: nn.Module) -> dict[str, torch.dtype]:
+        with _recorded_in(path):
+            retie(model, changes)
+        model.to(getattr(torch, state.dtype))
+        dtypes = {key: stored.dtype for key, stored in checkpoint.stored.items()} | changes.dtypes
+        return {key: getattr(torch, name) for key, name in dtypes.items()}
+
     origin = Origin(network, generate=state.generate, optimize=state.optimize)
-    model = loaded_model(origin, device, checkpoint, fit, stored_as=getattr(torch, state.dtype))
-    return model.train(state.training)
+    model = loaded_model(origin, device, checkpoint, fit, prepare=prepare)
+    with _recorded_in(path):
+        apply_changes(model, state.training, changes)
+    return model
+
+
+@contextmanager
+def _recorded_in(path: str) -> Iterator[None]:
+    try:
+        yield
+    except AttributeError as error:
+        raise CheckpointError(f"{path} has a damaged record of its model: {error}") from None
 
 
 def _current_dtype(model: nn.Module) -> str | None:
@@ -78,24 +103,23 @@ def _current_dtype(model: nn.Module) -> str | None:
     return next((dtype_name(tensor.dtype) for tensor in tensors if tensor.is_floating_point()), None)
 
 
-def _tensors_to_save(model: nn.Module, graph: Graph) -> dict[str, Tensor]:
-    """Refuses a model that `restore` could not bring back as it is."""
-    tensors = model.state_dict()
-    fit = Fit(graph, {key: Stored(tuple(t.shape), dtype_name(t.dtype)) for key, t in tensors.items()}, None)
+def _check_values(tensors: dict[str, Tensor]) -> None:
+    for key, tensor in tensors.items():
+        if type(tensor) is not Tensor or tensor.is_meta:
+            kind = "on the meta device" if type(tensor) is Tensor else f"a {type(tensor).__name__}"
+            raise ValueError(f"`{key}` is {kind}, so its values are not here to be saved")
+
+
+def _tensors_to_save(tensors: dict[str, Tensor], graph: Graph) -> dict[str, Tensor]:
+    """Refuses a model whose weights are not those of its network."""
+    fit = Fit(graph, {key: Stored(tuple(t.shape), dtype_name(t.dtype)) for key, t in tensors.items()})
     changed = [*fit.unexpected, *fit.missing, *(each.key for each in (*fit.misshapen, *fit.mistyped))]
     if changed:
         raise ValueError(
             f"the model no longer has the weights of its network (`{changed[0]}` differs), so it could "
-            "not be restored; merge any adapters first, or save `model.state_dict()`"
+            "not be restored; write the change into the program, or save `model.state_dict()`"
         )
-    for key, tensor in tensors.items():
-        if tensor.is_meta or type(tensor) is not Tensor:
-            kind = "on the meta device" if tensor.is_meta else f"a {type(tensor).__name__}"
-            raise ValueError(f"`{key}` is {kind}, so its values are not here to be saved")
-    for key, owner in graph.ties.items():
-        tied = tensors.pop(key, tensors[owner])
-        if tied.data_ptr() != tensors[owner].data_ptr() and not torch.equal(tied, tensors[owner]):
-            raise ValueError(f"`{key}` is no longer tied to `{owner}`, so the model could not be restored")
+    tensors = {key: tensor for key, tensor in tensors.items() if key not in graph.ties}
     # safetensors refuses tensors that share memory, as those of a flattened LSTM do.
     storages: set[int] = set()
     for key, tensor in tensors.items():

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from math import prod
@@ -10,15 +11,17 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from netdsl.checkpoints.choosing import Contents
 from netdsl.checkpoints.folders import is_pickle, merged
 from netdsl.checkpoints.headers import CheckpointError, Stored, read_header
-from netdsl.checkpoints.sources import files_of
+from netdsl.checkpoints.sources import Location
 
 WeightSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Tensor]
 
 _CHUNK_BYTES = 2**21
-#: Where training scripts put the state dict, beside the optimiser's state.
-_NESTS = ("state_dict", "model", "model_state_dict")
+#: The usual places of the state dict in a training script's file.
+_USUAL_PLACES = ("state_dict", "model", "model_state_dict")
+_DEEPEST_PLACE = 3
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -28,24 +31,49 @@ def dtype_name(dtype: torch.dtype) -> str:
 class Checkpoint:
     """Each tensor can be read once. Files are read and not mapped, so the model outlives changes to them."""
 
-    def __init__(self, source: WeightSource) -> None:
+    def __init__(self, source: WeightSource, *, with_config: bool = False) -> None:
         self._loaded: dict[str, Tensor] = {}
         #: The storages that nobody else holds, so that a weight may take one over.
         self._spare: set[int] = set()
+        self._metadata: dict[str, str] = {}
+        self._parts: tuple[str, ...] = ()
         if isinstance(source, Mapping):
-            self.name, self.stored = "the state dict", self._hold(_state_dict(source, "weights="))
+            self.name, self.stored = "the state dict", self._hold(self._tensors_in(source, "weights="))
+            config = {}
         elif isinstance(source, str | os.PathLike):
-            self.name = os.fspath(source)
-            self.stored = merged(map(self._open, files_of(source)), self.name)
+            location = Location(source)
+            self.name, self.stored = location.name, merged(map(self._open, location.files()), location.name)
+            config = dict(location.config()) if with_config else {}
         else:
             raise TypeError(f"weights takes a path, a Hub name or a state dict, not {type(source).__name__}")
+        self.contents = Contents(self.name, self.stored, self._metadata, config, self._parts)
 
     def _open(self, path: str) -> dict[str, Stored]:
         if not is_pickle(path):
-            return read_header(path).tensors
-        tensors = _state_dict(_unpickled(path), path)
+            stored, self._metadata = read_header(path)
+            return stored
+        tensors = self._tensors_in(_unpickled(path), path)
         self._spare |= {tensor.untyped_storage().data_ptr() for tensor in tensors.values()}
         return self._hold(tensors)
+
+    def _tensors_in(self, found: Any, name: str) -> dict[str, Tensor]:
+        """Of several state dicts, each key starts with the name of its own."""
+        if not isinstance(found, Mapping):
+            raise CheckpointError(f"{name} holds a {type(found).__name__}, not a state dict")
+        parts = dict(_state_dicts_in(found, _DEEPEST_PLACE))
+        if len(parts) > 1:
+            self._parts = tuple(parts)
+            found = {
+                f"{part}.{key}": value for part, tensors in parts.items() for key, value in tensors.items()
+            }
+        elif parts:
+            (found,) = parts.values()
+        for key, value in found.items():
+            if not isinstance(key, str) or not isinstance(value, Tensor):
+                raise CheckpointError(f"{name} is not a state dict: {key!r} holds a {type(value).__name__}")
+            if value.is_meta or value.layout != torch.strided:
+                raise CheckpointError(f"{name} has no dense values for {key!r}")
+        return {key: value.detach() for key, value in found.items()}
 
     def _hold(self, tensors: dict[str, Tensor]) -> dict[str, Stored]:
         self._loaded |= tensors
@@ -101,6 +129,12 @@ def _unpickled(path: str) -> Any:
     try:
         return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
+        if named := re.search(r"GLOBAL ([\w.]+)", str(error)):
+            raise CheckpointError(
+                f"{path} holds a `{named[1]}`, and loading that could run code; write it with "
+                "`torch.save(model.state_dict(), ...)`, or, if you trust the file, build inside "
+                f"`with torch.serialization.safe_globals([{named[1]}]):`"
+            ) from error
         raise CheckpointError(
             f"{path} is not a plain state dict, and loading anything else could run code; "
             "write it with `torch.save(model.state_dict(), ...)`"
@@ -110,14 +144,13 @@ def _unpickled(path: str) -> Any:
         raise CheckpointError(f"{path} is truncated, damaged or not a file of torch's") from error
 
 
-def _state_dict(found: Any, name: str) -> dict[str, Tensor]:
-    if not isinstance(found, Mapping):
-        raise CheckpointError(f"{name} holds a {type(found).__name__}, not a state dict")
-    nests = [key for key in _NESTS if isinstance(found.get(key), Mapping)]
-    tensors = found[nests[0]] if len(nests) == 1 else found
-    for key, value in tensors.items():
-        if not isinstance(key, str) or not isinstance(value, Tensor):
-            raise CheckpointError(f"{name} is not a state dict: {key!r} holds a {type(value).__name__}")
-        if value.is_meta or value.layout != torch.strided:
-            raise CheckpointError(f"{name} has no dense values for {key!r}")
-    return {key: value.detach() for key, value in tensors.items()}
+def _state_dicts_in(found: Mapping[Any, Any], depth: int) -> Iterator[tuple[str, Mapping[Any, Any]]]:
+    """The state dicts among a dict's values, by path. Metrics and an optimiser's state are not such."""
+    for name, value in found.items():
+        if not isinstance(name, str) or not isinstance(value, Mapping) or "param_groups" in value:
+            continue
+        keys = [key for key, item in value.items() if isinstance(key, str) and isinstance(item, Tensor)]
+        if any("." in key or key == "weight" or name in _USUAL_PLACES for key in keys):
+            yield name, value
+        elif depth > 1:
+            yield from ((f"{name}.{path}", inner) for path, inner in _state_dicts_in(value, depth - 1))

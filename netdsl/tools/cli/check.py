@@ -19,7 +19,7 @@ from netdsl.tools.cli.terminal import UsageError, complain, describe, show, show
 from netdsl.tools.watching import file_version
 
 if TYPE_CHECKING:
-    from netdsl.checkpoints.errors import Summary
+    from netdsl.checkpoints.summary import Summary
 
 _POLL_SECONDS = 0.1
 
@@ -124,11 +124,13 @@ def _check(path: str, arguments: argparse.Namespace, options: Options) -> int:
 
 
 def _check_weights(network: Network, arguments: argparse.Namespace) -> "Summary":
-    from netdsl.checkpoints.errors import find_fit, summary
-    from netdsl.checkpoints.sources import headers_of
+    from netdsl.checkpoints.choosing import Choices, find_fit
+    from netdsl.checkpoints.sources import Location
+    from netdsl.checkpoints.summary import summary
 
-    name = arguments.weights
+    choices = Choices.of(arguments.skip, arguments.may_differ, arguments.mapping)
+    contents = Location(arguments.weights).contents(choices.wants_config)
     try:
-        return summary(find_fit(network.graph, headers_of(name), name, arguments.skip), name)
+        return summary(find_fit(network.graph, network.options, contents, choices), contents.name)
     except CheckError as error:
         raise CheckError([*network.diagnostics, *error.diagnostics]) from None

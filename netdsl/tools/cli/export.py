@@ -49,7 +49,12 @@ def run(arguments: argparse.Namespace) -> int:
         check_destination(output, external_data=arguments.external_data)
         _check_memory(network, getattr(torch, network.graph.dtype).itemsize)
         torch.manual_seed(0)
-        model = network.build(weights=arguments.weights, skip=arguments.skip)
+        model = network.build(
+            weights=arguments.weights,
+            skip=arguments.skip,
+            may_differ=arguments.may_differ,
+            mapping=arguments.mapping,
+        )
     except (ImportError, LibraryError, ValueError) as error:
         raise UsageError(error) from None
     try:

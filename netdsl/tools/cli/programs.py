@@ -58,11 +58,22 @@ def add_weights_flags(parser: argparse.ArgumentParser, help: str) -> None:
         metavar="GLOB",
         help="a layer or weight that is not to be loaded",
     )
+    parser.add_argument(
+        "--may-differ",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a setting or layer that need not be as the checkpoint's config or program has it",
+    )
+    parser.add_argument(
+        "--mapping", metavar="NAME", help="the `weights` declaration to use, or `own` for none"
+    )
 
 
 def check_weights_flags(arguments: argparse.Namespace) -> None:
-    if arguments.skip and arguments.weights is None:
-        raise UsageError("--skip names what to leave out of a checkpoint, so it needs --weights")
+    for name in ("skip", "may_differ", "mapping"):
+        if getattr(arguments, name) and arguments.weights is None:
+            raise UsageError(f"--{name.replace('_', '-')} is about a checkpoint, so it needs --weights")
 
 
 def add_format_flag(parser: argparse.ArgumentParser, *more: str) -> None:

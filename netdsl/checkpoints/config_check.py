@@ -1,0 +1,151 @@
+"""Holds the layers that a checkpoint fills to the `config.json` beside it."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from netdsl.checkpoints.configs import Config, Section, Wanted, section_for
+from netdsl.checkpoints.differences import Difference, is_same, literal
+from netdsl.checkpoints.fit import Fit
+from netdsl.checkpoints.layers import Flat, Layer, settings_of
+
+_ATTENTION = (
+    "heads",
+    "kv_heads",
+    "head_dim",
+    "scale",
+    "logit_softcap",
+    "causal",
+    "window_size",
+    "alibi",
+    "rope",
+)
+_EXPERTS = ("top_k", "scoring", "routed_scaling_factor")
+#: The functions that a config may name as its activation. Others, such as `tanh`, serve as gates and poolers.
+_NONLINEARITIES = ("relu", "relu6", "gelu", "gelu_tanh", "silu", "quick_gelu", "mish", "elu", "leaky_relu")
+#: A wrong value of the key makes these wrong too, so they are not reported with it.
+_FOLLOWERS = {
+    "heads": ("head_dim", "scale", "rope_dim"),
+    "head_dim": ("scale", "rope_dim"),
+}
+
+
+class _Claim(NamedTuple):
+    layer: Layer
+    setting: str
+    found: Any
+    wanted: Wanted
+    #: False where the layer may be an exception: then it is enough that one layer of its stack agrees.
+    is_binding: bool
+
+    @property
+    def holds(self) -> bool:
+        return any(is_same(self.found, value) for value in (self.wanted.value, *self.wanted.others))
+
+
+def config_differences(flat: Flat, fit: Fit, config: Config, name: str) -> Iterator[Difference]:
+    sources = {transfer.key: transfer.source for transfer in fit.transfers}
+    claims: dict[object, list[_Claim]] = {}
+    section = None
+    for layer in flat.layers:
+        # A layer without weights goes with the last one that has some.
+        if keys := layer.keys:
+            source = next((sources[key] for key in keys if key in sources), None)
+            section = None if source is None else section_for(config, source)
+        if section:
+            for claim in _claims(layer, section):
+                claims.setdefault((section.stack, claim.setting), []).append(claim)
+    for group in claims.values():
+        one_agrees = any(claim.holds for claim in group)
+        for claim in group:
+            if not claim.holds and (claim.is_binding or not one_agrees):
+                yield _difference(claim, name)
+
+
+def _difference(claim: _Claim, name: str) -> Difference:
+    layer, setting, found, wanted, _ = claim
+    ours, advice = f"has {setting}={literal(found)}", ""
+    if setting == "zero_centered" and None in (found, wanted.value):
+        kinds = "a layer norm", "an RMS norm"
+        setting, ours, advice = "norm", f"is {kinds[found is not None]}", f"use {kinds[found is None]} there"
+    elif setting == "norm_topk_prob" and not hasattr(layer.operation.args, setting):
+        ours, advice = (
+            "rescales the chosen experts' scores",
+            "this layer cannot compute the checkpoint's function",
+        )
+    message = f"`{layer.path}` {ours}, but the config.json of {name} {wanted.reason}"
+    if not advice and not wanted.reason.endswith(literal(wanted.value)):
+        message += f", which means {literal(wanted.value)}"
+    return Difference(layer, setting, message, found, wanted.value, advice)
+
+
+def _claims(layer: Layer, section: Section) -> Iterator[_Claim]:
+    found, wanted = _comparable(layer, section), dict(section.settings)
+    head_dim = found.get("head_dim") or _head_dim_of_rotation(layer)
+    if head_dim and (factor := wanted.get("relative_scale")):
+        wanted["scale"] = factor._replace(value=factor.value * head_dim**-0.5)
+    if head_dim and (share := wanted.get("rotary_share")):
+        wanted["rope_dim"] = share._replace(value=int(share.value * head_dim))
+    if window := wanted.get("window_size"):
+        # A window that no sequence exceeds is as good as none.
+        length = getattr(layer.operation.args, "T", None)
+        longest = min(filter(None, (section.context, length if type(length) is int else None)), default=None)
+        sizes = found.get("window_size"), window.value
+        if longest and all(size is None or size >= longest for size in sizes):
+            wanted["window_size"] = window._replace(others=sizes)
+    is_binding = section.is_known and (
+        bool(layer.keys) or "activation" not in found or _is_hidden(layer, section)
+    )
+    claims = {
+        name: _Claim(layer, name, value, wanted[name], is_binding)
+        for name, value in found.items()
+        if name in wanted
+    }
+    for cause, followers in _FOLLOWERS.items():
+        if cause in claims and not claims[cause].holds:
+            claims = {name: claim for name, claim in claims.items() if name not in followers}
+    yield from claims.values()
+
+
+def _comparable(layer: Layer, section: Section) -> dict[str, Any]:
+    """The settings that a config speaks of. An argument's name means the same in every operator."""
+    operator, args = layer.operation.operator, layer.operation.args
+    settings = settings_of(layer.operation)
+    names = [name for name in settings if name.startswith("rope_") or name in ("activation", "num_groups")]
+    if "logit_softcap" in settings or "qk_rope_head_dim" in settings:
+        names += _ATTENTION
+        if getattr(args, "mask", None) and args.mask.rank > 2:
+            # A mask for each query may hide later or distant positions.
+            names = [name for name in names if name not in ("causal", "window_size")]
+        if "heads" not in settings and args.q.rank == 4:
+            settings |= {"heads": args.q.shape[1], "kv_heads": args.k.shape[1], "head_dim": args.q.shape[3]}
+            settings["scale"] = settings["scale"] or args.q.shape[3] ** -0.5
+        elif "heads" not in settings:
+            names.remove("scale")
+        if settings.get("qk_norm", "none") != "none":
+            names.append("eps")
+        if "post_norm" in layer.called.operator.by_name:
+            settings["post_norm"] = layer.called.args.post_norm
+            names.append("post_norm")
+    elif "top_k" in settings:
+        settings.setdefault("norm_topk_prob", True)
+        names += (*_EXPERTS, "norm_topk_prob")
+    elif "max_distance" in settings:
+        names += ("max_distance", "bidirectional")
+    elif "affine" in settings and "eps" in settings and operator.works_on == "last":
+        settings.setdefault("zero_centered", None)
+        names += ("eps", "zero_centered")
+    elif operator.category == "activation":
+        function = f"{operator.name}_tanh" if settings.get("approximate") == "tanh" else operator.name
+        return {"activation": function} if function in _NONLINEARITIES else {}
+    return {name: settings[name] for name in names if name in settings}
+
+
+def _head_dim_of_rotation(layer: Layer) -> int | None:
+    args = layer.operation.args
+    return int(args.x.shape[-1] // args.heads) if "rope_dim" in layer.operation.operator.by_name else None
+
+
+def _is_hidden(layer: Layer, section: Section) -> bool:
+    """Whether a lone activation has the width of the config's feed-forward blocks."""
+    hidden = section.settings.get("hidden")
+    return hidden is not None and bool(layer.operation.args.x.shape[-1] == hidden.value)

@@ -1,0 +1,284 @@
+"""Reads a `config.json` of `transformers` as the settings that it asks of each layer."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from netdsl.checkpoints.headers import CheckpointError
+from netdsl.checkpoints.layers import yarn_gain
+
+Config = Mapping[str, Any]
+
+_LONGEST_CONFIG = 2**24
+#: The keys under which configs give a setting. The first that is there counts.
+_SPELLINGS = {
+    "heads": ("attention_heads", "num_attention_heads", "n_head", "n_heads", "num_heads"),
+    "kv_heads": ("num_key_value_heads",),
+    "head_dim": ("head_dim", "d_kv"),
+    "eps": ("rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon", "norm_eps", "norm_epsilon"),
+    "activation": ("hidden_activation", "hidden_act", "activation_function", "dense_act_fn", "activation"),
+    "hidden": ("intermediate_size", "d_ff", "n_inner", "ffn_dim", "hidden_dim"),
+    "logit_softcap": ("attn_logit_softcapping",),
+    "top_k": ("num_experts_per_tok",),
+    "scoring": ("scoring_func",),
+    "routed_scaling_factor": ("routed_scaling_factor",),
+    "max_distance": ("relative_attention_max_distance",),
+    "num_groups": ("norm_num_groups",),
+    "scale": ("attention_multiplier",),
+}
+#: The same for the keys inside `rope_parameters` and `rope_scaling`.
+_ROPE_SPELLINGS = {
+    "rope_theta": ("rope_theta", "rotary_emb_base"),
+    "rope_scale": ("factor",),
+    "rope_original_length": ("original_max_position_embeddings", "max_position_embeddings"),
+    "rope_low_freq_factor": ("low_freq_factor",),
+    "rope_high_freq_factor": ("high_freq_factor",),
+    "rope_beta_slow": ("beta_slow",),
+    "rope_beta_fast": ("beta_fast",),
+    "rope_truncate": ("truncate",),
+    "rope_attention_factor": ("attention_factor",),
+}
+_YARN = {"rope_beta_slow": 1.0, "rope_beta_fast": 32.0, "rope_truncate": True}
+_OPTIONS_OF_SCALING = {
+    "linear": ("rope_scale",),
+    "llama3": ("rope_scale", "rope_original_length", "rope_low_freq_factor", "rope_high_freq_factor"),
+    "yarn": ("rope_scale", "rope_original_length", "rope_attention_factor", *_YARN),
+}
+#: These turn features as plain RoPE does, for text of the length that the model was trained on.
+_UNSCALED = ("default", "dynamic", "mrope")
+_ACTIVATIONS = {"swish": "silu", "gelu_python": "gelu", "gated-gelu": "gelu_tanh"} | dict.fromkeys(
+    ("gelu_new", "gelu_fast", "gelu_accurate", "gelu_pytorch_tanh", "gelu_python_tanh"), "gelu_tanh"
+)
+#: The names in a key that show which nested config it belongs to, besides that config's own name.
+_PARTS = {"vision": ("visual",), "text": ("language",)}
+
+_PLAIN = {"alibi": False, "logit_softcap": None, "window_size": None, "post_norm": False}
+_ABSOLUTE = _PLAIN | {"rope": False, "zero_centered": None, "eps": 1e-5, "activation": "gelu"}
+_BERT = _ABSOLUTE | {"causal": False, "post_norm": True, "eps": 1e-12, "heads": 12}
+_T5 = _ABSOLUTE | {
+    "zero_centered": False,
+    "scale": 1.0,
+    "eps": 1e-6,
+    "activation": "relu",
+    "max_distance": 128,
+}
+_LLAMA = _PLAIN | {"causal": True, "rope": True, "rope_interleaved": False, "rope_theta": 1e4}
+_LLAMA |= {"zero_centered": False, "eps": 1e-6, "activation": "silu"}
+_EXPERTS = _LLAMA | {"scoring": "softmax", "routed_scaling_factor": 1.0}
+_GEMMA = _LLAMA | {"zero_centered": True, "activation": "gelu_tanh"}
+#: What the code of each `model_type` does where its config is silent. A layer norm has no `zero_centered`.
+_FAMILIES: dict[str, dict[str, Any]] = {
+    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), _LLAMA),
+    **dict.fromkeys(("qwen2_moe", "qwen3_moe"), _EXPERTS),
+    **dict.fromkeys(("bert", "roberta", "xlm-roberta", "distilbert"), _BERT),
+    **dict.fromkeys(("t5", "mt5"), _T5),
+    "phi3": _LLAMA | {"eps": 1e-5},
+    "mixtral": _EXPERTS | {"eps": 1e-5, "rope_theta": 1e6, "top_k": 2},
+    "gemma": _GEMMA,
+    "gemma2": _GEMMA | {"logit_softcap": 50.0, "scale": 256**-0.5},
+    "gemma3_text": _GEMMA | {"rope_theta": 1e6, "scale": 256**-0.5},
+    "gpt2": _ABSOLUTE | {"causal": True, "activation": "gelu_tanh", "heads": 12},
+    "vit": _ABSOLUTE | {"causal": False, "eps": 1e-12, "heads": 12},
+    "whisper": _ABSOLUTE,
+    "bart": _ABSOLUTE | {"post_norm": True},
+}
+#: One layer in so many sees the whole sequence, unless the config lists `layer_types`.
+_WINDOW_PATTERNS = {"gemma2": 2, "gemma3_text": 6}
+
+
+class Wanted(NamedTuple):
+    value: Any
+    #: Where that comes from, in words.
+    reason: str
+    #: Values that are right as well.
+    others: tuple[Any, ...] = ()
+
+
+class Section(NamedTuple):
+    """What a config says of the layer that holds one of the checkpoint's tensors."""
+
+    #: Equal for the layers of one stack, such as a model's text decoder.
+    stack: tuple[str, ...]
+    #: Whether its family is known, so that every layer can be held to it.
+    is_known: bool
+    settings: dict[str, Wanted]
+    #: The longest sequence that the model is meant for.
+    context: int | None
+
+
+def read_config(path: str) -> Config:
+    with open(path, "rb") as file:
+        try:
+            config = json.loads(file.read(_LONGEST_CONFIG))
+        except (ValueError, RecursionError) as error:
+            raise CheckpointError(f"{path} lies beside the weights, but is not JSON: {error}") from None
+    return config if isinstance(config, dict) else {}
+
+
+def section_for(config: Config, key: str) -> Section | None:
+    """None for a tensor between the parts of a nested config, such as a projection from image to text."""
+    names = key.split(".")
+    place, own = _innermost(config, set(re.split(r"[._]", key)), names)
+    side = next((side for side in ("decoder", "encoder") if side in names), "")
+    if not own:
+        return None
+    # `decoder_attention_heads` is the decoder's `attention_heads`, and wins over `num_attention_heads`.
+    prefix = f"{side or 'encoder'}_"
+    own = {**own, **{k.removeprefix(prefix): v for k, v in own.items() if k.startswith(prefix)}}
+    # A repository that brings its own code may compute anything under a known name.
+    family = "" if "auto_map" in own else str(own.get("model_type"))
+    index = next((int(name) for name in names if name.isdecimal() and len(name) < 10), 0)
+    reader = _Reader(own, family, index, side)
+    return Section(
+        (*place, side), family in _FAMILIES, reader.settings, reader.number("max_position_embeddings")
+    )
+
+
+def _innermost(config: Config, words: set[str], names: list[str]) -> tuple[tuple[str, ...], Config]:
+    parts = {
+        name.removesuffix("_config"): part
+        for name, part in config.items()
+        if isinstance(part, dict) and (name.endswith("_config") or name in ("encoder", "decoder"))
+    }
+    # The outermost name decides: a decoder may have an `encoder` inside it.
+    for name in sorted(parts, key=lambda name: names.index(name) if name in names else -1):
+        seen = names if name in ("encoder", "decoder") else words
+        if any(word in seen for word in (name, *_PARTS.get(name, ()))):
+            place, inner = _innermost(parts[name], words, names)
+            return (name, *place), inner
+    if "text" in parts:
+        return (("text",), parts["text"]) if "layers" in names or names[-2:-1] == ["norm"] else ((), {})
+    return (), config
+
+
+class _Reader:
+    def __init__(self, config: Config, family: str, index: int, side: str) -> None:
+        self.config, self.family, self.index = config, family, index
+        implied = f"is that of a `{family}` model"
+        self.settings = {name: Wanted(value, implied) for name, value in _FAMILIES.get(family, {}).items()}
+        self._copy(config, _SPELLINGS)
+        self._read_activation()
+        self._read_rope(self._read_window())
+        self._read_scale()
+        if family in _FAMILIES:
+            self._read_direction(side)
+            if (kind := config.get("position_embedding_type")) in ("alibi", "rotary"):
+                self._set("alibi" if kind == "alibi" else "rope", True, "position_embedding_type")
+        if config.get("norm_topk_prob") is False and "top_k" in self.settings:
+            self._set("norm_topk_prob", False, "norm_topk_prob")
+
+    def number(self, key: str, source: Config | None = None) -> Any:
+        value = (self.config if source is None else source).get(key)
+        return value if type(value) in (int, float) and 0 < value < 1e18 else None
+
+    def _set(self, setting: str, value: Any, key: str, source: Config | None = None) -> None:
+        given = (self.config if source is None else source).get(key)
+        self.settings[setting] = Wanted(value, f'has "{key}": {json.dumps(given)[:60]}')
+
+    def _copy(self, source: Config, spellings: Mapping[str, tuple[str, ...]]) -> None:
+        for setting, keys in spellings.items():
+            key = next((key for key in keys if source.get(key) is not None), None)
+            if key is None:
+                if setting == "logit_softcap" and keys[0] in source:
+                    self._set(setting, None, keys[0], source)
+            elif type(value := source[key]) in (int, float, bool, str):
+                self._set(setting, value, key, source)
+            elif type(value) is list and value:
+                # A model with stages, such as Swin, has a value for each.
+                self._set(setting, value[0], key, source)
+                self.settings[setting] = self.settings[setting]._replace(others=tuple(value))
+
+    def _read_activation(self) -> None:
+        if (
+            isinstance(kind := self.config.get("feed_forward_proj"), str)
+            and "dense_act_fn" not in self.config
+        ):
+            self._set("activation", _ACTIVATIONS.get(kind, kind.removeprefix("gated-")), "feed_forward_proj")
+        if wanted := self.settings.get("activation"):
+            name = _ACTIVATIONS.get(str(wanted.value), wanted.value)
+            # The first Gemma configs say "gelu" of a model that was trained with the tanh form.
+            others = ("gelu_tanh",) if (self.family, name) == ("gemma", "gelu") else ()
+            self.settings["activation"] = Wanted(name, wanted.reason, others)
+
+    def _read_window(self) -> bool:
+        """Whether this layer is one of those with a sliding window."""
+        config, index, kinds = self.config, self.index, self.config.get("layer_types")
+        if isinstance(kinds, list) and index < len(kinds):
+            slides = kinds[index] == "sliding_attention"
+        elif pattern := self.number("sliding_window_pattern") or _WINDOW_PATTERNS.get(self.family):
+            slides = (index + 1) % pattern != 0
+        elif "use_sliding_window" in config or self.family.startswith("qwen"):
+            first = 0 if self.family.endswith("_moe") else self.number("max_window_layers") or 0
+            slides = bool(config.get("use_sliding_window")) and index >= first
+        else:
+            # The code of some families reads no window, whatever their config holds.
+            slides = self.family not in _FAMILIES or self.family in ("mistral", "mixtral", "phi3")
+        if "sliding_window" in config:
+            self._set("window_size", self.number("sliding_window") if slides else None, "sliding_window")
+            if not slides:
+                self.settings["window_size"] = Wanted(None, f"gives layer {index} no window")
+        elif slides and self.family in ("mistral", *_WINDOW_PATTERNS):
+            self.settings["window_size"] = self.settings["window_size"]._replace(value=4096)
+        return bool(slides)
+
+    def _read_rope(self, slides: bool) -> None:
+        config = self.config
+        given = config.get("rope_scaling") or config.get("rope_parameters")
+        own = given if isinstance(given, dict) else {}
+        if isinstance(by_kind := own.get("sliding_attention" if slides else "full_attention"), dict):
+            own = by_kind
+        elif slides and self.family == "gemma3_text":
+            own = {"rope_theta": config.get("rope_local_base_freq", 1e4)}
+        source = {**config, **own}
+        self._copy(source, {"rope_theta": _ROPE_SPELLINGS["rope_theta"]})
+        if "rope_theta" not in self.settings and not own:
+            return
+        self.settings.setdefault("rope", Wanted(True, "has rotary positions"))
+        kind_key = "rope_type" if "rope_type" in own else "type"
+        kind = str(own.get(kind_key, "default"))
+        if kind in _UNSCALED:
+            self.settings["rope_scaling"] = Wanted("none", "has no RoPE scaling")
+        else:
+            self._set("rope_scaling", kind, kind_key, own)
+        if kind == "yarn":
+            self._imply_yarn(source)
+        options = _OPTIONS_OF_SCALING.get(kind, ())
+        self._copy(source, {name: _ROPE_SPELLINGS[name] for name in options})
+        share_key = "rotary_pct" if "rotary_pct" in source else "partial_rotary_factor"
+        if share := self.number(share_key, source):
+            self._set("rotary_share", share, share_key, source)
+        elif self.family in _FAMILIES:
+            self.settings["rotary_share"] = Wanted(1.0, "rotates whole heads")
+
+    def _imply_yarn(self, source: Config) -> None:
+        factor, mscale, all_dims = (
+            self.number(key, source) for key in ("factor", "mscale", "mscale_all_dim")
+        )
+        gain = yarn_gain(factor or 1)
+        if mscale and all_dims:
+            gain = yarn_gain(factor or 1, mscale) / yarn_gain(factor or 1, all_dims)
+        implied = _YARN | {"rope_attention_factor": gain}
+        self.settings |= {name: Wanted(value, "implies that for YaRN") for name, value in implied.items()}
+
+    def _read_scale(self) -> None:
+        """`scale` multiplies the scores, and `relative_scale` multiplies the usual `1 / sqrt(head_dim)`."""
+        if scalar := self.number("query_pre_attn_scalar"):
+            self._set("scale", scalar**-0.5, "query_pre_attn_scalar")
+        by_depth = self.config.get("scale_attn_by_inverse_layer_idx")
+        if self.config.get("scale_attn_weights") is False:
+            self._set("scale", 1 / (self.index + 1) if by_depth else 1.0, "scale_attn_weights")
+        elif by_depth:
+            self._set("relative_scale", 1 / (self.index + 1), "scale_attn_by_inverse_layer_idx")
+        elif self.family in _FAMILIES and "scale" not in self.settings:
+            self.settings["relative_scale"] = Wanted(1.0, f"is that of a `{self.family}` model")
+
+    def _read_direction(self, side: str) -> None:
+        if "causal" not in self.settings and side:
+            reason = f"has this layer in its {side}"
+            self.settings["causal"] = Wanted(side == "decoder", reason)
+            self.settings["bidirectional"] = Wanted(side == "encoder", reason)
+        elif self.config.get("is_decoder"):
+            self._set("causal", True, "is_decoder")
+        elif self.config.get("use_bidirectional_attention"):
+            self._set("causal", False, "use_bidirectional_attention")

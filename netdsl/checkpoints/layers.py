@@ -1,0 +1,103 @@
+"""A network as a flat list of its primitive layers, with the settings that decide what each computes."""
+
+from collections.abc import Sequence
+from math import log
+from typing import Any, NamedTuple
+
+from netdsl.diagnostics.source import Span
+from netdsl.graph.graph import Graph
+from netdsl.graph.nodes import Block, Operation, steps_in
+
+#: Arguments that change only how a layer starts, trains or is scheduled.
+_NOT_THE_FUNCTION = ("dropout", "momentum", "init_value", "init_alpha", "chunk_size", "policy")
+#: The arguments that have another name in some operator.
+_USUAL_NAMES = {"theta": "rope_theta", "softmax_scale": "scale"}
+_YARN_LENGTH, _LLAMA3_LENGTH = 4096, 8192
+
+#: Where a tensor comes from: a layer's index and the number of its result, or None for a network's input.
+Wire = tuple[int, int] | None
+
+
+class Layer(NamedTuple):
+    """One run of a primitive operator."""
+
+    path: str
+    operation: Operation
+    inputs: tuple[Wire, ...]
+    #: The call that the program wrote, which may be that of a composite around this layer.
+    span: Span
+    called: Operation
+
+    @property
+    def keys(self) -> list[str]:
+        return [f"{self.path}.{key}" for key in (*self.operation.weights, *self.operation.buffers)]
+
+
+class Flat(NamedTuple):
+    layers: list[Layer]
+    outputs: list[Wire]
+
+
+def flatten(graph: Graph) -> Flat:
+    layers: list[Layer] = []
+
+    def run(
+        block: Block, given: Sequence[Wire], prefix: str, outer: tuple[Span, Operation] | None
+    ) -> list[Wire]:
+        wires = dict(zip(block.parameters, given, strict=True))
+        for step in steps_in(block.body):
+            inputs, operation = tuple(wires[tensor] for tensor in step.inputs), step.operation
+            if operation is None:
+                assert step.block
+                results = run(step.block, inputs, prefix, outer)
+            elif step.block:
+                results = run(step.block, inputs, f"{prefix}{step.path}.", outer or (step.span, operation))
+            else:
+                results = [(len(layers), number) for number in range(len(step.outputs))]
+                layers.append(
+                    Layer(prefix + step.path, operation, inputs, *(outer or (step.span, operation)))
+                )
+            wires.update(zip(step.outputs, results, strict=True))
+        return [wires[tensor] for tensor in block.results]
+
+    return Flat(layers, run(graph.root, [None] * len(graph.root.parameters), "", None))
+
+
+def settings_of(operation: Operation) -> dict[str, Any]:
+    """Its arguments, with one name and one value for what can be written in several ways."""
+    operator, args = operation.operator, operation.args
+    settings = {
+        _USUAL_NAMES.get(name, name): getattr(args, name)
+        for name in operator.by_name
+        if name not in _NOT_THE_FUNCTION
+    }
+    if callable(activation := getattr(operator, "activation", None)):
+        settings["activation"] = activation(args)
+        settings.pop("approximate", None)
+    if "head_dim" in settings and "heads" in settings and hasattr(args, "D"):
+        settings["head_dim"] = settings["head_dim"] or args.D // args.heads
+        if "scale" in settings:
+            settings["scale"] = settings["scale"] or settings["head_dim"] ** -0.5
+    if "kv_heads" in settings:
+        settings["kv_heads"] = settings["kv_heads"] or args.heads
+    if settings.get("rope") is False:
+        return {name: value for name, value in settings.items() if not name.startswith("rope_")}
+    if "rope_dim" in settings:
+        settings["rope_dim"] = args.rotated
+    if settings.get("rope_scaling") == "llama3":
+        settings["rope_original_length"] = args.rope_original_length or _LLAMA3_LENGTH
+    if settings.get("rope_scaling") == "yarn":
+        settings["rope_original_length"] = args.rope_original_length or _YARN_LENGTH
+        settings["rope_attention_factor"] = args.rope_attention_factor or yarn_gain(args.rope_scale)
+    return settings
+
+
+def yarn_gain(factor: float, mscale: float = 1.0) -> float:
+    return 0.1 * mscale * log(max(factor, 1)) + 1
+
+
+def argument_name(operation: Operation, setting: str) -> str | None:
+    """The operator's own name for a setting, if it takes one."""
+    return next(
+        (name for name in operation.operator.by_name if _USUAL_NAMES.get(name, name) == setting), None
+    )

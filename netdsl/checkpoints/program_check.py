@@ -1,0 +1,233 @@
+"""Holds the layers that a saved model fills to the program that it was saved with."""
+
+import re
+from collections.abc import Iterator, Mapping
+
+from netdsl.checkpoints.differences import LAYERS, Difference, is_same, literal
+from netdsl.checkpoints.fit import Fit
+from netdsl.checkpoints.layers import Flat, Layer, Wire, flatten, settings_of
+from netdsl.graph.graph import Graph
+from netdsl.operators.lowering import Port
+
+_AUTOMATIC_NAME = re.compile(r"(?<![^.])n\d+(?![^.])")
+_TRAINING_ATTRIBUTES = ("p", "dropout", "momentum", "inplace")
+_NAME_THE_LAYERS = (
+    "layers without a `name=` are numbered by position, so name the new ones, "
+    'and send the weights of those that moved after them: `weights: {"n2": "n4"}`'
+)
+
+
+def ambiguous_positions(flat: Flat, fit: Fit) -> Iterator[Difference]:
+    """Once a network has gained a layer, the weights stored under a position may be those of a later one."""
+    sources = {transfer.key: transfer.source for transfer in fit.transfers}
+    numbered = [layer for layer in flat.layers if layer.keys and _AUTOMATIC_NAME.search(layer.path)]
+    fresh = [layer for layer in numbered if sources.keys().isdisjoint(layer.keys)]
+    stored = {key for route in fit.routes.values() for key in route.keys}
+    if all(key in stored for layer in fresh for key in layer.keys):
+        return
+    rivals = {_likeness(layer): layer for layer in fresh}
+    for layer in numbered:
+        rival = rivals.get(_likeness(layer))
+        if rival and any(sources.get(key, "").endswith(key) for key in layer.keys):
+            message = (
+                f"the weights stored as `{layer.path}` may belong to `{rival.path}`, "
+                "as the network has gained a layer that is like it"
+            )
+            yield Difference(layer, LAYERS, message, advice=_NAME_THE_LAYERS)
+            return
+
+
+def _likeness(layer: Layer) -> object:
+    return (
+        _AUTOMATIC_NAME.sub("n", layer.path),
+        layer.operation.operator.name,
+        *layer.operation.weights.items(),
+    )
+
+
+def program_differences(
+    flat: Flat, fit: Fit, saved: Graph, changed: Mapping[str, object], name: str
+) -> Iterator[Difference]:
+    """`changed` holds the attributes that were set on the saved model after it was built."""
+    theirs = flatten(saved)
+    pairs = _pairs(flat, theirs, fit, saved)
+    for layer in flat.layers:
+        if other := pairs.get(layer.path):
+            yield from _setting_differences(layer, other, changed, name)
+    # A skipped layer that both have under one name still marks a place in both.
+    old = {layer.path: layer.operation.operator for layer in theirs.layers if layer.keys}
+    unfilled = {key.rpartition(".")[0] for key in fit.skipped} - pairs.keys()
+    places = {path: other.path for path, other in pairs.items()}
+    places |= {path: path for path in unfilled if path in old and path not in places.values()}
+    same_sizes = [t.shape[1:] for t in fit.graph.inputs.values()] == [
+        t.shape[1:] for t in saved.inputs.values()
+    ]
+    formulas: dict[object, int] = {}
+    new_flow = _Flow(flat, places, formulas, same_sizes)
+    old_flow = _Flow(theirs, {path: path for path in places.values()}, formulas, same_sizes)
+    yield from _wiring_difference(
+        new_flow, old_flow, {path: other.path for path, other in pairs.items()}, name
+    )
+
+
+def _pairs(flat: Flat, theirs: Flat, fit: Fit, saved: Graph) -> dict[str, Layer]:
+    """The saved layer that fills each layer. One that a mapping cuts up or joins has no counterpart."""
+    owners = {key: layer for layer in theirs.layers for key in layer.keys}
+    sources = {transfer.key: transfer.source for transfer in fit.transfers}
+    sources |= {key: key for key, owner in fit.graph.ties.items() if owner in sources and key in saved.ties}
+    pairs = {}
+    for layer in flat.layers:
+        moves = [(key, sources[key]) for key in layer.keys if sources.get(key) in owners]
+        other = owners[moves[0][1]] if moves else None
+        if other and all(source == other.path + key.removeprefix(layer.path) for key, source in moves):
+            pairs[layer.path] = other
+    return pairs
+
+
+def _setting_differences(
+    layer: Layer, other: Layer, changed: Mapping[str, object], name: str
+) -> Iterator[Difference]:
+    ours, theirs = layer.operation.operator, other.operation.operator
+    found, wanted = settings_of(layer.operation), settings_of(other.operation)
+    if ours.identity != theirs.identity:
+        kinds = (ours.identity, theirs.identity) if ours.name == theirs.name else (ours.name, theirs.name)
+        message = f"`{layer.path}` is a `{kinds[0]}`, but in {name} its weights are those of a `{kinds[1]}`"
+        yield Difference(layer, LAYERS, message, advice=f"use `{other.span.brief}` there")
+        return
+    for key, value in changed.items():
+        setting = key.rpartition(".")[2]
+        if key == f"{other.path}.{setting}" and setting in wanted:
+            wanted[setting] = value
+        elif key.startswith(f"{other.path}.") and setting not in _TRAINING_ATTRIBUTES:
+            message = f"`{key}` was set to {literal(value)} in {name} after it was built"
+            yield Difference(layer, setting, message, advice="open the file with `netdsl.restore`")
+    # Whether a layer has a bias shows in its keys, where `skip` decides.
+    unequal = [
+        setting
+        for setting in found
+        if setting in wanted and not setting.endswith("bias") and not is_same(found[setting], wanted[setting])
+    ]
+    follows = ("head_dim", "scale", "rope_dim") if "heads" in unequal else ()
+    for setting in unequal:
+        if setting not in follows:
+            ours_text, theirs_text = literal(found[setting]), literal(wanted[setting])
+            message = f"`{layer.path}` has {setting}={ours_text}, but {name} was saved with {theirs_text}"
+            yield Difference(layer, setting, message, found[setting], wanted[setting])
+
+
+class _Flow:
+    """Numbers each tensor by the formula that gives it from the nearest layers with weights.
+
+    Equal formulas get equal numbers, in both networks. One with a layer that the other lacks gets None.
+    """
+
+    def __init__(self, flat: Flat, places: dict[str, str], formulas: dict[object, int], sizes: bool) -> None:
+        self.flat, self._formulas = flat, formulas
+        self.numbers: list[int | None] = []
+        for layer in flat.layers:
+            inputs = self.inputs(layer)
+            if layer.keys:
+                self.numbers.append(self._number(places[layer.path]) if layer.path in places else None)
+            elif _passes_through(layer):
+                self.numbers.append(inputs[0])
+            else:
+                formula = (_describe(layer, sizes), *inputs)
+                self.numbers.append(None if None in inputs else self._number(formula))
+        self.outputs = [self.of(wire) for wire in flat.outputs]
+
+    def _number(self, formula: object) -> int:
+        return self._formulas.setdefault(formula, len(self._formulas))
+
+    def of(self, wire: Wire) -> int | None:
+        if wire is None:
+            return self._number(None)
+        number = self.numbers[wire[0]]
+        return number if number is None or not wire[1] else self._number((number, wire[1]))
+
+    def inputs(self, layer: Layer) -> list[int | None]:
+        """Masks are left out: a network that gains one computes the same for inputs without padding."""
+        ports = zip(layer.inputs, layer.operation.ports, strict=True)
+        return [self.of(wire) for wire, port in ports if port != "mask"]
+
+    def source(self, wire: Wire) -> str:
+        return "an input" if wire is None else f"`{self.flat.layers[wire[0]].span.brief}`"
+
+
+def _passes_through(layer: Layer) -> bool:
+    """Dropout and its kin change nothing outside training."""
+    operator = layer.operation.operator
+    return len(layer.inputs) == 1 and (
+        operator.category == "regularization" or isinstance(operator.torch(layer.operation.args), Port)
+    )
+
+
+def _describe(layer: Layer, with_sizes: bool) -> str:
+    """Arguments that may hold the inputs' sizes count only if those sizes are the same in both networks."""
+    operator, settings = layer.operation.operator, settings_of(layer.operation)
+    sized = [name for name, argument in operator.by_name.items() if argument.runtime and not with_sizes]
+    return f"{operator.identity} {[_plain(value) for name, value in settings.items() if name not in sized]}"
+
+
+def _plain(value: object) -> object:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _wiring_difference(new: _Flow, old: _Flow, pairs: dict[str, str], name: str) -> Iterator[Difference]:
+    """Only the first, since all that comes after it differs too."""
+    runs: dict[str, list[Layer]] = {}
+    for layer in old.flat.layers:
+        runs.setdefault(layer.path, []).append(layer)
+    known = {path: {tuple(old.inputs(run)) for run in runs[path]} for path in pairs.values()}
+    for layer in new.flat.layers:
+        if layer.path not in pairs:
+            continue
+        inputs, before = tuple(new.inputs(layer)), known[pairs[layer.path]]
+        if inputs not in before and None not in inputs and not any(None in each for each in before):
+            other = runs[pairs[layer.path]][0]
+            yield _rewired(layer, f"`{layer.path}`", (new, layer.inputs), (old, other.inputs), name)
+            return
+    # A network may go on after the saved one's outputs, or leave some of them out.
+    if (
+        None in new.outputs
+        or None in old.outputs
+        or set(new.outputs) <= set(old.outputs)
+        or not new.flat.layers
+    ):
+        return
+    computed = {*new.outputs, *(number for layer in new.flat.layers for number in new.inputs(layer))}
+    if not computed.issuperset(old.outputs):
+        ends = (new, tuple(new.flat.outputs)), (old, tuple(old.flat.outputs))
+        yield _rewired(new.flat.layers[-1], "the output", *ends, name)
+
+
+def _rewired(
+    layer: Layer,
+    what: str,
+    new: tuple[_Flow, tuple[Wire, ...]],
+    old: tuple[_Flow, tuple[Wire, ...]],
+    name: str,
+) -> Difference:
+    """Follows the two formulas back to where they part."""
+    (ours, our_wires), (theirs, their_wires) = new, old
+    sources = "other tensors", "others"
+    while unequal := [
+        (a, b) for a, b in zip(our_wires, their_wires, strict=False) if ours.of(a) != theirs.of(b)
+    ]:
+        here, there = unequal[0]
+        sources = ours.source(here), theirs.source(there)
+        if here is None or there is None:
+            break
+        first, second = ours.flat.layers[here[0]], theirs.flat.layers[there[0]]
+        if first.keys or second.keys or _describe(first, True) != _describe(second, True):
+            break
+        our_wires, their_wires = first.inputs, second.inputs
+    message = f"{what} follows {sources[0]}, but in {name} it follows {sources[1]}"
+    if sources[0] == sources[1]:
+        message = f"{what} follows {sources[0]}, which has other values or inputs than in {name}"
+    is_numbered = _AUTOMATIC_NAME.search(layer.path) and len(ours.flat.layers) != len(theirs.flat.layers)
+    advice = (
+        _NAME_THE_LAYERS
+        if is_numbered
+        else "write it as it was saved, or open the file with `netdsl.restore`"
+    )
+    return Difference(layer, LAYERS, message, advice=advice)
