@@ -1,4 +1,4 @@
-"""`check` beside HNDL: whole processes, in process, and as the program grows."""
+"""`check` beside HNDL: whole processes, in process, as the program grows, and on a dense graph."""
 
 import os
 import subprocess
@@ -62,47 +62,93 @@ def loop(layers: int) -> str:
     return f"for _ in range({layers // 2}):\n    linear(8)\n    relu()\n"
 
 
+def residual(layers: int) -> str:
+    """Each width is decided at once, by the sum."""
+    body = "    h = linear(x, 16)\n    h = relu(h)\n    h = linear(h)\n    x = add(x, h)\n"
+    return f"for _ in range({layers // 4}):\n{body}"
+
+
+def inferred(layers: int) -> str:
+    """Every width stays open until the output decides it."""
+    return f"x = linear(x)\nfor _ in range({layers // 2}):\n    h = linear(x)\n    x = add(x, h)\n"
+
+
 def distinct(layers: int) -> str:
     return "".join(f"linear({width})\n" for width in range(9, 8 + layers)) + "linear()\n"
 
 
-def inferred(layers: int) -> str:
-    return f"x = linear()\nfor _ in range({layers // 2}):\n    x = x + linear()\n"
+def named(layers: int) -> str:
+    """Lines as an importer writes them."""
+    lines = [
+        f'h{n} = linear({f"h{n - 1}" if n else "x"}, {9 + n}, bias=False, name="layer{n}")\n'
+        for n in range(layers - 1)
+    ]
+    return "".join(lines) + "linear()\n"
+
+
+#: How to write each program, and its layers when it runs beside HNDL.
+PROGRAMS = {
+    "A loop of literal widths": (loop, 4000),
+    "A loop of widths inferred from a sum": (residual, 2000),
+    "A loop of widths inferred from the output": (inferred, 2000),
+    "Distinct lines": (distinct, 600),
+    "Distinct lines with variables, keywords and names": (named, 600),
+}
+DENSE = """\
+param width = 4
+input: [B, 8]
+earlier = [x]
+for _ in range(1000):
+    earlier.append(linear(concat(*earlier, axis=-1), width))
+"""
 
 
 def in_process() -> None:
     limits = {"max_nodes": 10**5, "max_edges": 10**6}
     rows = []
-    for name, source in (
-        ("A loop of 4,000 layers", loop(4000)),
-        ("1,000 lines, each with its own width", distinct(1000)),
-    ):
-        timings = race(
+    for name, (write, layers) in PROGRAMS.items():
+        source = write(layers)
+        peer, own = race(
             {
                 "hndl": partial(hndl.resolve, source, limits=limits, **SHAPES),
                 "netdsl": partial(netdsl.loads, source, **SHAPES),
             },
             rounds=5,
-        )
-        rows.append((name, timings["hndl"], timings["netdsl"], ratio(timings["hndl"], timings["netdsl"])))
-    print_table("In process", ["Program", "`hndl.resolve`", "`netdsl.loads`", "Speed-up"], rows)
+        ).values()
+        rows.append((name, f"{layers:,}", peer, own, ratio(peer, own)))
+    print_table("In process", ["Program", "Layers", "`hndl.resolve`", "`netdsl.loads`", "Speed-up"], rows)
 
 
 def growth() -> None:
     rows = []
-    for name, write in (
-        ("A loop", loop),
-        ("A line and a width for each layer", distinct),
-        ("Every width inferred from the output", inferred),
-    ):
+    for name, (write, _) in PROGRAMS.items():
         small, large = race(
-            {n: partial(netdsl.loads, write(n), **SHAPES) for n in (4000, 40000)}, rounds=3
+            {str(n): partial(netdsl.loads, write(n), **SHAPES) for n in (4000, 40000)}, rounds=3
         ).values()
         rows.append((name, small, large, ratio(large, small)))
     print_table("Growth", ["Program", "4,000 layers", "40,000 layers", "Ratio"], rows)
+
+
+def dense() -> None:
+    """Each layer reads all earlier ones, so the graph has half a million edges."""
+    for name, width in (("dense.net", 4), ("wider.net", 6)):
+        (scratch_folder() / name).write_text(DENSE.replace("width = 4", f"width = {width}"))
+    commands = {
+        "check": ["dense.net"],
+        "build": ["dense.net", "-o", "dense.py"],
+        "profile": ["dense.net", "--dim", "B=1"],
+        "graph": ["dense.net", "--format", "dot"],
+        "diff": ["dense.net", "wider.net"],
+    }
+    timings = race(
+        {name: process(netdsl_command(name, *words)) for name, words in commands.items()}, rounds=3, least=0
+    )
+    rows = [(f"`netdsl {name}`", timing, ratio(timing, timings["check"])) for name, timing in timings.items()]
+    print_table("1,000 densely concatenated layers", ["Command", "Time", "Over `check`"], rows)
 
 
 if __name__ == "__main__":
     whole_process()
     in_process()
     growth()
+    dense()
