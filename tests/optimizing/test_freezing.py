@@ -1,18 +1,23 @@
 """`freeze` against the model that it was made from."""
 
 import copy
+import io
+import pickle
+import pickletools
 import subprocess
 import sys
+import tarfile
+import warnings
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 import netdsl
-from netdsl.freezing import stages
-from netdsl.freezing.quantizing import Int8Linear
+from netdsl.runtime.freezing.int8 import Int8Linear
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SMALL_LLAMA = {"vocab": 64, "width": 32, "hidden": 88, "layers": 2, "heads": 4, "kv_heads": 2}
@@ -55,12 +60,10 @@ def trained(network, **options):
     return model.eval()
 
 
-@pytest.mark.parametrize("has_onednn", [True, False])
 @pytest.mark.parametrize("body", BODIES)
-def test_the_results_are_the_same_at_every_size(body, has_onednn, monkeypatch):
+def test_the_results_are_the_same_at_every_size(body):
     model = trained(netdsl.loads(IMAGE + body))
     before, frozen = copy.deepcopy(model.state_dict()), netdsl.freeze(model)
-    monkeypatch.setattr(torch._C, "_get_mkldnn_enabled", lambda: has_onednn)
     for shape in [(2, 4, 9, 7), (1, 4, 3, 3), (3, 4, 16, 5), (2, 4, 9, 7)]:
         x = torch.randn(shape)
         given = x.clone()
@@ -70,37 +73,69 @@ def test_the_results_are_the_same_at_every_size(body, has_onednn, monkeypatch):
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
 
 
-@pytest.mark.parametrize(
-    "body", [*BODIES, "conv(8, 1)\nresblock(8)\nresblock(9, stride=2)\nresblock(5, stride=2)"]
-)
-def test_a_large_batch_runs_in_pieces(body, monkeypatch):
-    monkeypatch.setattr(stages, "_TOO_LARGE", 1000)
-    monkeypatch.setattr(stages, "_PIECE", 600)
-    model, x = trained(netdsl.loads(IMAGE + body)), torch.randn(7, 4, 9, 8)
-    torch.testing.assert_close(netdsl.freeze(model)(x), model(x), **CLOSE)
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("body", BODIES)
+def test_nan_and_infinity_reach_the_same_results(body, value):
+    model, x = trained(netdsl.loads(IMAGE + body)), torch.randn(2, 4, 9, 7)
+    x[0, 1, 4, 3] = value
+    torch.testing.assert_close(netdsl.freeze(model)(x), model(x), equal_nan=True, **CLOSE)
 
 
-def test_later_stages_see_larger_pieces(monkeypatch):
-    monkeypatch.setattr(stages, "_TOO_LARGE", 1000)
-    monkeypatch.setattr(stages, "_PIECE", 8 * 64)
-    frozen = netdsl.freeze(
-        netdsl.loads(IMAGE + "conv(8, 1)\nconv(8, 1, stride=2)\nconv(1, 1, stride=2)").build()
-    )
-    batches, run = [], stages.Stages._stage
-    monkeypatch.setattr(
-        stages.Stages, "_stage", lambda self, at, x: batches.append(len(x)) or run(self, at, x)
-    )
-    frozen(torch.randn(8, 4, 8, 8))
-    assert batches == [1, 1, 1, 1, 4, 1, 1, 1, 1, 4, 8]
+def test_a_factor_that_would_overflow_the_weights_is_not_folded():
+    model = trained(netdsl.loads("input: [B, 4]\nlinear(4, bias=False) * 1000 * 1000", dtype="float16"))
+    x = torch.full((2, 4), 1e-3, dtype=torch.float16)
+    assert model(x).isfinite().all()
+    torch.testing.assert_close(netdsl.freeze(model)(x), model(x), atol=5, rtol=0.01)
+
+
+@pytest.mark.parametrize("channels", [1, 3, 16])
+@pytest.mark.parametrize("kernel", [1, 3, 7])
+def test_narrow_images_in_either_layout(channels, kernel):
+    source = f"input: [B, {channels}, H, W]\nrelu(conv(32, {kernel}, stride=(1, 2)))\nconv(8, 1)"
+    model = trained(netdsl.loads(source))
+    frozen = netdsl.freeze(model)
+    for width in range(kernel, kernel + 7):
+        x = torch.randn(2, 12, width, channels).permute(0, 3, 1, 2)
+        for given in (x, x.clone(memory_format=torch.contiguous_format)):
+            torch.testing.assert_close(frozen(given), model(given), **CLOSE)
+
+
+class Calls(TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.names, self.dtypes = [], set()
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        out = func(*args, **kwargs or {})
+        self.names.append(func.__name__)
+        self.dtypes.add(getattr(out, "dtype", None))
+        return out
+
+
+def calls_of(function, *args):
+    with Calls() as calls:
+        function(*args)
+    return calls
+
+
+def test_freezing_needs_no_float64():
+    dtypes = calls_of(netdsl.freeze, trained(netdsl.loads(IMAGE + BODIES[0]))).dtypes
+    assert torch.float32 in dtypes and torch.float64 not in dtypes
+
+
+def test_projections_of_one_tensor_are_one_product():
+    model, x = trained(netdsl.loads("input: [B, T, 8]\nattention(2, k_bias=False)")), torch.randn(2, 3, 8)
+    frozen = netdsl.freeze(model)
+    torch.testing.assert_close(frozen(x), model(x), **CLOSE)
+    assert calls_of(frozen, x).names.count("linear") == 2
 
 
 @pytest.mark.parametrize("name", ["resnet18", "mobilenet_v2"])
-def test_no_norm_or_activation_is_left_in_a_real_network(name):
+def test_no_norm_is_left_in_a_real_network(name):
     model = trained(netdsl.load(EXAMPLES / f"{name}.net"), optimize=name == "resnet18")
     frozen, x = netdsl.freeze(model), torch.randn(2, 3, 96, 70)
     torch.testing.assert_close(frozen(x), model(x), **CLOSE)
-    assert not any(isinstance(layer, nn.BatchNorm2d | nn.Conv2d | nn.Dropout) for layer in frozen.modules())
-    assert "relu" not in frozen.program.code
+    assert not {"batch_norm", "dropout"} & set(calls_of(frozen, x).names)
 
 
 def test_the_original_and_the_copy_are_independent():
@@ -154,7 +189,7 @@ def test_a_layer_that_overwrites_its_input_keeps_its_place():
         torch.testing.assert_close(netdsl.freeze(model)(x), model(x), **CLOSE)
 
 
-def test_packed_weights_follow_the_real_ones():
+def test_folded_weights_follow_the_real_ones():
     network, x = netdsl.loads(IMAGE + BODIES[0]), torch.randn(2, 4, 5, 5)
     frozen, other = netdsl.freeze(trained(network)), network.build().eval()
     frozen(x)
@@ -173,6 +208,39 @@ def test_a_frozen_model_opens_in_another_process(tmp_path):
         "import sys, torch; f, x, y = torch.load(sys.argv[1], weights_only=False); assert f(x).allclose(y)"
     )
     subprocess.run([sys.executable, "-c", script, tmp_path / "frozen.pt"], check=True)
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_a_pickle_names_only_the_stable_entry_point(quantize):
+    model = trained(netdsl.load(EXAMPLES / "llama.net", params=SMALL_LLAMA), generate=True)
+    frozen, ids = netdsl.freeze(model, quantize=quantize), torch.randint(64, (2, 4))
+    expected, data = frozen(ids), pickle.dumps(frozen, protocol=2)
+    names = {name for opcode, name, _ in pickletools.genops(data) if opcode.name == "GLOBAL"}
+    assert {name for name in names if name.startswith("netdsl.")} == {"netdsl.pickling revive"}
+    assert torch.equal(pickle.loads(data)(ids), expected)
+
+
+def test_the_format_that_reads_its_weights_last():
+    model, x, file = trained(netdsl.loads(IMAGE + BODIES[0])), torch.randn(2, 4, 5, 5), io.BytesIO()
+    torch.save(netdsl.freeze(model), file, _use_new_zipfile_serialization=False)
+    torch.testing.assert_close(
+        torch.load(io.BytesIO(file.getvalue()), weights_only=False)(x), model(x), **CLOSE
+    )
+
+
+@pytest.mark.parametrize("name", ["convolutions", "transformer", "int8", "generating"])
+@pytest.mark.parametrize("suffix", ["pkl", "pt"])
+@pytest.mark.parametrize("release", ["6063dfc", "e045ea0"])
+def test_the_frozen_models_of_earlier_releases_open(release, suffix, name):
+    with tarfile.open(Path(__file__).parent / f"released/{release}.tar.xz") as archive:
+        file = io.BytesIO(archive.extractfile(f"{name}.{suffix}").read())
+    stored = pickle.load(file) if suffix == "pkl" else torch.load(file, weights_only=False)
+    x, tolerance = stored["input"], 2e-3 if name == "int8" else 1e-4
+    for model in (stored["model"], pickle.loads(pickle.dumps(stored["model"]))):
+        torch.testing.assert_close(model.eval()(x), stored["output"], atol=tolerance, rtol=tolerance)
+        assert str(model).startswith("Frozen ")
+        for tokens in stored["tokens"]:
+            assert torch.equal(model.generate(x[: len(tokens)], 5), tokens)
 
 
 def test_what_cannot_be_frozen_is_refused():
@@ -199,6 +267,16 @@ def test_int8_rounds_the_weights_and_hardly_the_activations(shape, bias):
         torch.testing.assert_close(
             layer(given), F.linear(given, layer.weight, linear.bias), atol=0.02, rtol=1e-3
         )
+
+
+@pytest.mark.parametrize("rows", [1, 5, 40])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_int8_makes_no_number_of_nan_or_infinity_and_warns_of_nothing(rows, value):
+    layer, x = Int8Linear(nn.Linear(64, 8).requires_grad_(False)), torch.randn(rows, 64)
+    x[0, 3] = value
+    with warnings.catch_warnings(action="error"):
+        out = layer(x)
+    assert not out[0].isfinite().any() and out[1:].isfinite().all()
 
 
 def test_int8_weights_turn_back_into_floats_a_slab_at_a_time():

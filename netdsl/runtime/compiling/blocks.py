@@ -13,7 +13,8 @@ from torch._functorch import config as functorch_config
 from netdsl.graph import nodes
 from netdsl.graph.nodes import Block, Step, layers_in
 from netdsl.operators import traits
-from netdsl.runtime.inductor import for_the_cpu
+from netdsl.runtime.compiling.inductor import for_the_cpu
+from netdsl.runtime.hooks import is_bare
 from netdsl.runtime.origin import network_of, unwrapped
 from netdsl.shapes.dims import Poly
 
@@ -113,6 +114,9 @@ class _Compiled:
         values = (*args, *keywords.values())
         # A step of generation keeps its cache in Python objects, so each token would be compiled anew.
         if torch.compiler.is_compiling() or any(type(value).__name__ == "Cache" for value in values):
+            return _call(module, *args, **keywords)
+        # Dynamo does not guard on hooks, so a graph would carry one block's hooks into the blocks like it.
+        if not all(map(is_bare, module.modules())):
             return _call(module, *args, **keywords)
         tensors = [pair for pair in zip(values, self.free, strict=False) if isinstance(pair[0], Tensor)]
         if not all(tensor.numel() for tensor, _ in tensors):

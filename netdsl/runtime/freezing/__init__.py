@@ -1,5 +1,5 @@
 """`netdsl.freeze`: a faster copy of a model, for inference only."""
 
-from netdsl.freezing.frozen import freeze
+from netdsl.runtime.freezing.frozen import freeze
 
 __all__ = ["freeze"]

@@ -1,6 +1,9 @@
-"""Products of float32 rows and 8-bit weights on the CPU. Each output has a scale."""
+"""Products of float32 rows and 8-bit weights on the CPU. Each output has a scale.
 
-import warnings
+Both operators take ordinary integer tensors. torch's quantised tensor types are deprecated.
+"""
+
+import math
 from functools import cache, lru_cache
 
 import torch
@@ -22,26 +25,29 @@ class IntegerProduct:
     """
 
     def __init__(self, levels: Tensor, scales: Tensor, bias: Tensor | None) -> None:
-        zeros = torch.zeros(len(scales), dtype=torch.int64)
-        with warnings.catch_warnings(action="ignore"):
-            weight = torch._make_per_channel_quantized_tensor(levels, scales.double() / _LARGEST, zeros, 0)
-            self.packed = torch.ops.quantized.linear_prepack(weight, None)
-        self.kernel = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32.default
+        packed = torch.ops.onednn.qlinear_prepack(levels, None)
+        self.weight = packed, scales / _LARGEST, torch.zeros_like(scales, dtype=torch.int64)
+        self.kernel = torch.ops.onednn.qlinear_pointwise.default
         self.offset = scales.new_zeros(()) if bias is None else bias
 
     def __call__(self, rows: Tensor) -> Tensor:
-        peaks = rows.abs().amax(-1, keepdim=True).clamp_min_(1e-30)
+        # Integers hold neither NaN nor infinity, so such a row gets NaN back through its scale.
+        peaks = rows.abs().amax(-1, keepdim=True).clamp_min_(1e-30).nan_to_num_(math.nan, math.nan)
         scaled = torch.div(rows, peaks).mul_(_LARGEST)
         rounded = scaled.round()
-        both = torch.cat((rounded, scaled.sub_(rounded).mul_(2 * _LARGEST)))
-        coarse, fine = self.kernel(both, 1.0, _ZERO_POINT, self.packed).chunk(2)
+        both = torch.cat((rounded, scaled.sub_(rounded).mul_(2 * _LARGEST))).add_(_ZERO_POINT + 0.5)
+        levels = both.flatten(0, -2).to(torch.uint8, memory_format=torch.contiguous_format)
+        sums = self.kernel(
+            levels, 1.0, _ZERO_POINT, *self.weight, None, 1.0, 0, torch.float32, "none", [], ""
+        )
+        coarse, fine = sums.view(2, *rows.shape[:-1], -1)
         return torch.addcmul(self.offset, coarse.add_(fine, alpha=1 / (2 * _LARGEST)), peaks)
 
 
 class RowProduct:
     """Multiplies one row of floats by 8-bit weights, at the speed at which they can be read.
 
-    The product is a weighted sum of the rows of the transposed weights, which a quantised `embedding_bag`
+    The product is a weighted sum of the rows of the transposed weights, which an 8-bit `embedding_bag`
     works out. There is a bag for each block of outputs.
     """
 
@@ -72,7 +78,7 @@ def _bags(count: int, size: int) -> tuple[Tensor, Tensor]:
 
 
 @cache
-def works(kind: type[IntegerProduct | RowProduct]) -> bool:
+def is_available(kind: type[IntegerProduct | RowProduct]) -> bool:
     """Their operators are private, and not in every build of torch."""
     ones = torch.ones(1, 64, dtype=torch.float32, device="cpu")
     try:
