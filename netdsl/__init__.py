@@ -18,10 +18,10 @@ if TYPE_CHECKING:
     from netdsl.checkpoints.headers import CheckpointError
     from netdsl.diagnostics.diagnostic import Diagnostic
     from netdsl.diagnostics.error import CheckError
-    from netdsl.freezing import freeze
     from netdsl.network import Network
     from netdsl.runtime.compiling import compile
     from netdsl.runtime.exporting import ExportError, export, exported_program
+    from netdsl.runtime.freezing import freeze
     from netdsl.runtime.saving.model_file import restore, save
     from netdsl.tools.sizing import diff, fit, profile, sweep
 
@@ -52,7 +52,7 @@ _HOMES = {
     "checkpoints.headers": ("CheckpointError",),
     "diagnostics.diagnostic": ("Diagnostic",),
     "diagnostics.error": ("CheckError",),
-    "freezing": ("freeze",),
+    "runtime.freezing": ("freeze",),
     "network": ("Network",),
     "runtime.compiling": ("compile",),
     "runtime.exporting": ("ExportError", "export", "exported_program"),

@@ -7,14 +7,29 @@ from typing import Any
 
 #: What makes each kind of object. Stored pickles hold the kinds and their arguments, so those never change.
 _KINDS = {
+    "frozen": "netdsl.runtime.freezing.frozen:blank_model",
+    "int8 linear": "netdsl.runtime.freezing.int8:blank_layer",
     "generated": "netdsl.runtime.building.generated_code:blank_instance",
     "network": "netdsl.network:from_record",
     "origin": "netdsl.runtime.origin:from_record",
 }
 
+
+def _stand_ins(*names: str) -> dict[str, str]:
+    return {name: f"netdsl.runtime.freezing.released:{name}" for name in names}
+
+
 #: The modules that pickles of earlier releases name and that are gone, with the present home of each name.
 _MOVED = {
     "netdsl.runtime.loading": {"revive": _KINDS["generated"]},
+    "netdsl.freezing": {},
+    "netdsl.freezing.convolution": _stand_ins("FusedConv", "FusedDeconv"),
+    "netdsl.freezing.frozen": _stand_ins("_blank"),
+    "netdsl.freezing.linear": _stand_ins("SideBySide") | {"PackedLinear": "torch.nn:Linear"},
+    "netdsl.freezing.pointwise": _stand_ins("Activation", "activate_", "contiguous")
+    | {"add_": "operator:add", "mul_": "operator:mul"},
+    "netdsl.freezing.quantizing": {"Int8Linear": "netdsl.runtime.freezing.int8:Int8Linear"},
+    "netdsl.freezing.stages": _stand_ins("Stages"),
 }
 
 
@@ -30,7 +45,7 @@ def _resolve(home: str) -> Any:
 
 
 class _MovedModules:
-    """An import hook that serves `_MOVED`. It comes last, so only an import that would fail reaches it."""
+    """An import hook that serves `_MOVED`. It comes first, as an upgrade may leave an old folder behind."""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
         if name not in _MOVED:
@@ -48,4 +63,4 @@ class _MovedModules:
 
 
 def serve_moved_modules() -> None:
-    sys.meta_path.append(_MovedModules())
+    sys.meta_path.insert(0, _MovedModules())
