@@ -64,8 +64,6 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     for home, names in _HOMES.items():
         if name in names:
-            if home.startswith(("runtime", "freezing")):
-                import_module("netdsl.extras").require_torch(f"netdsl.{name}")
             return globals().setdefault(name, getattr(import_module(f"netdsl.{home}"), name))
     raise AttributeError(f"module 'netdsl' has no attribute {name!r}")
 

@@ -1,13 +1,6 @@
-"""The error for a missing optional dependency."""
-
-from importlib import import_module
+"""Says how to install an optional part of netdsl."""
 
 
-def require_torch(user: str) -> None:
-    try:
-        import_module("torch")
-    except ModuleNotFoundError as error:
-        if error.name != "torch":
-            raise
-        message = f"`{user}` needs torch, which is not installed; run `pip install 'netdsl[torch]'`"
-        raise ModuleNotFoundError(message, name="torch") from None
+def install_advice(extra: str) -> str:
+    """netdsl is not on PyPI, so its extras come from a clone."""
+    return f'in your clone of netdsl, run: pip install ".[{extra}]"'

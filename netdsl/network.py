@@ -8,7 +8,6 @@ from netdsl.checker.passing import Analysis
 from netdsl.diagnostics.diagnostic import Diagnostic
 from netdsl.diagnostics.error import CheckError
 from netdsl.diagnostics.render import plain
-from netdsl.extras import require_torch
 from netdsl.graph.nodes import Tensor
 from netdsl.pickling import revive
 from netdsl.reports.table import shape_json, table, table_json
@@ -99,7 +98,6 @@ class Network:
         and `may_differ` the settings or layers that need not be as its config or program has them.
         `mapping` names the `weights` declaration to use, or is "own" for none.
         """
-        require_torch("Network.build")
         from netdsl.checkpoints.choosing import Choices
         from netdsl.runtime.building.models import build
         from netdsl.runtime.origin import Origin
