@@ -7,9 +7,9 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, Unpack
 
 from netdsl import limits
-from netdsl.checker.check import check
-from netdsl.checker.options import Options
 from netdsl.diagnostics.source import Source, printable
+from netdsl.evaluator.check import check
+from netdsl.evaluator.options import Options
 from netdsl.network import Network
 from netdsl.operators.registry import Plugin as Plugin
 from netdsl.operators.registry import Registry

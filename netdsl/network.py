@@ -1,14 +1,14 @@
 """The checked network, as users hold it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from netdsl.checker.options import Options
-from netdsl.checker.passing import Analysis
 from netdsl.diagnostics.diagnostic import Diagnostic
 from netdsl.diagnostics.error import CheckError
 from netdsl.diagnostics.render import plain
-from netdsl.graph.nodes import Tensor
+from netdsl.evaluator.options import Options
+from netdsl.evaluator.program import Outcome
+from netdsl.ir.nodes import Value
 from netdsl.pickling import revive
 from netdsl.reports.table import shape_json, table, table_json
 
@@ -29,7 +29,7 @@ class TensorSpec(NamedTuple):
 class Network:
     """A program that passed its check, from `netdsl.load` or `netdsl.loads`. It prints as its table."""
 
-    def __init__(self, analysis: Analysis, options: Options) -> None:
+    def __init__(self, analysis: Outcome, options: Options) -> None:
         if not analysis.ok:
             raise CheckError(analysis.diagnostics)
         self.graph, self.options = analysis.graph, options
@@ -139,5 +139,5 @@ def failure_json(file: str, diagnostics: Iterable[Diagnostic]) -> dict[str, Any]
     return {"file": name, "ok": False, **nothing, "diagnostics": [found.to_json() for found in diagnostics]}
 
 
-def _specs(tensors: dict[str, Tensor]) -> dict[str, TensorSpec]:
+def _specs(tensors: Mapping[str, Value]) -> dict[str, TensorSpec]:
     return {name: TensorSpec(tuple(shape_json(t.shape)), t.type.dtype) for name, t in tensors.items()}

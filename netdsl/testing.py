@@ -7,13 +7,14 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from netdsl.analysis.counts import count_macs
 from netdsl.api import Plugin, check_source, make_options
-from netdsl.checker.editing import set_arguments
 from netdsl.diagnostics.diagnostic import apply_edits
 from netdsl.diagnostics.error import CheckError
 from netdsl.diagnostics.source import Source
-from netdsl.graph.costs import count_macs
-from netdsl.graph.nodes import layers_in, steps_in
+from netdsl.ir.nodes import OpCall
+from netdsl.ir.verifier import verify
+from netdsl.ir.walking import calls_in, layers_in
 from netdsl.network import Network
 from netdsl.operators import traits
 from netdsl.operators.arguments import Flag
@@ -54,15 +55,18 @@ def check_operator(name: str, *, plugins: Iterable[Plugin] = ()) -> None:
 
 
 def _variations(operator: Operator, network: Network) -> Iterator[str]:
-    steps = [s for s in steps_in(network.graph.root.body) if s.operation and s.operation.operator is operator]
-    _expect(steps, f"this example does not call `{operator.name}`:\n{network.graph.source.text}")
-    step = steps[0]
-    assert step.operation is not None
+    calls = [
+        s
+        for s in calls_in(network.graph.root.body)
+        if isinstance(s, OpCall) and s.operation.operator is operator
+    ]
+    _expect(calls, f"this example does not call `{operator.name}`:\n{network.graph.source.text}")
+    call = calls[0]
     for name, argument in operator.by_name.items():
         flags = (True, False) if isinstance(argument, Flag) else ()
         for value in (*flags, *argument.words, *argument.sample):
-            is_new = name in step.operation.given or value != argument.default
-            if is_new and (edits := set_arguments(step.node, step.operation.given, {name: value})):
+            is_new = name in call.operation.given or value != argument.default
+            if is_new and (edits := call.site.set_arguments(call.operation.given, {name: value})):
                 yield apply_edits(network.graph.source.text, edits)
 
 
@@ -70,6 +74,7 @@ def check_network(network: Network, *, macs: bool = True) -> None:
     """Raises AssertionError unless the built module has the printed weights, shapes and multiply-adds."""
     graph = network.graph
     try:
+        verify(graph)
         model = network.build()
         declared = graph.weights() | graph.buffers()
         found = {key: tuple(value.shape) for key, value in model.state_dict().items()}

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from netdsl.checker.options import Options
 from netdsl.checkpoints import errors
 from netdsl.checkpoints.config_check import config_differences
 from netdsl.checkpoints.configs import Config
@@ -17,7 +16,8 @@ from netdsl.checkpoints.rules import KeyMapping, Rule
 from netdsl.checkpoints.saved_format import from_metadata, holds_program
 from netdsl.diagnostics.error import CheckError
 from netdsl.diagnostics.wording import listing
-from netdsl.graph.graph import Graph
+from netdsl.evaluator.options import Options
+from netdsl.ir.graph import Graph
 
 #: The names that torch's wrappers put into keys: `torch.compile`, FSDP and activation checkpointing.
 _WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")

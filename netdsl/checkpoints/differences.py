@@ -6,13 +6,13 @@ from fnmatch import fnmatchcase
 from math import isclose
 from typing import Any, NamedTuple
 
-from netdsl.checker.check import check
-from netdsl.checker.options import Options
 from netdsl.checkpoints.fit import covers
 from netdsl.checkpoints.layers import Layer, argument_name, flatten, settings_of
 from netdsl.diagnostics.diagnostic import Diagnostic, Fix
 from netdsl.diagnostics.wording import count
-from netdsl.graph.graph import Graph
+from netdsl.evaluator.check import check
+from netdsl.evaluator.options import Options
+from netdsl.ir.graph import Graph
 
 #: The name in `may_differ` for which layers there are and how they are joined.
 LAYERS = "layers"

@@ -11,7 +11,7 @@ from netdsl.diagnostics.diagnostic import Diagnostic, Fix
 from netdsl.diagnostics.error import CheckError
 from netdsl.diagnostics.source import Span, shorten
 from netdsl.diagnostics.wording import count, listing
-from netdsl.graph.graph import Graph
+from netdsl.ir.graph import Graph
 
 _MOST_NOTES = 12
 _MOST_CANDIDATES = 300

@@ -5,8 +5,9 @@ from math import log
 from typing import Any, NamedTuple
 
 from netdsl.diagnostics.source import Span
-from netdsl.graph.graph import Graph
-from netdsl.graph.nodes import Block, Operation, steps_in
+from netdsl.ir.graph import Graph
+from netdsl.ir.nodes import Block, BlockCall, Operation
+from netdsl.ir.walking import calls_in
 
 #: Arguments that change only how a layer starts, trains or is scheduled.
 _NOT_THE_FUNCTION = ("dropout", "momentum", "init_value", "init_alpha", "chunk_size", "policy")
@@ -45,19 +46,19 @@ def flatten(graph: Graph) -> Flat:
         block: Block, given: Sequence[Wire], prefix: str, outer: tuple[Span, Operation] | None
     ) -> list[Wire]:
         wires = dict(zip(block.parameters, given, strict=True))
-        for step in steps_in(block.body):
-            inputs, operation = tuple(wires[tensor] for tensor in step.inputs), step.operation
-            if operation is None:
-                assert step.block
-                results = run(step.block, inputs, prefix, outer)
-            elif step.block:
-                results = run(step.block, inputs, f"{prefix}{step.path}.", outer or (step.span, operation))
-            else:
-                results = [(len(layers), number) for number in range(len(step.outputs))]
-                layers.append(
-                    Layer(prefix + step.path, operation, inputs, *(outer or (step.span, operation)))
+        for call in calls_in(block.body):
+            inputs = tuple(wires[tensor] for tensor in call.inputs)
+            if isinstance(call, BlockCall):
+                results = run(call.block, inputs, prefix, outer)
+            elif call.block:
+                results = run(
+                    call.block, inputs, f"{prefix}{call.path}.", outer or (call.span, call.operation)
                 )
-            wires.update(zip(step.outputs, results, strict=True))
+            else:
+                results = [(len(layers), number) for number in range(len(call.outputs))]
+                written = outer or (call.span, call.operation)
+                layers.append(Layer(prefix + call.path, call.operation, inputs, *written))
+            wires.update(zip(call.outputs, results, strict=True))
         return [wires[tensor] for tensor in block.results]
 
     return Flat(layers, run(graph.root, [None] * len(graph.root.parameters), "", None))

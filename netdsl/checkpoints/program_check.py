@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from netdsl.checkpoints.differences import LAYERS, Difference, is_same, literal
 from netdsl.checkpoints.fit import Fit
 from netdsl.checkpoints.layers import Flat, Layer, Wire, flatten, settings_of
-from netdsl.graph.graph import Graph
+from netdsl.ir.graph import Graph
 from netdsl.operators.lowering import Port
 
 _AUTOMATIC_NAME = re.compile(r"(?<![^.])n\d+(?![^.])")

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
-from netdsl.checker.check import check
-from netdsl.checker.options import Options, Typed
-from netdsl.checker.passing import Analysis
 from netdsl.diagnostics.source import Source
-from netdsl.graph.graph import Graph
-from netdsl.graph.nodes import Block
+from netdsl.evaluator.check import check
+from netdsl.evaluator.options import Options, Typed
+from netdsl.evaluator.program import Outcome
+from netdsl.ir.graph import Graph
+from netdsl.ir.nodes import Block, OpCall
 from netdsl.operators.declaration import Operator
 from netdsl.operators.registry import Registry
 
@@ -40,14 +40,14 @@ class Recipe(NamedTuple):
     #: The version that each operator's bare name stood for.
     operators: dict[str, int]
 
-    def check(self, plugins: Iterable[Any] = ()) -> tuple[Analysis, Options]:
+    def check(self, plugins: Iterable[Any] = ()) -> tuple[Outcome, Options]:
         """Checks the program again, reading no file. A `Network` is made of the two results."""
         return self._check(_PinnedRegistry(plugins, self.operators), self.imports.get)
 
     def param_values(self) -> dict[str, Any]:
         return {name: ast.literal_eval(text) for name, text in self.params.items()}
 
-    def _check(self, registry: Registry, text_of: Callable[[str], str | None]) -> tuple[Analysis, Options]:
+    def _check(self, registry: Registry, text_of: Callable[[str], str | None]) -> tuple[Outcome, Options]:
         def read(path: str, name: str) -> Source:
             text = text_of(name.replace(os.sep, "/"))
             if text is None:
@@ -111,7 +111,7 @@ def recipe_of(graph: Graph, options: Options) -> Recipe:
 
 def _operators(block: Block) -> Iterator[Operator]:
     for step in block.members:
-        if step.operation:
+        if isinstance(step, OpCall):
             yield step.operation.operator
         if step.block:
             yield from _operators(step.block)

@@ -1,16 +1,16 @@
 """Admits a network to `generate=True`, or says where and why it does not qualify."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
-from netdsl.checker.editing import fix_for
+from netdsl.analysis.causality import Objection, Proof, Stepping, sequence_axis
 from netdsl.diagnostics.diagnostic import Diagnostic, Fix
 from netdsl.diagnostics.error import CheckError
 from netdsl.diagnostics.source import Span
-from netdsl.graph.causality import Objection, Proof, sequence_axis
-from netdsl.graph.graph import Graph
-from netdsl.graph.nodes import Tensor, steps_in
-from netdsl.graph.outline import Stepping
+from netdsl.ir.advice import fix_for
+from netdsl.ir.graph import Graph
+from netdsl.ir.nodes import OpCall, Value
+from netdsl.ir.walking import calls_in, producers
 from netdsl.operators.stepping import mentions
 from netdsl.shapes.dims import show_shape
 
@@ -44,36 +44,40 @@ def require_causal(graph: Graph) -> Stepping:
 
 
 def _layer_error(objection: Objection) -> Diagnostic:
-    step, problem, advice = objection
-    kind = step.operation.operator.name if step.operation else step.callee.name if step.callee else ""
+    call, problem, advice = objection
+    fix = None
     # A composite may not have the arguments that the layer inside it wants changed.
-    is_editable = (
-        step.operation
-        and not step.shared
-        and set(advice.arguments or "?") <= set(step.operation.operator.by_name)
-    )
-    fix = fix_for(step, advice) if is_editable else None
-    message = f"generation needs a causal network, but `{step.path}` ({kind}) {problem}"
-    return Diagnostic("E_CONSTRAINT", message, step.span, fixes=(fix or Fix(advice.text),))
+    if isinstance(call, OpCall) and not call.shared and advice.arguments:
+        fix = (
+            fix_for(call, advice)
+            if advice.arguments.keys() <= call.operation.operator.by_name.keys()
+            else None
+        )
+    message = f"generation needs a causal network, but `{call.path}` ({call.kind}) {problem}"
+    return Diagnostic("E_CONSTRAINT", message, call.span, fixes=(fix or Fix(advice.text),))
 
 
-def _shape_errors(proof: Proof, kind: str, tensors: dict[str, Tensor]) -> Iterator[Diagnostic]:
+def _shape_errors(proof: Proof, kind: str, tensors: Mapping[str, Value]) -> Iterator[Diagnostic]:
     for name, tensor in tensors.items():
         if not proof.is_sequence(tensor.shape):
             message = (
                 f"generation needs one entry for each position along {proof.time}, "
                 f"but the {kind} `{name}` is {show_shape(tensor.shape)}"
             )
-            span = tensor.step.span if tensor.step else _declaration(proof.graph, kind, name)
+            span = (
+                maker.span
+                if (maker := producers(proof.graph.root).get(tensor))
+                else _declaration(proof.graph, kind, name)
+            )
             fix = Fix(f"give it {proof.time} as exactly one of the axes after the batch")
             yield Diagnostic("E_CONSTRAINT", message, span, fixes=(fix,))
 
 
 def _name_errors(graph: Graph) -> Iterator[Diagnostic]:
-    for step in graph.root.members:
-        if step.name in _METHODS:
-            message = f"a layer cannot be called `{step.name}`: that is a method of a model that generates"
-            yield Diagnostic("E_NAME", message, step.span, fixes=(Fix(f"call it `{step.name}_layer`"),))
+    for call in graph.root.members:
+        if call.name in _METHODS:
+            message = f"a layer cannot be called `{call.name}`: that is a method of a model that generates"
+            yield Diagnostic("E_NAME", message, call.span, fixes=(Fix(f"call it `{call.name}_layer`"),))
 
 
 def _declaration(graph: Graph, word: str, name: str = "") -> Span:
@@ -81,4 +85,4 @@ def _declaration(graph: Graph, word: str, name: str = "") -> Span:
     for pattern in (rf"^{word} +{re.escape(name)}\b[^\r\n#]*", rf"^{word}\b[^\r\n#=]*:[^\r\n#]*"):
         if found := re.search(pattern, graph.source.text, re.MULTILINE):
             return Span(graph.source, found.start(), found.start() + len(found[0].rstrip()))
-    return next((step.span for step in steps_in(graph.root.body)), Span(graph.source, 0, 0))
+    return next((call.span for call in calls_in(graph.root.body)), Span(graph.source, 0, 0))

@@ -1,19 +1,20 @@
-"""Writes one `nn.Module` class for a group of block calls with the same outline."""
+"""Writes one `nn.Module` class for a group of block calls that are the same code."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import Any
 
+from netdsl.analysis.causality import Stepping
+from netdsl.analysis.likeness import Likeness
+from netdsl.analysis.variables import name_parameters
 from netdsl.codegen.columns import Column, Columns
+from netdsl.codegen.forward import CallCode, ForwardWriter
 from netdsl.codegen.library import Library
-from netdsl.codegen.names import Namespace, identifier
-from netdsl.codegen.printing import ATOM, Code, Member, Part, Printer, Site, Use, called
-from netdsl.codegen.statements import Item, Iterations, Statement
-from netdsl.codegen.variables import ForwardWriter
-from netdsl.graph.nodes import Block, Node, Operation, Shared, Step, Tensor, steps_in
-from netdsl.graph.outline import Hole, Outliner, Stepping, Template
-from netdsl.graph.reserved import MODULE_ATTRIBUTES
+from netdsl.codegen.printing import CallSite, Code, Member, Part, Printer, Use, called
+from netdsl.ir.names import MODULE_ATTRIBUTES, Namespace
+from netdsl.ir.nodes import Block, Call, Instance, OpCall, Operation
+from netdsl.ir.walking import calls_in
+from netdsl.operators.templates import Hole, Template, template_of
 
 
 class ModuleClass:
@@ -25,23 +26,20 @@ class ModuleClass:
         self.name, self.blocks, self.file = name, blocks, file
         self.block = block = blocks[0]
         self.locals = Namespace(file.library.namespace.taken)
-        self.tensors = {
-            tensor: self.locals.claim(identifier(tensor.name or "x")) for tensor in block.parameters
-        }
-        self.borrowed = {shared: self.locals.claim(shared.first.name) for shared in block.borrowed}
+        self.tensors = name_parameters(block, self.locals)
+        self.borrowed = {shared: self.locals.claim(shared.name) for shared in block.borrowed}
         #: The variable for the cache of a step, if this code is given one.
         self.cache = self.locals.claim("cache") if has_cache else None
         attributes = Namespace(
             {*file.library.namespace.taken, *MODULE_ATTRIBUTES, *(s.name for s in block.members)}
         )
         self.columns = Columns(blocks, is_shared, attributes, self.locals, self.tensors)
-        self._lengths = Counter(step.name for step in block.members)
 
     def constructor_lines(self) -> list[str]:
         built: dict[str, list[str | None]] = {}
-        for steps in zip(*(block.members for block in self.blocks), strict=True):
-            built.setdefault(steps[0].name, []).append(self._construction(steps))
-        looped = {step.name for step in self.block.members if step.run is not None}
+        for calls in zip(*(block.members for block in self.blocks), strict=True):
+            built.setdefault(calls[0].name, []).append(self._construction(calls))
+        looped = {call.name for call in self.block.members if call.run is not None}
         return [
             f"self.{name} = {self._module_list(modules) if name in looped else modules[0]}"
             for name, modules in built.items()
@@ -56,13 +54,13 @@ class ModuleClass:
             return f"{stock('nn.ModuleList')}{items[0][1:]}"
         return f"{stock('nn.ModuleList')}([{', '.join(items)}])"
 
-    def _construction(self, steps: Sequence[Step]) -> str | None:
-        step = steps[0]
-        if step.block:
-            child = self.file.classes[self.file.outliner.of_block(step.block)]
+    def _construction(self, calls: Sequence[Call]) -> str | None:
+        call = calls[0]
+        if call.block:
+            child = self.file.classes[self.file.likeness.of_block(call.block)]
             arguments: list[str] = []
             for name, values in child.columns.constructor.values():
-                code = str(self.columns.in_constructor([values[s.block] for s in steps if s.block], name))
+                code = str(self.columns.in_constructor([values[s.block] for s in calls if s.block], name))
                 # A variable explains itself; a literal needs its keyword.
                 is_positional = (
                     code[-1].isalpha()
@@ -71,95 +69,85 @@ class ModuleClass:
                 )
                 arguments.append(code if is_positional else f"{name}={code}")
             return f"{child.name}({', '.join(arguments)})"
-        template = self._template(step, None)
+        template = self._template(call, None)
         if template.module is None:
             return None
-        return str(self._printer(steps, self.columns.in_constructor, None).print(template.module))
+        return str(self._printer(calls, self.columns.in_constructor, None).print(template.module))
 
-    def _template(self, step: Step, site: Site | None) -> Template:
-        assert step.operation is not None
-        return self.file.outliner.template(step.operation, has_cache=site is None or site.cache is not None)
+    def _template(self, call: Call, site: CallSite | None) -> Template:
+        assert isinstance(call, OpCall)
+        return self.file.template(call.operation, has_cache=site is None or site.cache is not None)
 
     def _printer(
-        self, steps: Sequence[Step], source: Callable[[Column, str], Code], site: Site | None
+        self, calls: Sequence[Call], source: Callable[[Column, str], Code], site: CallSite | None
     ) -> Printer:
-        operation = steps[0].operation
-        assert operation is not None
-        values = [self._template(step, site).values for step in steps]
+        operation = calls[0].target
+        assert isinstance(operation, Operation)
+        values = [self._template(call, site).values for call in calls]
 
         def fill(hole: Hole, keyword: str | None) -> Code:
             column = [own[hole.number] for own in values]
-            return source(column, keyword or (_argument_name(steps, column) if len(steps) > 1 else "size"))
+            return source(column, keyword or (_argument_name(calls, column) if len(calls) > 1 else "size"))
 
-        return Printer(self.file.library, operation.operator.folder, fill, steps[0].inputs, site)
+        return Printer(self.file.library, operation.operator.folder, fill, site)
 
-    def forward_lines(self, keys: list[str] | None = None) -> list[str]:
-        calls = zip(*(steps_in(block.body) for block in self.blocks), strict=True)
-        items = self._items(self.block.body, calls)
-        results = list(self.block.results)
-        for at, tensor in enumerate(results if keys and self.file.outliner.optimize else ()):
-            if len(tensor.shape) == 4:
-                # Convolutions leave it channels-last in memory, on which the caller's `view` would fail.
-                results[at] = Tensor(tensor.type, tensor.block)
-                code = Code([Use(tensor, ATOM), ".contiguous()"])
-                items.append(Statement(code, [results[at]], False, [list(map(str, tensor.shape))], -1))
-        lines = ForwardWriter(self.locals, self.tensors, self._lengths).write(items, results, keys)
+    def forward_lines(self, keys: Sequence[str] = ()) -> list[str]:
+        """`keys` names the results of the whole network."""
+        calls = zip(*(calls_in(block.body) for block in self.blocks), strict=True)
+        codes = {alike[0]: self._code(alike) for alike in calls}
+        # Convolutions leave an image channels-last in memory, on which the caller's `view` would fail.
+        images = [value for value in self.block.results if len(value.shape) == 4]
+        contiguous = images if keys and self.file.optimize else []
+        lines = ForwardWriter(self.block, codes, self.locals).lines(self.tensors, keys, contiguous)
         return [f"{name} = {reading}" for reading, name in self.columns.sizes.items()] + lines
 
-    def _items(self, body: list[Node], calls: Iterator[tuple[Step, ...]]) -> list[Item]:
-        return [
-            self._statement(next(calls))
-            if isinstance(node, Step)
-            else Iterations([self._items(iteration, calls) for iteration in node.iterations])
-            for node in body
-        ]
-
-    def _statement(self, steps: Sequence[Step]) -> Statement:
-        step, unpacks = steps[0], len(steps[0].outputs) > 1
+    def _code(self, calls: Sequence[Call]) -> CallCode:
+        """The code of a call, given its counterpart in each of the blocks."""
+        call, unpacks = calls[0], len(calls[0].outputs) > 1
 
         def source(column: Column, hint: str) -> Code:
-            return self.columns.in_forward(column, hint, steps)
+            return self.columns.in_forward(column, hint, calls)
 
-        module, stepping = self._module(step, step.shared), self.file.outliner.stepping
-        if step.block:
-            child = self.file.classes[self.file.outliner.of_block(step.block)]
-            arguments: list[list[Part]] = [[Use(tensor)] for tensor in step.inputs]
-            arguments += [self._module(shared.first, shared) for shared in step.block.borrowed]
+        module, stepping = self._module(0, call), self.file.stepping
+        if call.block:
+            child = self.file.classes[self.file.likeness.of_block(call.block)]
+            arguments: list[list[Part]] = [[Use(slot)] for slot in range(len(call.inputs))]
+            arguments += [self._module(at, shared) for at, shared in enumerate(call.block.borrowed, 1)]
             for name, values in child.columns.passed.values():
-                arguments.append(source([values[s.block] for s in steps if s.block], name).parts)
+                arguments.append(source([values[each.block] for each in calls if each.block], name).parts)
             if self.cache and child.cache:
                 arguments.append([f"{child.cache}={self.cache}"])
-            if self.cache and stepping and step in stepping.once:
+            if self.cache and stepping and call in stepping.once:
                 module, arguments = [self.file.helpers["once"]], [module, [self.cache], *arguments]
             code = called(module, arguments)
         else:
-            assert step.operation is not None
-            site = Site(module, _port_arguments(step, step.operation), self.cache)
-            code = self._printer(steps, source, site).print(self._template(step, site).code)
-            unpacks |= step.operation.operator.declared.outputs[0].variadic
-        if self.cache and stepping and step is stepping.head:
-            code = code._replace(parts=[new for part in code.parts for new in self._wanted(part, stepping)])
+            site = CallSite(module, _port_arguments(call.operation), self.cache)
+            code = self._printer(calls, source, site).print(self._template(call, site).code)
+            unpacks |= call.operation.operator.declared.outputs[0].variadic
+        if self.cache and stepping and call is stepping.head:
+            parts = [new for part in code.parts for new in self._wanted(call, part, stepping)]
+            code = code._replace(parts=parts)
         shapes = [
             [self.columns.name_for(sizes) for sizes in zip(*(t.shape for t in tensors), strict=True)]
             if len({len(tensor.shape) for tensor in tensors}) == 1
             else ["..."]
-            for tensors in zip(*(s.outputs for s in steps), strict=True)
+            for tensors in zip(*(each.outputs for each in calls), strict=True)
         ]
-        return Statement(code, step.outputs, unpacks, shapes, step.statement)
+        return CallCode(code, unpacks, shapes)
 
-    def _wanted(self, part: Part, stepping: Stepping) -> list[Part]:
+    def _wanted(self, call: Call, part: Part, stepping: Stepping) -> list[Part]:
         """Cuts a sequence down to the positions whose results the caller wants."""
-        if not isinstance(part, Use) or stepping.time not in part.tensor.shape:
+        if not isinstance(part, Use) or stepping.time not in call.inputs[part.slot].shape:
             return [part]
-        axis = part.tensor.shape.index(stepping.time)
-        rest = f", {self.cache}{f', {axis}' * (axis != 1)})"
-        return [f"{self.file.helpers['wanted']}(", Use(part.tensor), rest]
+        axis = call.inputs[part.slot].shape.index(stepping.time)
+        rest = f", {self.cache})" if axis == 1 else f", {self.cache}, {axis})"
+        return [f"{self.file.helpers['wanted']}(", Use(part.slot), rest]
 
-    def _module(self, step: Step, shared: Shared | None) -> list[Part]:
-        if shared and shared in self.borrowed:
-            return [self.borrowed[shared]]
-        kind = step.callee.name if step.callee else step.operation.operator.name if step.operation else ""
-        return [Member(step.name, step.run, kind)]
+    def _module(self, number: int, layer: Call | Instance) -> list[Part]:
+        instance = layer if isinstance(layer, Instance) else layer.shared
+        if instance in self.borrowed:
+            return [self.borrowed[instance]]
+        return [Member(number, layer.name, layer.run, layer.kind)]
 
     def signatures(self, returns: str | None = None) -> tuple[str, str]:
         """The `def` lines of the constructor and of `forward`, once both have been written."""
@@ -180,16 +168,33 @@ class FileContext:
     """What the classes of one generated file share."""
 
     def __init__(self, library: Library, stepping: Stepping | None, optimize: bool) -> None:
-        self.library = library
-        self.outliner = Outliner(stepping, optimize)
+        self.library, self.stepping, self.optimize = library, stepping, optimize
+        #: Blocks that are the same code but for plain values share a class.
+        self.likeness = Likeness(
+            lambda operation: self.template(operation).code, stepping and (lambda call: call is stepping.head)
+        )
+        self._templates: dict[tuple[Operation, bool], Template] = {}
         #: What the torch code for generation is called in this file.
         self.helpers: dict[str, str] = {}
         self.classes: dict[int, ModuleClass] = {}
 
+    def template(self, operation: Operation, *, has_cache: bool = True) -> Template:
+        """The one place that chooses an operation's code. `has_cache` is False where none can be passed."""
+        cached = self.stepping.cached.get(operation) if self.stepping and has_cache else None
+        key = operation, cached is not None
+        if key not in self._templates:
+            lowering = cached or operation.operator.torch(operation.args)
+            self._templates[key] = template_of(
+                lowering, operation.operator.optimized if self.optimize else None
+            )
+        return self._templates[key]
 
-def _argument_name(steps: Sequence[Step], column: Column) -> str:
+
+def _argument_name(calls: Sequence[Call], column: Column) -> str:
     """A name for a positional value: that of the operator's argument, or pattern name, that it equals."""
-    namespaces: list[dict[str, Any]] = [vars(step.operation.args) for step in steps if step.operation]
+    namespaces: list[dict[str, Any]] = [
+        vars(call.operation.args) for call in calls if isinstance(call, OpCall)
+    ]
     names = (
         n for n in namespaces[0] if all(own.get(n) == v for own, v in zip(namespaces, column, strict=True))
     )
@@ -197,10 +202,10 @@ def _argument_name(steps: Sequence[Step], column: Column) -> str:
     return {"C": "channels", "D": "width"}.get(name, name.lower())
 
 
-def _port_arguments(step: Step, operation: Operation) -> list[list[Part]]:
+def _port_arguments(operation: Operation) -> list[list[Part]]:
     arguments: list[list[Part]] = []
     for port in operation.operator.declared.inputs:
-        for tensor, name in zip(step.inputs, operation.ports, strict=True):
+        for slot, name in enumerate(operation.ports):
             if name.partition("[")[0] == port.name:
-                arguments.append([f"{port.name}=", Use(tensor)] if port.optional else [Use(tensor)])
+                arguments.append([f"{port.name}=", Use(slot)] if port.optional else [Use(slot)])
     return arguments

@@ -8,12 +8,14 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import combinations
 from typing import Any, NamedTuple
 
-from netdsl.codegen.names import Namespace, identifier
 from netdsl.codegen.printing import ATOM, PRODUCT, SUM, Code, Use, constant
-from netdsl.graph.nodes import Block, Step, Tensor
+from netdsl.ir.names import Namespace, identifier
+from netdsl.ir.nodes import Block, Call, Value
 from netdsl.shapes.dims import Poly, product, show, symbol
 
 Column = Sequence[Any]
+#: For the sizes that an axis has in every call: the number of its tensor, and of the axis.
+_Axes = dict[tuple[Any, ...], tuple[int, int]]
 
 
 class Parameter(NamedTuple):
@@ -23,7 +25,7 @@ class Parameter(NamedTuple):
     @property
     def declaration(self) -> str:
         kinds = {"int" if isinstance(value, Poly) else type(value).__name__ for value in self.values.values()}
-        names = sorted(kinds - {"NoneType"}) + ["None"] * ("NoneType" in kinds)
+        names = sorted(kinds - {"NoneType"}) + (["None"] if "NoneType" in kinds else [])
         return f"{self.name}: {' | '.join(names)}"
 
 
@@ -39,7 +41,7 @@ class Columns:
         is_shared: bool,
         init: Namespace,
         forward: Namespace,
-        tensors: Mapping[Tensor, str],
+        tensors: Mapping[Value, str],
     ) -> None:
         self.blocks, self.is_shared, self.init, self.forward, self.tensors = (
             blocks,
@@ -87,7 +89,7 @@ class Columns:
             self.constructor[key] = Parameter(name, dict(zip(self.blocks, column, strict=True)))
         return self.constructor[key].name
 
-    def in_forward(self, column: Column, hint: str, steps: Sequence[Step]) -> Code:
+    def in_forward(self, column: Column, hint: str, calls: Sequence[Call]) -> Code:
         is_symbolic = any(isinstance(value, Poly) for value in column)
         if not is_symbolic and len(set(_key(column))) == 1:
             return constant(column[0])
@@ -95,7 +97,7 @@ class Columns:
             return _formula(
                 column[0], {name: self.free_variables(name) for name in sorted(column[0].symbols)}
             )
-        if all(type(value) in (int, Poly) for value in column) and (code := self._from_shapes(column, steps)):
+        if all(type(value) in (int, Poly) for value in column) and (code := self._from_shapes(column, calls)):
             return code
         if is_symbolic or self.is_shared:
             key = _key(column)
@@ -109,8 +111,8 @@ class Columns:
         self.stored[name] = None
         return Code([f"self.{name}"])
 
-    def _from_shapes(self, column: Column, steps: Sequence[Step]) -> Code | None:
-        own = _axes([step.inputs for step in steps])
+    def _from_shapes(self, column: Column, calls: Sequence[Call]) -> Code | None:
+        own = _axes([call.inputs for call in calls])
         if found := own.get(tuple(column)):
             return Code([Use(found[0], ATOM), f".shape[{found[1]}]"])
         outer = _axes([block.parameters for block in self.blocks])
@@ -127,9 +129,9 @@ class Columns:
                 return Code([" * ".join(self._size(outer, sizes) for sizes in pair)], PRODUCT)
         return None
 
-    def _size(self, axes: dict[tuple[Any, ...], tuple[Tensor, int]], sizes: tuple[Any, ...]) -> str:
-        tensor, axis = axes[sizes]
-        reading = f"{self.tensors[tensor]}.shape[{axis}]"
+    def _size(self, axes: _Axes, sizes: tuple[Any, ...]) -> str:
+        slot, axis = axes[sizes]
+        reading = f"{self.tensors[self.blocks[0].parameters[slot]]}.shape[{axis}]"
         if reading not in self.sizes:
             is_named = len(set(sizes)) == 1 and str(sizes[0]).isidentifier()
             self.sizes[reading] = self.forward.claim(
@@ -153,10 +155,9 @@ def _formula(dim: Poly, names: Mapping[str, str]) -> Code:
     return Code([text], ATOM if text.isidentifier() else SUM)
 
 
-def _axes(tensors_by_call: list[list[Tensor]]) -> dict[tuple[Any, ...], tuple[Tensor, int]]:
-    """For each axis of each tensor: its size in every call, and where it is in the first."""
-    axes: dict[tuple[Any, ...], tuple[Tensor, int]] = {}
-    for tensors in zip(*tensors_by_call, strict=True):
+def _axes(tensors_by_call: list[tuple[Value, ...]]) -> _Axes:
+    axes: _Axes = {}
+    for slot, tensors in enumerate(zip(*tensors_by_call, strict=True)):
         for axis, sizes in enumerate(zip(*(tensor.shape for tensor in tensors), strict=False)):
-            axes.setdefault(sizes, (tensors[0], axis))
+            axes.setdefault(sizes, (slot, axis))
     return axes

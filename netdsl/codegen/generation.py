@@ -4,15 +4,16 @@ import os
 from importlib import import_module
 from typing import NamedTuple
 
+from netdsl.analysis.causality import Stepping
 from netdsl.codegen.classes import ModuleClass
 from netdsl.codegen.guards import FreeSizes, guard_function
-from netdsl.codegen.layout import indented
 from netdsl.codegen.library import Library
-from netdsl.codegen.names import Namespace
 from netdsl.codegen.printing import literal
-from netdsl.graph.graph import Graph
-from netdsl.graph.nodes import Tensor, layers_in
-from netdsl.graph.outline import Stepping
+from netdsl.codegen.wrapping import indented
+from netdsl.ir.graph import Graph
+from netdsl.ir.names import Namespace
+from netdsl.ir.nodes import Value
+from netdsl.ir.walking import layers_in
 from netdsl.operators.pattern import DTYPE_CLASSES, FLOATS
 from netdsl.operators.registry import is_built_in
 from netdsl.shapes.requirements import Requirement
@@ -40,8 +41,8 @@ def copy_helpers(library: Library, graph: Graph, stepping: Stepping) -> dict[str
 class _Roles(NamedTuple):
     """What a language model's inputs and outputs are for."""
 
-    ids: Tensor
-    masks: list[Tensor]
+    ids: Value
+    masks: list[Value]
     logits: str
 
 
@@ -80,7 +81,7 @@ class GenerationWriter:
         self.guard, self.functions = guard, list[list[str]]()
         if len(self.limits) < len(on_time):
             self.guard = self.library.namespace.claim("check_step_inputs")
-            relaxed = graph._replace(requirements=[r for r in graph.requirements if r not in on_time])
+            relaxed = graph._replace(requirements=tuple(r for r in graph.requirements if r not in on_time))
             self.functions = [guard_function(relaxed, self.guard, body.tensors, self.library.namespace.taken)]
 
     def _is_limit(self, requirement: Requirement) -> bool:
@@ -111,7 +112,7 @@ class GenerationWriter:
         first, name = next(item for item in self.body.tensors.items() if time in item[0].shape)
         sizes = f"{name}.shape[0], {name}.shape[{first.shape.index(time)}]"
 
-        def ordinary(value: str, tensor: Tensor) -> str:
+        def ordinary(value: str, tensor: Value) -> str:
             axis = tensor.shape.index(time)
             return f"{self.helpers['wanted']}({value}, {cache}{f', {axis}' * (axis != 1)}).clone()"
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-from netdsl.codegen.layout import indented
-from netdsl.codegen.names import Namespace, identifier
 from netdsl.codegen.printing import literal
-from netdsl.graph.graph import Graph
-from netdsl.graph.nodes import Tensor
+from netdsl.codegen.wrapping import indented
+from netdsl.ir.graph import Graph
+from netdsl.ir.names import Namespace, identifier
+from netdsl.ir.nodes import Value
 from netdsl.operators.pattern import FLOATS
 from netdsl.shapes.dims import Poly, show, show_shape, symbol, terms_of
 from netdsl.shapes.recovery import recover_sizes
@@ -19,7 +19,7 @@ class FreeSizes:
     def __init__(
         self,
         graph: Graph,
-        tensors: dict[Tensor, str],
+        tensors: dict[Value, str],
         namespace: Namespace,
         lines: Callable[[str, str], None],
     ) -> None:
@@ -45,14 +45,14 @@ class FreeSizes:
         return self.variables[name]
 
 
-def guard_function(graph: Graph, name: str, tensors: dict[Tensor, str], globals: set[str]) -> list[str]:
+def guard_function(graph: Graph, name: str, tensors: dict[Value, str], globals: set[str]) -> list[str]:
     lines: list[str] = []
 
     def refuse(condition: str, requirement: str, found: str) -> None:
         message = literal(requirement.replace("{", "{{").replace("}", "}}"))[:-1]
         lines.extend([f"if {condition}:", f'    raise ValueError(f{message}, but {found}")'])
 
-    def refuse_shape(tensor: Tensor, conditions: list[str], context: str = "") -> None:
+    def refuse_shape(tensor: Value, conditions: list[str], context: str = "") -> None:
         if conditions:
             found = f"it is {{list({tensors[tensor]}.shape)}}{context}"
             refuse(

@@ -4,10 +4,10 @@ import os
 import re
 import shlex
 
-from netdsl.checker.options import Options
 from netdsl.codegen.printing import literal
 from netdsl.diagnostics.wording import listing
-from netdsl.graph.graph import Graph
+from netdsl.evaluator.options import Options
+from netdsl.ir.graph import Graph
 
 _OLDEST = {"Python": "3.10", "torch": "2.5"}
 

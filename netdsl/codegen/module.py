@@ -4,20 +4,21 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from netdsl.checker.options import Options
 from netdsl.codegen.causal_check import require_causal
 from netdsl.codegen.classes import FileContext, ModuleClass
 from netdsl.codegen.generation import GenerationWriter, copy_helpers
 from netdsl.codegen.guards import FreeSizes, guard_function
 from netdsl.codegen.header import build_flags, docstring, escaped
-from netdsl.codegen.layout import indented, wrapped
 from netdsl.codegen.library import STOCK, Library
-from netdsl.codegen.names import BUILTINS, RESERVED, Namespace, camel_case
 from netdsl.codegen.stamp import stamped
 from netdsl.codegen.weights import WeightLines, support
+from netdsl.codegen.wrapping import indented, wrapped
 from netdsl.diagnostics.render import plain
-from netdsl.graph.graph import Graph
-from netdsl.graph.nodes import Block, layers_in, steps_in
+from netdsl.evaluator.options import Options
+from netdsl.ir.graph import Graph
+from netdsl.ir.names import BUILTINS, RESERVED, Namespace, camel_case
+from netdsl.ir.nodes import Block
+from netdsl.ir.walking import calls_in, layers_in
 from netdsl.operators.lowering import Lowering
 from netdsl.reports.table import table
 
@@ -43,7 +44,7 @@ def python_source(graph: Graph, options: Options, class_name: str, *, generate: 
     file = FileContext(library, stepping, optimize)
     # Copied code keeps its names, so it takes them before the program's blocks and variables do.
     for operation in dict.fromkeys(layer for _, layer in layers_in(graph.root)):
-        for target in _targets(file.outliner.template(operation).code):
+        for target in _targets(file.template(operation).code):
             library.name(target, operation.operator.folder)
     file.helpers = copy_helpers(library, graph, stepping) if stepping else {}
     groups: dict[int, dict[Block, bool]] = {}
@@ -77,14 +78,14 @@ def _targets(code: Any) -> Iterator[Any]:
 
 
 def _group(block: Block, is_shared: bool, file: FileContext, groups: dict[int, dict[Block, bool]]) -> None:
-    """Sorts the calls under a block by outline, noting which of them run under a shared instance."""
-    for step in steps_in(block.body):
-        if step.block:
-            group = groups.setdefault(file.outliner.of_block(step.block), {})
-            under_shared = is_shared or step.shared is not None
-            if step.block not in group or under_shared > group[step.block]:
-                group[step.block] = under_shared
-                _group(step.block, under_shared, file, groups)
+    """Sorts the calls under a block by likeness, noting which of them run under a shared instance."""
+    for call in calls_in(block.body):
+        if call.block:
+            group = groups.setdefault(file.likeness.of_block(call.block), {})
+            under_shared = is_shared or call.shared is not None
+            if call.block not in group or under_shared > group[call.block]:
+                group[call.block] = under_shared
+                _group(call.block, under_shared, file, groups)
 
 
 def _class_names(groups: dict[int, dict[Block, bool]], namespace: Namespace) -> dict[int, str]:
@@ -95,11 +96,11 @@ def _class_names(groups: dict[int, dict[Block, bool]], namespace: Namespace) -> 
     for number, block in sorted(blocks.items(), key=lambda item: len(item[1].members)):
         name = camel_case(block.name)
         name = f"{name}Block" if name in BUILTINS else name
-        common = {step.name for step in plainest.setdefault(block.name, block).members}
+        common = {call.name for call in plainest.setdefault(block.name, block).members}
         added = [
-            step.name
-            for step in block.members
-            if step.name not in common and not re.fullmatch(r"n\d+", step.name)
+            call.name
+            for call in block.members
+            if call.name not in common and not re.fullmatch(r"n\d+", call.name)
         ]
         variant = f"{name}With{camel_case(added[0])}" if added else name
         is_first = plainest[block.name] is block
@@ -132,7 +133,7 @@ def _model(graph: Graph, model: ModuleClass) -> list[list[str]]:
     constructor.append(f"self._as_built = {describe}(self)")
     forward = [f"{_GUARD}({', '.join(model.tensors.values())})", *model.forward_lines(list(graph.outputs))]
     lines = _class(model, base, constructor, forward, "dict[str, Tensor]" if len(graph.outputs) > 1 else None)
-    stepping = model.file.outliner.stepping
+    stepping = model.file.stepping
     generation = GenerationWriter(graph, stepping, model, _GUARD) if stepping else None
     methods = {
         **(generation.methods() if generation else {}),

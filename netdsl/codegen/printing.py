@@ -5,24 +5,25 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeAlias
 
 from netdsl.codegen.library import Library
-from netdsl.graph.nodes import Tensor
-from netdsl.graph.outline import Hole, Slot
 from netdsl.operators.lowering import Lowering
+from netdsl.operators.templates import Hole, Slot
 
 ANY, SUM, PRODUCT, SIGN, ATOM = range(5)
 _PRECEDENCE = {"+": SUM, "-": SUM, "*": PRODUCT, "/": PRODUCT, "//": PRODUCT, "%": PRODUCT, "@": PRODUCT}
 
 
 class Use(NamedTuple):
-    """A tensor, in a place that needs an expression of at least this precedence."""
+    """One of a call's inputs, in a place that needs an expression of at least this precedence."""
 
-    tensor: Tensor
+    slot: int
     precedence: int = ANY
 
 
 class Member(NamedTuple):
     """A submodule of `self`, and a word for one of its kind."""
 
+    #: Its place among the call's `analysis.repeats.modules`.
+    number: int
     name: str
     run: int | None
     kind: str
@@ -39,7 +40,7 @@ class Code(NamedTuple):
 
     def at(self, precedence: int) -> list[Part]:
         if len(self.parts) == 1 and isinstance(only := self.parts[0], Use):
-            return [Use(only.tensor, precedence)]
+            return [Use(only.slot, precedence)]
         return self.parts if self.precedence >= precedence else ["(", *self.parts, ")"]
 
     def __str__(self) -> str:
@@ -76,7 +77,7 @@ def called(function: list[Part], arguments: Iterable[list[Part]]) -> Code:
     return Code([*function, "(", *joined(arguments), ")"])
 
 
-class Site(NamedTuple):
+class CallSite(NamedTuple):
     """Where `forward` runs a layer."""
 
     #: The layer's submodule, and the tensors to call it with.
@@ -92,13 +93,12 @@ class Printer(NamedTuple):
     folder: str
     #: The code for a hole, given the keyword that it is the value of.
     fill: Callable[[Hole, str | None], Code]
-    tensors: list[Tensor]
     #: None when printing the constructor.
-    site: Site | None = None
+    site: CallSite | None = None
 
     def print(self, code: Any, keyword: str | None = None) -> Code:
         if isinstance(code, Slot):
-            return Code([Use(self.tensors[code.slot])])
+            return Code([Use(code.slot)])
         if isinstance(code, Hole):
             return self.fill(code, keyword)
         if self.site and code.form in ("new", "with_cache"):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 
 from netdsl.codegen.library import Library, Place
 from netdsl.codegen.printing import literal
-from netdsl.graph.graph import Graph, Init
+from netdsl.ir.graph import Graph, Init
 
 _SUPPORT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "support.py")
 

@@ -16,6 +16,11 @@ from netdsl.shapes.dims import Dim, Shape
 BATCH = 0
 
 
+def input_features(rank: int) -> int | None:
+    """An input of rank 4 is taken for an image, with its channels after the batch."""
+    return BATCH + 1 if rank == 4 else None
+
+
 def batch_of(port: Port) -> Shape:
     """The start of the shape, which every result starts with too."""
     return port.shape[: BATCH + 1]

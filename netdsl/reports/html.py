@@ -2,7 +2,7 @@
 
 from html import escape
 
-from netdsl.graph.graph import Graph
+from netdsl.ir.graph import Graph
 from netdsl.reports.table import HEADINGS, Row, cells, flattened, rows, signature
 
 # Inline, as notebooks drop style sheets from saved output. No colour is set, so that any theme suits.

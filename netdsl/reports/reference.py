@@ -5,11 +5,11 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from netdsl.checker.check import check
-from netdsl.checker.options import Options
 from netdsl.diagnostics.render import Styled, plain, render
 from netdsl.diagnostics.source import Source
 from netdsl.diagnostics.wording import listing
+from netdsl.evaluator.check import check
+from netdsl.evaluator.options import Options
 from netdsl.operators.arguments import Argument, Marker
 from netdsl.operators.declaration import Operator
 from netdsl.operators.pattern import DTYPE_CLASSES, PortPattern

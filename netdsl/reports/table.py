@@ -1,12 +1,14 @@
 """The layer table."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from netdsl.analysis.counts import call_parameters
+from netdsl.analysis.likeness import folding, same_in_inference
+from netdsl.analysis.repeats import like_runs
 from netdsl.diagnostics.render import Styled
-from netdsl.graph.costs import step_parameters
-from netdsl.graph.graph import Graph
-from netdsl.graph.nodes import Node, Operation, Step, Tensor
+from netdsl.ir.graph import Graph
+from netdsl.ir.nodes import Body, Call, Loop, OpCall, Operation, Value
 from netdsl.shapes.dims import Shape, show_shape
 
 HEADINGS = ("index", "name", "operation", "input shapes", "output shapes")
@@ -17,11 +19,10 @@ Ports = tuple[tuple[str, Shape], ...]
 class Row(NamedTuple):
     """A layer, or a run of like layers in a loop."""
 
-    #: The first and last of the steps that it stands for.
-    first: Step
-    last: Step
+    #: The first and last of the calls that it stands for.
+    first: Call
+    last: Call
     repeat: int
-    operation: str
     inputs: Ports
     outputs: Ports
     #: Of one repeat.
@@ -46,58 +47,40 @@ def flattened(rows: list[Row], depth: int = 0) -> Iterator[tuple[int, Row]]:
 
 class _Rows:
     def __init__(self, expand: bool) -> None:
-        self.expand = expand
+        self.expand, self.likeness = expand, None if expand else folding(same_in_inference)
         self.counts: dict[Operation, int] = {}
 
-    def of(self, body: list[Node]) -> list[Row]:
+    def of(self, body: Body) -> list[Row]:
         found: list[Row] = []
         for node in body:
-            if isinstance(node, Step):
+            if not isinstance(node, Loop):
                 found.append(self._row(node))
                 continue
-            previous: list[Row] = []
-            for iteration in map(self.of, node.iterations):
-                if not self.expand and _alike(previous, iteration):
-                    merged = zip(found[-len(iteration) :], iteration, strict=True)
-                    found[-len(iteration) :] = [
-                        Row(a.first, b.last, a.repeat + b.repeat, *a[3:]) for a, b in merged
-                    ]
-                else:
-                    found += iteration
-                previous = iteration
+            for run in like_runs(node, self.likeness):
+                found += self._folded(run) if len(run) > 1 else self.of(run[0])
         return found
 
-    def _row(self, step: Step) -> Row:
-        if step.operation:
-            name, ports, results = step.operation.operator.name, step.operation.ports, step.operation.results
+    def _folded(self, run: list[Body]) -> list[Row]:
+        pairs = zip(self.of(run[0]), self.of(run[-1]), strict=True)
+        return [first._replace(last=last.last, repeat=first.repeat * len(run)) for first, last in pairs]
+
+    def _row(self, call: Call) -> Row:
+        children: list[Row] = []
+        if isinstance(call, OpCall):
+            ports, results = call.operation.ports, call.operation.results
         else:
-            assert step.callee is not None
-            name, ports = step.callee.name, [tensor.name or "x" for tensor in step.callee.parameters]
-            results = ["out"] if len(step.outputs) == 1 else [f"out[{at}]" for at in range(len(step.outputs))]
-        is_opened = step.callee and (self.expand or not step.is_repeat)
-        children = self.of(step.callee.body) if step.callee and is_opened else []
-        parameters = 0 if step.is_repeat else step_parameters(step, self.counts)
-        return Row(
-            step,
-            step,
-            1,
-            name,
-            _ports(ports, step.inputs),
-            _ports(results, step.outputs),
-            parameters,
-            children,
-        )
+            ports = tuple([value.name or "x" for value in call.block.parameters])
+            outputs = len(call.outputs)
+            results = ("out",) if outputs == 1 else tuple([f"out[{at}]" for at in range(outputs)])
+            if self.expand or not call.is_reuse:
+                children = self.of(call.block.body)
+        parameters = 0 if call.is_reuse else call_parameters(call, self.counts)
+        inputs = _ports(ports, call.inputs)
+        return Row(call, call, 1, inputs, _ports(results, call.outputs), parameters, children)
 
 
-def _ports(names: list[str], tensors: list[Tensor]) -> Ports:
+def _ports(names: Sequence[str], tensors: Sequence[Value]) -> Ports:
     return tuple([(name, tensor.type.shape) for name, tensor in zip(names, tensors, strict=True)])
-
-
-def _alike(these: list[Row], those: list[Row]) -> bool:
-    return len(these) == len(those) and all(
-        a.first.name == b.first.name and a[2:7] == b[2:7] and _alike(a.children, b.children)
-        for a, b in zip(these, those, strict=True)
-    )
 
 
 def cells(graph: Graph, expand: bool = False) -> list[tuple[str, ...]]:
@@ -106,9 +89,9 @@ def cells(graph: Graph, expand: bool = False) -> list[tuple[str, ...]]:
         (
             str(index),
             "  " * depth + row.name,
-            row.operation
+            row.first.kind
             + (f" x{row.repeat}" if row.repeat > 1 else "")
-            + " (shared)" * bool(row.first.shared),
+            + (" (shared)" if row.first.shared else ""),
             _ports_text(row.inputs),
             _ports_text(row.outputs),
         )
@@ -123,10 +106,10 @@ def _ports_text(ports: Ports) -> str:
 def signature(graph: Graph) -> str:
     """`[B, 16] -> [B, 10]  dtype=float32`"""
 
-    def side(tensors: dict[str, Tensor]) -> str:
+    def side(tensors: Mapping[str, Value]) -> str:
         return ", ".join(
-            f"{name}=" * (len(tensors) > 1)
-            + t.type.dtype * (t.type.dtype != graph.dtype)
+            (f"{name}=" if len(tensors) > 1 else "")
+            + (t.type.dtype if t.type.dtype != graph.dtype else "")
             + show_shape(t.shape)
             for name, t in tensors.items()
         )
@@ -155,7 +138,7 @@ def shape_json(shape: Shape) -> list[int | str]:
 
 
 def table_json(graph: Graph, expand: bool = False) -> dict[str, Any]:
-    def side(tensors: dict[str, Tensor]) -> dict[str, Any]:
+    def side(tensors: Mapping[str, Value]) -> dict[str, Any]:
         return {name: {"shape": shape_json(t.shape), "dtype": t.type.dtype} for name, t in tensors.items()}
 
     layers = [
@@ -164,8 +147,8 @@ def table_json(graph: Graph, expand: bool = False) -> dict[str, Any]:
             "name": row.name,
             "path": row.first.path,
             "depth": depth,
-            "operation": row.operation,
-            "identity": row.first.operation and row.first.operation.operator.identity,
+            "operation": row.first.kind,
+            "identity": row.first.operation.operator.identity if isinstance(row.first, OpCall) else None,
             "repeat": row.repeat,
             "shared": row.first.shared is not None,
             "inputs": {name: shape_json(shape) for name, shape in row.inputs},

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import netdsl
-from netdsl.graph.reserved import MODULE_ATTRIBUTES
+from netdsl.ir.names import MODULE_ATTRIBUTES
 from netdsl.operators.registry import Registry
 from netdsl.tools.cli import main
 from tests.support import codes

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from netdsl.checker.builtins import BUILTINS
+from netdsl.evaluator.builtins import BUILTINS
 from netdsl.formatter.tokens import keywords
 from netdsl.tools.cli import main
 from netdsl.tools.editor.vocabulary import DECLARATIONS

@@ -4,7 +4,7 @@ import inspect
 import pytest
 import torch
 
-from netdsl.checker.builtins import BUILTINS
+from netdsl.evaluator.builtins import BUILTINS
 from netdsl.operators.registry import Registry
 from netdsl.operators.validation import SETTINGS
 from netdsl.reports.reference import operator_page

@@ -199,7 +199,7 @@ def test_the_proof_and_the_generated_text_need_no_torch():
         "import netdsl, sys; netdsl.load('examples/llama.net').to_python(generate=True); print(*sys.modules)"
     )
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    assert "netdsl.graph.causality" in modules.split() and "torch" not in modules.split()
+    assert "netdsl.analysis.causality" in modules.split() and "torch" not in modules.split()
 
 
 STATEFUL_PLUGIN = """

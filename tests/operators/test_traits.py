@@ -3,7 +3,7 @@
 import pytest
 
 import netdsl
-from netdsl.graph.nodes import steps_in
+from netdsl.ir.walking import calls_in
 from netdsl.testing import check_operator
 from tests.operators.guide import FILES, write
 
@@ -57,7 +57,7 @@ def test_an_argument_that_solve_overwrites_is_still_kept_as_given(folder):
     network = netdsl.loads(
         "input: [B, 6]\nadapter(4)", plugins=[write(folder, {"twice.py": text}) / "twice.py"]
     )
-    [step] = steps_in(network.graph.root.body)
+    [step] = calls_in(network.graph.root.body)
     assert (step.operation.arguments, network.parameter_count) == ({"rank": 4}, 13 * 8 + 6)
 
 

@@ -5,11 +5,12 @@ import re
 from hypothesis import strategies as st
 
 import netdsl
-from netdsl.checker.check import check
-from netdsl.checker.options import Options
-from netdsl.checker.values import literal
+from netdsl.builder.quoting import literal
 from netdsl.diagnostics.source import Source
-from netdsl.graph.nodes import steps_in
+from netdsl.evaluator.check import check
+from netdsl.evaluator.options import Options
+from netdsl.ir.nodes import OpCall
+from netdsl.ir.walking import calls_in
 from netdsl.operators import INFERRED, REQUIRED, Choice, Flag, Float, Spatial
 from netdsl.operators.arguments import IntKind
 from netdsl.operators.registry import Registry
@@ -36,8 +37,8 @@ SLICES = (
 def example_calls(operator):
     """The declared inputs of each example, with the call of the operator in it."""
     for example in operator.examples:
-        for step in steps_in(netdsl.loads(example).graph.root.body):
-            if step.operation and step.operation.operator is operator:
+        for step in calls_in(netdsl.loads(example).graph.root.body):
+            if isinstance(step, OpCall) and step.operation.operator is operator:
                 yield step
 
 
@@ -103,13 +104,13 @@ class Writer:
                     else self.new_input(like, tensor.type.dtype)
                 )
             words.append(text if "[" in port or not index else f"{port}={text}")
-        copied = {keyword.key.name: keyword.value for keyword in model.node.keywords}
+        copied = {keyword.key.name: keyword.value for keyword in model.site.node.keywords}
         for name, place in model.operation.given.items():
             if isinstance(place, int):
                 nodes = (
-                    model.node.arguments[place:]
+                    model.site.node.arguments[place:]
                     if operator.by_name[name].variadic
-                    else [model.node.arguments[place]]
+                    else [model.site.node.arguments[place]]
                 )
                 copied[name] = nodes[0] if len(nodes) == 1 else nodes
         texts = {
@@ -193,7 +194,7 @@ class Writer:
 
 def is_small(graph):
     sizes = sample_sizes(graph.free, graph.requirements, 6)
-    tensors = [tensor for step in steps_in(graph.root.body) for tensor in step.outputs]
+    tensors = [tensor for step in calls_in(graph.root.body) for tensor in step.outputs]
     return (
         sizes
         and graph.parameter_count < 200_000

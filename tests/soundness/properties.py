@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import netdsl
-from netdsl.checker.editing import set_arguments
 from netdsl.diagnostics.diagnostic import apply_edits
-from netdsl.graph.nodes import steps_in
+from netdsl.ir.nodes import OpCall
+from netdsl.ir.walking import calls_in, walk
 from netdsl.operators import INFERRED
 from netdsl.runtime.inputs import example_inputs
 from netdsl.shapes.dims import evaluate
@@ -60,10 +60,10 @@ def survives_erased_widths(source, random):
     if _is_special(source, network):
         return
     edits = {}
-    for step in steps_in(network.graph.root.body):
-        for name in step.operation.given if step.operation else ():
+    for step in calls_in(network.graph.root.body):
+        for name in step.operation.given if isinstance(step, OpCall) else ():
             if step.operation.operator.by_name[name].default is INFERRED and random.random() < 0.6:
-                edits.setdefault(step.span, set_arguments(step.node, step.operation.given, {name: None}))
+                edits.setdefault(step.span, step.site.set_arguments(step.operation.given, {name: None}))
     shapes = {name: spec.shape for name, spec in network.outputs.items()}
     try:
         erased = netdsl.loads(
@@ -79,11 +79,9 @@ def survives_erased_widths(source, random):
 
 def _is_special(source, network):
     """Defaults, stretching from 1 and slices that stop early take stated widths; inference avoids them."""
-    steps = [step for block in blocks(network.graph.root) for step in steps_in(block.body)]
-    pairs = [[t.shape for t in step.inputs] for step in steps if step.operation and len(step.inputs) > 1]
+    steps = walk(network.graph.root)
+    pairs = [
+        [t.shape for t in step.inputs] for step in steps if isinstance(step, OpCall) and len(step.inputs) > 1
+    ]
     stretches = any(1 in shape and len(set(shapes)) > 1 for shapes in pairs for shape in shapes)
     return stretches or re.search(r"depthwise|adaptive_avg_pool|:[24]|-3:", source)
-
-
-def blocks(block):
-    return [block, *(inner for step in steps_in(block.body) if step.callee for inner in blocks(step.callee))]

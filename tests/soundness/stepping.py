@@ -6,7 +6,8 @@ from pkgutil import resolve_name
 
 import torch
 
-from netdsl.graph.nodes import steps_in
+from netdsl.ir.nodes import BlockCall
+from netdsl.ir.walking import calls_in
 from netdsl.operators.lowering import Lowering, Port, Unless
 from netdsl.shapes.dims import Poly, evaluate
 
@@ -28,10 +29,12 @@ class Stepper:
 
     def block(self, block, inputs, prefix=""):
         values = dict(zip(block.parameters, inputs, strict=True))
-        for step in steps_in(block.body):
+        for step in calls_in(block.body):
             given = [values[tensor] for tensor in step.inputs]
             if step.block:
-                results = self.block(step.block, given, prefix if step.callee else f"{prefix}{step.path}.")
+                results = self.block(
+                    step.block, given, prefix if isinstance(step, BlockCall) else f"{prefix}{step.path}."
+                )
             else:
                 layer = step.operation
                 results = self.value(layer.operator.torch(layer.args), layer, given, prefix + step.path)

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import netdsl
-from netdsl.graph.nodes import layers_in
+from netdsl.ir.walking import layers_in
 
 NAMES = ("a", "b", "c", "h")
 POOLED = ("pool[0]({})", "pool[i % 3]({})", "pool[-1 - i % 2]({})", "pair[i % 2]({})", 'named["v"]({})')

@@ -1,6 +1,6 @@
 """`torch.compile`, one distinct block at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from types import FunctionType
@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch._functorch import config as functorch_config
 
-from netdsl.graph import nodes
-from netdsl.graph.nodes import Block, Step, layers_in
+from netdsl.ir.nodes import Block, BlockCall, Call, Value
+from netdsl.ir.walking import layers_in
 from netdsl.operators import traits
 from netdsl.runtime.compiling.inductor import for_the_cpu
 from netdsl.runtime.hooks import is_bare
@@ -37,9 +37,9 @@ def compile(model: Model, **options: Any) -> Model:
     if all(weight.is_cpu for weight in root.parameters()):
         options = for_the_cpu(options, root.training)
     regions = [
-        (module, step.inputs, step.block or step.operation)
-        for step in _regions(block)
-        if (module := _submodule(root, step.path))
+        (module, call.inputs, call.block or call.target)
+        for call in _regions(block)
+        if (module := _submodule(root, call.path))
     ]
     compiled: dict[object, _Compiled] = {}
     for module, inputs, content in regions or [(root, block.parameters, block)]:
@@ -59,17 +59,17 @@ def _submodule(root: nn.Module, path: str) -> nn.Module | None:
         return None
 
 
-def _regions(block: Block) -> Iterator[Step]:
+def _regions(block: Block) -> Iterator[Call]:
     """The outermost steps that repeat. A block that runs once is searched for them, or else is one itself."""
-    for step in block.members:
-        inner = list(_regions(step.callee)) if step.callee and step.run is None else []
+    for call in block.members:
+        inner = list(_regions(call.block)) if isinstance(call, BlockCall) and call.run is None else []
         if any(found.run is not None for found in inner):
             yield from inner
-        elif step.block or step.run is not None:
-            yield step
+        elif call.block or call.run is not None:
+            yield call
 
 
-def _likeness(module: nn.Module, inputs: list[nodes.Tensor]) -> object:
+def _likeness(module: nn.Module, inputs: Sequence[Value]) -> object:
     weights = tuple(weight.shape for weight in module.parameters())
     return type(module), weights, tuple(tensor.shape for tensor in inputs)
 
@@ -97,7 +97,7 @@ class _Compiled:
     and a fixed one for each size.
     """
 
-    def __init__(self, inputs: list[nodes.Tensor], options: dict[str, Any], may_hide_sizes: bool) -> None:
+    def __init__(self, inputs: Sequence[Value], options: dict[str, Any], may_hide_sizes: bool) -> None:
         self.free = [
             [(at, str(dim)) for at, dim in enumerate(t.shape) if isinstance(dim, Poly)] for t in inputs
         ]

@@ -11,7 +11,7 @@ from typing import Any
 from onnxscript import ir
 
 from netdsl.codegen.guards import size_requirements
-from netdsl.graph.graph import Graph
+from netdsl.ir.graph import Graph
 from netdsl.shapes.dims import Poly, evaluate, symbol
 from netdsl.shapes.recovery import recover_sizes
 from netdsl.shapes.requirements import Requirement

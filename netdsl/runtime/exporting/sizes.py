@@ -1,6 +1,6 @@
 """Tells `torch.export` which sizes a network takes, and holds the traced program to them."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain, islice, product
 from typing import Any, TypeAlias
@@ -11,8 +11,8 @@ from torch._guards import detect_fake_mode
 from torch.export import Dim, ExportedProgram
 from torch.utils._sympy.value_ranges import ValueRanges
 
-from netdsl.graph.graph import Graph
-from netdsl.graph.nodes import layers_in
+from netdsl.ir.graph import Graph
+from netdsl.ir.walking import layers_in
 from netdsl.shapes.dims import Poly, evaluate, floors, symbol
 from netdsl.shapes.requirements import Requirement
 from netdsl.shapes.sampling import sample_sizes
@@ -33,7 +33,7 @@ def tracing_sizes(graph: Graph) -> dict[str, int] | None:
 def _roomy_requirements(graph: Graph) -> list[Requirement]:
     """torch cannot trace an axis that may be 1 and may be more, so tracing keeps all free axes above 1."""
     types = [tensor.type for tensor in graph.inputs.values()]
-    types += [found for _, layer in layers_in(graph.root) for found in layer.types]
+    types += [found for _, layer in layers_in(graph.root) for found in layer.result_types]
     axes = dict.fromkeys(size for found in types for size in found.shape if isinstance(size, Poly))
     # A count of patches is a product of axes that only the layer itself sees.
     hidden: list[Any] = [Poly({(floor,): 1}) for size in axes for floor in floors(size)]
@@ -47,7 +47,7 @@ def _exceeds_one(bound: Requirement) -> bool:
     return isinstance(bound.right, int) and bound.right > 1
 
 
-def _least(name: str, requirements: list[Requirement]) -> int | None:
+def _least(name: str, requirements: Sequence[Requirement]) -> int | None:
     sizes = sample_sizes([name], [found for found in requirements if found.symbols == [name]], start=1)
     return sizes[name] if sizes else None
 
@@ -62,7 +62,7 @@ def dynamic_shapes(graph: Graph) -> list[dict[int, Any]]:
     ]
 
 
-def _free_dimension(name: str, requirements: list[Requirement], least: int | None) -> Any:
+def _free_dimension(name: str, requirements: Sequence[Requirement], least: int | None) -> Any:
     """What a `Dim` cannot say, such as `H * W <= 64`, is traced from the model's own check of its inputs."""
     own = [(r, r.right) for r in requirements if r.left == symbol(name) and isinstance(r.right, int)]
     bounds = {r.relation: right for r, right in own if not r.modulus}
@@ -149,7 +149,7 @@ def rules_out_one_size(condition: Any) -> bool:
     return isinstance(condition, sympy.Ne) and not condition.atoms(sympy.Function)
 
 
-def _probes(graph: Graph, requirements: list[Requirement]) -> Iterator[dict[str, int]]:
+def _probes(graph: Graph, requirements: Sequence[Requirement]) -> Iterator[dict[str, int]]:
     return filter(None, (sample_sizes(graph.free, requirements, start) for start in _PROBES))
 
 

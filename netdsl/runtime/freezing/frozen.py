@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor, nn
 
-from netdsl.graph.nodes import layers_in
+from netdsl.ir.walking import layers_in
 from netdsl.operators.registry import is_built_in
 from netdsl.pickling import revive
 from netdsl.runtime.freezing import passes
@@ -147,7 +147,7 @@ def freeze(model: nn.Module, *, quantize: Literal["int8"] | None = None) -> Froz
         copy = _copy_of(unwrapped(model)).eval().requires_grad_(False)
         if quantize:
             _quantize(copy)
-    ranks = {path: len(layer.types[0].shape) for path, layer in layers.items()}
+    ranks = {path: len(layer.result_types[0].shape) for path, layer in layers.items()}
     plugins = [path for path, layer in layers.items() if not is_built_in(type(layer.operator))]
     frozen = Frozen(copy, ranks, plugins)
     frozen._fastest()

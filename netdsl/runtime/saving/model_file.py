@@ -15,7 +15,7 @@ from netdsl.checkpoints.saved_format import State, from_metadata, to_metadata
 from netdsl.diagnostics.diagnostic import Fix
 from netdsl.diagnostics.error import CheckError
 from netdsl.files import replacing
-from netdsl.graph.graph import Graph
+from netdsl.ir.graph import Graph
 from netdsl.network import Network
 from netdsl.runtime.building.models import Device, loaded_model
 from netdsl.runtime.origin import Origin, origin_of, unwrapped

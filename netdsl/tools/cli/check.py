@@ -5,10 +5,10 @@ import sys
 import time
 from typing import TYPE_CHECKING
 
-from netdsl.checker.check import check
-from netdsl.checker.options import Options
 from netdsl.diagnostics.error import CheckError
 from netdsl.diagnostics.source import Source, printable
+from netdsl.evaluator.check import check
+from netdsl.evaluator.options import Options
 from netdsl.network import Network, failure_json
 from netdsl.reports.table import table
 from netdsl.syntax import tree

@@ -4,9 +4,9 @@ import argparse
 import shutil
 import sys
 
-from netdsl.checker.foreign import operator_for
 from netdsl.diagnostics.source import printable, shorten
 from netdsl.diagnostics.wording import listing, nearest
+from netdsl.evaluator.fixes.other_libraries import operator_for
 from netdsl.operators.registry import Registry
 from netdsl.reports.document import Part, Prose, styled
 from netdsl.reports.reference import index, operator_json, page

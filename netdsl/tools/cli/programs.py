@@ -5,10 +5,10 @@ import os
 import sys
 
 from netdsl.api import check_source
-from netdsl.checker.declarations import shape_option
-from netdsl.checker.options import Options, Typed
 from netdsl.diagnostics.diagnostic import Refusal
 from netdsl.diagnostics.source import Source
+from netdsl.evaluator.declarations import shape_option
+from netdsl.evaluator.options import Options, Typed
 from netdsl.network import Network
 from netdsl.operators.pattern import FLOATS
 from netdsl.operators.registry import Registry

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, Protocol
 
-from netdsl.checker.options import Typed
 from netdsl.diagnostics.error import CheckError
 from netdsl.diagnostics.render import Styled
+from netdsl.evaluator.options import Typed
 from netdsl.network import failure_json
 from netdsl.tools.cli import programs
 from netdsl.tools.cli.terminal import UsageError, show, show_json

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
 
-from netdsl.checker.options import Typed
+from netdsl.evaluator.options import Typed
 from netdsl.tools.cli import programs
 from netdsl.tools.cli.sizing import add_settings_flag, command, show_report
 from netdsl.tools.cli.terminal import show_diagnostics

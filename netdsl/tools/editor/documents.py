@@ -8,12 +8,12 @@ from lsprotocol import types
 from pygls.uris import from_fs_path, to_fs_path
 
 from netdsl import limits
-from netdsl.checker.check import check
-from netdsl.checker.options import Options
-from netdsl.checker.passing import Analysis
 from netdsl.diagnostics.diagnostic import Diagnostic
 from netdsl.diagnostics.error import CheckError
 from netdsl.diagnostics.source import Source, Span
+from netdsl.evaluator.check import check
+from netdsl.evaluator.options import Options
+from netdsl.evaluator.program import Outcome
 from netdsl.operators.registry import Registry
 from netdsl.syntax import tree
 from netdsl.syntax.parser import Program, parse
@@ -49,7 +49,7 @@ class Document:
         return tree.is_library([node for node in self.program.body if not isinstance(node, tree.Broken)])
 
     @cached_property
-    def analysis(self) -> Analysis:
+    def analysis(self) -> Outcome:
         """One pass, so that it keeps up with typing. Its fixes are untried."""
         self.imported.clear()
         return self._check(advise=False)
@@ -59,7 +59,7 @@ class Document:
         """The diagnostics as `netdsl check` has them, with the advice that takes further passes."""
         return self.analysis.diagnostics and self._check(advise=True).diagnostics
 
-    def _check(self, advise: bool) -> Analysis:
+    def _check(self, advise: bool) -> Outcome:
         def read(path: str, name: str) -> Source:
             self.imported.setdefault(os.path.realpath(path), file_version(path))
             return self.workspace.read(path, name)

@@ -4,14 +4,13 @@ from collections.abc import Iterator
 
 from lsprotocol import types
 
-from netdsl.diagnostics.diagnostic import Edit
 from netdsl.diagnostics.source import Span
-from netdsl.graph.nodes import Step
+from netdsl.evaluator.sites import appended_arguments
+from netdsl.ir.nodes import Call, OpCall
 from netdsl.operators.arguments import INFERRED
 from netdsl.shapes.dims import Poly, is_open
-from netdsl.syntax import tree
 from netdsl.tools.editor.documents import Document
-from netdsl.tools.editor.layers import distinct, shapes_text
+from netdsl.tools.editor.layers import distinct, shapes_text, written_call
 
 _WIDEST = 60
 _MOST_LISTED = 24
@@ -24,11 +23,11 @@ def inlay_hints(document: Document, visible: Span) -> list[types.InlayHint]:
 
 def _shapes(document: Document, visible: Span) -> Iterator[types.InlayHint]:
     by_end: dict[int, list[str]] = {}
-    for steps in document.layers.results:
-        statement = document.scopes.statement_before(steps[0].span.start) if steps else None
-        end = max(statement.span.end, steps[-1].span.end) if statement else -1
+    for calls in document.layers.results:
+        statement = document.scopes.statement_before(calls[0].span.start) if calls else None
+        end = max(statement.span.end, calls[-1].span.end) if statement else -1
         if visible.start <= end <= visible.end:
-            by_end.setdefault(end, []).append(shapes_text([out for step in steps for out in step.outputs]))
+            by_end.setdefault(end, []).append(shapes_text([out for call in calls for out in call.outputs]))
     for end, texts in by_end.items():
         if shapes := distinct(texts):
             label, tooltip = _alternatives(shapes)
@@ -39,22 +38,23 @@ def _shapes(document: Document, visible: Span) -> Iterator[types.InlayHint]:
 
 
 def _widths(document: Document, visible: Span) -> Iterator[types.InlayHint]:
-    for (_, end), steps in document.layers.runs.items():
-        node, operation = steps[0].node, steps[0].operation
-        if not (operation and isinstance(node, tree.Call) and visible.start <= end <= visible.end):
+    for (_, end), calls in document.layers.runs.items():
+        first, node = calls[0], written_call(calls[0])
+        if not (isinstance(first, OpCall) and node and visible.start <= end <= visible.end):
             continue
         # The keyword-only ones, such as `in_features`, would only repeat the line above.
-        names = [argument.name for argument in operation.operator.positional if argument.default is INFERRED]
-        given = (*node.arguments, *node.keywords)
-        at = given[-1].span.end if given else end - len(")")
+        names = [
+            argument.name for argument in first.operation.operator.positional if argument.default is INFERRED
+        ]
         for name in names:
-            if not (widths := distinct(_inferred(step, name) for step in steps)):
+            if not (widths := distinct(_inferred(call, name) for call in calls)):
                 continue
             label, tooltip = _alternatives(widths)
-            edit = Edit(Span(document.source, at, at), f"{', ' if given else ''}{name}={label}")
-            can_be_written = label.isdigit() and not steps[0].shared and not document.is_library
+            edit = appended_arguments(node, f"{name}={label}")
+            edit = edit._replace(span=edit.span._replace(source=document.source))
+            can_be_written = label.isdigit() and not calls[0].shared and not document.is_library
             yield types.InlayHint(
-                document.positions.position(document.source, at),
+                document.positions.position(document.source, edit.span.start),
                 edit.text,
                 types.InlayHintKind.Parameter,
                 [document.positions.edit(edit)] if can_be_written else None,
@@ -62,10 +62,10 @@ def _widths(document: Document, visible: Span) -> Iterator[types.InlayHint]:
             )
 
 
-def _inferred(step: Step, name: str) -> str:
-    if step.operation is None or name in step.operation.given:
+def _inferred(call: Call, name: str) -> str:
+    if not isinstance(call, OpCall) or name in call.operation.given:
         return ""
-    width = getattr(step.operation.args, name, None)
+    width = getattr(call.operation.args, name, None)
     return str(width) if isinstance(width, int | Poly) and not is_open(width) else ""
 
 

@@ -1,13 +1,15 @@
 """Hover: a layer's shapes and parameters with its operator's reference, and what any other name is."""
 
+from collections.abc import Mapping
+
 from lsprotocol import types
 
-from netdsl.checker.editing import operand_nodes
+from netdsl.analysis.counts import call_parameters
 from netdsl.diagnostics.source import shorten
 from netdsl.diagnostics.wording import count
-from netdsl.graph.costs import step_parameters
-from netdsl.graph.graph import weights_in
-from netdsl.graph.nodes import Operation, Step
+from netdsl.ir.advice import operand_spans
+from netdsl.ir.nodes import UNKNOWN_DTYPE, Call, OpCall, Operation
+from netdsl.ir.walking import own_weights
 from netdsl.operators.declaration import Operator
 from netdsl.reports.reference import operator_page
 from netdsl.shapes.dims import is_open, show_shape
@@ -16,7 +18,7 @@ from netdsl.tools.editor import vocabulary
 from netdsl.tools.editor.callees import Callee, callee_at, callee_of, original
 from netdsl.tools.editor.cursor import NAMES, Word, word_at
 from netdsl.tools.editor.documents import Document
-from netdsl.tools.editor.layers import distinct, shapes_text
+from netdsl.tools.editor.layers import distinct, shapes_text, written_call
 from netdsl.tools.editor.markup import fenced, markdown
 from netdsl.tools.editor.scopes import Binding
 
@@ -42,8 +44,8 @@ def _reference(callee: Callee) -> str:
 def _parts(document: Document, word: Word) -> list[str]:
     name, offset, call = word.span.text, word.span.start, word.cursor.call
     if word.kind == "SIGN":
-        steps = document.layers.around(word.span)
-        return [_layers(document, steps)] if steps and not isinstance(steps[0].node, tree.Call) else []
+        calls = document.layers.around(word.span)
+        return [_layers(document, calls)] if calls and not written_call(calls[0]) else []
     if word.kind not in NAMES or word.preceding == ".":
         return []
     if word.is_keyword_argument:
@@ -56,13 +58,13 @@ def _parts(document: Document, word: Word) -> list[str]:
     binding = document.scopes.find(name, offset)
     may_be_callee = word.following == "(" or binding is None or binding.kind in ("block", "import")
     if may_be_callee and (callee := callee_at(document, name, offset)):
-        steps = [step for step in document.layers.around(word.span) if _is_call_at(step, offset)]
-        return [_layers(document, steps), _reference(callee)]
+        calls = [call for call in document.layers.around(word.span) if _is_call_at(call, offset)]
+        return [_layers(document, calls), _reference(callee)]
     return _variable(document, word, binding) if binding else []
 
 
-def _is_call_at(step: Step, offset: int) -> bool:
-    return isinstance(step.node, tree.Call) and step.span.start == offset
+def _is_call_at(call: Call, offset: int) -> bool:
+    return written_call(call) is not None and call.span.start == offset
 
 
 def _network(document: Document) -> str:
@@ -73,17 +75,17 @@ def _network(document: Document) -> str:
     return fenced(f"Parameters: {graph.parameter_count:,}{requirements}", "text")
 
 
-def _layers(document: Document, steps: list[Step]) -> str:
+def _layers(document: Document, calls: list[Call]) -> str:
     """The runs of one layer, like ones together."""
-    alike: dict[tuple[str, str, int | None], list[Step]] = {}
+    alike: dict[tuple[str, str, int | None], list[Call]] = {}
     counts: dict[Operation, int] = {}
-    for step in steps:
-        if outputs := shapes_text(step.outputs):
-            parameters = step_parameters(step, counts) if _is_solved(step) else None
-            alike.setdefault((shapes_text(step.inputs) or "?", outputs, parameters), []).append(step)
+    for call in calls:
+        if outputs := shapes_text(call.outputs):
+            parameters = call_parameters(call, counts) if _is_solved(call) else None
+            alike.setdefault((shapes_text(call.inputs) or "?", outputs, parameters), []).append(call)
     lines = []
     for (inputs, outputs, parameters), runs in list(alike.items())[:_MOST_LAYERS]:
-        paths = distinct(step.path for step in runs)
+        paths = distinct(call.path for call in runs)
         names = paths[0] if len(paths) == 1 else f"{paths[0]} ... {paths[-1]} (x{len(paths)})"
         lines.append(f"{names}{' (shared)' if runs[0].shared else ''}: {inputs} -> {outputs}")
         if parameters:
@@ -94,24 +96,21 @@ def _layers(document: Document, steps: list[Step]) -> str:
     return fenced("\n".join(lines), "text") if lines else ""
 
 
-def _is_solved(step: Step) -> bool:
-    """After an error, a step may lack what its parameters are counted from."""
-    if step.block:
-        return all(map(_is_solved, step.block.members))
-    return step.operation is not None and not any(
-        tensor.type.vague or any(map(is_open, tensor.shape)) for tensor in (*step.inputs, *step.outputs)
+def _is_solved(call: Call) -> bool:
+    """After an error, a call may lack what its parameters are counted from."""
+    if call.block:
+        return all(map(_is_solved, call.block.members))
+    return not any(
+        tensor.type.dtype == UNKNOWN_DTYPE or any(map(is_open, tensor.shape))
+        for tensor in (*call.inputs, *call.outputs)
     )
 
 
-def _weights(step: Step, ties: dict[str, str]) -> list[str]:
-    if step.block:
-        prefix = step.block.prefix
-        weights = {key.removeprefix(prefix): shape for key, shape in weights_in(step.block).items()}
-    else:
-        weights = step.operation.weights if step.operation else {}
+def _weights(call: Call, ties: Mapping[str, str]) -> list[str]:
+    weights = own_weights(call)
     lines = []
     for key, shape in list(weights.items())[:_MOST_WEIGHTS]:
-        tie = ties.get(f"{step.path}.{key}")
+        tie = ties.get(f"{call.path}.{key}")
         lines.append(f"  {key} {show_shape(shape)}" + (f", tied to {tie}" if tie else ""))
     return [*lines, "  ..."] if len(weights) > _MOST_WEIGHTS else lines
 
@@ -139,12 +138,17 @@ def _tensor_shapes(document: Document, word: Word, binding: Binding) -> list[str
     """The shapes that a variable has where a layer reads it, or where it is assigned."""
     name, node = word.span.text, binding.statement
     if binding.name.span == word.span and isinstance(node, tree.Assign):
-        steps = document.layers.runs.get((node.value.span.start, node.value.span.end), [])
-        outputs = [t for step in steps for t in step.outputs if t.name == name or len(step.outputs) == 1]
+        calls = document.layers.runs.get((node.value.span.start, node.value.span.end), [])
+        outputs = [t for call in calls for t in call.outputs if t.name == name or len(call.outputs) == 1]
         return [shapes_text([tensor]) for tensor in outputs]
     shapes = []
-    for step in document.layers.around(word.span):
-        for operand, tensor in zip(operand_nodes(step), step.inputs, strict=True):
-            if operand.span[1:] == word.span[1:] if operand else tensor.name == name:
+    for call in document.layers.around(word.span):
+        operands = operand_spans(call) if isinstance(call, OpCall) else [None] * len(call.inputs)
+        for operand, tensor in zip(operands, call.inputs, strict=True):
+            if (
+                (operand.start, operand.end) == (word.span.start, word.span.end)
+                if operand
+                else tensor.name == name
+            ):
                 shapes.append(shapes_text([tensor]))
     return shapes

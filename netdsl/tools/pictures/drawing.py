@@ -1,13 +1,16 @@
-"""Decides what a picture of a network shows. Its repeats are the table's."""
+"""Decides what a picture of a network shows. A repeat shows the range of each setting that varies in it."""
 
 import os
 from collections import Counter
 from collections.abc import Iterator
 
+from netdsl.analysis.counts import elements
+from netdsl.analysis.likeness import Likeness, folding, same_operator, same_sizes
+from netdsl.analysis.repeats import like_runs
 from netdsl.diagnostics.wording import count
-from netdsl.graph.costs import elements
-from netdsl.graph.graph import Graph
-from netdsl.graph.nodes import Block, Loop, Node, Operation, Step, Tensor, steps_in
+from netdsl.ir.graph import Graph
+from netdsl.ir.nodes import Block, BlockCall, Body, Call, Loop, OpCall, Operation, Value
+from netdsl.ir.walking import calls_in, walk
 from netdsl.reports.table import flattened, rows
 from netdsl.tools.pictures import labels
 from netdsl.tools.pictures.picture import Box, Cluster, Item, Picture
@@ -28,12 +31,13 @@ class _Drawing:
     def __init__(self, graph: Graph, expand: bool, depth: int | None) -> None:
         self.graph, self.expand, self.depth = graph, expand, depth
         self.rows = {row.first: row for _, row in flattened(rows(graph, expand))}
-        self.calls = Counter(step.callee.name for step in self.rows if step.callee)
-        self.wiring = Wiring()
-        #: For a step that is drawn, all the steps that it stands for.
-        self.folded: dict[Step, list[Step]] = {}
+        self.calls = Counter(call.kind for call in self.rows if isinstance(call, BlockCall))
+        self.wiring = Wiring(graph.root)
+        self.likeness, self.forms = None if expand else folding(same_sizes), Likeness(same_operator)
+        #: For a call that is drawn, all the calls that it stands for.
+        self.folded: dict[Call, list[Call]] = {}
         #: The first opened call of each form of block.
-        self.opened: dict[object, str] = {}
+        self.opened: dict[int, str] = {}
         self.readers = Counter([*graph.outputs.values(), *_read_in(graph.root)])
         #: The tied keys under each path.
         self.tied: dict[str, list[str]] = {}
@@ -56,20 +60,20 @@ class _Drawing:
         caption = labels.joined([file, count(graph.parameter_count, "parameter"), *map(str, requirements)])
         return Picture(caption, items, self.wiring.arrows(requirements, labels_all=self.expand))
 
-    def _port(self, name: str, tensor: Tensor) -> Box:
+    def _port(self, name: str, tensor: Value) -> Box:
         box = self.wiring.box("port", [name], "port")
         if tensor.type.dtype != self.graph.dtype:
             box.notes.append(tensor.type.dtype)
         return box
 
-    def _twins(self, step: Step) -> list[Step]:
-        return self.folded.setdefault(step, [step])
+    def _twins(self, call: Call) -> list[Call]:
+        return self.folded.setdefault(call, [call])
 
-    def _fold(self, drawn: list[Node], other: list[Node]) -> None:
-        for step, twin in zip(steps_in(drawn), steps_in(other), strict=False):
-            self._twins(step).extend(self.folded.pop(twin, [twin]))
+    def _fold(self, drawn: Body, other: Body) -> None:
+        for call, twin in zip(calls_in(drawn), calls_in(other), strict=False):
+            self._twins(call).extend(self.folded.pop(twin, [twin]))
 
-    def _items(self, body: list[Node], depth: int, items: list[Item] | None = None) -> list[Item]:
+    def _items(self, body: Body, depth: int, items: list[Item] | None = None) -> list[Item]:
         items = [] if items is None else items
         for node in body:
             if isinstance(node, Loop):
@@ -81,54 +85,50 @@ class _Drawing:
         return items
 
     def _loop(self, loop: Loop, depth: int, items: list[Item]) -> None:
-        runs: list[list[list[Node]]] = []
-        for iteration in loop.iterations:
-            # The table has no row for an iteration that it folded into the one before.
-            if (first := next(steps_in(iteration), None)) in self.rows:
-                runs.append([iteration])
-            elif first:
-                runs[-1].append(iteration)
-        for drawn, *others in runs:
+        for drawn, *others in like_runs(loop, self.likeness):
             if not others:
                 self._items(drawn, depth, items)
                 continue
             for other in others:
                 self._fold(drawn, other)
             with self.wiring.repeating():
-                if len(drawn) == 1 and isinstance(drawn[0], Step):
+                if len(drawn) == 1 and not isinstance(drawn[0], Loop):
                     items.append(self._item(drawn[0], depth, len(others) + 1))
                 else:
                     items.append(Cluster("", "", [], len(others) + 1, "", self._enclosed(drawn, depth)))
 
-    def _enclosed(self, body: list[Node], depth: int) -> list[Item]:
+    def _enclosed(self, body: Body, depth: int) -> list[Item]:
         with self.wiring.enclosing() as forks:
             items = self._items(body, depth)
         return [*forks, *items]
 
-    def _item(self, step: Step, depth: int, repeat: int) -> Item:
-        item = self._block(step, step.callee, depth, repeat) if step.callee else self._layer(step)
+    def _item(self, call: Call, depth: int, repeat: int) -> Item:
+        item = (
+            self._block(call, call.block, depth, repeat) if isinstance(call, BlockCall) else self._layer(call)
+        )
         if isinstance(item, Box):
-            item.repeat, item.sharing, item.parameters = repeat, self._sharing(step), self._parameters(step)
-            item.notes[:0] = filter(None, [labels.name(self._twins(step))])
-            self.wiring.connect(item, self._twins(step), self._twins(step))
+            item.repeat, item.sharing, item.parameters = repeat, self._sharing(call), self._parameters(call)
+            item.notes[:0] = filter(None, [labels.name(self._twins(call))])
+            self.wiring.connect(item, self._twins(call), self._twins(call))
         return item
 
-    def _layer(self, step: Step) -> Box:
-        assert step.operation is not None
-        sign = labels.SIGNS.get(getattr(step.operation.operator, "sign", ""))
-        if sign and len(step.inputs) == 2 and not step.operation.weights:
+    def _layer(self, call: OpCall) -> Box:
+        sign = labels.SIGNS.get(getattr(call.operation.operator, "sign", ""))
+        if sign and len(call.inputs) == 2 and not call.operation.weights:
             return self.wiring.box("sign", [sign])
-        return self.wiring.box("layer", [self._title(step)], labels.tone(step.operation))
+        return self.wiring.box("layer", [self._title(call)], labels.tone(call.operation))
 
-    def _title(self, step: Step) -> str:
-        return labels.operation_title([twin.operation for twin in self._twins(step) if twin.operation])
+    def _title(self, call: Call) -> str:
+        return labels.operation_title(
+            [twin.operation for twin in self._twins(call) if isinstance(twin, OpCall)]
+        )
 
-    def _block(self, step: Step, block: Block, depth: int, repeat: int) -> Item:
-        blocks = [twin.callee for twin in self._twins(step) if twin.callee]
-        name = labels.name(self._twins(step))
+    def _block(self, call: Call, block: Block, depth: int, repeat: int) -> Item:
+        blocks = [twin.block for twin in self._twins(call) if isinstance(twin, BlockCall)]
+        name = labels.name(self._twins(call))
         settings = labels.block_settings(blocks)
         title = labels.titled(block.name, settings)
-        if step.is_repeat or not self.rows[step].children or depth == self.depth:
+        if call.is_reuse or not self.rows[call].children or depth == self.depth:
             return self.wiring.box("layer", [title], "block")
         for other in blocks[1:]:
             self._fold(block.body, other.body)
@@ -136,75 +136,76 @@ class _Drawing:
             # A small helper that is called all over would bury the picture in frames.
             if self.calls[block.name] > 1 and (box := self._chain(block)):
                 return box
-            if (form := _form(block)) in self.opened:
+            if (form := self.forms.of_block(block)) in self.opened:
                 box = self.wiring.box("layer", [title], "block")
                 box.notes.append(f"like {self.opened[form]}")
                 return box
             self.opened[form] = name or "the first"
-        parameters = self._parameters(step)
+        parameters = self._parameters(call)
         notes = [] if name == block.name else [name]
         if parameters:
             notes.append(labels.count(parameters) + (" each" if repeat > 1 else ""))
         items = self._enclosed(block.body, depth + 1)
         return Cluster(
-            block.name, labels.listed(settings), notes, repeat, "shared" if step.shared else "", items
+            block.name, labels.listed(settings), notes, repeat, "shared" if call.shared else "", items
         )
 
     def _chain(self, block: Block) -> Box | None:
         """One box for a block that is a few layers in a row."""
         lines, tones, flowing = list[str](), list[str](), block.parameters
-        for step in block.body:
-            if isinstance(step, Loop) or not step.operation or step.shared or step.inputs != flowing:
+        for call in block.body:
+            if not isinstance(call, OpCall) or call.shared or call.inputs != flowing:
                 return None
-            if lines and _is_follower(step.operation):
-                lines[-1] += f" · {self._title(step)}"
+            if lines and _is_follower(call.operation):
+                lines[-1] += f" · {self._title(call)}"
             else:
-                lines.append(self._title(step))
-            tones.append(labels.tone(step.operation))
-            flowing = step.outputs
+                lines.append(self._title(call))
+            tones.append(labels.tone(call.operation))
+            flowing = call.outputs
         if flowing != block.results or len(lines) > _MOST_LINES:
             return None
         tone = min(tones, key=lambda tone: (tone == "plain", tone == "normalization"))
         return self.wiring.box("layer", lines, tone)
 
-    def _follows(self, step: Step, box: Box) -> bool:
-        if self.expand or not step.operation or not _is_follower(step.operation):
+    def _follows(self, call: Call, box: Box) -> bool:
+        if self.expand or not isinstance(call, OpCall) or not _is_follower(call.operation):
             return False
         if box.form != "layer" or box.tone == "block" or box.repeat > 1 or len(box.lines[-1]) > _LONG_LINE:
             return False
-        if labels.name([step]) or self._sharing(step) or box.sharing:
+        if labels.name([call]) or self._sharing(call) or box.sharing:
             return False
-        is_only_reader = all(self.readers[twin.inputs[0]] == 1 for twin in self._twins(step))
-        return is_only_reader and self.wiring.only_result(box) is step.inputs[0]
+        is_only_reader = all(self.readers[twin.inputs[0]] == 1 for twin in self._twins(call))
+        return is_only_reader and self.wiring.only_result(box) is call.inputs[0]
 
-    def _append(self, box: Box, step: Step) -> None:
-        box.lines[-1] += f" · {self._title(step)}"
-        box.parameters += self._parameters(step)
-        self.wiring.connect(box, [], self._twins(step))
+    def _append(self, box: Box, call: Call) -> None:
+        box.lines[-1] += f" · {self._title(call)}"
+        box.parameters += self._parameters(call)
+        self.wiring.connect(box, [], self._twins(call))
 
-    def _parameters(self, step: Step) -> int:
+    def _parameters(self, call: Call) -> int:
         """A tied weight counts at its owner, and a shared instance where it first runs."""
-        if step.is_repeat:
+        if call.is_reuse:
             return 0
-        firsts = [shared.first for shared in step.callee.borrowed] if step.callee else []
-        inside = [first for first in firsts if first.parent.prefix.startswith(f"{step.path}.")]
-        tied = sum(elements(self.weights[key]) for key in self.tied.get(step.path, ()))
-        return self.rows[step].parameters - tied + sum(map(self._parameters, inside))
+        inside = []
+        if isinstance(call, BlockCall) and (borrowed := call.block.borrowed):
+            inside = [inner for inner in walk(call.block) if inner.shared in borrowed]
+        tied = sum(elements(self.weights[key]) for key in self.tied.get(call.path, ()))
+        return self.rows[call].parameters - tied + sum(map(self._parameters, inside))
 
-    def _sharing(self, step: Step) -> str:
-        keys = [key for twin in self._twins(step) for key in self.tied.get(twin.path, ())]
+    def _sharing(self, call: Call) -> str:
+        keys = [key for twin in self._twins(call) for key in self.tied.get(twin.path, ())]
         if owners := list(dict.fromkeys(self.graph.ties[key].rpartition(".")[0] for key in keys)):
             return f"tied to {owners[0]}" + (", …" if len(owners) > 1 else "")
-        if step.shared or (step.callee and step.callee.borrowed):
-            return "shared" if step.shared else "has shared layers"
-        return "tied" if step.path in self.owners else ""
+        if call.shared or (call.block and call.block.borrowed):
+            return "shared" if call.shared else "has shared layers"
+        return "tied" if call.path in self.owners else ""
 
 
-def _read_in(block: Block) -> Iterator[Tensor]:
-    for step in steps_in(block.body):
-        yield from step.inputs
-        if step.callee:
-            yield from (*step.callee.results, *_read_in(step.callee))
+def _read_in(block: Block) -> Iterator[Value]:
+    for call in walk(block):
+        yield from call.inputs
+        if isinstance(call, BlockCall):
+            yield from call.block.results
 
 
 def _is_follower(operation: Operation) -> bool:
@@ -214,16 +215,3 @@ def _is_follower(operation: Operation) -> bool:
 def _prefixes(key: str) -> Iterator[str]:
     while key := key.rpartition(".")[0]:
         yield key
-
-
-def _form(block: Block) -> object:
-    """Equal for calls that run the same layers, wired alike, whatever their sizes."""
-    steps = list(steps_in(block.body))
-    tensors = [*block.parameters, *(tensor for step in steps for tensor in step.outputs)]
-    places = {tensor: place for place, tensor in enumerate(tensors)}
-    layers = [
-        (step.operation.operator if step.operation else step.callee and _form(step.callee), step.name)
-        for step in steps
-    ]
-    wires = [places[tensor] for step in steps for tensor in step.inputs]
-    return block.name, *layers, *wires, *[places[tensor] for tensor in block.results]

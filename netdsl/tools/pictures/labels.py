@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from netdsl.diagnostics.source import shorten
-from netdsl.graph.nodes import Block, Operation, Step
+from netdsl.ir.nodes import Block, Call, Operation
 from netdsl.operators.arguments import Argument, Spatial, Text
-from netdsl.shapes.dims import Poly, Shape
+from netdsl.shapes.dims import Shape
 from netdsl.shapes.requirements import Requirement
 from netdsl.tools.pictures.picture import Box
 
@@ -59,12 +59,14 @@ def shape(dims: Shape, requirements: Sequence[Requirement]) -> str:
     return f"[{', '.join(size(str(dim)) for dim in dims)}]"
 
 
-def name(steps: Sequence[Step]) -> str:
+def name(calls: Sequence[Call]) -> str:
     """`h.0-11` for the runs of one layer, and nothing for a name that says nothing."""
-    first = steps[0]
+    first = calls[0]
     if re.fullmatch(r"n\d+", first.name):
         return ""
-    last = [step for step in steps if step.parent is first.parent][-1]
+    last = [
+        call for call in calls if call.path.removesuffix(call.label) == first.path.removesuffix(first.label)
+    ][-1]
     return first.label + (f"-{last.run}" if last.run != first.run else "")
 
 
@@ -89,7 +91,7 @@ def block_settings(blocks: Sequence[Block]) -> list[str]:
     words = []
     for key in blocks[0].arguments:
         values = [block.arguments.get(key) for block in blocks]
-        if all(map(_is_plain, values)) and any(value is not None and value is not False for value in values):
+        if any(value is not None and value is not False for value in values):
             words.append(_named(key, values))
     return words
 
@@ -105,7 +107,7 @@ def listed(words: list[str]) -> str:
 def _setting(argument: Argument, values: list[Any], operation: Operation, is_first: bool) -> str:
     is_positional = argument in operation.operator.positional
     if isinstance(argument, Spatial) and is_positional and all(type(v) in (int, tuple) for v in values):
-        axes = len(operation.types[0].shape) - 2
+        axes = len(operation.result_types[0].shape) - 2
         return _span(TIMES.join(map(str, v if type(v) is tuple else (v,) * axes)) for v in values)
     if argument.collects_keywords:
         return ", ".join(_named(key, [sizes.get(key) for sizes in values]) for key in values[0])
@@ -126,12 +128,6 @@ def _span(texts: Iterable[str]) -> str:
     """A value, or the first and last of those that the repeats differ in."""
     first, *others = dict.fromkeys(texts)
     return f"{first}…{others[-1]}" if others else first
-
-
-def _is_plain(value: Any) -> bool:
-    if type(value) in (tuple, list):
-        return len(value) <= 8 and all(isinstance(item, int | float | str) for item in value)
-    return value is None or isinstance(value, int | float | str | Poly)
 
 
 def _value(value: Any) -> str:

@@ -1,11 +1,12 @@
 """Numbers a picture's boxes, and joins them by following each tensor back to the box that gave it."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from netdsl.graph.nodes import Step, Tensor
+from netdsl.ir.nodes import Block, BlockCall, Call, OpCall, Value
+from netdsl.ir.walking import crossings
 from netdsl.shapes.dims import Shape
 from netdsl.shapes.requirements import Requirement
 from netdsl.tools.pictures import labels
@@ -27,10 +28,11 @@ class _Wire(NamedTuple):
 
 
 class Wiring:
-    def __init__(self) -> None:
+    def __init__(self, root: Block) -> None:
+        self._crossings = crossings(root)
         self._boxes = 0
-        self._origins: dict[Tensor, _Origin] = {}
-        self._results: dict[Box, list[Tensor]] = {}
+        self._origins: dict[Value, _Origin] = {}
+        self._results: dict[Box, Sequence[Value]] = {}
         self._wires: list[_Wire] = []
         #: The number of the first box in the innermost repeat that is being drawn.
         self._repeat_start = 0
@@ -39,36 +41,38 @@ class Wiring:
         self._boxes += 1
         return Box(self._boxes - 1, form, lines, tone)
 
-    def give(self, box: Box, tensor: Tensor, result: int = 0, port: str = "") -> None:
+    def give(self, box: Box, tensor: Value, result: int = 0, port: str = "") -> None:
         self._origins[tensor] = _Origin(box, result, port, tensor.shape)
 
-    def take(self, box: Box, tensor: Tensor) -> None:
+    def take(self, box: Box, tensor: Value) -> None:
         origin = self._origin(tensor)
         assert origin is not None
         self._wires.append(_Wire(origin, box, ""))
 
-    def connect(self, box: Box, readers: list[Step], writers: list[Step]) -> None:
+    def connect(self, box: Box, readers: list[Call], writers: list[Call]) -> None:
         """Gives a box the inputs and the results of a layer's repeats."""
         wires: dict[tuple[_Origin, int], _Wire] = {}
-        for step in readers:
-            for slot, origin in enumerate(map(self._origin, step.inputs)):
+        for call in readers:
+            for slot, origin in enumerate(map(self._origin, call.inputs)):
                 # What one repeat hands to the next goes without saying.
-                if origin and (step is readers[0] or origin.box.number < self._repeat_start):
-                    wires.setdefault((origin, slot), _Wire(origin, box, _input_port(step, slot, box)))
+                if origin and (call is readers[0] or origin.box.number < self._repeat_start):
+                    wires.setdefault((origin, slot), _Wire(origin, box, _input_port(call, slot, box)))
         self._wires += wires.values()
-        for step in writers:
-            names = step.operation.results if step.operation else [t.name or "" for t in step.outputs]
-            for result, (name, tensor) in enumerate(zip(names, step.outputs, strict=True)):
+        for call in writers:
+            names = (
+                call.operation.results if isinstance(call, OpCall) else [t.name or "" for t in call.outputs]
+            )
+            for result, (name, tensor) in enumerate(zip(names, call.outputs, strict=True)):
                 self.give(box, tensor, result, name if len(names) > 1 and name != "out" else "")
         self._results[box] = writers[0].outputs
 
-    def only_result(self, box: Box) -> Tensor | None:
+    def only_result(self, box: Box) -> Value | None:
         results = self._results.get(box, ())
         return results[0] if len(results) == 1 else None
 
-    def _origin(self, tensor: Tensor) -> _Origin | None:
-        while tensor not in self._origins and tensor.source:
-            tensor = tensor.source
+    def _origin(self, tensor: Value) -> _Origin | None:
+        while tensor not in self._origins and tensor in self._crossings:
+            tensor = self._crossings[tensor]
         return self._origins.get(tensor)
 
     @contextmanager
@@ -93,7 +97,7 @@ class Wiring:
             *(wire._replace(origin=inner.get(wire.origin, wire.origin)) for wire in wires),
         ]
 
-    def arrows(self, requirements: list[Requirement], labels_all: bool) -> list[Arrow]:
+    def arrows(self, requirements: Sequence[Requirement], labels_all: bool) -> list[Arrow]:
         depth = depths([Arrow(wire.origin.box, wire.target) for wire in self._wires])
         arrows, read, shapes_in = list[Arrow](), set[_Origin](), dict[Box, list[Shape]]()
         for origin, target, port in self._wires:
@@ -123,12 +127,11 @@ def _with_shortcuts(arrows: list[Arrow], depth: dict[Box, int]) -> list[Arrow]:
     return [a._replace(is_skip=True) if shortcuts & {a.source, a.target} else a for a in arrows]
 
 
-def _input_port(step: Step, slot: int, box: Box) -> str:
+def _input_port(call: Call, slot: int, box: Box) -> str:
     """The name of an input, unless it is the main one or the order does not matter."""
-    if step.callee:
-        return (step.callee.parameters[slot].name or "") if slot else ""
-    assert step.operation is not None
-    port, first = step.operation.ports[slot], step.operation.operator.declared.inputs[0]
+    if isinstance(call, BlockCall):
+        return (call.block.parameters[slot].name or "") if slot else ""
+    port, first = call.operation.ports[slot], call.operation.operator.declared.inputs[0]
     if box.form == "sign":
         return {labels.SIGNS["-"]: "subtrahend", labels.SIGNS["/"]: "divisor"}.get(box.lines[0], "") * slot
     return "" if first.variadic or port == first.name else port

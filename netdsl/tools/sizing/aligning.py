@@ -4,12 +4,12 @@ import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from netdsl.graph.graph import Graph, weights_in
-from netdsl.graph.nodes import Block, Operation, Step, Tensor, steps_in
+from netdsl.ir.graph import Graph
+from netdsl.ir.nodes import Block, BlockCall, Call, OpCall, Operation, Value
+from netdsl.ir.walking import calls_in, own_weights, producers
 from netdsl.shapes.dims import Poly, show_shape
-from netdsl.tools.sizing.profiling import kind_of
 
-Pair: TypeAlias = tuple[Step | None, Step | None]
+Pair: TypeAlias = tuple[Call | None, Call | None]
 
 
 class Change(NamedTuple):
@@ -37,7 +37,7 @@ def _changed_interface(before: Graph, after: Graph) -> Iterator[Change]:
         yield Change("changed", "network", "", tuple(details))
 
 
-def _type_text(tensor: Tensor, graph: Graph) -> str:
+def _type_text(tensor: Value, graph: Graph) -> str:
     dtype = "" if tensor.type.dtype == graph.dtype else tensor.type.dtype
     return dtype + show_shape(tensor.shape)
 
@@ -48,48 +48,51 @@ class _Comparison:
         self._frozen = [set(graph.frozen) for graph in graphs]
         self._with_settings = [{*graph.frozen, *graph.ties, *graph.inits} for graph in graphs]
         #: Repeated layers share their operations, so each pair of those is compared once.
-        self._known: dict[tuple[Operation | None, Operation | None], list[str]] = {}
-        #: For each step of the first network that the second has too, that step.
-        self._partners: dict[Step, Step] = {}
+        self._known: dict[tuple[Operation | Block, Operation | Block], list[str]] = {}
+        #: For the path of each module that the second network has too, its path there.
+        self._partners: dict[str, str] = {}
 
     def of_blocks(self, before: Block, after: Block) -> Iterator[Change]:
         keys = (
-            lambda step: (_role(step), *_arguments(step).items()),
+            lambda call: (_role(call), *_arguments(call).items()),
             _role,
-            lambda step: step.label,
-            kind_of,
+            lambda call: call.label,
+            lambda call: call.kind,
         )
-        pairs = list(_paired(list(steps_in(before.body)), list(steps_in(after.body)), keys))
+        pairs = list(_paired(list(calls_in(before.body)), list(calls_in(after.body)), keys))
         wiring = _Wiring(before, after, pairs)
         for old, new in pairs:
             if old and new:
-                self._partners[old] = new
+                if not old.is_reuse:
+                    self._partners[old.path] = new.path
                 reads = wiring.changes(old.inputs, new.inputs, _keyword_ports(old), _keyword_ports(new))
                 yield from self._of_pair(old, new, [f"reads: {text}" for text in reads])
-            elif step := old or new:
-                yield Change("removed" if old else "added", step.path, kind_of(step))
+            elif call := old or new:
+                yield Change("removed" if old else "added", call.path, call.kind)
         if results := wiring.changes(before.results, after.results, {}, {}):
             path = after.prefix.removesuffix(".") or "output"
             yield Change("changed", path, after.name, tuple(f"returns: {text}" for text in results))
 
-    def _of_pair(self, old: Step, new: Step, wiring: list[str]) -> Iterator[Change]:
-        operation = " -> ".join(dict.fromkeys(map(kind_of, (old, new))))
+    def _of_pair(self, old: Call, new: Call, wiring: list[str]) -> Iterator[Change]:
+        operation = " -> ".join(dict.fromkeys((old.kind, new.kind)))
         details = [f"was {old.label}"] if old.label != new.label and _has_weights(new) else []
-        if self._partners.get(_first_call(old)) is not _first_call(new) and _has_weights(new):
+        is_other_module = old.is_reuse != new.is_reuse or self._partners.get(old.path) != new.path
+        if is_other_module and _has_weights(new):
             details.append(f"weights: {_weights_text(old)} -> {_weights_text(new)}")
-        if not (old.callee and new.callee):
+        are_blocks = isinstance(old, BlockCall) and isinstance(new, BlockCall)
+        if not are_blocks:
             details += self._details(old, new)
-        if details or wiring or (kind_of(old) != kind_of(new) and not (old.callee and new.callee)):
+        if details or wiring or (old.kind != new.kind and not are_blocks):
             yield Change("changed", new.path, operation, (*details, *wiring))
-        if old.callee and new.callee:
-            yield from self.of_blocks(old.callee, new.callee)
+        if isinstance(old, BlockCall) and isinstance(new, BlockCall):
+            yield from self.of_blocks(old.block, new.block)
 
-    def _details(self, old: Step, new: Step) -> list[str]:
-        operations = old.operation, new.operation
+    def _details(self, old: Call, new: Call) -> list[str]:
+        operations = old.target, new.target
         if operations not in self._known:
             self._known[operations] = _differences(_facts(old), _facts(new))
         details = list(self._known[operations])
-        if kind_of(old) == kind_of(new) and _form(old) != _form(new):
+        if old.kind == new.kind and _form(old) != _form(new):
             details.insert(0, f"{_form(old)} -> {_form(new)}")
         for name in _weight_names(new) if any(self._with_settings) else ():
             keys = f"{old.path}.{name}", f"{new.path}.{name}"
@@ -111,6 +114,7 @@ class _Wiring:
     """Follows the tensors of one block from the first network into the second."""
 
     def __init__(self, before: Block, after: Block, pairs: list[Pair]) -> None:
+        self._producers = producers(before) | producers(after)
         olds, news = ({t.name: t for t in block.parameters} for block in (before, after))
         by_name = olds.keys() == news.keys() and len(olds) == len(before.parameters) and not after.prefix
         #: For each tensor of `before` that `after` has too, that tensor.
@@ -118,83 +122,90 @@ class _Wiring:
         if by_name:
             self._twins = {tensor: news[name] for name, tensor in olds.items()}
         #: For the result of an added or removed layer, the tensor that would be there without it.
-        self._bypass: dict[Tensor, Tensor] = {}
+        self._bypass: dict[Value, Value] = {}
         for old, new in pairs:
             if old and new:
                 self._twins.update(zip(old.outputs, new.outputs, strict=False))
-            elif (step := old or new) and step.inputs:
-                self._bypass.update(dict.fromkeys(step.outputs, self._bypassed(step.inputs[0])))
+            elif (call := old or new) and call.inputs:
+                self._bypass.update(dict.fromkeys(call.outputs, self._bypassed(call.inputs[0])))
 
-    def _bypassed(self, tensor: Tensor) -> Tensor:
+    def _origin(self, tensor: Value) -> str:
+        if (call := self._producers.get(tensor)) is None:
+            return tensor.name or "x"
+        return f"{call.label}[{call.outputs.index(tensor)}]" if len(call.outputs) > 1 else call.label
+
+    def _origins(self, tensors: Sequence[Value], ports: dict[int, str]) -> str:
+        texts = enumerate(map(self._origin, tensors))
+        return ", ".join(f"{ports[at]}={text}" if at in ports else text for at, text in texts)
+
+    def _bypassed(self, tensor: Value) -> Value:
         return self._bypass.get(tensor, tensor)
 
     def changes(
-        self, olds: list[Tensor], news: list[Tensor], old_ports: dict[int, str], new_ports: dict[int, str]
+        self,
+        olds: Sequence[Value],
+        news: Sequence[Value],
+        old_ports: dict[int, str],
+        new_ports: dict[int, str],
     ) -> list[str]:
         """A layer that was only put into a path, or taken out of it, has a line of its own."""
         if len(olds) != len(news) or old_ports != new_ports:
-            return [f"({_origins(olds, old_ports)}) -> ({_origins(news, new_ports)})"]
+            return [f"({self._origins(olds, old_ports)}) -> ({self._origins(news, new_ports)})"]
         return [
-            f"{_origin(old)} -> {_origin(new)}"
+            f"{self._origin(old)} -> {self._origin(new)}"
             for old, new in zip(olds, news, strict=True)
             if self._twins.get(self._bypassed(old)) is not self._bypassed(new)
         ]
 
 
-def _keyword_ports(step: Step) -> dict[int, str]:
+def _keyword_ports(call: Call) -> dict[int, str]:
     """The optional ports that a layer uses, by their position among its inputs."""
-    if not step.operation:
+    if isinstance(call, BlockCall):
         return {}
-    optional = {port.name for port in step.operation.operator.declared.inputs if port.optional}
-    return {at: port for at, port in enumerate(step.operation.ports) if port in optional}
+    optional = {port.name for port in call.operation.operator.declared.inputs if port.optional}
+    return {at: port for at, port in enumerate(call.operation.ports) if port in optional}
 
 
-def _form(step: Step) -> str:
+def _form(call: Call) -> str:
     """Tells apart what goes by one name, as `1 - x` and `x - 1` do."""
-    return (step.operation.operator.notation or "an operator") if step.operation else "a block"
+    return (call.operation.operator.notation or "an operator") if isinstance(call, OpCall) else "a block"
 
 
-def _first_call(step: Step) -> Step:
-    return step.shared.first if step.shared else step
-
-
-def _weights_text(step: Step) -> str:
-    return f"those of {_first_call(step).path}" if step.is_repeat else "its own"
+def _weights_text(call: Call) -> str:
+    return f"those of {call.path}" if call.is_reuse else "its own"
 
 
 def _differences(before: dict[str, str], after: dict[str, str]) -> list[str]:
     return [f"{name}: {old} -> {after[name]}" for name, old in before.items() if after.get(name, old) != old]
 
 
-def _facts(step: Step) -> dict[str, str]:
-    facts = _arguments(step)
+def _facts(call: Call) -> dict[str, str]:
+    facts = _arguments(call)
     # A layer without weights follows the shapes of those around it, which is no change of its own.
-    if _weight_names(step):
-        facts["shape"] = ", ".join(show_shape(tensor.shape) for tensor in step.outputs)
-    if step.operation:
-        facts["version"] = str(step.operation.operator.version)
+    if _weight_names(call):
+        facts["shape"] = ", ".join(show_shape(tensor.shape) for tensor in call.outputs)
+    if isinstance(call, OpCall):
+        facts["version"] = str(call.operation.operator.version)
     return facts
 
 
-def _weight_names(step: Step) -> list[str]:
-    if not step.operation:
-        return []
-    return list(weights_in(step.block) if step.block else step.operation.weights)
+def _weight_names(call: Call) -> list[str]:
+    return [] if isinstance(call, BlockCall) else list(own_weights(call))
 
 
-def _has_weights(step: Step) -> bool:
-    return bool(weights_in(step.callee) if step.callee else _weight_names(step))
+def _has_weights(call: Call) -> bool:
+    return bool(own_weights(call))
 
 
-def _role(step: Step) -> Hashable:
+def _role(call: Call) -> Hashable:
     """A name that the user chose. A numbered layer goes by its operation, as an insertion renumbers it."""
-    return (kind_of(step), step.run) if re.fullmatch(r"n\d+", step.name) else step.label
+    return (call.kind, call.run) if re.fullmatch(r"n\d+", call.name) else call.label
 
 
-def _arguments(step: Step) -> dict[str, str]:
-    if not step.operation:
+def _arguments(call: Call) -> dict[str, str]:
+    if isinstance(call, BlockCall):
         return {}
-    args, operator = step.operation.args, step.operation.operator
+    args, operator = call.operation.args, call.operation.operator
     return {name: _text(getattr(args, name)) for name in operator.by_name}
 
 
@@ -208,21 +219,8 @@ def _text(value: Any) -> str:
     return str(value) if isinstance(value, Poly | str) else repr(value)
 
 
-def _origin(tensor: Tensor) -> str:
-    if tensor.step is None:
-        return tensor.name or "x"
-    step = tensor.step
-    return f"{step.label}[{step.outputs.index(tensor)}]" if len(step.outputs) > 1 else step.label
-
-
-def _origins(tensors: list[Tensor], ports: dict[int, str]) -> str:
-    return ", ".join(
-        f"{ports[at]}={_origin(t)}" if at in ports else _origin(t) for at, t in enumerate(tensors)
-    )
-
-
-def _paired(olds: list[Step], news: list[Step], keys: Sequence[Callable[[Step], Hashable]]) -> Iterator[Pair]:
-    """Pairs steps in order by the first key, and what is left between those pairs by the next."""
+def _paired(olds: list[Call], news: list[Call], keys: Sequence[Callable[[Call], Hashable]]) -> Iterator[Pair]:
+    """Pairs calls in order by the first key, and what is left between those pairs by the next."""
     if not (keys and olds and news):
         yield from [(old, None) for old in olds]
         yield from [(None, new) for new in news]

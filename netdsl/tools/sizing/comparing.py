@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterable
 from functools import partial
 from typing import Any, NamedTuple, TypeVar, Unpack
 
+from netdsl.analysis.costs import Costs, Ledger, Quantity, quantity, unknown_notes
 from netdsl.api import LoadOptions
 from netdsl.diagnostics.render import Styled, plain
 from netdsl.diagnostics.source import printable
@@ -12,9 +13,8 @@ from netdsl.network import Network
 from netdsl.reports.table import shape_json, signature
 from netdsl.shapes.dims import Shape, show_shape
 from netdsl.tools.sizing.aligning import Change, changed_layers
-from netdsl.tools.sizing.costs import Costs, Ledger, quantity, unknown_notes
 from netdsl.tools.sizing.profiling import MACS_NOTE, spans_text
-from netdsl.tools.sizing.quantities import Quantity, columns, percent_text, text_of
+from netdsl.tools.sizing.quantities import columns, percent_text, text_of
 from netdsl.tools.sizing.variants import Model, network_of, sharing_settings, template_of
 
 _Note = TypeVar("_Note", bound=Hashable)

@@ -3,13 +3,14 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Unpack
 
+from netdsl.analysis.costs import Costs, Ledger, Unknown, unknown_notes
 from netdsl.api import LoadOptions
 from netdsl.diagnostics.render import Styled, plain
 from netdsl.diagnostics.wording import listing
-from netdsl.graph.nodes import Block, Step, steps_in
+from netdsl.ir.nodes import Block, BlockCall, Call
+from netdsl.ir.walking import calls_in
 from netdsl.network import Network
 from netdsl.reports.table import signature
-from netdsl.tools.sizing.costs import Costs, Ledger, Unknown, unknown_notes
 from netdsl.tools.sizing.quantities import bar, columns, text_of
 from netdsl.tools.sizing.variants import Model, RequestError, network_of
 
@@ -61,7 +62,7 @@ class Profile(NamedTuple):
             "file": graph.source.name,
             **self.total._asdict(),
             "dtype": graph.dtype,
-            "free": graph.free,
+            "free": list(graph.free),
             "unknown": _fields(self.unknown),
             "notes": [MACS_NOTE, _MEMORY_NOTE, *unknown_notes(self.unknown)],
             "blocks": [{key: value for key, value in block.items() if key != "costs"} for block in blocks],
@@ -144,29 +145,21 @@ def profile(
     ledger = Ledger(network.graph)
 
     def parts(blocks: Iterable[Block], level: int) -> Iterator[Part]:
-        groups: dict[tuple[str, str], list[Step]] = {}
+        groups: dict[tuple[str, str], list[Call]] = {}
         for block in blocks:
-            for step in steps_in(block.body):
-                groups.setdefault((step.label if expand else step.name, kind_of(step)), []).append(step)
-        for (_, kind), steps in groups.items():
-            yield Part(_name(steps), level, kind, len(steps), ledger.of(steps), ledger.unknown(steps))
+            for call in calls_in(block.body):
+                groups.setdefault((call.label if expand else call.name, call.kind), []).append(call)
+        for (_, kind), calls in groups.items():
+            yield Part(_name(calls), level, kind, len(calls), ledger.of(calls), ledger.unknown(calls))
             if level + 1 < depth:
-                yield from parts([step.callee for step in steps if step.callee], level + 1)
+                yield from parts([call.block for call in calls if isinstance(call, BlockCall)], level + 1)
 
     return Profile(network, ledger.whole(), list(parts([network.graph.root], 0)), ledger.unknown())
 
 
-def kind_of(step: Step) -> str:
-    """The name of a step's operator or block."""
-    if step.operation:
-        return step.operation.operator.name
-    assert step.callee is not None
-    return step.callee.name
-
-
-def _name(steps: list[Step]) -> str:
-    runs = [step.run for step in steps if step.run is not None]
-    return f"{steps[0].name}.{spans_text(runs)}" if runs else steps[0].name
+def _name(calls: list[Call]) -> str:
+    runs = [call.run for call in calls if call.run is not None]
+    return f"{calls[0].name}.{spans_text(runs)}" if runs else calls[0].name
 
 
 def spans_text(numbers: Iterable[int]) -> str:

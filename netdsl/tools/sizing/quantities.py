@@ -2,14 +2,11 @@
 
 import re
 from collections.abc import Collection, Sequence
-from typing import TypeAlias
 
+from netdsl.analysis.costs import Quantity
 from netdsl.diagnostics.render import Styled
 from netdsl.diagnostics.source import printable
 from netdsl.tools.sizing.variants import RequestError
-
-#: An int, or the text of a Python expression in the free dimensions.
-Quantity: TypeAlias = int | str
 
 _POWERS = {"": 0, "k": 3, "m": 6, "b": 9, "g": 9, "t": 12}
 _BYTE_UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")

@@ -5,12 +5,12 @@ from itertools import islice, product
 from math import prod
 from typing import Any, NamedTuple, Unpack
 
+from netdsl.analysis.costs import Costs, Ledger, Unknown, unknown_notes
 from netdsl.api import LoadOptions
 from netdsl.diagnostics.diagnostic import Diagnostic
 from netdsl.diagnostics.error import CheckError
 from netdsl.diagnostics.render import Styled, plain
 from netdsl.diagnostics.source import printable
-from netdsl.tools.sizing.costs import Costs, Ledger, Unknown, unknown_notes
 from netdsl.tools.sizing.profiling import MACS_NOTE
 from netdsl.tools.sizing.quantities import columns, text_of
 from netdsl.tools.sizing.variants import Model, Template, first_error, template_of

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias, Unpack
 
 from netdsl.api import LoadOptions, make_options
-from netdsl.checker.check import check
-from netdsl.checker.options import Options
-from netdsl.checker.passing import Analysis
 from netdsl.diagnostics.diagnostic import Diagnostic
 from netdsl.diagnostics.error import CheckError
 from netdsl.diagnostics.source import Source
 from netdsl.diagnostics.wording import listing
+from netdsl.evaluator.check import check
+from netdsl.evaluator.options import Options
+from netdsl.evaluator.program import Outcome
 from netdsl.network import Network
 from netdsl.syntax import tree
 from netdsl.syntax.parser import Program, parse
@@ -44,7 +44,7 @@ class Template(NamedTuple):
     def params(self) -> dict[str, tree.Param]:
         return {node.name.name: node for node in self.program.body if type(node) is tree.Param}
 
-    def free_dimensions(self) -> list[str]:
+    def free_dimensions(self) -> tuple[str, ...]:
         unfixed = self.options._replace(params={}, dims={})
         return check(self.program, unfixed, advise=False).graph.free
 
@@ -58,7 +58,7 @@ class Template(NamedTuple):
     def setting(self, params: Mapping[str, Any], dims: Mapping[str, int] | None = None) -> "Template":
         return self._replace(options=_overlaid(self.options, params, dims or {}))
 
-    def attempt(self) -> Analysis:
+    def attempt(self) -> Outcome:
         """Checks this variant. It raises only if a setting names nothing, which no other value can mend."""
         analysis = check(self.program, self.options, advise=False)
         if any(found.code == "E_NAME" and not found.span.end for found in analysis.diagnostics):

@@ -1,0 +1,176 @@
+"""Proves that a network is causal along its sequence axis, and finds what a cached step has to do.
+
+The sequence axis is a free dimension, so a tensor's shape tells where that axis is. The proof is an induction
+over the layers. Each one that meets the axis must keep it whole and declare that it reads no later position.
+So a tensor without the axis does not depend on the sequence at all. A tensor may have the axis twice only as
+its last two, for queries and keys: a bias on its way to attention.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from netdsl.ir.graph import Graph
+from netdsl.ir.nodes import Block, BlockCall, Call, OpCall, Operation, Value
+from netdsl.ir.walking import calls_in, layers_in, producers, walk
+from netdsl.operators import traits
+from netdsl.operators.lowering import Lowering
+from netdsl.operators.rules import Advice
+from netdsl.operators.stepping import mentions
+from netdsl.operators.templates import template_of
+from netdsl.shapes.dims import Poly, Shape, show_shape, symbol
+
+
+class Objection(NamedTuple):
+    #: The user's layer: for one inside a composite, the composite.
+    call: Call
+    problem: str
+    advice: Advice
+
+
+class Stepping(NamedTuple):
+    """How a causal network runs on the next positions of a sequence, given a cache of the earlier ones."""
+
+    #: The size of the sequence axis.
+    time: Poly
+    #: The code of the layers that have a state.
+    cached: dict[Operation, Lowering]
+    #: From this call on, only the positions whose results are wanted need computing.
+    head: Call | None
+    #: The network's own block calls that do not meet the sequence, and so run in the first step only.
+    once: frozenset[Call]
+    #: How many states one step takes from the cache.
+    states: int
+
+    def needs_cache(self, block: Block) -> bool:
+        return any(
+            call is self.head or (self.needs_cache(call.block) if call.block else call.target in self.cached)
+            for call in calls_in(block.body)
+        )
+
+
+def sequence_axis(graph: Graph) -> Poly | None:
+    """The free dimension that an input has after its batch. One that reaches an output comes first."""
+    shapes = [tensor.shape for tensor in graph.inputs.values()]
+    free = set(map(symbol, graph.free)) - {shape[0] for shape in shapes}
+    found = [size for shape in shapes for size in shape if isinstance(size, Poly) and size in free]
+    kept = [size for size in found if any(size in tensor.shape for tensor in graph.outputs.values())]
+    return next(iter(kept + found), None)
+
+
+class Proof:
+    def __init__(self, graph: Graph, time: Poly) -> None:
+        self.graph, self.time = graph, time
+        self._cached: dict[Operation, Lowering] = {}
+        self._verdicts: dict[Operation, tuple[str, Advice] | None] = {}
+        self.objections = list(self._objections(graph.root, None))
+        if not self.objections:
+            self.objections = list(self._shared_objections(graph.root))
+
+    def is_sequence(self, shape: Shape) -> bool:
+        """Whether the shape has the sequence axis once, whole, and after the batch."""
+        return [size for size in shape if mentions(size, self.time)] == [self.time] and shape[0] != self.time
+
+    def _is_pairs(self, shape: Shape) -> bool:
+        return len(shape) > 2 and shape[-2:] == (self.time,) * 2 and not mentions(shape[:-2], self.time)
+
+    def _objections(self, block: Block, composite: Call | None) -> Iterator[Objection]:
+        for call in calls_in(block.body):
+            if call.block:
+                yield from self._objections(
+                    call.block, composite or (call if isinstance(call, OpCall) else None)
+                )
+            elif isinstance(call, OpCall):
+                operation = call.operation
+                if operation not in self._verdicts:
+                    self._verdicts[operation] = self._verdict(call, operation)
+                if verdict := self._verdicts[operation]:
+                    yield Objection(composite or call, *verdict)
+
+    def _verdict(self, call: Call, operation: Operation) -> tuple[str, Advice] | None:
+        operator, time = operation.operator, self.time
+        inputs, outputs = ([t.shape for t in side if mentions(t.shape, time)] for side in _sides(call))
+        if not (inputs or outputs or mentions(vars(operation.args), time)):
+            return None
+        if not all(self.is_sequence(shape) or self._is_pairs(shape) for shape in inputs):
+            return None  # An earlier layer has been blamed for this.
+        answer = traits.causal(operator, operation.args, time)
+        if isinstance(answer, Advice):
+            return f"lets a position along {time} read later ones", answer
+        if operator.reads_values and len(outputs) < len(call.outputs):
+            advice = "keep one result for each position; `step(..., last_only=True)` gives the last"
+            return f"leaves no axis {time}", Advice(advice)
+        for shape in outputs:
+            if not (self.is_sequence(shape) or self._is_pairs(shape)):
+                advice = f"keep {time} as one axis of its own, with its length unchanged"
+                return f"gives {show_shape(shape)}, which does not keep the axis {time} whole", Advice(advice)
+        cached = traits.cached(operator, operation.args, time) if answer else None
+        if not answer or not self._treats_pairs_well(operation, inputs, outputs, cached is not None):
+            if answer is None:
+                advice = f"use it only on tensors without {time}; a plugin can declare `mixes` or `causal`"
+                return f"is not declared to be causal along {time}", Advice(advice)
+            advice = "apply it along another axis, or mix positions with a causal layer such as `attention`"
+            return f"depends on later positions along {time}, or on their number", Advice(advice)
+        if cached is not None:
+            self._cached[operation] = cached
+        return None
+
+    def _treats_pairs_well(
+        self, operation: Operation, inputs: list[Shape], outputs: list[Shape], has_state: bool
+    ) -> bool:
+        """A bias is made from positions alone, passes elementwise, and ends in a layer that keeps keys."""
+        takes, gives = (any(map(self._is_pairs, shapes)) for shapes in (inputs, outputs))
+        if has_state:
+            return not gives or not operation.operator.reads_values
+        if not (takes or gives):
+            return True
+        is_elementwise = traits.mixes(operation.operator, operation.args) == ()
+        return bool(inputs) and is_elementwise and all(map(self._is_pairs, inputs + outputs))
+
+    def _shared_objections(self, block: Block) -> Iterator[Objection]:
+        classes: dict[str, object] = {}
+        for call in walk(block):
+            if call.shared and (needed := self._class_of(call)) != classes.setdefault(call.path, needed):
+                problem = f"is shared between a call that runs along {self.time} and one that does not"
+                yield Objection(call, problem, Advice("make two layers, and join their weights with `tie=`"))
+
+    def _class_of(self, call: Call) -> object:
+        """What a cache changes about a step's module."""
+        if call.block:
+            return [layer in self._cached for _, layer in layers_in(call.block)]
+        return call.target in self._cached and self._cached[call.target].form == "with_cache"
+
+    def stepping(self) -> Stepping:
+        root = self.graph.root
+        once = frozenset(call for call in calls_in(root.body) if call.block and not self._meets_time(call))
+        states = len(once) + sum(layer in self._cached for _, layer in layers_in(root))
+        return Stepping(self.time, self._cached, self._head(root), once, states)
+
+    def _meets_time(self, call: Call) -> bool:
+        if any(mentions(tensor.shape, self.time) for side in _sides(call) for tensor in side):
+            return True
+        return call.block is not None and any(map(self._meets_time, calls_in(call.block.body)))
+
+    def _head(self, block: Block) -> Call | None:
+        """The first of the closing layers that treat each position by itself, such as a norm and a head."""
+        made_by = producers(block)
+        head, call = None, made_by.get(block.results[0]) if len(block.results) == 1 else None
+        while call and len(call.outputs) == 1:
+            read = {value for value in call.inputs if mentions(value.shape, self.time)}
+            if len(read) != 1 or not self._is_local(call):
+                if isinstance(call, BlockCall) and call.run is None and not call.shared:
+                    return self._head(call.block) or head
+                return head
+            head, call = call, made_by.get(read.pop())
+        return head
+
+    def _is_local(self, call: Call) -> bool:
+        """Whether a step has no state, and takes any number of positions without being told."""
+        if call.block:
+            return all(map(self._is_local, calls_in(call.block.body)))
+        operation = call.target
+        values = template_of(operation.operator.torch(operation.args)).values
+        return operation not in self._cached and not mentions(values, self.time)
+
+
+def _sides(call: Call) -> tuple[Sequence[Value], Sequence[Value]]:
+    return call.inputs, call.outputs

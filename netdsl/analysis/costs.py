@@ -1,0 +1,232 @@
+"""Adds up what a network, or any part of it, costs."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple, TypeAlias
+
+from netdsl import limits
+from netdsl.analysis.counts import elements
+from netdsl.analysis.memory import ITEM_BYTES, Run, Sizes, Timeline
+from netdsl.diagnostics.diagnostic import Diagnostic
+from netdsl.diagnostics.error import CheckError
+from netdsl.diagnostics.source import Span
+from netdsl.diagnostics.wording import listing
+from netdsl.ir.graph import Graph
+from netdsl.ir.nodes import Call, Operation
+from netdsl.operators import traits
+from netdsl.shapes.dims import Dim, Monomial, evaluate, from_terms, product, terms_of
+
+#: A number, or the text of a formula of free dimensions.
+Quantity: TypeAlias = int | str
+_ADAM_MOMENTS = 2
+#: The traits that costs rest on: what each is called, and the fields of `Costs` that it adds to.
+_TRAITS = (
+    (traits.macs, "multiply-adds", ("macs",)),
+    (traits.state_shapes, "state for generation", ("kv_cache_bytes",)),
+    (
+        traits.memory,
+        "own memory",
+        ("peak_activation_bytes", "inference_bytes", "saved_activation_bytes", "training_bytes"),
+    ),
+)
+
+
+class Costs(NamedTuple):
+    """What depends on a free dimension is the text of a formula, such as `73728 * B * T`."""
+
+    parameters: int
+    trainable_parameters: int
+    #: All but those of the experts that a token does not choose.
+    active_parameters: int
+    #: Of matrix products and convolutions, with full attention scores and without biases.
+    macs: Quantity
+    #: Parameters and buffers.
+    weight_bytes: int
+    #: What generation keeps between tokens: keys and values, and recurrent states.
+    kv_cache_bytes: Quantity
+    #: The most that a forward pass without gradients holds at once, inputs and outputs included.
+    peak_activation_bytes: Quantity
+    #: The weights and those activations.
+    inference_bytes: Quantity
+    saved_activation_bytes: Quantity
+    gradient_bytes: int
+    optimizer_bytes: int
+    #: Weights, gradients, Adam's state and saved activations. The total has the inputs and outputs too.
+    training_bytes: Quantity
+
+
+class Unknown(NamedTuple):
+    """A cost that an operator does not declare. The `fields` of `Costs` lack it."""
+
+    operator: str
+    what: str
+    fields: tuple[str, ...]
+
+
+def unknown_notes(unknowns: Iterable[Unknown]) -> list[str]:
+    missing: dict[str, list[str]] = {}
+    for unknown in dict.fromkeys(unknowns):
+        missing.setdefault(unknown.operator, []).append(unknown.what)
+    return [
+        f"Unknown, and not counted: `{operator}` does not declare its {listing(costs, 'or')}."
+        for operator, costs in missing.items()
+    ]
+
+
+class _Owned(NamedTuple):
+    """The weights that a run is the first to use."""
+
+    parameters: int = 0
+    trainable: int = 0
+    active: int = 0
+    buffer_bytes: int = 0
+
+
+def total(sizes: Iterable[tuple[Dim, int]]) -> Dim:
+    terms: Counter[Monomial] = Counter()
+    for size, times in sizes:
+        for atoms, factor in terms_of(size).items():
+            terms[atoms] += factor * times
+    return from_terms(terms)
+
+
+def quantity(dim: Dim) -> Quantity:
+    return dim if isinstance(dim, int) else str(dim)
+
+
+class Ledger:
+    """The costs of one network."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph, self._item_bytes = graph, ITEM_BYTES[graph.dtype]
+        owners = set(graph.frozen)
+        self._frozen = owners | {key for key, owner in graph.ties.items() if owner in owners}
+        with self._within_limits():
+            self._timeline = Timeline(graph, self._frozen)
+        self._counts: dict[Operation, dict[str, int]] = {}
+        seen: set[str] = set()
+        self._owned = [self._own(run, seen) for run in self._timeline.runs]
+        self._work: dict[Operation, tuple[Dim, Dim]] = {}
+        self._unknown: dict[Operation, list[Unknown]] = {}
+        with self._within_limits():
+            self._find_unknown()
+        self._trials = _trial_sizes(graph.free)
+        self._at_trials: dict[Dim, list[int]] = {}
+
+    def whole(self) -> Costs:
+        with self._within_limits():
+            return self._of_runs(range(len(self._owned)), self._timeline.ends)
+
+    def of(self, calls: Iterable[Call]) -> Costs:
+        with self._within_limits():
+            return self._of_runs([index for call in calls for index in self._timeline.spans[call]])
+
+    def unknown(self, calls: Iterable[Call] | None = None) -> list[Unknown]:
+        """What the costs of these steps, or of the whole network, leave out."""
+        if calls is None or not self._unknown:
+            operations: Iterable[Operation] = self._unknown
+        else:
+            runs, spans = self._timeline.runs, self._timeline.spans
+            operations = [runs[index].operation for call in calls for index in spans[call]]
+        return list(dict.fromkeys([item for each in operations for item in self._unknown.get(each, ())]))
+
+    def macs(self) -> Dim:
+        """The total, in a form that can be subtracted from another."""
+        operations = Counter([run.operation for run in self._timeline.runs])
+        return total([(self._work_of(operation)[0], times) for operation, times in operations.items()])
+
+    @contextmanager
+    def _within_limits(self) -> Iterator[None]:
+        try:
+            yield
+        except limits.LimitExceeded as error:
+            raise CheckError([Diagnostic("E_LIMIT", str(error), Span(self._graph.source, 0, 0))]) from None
+
+    def _find_unknown(self) -> None:
+        for operation in dict.fromkeys([run.operation for run in self._timeline.runs]):
+            for trait, what, fields in _TRAITS:
+                if trait(operation.operator, operation.args) is None:
+                    self._unknown.setdefault(operation, []).append(
+                        Unknown(operation.operator.name, what, fields)
+                    )
+
+    def _own(self, run: Run, seen: set[str]) -> _Owned:
+        operation = run.operation
+        if run.path in seen or not (operation.weights or operation.buffers):
+            return _Owned()
+        seen.add(run.path)
+        if operation not in self._counts:
+            self._counts[operation] = {key: elements(shape) for key, shape in operation.weights.items()}
+        counts = {f"{run.path}.{key}": count for key, count in self._counts[operation].items()}
+        own = {key: count for key, count in counts.items() if key not in self._graph.ties}
+        parameters, active = sum(own.values()), traits.active_parameters(operation.operator, operation.args)
+        return _Owned(
+            parameters,
+            sum([count for key, count in own.items() if key not in self._frozen]),
+            parameters if active is None else min(active, parameters),
+            # A buffer without axes is a counter.
+            sum(
+                elements(shape) * self._item_bytes if shape else ITEM_BYTES["int64"]
+                for shape in operation.buffers.values()
+            ),
+        )
+
+    def _work_of(self, operation: Operation) -> tuple[Dim, Dim]:
+        """The multiply-adds and the cached bytes of one run."""
+        if operation not in self._work:
+            operator, args = operation.operator, operation.args
+            state = traits.state_shapes(operator, args) or {}
+            cache = total([(product(shape), self._item_bytes) for shape in state.values()])
+            self._work[operation] = traits.macs(operator, args) or 0, cache
+        return self._work[operation]
+
+    def _of_runs(self, indices: Sequence[int], ends: Sequence[Dim] = ()) -> Costs:
+        runs = [self._timeline.runs[index] for index in indices]
+        owned = _Owned(*map(sum, zip(*[self._owned[index] for index in indices], strict=True)))
+        work = Counter([self._work_of(run.operation) for run in runs]).items()
+        saved = total(Counter([size for run in runs for size in run.saved]).items())
+        peaks = self._peaks(list(dict.fromkeys([run.held for run in runs])))
+        weights = owned.parameters * self._item_bytes + owned.buffer_bytes
+        gradients = owned.trainable * self._item_bytes
+        resident = weights + (1 + _ADAM_MOMENTS) * gradients
+        return Costs(
+            parameters=owned.parameters,
+            trainable_parameters=owned.trainable,
+            active_parameters=owned.active,
+            macs=quantity(total([(macs, times) for (macs, _), times in work])),
+            weight_bytes=weights,
+            kv_cache_bytes=quantity(total([(cache, times) for (_, cache), times in work])),
+            peak_activation_bytes=_largest(peaks, 0),
+            inference_bytes=_largest(peaks, weights),
+            saved_activation_bytes=quantity(saved),
+            gradient_bytes=gradients,
+            optimizer_bytes=_ADAM_MOMENTS * gradients,
+            training_bytes=quantity(total([(size, 1) for size in (saved, resident, *ends)])),
+        )
+
+    def _peaks(self, moments: list[Sizes]) -> list[Dim]:
+        """The moments that hold the most, at one trial size or another."""
+        scores = [self._score(moment) for moment in moments]
+        winners = {trial.index(max(trial)) for trial in zip(*scores, strict=True)}
+        return list(dict.fromkeys([total(moments[index]) for index in sorted(winners)])) or [0]
+
+    def _score(self, moment: Sizes) -> list[int]:
+        score = [0] * len(self._trials)
+        for size, times in moment:
+            if size not in self._at_trials:
+                self._at_trials[size] = [evaluate(size, trial) for trial in self._trials]
+            score = [so_far + times * more for so_far, more in zip(score, self._at_trials[size], strict=True)]
+        return score
+
+
+def _trial_sizes(free: Sequence[str]) -> list[dict[str, int]]:
+    """Which layer has the peak depends on the sizes: try them all small, all large, and each large."""
+    small, large = dict.fromkeys(free, 32), dict.fromkeys(free, 2**16)
+    return [small, large, *[small | {name: large[name]} for name in free[1:]]] if free else [{}]
+
+
+def _largest(candidates: list[Dim], base: int) -> Quantity:
+    if len(candidates) == 1:
+        return quantity(candidates[0] + base)
+    return f"max({', '.join(map(str, candidates))})" + (f" + {base}" if base else "")

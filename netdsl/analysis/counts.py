@@ -1,0 +1,35 @@
+"""Counts over a solved network."""
+
+from collections import Counter
+
+from netdsl.ir.nodes import Block, BlockCall, Call, Operation
+from netdsl.ir.walking import layers_in
+from netdsl.operators import traits
+from netdsl.shapes.dims import Dim, Shape, evaluate, product
+
+
+def elements(shape: Shape) -> int:
+    """The size of a weight."""
+    return evaluate(product(shape), {})
+
+
+def count_parameters(block: Block, counts: dict[Operation, int]) -> int:
+    """Each shared instance counts once. Ties are left to the caller, as they may reach outside the block."""
+    return sum([call_parameters(call, counts) for call in block.members])
+
+
+def call_parameters(call: Call, counts: dict[Operation, int]) -> int:
+    """`counts` remembers the operations that have been counted."""
+    if isinstance(call, BlockCall):
+        return count_parameters(call.block, counts)
+    operation = call.operation
+    if operation not in counts:
+        own = sum(map(elements, operation.weights.values()))
+        counts[operation] = count_parameters(operation.block, counts) if operation.block else own
+    return counts[operation]
+
+
+def count_macs(block: Block) -> Dim:
+    """The multiply-adds that the layers declare for one run of a block."""
+    runs = Counter(layer for _, layer in layers_in(block))
+    return sum([(traits.macs(layer.operator, layer.args) or 0) * times for layer, times in runs.items()])

@@ -1,0 +1,194 @@
+"""Matches the values of a call with an operator's ports and arguments."""
+
+from typing import Any
+
+from netdsl.builder.quoting import describe
+from netdsl.builder.requests import Request
+from netdsl.builder.spelling import argument_respelling
+from netdsl.builder.state import State
+from netdsl.diagnostics.diagnostic import Diagnostic, Edit, Fix, Refusal
+from netdsl.diagnostics.source import Span
+from netdsl.diagnostics.wording import count, nearest
+from netdsl.operators.arguments import INFERRED, REQUIRED, Argument
+from netdsl.operators.declaration import Operator
+from netdsl.operators.lowering import Port
+from netdsl.operators.pattern import PortPattern
+from netdsl.operators.validation import SETTINGS
+from netdsl.shapes.dims import Poly, show_shape
+
+_NEUTRAL_DEFAULTS = (None, 0, 1, "none")
+
+
+class Binding:
+    """The call's tensors are already `Port`s. Every mistake goes to `errors`, as they are independent."""
+
+    def __init__(self, state: State, operator: Operator, request: Request, tensors: int) -> None:
+        self.state, self.operator, self.request = state, operator, request
+        self.values: dict[str, Any] = {}
+        self.given: dict[str, int | str] = {}
+        self.ports = [""] * tensors
+        self.errors: list[Diagnostic] = []
+        keywords = dict(request.keywords)
+        positional = dict(enumerate(request.positional, -len(request.positional)))
+        for port in operator.declared.inputs:
+            self._bind_port(port, positional, keywords)
+        if not self.errors:
+            self._bind_positional(positional)
+        for argument in operator.arguments:
+            if argument.collects_keywords:
+                others = {
+                    key: keywords.pop(key)
+                    for key in list(keywords)
+                    if not self._argument(key) or key == argument.name
+                }
+                self._set(argument, others, next(iter(others), argument.name))
+        for keyword, value in keywords.items():
+            self._bind_keyword(keyword, value)
+        self._fill_defaults()
+
+    def _refuse(self, message: str, span: Span | None, *fixes: Fix | str | None) -> None:
+        self.errors.append(Refusal("E_ARGUMENT", message, span or self.request.site.span, *fixes).diagnostic)
+
+    def _argument(self, keyword: str) -> Argument | None:
+        operator = self.operator
+        return operator.by_name.get(keyword) or next(
+            (a for a in operator.arguments if a.alias == keyword), None
+        )
+
+    def _bind_port(self, port: PortPattern, positional: dict[int, Any], keywords: dict[str, Any]) -> None:
+        """`positional` holds the values that are still free, by their place counted from the end."""
+        value: Any = None
+        if port.name in keywords:
+            value = keywords.pop(port.name)
+        elif port.variadic:
+            # Wherever they stand: torch's `einsum` has its tensors last, and einops' has them first.
+            taken = [positional.pop(place) for place in list(positional) if _holds_port(positional[place])]
+            value = [tensor for item in taken for tensor in ((item,) if isinstance(item, Port) else item)]
+        elif not port.optional and positional and isinstance(positional[min(positional)], Port):
+            value = positional.pop(min(positional))
+        tensors = tuple(value) if port.variadic and type(value) in (tuple, list) else (value,)
+        if tensors and all(isinstance(tensor, Port) for tensor in tensors):
+            for index, tensor in enumerate(tensors):
+                self.ports[tensor.slot] = f"{port.name}[{index}]" if port.variadic else port.name
+            value = tensors if port.variadic else value
+        elif value is not None and tensors:
+            self._refuse(
+                f"`{port.name}` takes a tensor, not {_describe(value)}", self.request.site.argument(port.name)
+            )
+        elif not port.optional and not self.errors:
+            message = f"`{self.operator.name}` is missing its input `{port.name}`"
+            self._refuse(message, None, f"a join names all its inputs: `{self.operator.signature(8)}`")
+        self.values[port.name] = value
+
+    def _bind_positional(self, positional: dict[int, Any]) -> None:
+        operator = self.operator
+        for argument in operator.positional:
+            if not positional:
+                return
+            place = min(positional)
+            if argument.variadic and len(positional) > 1:
+                self._set(argument, tuple(positional.values()), place)
+                return
+            self._set(argument, positional.pop(place), place)
+        if positional:
+            place, most = min(positional), len(operator.positional)
+            takes = f"at most {count(most, 'positional argument')}" if most else "no positional arguments"
+            extra = (
+                "a further tensor" if isinstance(positional[place], Port) else _describe(positional[place])
+            )
+            message = f"`{operator.name}` takes {takes}, so {extra} has no place"
+            has_input_width = any(a.default is INFERRED for a in operator.arguments[most:])
+            advice = "the input's width is inferred, so leave it out" if has_input_width else None
+            self._refuse(
+                message, self.request.site.argument(place), advice, f"it is `{operator.signature(8)}`"
+            )
+
+    def _bind_keyword(self, keyword: str, value: Any) -> None:
+        operator, argument = self.operator, self._argument(keyword)
+        written = self.request.site.keyword(keyword)
+        if argument is None:
+            known = [*operator.by_name, *(port.name for port in operator.declared.inputs), *SETTINGS]
+            fix = written and argument_respelling(
+                written.key, [name for name in known if name not in self.request.keywords]
+            )
+            message = f"`{operator.name}` has no argument `{keyword}`"
+            self._refuse(message, written and written.key, fix or f"it is `{operator.signature(8)}`")
+        elif argument.name in self.given:
+            self._refuse(
+                f"`{argument.name}` is given twice",
+                written and written.whole,
+                f"it is `{operator.signature(8)}`",
+            )
+        else:
+            self._set(argument, value, keyword)
+
+    def _set(self, argument: Argument, value: Any, place: int | str) -> None:
+        if value is None and argument.default in (None, INFERRED):
+            return
+        if value is None and self.state.reporter.composite:
+            return
+        self.given[argument.name] = place
+        if not argument.symbolic:
+            value = self._known(value, argument, place)
+        if not _holds_port(value) and argument.accepts(value):
+            self.values[argument.name] = argument.normalize(value)
+            return
+        span = self.request.site.argument(place)
+        kind = {"int": "an int", "ints": "ints", "int or tuple of ints": "an int or a tuple of ints"}
+        wanted = f"{kind.get(argument.type, f'a {argument.type}')} {argument.constraints}".strip()
+        wanted = argument.constraints if argument.type == "string" and argument.constraints else wanted
+        message = f"`{argument.name}` must be {wanted}, not {_describe(value)}"
+        self._refuse(message, span, _value_fix(argument, value, span))
+
+    def _known(self, value: Any, argument: Argument, place: int | str) -> Any:
+        if isinstance(value, Poly):
+            return self.state.known(value, self.request.site.argument(place), f"`{argument.name}`")
+        if type(value) in (tuple, list):
+            return type(value)([self._known(item, argument, place) for item in value])
+        return value
+
+    def _fill_defaults(self) -> None:
+        operator = self.operator
+        for name, default in operator.defaults.items():
+            if self.values.setdefault(name, default) is REQUIRED and not self.errors:
+                message = f"`{operator.name}` is missing its argument `{name}`"
+                self._refuse(message, None, f"it is `{operator.signature(8)}`")
+        if self.errors:
+            return
+        for name in self.given:
+            argument = operator.by_name[name]
+            if (
+                argument.needs
+                and not self._is_neutral(argument)
+                and not argument.needs.holds(operator.record(**self.values))
+            ):
+                edits = self.request.site.set_arguments(self.given, {name: None})
+                message = f"`{name}` has no effect without {argument.needs.text}"
+                written = self.request.site.keyword(name)
+                self._refuse(
+                    message,
+                    written and written.whole,
+                    Fix(f"remove `{name}`, or pass {argument.needs.text}", edits),
+                )
+
+    def _is_neutral(self, argument: Argument) -> bool:
+        at_default = bool(self.values[argument.name] == argument.default)
+        return at_default and (
+            argument.default in _NEUTRAL_DEFAULTS or self.state.reporter.composite is not None
+        )
+
+
+def _holds_port(value: Any) -> bool:
+    return isinstance(value, Port) or (type(value) in (tuple, list) and any(map(_holds_port, value)))
+
+
+def _describe(value: Any) -> str:
+    return f"a tensor {show_shape(value.shape)}" if isinstance(value, Port) else describe(value)
+
+
+def _value_fix(argument: Argument, value: Any, span: Span) -> Fix | str | None:
+    if isinstance(value, str) and (match := nearest(value, argument.words)):
+        return Fix(f'did you mean "{match}"?', (Edit(span, f'"{match}"'),) if span.text[0] in "\"'" else ())
+    if isinstance(value, float) and argument.type.startswith("int"):
+        return "divide with `//`, or convert with `int(...)` or `round(...)`"
+    return None

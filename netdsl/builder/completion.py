@@ -1,0 +1,105 @@
+"""Once all layers are in: settles open widths, expands composites, and completes each operation."""
+
+from collections.abc import Callable
+
+from netdsl import limits
+from netdsl.analysis.counts import elements
+from netdsl.builder.composites import Composites
+from netdsl.builder.conflicts import shapes_label
+from netdsl.builder.drafts import DraftOperation, OpStep
+from netdsl.builder.inferred_values import resolved
+from netdsl.builder.layers import Layers, as_refusal
+from netdsl.builder.open_widths import settle_widths
+from netdsl.builder.state import State
+from netdsl.diagnostics.diagnostic import Refusal
+from netdsl.diagnostics.wording import listing
+from netdsl.operators.templates import template_of
+from netdsl.shapes.dims import Dim, Poly, is_open, show_shape
+
+
+class Completion:
+    def __init__(self, state: State, layers: Layers, composites: Composites) -> None:
+        self.state, self.solved, self.composites = state, layers.solved, composites
+        self._blamed: set[Dim] = set()
+
+    def solve(self, expand: Callable[[OpStep], None]) -> None:
+        settle_widths(self.state)
+        # Expanding a composite adds its layers to the list.
+        for step in self.solved:
+            if step.operation.operator.block:
+                self._guarded(lambda step, operation, is_symbolic: expand(step), step)
+
+    def complete(self) -> None:
+        for step in self.solved:
+            self._guarded(self._complete, step)
+
+    def _guarded(self, action: Callable[[OpStep, DraftOperation, bool], None], step: OpStep) -> None:
+        state, operation = self.state, step.operation
+        symbolic: list[Poly] = []
+        vars(operation.args).update(resolved(state.solver, vars(operation.args), symbolic))
+        operation.arguments = resolved(state.solver, operation.arguments)
+        if any(map(is_open, symbolic)):
+            state.reporter.incomplete = True
+            return
+        state.reporter.composite = self.composites.owners.get(step)
+        try:
+            self._check_arguments(step, operation)
+            action(step, operation, bool(symbolic))
+        except (limits.LimitExceeded, RecursionError):
+            raise
+        except Exception as error:
+            state.reporter.incomplete = True
+            if not isinstance(error, _Repeated):
+                state.reporter.report(as_refusal(error, step).diagnostic, step.frame)
+        state.reporter.composite = None
+
+    def _check_arguments(self, step: OpStep, operation: DraftOperation) -> None:
+        for name, argument in operation.operator.by_name.items():
+            if argument.symbolic and not argument.runtime:
+                value = getattr(operation.args, name)
+                if isinstance(value, Poly):
+                    raise self._not_fixed(step, f"`{name}` would be {value}", value)
+                if type(value) is int and value > getattr(argument, "high", value):
+                    raise Refusal(
+                        "E_CONSTRAINT",
+                        f"`{name}` comes to {value:,}, but must be {argument.constraints}",
+                        step.span,
+                    )
+
+    def _complete(self, step: OpStep, operation: DraftOperation, is_symbolic: bool) -> None:
+        operator, args = operation.operator, operation.args
+        if operator.block:
+            return
+        weights, buffers = operator.weights(args), operator.buffers(args)
+        for key, shape in (weights | buffers).items():
+            for dim in shape:
+                if isinstance(dim, Poly):
+                    raise self._not_fixed(step, f"its `{key}` would be {show_shape(shape)}", dim)
+            if elements(shape) > limits.WEIGHT_ELEMENTS:
+                raise Refusal(
+                    "E_LIMIT",
+                    f"its `{key}` would be {show_shape(shape)}, more than torch can hold",
+                    step.span,
+                )
+        if is_symbolic:
+            free: list[Poly] = []
+            resolved(self.state.solver, template_of(operator.torch(args)).constructor_values, free)
+            if free:
+                raise self._not_fixed(step, f"it would be built for the size {free[0]}", free[0])
+        operation.weights, operation.buffers = weights, buffers
+
+    def _not_fixed(self, step: OpStep, problem: str, dim: Poly) -> Exception:
+        if dim in self._blamed:
+            return _Repeated()
+        self._blamed.add(dim)
+        names = listing(sorted(dim.symbols))
+        message = f"a weight's shape cannot depend on a free dimension: {problem}"
+        advice = (
+            f"give {names} a fixed size (`--dim {min(dim.symbols)}=32` tries one), "
+            "or first remove it with a layer such as `global_avg_pool()` or `pool_tokens()`"
+        )
+        return Refusal("E_CONSTRAINT", message, step.span, advice, label=shapes_label(self.state, step))
+
+
+class _Repeated(Exception):
+    """The cause of this failure has been reported at an earlier layer."""

@@ -1,0 +1,165 @@
+"""The network while it is being built: widths may be open, and blocks still grow. `to_ir` freezes it."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+from netdsl.diagnostics.site import Site
+from netdsl.diagnostics.source import Span
+from netdsl.operators.declaration import Operator, Weights
+from netdsl.operators.record import Args
+from netdsl.shapes.dims import Shape, is_open
+
+DraftNode: TypeAlias = "OpStep | BlockStep | DraftLoop"
+
+
+class DraftType:
+    """Interned, so that comparing and hashing go by identity."""
+
+    __slots__ = ("dtype", "features", "is_open", "is_unknown", "rank_choice", "shape")
+
+    def __init__(
+        self, shape: Shape, dtype: str, features: int | None, rank_choice: int | None, is_unknown: bool
+    ) -> None:
+        self.shape, self.dtype, self.features = shape, dtype, features
+        #: Numbers the layer that left this rank open, if one did.
+        self.rank_choice = rank_choice
+        #: After an error the rank and dtype may be unknown. `shape` is then the batch and the last axis.
+        self.is_unknown = is_unknown
+        self.is_open = any(map(is_open, shape))
+
+
+class Tensor:
+    """A value inside one block call. It crosses into or out of a block as a new Tensor with a `source`."""
+
+    __slots__ = ("block", "name", "source", "step", "type", "used")
+
+    def __init__(
+        self, type: DraftType, block: "DraftBlock", step: "Step | None" = None, source: "Tensor | None" = None
+    ) -> None:
+        self.type, self.block, self.step, self.source = type, block, step, source
+        #: The user's variable for it.
+        self.name: str | None = None
+        self.used = False
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def original(self) -> "Tensor":
+        """The input, or the result of an operator, that it is on the other side of any blocks' edges."""
+        return self.source.original if self.source else self
+
+
+class DraftOperation:
+    """See `ir.nodes.Operation`. One that could not be solved may have no results."""
+
+    __slots__ = (
+        "args",
+        "arguments",
+        "block",
+        "buffers",
+        "given",
+        "operator",
+        "ports",
+        "results",
+        "types",
+        "weights",
+    )
+
+    def __init__(self, operator: Operator, args: Args, given: dict[str, int | str], ports: list[str]) -> None:
+        self.operator, self.args, self.given, self.ports = operator, args, given, ports
+        values = vars(args)
+        self.arguments: dict[str, Any] = {name: values[name] for name in given if name in values}
+        self.results: list[str] = []
+        self.types: list[DraftType] = []
+        self.weights: Weights = {}
+        self.buffers: Weights = {}
+        self.block: DraftBlock | None = None
+
+
+class Frame(NamedTuple):
+    """A block call or a loop iteration that was under way, for the notes of a diagnostic."""
+
+    outer: "Frame | None"
+    span: Span
+    #: For a loop: the number of the iteration, and the loop's variable with its value.
+    iteration: int | None = None
+    variable: Span | None = None
+    item: Any = None
+
+
+class _Step:
+    """One run of a layer; see `ir.nodes` for the fields."""
+
+    __slots__ = ("frame", "inputs", "name", "outputs", "parent", "run", "shared", "site", "statement")
+
+    def __init__(
+        self, site: Site, parent: "DraftBlock", inputs: list[Tensor], statement: int, frame: Frame | None
+    ) -> None:
+        self.site, self.parent, self.statement, self.frame = site, parent, statement, frame
+        self.inputs = inputs
+        self.outputs: list[Tensor] = []
+        self.name = ""
+        self.run: int | None = None
+        self.shared: Shared | None = None
+
+    @property
+    def span(self) -> Span:
+        return self.site.span
+
+    @property
+    def path(self) -> str:
+        prefix = (self.shared.owner if self.shared else self.parent).prefix
+        return prefix + self.name if self.run is None else f"{prefix}{self.name}.{self.run}"
+
+    @property
+    def is_reuse(self) -> bool:
+        return self.shared is not None and self.shared.first is not self
+
+
+class OpStep(_Step):
+    __slots__ = ("operation",)
+    operation: DraftOperation
+
+
+class BlockStep(_Step):
+    __slots__ = ("block",)
+    block: "DraftBlock"
+
+
+Step: TypeAlias = OpStep | BlockStep
+
+
+class Shared(NamedTuple):
+    """An instance that several steps call."""
+
+    owner: "DraftBlock"
+    first: Step
+
+
+class DraftLoop(NamedTuple):
+    iterations: list[list[DraftNode]]
+
+
+class DraftBlock:
+    """See `ir.nodes.Block`."""
+
+    __slots__ = ("arguments", "body", "borrowed", "members", "name", "parameters", "prefix", "results")
+
+    def __init__(self, name: str, prefix: str, arguments: dict[str, Any]) -> None:
+        self.name, self.prefix, self.arguments = name, prefix, arguments
+        self.parameters: list[Tensor] = []
+        self.body: list[DraftNode] = []
+        self.results: list[Tensor] = []
+        self.members: list[Step] = []
+        self.borrowed: list[Shared] = []
+
+
+def steps_in(body: Iterable[DraftNode]) -> Iterator[Step]:
+    for node in body:
+        if isinstance(node, DraftLoop):
+            for iteration in node.iterations:
+                yield from steps_in(iteration)
+        else:
+            yield node

@@ -1,0 +1,218 @@
+"""Records layers as they run: names them, nests them in blocks and loops, and keeps each block closed."""
+
+import keyword
+import re
+from typing import Any
+
+from netdsl.builder.drafts import BlockStep, DraftBlock, DraftNode, Shared, Step, Tensor
+from netdsl.builder.failures import POISON
+from netdsl.builder.quoting import describe
+from netdsl.builder.requests import SharedLayer
+from netdsl.builder.state import State
+from netdsl.diagnostics.diagnostic import Label, Refusal
+from netdsl.diagnostics.site import Site
+from netdsl.diagnostics.source import Span
+from netdsl.ir.names import MODULE_ATTRIBUTES
+
+_NAME = re.compile(r"[A-Za-z]\w*", re.ASCII)
+_LONGEST_NAME = 200
+
+
+class _Claim:
+    """Who has a name in a block, and how often it has run."""
+
+    __slots__ = ("iteration", "loop", "namesakes", "runs", "site")
+
+    def __init__(self, site: Site, loop: object, iteration: object) -> None:
+        self.site, self.loop, self.iteration, self.runs = site, loop, iteration, 0
+        #: How many shared instances wanted this name too, and were numbered.
+        self.namesakes = 0
+
+    def admits(self, site: Site, scope: "Scope", in_loop: bool) -> bool:
+        """Whether a layer may be the next run of this name."""
+        if not in_loop or not self.runs:
+            return False
+        # The branches of an `if` in a loop may share a name, as only one of them runs each time.
+        return self.site is site or (self.loop is scope.loop and self.iteration is not scope.body)
+
+
+class Scope:
+    """A block call that is under way."""
+
+    def __init__(self, block: DraftBlock, step: BlockStep | None, outer: "Scope | None") -> None:
+        self.block, self.step, self.outer = block, step, outer
+        self.depth: int = outer.depth + 1 if outer else 0
+        #: Whether its weights may be those of an earlier call.
+        self.is_shared: bool = bool(outer and step and (outer.is_shared or step.shared))
+        self.finished = False
+        #: Where steps go now: the block's body, or an iteration of `loop`.
+        self.body: list[DraftNode] = block.body
+        self.loop: Span | None = None
+        self.numbers: dict[Site, str] = {}
+        self.claims: dict[str, _Claim] = {}
+        #: The numbered name of each `shared(...)` whose variable's name was taken.
+        self.renamed: dict[tuple[str, Site], str] = {}
+        #: The tensors that stand for others across the edge of this block.
+        self.imported: dict[Tensor, Tensor] = {}
+        self.exported: dict[Tensor, Tensor] = {}
+
+
+class Scopes:
+    def __init__(self, state: State, name: str) -> None:
+        self.state = state
+        self.current = Scope(DraftBlock(name, "", {}), None, None)
+        self._of_block = {self.current.block: self.current}
+        #: Numbers the statement under way. A front end counts it up, so that generated code keeps its lines.
+        self.statement = 0
+
+    def add(self, step: Step, name: Any, instance: SharedLayer | None) -> None:
+        """Names a step, and puts it at the end of the current block."""
+        scope, site = self.current, step.site
+        automatic = scope.numbers.get(site)
+        if automatic is None:
+            automatic = scope.numbers[site] = f"n{len(scope.numbers)}"
+        if instance:
+            self._call_instance(step, instance)
+        else:
+            is_named = name is not None and name is not POISON and self._is_valid(name, site)
+            step.name = name if is_named else automatic
+            step.run = self._claim(scope, step.name, site, scope.loop is not None)
+            scope.block.members.append(step)
+        scope.body.append(step)
+
+    def _is_valid(self, name: Any, site: Site) -> bool:
+        """Reports a name that no layer can have."""
+        if not isinstance(name, str):
+            code, message, advice = "E_ARGUMENT", f"`name` takes a string, not {describe(name)}", None
+        elif not _NAME.fullmatch(name) or len(name) > _LONGEST_NAME:
+            code, message = "E_NAME", f"{describe(name)} cannot name a layer"
+            advice = "a name is an ASCII letter followed by letters, digits and underscores"
+        elif name in MODULE_ATTRIBUTES or keyword.iskeyword(name):
+            owner = "a Python keyword" if keyword.iskeyword(name) else "an attribute of every built module"
+            code, message = "E_NAME", f"a layer cannot be called `{name}`: that is {owner}"
+            advice = f"call it `{name}_layer`"
+        else:
+            return True
+        reporter = self.state.reporter
+        reporter.report(Refusal(code, message, site.argument("name"), advice).diagnostic, reporter.frame)
+        return False
+
+    def _claim(self, scope: Scope, name: str, site: Site, in_loop: bool) -> int | None:
+        """Takes a name in a block, and returns its run count if it is inside loops."""
+        claim = scope.claims.get(name)
+        if claim is None:
+            claim = scope.claims[name] = _Claim(site, scope.loop if in_loop else None, scope.body)
+        elif not claim.admits(site, scope, in_loop):
+            related = (Label(claim.site.span, f"this is `{name}` already"),)
+            refusal = Refusal(
+                "E_NAME", f"two layers of one block are called `{name}`", site.span, related=related
+            )
+            self.state.reporter.report(refusal.diagnostic, self.state.reporter.frame)
+        if not in_loop:
+            return None
+        claim.site, claim.iteration = site, scope.body
+        claim.runs += 1
+        return claim.runs - 1
+
+    def _instance_name(self, instance: SharedLayer, owner: Scope) -> str:
+        """Its `name=`, or else its variable's name. Instances that pass through one variable are numbered."""
+        made = instance.preset
+        name: str | None = made.keywords.get("name", instance.name)
+        if name is None or not self._is_valid(name, made.site):
+            return owner.numbers.setdefault(made.site, f"n{len(owner.numbers)}")
+        free = name
+        while "name" not in made.keywords and (claim := owner.claims.get(free)):
+            if claim.admits(made.site, owner, instance.in_loop):
+                break
+            # A list that a loop fills keeps one name, with run counts.
+            known = owner.renamed.get((name, made.site))
+            if known and known != free and instance.in_loop:
+                return known
+            owner.claims[name].namesakes += 1
+            free = owner.renamed[name, made.site] = f"{name}_{owner.claims[name].namesakes}"
+        return free
+
+    def _call_instance(self, step: Step, instance: SharedLayer) -> None:
+        owner = self._of_block[instance.owner]
+        if owner.finished:
+            message = "this shared instance belongs to a block call that has ended"
+            self.state.reporter.report(
+                Refusal("E_NAME", message, step.span, "make it outside and pass it in").diagnostic, step.frame
+            )
+            owner = self.current
+        if instance.shared is None:
+            step.name = self._instance_name(instance, owner)
+            step.run = self._claim(owner, step.name, instance.preset.site, instance.in_loop)
+            instance.shared = Shared(owner.block, step)
+            owner.block.members.append(step)
+        step.shared = shared = instance.shared
+        step.name, step.run = shared.first.name, shared.first.run
+        scope: Scope | None = self.current
+        while scope and scope is not owner and shared not in scope.block.borrowed:
+            scope.block.borrowed.append(shared)
+            scope = scope.outer
+
+    def enter(self, step: BlockStep, name: str, values: dict[str, Any]) -> dict[str, Any]:
+        """Starts a call of a block. Gives its arguments, with each tensor as the block sees it."""
+        outer = self.current
+        step.block = DraftBlock(
+            name, f"{step.path}.", {k: v for k, v in values.items() if type(v) is not Tensor}
+        )
+        scope = self.current = self._of_block[step.block] = Scope(step.block, step, outer)
+        return {
+            key: self._add_parameter(scope, self.local(value, outer), key) if type(value) is Tensor else value
+            for key, value in values.items()
+        }
+
+    def leave(self) -> None:
+        scope = self.current
+        assert scope.outer is not None and scope.step is not None
+        scope.finished, self.current, self.statement = True, scope.outer, scope.step.statement
+
+    def exported(self, value: Any, seen: set[int]) -> Any:
+        """A block's result as its caller sees it. Lists and dicts stay the same objects."""
+        if type(value) is Tensor:
+            return self.local(value, self.current) if self._of_block[value.block].finished else value
+        if type(value) not in (tuple, list, dict) or id(value) in seen:
+            return value
+        self.state.budget.charge(1 + len(value))
+        if type(value) is tuple:
+            return tuple([self.exported(item, seen) for item in value])
+        seen.add(id(value))
+        for key in value if type(value) is dict else range(len(value)):
+            value[key] = self.exported(value[key], seen)
+        return value
+
+    def _add_parameter(self, scope: Scope, outer: Tensor, name: str | None) -> Tensor:
+        assert scope.step is not None
+        inner = Tensor(outer.type, scope.block, None, outer)
+        inner.name = name
+        scope.step.inputs.append(outer)
+        scope.block.parameters.append(inner)
+        return inner
+
+    def local(self, tensor: Tensor, scope: Scope) -> Tensor:
+        """The tensor as a block sees it: taken out of the calls that have ended, and into those under way."""
+        while tensor.block is not scope.block and (home := self._of_block[tensor.block]).finished:
+            if tensor not in home.exported:
+                assert home.step is not None and home.outer is not None
+                home.exported[tensor] = Tensor(tensor.type, home.outer.block, home.step, tensor)
+                home.block.results.append(tensor)
+                home.step.outputs.append(home.exported[tensor])
+            tensor = home.exported[tensor]
+        if tensor.block is scope.block:
+            return tensor
+        assert scope.outer is not None
+        outer = self.local(tensor, scope.outer)
+        if outer not in scope.imported:
+            scope.imported[outer] = self._add_parameter(scope, outer, outer.name)
+        return scope.imported[outer]
+
+    def consume(self, tensor: Tensor) -> Tensor:
+        """The local form of a tensor that a layer or an output reads."""
+        if tensor.block is not self.current.block:
+            tensor = self.local(tensor, self.current)
+        link: Tensor | None = tensor
+        while link and not link.used:
+            link.used, link = True, link.source
+        return tensor

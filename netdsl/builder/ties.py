@@ -1,0 +1,106 @@
+"""`tie=`: finds the weight that a tie means, and equates the two shapes."""
+
+from netdsl.builder.blame import Blame
+from netdsl.builder.conflicts import explain
+from netdsl.builder.drafts import BlockStep, DraftBlock, OpStep, Step
+from netdsl.builder.sharing import weights_so_far
+from netdsl.builder.state import State
+from netdsl.builder.weight_options import Setting
+from netdsl.diagnostics.diagnostic import Refusal
+from netdsl.operators.declaration import Weights
+from netdsl.shapes.dims import Shape, show_shape
+
+
+class Tying:
+    def __init__(self, state: State) -> None:
+        self.state = state
+        #: The key that each tied key takes its tensor from, which may be tied in turn.
+        self.links: dict[str, str] = {}
+        #: The layers seen so far by path, and how many members of each block those are.
+        self._layers: dict[str, Step] = {}
+        self._indexed: dict[DraftBlock, int] = {}
+
+    def constrain(self, setting: Setting, must_exist: bool) -> None:
+        """Lets a tie decide widths while they are still open. Only layers that have run can be found."""
+        self._index(setting.blocks)
+        own = _weights_so_far(setting.step)
+        for key, target in setting.entries.items():
+            layers = {
+                name: layer for name in _candidates(setting, key, target) if (layer := self._layer_of(name))
+            }
+            if must_exist and not layers:
+                raise _no_target(setting, key, target, list(self._layers))
+            for candidate, layer in layers.items():
+                theirs, mine = _weights_so_far(layer).get(candidate), own.get(f"{setting.step.path}.{key}")
+                if theirs and mine:
+                    self._equate(setting, key, mine, candidate, theirs)
+                    break
+
+    def look_again(self) -> None:
+        """Blocks that were under way when they were indexed have grown since."""
+        self._indexed = {}
+
+    def _index(self, blocks: list[DraftBlock]) -> None:
+        for block in blocks:
+            fresh = block.members[self._indexed.get(block, 0) :]
+            self._indexed[block] = len(block.members)
+            self._layers |= {step.path: step for step in fresh if isinstance(step, OpStep)}
+            self._index([step.block for step in fresh if isinstance(step, BlockStep)])
+
+    def _layer_of(self, key: str) -> Step | None:
+        parts = key.split(".")
+        paths = (".".join(parts[:length]) for length in range(1, len(parts)))
+        return next((self._layers[path] for path in paths if path in self._layers), None)
+
+    def _equate(self, setting: Setting, key: str, mine: Shape, target: str, theirs: Shape) -> None:
+        solver, step = self.state.solver, setting.step
+        shapes = [show_shape(solver.resolve_shape(shape)) for shape in (mine, theirs)]
+        message = f"`{key}` is {shapes[0]}, so it cannot be tied to `{target}`, which is {shapes[1]}"
+        if len(mine) != len(theirs):
+            raise Refusal("E_CONSTRAINT", message, step.span)
+        for left, right in zip(mine, theirs, strict=True):
+            blame = Blame(step.span, step.frame, message, left, right)
+            if left != right and (conflict := solver.require(left, "==", right, blame)):
+                raise explain(self.state, conflict)
+
+    def link(self, setting: Setting, key: str, target: str, weights: Weights) -> None:
+        """Ties one key, now that all the `weights` of the network are known."""
+        full = f"{setting.step.path}.{key}"
+        found = next(
+            (candidate for candidate in _candidates(setting, key, target) if candidate in weights), None
+        )
+        # In a loop or a block, the first run of a layer may well be the one that all its runs are tied to.
+        if found is None or (found == full and setting.step.run is None and len(setting.blocks) == 1):
+            raise _no_target(
+                setting, key, target, [known.rpartition(".")[0] for known in weights if known != full]
+            )
+        self._equate(setting, key, weights[full], found, weights[found])
+        if self.owner(found) != self.owner(full):
+            self.links[self.owner(full)] = self.owner(found)
+
+    def owner(self, key: str) -> str:
+        chain = []
+        while key in self.links:
+            chain.append(key)
+            key = self.links[key]
+        self.links.update(dict.fromkeys(chain, key))
+        return key
+
+
+def _weights_so_far(step: Step) -> Weights:
+    if isinstance(step, OpStep):
+        return {f"{step.path}.{key}": shape for key, shape in weights_so_far(step.operation).items()}
+    return {key: shape for member in step.block.members for key, shape in _weights_so_far(member).items()}
+
+
+def _candidates(setting: Setting, key: str, target: str) -> list[str]:
+    """The keys that a tie may mean: of a layer or of a weight, in the nearest block that has one."""
+    names = (f"{target}.{key.rpartition('.')[2]}", target)
+    return [block.prefix + name for block in setting.blocks for name in names]
+
+
+def _no_target(setting: Setting, key: str, target: str, layers: list[str]) -> Refusal:
+    suffix = f".{key}" if target.endswith(f".{key}") else ""
+    fix = setting.respelling(target, [layer + suffix for layer in layers])
+    message = f"there is no other layer `{target}` with a weight to tie `{key}` to"
+    return Refusal("E_NAME", message, setting.span_of(target), fix)

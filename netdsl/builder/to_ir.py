@@ -1,0 +1,111 @@
+"""Freezes a draft into the IR, with its inferred widths put in."""
+
+from typing import Any
+
+from netdsl.builder.drafts import (
+    DraftBlock,
+    DraftLoop,
+    DraftNode,
+    DraftOperation,
+    DraftType,
+    OpStep,
+    Shared,
+    Step,
+    Tensor,
+)
+from netdsl.builder.inferred_values import resolved
+from netdsl.ir import nodes
+from netdsl.shapes.dims import Poly
+from netdsl.shapes.solver import Solver
+
+_SCALARS = (int, float, bool, str, Poly, type(None))
+
+
+class Converter:
+    """After an error it converts as much as there is, and the result does not pass the verifier."""
+
+    def __init__(self, solver: Solver) -> None:
+        self._solver = solver
+        self.calls: dict[Step, nodes.Call] = {}
+        self.blocks: dict[DraftBlock, nodes.Block] = {}
+        self._values: dict[Tensor, nodes.Value] = {}
+        self._types: dict[DraftType, nodes.TensorType] = {}
+        self._operations: dict[DraftOperation, nodes.Operation] = {}
+
+    def block(self, draft: DraftBlock) -> nodes.Block:
+        self.blocks[draft] = block = nodes.Block(
+            draft.name,
+            draft.prefix,
+            {name: resolved(self._solver, v) for name, v in draft.arguments.items() if _is_plain(v)},
+            self.values(draft.parameters),
+            self._body(draft.body),
+            self.values(draft.results),
+            tuple([self.calls[step] for step in draft.members]),
+            tuple(map(_instance, draft.borrowed)),
+        )
+        return block
+
+    def values(self, tensors: list[Tensor]) -> tuple[nodes.Value, ...]:
+        known = self._values
+        for tensor in tensors:
+            if tensor not in known:
+                known[tensor] = nodes.Value(self._type(tensor.type), tensor.name)
+        return tuple([known[tensor] for tensor in tensors])
+
+    def _type(self, draft: DraftType) -> nodes.TensorType:
+        if draft not in self._types:
+            dtype = nodes.UNKNOWN_DTYPE if draft.is_unknown else draft.dtype
+            self._types[draft] = nodes.TensorType(resolved(self._solver, draft.shape), dtype, draft.features)
+        return self._types[draft]
+
+    def _body(self, body: list[DraftNode]) -> nodes.Body:
+        return tuple(
+            [
+                nodes.Loop(tuple(map(self._body, node.iterations)))
+                if isinstance(node, DraftLoop)
+                else self._call(node)
+                for node in body
+            ]
+        )
+
+    def _call(self, step: Step) -> nodes.Call:
+        shared = step.shared and _instance(step.shared)
+        inputs, outputs = self.values(step.inputs), self.values(step.outputs)
+        fields = inputs, outputs, step.name, step.run, step.path, shared, step.is_reuse, step.site
+        call: nodes.Call
+        if isinstance(step, OpStep):
+            operation = self._operations.get(step.operation) or self._operation(step.operation, inputs)
+            call = nodes.OpCall(operation, *fields, step.statement)
+        else:
+            call = nodes.BlockCall(self.block(step.block), *fields, step.statement)
+        self.calls[step] = call
+        return call
+
+    def _operation(self, draft: DraftOperation, inputs: tuple[nodes.Value, ...]) -> nodes.Operation:
+        self._operations[draft] = operation = nodes.Operation(
+            draft.operator,
+            draft.arguments,
+            draft.given,
+            draft.args,
+            tuple(draft.ports),
+            tuple(draft.results),
+            tuple([value.type for value in inputs]),
+            tuple(map(self._type, draft.types)),
+            draft.weights,
+            draft.buffers,
+            self.block(draft.block) if draft.block else None,
+        )
+        return operation
+
+
+def _instance(shared: Shared) -> nodes.Instance:
+    first = shared.first
+    kind = first.operation.operator.name if isinstance(first, OpStep) else first.block.name
+    return nodes.Instance(first.name, first.run, first.path, kind)
+
+
+def _is_plain(value: Any) -> bool:
+    """A number, a string or a short flat list of them: what may name a parameter or stand in a picture."""
+    if type(value) in (tuple, list):
+        return len(value) <= 8 and all(type(item) in _SCALARS for item in value)
+    return type(value) in _SCALARS

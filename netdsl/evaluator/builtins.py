@@ -1,0 +1,279 @@
+"""The built-in functions, the methods of lists and dicts, and the init schemes."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from inspect import signature
+from typing import Any
+
+from netdsl.builder.failures import POISON, AlreadyReported, argument_error
+from netdsl.builder.quoting import describe
+from netdsl.builder.requests import Request
+from netdsl.builder.state import State
+from netdsl.diagnostics.source import Span
+from netdsl.diagnostics.wording import listing
+from netdsl.evaluator import arithmetic
+from netdsl.evaluator.values import Builtin, holds_tensor
+from netdsl.ir.graph import Init
+from netdsl.operators.arguments import Argument, Choice, Float
+
+
+class Context:
+    """What a built-in needs to check its arguments."""
+
+    def __init__(self, state: State, name: str, span: Span) -> None:
+        self.state, self.name, self.span = state, name, span
+
+    def number(self, value: Any, *kinds: type) -> Any:
+        value = arithmetic.number(self.state, value, self.span, f"`{self.name}`")
+        if type(value) not in (bool, *(kinds or (int, float))):
+            wanted = "an int" if kinds else "a number"
+            advice = "divide with `//`" if isinstance(value, float) else None
+            raise argument_error(f"`{self.name}` takes {wanted}, not {describe(value)}", self.span, advice)
+        return value
+
+    def positive(self, value: Any, what: str, *kinds: type) -> Any:
+        if (value := self.number(value, *kinds)) <= 0:
+            raise argument_error(f"`{self.name}` needs a positive {what}, not {value}", self.span)
+        return value
+
+    def items(self, value: Any) -> Any:
+        items = arithmetic.items_of(self.state, value, self.span)
+        self.state.budget.charge(len(items) // 2)
+        return items
+
+
+def call_builtin(state: State, builtin: Builtin, request: Request, *, lazy: bool = False) -> Any:
+    """Those in `ITERATORS` give a list, or if `lazy` an iterator that sees changes to what it reads."""
+    if builtin.name != "append" and any(
+        v is POISON for v in (*request.positional, *request.keywords.values())
+    ):
+        raise AlreadyReported
+    state.budget.charge(3)
+    try:
+        result = builtin.function(
+            Context(state, builtin.name, request.site.span), *request.positional, **request.keywords
+        )
+    except TypeError:
+        parameters = list(signature(builtin.function).parameters.values())[1:]
+        words = ", ".join(str(parameter.replace(annotation=parameter.empty)) for parameter in parameters)
+        raise argument_error(
+            f"these are not the arguments of `{builtin.name}({words})`", request.site.span
+        ) from None
+    if builtin.name in ITERATORS and not lazy:
+        result = list(result)
+        state.budget.charge(len(result) * (1 + len(request.positional)) // 2)
+    return arithmetic.bounded(result)
+
+
+def _range(context: Context, /, *bounds: Any) -> range:
+    numbers = [context.number(bound, int) for bound in bounds]
+    if numbers[2:] == [0]:
+        raise argument_error("the step of a range cannot be 0", context.span)
+    made = range(*numbers)
+    arithmetic.allow_items(context.state, (made.stop - made.start) // made.step)
+    return made
+
+
+def _len(context: Context, /, items: Any) -> int:
+    if type(items) not in (list, tuple, dict, str, range):
+        raise argument_error(f"{describe(items)} has no length", context.span)
+    return len(items)
+
+
+def _enumerate(context: Context, /, items: Any, start: Any = 0) -> Iterator[Any]:
+    return enumerate(arithmetic.iterable(items, context.span), context.number(start, int))
+
+
+def _zip(context: Context, /, *lists: Any, strict: Any = False) -> Iterator[Any]:
+    columns = [arithmetic.iterable(items, context.span) for items in lists]
+
+    def rows() -> Iterator[Any]:
+        try:
+            yield from zip(*columns, strict=bool(strict))
+        except ValueError:
+            lengths = listing(len(column) for column in columns if not isinstance(column, Iterator))
+            raise argument_error(f"the lengths differ: {lengths}".rstrip(": "), context.span) from None
+
+    return rows()
+
+
+def _reversed(context: Context, /, items: Any) -> Iterator[Any]:
+    return reversed(items if type(items) is list else context.items(items))
+
+
+def _extreme(sign: str, context: Context, /, *values: Any) -> Any:
+    items = context.items(values[0] if len(values) == 1 else values)
+    if not items:
+        raise argument_error(f"`{context.name}` of nothing", context.span)
+    context.state.budget.charge(len(items))
+    best = items[0]
+    for item in items:
+        if not arithmetic.compare(context.state, best, sign, item, context.span):
+            best = item
+    return best
+
+
+def _int(context: Context, /, value: Any) -> int:
+    return int(context.number(value))
+
+
+def _round(context: Context, /, value: Any, digits: Any = None) -> Any:
+    return round(context.number(value), digits if digits is None else max(-50, context.number(digits, int)))
+
+
+def _sqrt(context: Context, /, value: Any) -> float:
+    if (value := context.number(value)) < 0:
+        raise argument_error(f"{value} has no square root", context.span)
+    return math.sqrt(value)
+
+
+def _sum(context: Context, /, items: Any, start: Any = 0) -> Any:
+    if holds_tensor(items):
+        advice = "join tensors with `+`, or with `sum(stack(tensors), 1)`"
+        raise argument_error("`sum` of a list adds up numbers, not tensors", context.span, advice)
+    total = start
+    for item in context.items(items):
+        if item is POISON:
+            raise AlreadyReported
+        context.state.budget.charge(1)
+        total = arithmetic.arithmetic(context.state, total, "+", item, context.span)
+    return total
+
+
+def _abs(context: Context, /, value: Any) -> Any:
+    return abs(context.number(value))
+
+
+def _exp(context: Context, /, value: Any) -> float:
+    try:
+        return math.exp(context.number(value))
+    except OverflowError:
+        return math.inf
+
+
+def _log(context: Context, /, value: Any) -> float:
+    return math.log(context.positive(value, "number"))
+
+
+def _nearest_multiple(numerator: float, denominator: int, multiple: int) -> int:
+    """Halves go up. Staying with ints where it can keeps this exact."""
+    steps = (2 * numerator + denominator * multiple) // (2 * denominator * multiple)
+    return int(arithmetic.bounded(steps)) * multiple
+
+
+def _round_to(context: Context, /, value: Any, multiple: Any) -> int:
+    return _nearest_multiple(context.number(value), 1, context.positive(multiple, "multiple", int))
+
+
+def _glu_width(context: Context, /, D: Any, multiplier: Any = 4, multiple: Any = 8) -> int:
+    step: int = context.positive(multiple, "multiple", int)
+    plain = context.positive(D, "width", int) * context.positive(multiplier, "multiplier")
+    return max(step, _nearest_multiple(2 * plain, 3, step))
+
+
+_BOUND: dict[str, Any] = {"low": -1e30, "high": 1e30}
+_MEAN, _STD = Float("mean", 0.0, "", **_BOUND), Float("std", 1.0, "", low=0.0, high=1e30)
+_GAIN = [Float("gain", 1.0, "", low=0.0, high=1e30)]
+_NONLINEARITIES = ("linear", "conv1d", "conv2d", "conv3d", "sigmoid", "tanh", "relu", "leaky_relu", "selu")
+_KAIMING = [
+    Float("a", 0.0, "", **_BOUND),
+    Choice("mode", "fan_in", "", ("fan_in", "fan_out")),
+    Choice("nonlinearity", "leaky_relu", "", _NONLINEARITIES),
+]
+#: The `torch.nn.init` function of each scheme, and its arguments.
+_SCHEMES: dict[str, tuple[str, list[Any]]] = {
+    "normal": ("normal_", [_MEAN, _STD]),
+    "uniform": ("uniform_", [Float("a", 0.0, "", **_BOUND), Float("b", 1.0, "", **_BOUND)]),
+    "truncated_normal": (
+        "trunc_normal_",
+        [
+            _MEAN,
+            Float("std", 1.0, "", above=0.0, high=1e30),
+            Float("a", -2.0, "", **_BOUND),
+            Float("b", 2.0, "", **_BOUND),
+        ],
+    ),
+    "xavier_normal": ("xavier_normal_", _GAIN),
+    "xavier_uniform": ("xavier_uniform_", _GAIN),
+    "kaiming_normal": ("kaiming_normal_", _KAIMING),
+    "kaiming_uniform": ("kaiming_uniform_", _KAIMING),
+    "orthogonal": ("orthogonal_", _GAIN),
+}
+
+
+def _scheme(context: Context, /, *values: Any, **keywords: Any) -> Init:
+    function, arguments = _SCHEMES[context.name]
+    by_name: dict[str, Argument] = {argument.name: argument for argument in arguments}
+    given = dict(zip(by_name, values, strict=False))
+    if len(values) > len(by_name) or not keywords.keys() <= by_name.keys() - given.keys():
+        raise argument_error(
+            f"these are not the arguments of `{context.name}({', '.join(map(str, arguments))})`", context.span
+        )
+    given |= keywords
+    for name, value in given.items():
+        if not by_name[name].accepts(value):
+            raise argument_error(
+                f"`{name}` must be {by_name[name].constraints}, not {describe(value)}", context.span
+            )
+    full = {name: given.get(name, argument.default) for name, argument in by_name.items()}
+    if "b" in full and full["a"] >= full["b"]:
+        raise argument_error(f"the lower bound a={full['a']} is not below b={full['b']}", context.span)
+    return Init(
+        function, tuple((name, by_name[name].normalize(given[name])) for name in by_name if name in given)
+    )
+
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "range": _range,
+    "len": _len,
+    "enumerate": _enumerate,
+    "zip": _zip,
+    "reversed": _reversed,
+    "min": partial(_extreme, "<="),
+    "max": partial(_extreme, ">="),
+    "int": _int,
+    "round": _round,
+    "sqrt": _sqrt,
+    "round_to": _round_to,
+    "glu_width": _glu_width,
+    **dict.fromkeys(_SCHEMES, _scheme),
+}
+BUILTINS = {name: Builtin(name, function) for name, function in _FUNCTIONS.items()}
+ITERATORS = frozenset({"enumerate", "zip", "reversed", "keys", "values", "items"})
+#: What the operators of these names do when they are given numbers in place of a tensor.
+ON_NUMBERS = {
+    builtin.name: builtin
+    for builtin in (Builtin("sum", _sum), Builtin("abs", _abs), Builtin("exp", _exp), Builtin("log", _log))
+}
+#: `shared` takes the place where it is called, so the caller carries it out itself.
+SHARED = BUILTINS["shared"] = Builtin("shared", NotImplementedError)
+
+
+def _append(items: list[Any], context: Context, /, item: Any) -> None:
+    arithmetic.check_length(len(items) + 1)
+    items.append(item)
+
+
+def _pop(items: list[Any], context: Context, /, index: Any = -1) -> Any:
+    if not items:
+        raise (
+            AlreadyReported
+            if context.state.reporter.incomplete
+            else argument_error("the list is empty, so nothing is left to pop", context.span)
+        )
+    at = arithmetic.position(context.state, items, index, context.span)
+    context.state.budget.charge((len(items) - at % len(items)) // 1000)
+    return items.pop(at)
+
+
+def _view(view: Iterable[Any], context: Context, /) -> Iterator[Any]:
+    return iter(view)
+
+
+def method_of(owner: Any, name: str) -> Builtin | None:
+    if type(owner) is list and name in ("append", "pop"):
+        return Builtin(name, partial(_append if name == "append" else _pop, owner))
+    if type(owner) is dict and name in ("keys", "values", "items"):
+        return Builtin(name, partial(_view, getattr(owner, name)()))
+    return None

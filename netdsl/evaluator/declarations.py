@@ -1,0 +1,295 @@
+"""Inputs, outputs and the dtype, from the program's declarations and from the caller's options."""
+
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from netdsl import limits
+from netdsl.builder.blame import Blame
+from netdsl.builder.drafts import Tensor
+from netdsl.builder.failures import POISON, AlreadyReported, argument_error
+from netdsl.builder.quoting import describe
+from netdsl.diagnostics.diagnostic import Edit, Fix, Label, Refusal
+from netdsl.diagnostics.source import Source, Span
+from netdsl.diagnostics.wording import listing, nearest
+from netdsl.evaluator import annotations
+from netdsl.evaluator.annotations import WrittenShape
+from netdsl.evaluator.params import Params
+from netdsl.evaluator.statements import Interpreter
+from netdsl.evaluator.values import CALLABLES, holds_tensor
+from netdsl.operators.pattern import FLOATS
+from netdsl.shapes.dims import Dim, Poly, symbol
+from netdsl.shapes.recovery import recover_sizes
+from netdsl.syntax import tree
+from netdsl.syntax.parser import Program, parse
+
+_DEFAULT_NAMES = {"input": "x", "output": "out"}
+
+
+class Output(NamedTuple):
+    declaration: tree.Declaration
+    written: WrittenShape | None
+    sizes: dict[int, Dim]
+
+
+def name_of(declaration: tree.Declaration) -> str:
+    return declaration.name.name if declaration.name else _DEFAULT_NAMES.get(declaration.kind, "")
+
+
+def shape_option(kind: str, text: str) -> tree.Declaration:
+    """Parses a shape given from outside: `B,16`, `[B, 16]` or `ids: int64[B, T]`."""
+    name, _, shape = " ".join(text.split()).rpartition(":")
+    shape = shape.strip()
+    if not re.fullmatch(r"\w*\[.*\]|\(.*,.*\)", shape):
+        shape = f"[{shape}]"
+    program = parse(Source(f"{kind} {name}".strip() + f": {shape}", f"--{kind}-shape"))
+    if program.errors or len(program.body) != 1 or not isinstance(program.body[0], tree.Declaration):
+        span = Span(program.source, 0, len(program.source.text))
+        raise Refusal(
+            "E_SYNTAX",
+            f"cannot read this {kind} shape",
+            span,
+            "write `B,16`, `[B, 16]` or `ids: int64[B, T]`",
+        )
+    return program.body[0]
+
+
+class Declarations:
+    def __init__(self, interpreter: Interpreter, program: Program, params: Params) -> None:
+        self.interpreter, self.program, self.params = interpreter, program, params
+        self.builder, self.state, self.options = interpreter.builder, interpreter.state, interpreter.options
+        self.start = Span(program.source, 0, 0)
+        self.outputs: dict[str, Output] = {}
+        #: The `weights` declarations, which are read once the keys are known.
+        self.mappings: list[tree.Declaration] = []
+        self._introduced_at: dict[str, Span] = {}
+        self._seen: dict[tuple[str, str], Span] = {}
+
+    def body(self) -> tree.Body:
+        """The statements to run: the options replace or add declarations, and outputs follow the inputs."""
+        body, options = list(self.program.body), self.options
+        for kind, texts in (("input", options.input_shapes), ("output", options.output_shapes)):
+            added: tree.Body = []
+            for text in texts:
+                try:
+                    added += self._replace(body, shape_option(kind, text))
+                except Refusal as error:
+                    self.state.reporter.fail(error)
+                    added.append(tree.Broken(error.diagnostic.span, []))
+            after = max((at + 1 for at in _places(body, kind)), default=0)
+            body[after:after] = added
+        last_input = max(_places(body, "input"), default=0)
+        early = {at for at in _places(body, "output") if at < last_input}
+        order = (
+            sorted(range(len(body)), key=lambda at: last_input + 0.5 if at in early else at)
+            if early
+            else None
+        )
+        return body if order is None else [body[at] for at in order]
+
+    def _replace(self, body: list[Any], option: tree.Declaration) -> list[tree.Declaration]:
+        """Puts an option in the place of its declaration. Returns it if there is none."""
+        places = list(_places(body, option.kind))
+        same = [at for at in places if name_of(body[at]) == name_of(option)]
+        if not same and not (option.name is None and len(places) == 1):
+            return [option]
+        at = (same or places)[0]
+        old, new = body[at].value, option.value
+        if isinstance(old, tree.Index) and isinstance(new, tree.Sequence):
+            new = tree.Index(new.span, old.base, new.items)
+        body[at] = option._replace(name=body[at].name, value=new)
+        return []
+
+    def set_dtype(self) -> None:
+        try:
+            for at in _places(self.program.body, "dtype"):
+                node: Any = self.program.body[at]
+                self._claim(node)
+                self.state.dtype = annotations.read_dtype(
+                    node.value.span.text.strip("\"'"), node.value.span, FLOATS
+                )
+            if (dtype := self.options.dtype) is not None:
+                self.state.dtype = annotations.read_dtype(
+                    dtype, Span(Source(dtype, "--dtype"), 0, len(dtype)), FLOATS
+                )
+        except Refusal as error:
+            self.state.reporter.fail(error)
+
+    def _claim(self, node: tree.Declaration) -> None:
+        earlier = self._seen.setdefault((node.kind, name_of(node)), node.span)
+        if earlier is not node.span:
+            what = f"the {node.kind} `{name_of(node)}`" if node.kind != "dtype" else "the dtype"
+            raise Refusal(
+                "E_NAME", f"{what} is declared twice", node.span, related=(Label(earlier, "first here"),)
+            )
+
+    def declare(self, node: tree.Declaration) -> None:
+        if node.kind == "dtype":
+            return
+        if node.kind == "weights":
+            self.mappings.append(node)
+            return
+        self._claim(node)
+        self.params.define_those_in(node.value)
+        if node.kind == "input":
+            self._declare_input(node)
+            return
+        written = node.value and annotations.read_shape(node.value)
+        sizes = {
+            at: annotations.size_of(self.interpreter.expressions, axis)
+            for at, axis in enumerate(written.axes if written else ())
+            if not annotations.is_wildcard(axis) and not annotations.is_ellipsis(axis)
+        }
+        self.outputs[name_of(node)] = Output(node, written, sizes)
+
+    def _declare_input(self, node: tree.Declaration) -> None:
+        assert node.value is not None
+        state, expressions = self.state, self.interpreter.expressions
+        for name in tree.names_in(node.value):
+            if name[0].isupper() and not expressions.environment.owner(name):
+                self.interpreter.dimension_names.append(name)
+                self._introduced_at[name] = node.span
+                size = self.options.dims.get(name)
+                expressions.environment.assign(
+                    name, symbol(name) if size is None else size if _is_size(size) else POISON
+                )
+        try:
+            written = annotations.read_shape(node.value)
+            shape = tuple([self._input_size(axis) for axis in written.axes])
+            if len(shape) > limits.RANK:
+                raise Refusal("E_LIMIT", f"a tensor has at most {limits.RANK} axes", written.span)
+            tensor = self.builder.add_input(name_of(node), shape, written.dtype, node.span)
+        except (Refusal, AlreadyReported) as error:
+            state.reporter.fail(error)
+            tensor = self.builder.add_input(name_of(node), None, None, node.span)
+        expressions.environment.assign(name_of(node), tensor)
+        if len(self.builder.inputs) == 1:
+            self.interpreter.calls.current.now = tensor
+
+    def _input_size(self, axis: tree.Expression) -> Dim:
+        expressions = self.interpreter.expressions
+        is_unnamed = axis.span.text in ("_", "None", "-1", "...")
+        if is_unnamed or (isinstance(axis, tree.Name) and not expressions.environment.owner(axis.name)):
+            advice = (
+                "a size that varies is a free dimension, whose name starts with a capital letter, such as `B`"
+            )
+            if is_unnamed:
+                raise argument_error(f"`{axis.span.text}` is not a size", axis.span, advice)
+            if axis.span.text not in expressions.maybe_defined and not nearest(
+                axis.span.text, expressions.environment.names()
+            ):
+                raise Refusal("E_NAME", f"`{axis.span.brief}` is not defined", axis.span, advice)
+        size = annotations.size_of(expressions, axis)
+        if isinstance(size, Poly):
+            size = self.state.decided(size, axis.span, "an input's shape")
+        blame = Blame(axis.span, None, "a size is at least 1, but this one is {0}", size, 1)
+        if self.state.solver.require(size, ">=", 1, blame):
+            raise argument_error(f"a size is at least 1, and {size} never is", axis.span)
+        if isinstance(size, int) and size > limits.SIZE:
+            raise argument_error(f"a size is at most {limits.SIZE:,}", axis.span)
+        return size
+
+    def missing_input(self, body: tree.Body) -> Refusal | None:
+        if list(_places(body, "input")):
+            return None
+        if any(isinstance(node, tree.Broken) for node in body):
+            return None
+        line = "input x: [B, 16]"
+        fix = Fix(
+            f"add a line like `{line}` at the top, or pass `--input-shape B,16`",
+            (Edit(self.start, f"{line}\n"),),
+        )
+        return Refusal("E_NAME", "the network has no input", body[0].span if body else self.start, fix)
+
+    def check_dimensions(self) -> None:
+        names, state = self.interpreter.dimension_names, self.state
+        for name, size in self.options.dims.items():
+            if name not in names and not state.reporter.incomplete:
+                accepted = f"its free dimensions are {listing(names)}" if names else "it has none"
+                state.reporter.fail(
+                    Refusal(
+                        "E_NAME", f"the program has no free dimension `{name}` to fix", self.start, accepted
+                    )
+                )
+            elif not _is_size(size):
+                state.reporter.fail(
+                    argument_error(
+                        f"{name} must be an int from 1 to {limits.SIZE:,}, not {describe(size)}", self.start
+                    )
+                )
+        shapes = {
+            name: tensor.shape for name, tensor in self.builder.inputs.items() if not tensor.type.is_unknown
+        }
+        found = recover_sizes(shapes)
+        present = {free for shape in shapes.values() for dim in shape for free in getattr(dim, "symbols", ())}
+        for name in names:
+            if name not in present and name not in self.options.dims and not state.reporter.incomplete:
+                message = f"the free dimension {name} cancels out, so it cannot be read off the inputs"
+                advice = f"remove it, or give it a fixed size (`--dim {name}=1`)"
+                state.reporter.fail(Refusal("E_CONSTRAINT", message, self._introduced_at[name], advice))
+        for name, shape in shapes.items():
+            for lost in sorted(
+                {free for dim in shape for free in getattr(dim, "symbols", ())} - found.keys()
+            )[:1]:
+                message = f"the free dimension {lost} cannot be read off the inputs"
+                advice = f"give some axis the size `{lost}`, or one like `2 * {lost} + 1`"
+                state.reporter.fail(
+                    Refusal("E_CONSTRAINT", message, state.declared_at[self.builder.inputs[name]], advice)
+                )
+
+    def add_outputs(self) -> None:
+        """Finds the outputs once the program has run, and checks them against their declarations."""
+        state, results = self.state, self.builder.outputs
+        for name in self.outputs or ["out"]:
+            output = self.outputs.get(name)
+            try:
+                tensor = self.builder.add_output(name, self._result(name, output and output.declaration))
+                if output and output.written:
+                    what = f"the output `{name}`" if output.declaration.name else "the output"
+                    for at, axis in annotations.align(state, output.written, tensor, what).items():
+                        annotations.require_size(state, output.written, output.sizes[at], tensor, axis, what)
+            except (Refusal, AlreadyReported) as error:
+                state.reporter.incomplete |= name not in results
+                state.poison(results.get(name, self.interpreter.calls.current.now))
+                if isinstance(error, Refusal):
+                    state.reporter.report(error.diagnostic, None)
+
+    def _names_result(self, name: str, value: Any) -> bool:
+        """`out` is also a common name for a width, and for a loop's variable."""
+        if value is POISON or isinstance(value, CALLABLES):
+            return True
+        has_current = self.interpreter.calls.current.now is not None
+        return holds_tensor(value) and (not has_current or tree.assigns(self.program.body, name))
+
+    def _result(self, name: str, node: tree.Declaration | None) -> Tensor:
+        expressions, current = self.interpreter.expressions, self.interpreter.calls.current
+        values, span = (
+            expressions.environment.values,
+            node.span if node else current.several_results_at or self.start,
+        )
+        if node and node.name and name not in values:
+            if name in expressions.maybe_defined:
+                raise AlreadyReported
+            advice = f"name a result: `{name} = linear()`; an unnamed `output: [...]` is the current tensor"
+            raise Refusal("E_NAME", f"the output `{name}` is never assigned", node.name.span, advice)
+        if name in values and not (node and node.name) and not self._names_result(name, values[name]):
+            values = {}
+        value = values.get(name, current.now)
+        if value is POISON:
+            raise AlreadyReported
+        if value is None and name not in values:
+            message = "the program ends with several tensors and no current one"
+            raise argument_error(
+                message, span, "join them, assign one to `out`, or declare each as `output NAME`"
+            )
+        if type(value) is not Tensor:
+            raise argument_error(f"the output `{name}` must be a tensor, not {describe(value)}", span)
+        return value
+
+
+def _places(body: tree.Body, kind: str) -> Iterator[int]:
+    return (at for at, node in enumerate(body) if type(node) is tree.Declaration and node.kind == kind)
+
+
+def _is_size(value: object) -> bool:
+    return type(value) is int and 1 <= value <= limits.SIZE

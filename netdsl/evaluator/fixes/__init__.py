@@ -1,0 +1,1 @@
+"""Works out, once a program has failed, what would mend it."""

@@ -1,0 +1,106 @@
+"""What torch and Keras call things, for the errors of people who come from there."""
+
+import builtins
+import math
+import re
+from collections.abc import Iterable
+
+from netdsl.diagnostics.diagnostic import Edit, Fix
+from netdsl.diagnostics.source import Span
+from netdsl.diagnostics.wording import nearest, respelling
+from netdsl.syntax import tree
+
+# By the name in lower case, without underscores and without a trailing "1d", "2d" or "3d".
+_OPERATORS = {
+    "dense": "linear",
+    "lazylinear": "linear",
+    "fc": "linear",
+    "convolution": "conv",
+    "convtranspose": "deconv",
+    "conv2dtranspose": "deconv",
+    "conv1dtranspose": "deconv1d",
+    "maxpooling": "max_pool",
+    "averagepooling": "avg_pool",
+    "globalaveragepooling": "global_avg_pool",
+    "batchnormalization": "batch_norm",
+    "layernormalization": "layer_norm",
+    "groupnormalization": "group_norm",
+    "multiheadattention": "attention",
+    "selfattention": "attention",
+    "transformerencoderlayer": "transformer_block",
+    "upsampling": "upsample",
+    "interpolate": "upsample",
+    "cat": "concat",
+    "concatenate": "concat",
+    "multiply": "mul",
+    "subtract": "sub",
+    "view": "reshape",
+    "swish": "silu",
+    "mlp": "feed_forward",
+    "zeropadding": "pad",
+    "simplernn": "rnn",
+}
+# torch's classes that start with the input's width, which is never written here.
+_WIDTH_FIRST = (
+    r"Linear|Conv(Transpose)?\dd|(Batch|Instance)Norm\dd|(Layer|RMS)Norm|MultiheadAttention|LSTM|GRU|RNN"
+)
+# Functions of torch that look like a slip for one of ours, and compute something else.
+_LOOKALIKES = (
+    r"arg(max|min)|[cs]elu|glu|rrelu|(soft|nan|cum)(min|mean|sum)|(exp|log)(2|10|m1|1p|it)|[hv]stack"
+    r"|hardtanh|m(ax|in)imum|median|norm|randn?|rsqrt|sign|sort"
+)
+_CONSTANTS = {"true": "True", "false": "False", "none": "None", "null": "None"}
+_PYTHON_ADVICE = {
+    "list": "write `[*items]`",
+    "tuple": "write `(*items,)`",
+    "dict": 'write `{"key": value}`',
+    "float": "ints and floats mix freely, and `/` always gives a float",
+    "pow": "write `base ** exponent`",
+}
+MODULES = ("nn", "torch", "F", "keras", "layers", "tf")
+
+
+def operator_for(written: str, known: Iterable[str]) -> str | None:
+    """Our name for what torch or Keras calls `written`, or for our own name in another case."""
+    by_letters = {name.replace("_", "").lower(): name for name in known}
+    letters = written.replace("_", "").lower()
+    stem, axes = re.sub(r"[123]d$", "", letters), "".join(re.findall(r"[13]d$", letters))
+    family = _OPERATORS.get(stem, stem).replace("_", "")
+    return by_letters.get(family + axes) or by_letters.get(family)
+
+
+def operator_respelling(call: tree.Call, written: str, known: list[str]) -> Fix | None:
+    """The fix for a call of `written`, which is the last part of a name such as `nn.Conv2d`."""
+    match = operator_for(written, known)
+    if match is None:
+        if written in _PYTHON_ADVICE:
+            return Fix(_PYTHON_ADVICE[written])
+        match = _misspelt(written, known)
+        return Fix(f"did you mean `{match}`?", (Edit(call.callee.span, match),)) if match else None
+    edits, advice = [Edit(call.callee.span, match)], f"here it is called `{match}`"
+    if re.fullmatch(_WIDTH_FIRST, written) and len(call.arguments) >= 2 - ("Norm" in written):
+        first, *rest = [item.span for item in (*call.arguments, *call.keywords)]
+        edits.append(Edit(first._replace(end=rest[0].start if rest else first.end), ""))
+        advice += ", and the input's width is inferred"
+    return Fix(advice, tuple(edits))
+
+
+def _misspelt(written: str, known: list[str]) -> str | None:
+    """The name that `written` is a slip or a short form of. A function that exists elsewhere is neither."""
+    from difflib import SequenceMatcher
+
+    if re.fullmatch(_LOOKALIKES, written) or hasattr(builtins, written) or hasattr(math, written):
+        return None
+    if (match := nearest(written, known)) is None:
+        return None
+    word, name = written.lower()[:100], match.lower()
+    changes = SequenceMatcher(None, word, name).get_opcodes()
+    edits = sum(max(b - a, d - c) for kind, a, b, c, d in changes if kind != "equal")
+    is_slip = edits <= (1 if len(word) < 8 else 2) or sorted(word) == sorted(name)
+    return match if is_slip or name.startswith(word) else None
+
+
+def name_respelling(span: Span, known: Iterable[str]) -> Fix | None:
+    if constant := _CONSTANTS.get(span.text):
+        return Fix(f"write `{constant}`", (Edit(span, constant),))
+    return respelling(span, known)

@@ -1,0 +1,204 @@
+"""`weights` declarations: from their syntax to rules. They hold literals, so nothing is evaluated."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from netdsl.builder.failures import POISON, AlreadyReported, argument_error
+from netdsl.builder.state import State
+from netdsl.checkpoints.rules import KeyMapping, Rule, Split
+from netdsl.diagnostics.diagnostic import Edit, Fix, Label, Refusal
+from netdsl.diagnostics.source import Span
+from netdsl.diagnostics.wording import listing, nearest, respelling
+from netdsl.evaluator.options import Options
+from netdsl.ir.graph import Graph
+from netdsl.ir.nodes import Block, OpCall, Operation
+from netdsl.syntax import tree
+
+_KEYWORDS = {"transpose": ("axes",), "split": ("axis", "groups"), "reshape": ()}
+_ACTIONS = 'write a name such as "attn.o_proj", None, `transpose()`, `split("q", "k", "v")` or `reshape()`'
+
+
+def read_mappings(
+    state: State, options: Options, declarations: list[tree.Declaration], graph: Graph
+) -> tuple[KeyMapping, ...]:
+    mappings: dict[str, KeyMapping] = {}
+    for node in declarations:
+        name, reader = node.name.name if node.name else "", _Reader(state, graph.params)
+        head = Span(
+            node.span.source, node.span.start, node.name.span.end if node.name else node.span.start + 7
+        )
+        if name in mappings:
+            advice, first = (
+                "give each its own name: `weights timm: {...}`",
+                Label(mappings[name].span, "first here"),
+            )
+            state.reporter.fail(
+                Refusal("E_NAME", f"`{head.brief}` is declared twice", head, advice, related=(first,))
+            )
+        mappings[name] = KeyMapping(name, head, reader.read(node))
+        # Other params may well leave out layers that a mapping speaks of.
+        if not state.reporter.has_errors() and not options.params:
+            reader.warn_of_unknown_names(graph.root)
+    return tuple(mappings.values())
+
+
+class _Reader:
+    def __init__(self, state: State, params: Mapping[str, Any]) -> None:
+        self.state, self.params = state, params
+        self.rules: list[Rule] = []
+        self._patterns: dict[str, Span] = {}
+        #: The names that rules have put into keys and no later rule has matched.
+        self._written: dict[str, Span] = {}
+
+    def read(self, node: tree.Declaration) -> tuple[Rule, ...]:
+        if not isinstance(node.value, tree.Dictionary):
+            advice = 'write it in place: `weights: {"their_name": "our_name"}`'
+            self.state.reporter.fail(
+                argument_error(
+                    "a `weights` declaration is a dict of rules", (node.value or node).span, advice
+                )
+            )
+            return ()
+        for patterns, action in node.value.pairs:
+            several = patterns.items if isinstance(patterns, tree.Sequence) else ()
+            try:
+                for pattern in several or (patterns,):
+                    self.rules.append(self._rule(self._pattern(pattern), action))
+            except (Refusal, AlreadyReported) as error:
+                self.state.reporter.fail(error)
+        return tuple(self.rules)
+
+    def _pattern(self, node: tree.Expression) -> str:
+        if not isinstance(node, tree.Literal) or not isinstance(pattern := node.value, str):
+            raise argument_error("a rule's pattern is a string, or a tuple of strings", node.span)
+        _check_names(pattern.removeprefix("^"), node.span, "^#?[]\\$|(){}")
+        for name in pattern.removeprefix("^").split("."):
+            self._written.pop(name, None)
+            if "*" in name and name != "*":
+                start, end = name.split("*")
+                self._written = {
+                    word: span
+                    for word, span in self._written.items()
+                    if not (word.startswith(start) and word.endswith(end))
+                }
+        return pattern
+
+    def _rule(self, pattern: str, node: tree.Expression) -> Rule:
+        if not isinstance(node, tree.Call):
+            self._claim(pattern, node.span)
+            return Rule(pattern, (self._target(pattern, node),))
+        action = node.callee.span.text
+        if action not in _KEYWORDS:
+            fix = respelling(node.callee.span, _KEYWORDS) or _ACTIONS
+            raise Refusal("E_NAME", f"a rule cannot `{node.callee.span.brief}`", node.callee.span, fix)
+        keywords = _keywords(action, node)
+        targets = tuple([self._target(pattern, argument) for argument in node.arguments])
+        if action == "split":
+            if len(targets) < 2:
+                raise argument_error(
+                    "`split` needs a name for each of two or more parts", node.span, _ACTIONS
+                )
+            numbers = {key: self._int(value, least=int(key == "groups")) for key, value in keywords.items()}
+            return Rule(pattern, targets, split=Split(**numbers))
+        if len(targets) > 1 or None in targets:
+            raise argument_error(f"`{action}` takes at most one new name", node.span, _ACTIONS)
+        if action == "reshape":
+            return Rule(pattern, targets, reshape=True)
+        return Rule(pattern, targets, transpose=self._axes(keywords["axes"]) if keywords else ())
+
+    def _claim(self, pattern: str, span: Span) -> None:
+        first = self._patterns.setdefault(pattern, span)
+        if first is not span:
+            message = f'an earlier rule has renamed or ignored "{pattern}" already'
+            raise Refusal("E_NAME", message, span, related=(Label(first, "first here"),))
+
+    def _target(self, pattern: str, node: tree.Expression) -> str | None:
+        if isinstance(node, tree.Call):
+            raise argument_error(
+                "actions do not nest",
+                node.span,
+                "give each a rule of its own: every rule that matches applies",
+            )
+        if not isinstance(node, tree.Literal) or not isinstance(target := node.value, str | None):
+            raise argument_error(f"`{node.span.brief}` is not what a rule can do", node.span, _ACTIONS)
+        if not target:
+            return target
+        _check_names(target, node.span, "^?[]\\$|(){}")
+        if target.count("*") > pattern.count("*"):
+            raise argument_error(f'"{target}" has more `*` than "{pattern}" has to fill them', node.span)
+        if "#" in target and "*" not in pattern:
+            raise argument_error(f'`#` counts what `*` matches, and "{pattern}" has no `*`', node.span)
+        self._written |= {name: node.span for name in target.split(".") if name.isidentifier()}
+        return target
+
+    def _int(self, node: tree.Expression, least: int = 0) -> int:
+        value = node.value if isinstance(node, tree.Literal) else self.params.get(node.span.text)
+        if value is POISON:
+            raise AlreadyReported
+        if type(value) is not int or value < least:
+            raise argument_error(
+                f"this must be an int of at least {least}, or a param that holds one", node.span
+            )
+        return value
+
+    def _axes(self, node: tree.Expression) -> tuple[int, ...]:
+        axes = tuple(map(self._int, node.items)) if isinstance(node, tree.Sequence) else ()
+        if len(axes) < 2 or sorted(axes) != list(range(len(axes))):
+            raise argument_error(
+                "`axes` lists every axis once, in its new order: `axes=(3, 2, 0, 1)`", node.span
+            )
+        return axes
+
+    def warn_of_unknown_names(self, root: Block) -> None:
+        known = set(_names_under(root, set()))
+        for name, span in self._written.items():
+            if name not in known:
+                fix = None
+                if match := nearest(name, known):
+                    text = re.sub(rf"\b{name}\b", match, span.text)
+                    fix = Fix(f"did you mean `{match}`?", (Edit(span, text),))
+                message = f"the network has no layer or weight called `{name}`"
+                self.state.reporter.report(Refusal("W_WEIGHTS", message, span, fix).diagnostic, None)
+
+
+def _keywords(action: str, call: tree.Call) -> dict[str, tree.Expression]:
+    found: dict[str, tree.Expression] = {}
+    for keyword in call.keywords:
+        name, accepted = keyword.key.name, _KEYWORDS[action]
+        if name not in accepted or name in found:
+            advice = f"it takes {listing(f'`{word}`' for word in accepted) or 'no keywords'}"
+            raise argument_error(
+                f"`{action}` takes no {'second ' * (name in found)}`{name}`", keyword.span, advice
+            )
+        found[name] = keyword.value
+    return found
+
+
+def _check_names(text: str, span: Span, refused: str) -> None:
+    names = text.split(".")
+    if "" in names:
+        raise argument_error(
+            "this has an empty name", span, "write whole names joined by dots, with no dot at either end"
+        )
+    if any(name.count("*") > 1 for name in names):
+        raise argument_error(
+            "a name holds at most one `*`", span, "a pattern matches anywhere in a key, so it needs no `**`"
+        )
+    if sign := next((sign for sign in text if sign in refused), None):
+        advice = "the only signs are `*`, a `^` that starts a pattern, and `#` in a new name"
+        raise argument_error(f"`{sign}` means nothing here", span, advice)
+
+
+def _names_under(block: Block, seen: set[Operation]) -> Iterator[str]:
+    """The names that state-dict keys are made of."""
+    for call in block.members:
+        yield call.name
+        if isinstance(call, OpCall):
+            operation = call.operation
+            if operation in seen:
+                continue
+            seen.add(operation)
+            yield from ".".join([*operation.weights, *operation.buffers]).split(".")
+        if call.block:
+            yield from _names_under(call.block, seen)

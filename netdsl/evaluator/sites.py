@@ -1,0 +1,125 @@
+"""The site of a layer in a program's text: the spans of its parts, and edits of its call."""
+
+from collections.abc import Collection, Mapping
+
+from netdsl.builder.quoting import literal
+from netdsl.diagnostics.diagnostic import Edit
+from netdsl.diagnostics.site import KeywordSpans, Site
+from netdsl.diagnostics.source import Span
+from netdsl.syntax import tree
+
+
+class SyntaxSite(Site):
+    """`node` is a call, arithmetic or a slice."""
+
+    __slots__ = ("node",)
+
+    def __init__(self, node: tree.Expression) -> None:
+        self.node, self.span = node, node.span
+
+    def argument(self, place: int | str | None) -> Span:
+        return (self._argument_node(place) or self.node).span
+
+    def keyword(self, name: str) -> KeywordSpans | None:
+        found = self._keyword_node(name)
+        return found and KeywordSpans(found.span, found.key.span)
+
+    def string(self, keyword: str, text: str | None) -> Span:
+        value = self._argument_node(keyword)
+        parts = (
+            [part for pair in value.pairs for part in pair] if isinstance(value, tree.Dictionary) else [value]
+        )
+        found = (part for part in parts if isinstance(part, tree.Literal) and part.value == text)
+        return next(found, value or self.node).span
+
+    def operands(self, ports: Collection[str], arguments: int | None) -> list[Span | None]:
+        node, count = self.node, len(ports)
+        if isinstance(node, tree.Binary) and count == 2:
+            return [node.left.span, node.right.span]
+        if isinstance(node, tree.Index):
+            return [node.base.span]
+        if isinstance(node, tree.Call):
+            nodes = [] if arguments is None else list(node.arguments[: len(node.arguments) - arguments])
+            nodes += [keyword.value for keyword in node.keywords if keyword.key.name in ports]
+            if len(nodes) == 1 and isinstance(nodes[0], tree.Sequence):
+                nodes = list(nodes[0].items)
+            if len(nodes) >= count - 1 and not any(isinstance(item, tree.Starred) for item in nodes):
+                # The first input may be the current tensor, which is not written.
+                return [*[None] * (count - len(nodes)), *(item.span for item in nodes[:count])]
+        return super().operands(ports, arguments)
+
+    def set_arguments(
+        self, given: Mapping[str, int | str], values: Mapping[str, object], variadic: str = ""
+    ) -> tuple[Edit, ...]:
+        """There are no edits if they would overwrite a variable or a formula."""
+        node = self.node
+        if not isinstance(node, tree.Call):
+            return ()
+        edits, added = [], []
+        for name, value in values.items():
+            place = given.get(name)
+            old = self._argument_node(place)
+            if place is None:
+                if value is not None:
+                    added.append(f"{name}={literal(value)}")
+            elif old is None or (value is None and isinstance(place, int)):
+                return ()
+            elif value is None:
+                edits.append(_removal(node, str(place)))
+            elif name == variadic and isinstance(place, int) and isinstance(value, tuple):
+                edits.append(Edit(old.span.to(node.arguments[-1].span), ", ".join(map(literal, value))))
+            elif is_literal(old):
+                edits.append(Edit(old.span, literal(value)))
+            else:
+                return ()
+        if added:
+            edits.append(appended_arguments(node, ", ".join(added)))
+        return tuple(edits)
+
+    def insert_layer(self, layer: str, operand: Span | None) -> tuple[Edit, ...]:
+        name, _, rest = layer.partition("(")
+        node, (source, start, _) = self.node, self.span
+        if operand:
+            return (Edit(operand, f"{name}({operand.text}{'' if rest == ')' else ', '}{rest}"),)
+        if not isinstance(node, tree.Call):
+            return ()
+        before = source.text[source.text.rfind("\n", 0, start) + 1 : start]
+        if not before.strip():
+            return (Edit(Span(source, start, start), f"{layer}\n{before}"),)
+        at = source.text.index("(", node.callee.span.end) + 1
+        return (Edit(Span(source, at, at), f"{layer}, " if node.arguments or node.keywords else layer),)
+
+    def _keyword_node(self, name: str) -> tree.Keyword | None:
+        keywords = self.node.keywords if isinstance(self.node, tree.Call) else ()
+        return next((keyword for keyword in keywords if keyword.key.name == name), None)
+
+    def _argument_node(self, place: int | str | None) -> "tree.Expression | None":
+        if isinstance(place, str):
+            keyword = self._keyword_node(place)
+            return keyword.value if keyword else None
+        if place is not None and isinstance(self.node, tree.Call) and -place <= len(self.node.arguments):
+            is_spread = any(isinstance(argument, tree.Starred) for argument in self.node.arguments[place:])
+            return None if is_spread else self.node.arguments[place]
+        return None
+
+
+def appended_arguments(node: tree.Call, text: str) -> Edit:
+    """Puts text after a call's last argument."""
+    written = node.keywords or node.arguments
+    at = written[-1].span.end if written else node.span.end - len(")")
+    return Edit(Span(node.span.source, at, at), f", {text}" if written else text)
+
+
+def is_literal(node: tree.Expression) -> bool:
+    if isinstance(node, tree.Sequence):
+        return all(map(is_literal, node.items))
+    return is_literal(node.operand) if isinstance(node, tree.Unary) else isinstance(node, tree.Literal)
+
+
+def _removal(node: tree.Call, name: str) -> Edit:
+    spans = [item.span for item in (*node.arguments, *node.keywords)]
+    at = len(node.arguments) + [keyword.key.name for keyword in node.keywords].index(name)
+    source, start, end = spans[at]
+    if at:
+        return Edit(Span(source, spans[at - 1].end, end), "")
+    return Edit(Span(source, start, spans[1].start if len(spans) > 1 else node.span.end - 1), "")

@@ -1,0 +1,78 @@
+"""The compile-time values that Python has no type for, and the variables that hold values."""
+
+from collections.abc import Callable
+from typing import Any
+
+from netdsl.builder.drafts import Tensor
+from netdsl.builder.requests import SharedLayer
+from netdsl.operators.declaration import Operator
+from netdsl.syntax import tree
+
+
+class Environment:
+    __slots__ = ("callables", "outer", "values")
+
+    def __init__(self, outer: "Environment | None" = None) -> None:
+        self.outer = outer
+        self.values: dict[str, Any] = {}
+        # Kept apart so that `stage = stage(x)` does not hide the block.
+        self.callables: dict[str, Any] = {}
+
+    def assign(self, name: str, value: Any) -> None:
+        self.values[name] = value
+        if isinstance(value, CALLABLES):
+            self.callables[name] = value
+        elif value is None:
+            self.callables.pop(name, None)
+
+    def owner(self, name: str) -> "Environment | None":
+        environment: Environment | None = self
+        while environment and name not in environment.values:
+            environment = environment.outer
+        return environment
+
+    def callable(self, name: str) -> Any:
+        environment: Environment | None = self
+        while environment:
+            if name in environment.callables:
+                return environment.callables[name]
+            environment = environment.outer
+        return None
+
+    def names(self, *, callables: bool = False) -> list[str]:
+        own = self.callables if callables else self.values
+        return [*own, *(self.outer.names(callables=callables) if self.outer else ())]
+
+
+class Definition:
+    """A block, with the variables around it and its defaults."""
+
+    def __init__(self, node: tree.Def, environment: Environment, defaults: dict[str, Any]) -> None:
+        self.node, self.environment, self.defaults = node, environment, defaults
+        self.name = node.name.name
+        self.description = f"`{self.name}` itself"
+        self.parameter_names = [parameter.name.name for parameter in node.parameters]
+
+
+class Builtin:
+    def __init__(self, name: str, function: Callable[..., Any]) -> None:
+        self.name, self.function, self.description = name, function, f"`{name}` itself"
+
+
+class Instance:
+    """What `shared(...)` gives."""
+
+    description = "a shared instance"
+
+    def __init__(self, target: Operator | Definition, layer: SharedLayer) -> None:
+        self.target, self.layer = target, layer
+
+
+CALLABLES = (Definition, Instance, Operator, Builtin)
+
+
+def holds_tensor(value: Any) -> bool:
+    """Whether a value is a tensor, or a list, tuple or dict with one among its own items."""
+    if type(value) in (list, tuple, dict):
+        return any(type(item) is Tensor for item in (value.values() if type(value) is dict else value))
+    return type(value) is Tensor

@@ -1,1 +1,0 @@
-"""The solved network, which every report and back end reads."""

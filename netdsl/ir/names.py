@@ -1,0 +1,62 @@
+"""The names that layers and variables can have. Every name in generated code passes through here."""
+
+import builtins
+import keyword
+import re
+from collections.abc import Iterable
+
+# Python's own words, the built-ins that generated methods use, and names that linters find ambiguous.
+RESERVED = frozenset(
+    {
+        *keyword.kwlist,
+        "self",
+        "super",
+        "range",
+        "zip",
+        "list",
+        "len",
+        "int",
+        "float",
+        "ValueError",
+        "l",
+        "O",
+        "I",
+    }
+)
+BUILTINS = frozenset(vars(builtins))
+#: What `nn.Module` and the generated class have already, and so no submodule can be called.
+MODULE_ATTRIBUTES = frozenset(
+    """T_destination add_module apply bfloat16 buffers call_super_init children compile cpu cuda double
+    dump_patches eval extra_repr float forward get_buffer get_extra_state get_parameter get_submodule half
+    ipu load_state_dict modules mtia named_buffers named_children named_modules named_parameters parameters
+    register_backward_hook register_buffer register_forward_hook register_forward_pre_hook
+    register_full_backward_hook register_full_backward_pre_hook register_load_state_dict_post_hook
+    register_load_state_dict_pre_hook register_module register_parameter register_state_dict_post_hook
+    register_state_dict_pre_hook requires_grad_ reset_parameters set_extra_state set_submodule share_memory
+    state_dict to to_empty train training type xpu zero_grad""".split()  # noqa: SIM905
+)
+
+
+def identifier(text: str, fallback: str = "x") -> str:
+    """A plain ASCII name. Leading underscores go, as Python gives some of those a meaning."""
+    name = re.sub(r"[^A-Za-z0-9_]", "", text).lstrip("_0123456789")[:60]
+    return name or fallback
+
+
+def camel_case(text: str) -> str:
+    return "".join(part[:1].upper() + part[1:] for part in identifier(text, "block").split("_"))
+
+
+class Namespace:
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self.taken = {*RESERVED, *taken}
+        self._numbers: dict[str, int] = {}
+
+    def claim(self, *wishes: str, separator: str = "_") -> str:
+        """The first wish that is free, or else the first wish with a number."""
+        name = next((wish for wish in wishes if wish not in self.taken), wishes[0])
+        while name in self.taken:
+            self._numbers[wishes[0]] = number = self._numbers.get(wishes[0], 1) + 1
+            name = f"{wishes[0]}{separator}{number}"
+        self.taken.add(name)
+        return name

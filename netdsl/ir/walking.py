@@ -1,0 +1,64 @@
+"""The ways to visit a network."""
+
+from collections.abc import Iterable, Iterator
+
+from netdsl.ir.nodes import Block, BlockCall, Call, Loop, Node, Operation, Value
+from netdsl.operators.declaration import Weights
+
+
+def calls_in(body: Iterable[Node]) -> Iterator[Call]:
+    """The calls of a body in order, through its loops but not into its blocks."""
+    for node in body:
+        if isinstance(node, Loop):
+            for iteration in node.iterations:
+                yield from calls_in(iteration)
+        else:
+            yield node
+
+
+def walk(block: Block) -> Iterator[Call]:
+    """Every call that the program wrote, each block's call before those inside it. Composites stay closed."""
+    for call in calls_in(block.body):
+        yield call
+        if isinstance(call, BlockCall):
+            yield from walk(call.block)
+
+
+def layers_in(block: Block, prefix: str = "", *, repeats: bool = True) -> Iterator[tuple[str, Operation]]:
+    """Every primitive layer under a block, with its path. `repeats=False` visits a shared one once."""
+    for call in calls_in(block.body) if repeats else block.members:
+        if isinstance(call, BlockCall):
+            yield from layers_in(call.block, prefix, repeats=repeats)
+        elif call.block:
+            yield from layers_in(call.block, f"{prefix}{call.path}.", repeats=repeats)
+        else:
+            yield prefix + call.path, call.operation
+
+
+def weights_in(block: Block) -> Weights:
+    """The shape of every parameter under a block, by state-dict key."""
+    layers = layers_in(block, repeats=False)
+    return {f"{path}.{key}": shape for path, layer in layers for key, shape in layer.weights.items()}
+
+
+def own_weights(call: Call) -> Weights:
+    """The shapes of a call's parameters, by their keys without its path."""
+    if call.block is None:
+        assert not isinstance(call, BlockCall)
+        return dict(call.operation.weights)
+    return {key.removeprefix(call.block.prefix): shape for key, shape in weights_in(call.block).items()}
+
+
+def producers(block: Block) -> dict[Value, Call]:
+    """The call that gives each value of a block. Parameters have none."""
+    return {value: call for call in calls_in(block.body) for value in call.outputs}
+
+
+def crossings(block: Block) -> dict[Value, Value]:
+    """For each value that has just crossed into or out of a block, the value on the other side."""
+    found: dict[Value, Value] = {}
+    for call in walk(block):
+        if isinstance(call, BlockCall):
+            found.update(zip(call.block.parameters, call.inputs, strict=True))
+            found.update(zip(call.outputs, call.block.results, strict=True))
+    return found
