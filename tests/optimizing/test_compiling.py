@@ -58,7 +58,7 @@ def a_bad_input_does_not_change_how_it_compiles():
 def a_block_that_needs_its_sizes_is_compiled_with_them():
     backend = new_backend()
     plain = netdsl.loads("input: [B, 4]\nfor _ in range(2):\n    feed_forward(8)").build()
-    plain.n0[0].up.register_forward_hook(lambda module, inputs, out: out * 2 if out.shape[0] > 3 else out)
+    plain.n0[0].activation = lambda hidden: hidden * 2 if hidden.shape[0] > 3 else hidden
     model = netdsl.compile(copy.deepcopy(plain), backend=backend)
     for batch in (2, 5, 1):
         x = torch.randn(batch, 4)
@@ -125,6 +125,18 @@ def test_a_compiled_model_still_generates_freezes_and_copies(backend):
     assert torch.equal(model.generate(ids, 4), plain.generate(ids, 4))
     torch.testing.assert_close(netdsl.freeze(model)(ids), plain(ids))
     assert backend.graphs == 0
+
+
+@pytest.mark.parametrize("body", ["feed_forward(8)", "linear(2)", "tanh(linear(2))[:, :]"])
+def test_a_second_derivative_is_right_or_refused(body):
+    plain, x = netdsl.loads(f"input: [B, 2]\n{body}").build(), torch.randn(3, 2)
+
+    def hessian(model):
+        return torch.autograd.functional.hessian(lambda x: model(x).square().sum(), x)
+
+    torch.testing.assert_close(hessian(netdsl.compile(copy.deepcopy(plain), backend="eager")), hessian(plain))
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        hessian(netdsl.compile(plain, backend="aot_eager"))
 
 
 def test_a_foreign_module_is_refused():

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch._functorch import config as functorch_config
+from torch.utils._pytree import tree_leaves
 
 from netdsl.ir.nodes import Block, BlockCall, Call, Value
 from netdsl.ir.walking import layers_in
@@ -137,7 +138,25 @@ class _Compiled:
             else:
                 # Only now, as a bad input fails in every way.
                 self.ways = ways
+                _refuse_second_derivatives(result)
                 return result
+
+
+def _refuse_second_derivatives(result: Any) -> None:
+    """A compiled backward pass has no derivative. torch does not always say so, and leaves terms out."""
+
+    def check(grads: object) -> None:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "a compiled model has no second derivative (`create_graph=True`); "
+                "use the plain build or `optimize=True`"
+            )
+
+    for tensor in tree_leaves(result):
+        # A result that is a view is made anew from its base, outside the compiled graph.
+        for each in (tensor, tensor._base) if isinstance(tensor, Tensor) else ():
+            if each is not None and each.grad_fn and each.grad_fn.name() == "CompiledFunctionBackward":
+                each.grad_fn.register_prehook(check)
 
 
 def _make_dynamic(tensor: Tensor, axis: int, name: str) -> None:
