@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from netdsl.analysis.counts import call_parameters
-from netdsl.analysis.likeness import folding, same_in_inference
+from netdsl.analysis.likeness import Likeness, folding, same_in_inference
 from netdsl.analysis.repeats import like_runs
 from netdsl.diagnostics.render import Styled
 from netdsl.ir.graph import Graph
@@ -35,8 +35,8 @@ class Row(NamedTuple):
         return self.first.label + (f"-{self.last.run}" if self.last.run != self.first.run else "")
 
 
-def rows(graph: Graph, expand: bool = False) -> list[Row]:
-    return _Rows(expand).of(graph.root.body)
+def rows(graph: Graph, expand: bool = False, likeness: Likeness | None = None) -> list[Row]:
+    return _Rows(None if expand else likeness or folding(same_in_inference)).of(graph.root.body)
 
 
 def flattened(rows: list[Row], depth: int = 0) -> Iterator[tuple[int, Row]]:
@@ -46,8 +46,9 @@ def flattened(rows: list[Row], depth: int = 0) -> Iterator[tuple[int, Row]]:
 
 
 class _Rows:
-    def __init__(self, expand: bool) -> None:
-        self.expand, self.likeness = expand, None if expand else folding(same_in_inference)
+    def __init__(self, likeness: Likeness | None) -> None:
+        #: With none, every repeat and every call of a shared block is spelt out.
+        self.likeness = likeness
         self.counts: dict[Operation, int] = {}
 
     def of(self, body: Body) -> list[Row]:
@@ -72,7 +73,7 @@ class _Rows:
             ports = tuple([value.name or "x" for value in call.block.parameters])
             outputs = len(call.outputs)
             results = ("out",) if outputs == 1 else tuple([f"out[{at}]" for at in range(outputs)])
-            if self.expand or not call.is_reuse:
+            if not self.likeness or not call.is_reuse:
                 children = self.of(call.block.body)
         parameters = 0 if call.is_reuse else call_parameters(call, self.counts)
         inputs = _ports(ports, call.inputs)

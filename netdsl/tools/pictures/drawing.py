@@ -30,10 +30,10 @@ def draw(graph: Graph, *, expand: bool = False, depth: int | None = None) -> Pic
 class _Drawing:
     def __init__(self, graph: Graph, expand: bool, depth: int | None) -> None:
         self.graph, self.expand, self.depth = graph, expand, depth
-        self.rows = {row.first: row for _, row in flattened(rows(graph, expand))}
+        self.likeness, self.forms = None if expand else folding(same_sizes), Likeness(same_operator)
+        self.rows = {row.first: row for _, row in flattened(rows(graph, expand, self.likeness))}
         self.calls = Counter(call.kind for call in self.rows if isinstance(call, BlockCall))
         self.wiring = Wiring(graph.root)
-        self.likeness, self.forms = None if expand else folding(same_sizes), Likeness(same_operator)
         #: For a call that is drawn, all the calls that it stands for.
         self.folded: dict[Call, list[Call]] = {}
         #: The first opened call of each form of block.
