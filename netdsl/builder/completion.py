@@ -54,17 +54,18 @@ class Completion:
         state.reporter.composite = None
 
     def _check_arguments(self, step: OpStep, operation: DraftOperation) -> None:
-        for name, argument in operation.operator.by_name.items():
-            if argument.symbolic and not argument.runtime:
-                value = getattr(operation.args, name)
-                if isinstance(value, Poly):
-                    raise self._not_fixed(step, f"`{name}` would be {value}", value)
-                if type(value) is int and value > getattr(argument, "high", value):
-                    raise Refusal(
-                        "E_CONSTRAINT",
-                        f"`{name}` comes to {value:,}, but must be {argument.constraints}",
-                        step.span,
-                    )
+        values = vars(operation.args)
+        for argument in operation.operator.widths:
+            name, value = argument.name, values[argument.name]
+            if isinstance(value, Poly):
+                raise self._not_fixed(step, f"`{name}` would be {value}", value)
+            if type(value) is int and value > argument.high:
+                message = f"`{name}` comes to {value:,}, but must be {argument.constraints}"
+                raise Refusal("E_CONSTRAINT", message, step.span)
+        for name in operation.arguments.keys() - operation.given.keys():
+            # A size may be inferred to be a free dimension, which the call could not have given.
+            if not operation.operator.by_name[name].accepts(operation.arguments[name]):
+                del operation.arguments[name]
 
     def _complete(self, step: OpStep, operation: DraftOperation, is_symbolic: bool) -> None:
         operator, args = operation.operator, operation.args

@@ -120,6 +120,8 @@ class LayerMatch:
             return
         least = len(pattern.axes) - 1
         self.rules.fit_rank(port, range(least, limits.RANK + 1), pattern.shape_text)
+        if len(self.ports) == 1:
+            return
         spanning = [
             (other, p.rank - len(other.axes) + 1)
             for other, p in self.ports

@@ -7,7 +7,7 @@ from functools import cached_property
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeAlias, cast, get_args
 
-from netdsl.operators.arguments import INFERRED, KEYWORD_ONLY, Argument
+from netdsl.operators.arguments import INFERRED, KEYWORD_ONLY, Argument, IntKind
 from netdsl.operators.lowering import Lowering, Port, Target
 from netdsl.operators.pattern import Pattern, parse_pattern
 from netdsl.operators.record import Args, arguments_of
@@ -182,6 +182,11 @@ class Operator(Generic[Record]):
     @cached_property
     def inferable(self) -> list[Argument]:
         return [argument for argument in self.arguments if argument.default is INFERRED]
+
+    @cached_property
+    def widths(self) -> list[IntKind[Any]]:
+        """The arguments that may be open at first, and must be ints in the end."""
+        return [a for a in self.arguments if isinstance(a, IntKind) and a.symbolic and not a.runtime]
 
     @cached_property
     def positional(self) -> Sequence[Argument]:

@@ -27,15 +27,9 @@ class PortPattern(NamedTuple):
     dtype: str | None
     optional: bool
     variadic: bool
-
-    @property
-    def rank(self) -> int | None:
-        """The one rank that this port takes, if there is only one."""
-        return None if self.axes is None or "..." in self.axes else len(self.axes)
-
-    @property
-    def shape_text(self) -> str:
-        return f"[{', '.join(self.axes or '*')}]"
+    #: The one rank that this port takes, if there is only one.
+    rank: int | None
+    shape_text: str
 
     def names_by_axis(self, rank: int) -> list[str]:
         """The pattern's entry for each axis of a tensor of this rank."""
@@ -60,16 +54,13 @@ def parse_pattern(text: str) -> Pattern:
 
 
 def _ports(text: str) -> tuple[PortPattern, ...]:
-    return tuple(
-        PortPattern(
-            name,
-            None if axes == "*" else tuple(axis.strip() for axis in axes.split(",")),
-            dtype or None,
-            optional=bool(optional),
-            variadic=bool(star),
-        )
-        for star, name, optional, axes, dtype in re.findall(_PORT, text)
-    )
+    ports = []
+    for star, name, optional, listed, dtype in re.findall(_PORT, text):
+        axes = None if listed == "*" else tuple(axis.strip() for axis in listed.split(","))
+        rank = None if axes is None or "..." in axes else len(axes)
+        shape_text = f"[{', '.join(axes or '*')}]"
+        ports.append(PortPattern(name, axes, dtype or None, bool(optional), bool(star), rank, shape_text))
+    return tuple(ports)
 
 
 def axis_value(axis: str, values: Mapping[str, Any]) -> Dim:
