@@ -79,6 +79,9 @@ class Pool(BuiltIn[PoolRecord]):
         """Whether torch refuses an input smaller than the window, however it is padded."""
         return False
 
+    def margins(self, a: PoolArgs) -> list[tuple[int, int]] | None:
+        return None if a.for_any_input else same_margins(a.windows, a.x.shape[2:])
+
     def module(self, a: PoolRecord, padding: object, **extras: object) -> Lowering:
         kernel, stride, _ = map(compact, zip(*a.windows, strict=True))
         return new(
@@ -117,7 +120,7 @@ class MaxPool(Pool[PoolArgs]):
     def torch(self, a: PoolArgs) -> Lowering:
         if a.padding != "same":
             return self.module(a, compact(a.pads))
-        margins = same_margins(a.windows, a.x.shape[2:])
+        margins = self.margins(a)
         if (padding := symmetric(margins)) is not None:
             return self.module(a, padding)
         # A repeated edge changes no maximum.
@@ -145,7 +148,7 @@ class AvgPool(Pool[AvgPoolArgs]):
     def torch(self, a: AvgPoolArgs) -> Lowering:
         if a.padding != "same":
             return self.module(a, compact(a.pads), count_include_pad=unless(a.count_include_pad, True))
-        pad = pad_module(a.windows, same_margins(a.windows, a.x.shape[2:]), "zeros")
+        pad = pad_module(a.windows, self.margins(a), "zeros")
         target = "nn.Sequential" if a.count_include_pad else "impl/pooling.py:InteriorAverage"
         return new(target, pad, self.module(a, 0))
 

@@ -184,7 +184,7 @@ class Builder:
         graph = graph._replace(free=tuple(names), requirements=tuple(requirements))
         if reporter.has_errors() or reporter.incomplete:
             return graph
-        self.sharing.check_reuse(converter.calls)
+        self.sharing.check_reuse(graph.root, converter.calls)
         ties = settings.ties
         weights = graph.weights() if ties else {}
         count = count_parameters(graph.root, {}) - sum(elements(weights[key]) for key in ties)

@@ -72,6 +72,9 @@ class LayerRules:
         ):
             raise explain(self.state, conflict)
 
+    def proves(self, value: Dim, bound: Dim) -> bool:
+        return self.state.solver.proves(value - bound)
+
     def unknown(self, what: str, argument: str | None = None) -> Dim:
         self.is_reusable = False
         return self.state.solver.unknown(Origin(self.step, what, argument))

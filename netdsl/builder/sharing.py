@@ -1,16 +1,17 @@
 """Makes sure that the calls of a shared instance can be one module."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from functools import cache
 
 from netdsl.analysis.likeness import Likeness
+from netdsl.analysis.sharing import fullest_calls, slots_in
 from netdsl.builder.blame import Blame
 from netdsl.builder.conflicts import explain
 from netdsl.builder.drafts import DraftOperation, OpStep, Step
 from netdsl.builder.state import State
 from netdsl.diagnostics.diagnostic import Label, Refusal
-from netdsl.ir.nodes import Call
+from netdsl.ir.nodes import Block, Call, Instance, OpCall, Operation
 from netdsl.ir.walking import layers_in
 from netdsl.operators.arguments import INFERRED
 from netdsl.operators.declaration import Weights
@@ -52,21 +53,43 @@ class Sharing:
                     self.state.reporter.report(explain(self.state, conflict).diagnostic, step.frame)
                     return
 
-    def check_reuse(self, calls: Mapping[Step, Call]) -> None:
-        modules = _Modules()
-        for step in self._reuses:
-            assert step.shared is not None
-            first = step.shared.first
-            if modules.built_for(calls[step]) not in (None, modules.built_for(calls[first])):
-                message = f"this call of `{step.name}` needs other layers or sizes than its first call"
-                related = (Label(first.span, "the first call"),) if first.span != step.span else ()
-                advice = (
-                    "a shared instance is one module: its calls must run the same layers, built the same way"
-                )
-                self.state.reporter.report(
-                    Refusal("E_CONSTRAINT", message, step.span, advice, related=related).diagnostic,
-                    step.frame,
-                )
+    def check_reuse(self, root: Block, calls: Mapping[Step, Call]) -> None:
+        fullest = fullest_calls(root) if self._reuses else {}
+        pairs = [(step, calls[step]) for step in self._reuses]
+        while True:
+            modules = _Modules(fullest)
+            misfits = [(step, call) for step, call in pairs if not modules.agree(call, _first(step, calls))]
+            # Operations are reused, so a change for one instance may call for one in another.
+            changed = {call.shared for _, call in misfits}
+            layers = [
+                layer
+                for call in (calls.values() if changed else ())
+                if call.shared in changed
+                for layer in _layers_of(call)
+            ]
+            if all(layer.args.for_any_input for layer in layers):
+                break
+            for layer in layers:
+                layer.args.for_any_input = True
+        for step, call in misfits:
+            first = _first(step, calls)
+            message = f"this call of `{call.name}` needs other layers or sizes than its first call"
+            related = (Label(first.span, "the first call"),) if first.span != call.span else ()
+            advice = "a shared instance is one module: its calls must run the same layers, built the same way"
+            refusal = Refusal("E_CONSTRAINT", message, call.span, advice, related=related)
+            self.state.reporter.report(refusal.diagnostic, step.frame)
+
+
+def _first(step: Step, calls: Mapping[Step, Call]) -> Call:
+    assert step.shared is not None
+    return calls[step.shared.first]
+
+
+def _layers_of(call: Call) -> list[Operation]:
+    if call.block:
+        return [layer for _, layer in layers_in(call.block)]
+    assert isinstance(call, OpCall)
+    return [call.operation]
 
 
 def _shapes(operation: DraftOperation) -> Weights:
@@ -80,14 +103,30 @@ def _shapes(operation: DraftOperation) -> Weights:
 
 
 class _Modules:
-    def __init__(self) -> None:
+    def __init__(self, fullest: Mapping[Instance, Call]) -> None:
+        self._fullest = fullest
         self._template = cache(lambda operation: template_of(operation.operator.torch(operation.args)))
-        self._likeness = Likeness(lambda operation: self._template(operation).code)
+        self._likeness = Likeness(self._code)
 
-    def built_for(self, call: Call) -> object:
-        """Equal for calls that need the same module. None for a call that needs none."""
-        if call.block:
-            values = [self._template(layer).constructor_values for _, layer in layers_in(call.block)]
-            return self._likeness.of_block(call.block), call.block.borrowed, values
-        template = self._template(call.target)
-        return template.module and (template.module, template.constructor_values)
+    def _code(self, operation: Operation) -> Hashable:
+        code: Hashable = self._template(operation).code
+        return code
+
+    def agree(self, call: Call, first: Call) -> bool:
+        """Whether one module can serve both calls of an instance."""
+        if self._constructed(call) != self._constructed(first):
+            return False
+        fullest = self._fullest.get(call.shared, first) if call.shared else first
+        return all(self._can_run(fullest, each) for each in (call, first))
+
+    def _constructed(self, call: Call) -> list[object]:
+        templates = map(self._template, _layers_of(call))
+        return [(template.module, template.constructor_values) for template in templates]
+
+    def _can_run(self, fullest: Call, call: Call) -> bool:
+        if not (call.block and fullest.block):
+            return True
+        if len(call.inputs) < len(fullest.inputs):
+            return slots_in(call.block, fullest.block, self._code) is not None
+        is_alike = self._likeness.of_block(call.block) == self._likeness.of_block(fullest.block)
+        return is_alike and call.block.borrowed == fullest.block.borrowed

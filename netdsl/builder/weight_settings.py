@@ -16,7 +16,7 @@ from netdsl.diagnostics.site import Site
 from netdsl.diagnostics.wording import listing
 from netdsl.ir.graph import Init
 from netdsl.ir.nodes import Block, Call
-from netdsl.ir.walking import own_weights, weights_in
+from netdsl.ir.walking import own_buffers, own_weights, weights_in
 from netdsl.operators.declaration import Weights
 from netdsl.shapes.dims import Shape, show_shape
 
@@ -75,9 +75,10 @@ class WeightSettings:
             self.given, key=lambda setting: (setting.keyword != "tie", len(setting.blocks))
         ):
             keys = list(own_weights(calls[setting.step]))
+            state_keys = own_buffers(calls[setting.step]) if setting.keyword == "trainable" else []
             try:
                 for pattern in sorted(setting.entries, key=lambda pattern: "*" not in pattern):
-                    matches = [key for key in keys if fnmatchcase(key, pattern)]
+                    matches = [key for key in (*keys, *state_keys) if fnmatchcase(key, pattern)]
                     is_blanket = pattern == "*" and setting.keyword == "trainable"
                     if (
                         not matches

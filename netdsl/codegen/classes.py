@@ -1,12 +1,13 @@
 """Writes one `nn.Module` class for a group of block calls that are the same code."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from itertools import groupby
 from typing import Any
 
 from netdsl.analysis.causality import Stepping
 from netdsl.analysis.likeness import Likeness
 from netdsl.analysis.variables import name_parameters
+from netdsl.codegen.callees import Callees
 from netdsl.codegen.columns import Column, Columns
 from netdsl.codegen.forward import CallCode, ForwardWriter
 from netdsl.codegen.library import Library
@@ -56,11 +57,11 @@ class ModuleClass:
 
     def _construction(self, calls: Sequence[Call]) -> str | None:
         call = calls[0]
-        if call.block:
-            child = self.file.classes[self.file.likeness.of_block(call.block)]
+        if callee := self.file.callees.of(call):
+            child = self.file.classes[self.file.likeness.of_block(callee.model)]
             arguments: list[str] = []
             for name, values in child.columns.constructor.values():
-                code = str(self.columns.in_constructor([values[s.block] for s in calls if s.block], name))
+                code = str(self.columns.in_constructor(self._column(values, calls), name))
                 # A variable explains itself; a literal needs its keyword.
                 is_positional = (
                     code[-1].isalpha()
@@ -73,6 +74,10 @@ class ModuleClass:
         if template.module is None:
             return None
         return str(self._printer(calls, self.columns.in_constructor, None).print(template.module))
+
+    def _column(self, values: dict[Block, Any], calls: Sequence[Call]) -> Column:
+        """What each of the calls passes for a parameter of the class that they run."""
+        return [values[callee.block] for call in calls if (callee := self.file.callees.of(call))]
 
     def _template(self, call: Call, site: CallSite | None) -> Template:
         assert isinstance(call, OpCall)
@@ -109,18 +114,19 @@ class ModuleClass:
             return self.columns.in_forward(column, hint, calls)
 
         module, stepping = self._module(0, call), self.file.stepping
-        if call.block:
-            child = self.file.classes[self.file.likeness.of_block(call.block)]
-            arguments: list[list[Part]] = [[Use(slot)] for slot in range(len(call.inputs))]
-            arguments += [self._module(at, shared) for at, shared in enumerate(call.block.borrowed, 1)]
+        if callee := self.file.callees.of(call):
+            child = self.file.classes[self.file.likeness.of_block(callee.model)]
+            arguments: list[list[Part]] = [["None" if slot is None else Use(slot)] for slot in callee.slots]
+            arguments += [self._module(at, shared) for at, shared in enumerate(callee.block.borrowed, 1)]
             for name, values in child.columns.passed.values():
-                arguments.append(source([values[each.block] for each in calls if each.block], name).parts)
+                arguments.append(source(self._column(values, calls), name).parts)
             if self.cache and child.cache:
                 arguments.append([f"{child.cache}={self.cache}"])
             if self.cache and stepping and call in stepping.once:
                 module, arguments = [self.file.helpers["once"]], [module, [self.cache], *arguments]
             code = called(module, arguments)
         else:
+            assert isinstance(call, OpCall)
             site = CallSite(module, _port_arguments(call.operation), self.cache)
             code = self._printer(calls, source, site).print(self._template(call, site).code)
             unpacks |= call.operation.operator.declared.outputs[0].variadic
@@ -153,7 +159,12 @@ class ModuleClass:
         """The `def` lines of the constructor and of `forward`, once both have been written."""
         stock = self.file.library.stock
         constructor = ["self", *(parameter.declaration for parameter in self.columns.constructor.values())]
-        forward = ["self", *(f"{name}: {stock('Tensor')}" for name in self.tensors.values())]
+        forward = ["self"]
+        for slot, name in enumerate(self.tensors.values()):
+            is_optional = (self.file.likeness.of_block(self.block), slot) in self.file.optional_inputs
+            forward.append(
+                f"{name}: {stock('Tensor')} | None" if is_optional else f"{name}: {stock('Tensor')}"
+            )
         forward += [f"{name}: nn.Module" for name in self.borrowed.values()]
         forward += [parameter.declaration for parameter in self.columns.passed.values()]
         forward += [f"{self.cache}: {self.file.helpers['Cache']} | None = None"] if self.cache else []
@@ -167,16 +178,22 @@ class ModuleClass:
 class FileContext:
     """What the classes of one generated file share."""
 
-    def __init__(self, library: Library, stepping: Stepping | None, optimize: bool) -> None:
+    def __init__(self, root: Block, library: Library, stepping: Stepping | None, optimize: bool) -> None:
         self.library, self.stepping, self.optimize = library, stepping, optimize
         #: Blocks that are the same code but for plain values share a class.
-        self.likeness = Likeness(
-            lambda operation: self.template(operation).code, stepping and (lambda call: call is stepping.head)
-        )
+        self.likeness = Likeness(lambda operation: self.template(operation).code, self._mark)
+        self.callees = Callees(root, self.template)
+        #: The class and slot of each input that some call passes None for.
+        self.optional_inputs: set[tuple[int, int]] = set()
         self._templates: dict[tuple[Operation, bool], Template] = {}
         #: What the torch code for generation is called in this file.
         self.helpers: dict[str, str] = {}
         self.classes: dict[int, ModuleClass] = {}
+
+    def _mark(self, call: Call) -> Hashable:
+        """What a call's line depends on besides its layer."""
+        callee, is_head = self.callees.of(call), self.stepping is not None and call is self.stepping.head
+        return is_head, callee and (self.likeness.of_block(callee.model), callee.slots)
 
     def template(self, operation: Operation, *, has_cache: bool = True) -> Template:
         """The one place that chooses an operation's code. `has_cache` is False where none can be passed."""

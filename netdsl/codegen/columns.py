@@ -112,6 +112,8 @@ class Columns:
         return Code([f"self.{name}"])
 
     def _from_shapes(self, column: Column, calls: Sequence[Call]) -> Code | None:
+        if len({len(block.parameters) for block in self.blocks}) > 1:
+            return None  # Some calls leave out an input, so the slots do not line up.
         own = _axes([call.inputs for call in calls])
         if found := own.get(tuple(column)):
             return Code([Use(found[0], ATOM), f".shape[{found[1]}]"])

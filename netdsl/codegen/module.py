@@ -41,14 +41,14 @@ def python_source(graph: Graph, options: Options, class_name: str, *, generate: 
     check_class_name(class_name)
     library = Library(Namespace({class_name, _GUARD, _TABLE}))
     stepping = require_causal(graph) if generate else None
-    file = FileContext(library, stepping, optimize)
+    file = FileContext(graph.root, library, stepping, optimize)
     # Copied code keeps its names, so it takes them before the program's blocks and variables do.
     for operation in dict.fromkeys(layer for _, layer in layers_in(graph.root)):
         for target in _targets(file.template(operation).code):
             library.name(target, operation.operator.folder)
     file.helpers = copy_helpers(library, graph, stepping) if stepping else {}
     groups: dict[int, dict[Block, bool]] = {}
-    _group(graph.root, False, file, groups)
+    _group(graph.root, graph.root, False, file, groups)
     names = _class_names(groups, library.namespace)
     sections = []
     for number in sorted(groups):
@@ -77,15 +77,25 @@ def _targets(code: Any) -> Iterator[Any]:
             yield from _targets(part)
 
 
-def _group(block: Block, is_shared: bool, file: FileContext, groups: dict[int, dict[Block, bool]]) -> None:
-    """Sorts the calls under a block by likeness, noting which of them run under a shared instance."""
-    for call in calls_in(block.body):
-        if call.block:
-            group = groups.setdefault(file.likeness.of_block(call.block), {})
+def _group(
+    block: Block, model: Block, is_shared: bool, file: FileContext, groups: dict[int, dict[Block, bool]]
+) -> None:
+    """Sorts the calls under a block by likeness, noting which of them run under a shared instance.
+
+    The block runs the code of `model`, which is itself unless it leaves out optional inputs.
+    """
+    for call, twin in zip(calls_in(block.body), calls_in(model.body), strict=True):
+        if (own := file.callees.of(call)) and (callee := file.callees.of(twin)):
+            number = file.likeness.of_block(callee.model)
+            group = groups.setdefault(number, {})
             under_shared = is_shared or call.shared is not None
-            if call.block not in group or under_shared > group[call.block]:
-                group[call.block] = under_shared
-                _group(call.block, under_shared, file, groups)
+            slots = callee.slots if call is twin else file.callees.slots(own.block, callee.model)
+            file.optional_inputs.update((number, at) for at, slot in enumerate(slots) if slot is None)
+            # The model comes first, as a group's first block gives the structure.
+            for member in (callee.model, own.block):
+                if member not in group or under_shared > group[member]:
+                    group[member] = under_shared
+                    _group(member, callee.model, under_shared, file, groups)
 
 
 def _class_names(groups: dict[int, dict[Block, bool]], namespace: Namespace) -> dict[int, str]:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,6 +29,18 @@ def weights_named(model: nn.Module, *patterns: str) -> list[nn.Parameter]:
     wanted = re.compile("|".join(re.escape(name).replace(r"\*", r"\d+") for name in patterns))
     named = model.named_parameters(remove_duplicate=False)
     return [weight for name, weight in named if wanted.fullmatch(name)]
+
+
+def keep_in_eval(model: nn.Module, *patterns: str) -> None:
+    """Makes the layers with these names keep their running state, whatever `train` is called."""
+    wanted = re.compile("|".join(re.escape(name).replace(r"\*", r"\d+") for name in patterns))
+    for name, layer in model.named_modules():
+        if wanted.fullmatch(name):
+            vars(layer.eval())["train"] = partial(ignore_mode, layer)
+
+
+def ignore_mode(layer: nn.Module, mode: bool = True) -> nn.Module:
+    return layer
 
 
 @torch.no_grad()

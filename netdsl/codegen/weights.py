@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from netdsl.codegen.library import Library, Place
 from netdsl.codegen.printing import literal
@@ -22,6 +22,13 @@ def _attribute(key: str) -> str:
 
 def _pattern(key: str) -> str:
     return re.sub(r"(?<=\.)\d+(?=\.)", "*", key)
+
+
+def _patterns(keys: list[str], family_sizes: Counter[str]) -> list[str]:
+    """Keys that differ only in their indexes get one pattern, so that depth adds no lines."""
+    chosen = Counter(map(_pattern, keys))
+    whole = {pattern for pattern, size in chosen.items() if size == family_sizes[pattern]}
+    return list(dict.fromkeys(_pattern(key) if _pattern(key) in whole else key for key in keys))
 
 
 class WeightLines:
@@ -56,14 +63,17 @@ class WeightLines:
         return lambda weight: f"{function}({weight}{keywords})"
 
     def freezes(self) -> list[str]:
-        return self._for_each(self.graph.frozen, "{}.requires_grad_(False)".format)
+        buffers = self.graph.buffers() if self.graph.frozen else {}
+        weights = [key for key in self.graph.frozen if key not in buffers]
+        lines = self._for_each(weights, "{}.requires_grad_(False)".format)
+        if states := [key for key in self.graph.frozen if key in buffers]:
+            names = _patterns(states, Counter(map(_pattern, buffers)))
+            layers = dict.fromkeys(name.rpartition(".")[0] for name in names)
+            lines.append(f"{support(self.library, 'keep_in_eval')}(self, {', '.join(map(literal, layers))})")
+        return lines
 
-    def _for_each(self, keys: Iterable[str], action: Callable[[str], str]) -> list[str]:
-        """Weights that differ only in their indexes get one pattern, so that depth adds no lines."""
-        chosen = Counter(map(_pattern, keys))
-        names = dict.fromkeys(
-            _pattern(k) if chosen[_pattern(k)] == self._family_sizes[_pattern(k)] else k for k in keys
-        )
+    def _for_each(self, keys: list[str], action: Callable[[str], str]) -> list[str]:
+        names = _patterns(keys, self._family_sizes)
         if len(names) <= 3 and not any("*" in name for name in names):
             return [action(_attribute(name)) for name in names]
         listed = ", ".join(map(literal, names))

@@ -32,6 +32,7 @@ class Graph(NamedTuple):
     #: These three go by state-dict key. A tied key maps to the key that owns its tensor.
     ties: Mapping[str, str] = MappingProxyType({})
     inits: Mapping[str, Init] = MappingProxyType({})
+    #: A frozen buffer keeps its layer in eval mode.
     frozen: tuple[str, ...] = ()
     #: The value that each `param` took.
     params: Mapping[str, Any] = MappingProxyType({})

@@ -14,14 +14,14 @@ class InvalidGraph(Exception):
 
 
 def verify(graph: Graph) -> None:
-    root, weights = graph.root, graph.weights()
+    root, weights, buffers = graph.root, graph.weights(), graph.buffers()
     _expect(tuple(graph.inputs.values()) == root.parameters, "the inputs are not the root's parameters")
     _expect(tuple(graph.outputs.values()) == root.results, "the outputs are not the root's results")
     _expect(not root.borrowed, "the root borrows a shared instance")
     _Verifier(graph).check_block(root, set())
-    for key, shape in (weights | graph.buffers()).items():
+    for key, shape in (weights | buffers).items():
         _expect(all(type(size) is int for size in shape), f"the shape of `{key}` is not fixed")
-    for key in (*graph.ties, *graph.ties.values(), *graph.inits, *graph.frozen):
+    for key in (*graph.ties, *graph.ties.values(), *graph.inits, *(set(graph.frozen) - buffers.keys())):
         _expect(key in weights, f"`{key}` has a setting, but is no weight")
     for key, owner in graph.ties.items():
         _expect(owner not in graph.ties, f"`{key}` is tied to `{owner}`, which does not own its tensor")

@@ -49,6 +49,17 @@ def own_weights(call: Call) -> Weights:
     return {key.removeprefix(call.block.prefix): shape for key, shape in weights_in(call.block).items()}
 
 
+def own_buffers(call: Call) -> list[str]:
+    """The keys of a call's other state, without its path."""
+    if call.block is None:
+        assert not isinstance(call, BlockCall)
+        return list(call.operation.buffers)
+    layers = layers_in(call.block, repeats=False)
+    return [
+        f"{path}.{key}".removeprefix(call.block.prefix) for path, layer in layers for key in layer.buffers
+    ]
+
+
 def producers(block: Block) -> dict[Value, Call]:
     """The call that gives each value of a block. Parameters have none."""
     return {value: call for call in calls_in(block.body) for value in call.outputs}

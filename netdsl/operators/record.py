@@ -29,6 +29,9 @@ class Args:
     features: int | None
     works_on: Literal["last", "channels"] | None
     mixes: tuple[int, ...] | None
+    #: True for a shared layer whose calls need different modules. `torch` should then give one that takes any
+    #: size and rank that it can, with or without the optional inputs.
+    for_any_input: bool = False
 
     def __init__(self, /, **values: object) -> None:
         self.__dict__ = values

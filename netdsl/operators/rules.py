@@ -39,6 +39,9 @@ class Rules(Protocol):
     def quotient(self, value: Dim, divisor: Dim, message: str, argument: str | None = None) -> Dim:
         """`value / divisor`, which must leave no remainder. Unlike `//` it takes any divisor."""
 
+    def proves(self, value: Dim, bound: Dim) -> bool:
+        """Whether the requirements so far show that `value >= bound`. It adds none."""
+
     def unknown(self, what: str) -> Dim:
         """A new dimension of at least 1, for the rest of the program to decide."""
 

@@ -46,6 +46,8 @@ def test_another_function_is_not_corrected_to_one_of_ours(name):
     [
         ("lineer", "linear"),
         ("rleu", "relu"),
+        ("embed", "embedding"),
+        ("layernrom", "layer_norm"),
         ("atention", "attention"),
     ],
 )

@@ -91,9 +91,10 @@ def _misspelt(written: str, known: list[str]) -> str | None:
 
     if re.fullmatch(_LOOKALIKES, written) or hasattr(builtins, written) or hasattr(math, written):
         return None
-    if (match := nearest(written, known)) is None:
+    longer = [name for name in known if len(written) > 3 and name.startswith(written)]
+    if (match := nearest(written, longer) or nearest(written, known)) is None:
         return None
-    word, name = written.lower()[:100], match.lower()
+    word, name = (text.lower().replace("_", "")[:100] for text in (written, match))
     changes = SequenceMatcher(None, word, name).get_opcodes()
     edits = sum(max(b - a, d - c) for kind, a, b, c, d in changes if kind != "equal")
     is_slip = edits <= (1 if len(word) < 8 else 2) or sorted(word) == sorted(name)
