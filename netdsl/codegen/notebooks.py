@@ -53,9 +53,8 @@ def source_of(target: Any) -> str:
 def _functions(value: Any) -> list[FunctionType]:
     """A function, or the methods of a class. Only their code records the cell that they came from."""
     members = vars(value).values() if isinstance(value, type) else [value]
-    unwrapped = [
-        inspect.unwrap(m) for m in members if isinstance(m, FunctionType | staticmethod | classmethod)
-    ]
+    plain = [m.__func__ if isinstance(m, staticmethod | classmethod) else m for m in members]
+    unwrapped = [inspect.unwrap(m) for m in plain if isinstance(m, FunctionType)]
     return [m for m in unwrapped if isinstance(m, FunctionType) and m.__code__.co_filename != "<string>"]
 
 

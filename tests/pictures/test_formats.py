@@ -105,6 +105,7 @@ def test_control_characters_are_spelt_out(capsys):
     assert r"note=a\x1b[2J\nb" in svg_texts("m.svg")
 
 
+@needs_graphviz
 def test_the_program_flags_apply(capsys):
     assert main(["graph", GPT2, "--set", "layers=3", "--dim", "T=7", "--format", "svg"]) == 0
     out = capsys.readouterr().out
