@@ -1,16 +1,17 @@
 """Counts over a solved network."""
 
 from collections import Counter
+from math import prod
 
 from netdsl.ir.nodes import Block, BlockCall, Call, Operation
 from netdsl.ir.walking import layers_in
 from netdsl.operators import traits
-from netdsl.shapes.dims import Dim, Shape, evaluate, product
+from netdsl.shapes.dims import Dim, Shape
 
 
 def elements(shape: Shape) -> int:
     """The size of a weight."""
-    return evaluate(product(shape), {})
+    return prod(shape)  # type: ignore[arg-type]
 
 
 def count_parameters(block: Block, counts: dict[Operation, int]) -> int:

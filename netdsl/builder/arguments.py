@@ -1,7 +1,9 @@
 """Matches the values of a call with an operator's ports and arguments."""
 
+from collections.abc import Iterator
 from typing import Any
 
+from netdsl.builder.drafts import Tensor
 from netdsl.builder.quoting import describe
 from netdsl.builder.requests import Request
 from netdsl.builder.spelling import argument_respelling
@@ -20,16 +22,31 @@ _NEUTRAL_DEFAULTS = (None, 0, 1, "none")
 
 
 class Binding:
-    """The call's tensors are already `Port`s. Every mistake goes to `errors`, as they are independent."""
+    """`inputs` stand for the call's tensors. Every mistake goes to `errors`, as they are independent.
 
-    def __init__(self, state: State, operator: Operator, request: Request, tensors: int) -> None:
-        self.state, self.operator, self.request = state, operator, request
+    `like` is the binding of an earlier call that differed only in its ints and in its tensors' sizes.
+    """
+
+    def __init__(
+        self, state: State, operator: Operator, request: Request, inputs: list[Port], like: "Binding | None"
+    ) -> None:
+        self.state, self.operator, self.request, self.inputs = state, operator, request, inputs
+        self.errors: list[Diagnostic] = []
+        if like is None or not self._follow(like):
+            self._bind()
+
+    def _bind(self) -> None:
+        operator, request, inputs = self.operator, self.request, iter(self.inputs)
         self.values: dict[str, Any] = {}
         self.given: dict[str, int | str] = {}
-        self.ports = [""] * tensors
-        self.errors: list[Diagnostic] = []
-        keywords = dict(request.keywords)
-        positional = dict(enumerate(request.positional, -len(request.positional)))
+        self.ports = [""] * len(self.inputs)
+        #: The arguments that were given one int, with its place.
+        self.numbers: list[tuple[Argument, int | str]] = []
+        first = -len(request.positional)
+        positional = {
+            place: self._plain(value, inputs) for place, value in enumerate(request.positional, first)
+        }
+        keywords = {keyword: self._plain(value, inputs) for keyword, value in request.keywords.items()}
         for port in operator.declared.inputs:
             self._bind_port(port, positional, keywords)
         if not self.errors:
@@ -45,6 +62,37 @@ class Binding:
         for keyword, value in keywords.items():
             self._bind_keyword(keyword, value)
         self._fill_defaults()
+
+    def _follow(self, like: "Binding") -> bool:
+        """Puts the tensors and ints where the earlier call had its own. False if an int does not fit."""
+        values = like.values.copy()
+        self.values, self.given, self.ports, self.numbers = values, like.given, like.ports, like.numbers
+        for port in self.operator.declared.inputs:
+            if taken := values[port.name]:
+                inputs = self.inputs
+                values[port.name] = (
+                    tuple([inputs[one.slot] for one in taken]) if port.variadic else inputs[taken.slot]
+                )
+        _, positional, keywords = self.request
+        for argument, place in like.numbers:
+            value = keywords[place] if isinstance(place, str) else positional[place]
+            if type(value) is not int or not argument.accepts(value):
+                return False
+            values[argument.name] = argument.normalize(value)
+        for name in like.given:
+            if (argument := self.operator.by_name[name]).needs and self._has_no_effect(argument):
+                return False
+        return True
+
+    def _plain(self, value: Any, inputs: Iterator[Port]) -> Any:
+        """The value as an operator sees it."""
+        if type(value) is Tensor:
+            return next(inputs)
+        if type(value) in (tuple, list):
+            return type(value)([self._plain(item, inputs) for item in value])
+        if isinstance(value, slice):
+            return slice(*self._plain((value.start, value.stop, value.step), inputs))
+        return self.state.solver.resolve(value) if isinstance(value, Poly) else value
 
     def _refuse(self, message: str, span: Span | None, *fixes: Fix | str | None) -> None:
         self.errors.append(Refusal("E_ARGUMENT", message, span or self.request.site.span, *fixes).diagnostic)
@@ -128,6 +176,8 @@ class Binding:
         if value is None and self.state.reporter.composite:
             return
         self.given[argument.name] = place
+        if type(value) is int:
+            self.numbers.append((argument, place))
         if not argument.symbolic:
             value = self._known(value, argument, place)
         if not _holds_port(value) and argument.accepts(value):
@@ -157,11 +207,7 @@ class Binding:
             return
         for name in self.given:
             argument = operator.by_name[name]
-            if (
-                argument.needs
-                and not self._is_neutral(argument)
-                and not argument.needs.holds(operator.record(**self.values))
-            ):
+            if argument.needs and self._has_no_effect(argument):
                 edits = self.request.site.set_arguments(self.given, {name: None})
                 message = f"`{name}` has no effect without {argument.needs.text}"
                 written = self.request.site.keyword(name)
@@ -170,6 +216,12 @@ class Binding:
                     written and written.whole,
                     Fix(f"remove `{name}`, or pass {argument.needs.text}", edits),
                 )
+
+    def _has_no_effect(self, argument: Argument) -> bool:
+        assert argument.needs is not None
+        return not self._is_neutral(argument) and not argument.needs.holds(
+            self.operator.record(**self.values)
+        )
 
     def _is_neutral(self, argument: Argument) -> bool:
         at_default = bool(self.values[argument.name] == argument.default)

@@ -36,11 +36,13 @@ class Completion:
     def _guarded(self, action: Callable[[OpStep, DraftOperation, bool], None], step: OpStep) -> None:
         state, operation = self.state, step.operation
         symbolic: list[Poly] = []
-        vars(operation.args).update(resolved(state.solver, vars(operation.args), symbolic))
-        operation.arguments = resolved(state.solver, operation.arguments)
-        if any(map(is_open, symbolic)):
-            state.reporter.incomplete = True
-            return
+        # A built-in operator is never built for its batch size, so with fixed sizes there is nothing to find.
+        if not (operation.is_fixed and operation.operator.is_built_in):
+            vars(operation.args).update(resolved(state.solver, vars(operation.args), symbolic))
+            operation.arguments = resolved(state.solver, operation.arguments)
+            if any(map(is_open, symbolic)):
+                state.reporter.incomplete = True
+                return
         state.reporter.composite = self.composites.owners.get(step)
         try:
             self._check_arguments(step, operation)

@@ -1,13 +1,12 @@
 """The network while it is being built: widths may be open, and blocks still grow. `to_ir` freezes it."""
 
-from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 from netdsl.diagnostics.site import Site
 from netdsl.diagnostics.source import Span
 from netdsl.operators.declaration import Operator, Weights
 from netdsl.operators.record import Args
-from netdsl.shapes.dims import Shape, is_open
+from netdsl.shapes.dims import Shape
 
 DraftNode: TypeAlias = "OpStep | BlockStep | DraftLoop"
 
@@ -15,7 +14,7 @@ DraftNode: TypeAlias = "OpStep | BlockStep | DraftLoop"
 class DraftType:
     """Interned, so that comparing and hashing go by identity."""
 
-    __slots__ = ("dtype", "features", "is_open", "is_unknown", "rank_choice", "shape")
+    __slots__ = ("dtype", "features", "form", "is_fixed", "is_unknown", "rank_choice", "shape", "unknowns")
 
     def __init__(
         self, shape: Shape, dtype: str, features: int | None, rank_choice: int | None, is_unknown: bool
@@ -25,7 +24,15 @@ class DraftType:
         self.rank_choice = rank_choice
         #: After an error the rank and dtype may be unknown. `shape` is then the batch and the last axis.
         self.is_unknown = is_unknown
-        self.is_open = any(map(is_open, shape))
+        #: All of it but its sizes.
+        self.form = len(shape), dtype, features, rank_choice, is_unknown
+        #: The names of the open widths in it.
+        self.unknowns: tuple[str, ...] = ()
+        #: Whether every size is a number, apart from a batch that is one free dimension.
+        self.is_fixed = True
+        for axis, dim in enumerate(shape):
+            if not isinstance(dim, int) and (axis or dim.unknowns or not dim.lone_symbol):
+                self.unknowns, self.is_fixed = (*self.unknowns, *dim.unknowns), False
 
 
 class Tensor:
@@ -60,6 +67,7 @@ class DraftOperation:
         "block",
         "buffers",
         "given",
+        "is_fixed",
         "operator",
         "ports",
         "results",
@@ -71,6 +79,8 @@ class DraftOperation:
         self.operator, self.args, self.given, self.ports = operator, args, given, ports
         values = vars(args)
         self.arguments: dict[str, Any] = {name: values[name] for name in given if name in values}
+        #: Whether its arguments hold no symbol, and all its tensors' types are fixed.
+        self.is_fixed = False
         self.results: list[str] = []
         self.types: list[DraftType] = []
         self.weights: Weights = {}
@@ -154,12 +164,3 @@ class DraftBlock:
         self.results: list[Tensor] = []
         self.members: list[Step] = []
         self.borrowed: list[Shared] = []
-
-
-def steps_in(body: Iterable[DraftNode]) -> Iterator[Step]:
-    for node in body:
-        if isinstance(node, DraftLoop):
-            for iteration in node.iterations:
-                yield from steps_in(iteration)
-        else:
-            yield node

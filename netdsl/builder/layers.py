@@ -1,12 +1,13 @@
 """Applies operators. A layer like an earlier one, in arguments and inputs, reuses that one's solution."""
 
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 from netdsl import limits
 from netdsl.builder.arguments import Binding
-from netdsl.builder.drafts import DraftOperation, OpStep, Tensor
+from netdsl.builder.drafts import DraftOperation, DraftType, OpStep, Tensor
 from netdsl.builder.failures import POISON, AlreadyReported
-from netdsl.builder.patterns import LayerMatch
+from netdsl.builder.inferred_values import resolved
+from netdsl.builder.patterns import LayerMatch, Layout
 from netdsl.builder.requests import Request, SharedLayer
 from netdsl.builder.scopes import Scopes
 from netdsl.builder.state import NewRank, State
@@ -15,7 +16,16 @@ from netdsl.operators.declaration import Operator
 from netdsl.operators.lowering import Port
 from netdsl.shapes.dims import NotDivisible, Poly
 
+Key: TypeAlias = tuple[Any, ...]
 _SOLVING_STEPS = 50
+
+
+class _Plan(NamedTuple):
+    """What was worked out for a layer that passed, and holds for all that differ from it only in sizes."""
+
+    binding: Binding
+    layout: Layout
+    has_symbols: bool
 
 
 class Layers:
@@ -23,30 +33,35 @@ class Layers:
         self.state = state
         #: The first step of each distinct operation that passed.
         self.solved: list[OpStep] = []
-        self._reusable: dict[tuple[Any, ...], DraftOperation] = {}
+        self._reusable: dict[Key, DraftOperation] = {}
+        self._plans: dict[Key, _Plan] = {}
 
     def apply(
         self, scopes: Scopes, operator: Operator, request: Request, name: Any, instance: SharedLayer | None
     ) -> OpStep:
+        site, positional, keywords = request
         tensors: list[Tensor] = []
         parts: list[Any] = [operator]
-        for value in request.positional:
+        for value in positional:
             parts.append(value if type(value) is int else self._key(value, tensors))
-        for keyword, value in request.keywords.items():
-            parts += (keyword, self._key(value, tensors))
+        if keywords:
+            for keyword, value in keywords.items():
+                parts += (keyword, value if type(value) is int else self._key(value, tensors))
         key, block = tuple(parts), scopes.current.block
-        inputs = [scopes.consume(tensor) for tensor in tensors]
-        step = OpStep(request.site, block, inputs, scopes.statement, self.state.reporter.frame)
+        step = OpStep(site, block, scopes.consume_all(tensors), scopes.statement, self.state.reporter.frame)
         if known := self._reusable.get(key):
             step.operation = known
             scopes.add(step, name, instance)
         else:
-            is_bound = self._bind(step, operator, request)
+            form = tuple([p.form if type(p) is DraftType else int if type(p) is int else p for p in key])
+            plan = self._plans.get(form)
+            binding = self._bind(step, operator, request, tensors, plan)
             scopes.add(step, name, instance)
-            if is_bound:
-                self._solve(step, key)
+            if not binding.errors:
+                self._solve(step, binding, key, form, plan)
         self.state.budget.count_layer()
-        step.outputs = [Tensor(result, block, step) for result in step.operation.types]
+        for result in step.operation.types:
+            step.outputs.append(Tensor(result, block, step))
         return step
 
     def _key(self, value: Any, tensors: list[Tensor]) -> Any:
@@ -54,7 +69,7 @@ class Layers:
         kind = type(value)
         if kind is Tensor:
             tensors.append(value)
-            return self.state.refreshed(value) if value.type.is_open else value.type
+            return self.state.refreshed(value) if value.type.unknowns else value.type
         if kind is tuple or kind is list:
             self.state.budget.charge(4 + len(value))
             return kind, *[self._key(item, tensors) for item in value]
@@ -67,35 +82,27 @@ class Layers:
         # The type keeps 1, 1.0 and True apart. No operator takes a dict, so any new key will do for one.
         return kind, object() if kind is dict else value
 
-    def _with_ports(self, value: Any, tensors: list[Tensor]) -> Any:
-        if type(value) is Tensor:
-            tensors.append(value)
-            return Port(value.type.shape, value.type.dtype, value.type.features, len(tensors) - 1)
-        if type(value) in (tuple, list):
-            return type(value)([self._with_ports(item, tensors) for item in value])
-        if isinstance(value, slice):
-            return slice(*self._with_ports((value.start, value.stop, value.step), tensors))
-        return self.state.solver.resolve(value) if isinstance(value, Poly) else value
-
-    def _bind(self, step: OpStep, operator: Operator, request: Request) -> bool:
-        """Gives the step an operation of its own, and tells whether its arguments are in order."""
+    def _bind(
+        self, step: OpStep, operator: Operator, request: Request, tensors: list[Tensor], plan: _Plan | None
+    ) -> Binding:
+        """Gives the step an operation of its own."""
         state = self.state
         state.budget.charge(_SOLVING_STEPS)
-        tensors: list[Tensor] = []
-        positional = [self._with_ports(value, tensors) for value in request.positional]
-        keywords = {keyword: self._with_ports(value, tensors) for keyword, value in request.keywords.items()}
-        for tensor, local in zip(tensors, step.inputs, strict=True):
-            local.type = tensor.type
-        binding = Binding(state, operator, Request(request.site, positional, keywords), len(tensors))
+        ports: list[Port] = []
+        for slot, tensor in enumerate(tensors):
+            type = step.inputs[slot].type = tensor.type
+            ports.append(tuple.__new__(Port, (type.shape, type.dtype, type.features, slot)))
+        binding = Binding(state, operator, request, ports, plan and plan.binding)
         for error in binding.errors:
             state.reporter.report(error, step.frame)
         step.operation = DraftOperation(
             operator, operator.record(**binding.values), binding.given, binding.ports
         )
-        return not binding.errors
+        return binding
 
-    def _solve(self, step: OpStep, key: tuple[Any, ...]) -> None:
-        match = LayerMatch(self.state, step, step.operation)
+    def _solve(self, step: OpStep, binding: Binding, key: Key, form: Key, plan: _Plan | None) -> None:
+        operation = step.operation
+        match = LayerMatch(self.state, step, operation, binding.inputs, binding.values, plan and plan.layout)
         try:
             match.solve()
         except (limits.LimitExceeded, NewRank, RecursionError):
@@ -105,10 +112,18 @@ class Layers:
                 self.state.reporter.report(as_refusal(error, step).diagnostic, step.frame)
             match.recover()
             return
-        if not any(tensor.type.is_unknown for tensor in step.inputs):
-            self.solved.append(step)
-            if match.rules.is_reusable:
-                self._reusable[key] = step.operation
+        if match.has_unknown_input:
+            return
+        self.solved.append(step)
+        if plan is None:
+            symbols: list[Poly] = []
+            resolved(self.state.solver, form, symbols)
+            plan = _Plan(binding, match.layout, bool(symbols))
+            if len(binding.numbers) == form.count(int):
+                self._plans[form] = plan
+        if match.rules.is_reusable:
+            self._reusable[key] = operation
+            operation.is_fixed = match.has_fixed_types and not plan.has_symbols
 
 
 def as_refusal(error: Exception, step: OpStep) -> Refusal:

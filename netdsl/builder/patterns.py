@@ -1,7 +1,7 @@
 """Solves one layer: matches the port pattern, runs the operator's rules, and types the results."""
 
 import re
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from netdsl import limits
@@ -13,61 +13,117 @@ from netdsl.builder.rules import LayerRules
 from netdsl.builder.state import State
 from netdsl.diagnostics.diagnostic import Edit, Fix, Refusal
 from netdsl.diagnostics.source import Span
-from netdsl.operators.arguments import IntKind
+from netdsl.operators.arguments import Argument, IntKind
 from netdsl.operators.lowering import Port
 from netdsl.operators.pattern import DTYPE_CLASSES, DTYPES, FLOATS, PortPattern, axis_value, parse_pattern
+from netdsl.operators.record import Args
 from netdsl.operators.rules import Advice
 from netdsl.shapes.dims import Dim, Poly, Shape, show_shape
 
 
-class LayerMatch:
-    def __init__(self, state: State, step: OpStep, operation: DraftOperation, is_trial: bool = False) -> None:
-        self.state, self.step, self.operation = state, step, operation
-        self.operator, self.a = operation.operator, operation.args
-        self.rules = LayerRules(
-            state,
-            step,
-            operation,
-            None if is_trial else partial(_would_pass, state, step, dict(vars(self.a))),
-        )
-        self.pattern = parse_pattern(self.operator.pattern(self.a))
-        self.ports: list[tuple[PortPattern, Port]] = [
-            (pattern, port)
+class Layout:
+    """Where a pattern's names lie in the inputs. It depends on all of their types but the sizes."""
+
+    def __init__(self, text: str, a: Args) -> None:
+        self.text, self.pattern = text, parse_pattern(text)
+        #: The pattern and the slot of each input.
+        self.slots: list[tuple[PortPattern, int]] = [
+            (pattern, port.slot)
             for pattern in self.pattern.inputs
-            if (value := getattr(self.a, pattern.name)) is not None
+            if (value := getattr(a, pattern.name)) is not None
             for port in (value if pattern.variadic else (value,))
         ]
-        #: The value of each name in the pattern, and the argument or the axis that gave it.
+        #: Whether inputs of these dtypes and ranks are known to fit. The next two are filled in by then.
+        self.fits = False
+        #: For each input with a pattern: its slot, its named axes, and the axes that `...` covers.
+        self.named: list[tuple[int, list[tuple[int, str]], slice | None]] = []
+        self.formulas: list[tuple[int, int, str]] = []
+        #: The dtype, feature axis and choice of rank of a result, by what else decides them.
+        self.results: dict[tuple[Any, ...], tuple[str, int | None, int | None]] = {}
+
+    def place_names(self, ports: list[tuple[PortPattern, Port]]) -> None:
+        for pattern, port in ports:
+            if pattern.axes is None:
+                continue
+            named = []
+            start = pattern.axes.index("...") if pattern.rank is None else 0
+            for axis, name in enumerate(pattern.names_by_axis(port.rank)):
+                if name == "..." or name.isidentifier():
+                    named.append((axis, f"...{axis - start}" if name == "..." else name))
+                else:
+                    self.formulas.append((port.slot, axis, name))
+            between = slice(start, start + port.rank - len(pattern.axes) + 1)
+            self.named.append((port.slot, named, between if pattern.rank is None else None))
+        self.fits = True
+
+
+class LayerMatch:
+    """`given` holds the call's values, for trying others. `layout` is that of a layer of the same form."""
+
+    def __init__(
+        self,
+        state: State,
+        step: OpStep,
+        operation: DraftOperation,
+        inputs: list[Port],
+        given: dict[str, Any] | None = None,
+        layout: Layout | None = None,
+    ) -> None:
+        self.state, self.step, self.operation, self.inputs = state, step, operation, inputs
+        self.operator, self.a = operation.operator, operation.args
+        self.rules = LayerRules(
+            state, step, operation, partial(_would_pass, state, step, inputs, given) if given else None
+        )
+        text = self.operator.pattern(self.a)
+        self.layout = layout if layout and layout.text == text else Layout(text, self.a)
+        #: The value of each name in the pattern, and the names that neither an argument nor an axis gave.
         self.dims: dict[str, Dim] = {}
-        self.sources: dict[str, str | tuple[PortPattern, Port, int]] = {}
+        self.left_open: tuple[str, ...] = ()
         self.between: Shape | None = None
-        self.rank_is_lost = any(tensor.type.is_unknown for tensor in step.inputs)
+        self.has_unknown_input, self.has_fixed_types = False, True
+        for tensor in step.inputs:
+            if not tensor.type.is_fixed:
+                self.has_fixed_types = False
+                self.has_unknown_input |= tensor.type.is_unknown
+        self.rank_is_lost = self.has_unknown_input
+
+    @cached_property
+    def ports(self) -> list[tuple[PortPattern, Port]]:
+        return [(pattern, self.inputs[slot]) for pattern, slot in self.layout.slots]
 
     def solve(self) -> None:
+        operator, a, values = self.operator, self.a, vars(self.a)
         for name in self.operation.given:
-            self._take_argument(name)
+            if type(value := values[name]) in (int, Poly):
+                self._take_size(operator.by_name[name], value)
         if self.rank_is_lost and not self._guess_rank():
             self.recover()
             return
+        if not self.layout.fits:
+            self._check_form()
+        self._match_axes()
+        values.update(self.dims, between=self.between or ())
+        if operator.inferable:
+            self._infer_arguments()
+        operator.solve(a, self.rules)
+        if works_on := values.get("works_on", operator.works_on):
+            self._check_features(works_on)
+        for pattern in self.layout.pattern.outputs:
+            self._add_results(pattern)
+
+    def _take_size(self, argument: Argument, value: Dim) -> None:
+        name = argument.name
+        if isinstance(value, Poly) and isinstance(argument, IntKind) and argument.low >= 0:
+            self.rules.at_least(value, argument.low, f"`{name}` must be at least {{1}}, but it is {{0}}")
+        self.dims[argument.dim or name] = value
+
+    def _check_form(self) -> None:
         self._check_dtypes()
         for pattern, port in self.ports:
             self._check_rank(pattern, port)
         if self.operator.works_on == "last":
             self._check_features("last")
-        self._match_axes()
-        vars(self.a).update(self.dims, between=self.between or ())
-        self._infer_arguments()
-        self.operator.solve(self.a, self.rules)
-        self._check_features(getattr(self.a, "works_on", self.operator.works_on))
-        for pattern in self.pattern.outputs:
-            self._add_results(pattern)
-
-    def _take_argument(self, name: str) -> None:
-        argument, value = self.operator.by_name[name], getattr(self.a, name)
-        if isinstance(value, Poly) and isinstance(argument, IntKind) and argument.low >= 0:
-            self.rules.at_least(value, argument.low, f"`{name}` must be at least {{1}}, but it is {{0}}")
-        if type(value) in (int, Poly):
-            self.dims[argument.dim or name], self.sources[argument.dim or name] = value, name
+        self.layout.place_names(self.ports)
 
     def _guess_rank(self) -> bool:
         """Gives an input of lost rank, of which only the last axis is known, the rank that its port takes."""
@@ -83,7 +139,7 @@ class LayerMatch:
         )
         port = port._replace(shape=(port.shape[0],) * (pattern.rank - 1) + port.shape[-1:], dtype=dtype)
         setattr(self.a, pattern.name, port)
-        self.ports, self.rank_is_lost = [(pattern, port)], False
+        self.inputs, self.ports, self.rank_is_lost = [port], [(pattern, port)], False
         return True
 
     def _check_dtypes(self) -> None:
@@ -130,8 +186,8 @@ class LayerMatch:
         if len(spanning) > 1:
             self.rules.fit_rank(port, [least + max(between for _, between in spanning)], "")
 
-    def _check_features(self, works_on: str | None) -> None:
-        port, name = self.ports[0][1], self.operator.name
+    def _check_features(self, works_on: str) -> None:
+        port, name = self.inputs[self.layout.slots[0][1]], self.operator.name
         if port.features is None:
             return
         if works_on == "last" and port.rank >= 4 and port.features != port.rank - 1:
@@ -167,57 +223,58 @@ class LayerMatch:
         return Advice(f"move the features to axis 1 with `{move}`", insert=move, slot=port.slot)
 
     def _match_axes(self) -> None:
-        formulas = []
-        for pattern, port in self.ports:
-            if pattern.axes is None:
-                continue
-            spanned = 0
-            for axis, name in enumerate(pattern.names_by_axis(port.rank)):
-                if name == "...":
-                    self._match(f"...{spanned}", pattern, port, axis)
-                    spanned += 1
-                elif name.isidentifier():
-                    self._match(name, pattern, port, axis)
-                else:
-                    formulas.append((name, pattern, port, axis))
-            if pattern.rank is None:
-                self.between = tuple([self.dims[f"...{index}"] for index in range(spanned)])
-        for formula, pattern, port, axis in formulas:
-            message = f"axis {axis} of `{pattern.name}` must be {formula}, which is {{0}}, not {{1}}"
-            self.rules.equal(self._formula(formula), port.shape[axis], message)
-        self.dims = {name: dim for name, dim in self.dims.items() if name[0] != "."}
+        dims = self.dims
+        for slot, named, between in self.layout.named:
+            shape = self.inputs[slot].shape
+            for axis, name in named:
+                found = shape[axis]
+                if dims.setdefault(name, found) is not found:
+                    self._match(name, slot, axis)
+            if between and self.between is None:
+                self.between = shape[between]
+        for slot, axis, formula in self.layout.formulas:
+            message = f"axis {axis} of `{self._port_name(slot)}` must be {formula}, which is {{0}}, not {{1}}"
+            self.rules.equal(self._formula(formula), self.inputs[slot].shape[axis], message)
+        if self.between:
+            self.dims = {name: dim for name, dim in dims.items() if name[0] != "."}
+
+    def _port_name(self, slot: int) -> str:
+        return self.operation.ports[slot].partition("[")[0]
 
     def _formula(self, formula: str) -> Dim:
         while True:
             try:
                 return axis_value(formula, self.dims)
             except KeyError as missing:
-                self.dims[missing.args[0]] = self.rules.unknown(f"`{missing.args[0]}`")
+                self._leave_open(missing.args[0], None)
 
-    def _match(self, name: str, pattern: PortPattern, port: Port, axis: int) -> None:
-        found = port.shape[axis]
-        known = self.dims.setdefault(name, found)
-        source = self.sources.setdefault(name, (pattern, port, axis))
+    def _leave_open(self, name: str, argument: str | None) -> None:
+        self.dims[name] = self.rules.unknown(f"`{argument or name}`", argument)
+        self.left_open += (name,)
+
+    def _match(self, name: str, slot: int, axis: int) -> None:
+        """Equates an axis with the argument or the earlier axis that has the same name."""
+        known, found = self.dims[name], self.inputs[slot].shape[axis]
         if known == found:
             return
+        values, arguments = vars(self.a), self.operator.by_name
+        sizes = (given for given in self.operation.given if type(values[given]) in (int, Poly))
+        argument = next((size for size in sizes if (arguments[size].dim or size) == name), None)
+        if argument:
+            message = f"`{argument}` is {{0}}, but axis {axis} of the input has size {{1}}"
+        else:
+            places = (
+                (slot, axis) for slot, named, _ in self.layout.named for axis, at in named if at == name
+            )
+            first_slot, first_axis = next(places)
+            first, own = self._port_name(first_slot), self._port_name(slot)
+            if first_axis == axis:
+                message = f"`{first}` and `{own}` differ on axis {axis}: {{0}} and {{1}}"
+            else:
+                message = f"axis {first_axis} of `{first}` is {{0}}, but axis {axis} of `{own}` is {{1}}"
         # If this fails, neither value can be trusted in the results.
         del self.dims[name]
-        if isinstance(source, str):
-            self.rules.equal(
-                known, found, f"`{source}` is {{0}}, but axis {axis} of the input has size {{1}}", source
-            )
-        elif source[2] == axis:
-            self.rules.equal(
-                known,
-                found,
-                f"`{source[0].name}` and `{pattern.name}` differ on axis {axis}: {{0}} and {{1}}",
-            )
-        else:
-            message = (
-                f"axis {source[2]} of `{source[0].name}` is {{0}}, "
-                f"but axis {axis} of `{pattern.name}` is {{1}}"
-            )
-            self.rules.equal(known, found, message)
+        self.rules.equal(known, found, message, argument)
         self.dims[name] = known
 
     def _infer_arguments(self) -> None:
@@ -227,41 +284,50 @@ class LayerMatch:
             if name not in self.operation.given:
                 dim = argument.dim or name
                 if dim not in self.dims:
-                    self.dims[dim] = self.rules.unknown(f"`{name}`", name)
+                    self._leave_open(dim, name)
                 self.operation.arguments[name] = values[name] = values[dim] = self.dims[dim]
 
-    def _shape(self, pattern: PortPattern, values: Any) -> Shape:
-        assert pattern.axes is not None
-        shape: list[Dim] = []
-        for axis in pattern.axes:
-            if axis == "...":
-                shape += self.between or ()
-            else:
-                shape.append(values[axis] if axis.isidentifier() else axis_value(axis, values))
-        return tuple(shape)
-
     def _add_results(self, pattern: PortPattern) -> None:
+        values = vars(self.a)
         if pattern.axes is not None:
-            shapes = [self._shape(pattern, vars(self.a))]
+            shape: list[Dim] = []
+            for axis in pattern.axes:
+                if axis == "...":
+                    shape += self.between or ()
+                else:
+                    shape.append(values[axis] if axis.isidentifier() else axis_value(axis, values))
+            shapes = [shape]
         else:
             shapes = getattr(self.a, pattern.name) if pattern.variadic else [getattr(self.a, pattern.name)]
         for index, shape in enumerate(shapes):
             self.operation.results.append(f"{pattern.name}[{index}]" if pattern.variadic else pattern.name)
-            self.operation.types.append(self._type(pattern, self.state.solver.resolve_shape(tuple(shape))))
+            self.operation.types.append(self._type(pattern, tuple(shape)))
 
     def _type(self, pattern: PortPattern, shape: Shape) -> DraftType:
-        rank = len(shape)
-        if rank > limits.RANK:
-            self.rules.refuse(f"a tensor has at most {limits.RANK} axes", code="E_LIMIT")
-        alike = [(given, port) for given, port in self.ports if port.rank == rank]
-        features = next((port.features for _, port in alike if port.features is not None), None)
+        rank, values = len(shape), vars(self.a)
+        # `a.features` overrides the feature axis, unless that is an argument's name.
+        override = "features" in values and "features" not in self.operator.by_name and (values["features"],)
+        key = pattern.name, rank, override, self.a.out_dtype, self.rules.opened
+        if (traits := self.layout.results.get(key)) is None:
+            if rank > limits.RANK:
+                self.rules.refuse(f"a tensor has at most {limits.RANK} axes", code="E_LIMIT")
+            features = override[0] if override else self._features(rank)
+            features = None if features is None or rank == 1 else features % rank
+            traits = self.layout.results[key] = (
+                self._dtype(pattern),
+                features,
+                self._rank_choice(pattern, rank),
+            )
+        result = self.state.type(shape, *traits)
+        if not result.is_fixed:
+            self.has_fixed_types = False
+        return self.state.up_to_date(result) if result.unknowns else result
+
+    def _features(self, rank: int) -> int | None:
         if self.operator.features is not None:
-            features = self.operator.features
-        # `a.features` overrides it, unless that is an argument's name.
-        if "features" not in self.operator.by_name:
-            features = getattr(self.a, "features", features)
-        features = None if features is None or rank == 1 else features % rank
-        return self.state.type(shape, self._dtype(pattern), features, self._rank_choice(pattern, rank))
+            return self.operator.features
+        alike = (port.features for _, port in self.ports if port.rank == rank)
+        return next((axis for axis in alike if axis is not None), None)
 
     def _rank_choice(self, pattern: PortPattern, rank: int) -> int | None:
         """An open rank stays open through layers that take any rank and keep it."""
@@ -287,8 +353,8 @@ class LayerMatch:
         state, operation = self.state, self.operation
         state.poison([self.step.inputs, list(vars(self.a).values())])
         operation.results, operation.types = [], []
-        known = {name: dim for name, dim in self.dims.items() if name in self.sources or self.rank_is_lost}
-        for pattern in self.pattern.outputs:
+        known = {name: dim for name, dim in self.dims.items() if name not in self.left_open}
+        for pattern in self.layout.pattern.outputs:
             if pattern.variadic:
                 return
             operation.results.append(pattern.name)
@@ -309,7 +375,9 @@ class LayerMatch:
         return state.type(tuple(shape), dtype, None, self._rank_choice(pattern, len(shape)))
 
 
-def _would_pass(state: State, step: OpStep, values: dict[str, Any], name: str, value: int) -> bool:
+def _would_pass(
+    state: State, step: OpStep, inputs: list[Port], values: dict[str, Any], name: str, value: int
+) -> bool:
     """Solves a layer again with one argument changed, apart from the rest of the program."""
     operation = step.operation
     scratch = State(Budget(limits.STEPS), {})
@@ -317,7 +385,7 @@ def _would_pass(state: State, step: OpStep, values: dict[str, Any], name: str, v
     args = operation.operator.record(**resolved(state.solver, values) | {name: value})
     trial = DraftOperation(operation.operator, args, {**operation.given, name: name}, operation.ports)
     try:
-        LayerMatch(scratch, step, trial, is_trial=True).solve()
+        LayerMatch(scratch, step, trial, resolved(state.solver, inputs)).solve()
     except (Refusal, AlreadyReported):
         return False
     return operation.operator.by_name[name].accepts(value)

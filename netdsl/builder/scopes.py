@@ -216,3 +216,11 @@ class Scopes:
         while link and not link.used:
             link.used, link = True, link.source
         return tensor
+
+    def consume_all(self, tensors: list[Tensor]) -> list[Tensor]:
+        block = self.current.block
+        for tensor in tensors:
+            if tensor.source or tensor.block is not block:
+                return list(map(self.consume, tensors))
+            tensor.used = True
+        return tensors

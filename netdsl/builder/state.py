@@ -54,12 +54,15 @@ class State:
         lost = self.solver.failed_dim()
         return self.type((lost, lost if last is None else last), self.dtype, None, is_unknown=True)
 
+    def up_to_date(self, old: DraftType) -> DraftType:
+        """The type with the widths inferred since it was made."""
+        if self.solver.values.keys().isdisjoint(old.unknowns):
+            return old
+        shape = self.solver.resolve_shape(old.shape)
+        return self.type(shape, old.dtype, old.features, old.rank_choice, old.is_unknown)
+
     def refreshed(self, tensor: Tensor) -> DraftType:
-        """The tensor's type, with the widths inferred since it was made."""
-        old = tensor.type
-        if old.is_open:
-            shape = self.solver.resolve_shape(old.shape)
-            tensor.type = self.type(shape, old.dtype, old.features, old.rank_choice, old.is_unknown)
+        tensor.type = self.up_to_date(tensor.type)
         return tensor.type
 
     def open_rank(self, listed: int) -> tuple[int, int]:

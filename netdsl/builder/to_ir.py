@@ -18,6 +18,8 @@ from netdsl.ir import nodes
 from netdsl.shapes.dims import Poly
 from netdsl.shapes.solver import Solver
 
+#: Makes a NamedTuple in half the time of its constructor.
+_new = tuple.__new__
 _SCALARS = (int, float, bool, str, Poly, type(None))
 
 
@@ -46,39 +48,55 @@ class Converter:
         return block
 
     def values(self, tensors: list[Tensor]) -> tuple[nodes.Value, ...]:
-        known = self._values
+        known, values = self._values, []
         for tensor in tensors:
-            if tensor not in known:
-                known[tensor] = nodes.Value(self._type(tensor.type), tensor.name)
-        return tuple([known[tensor] for tensor in tensors])
+            if (value := known.get(tensor)) is None:
+                type = self._types.get(tensor.type) or self._type(tensor.type)
+                value = known[tensor] = _new(nodes.Value, (type, tensor.name))
+            values.append(value)
+        return tuple(values)
 
     def _type(self, draft: DraftType) -> nodes.TensorType:
         if draft not in self._types:
+            shape = draft.shape if draft.is_fixed else resolved(self._solver, draft.shape)
             dtype = nodes.UNKNOWN_DTYPE if draft.is_unknown else draft.dtype
-            self._types[draft] = nodes.TensorType(resolved(self._solver, draft.shape), dtype, draft.features)
+            self._types[draft] = _new(nodes.TensorType, (shape, dtype, draft.features))
         return self._types[draft]
 
     def _body(self, body: list[DraftNode]) -> nodes.Body:
-        return tuple(
-            [
-                nodes.Loop(tuple(map(self._body, node.iterations)))
-                if isinstance(node, DraftLoop)
-                else self._call(node)
-                for node in body
-            ]
-        )
+        converted: list[nodes.Node] = []
+        for node in body:
+            if isinstance(node, DraftLoop):
+                converted.append(nodes.Loop(tuple([self._body(iteration) for iteration in node.iterations])))
+            else:
+                converted.append(self._call(node))
+        return tuple(converted)
 
     def _call(self, step: Step) -> nodes.Call:
-        shared = step.shared and _instance(step.shared)
         inputs, outputs = self.values(step.inputs), self.values(step.outputs)
-        fields = inputs, outputs, step.name, step.run, step.path, shared, step.is_reuse, step.site
-        call: nodes.Call
+        kind: type[nodes.Call]
+        target: nodes.Operation | nodes.Block
         if isinstance(step, OpStep):
-            operation = self._operations.get(step.operation) or self._operation(step.operation, inputs)
-            call = nodes.OpCall(operation, *fields, step.statement)
+            kind, target = (
+                nodes.OpCall,
+                self._operations.get(step.operation) or self._operation(step.operation, inputs),
+            )
         else:
-            call = nodes.BlockCall(self.block(step.block), *fields, step.statement)
-        self.calls[step] = call
+            kind, target = nodes.BlockCall, self.block(step.block)
+        shared, is_reuse = (_instance(step.shared), step.is_reuse) if step.shared else (None, False)
+        fields = (
+            target,
+            inputs,
+            outputs,
+            step.name,
+            step.run,
+            step.path,
+            shared,
+            is_reuse,
+            step.site,
+            step.statement,
+        )
+        call = self.calls[step] = _new(kind, fields)
         return call
 
     def _operation(self, draft: DraftOperation, inputs: tuple[nodes.Value, ...]) -> nodes.Operation:

@@ -1,6 +1,6 @@
 """Finds the layers and inputs that reach no output. Of a dead chain, only the last layer is reported."""
 
-from netdsl.builder.drafts import DraftBlock, OpStep, Step, Tensor, steps_in
+from netdsl.builder.drafts import DraftBlock, DraftLoop, DraftNode, OpStep, Step, Tensor
 from netdsl.builder.state import State
 from netdsl.diagnostics.diagnostic import Refusal
 
@@ -11,7 +11,7 @@ def report_unused(state: State, root: DraftBlock) -> None:
             advice = "pass it to a layer, or remove it; only the first input starts as the current tensor"
             error = Refusal("E_UNUSED", f"the input `{tensor.name}` is never used", span, advice)
             state.reporter.report(error.diagnostic, None)
-    for step in _dead_ends(root):
+    for step in _dead_ends(root.body, []):
         state.poison(step.outputs)
         name = next((tensor.name for tensor in step.outputs if tensor.name), None)
         message, advice = "this layer reaches no output", "use its result, or remove it"
@@ -22,16 +22,17 @@ def report_unused(state: State, root: DraftBlock) -> None:
         state.reporter.report(Refusal("E_UNUSED", message, step.span, advice).diagnostic, step.frame)
 
 
-def _dead_ends(block: DraftBlock) -> list[Step]:
-    dead: list[Step] = []
-    for step in steps_in(block.body):
-        is_dead = not _any_used(step.outputs)
-        if isinstance(step, OpStep):
-            if is_dead:
-                dead.append(step)
-        elif inner := _dead_ends(step.block):
+def _dead_ends(body: list[DraftNode], dead: list[Step]) -> list[Step]:
+    for node in body:
+        if isinstance(node, OpStep):
+            if not _any_used(node.outputs):
+                dead.append(node)
+        elif isinstance(node, DraftLoop):
+            for iteration in node.iterations:
+                _dead_ends(iteration, dead)
+        elif inner := _dead_ends(node.block.body, []):
             # A result that the caller drops is the call's fault, not the block's.
-            dead += [step] if is_dead and step.outputs else inner
+            dead += [node] if node.outputs and not _any_used(node.outputs) else inner
     return dead
 
 

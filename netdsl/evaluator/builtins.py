@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from inspect import signature
 from typing import Any
 
 from netdsl.builder.failures import POISON, AlreadyReported, argument_error
@@ -55,6 +54,8 @@ def call_builtin(state: State, builtin: Builtin, request: Request, *, lazy: bool
             Context(state, builtin.name, request.site.span), *request.positional, **request.keywords
         )
     except TypeError:
+        from inspect import signature
+
         parameters = list(signature(builtin.function).parameters.values())[1:]
         words = ", ".join(str(parameter.replace(annotation=parameter.empty)) for parameter in parameters)
         raise argument_error(

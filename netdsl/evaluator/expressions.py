@@ -73,7 +73,7 @@ class Expressions:
         site = self._sites.get(id(node))
         if site is None:
             site = self._sites[id(node)] = SyntaxSite(node)
-        return Request(site, positional, keywords)
+        return tuple.__new__(Request, (site, positional, keywords))
 
     def _notation(self, notation: str, node: tree.Expression, *operands: Any) -> Any:
         operator = self.registry.find(notation)
@@ -186,9 +186,13 @@ class Expressions:
         positional = self._spread(node.arguments, lazy) if node.arguments else []
         for keyword in node.keywords:
             value = self.evaluate(keyword.value)
-            if keyword.key.name != "**":
-                value = {keyword.key.name: value}
-            elif value is POISON:
+            if (name := keyword.key.name) != "**":
+                if name in keywords:
+                    raise argument_error(f"`{name}` is given twice", keyword.span)
+                self.state.budget.steps_left -= 1
+                keywords[name] = value
+                continue
+            if value is POISON:
                 value, callee = {}, POISON
             elif type(value) is not dict or not all(type(key) is str for key in value):
                 raise argument_error(
@@ -201,14 +205,15 @@ class Expressions:
         request = self._request(node, positional, keywords)
         if lazy:
             return call_builtin(self.state, callee, request, lazy=True)
-        if positional and node is not self.standalone and isinstance(callee, Operator):
+        is_operand = positional and node is not self.standalone
+        if is_operand and type(positional[0]) is not Tensor and isinstance(callee, Operator):
             callee = self._layer_or_arithmetic(callee, node, request)
         return self.calls.call(callee, request)
 
     def _layer_or_arithmetic(self, operator: Operator, node: tree.Call, request: Request) -> Any:
         """`sum(depths)` and `abs(-3)` mean what they do in Python, not a layer on the current tensor."""
         first, written = request.positional[0], node.arguments[0]
-        if type(first) is Tensor or not request.keywords.keys() <= {"start"}:
+        if not request.keywords.keys() <= {"start"}:
             return operator
         is_sequence = type(first) in (list, tuple, range, dict)
         if operator.name in ON_NUMBERS:
