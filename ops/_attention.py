@@ -162,25 +162,61 @@ def cache_shapes(a: Args, keys: Dim, *widths: Dim) -> dict[str, Shape]:
     }
 
 
-def _bias_size(a: Args, queries: Dim, keys: Dim) -> Dim:
+def _blocks(a: Args, queries: Dim) -> tuple[Dim, int] | None:
+    """If a window cuts the sequence into blocks: their queries in all, and the keys that one of them sees."""
+    if not (window := getattr(a, "window_size", None)):
+        return None
+    size = max(window, 32)
+    span = size + (window - 1) * (1 if a.causal else 2)
+    return (
+        None if isinstance(queries, int) and queries <= span else ((queries + size - 1) // size * size, span)
+    )
+
+
+def _bias_size(a: Args, queries: Dim, keys: Dim, in_blocks: bool) -> Dim:
     """The elements of the one tensor that masks and position schemes add to the scores."""
     option, ports = vars(a).get, [port for port in (a.mask, a.score_bias) if port is not None]
     by_head = a.score_bias is not None or option("alibi") or option("relative_position_bias")
     if not (ports or by_head or option("window_size")):
         return 0
     by_query = by_head or option("causal") or option("window_size") or any(port.rank > 2 for port in ports)
-    by_example = any(port.shape[0] != 1 for port in ports)
+    by_example = in_blocks or any(port.shape[0] != 1 for port in ports)
     return product((a.B if by_example else 1, a.heads if by_head else 1, queries if by_query else 1, keys))
 
 
 def kernel_memory(a: Args, queries: Dim, keys: Dim, value_width: Dim, can_fuse: bool = True) -> Memory:
     """What mixing the values takes, beyond queries, keys, values and one result."""
-    option, bias = vars(a).get, _bias_size(a, queries, keys)
+    if (blocks := _blocks(a, queries)) is None:
+        return _mixing_memory(a, queries, keys, value_width, can_fuse, in_blocks=False)
+    rows, span = blocks
+    key_width = getattr(a, "head_dim", None) or a.K
+    copied_keys = rows // max(a.window_size, 32) * span
+
+    def inputs(queries: Dim, keys: Dim) -> Dim:
+        return product((a.B, a.heads * queries * key_width + a.kv_heads * keys * (key_width + value_width)))
+
+    # The blocks are copies, which are saved in place of the queries, keys and values.
+    mixing, copies = (
+        _mixing_memory(a, rows, span, value_width, can_fuse, in_blocks=True),
+        inputs(rows, copied_keys),
+    )
+    result = product((a.B, a.heads, rows, value_width))
+    saved = mixing.saved + copies - inputs(queries, keys) + (0 if rows == queries else result)
+    return mixing._replace(saved=saved, scratch=mixing.scratch + copies)
+
+
+def _mixing_memory(
+    a: Args, queries: Dim, keys: Dim, value_width: Dim, can_fuse: bool, in_blocks: bool
+) -> Memory:
+    option, bias = vars(a).get, _bias_size(a, queries, keys, in_blocks)
     scores, result = (product((a.B, a.heads, queries, size)) for size in (keys, value_width))
     is_masked = a.mask is not None or a.score_bias is not None
     # Position schemes work on int64 distances, before there is a result.
-    distances = 16 * queries * keys if bias != 0 and not is_masked else 0
-    scratch = 2 * bias + result if is_masked else bias - result * (bias != 0)
+    has_distances = (option("alibi") or option("relative_position_bias")) and not (is_masked or in_blocks)
+    distances = 8 * queries * keys if has_distances else 0
+    scratch = 2 * bias + result if is_masked else bias - result if has_distances else bias
+    if has_distances and a.causal:
+        scratch, distances = scratch + bias, queries * keys  # The bias before and after it is masked.
     if option("logit_softcap") is not None:
         return Memory(saved=(4 if a.dropout else 2) * scores, scratch=scratch + 2 * scores)
     # torch's fused CPU kernel has no dropout and no gradient for a bias. The other one works in float32.
@@ -216,25 +252,36 @@ def kernel(
     scale: float | None = None,
     grouped: bool = False,
     cap: float | None = None,
-    **positional: object,
+    window: int | None = None,
+    position_bias: Lowering | None = None,
 ) -> Lowering:
-    """The smallest module that computes these scores. `positional` may hold `window` and `position_bias`."""
-    extras = present(**positional)
+    """The smallest module that computes these scores."""
+    extras = present(cap=cap, position_bias=position_bias)
     options = extras | {
         "causal": unless(causal, False),
         "scale": unless(scale, None),
         "dropout": unless(a.dropout, 0.0),
         "grouped": unless(grouped, False),
     }
-    if cap is not None:
-        return new("impl/dot_product.py:CappedDotProduct", cap, **options)
-    masked = extras or a.mask is not None or a.score_bias is not None
-    return new(f"impl/dot_product.py:{'Masked' if masked else ''}DotProduct", **options)
+    if window is not None:
+        return new("impl/sliding_window.py:WindowedDotProduct", window, **options)
+    if extras or a.mask is not None or a.score_bias is not None:
+        return new("impl/dot_product.py:MaskedDotProduct", **options)
+    return new("impl/dot_product.py:DotProduct", **options)
 
 
-def head_kernel(a: Args, causal: bool = False, **positional: object) -> Lowering:
-    grouped = a.kv_heads != a.heads
-    return kernel(a, causal=causal, scale=a.scale, grouped=grouped, cap=a.logit_softcap, **positional)
+def head_kernel(
+    a: Args, causal: bool = False, window: int | None = None, position_bias: Lowering | None = None
+) -> Lowering:
+    return kernel(
+        a,
+        causal=causal,
+        scale=a.scale,
+        grouped=a.kv_heads != a.heads,
+        cap=a.logit_softcap,
+        window=window,
+        position_bias=position_bias,
+    )
 
 
 def attention_module(a: Args, width: Dim, scores: Lowering, **extras: object) -> Lowering:
@@ -267,15 +314,3 @@ def looks_only_back(a: Args, time: Dim) -> bool | Advice:
     if len(axes_of(a.score_bias, time)) == 1:
         return Advice("take `score_bias` from `relative_bias`")
     return True
-
-
-def cached_kernel(scores: Lowering) -> Lowering:
-    """A causal kernel that takes fewer queries than keys. Those with masks do as they are."""
-    if scores.target != "impl/dot_product.py:DotProduct":
-        return scores
-    return scores._replace(target="impl/cached_attention.py:CausalDotProduct")
-
-
-def with_cached_kernel(module: Lowering) -> Lowering:
-    """An attention module, whose last positional argument is its kernel."""
-    return module._replace(args=(*module.args[:-1], cached_kernel(module.args[-1])))

@@ -26,7 +26,7 @@ from netdsl.operators import (
     unless,
 )
 from netdsl.operators.declaration import Memory
-from netdsl.operators.stepping import CACHE, axes_of, uncalled, with_cache
+from netdsl.operators.stepping import CACHE, axes_of, uncalled
 
 from ._spatial import (
     AXIS_NAMES,
@@ -220,8 +220,9 @@ class Convolutional(Operator):
             return None
         if self.transposed:
             axis = axes_of(a.x, time)[0]
-            return call("impl/cached_recurrence.py:replay", uncalled(module), a.x, CACHE, reach, axis)
-        return with_cache(f"impl/cached_recurrence.py:Cached{'Spectral' * a.spectral_norm}Conv", module)
+            return call("impl/cached_recurrence.py:rerun_recent", uncalled(module), a.x, CACHE, reach, axis)
+        target, replicate = "impl/cached_recurrence.py:resume_convolution", a.padding_mode == "replicate"
+        return call(target, uncalled(module), a.x, CACHE, reach, replicate=replicate)
 
 
 class Convolution(Convolutional):

@@ -23,6 +23,13 @@ from netdsl.operators import (
 
 Condition = tuple[str, Callable[[Args], object]]
 
+_SCALINGS = {
+    "linear": "impl/rotary.py:LinearScaling",
+    "ntk": "impl/rotary.py:NtkScaling",
+    "yarn": "impl/rotary.py:YarnScaling",
+    "llama3": "impl/rotary.py:Llama3Scaling",
+}
+
 
 def present(**keywords: object) -> dict[str, object]:
     """The keywords that are not None."""
@@ -34,7 +41,7 @@ def _scaled_by(*kinds: str) -> Condition:
 
 
 def rotary_arguments(needs: Condition | None = None, theta: str = "rope_theta") -> tuple[Argument, ...]:
-    scalings = ("linear", "ntk", "yarn", "llama3")
+    scalings = tuple(_SCALINGS)
     llama3, yarn = _scaled_by("llama3"), _scaled_by("yarn")
     return (
         Float(theta, 10000.0, "Base of the rotary frequencies.", above=1, needs=needs, sample=(500.0,)),
@@ -67,6 +74,15 @@ def rotary_arguments(needs: Condition | None = None, theta: str = "rope_theta") 
             above=0,
             needs=yarn,
         ),
+        Float(
+            "rope_mscale",
+            None,
+            "DeepSeek's form of that factor: `m(rope_mscale) / m(rope_mscale_all_dim)`, where `m(s)` is "
+            "`0.1 * s * ln(rope_scale) + 1`.",
+            above=0,
+            needs=yarn,
+        ),
+        Float("rope_mscale_all_dim", None, "Goes with `rope_mscale`.", low=0, needs=yarn),
     )
 
 
@@ -98,13 +114,24 @@ def solve_rotary(a: Args, rules: Rules, head_dim: Dim, argument: str) -> None:
     if a.grid:
         message = "RoPE on this grid needs {1} features in a head, two for each axis, but there are {0}"
         rules.at_least(a.rotated, 2 * len(a.grid), message, argument)
-    for low, high in (
-        ("rope_low_freq_factor", "rope_high_freq_factor"),
-        ("rope_beta_slow", "rope_beta_fast"),
-    ):
-        if getattr(a, low) >= getattr(a, high):
-            message = f"`{low}` is {getattr(a, low):g}, but must be below `{high}`, {getattr(a, high):g}"
-            rules.refuse(message, code="E_ARGUMENT", argument=low if rules.given(low) else high)
+    if a.rope_low_freq_factor >= a.rope_high_freq_factor:
+        _refuse_order(a, rules, "rope_low_freq_factor", "be below", "rope_high_freq_factor")
+    if a.rope_beta_slow > a.rope_beta_fast:
+        _refuse_order(a, rules, "rope_beta_slow", "be below or equal to", "rope_beta_fast")
+    if (a.rope_mscale is None) != (a.rope_mscale_all_dim is None):
+        # Libraries disagree on what one of them means alone.
+        message = "`rope_mscale` and `rope_mscale_all_dim` go together: give both, as the config does"
+        given = "rope_mscale_all_dim" if a.rope_mscale is None else "rope_mscale"
+        rules.refuse(message, code="E_ARGUMENT", argument=given)
+
+
+def _refuse_order(a: Args, rules: Rules, low: str, relation: str, high: str) -> None:
+    message = f"`{low}` is {getattr(a, low):g}, but must {relation} `{high}`, {getattr(a, high):g}"
+    rules.refuse(message, code="E_ARGUMENT", argument=low if rules.given(low) else high)
+
+
+def yarn_magnitude(a: Args, strength: float) -> float:
+    return 0.1 * strength * log(max(a.rope_scale, 1)) + 1 if a.rope_scaling == "yarn" else 1.0
 
 
 def _scaling(a: Args) -> Lowering | None:
@@ -115,11 +142,11 @@ def _scaling(a: Args) -> Lowering | None:
         options |= {"low": a.rope_low_freq_factor, "high": a.rope_high_freq_factor}
     if a.rope_scaling == "yarn":
         options |= {"low": a.rope_beta_slow, "high": a.rope_beta_fast, "truncate": a.rope_truncate}
-    return new(f"impl/rotary.py:{a.rope_scaling.capitalize()}Scaling", a.rope_scale, **options)
+    return new(_SCALINGS[a.rope_scaling], a.rope_scale, **options)
 
 
 def rotary(a: Args, head_dim: Dim, theta: float) -> Lowering:
-    yarn_gain = 0.1 * log(max(a.rope_scale, 1)) + 1 if a.rope_scaling == "yarn" else 1.0
+    yarn_gain = yarn_magnitude(a, a.rope_mscale or 1) / yarn_magnitude(a, a.rope_mscale_all_dim or 0)
     options = present(
         theta=unless(theta, 10000.0),
         scaling=_scaling(a),

@@ -22,7 +22,7 @@ from netdsl.operators import (
     product,
 )
 from netdsl.operators.declaration import Memory
-from netdsl.operators.stepping import with_cache
+from netdsl.operators.stepping import given_cache
 
 from ._attention import (
     BIAS,
@@ -42,7 +42,6 @@ from ._attention import (
     attention_memory,
     attention_module,
     cache_shapes,
-    cached_kernel,
     even_share,
     head_kernel,
     kernel,
@@ -52,7 +51,6 @@ from ._attention import (
     solve_heads,
     solve_masks,
     solve_self_attention,
-    with_cached_kernel,
 )
 from ._rotary import (
     grid_argument,
@@ -62,6 +60,7 @@ from ._rotary import (
     rotary_arguments,
     solve_grid,
     solve_rotary,
+    yarn_magnitude,
 )
 from .embedding import Positional
 
@@ -91,12 +90,7 @@ class Attention(Operator):
         "input: [B, 15, 14]\nattention(2, relative_position_bias=True, spatial_shape=(3, 5))",
     )
     ignores_sizes = True
-    optimized = MappingProxyType(
-        {
-            "impl/attention.py:Attention": "impl/lean_attention.py:LeanAttention",
-            "impl/cached_attention.py:CachedAttention": "impl/lean_attention.py:LeanCachedAttention",
-        }
-    )
+    optimized = MappingProxyType({"impl/attention.py:Attention": "impl/lean_attention.py:LeanAttention"})
 
     def solve(self, a: Args, rules: Rules) -> None:
         solve_self_attention(a, rules)
@@ -127,7 +121,7 @@ class Attention(Operator):
         return looks_only_back(a, time)
 
     def cached(self, a: Args, time: Dim) -> Lowering:
-        return with_cache("impl/cached_attention.py:CachedAttention", with_cached_kernel(self.torch(a)))
+        return given_cache(self.torch(a))
 
 
 class CrossAttention(Operator):
@@ -174,7 +168,7 @@ class CrossAttention(Operator):
         return time != a.S or Advice("to attend to the sequence itself, use `attention` with `causal=True`")
 
     def cached(self, a: Args, time: Dim) -> Lowering:
-        return with_cache("impl/cached_attention.py:CachedCrossAttention", self.torch(a))
+        return given_cache(self.torch(a))
 
 
 class JointAttention(Operator):
@@ -231,6 +225,10 @@ class LatentAttention(Operator):
     the queries do too. Each head's query and key end in `qk_rope_head_dim` rotary features, and all heads
     share that part of the key. The weights have DeepSeek's names; its checkpoints need
     `rope_interleaved=True`. `mask` and `score_bias` are as in `attention`.
+
+    DeepSeek's YaRN settings are written as its config gives them: `factor` is `rope_scale`,
+    `original_max_position_embeddings` is `rope_original_length`, and the others take the prefix `rope_`. The
+    default `softmax_scale` is then multiplied by `(0.1 * rope_mscale_all_dim * ln(rope_scale) + 1) ** 2`.
 
     Parameters, with `qk = qk_nope_head_dim + qk_rope_head_dim`: `D * heads * qk` for the queries (or
     `q_lora_rank * (D + 1 + heads * qk)`), `D * (kv_lora_rank + qk_rope_head_dim)`,
@@ -314,11 +312,14 @@ class LatentAttention(Operator):
         return shapes if a.causal else {}
 
     def torch(self, a: Args) -> Lowering:
+        scale = a.softmax_scale
+        if scale is None and a.rope_mscale_all_dim:
+            scale = yarn_magnitude(a, a.rope_mscale_all_dim) ** 2 / a.qk**0.5
         return new(
             "impl/latent_attention.py:LatentAttention",
             a.D,
             a.heads,
-            kernel(a, causal=a.causal, scale=a.softmax_scale),
+            kernel(a, causal=a.causal, scale=scale),
             kv_rank=a.kv_lora_rank,
             q_rank=a.q_lora_rank or None,
             nope_dim=a.qk_nope_head_dim,
@@ -333,7 +334,7 @@ class LatentAttention(Operator):
         return looks_only_back(a, time)
 
     def cached(self, a: Args, time: Dim) -> Lowering:
-        return with_cache("impl/cached_attention.py:CachedLatentAttention", with_cached_kernel(self.torch(a)))
+        return given_cache(self.torch(a))
 
 
 class ScaledDotProduct(Operator):
@@ -386,7 +387,7 @@ class ScaledDotProduct(Operator):
 
     def torch(self, a: Args) -> Lowering:
         scores = head_kernel(a, a.causal, window=a.window_size)
-        return scores if a.q.rank == 4 else new("impl/dot_product.py:SingleHead", scores)
+        return scores if a.q.rank == 4 else new("impl/dot_product.py:BareAttention", scores, has_heads=False)
 
     def causal(self, a: Args, time: Dim) -> bool | Advice:
         if time in (a.K, a.V):
@@ -396,9 +397,8 @@ class ScaledDotProduct(Operator):
     def cached(self, a: Args, time: Dim) -> Lowering | None:
         if time != a.S:
             return None
-        scores = cached_kernel(head_kernel(a, a.causal, window=a.window_size))
-        target = "impl/cached_attention.py:CachedKernel"
-        return with_cache(target, new(target, scores, has_heads=a.q.rank == 4))
+        scores = head_kernel(a, a.causal, window=a.window_size)
+        return given_cache(new("impl/dot_product.py:BareAttention", scores, has_heads=a.q.rank == 4))
 
 
 class Rope(Positional):
@@ -435,11 +435,11 @@ class Rope(Positional):
         return Memory("nothing", saved=a.T * a.head_dim, scratch=product(a.x.shape))
 
     def torch(self, a: Args) -> Lowering:
-        head_dim = None if a.head_dim == a.D else a.head_dim
+        head_dim = a.head_dim if a.x.rank == 3 else None
         return new("impl/rotary.py:RotaryLayer", rotary(a, a.head_dim, a.theta), head_dim=head_dim)
 
 
-class RelativeBias(Positional):
+class RelativeBias(Operator):
     """T5's learned bias of attention scores, by bucketed distance.
 
     It reads `x` only for its length. Pass the result as `score_bias=` to any number of attention layers.
@@ -460,6 +460,7 @@ class RelativeBias(Positional):
     )
     examples = ("input: [B, T, 15]\nattention(x, 3, score_bias=relative_bias(x, 3), scale=1.0)",)
     reads_values = False
+    mixes = (-1,)
 
     def solve(self, a: Args, rules: Rules) -> None:
         exact = a.buckets // (4 if a.bidirectional else 2)
@@ -487,3 +488,6 @@ class RelativeBias(Positional):
 
     def causal(self, a: Args, time: Dim) -> bool:
         return True
+
+    def cached(self, a: Args, time: Dim) -> Lowering | None:
+        return given_cache(self.torch(a)) if time == a.T else None

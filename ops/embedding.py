@@ -27,7 +27,7 @@ _MAX_PERIOD = Float("max_period", 10000.0, "The frequencies fall from 1 towards 
 
 
 class Positional(Operator):
-    """A layer whose module takes the position of its first token, as `offset`."""
+    """A layer whose module takes the `positions` of its tokens."""
 
     mixes = (-1,)
 

@@ -4,10 +4,9 @@ from types import MappingProxyType
 
 from netdsl.operators.arguments import INFERRED, KEYWORD_ONLY, REQUIRED, Field, Flag, Float, Int, Size
 from netdsl.operators.declaration import Memory, Weights, linear_weights
-from netdsl.operators.lowering import Lowering, Port, call, new, reference, unless
+from netdsl.operators.lowering import Lowering, Port, call, new, unless
 from netdsl.operators.record import Args
 from netdsl.operators.rules import Rules
-from netdsl.operators.stepping import CACHE, uncalled
 from netdsl.shapes.dims import Dim, product
 
 from ._base import BuiltIn, ChannelArgs, WidthArgs
@@ -108,13 +107,6 @@ class RMSNorm(BuiltIn[RMSNormArgs]):
         if not a.affine:
             return call("F.rms_norm", a.x, (a.D,), eps=a.eps)
         return new("impl/normalization.py:RMSNorm", a.D, eps=a.eps, zero_centered=a.zero_centered)
-
-    def cached(self, a: RMSNormArgs, time: Dim) -> Lowering | None:
-        """It has no state, but a step of one token has a shorter way."""
-        if not a.affine or a.zero_centered:
-            return None
-        find = reference("impl/shortcuts.py:quick_norm")
-        return call("impl/shortcuts.py:by_shortcut", uncalled(self.torch(a)), a.x, CACHE, find)
 
 
 class BatchNormArgs(Args):

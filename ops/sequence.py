@@ -18,14 +18,12 @@ from netdsl.operators import (
     Rules,
     Size,
     Weights,
-    call,
     linear_weights,
     new,
     product,
     reference,
 )
 from netdsl.operators.declaration import Memory
-from netdsl.operators.stepping import CACHE, uncalled
 
 from ._attention import (
     BIAS,
@@ -111,11 +109,6 @@ class Gated(PositionWise):
     def torch(self, a: Args) -> Lowering:
         activation = reference(ACTIVATIONS[self.activation(a)])
         return new("impl/feed_forward.py:GatedFeedForward", a.D, a.hidden, activation, bias=a.bias)
-
-    def cached(self, a: Args, time: Dim) -> Lowering:
-        """It has no state, but a step has a shorter way."""
-        find = reference("impl/shortcuts.py:quick_gated")
-        return call("impl/shortcuts.py:by_shortcut", uncalled(self.torch(a)), a.x, CACHE, find)
 
 
 class SwiGLU(Gated):
@@ -208,8 +201,9 @@ class MixtureOfExperts(PositionWise):
     """A mixture of feed-forward experts, of which each token runs `top_k`.
 
     The bias-free `router` scores the experts by softmax or sigmoid. The `top_k` highest scores are
-    renormalised to sum to `routed_scaling_factor`, and weigh those experts' results. So with `top_k=1` the
-    weight is constant, and the router gets no gradient. No token is dropped, and there is no balancing loss.
+    renormalised to sum to `routed_scaling_factor`, and weigh those experts' results. With `top_k=1` that
+    weight is constant, and the router learns from the gradient of the chosen expert's log-score. No token is
+    dropped, and there is no balancing loss.
 
     Parameters: `experts * D`, plus `experts` times those of a `feed_forward` or gated block.
     """
@@ -259,13 +253,14 @@ class MixtureOfExperts(PositionWise):
         return Memory(saved=a.top_k * (expert.saved + 3 * size), scratch=scratch)
 
     def torch(self, a: Args) -> Lowering:
+        expert = "impl/feed_forward.py:GatedFeedForward" if a.gated else "impl/feed_forward.py:FeedForward"
         return new(
             "impl/experts.py:MixtureOfExperts",
             a.D,
             a.hidden,
             experts=a.experts,
             top_k=a.top_k,
-            expert=reference(f"impl/feed_forward.py:{'Gated' if a.gated else ''}FeedForward"),
+            expert=reference(expert),
             activation=reference(ACTIVATIONS[a.activation]),
             bias=a.bias,
             sigmoid=a.scoring == "sigmoid",

@@ -123,7 +123,7 @@ class Slice(BuiltIn[SliceArgs]):
         if time in a.x.shape:
             return None
         axis = next(axis for axis, cut in enumerate(a.cuts) if mentions(cut, time))
-        return subscript(call("impl/cache.py:rest_of_table", a.x, CACHE, axis, time), *a.subscript)
+        return subscript(call("impl/cache.py:rest_of_table", a.x, CACHE, axis), *a.subscript)
 
 
 def _is_negative(index: Dim) -> bool:

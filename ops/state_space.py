@@ -21,7 +21,7 @@ from netdsl.operators import (
     product,
 )
 from netdsl.operators.declaration import Memory
-from netdsl.operators.stepping import with_cache
+from netdsl.operators.stepping import given_cache
 
 HEADS, HEAD_DIM = 8, 64
 CHUNK_SIZE = Int(
@@ -61,8 +61,7 @@ class ChunkedScan(Operator):
         raise NotImplementedError
 
     def cached(self, a: Args, time: Dim) -> Lowering:
-        module = self.torch(a)
-        return with_cache(f"impl/cached_recurrence.py:Cached{str(module.target).partition(':')[2]}", module)
+        return given_cache(self.torch(a))
 
 
 class Mamba2(ChunkedScan):

@@ -12,10 +12,10 @@ from netdsl.codegen.printing import literal
 from netdsl.codegen.wrapping import indented
 from netdsl.ir.graph import Graph
 from netdsl.ir.names import Namespace
-from netdsl.ir.nodes import Value
-from netdsl.ir.walking import layers_in
+from netdsl.ir.nodes import Block, BlockCall, Value
+from netdsl.ir.walking import calls_in, layers_in
 from netdsl.operators.pattern import DTYPE_CLASSES, FLOATS
-from netdsl.operators.registry import is_built_in
+from netdsl.shapes.dims import Poly
 from netdsl.shapes.requirements import Requirement
 
 _SAMPLING = {
@@ -25,17 +25,68 @@ _SAMPLING = {
     "top_p": "float | None = None",
     "eos": "int | list[int] | None = None",
 }
+_PADDING = "keep"
 
 
 def copy_helpers(library: Library, graph: Graph, stepping: Stepping) -> dict[str, str]:
     """Copies the torch code that the model's own lines may use. Gives its names in the generated file."""
-    cache = ["Cache", "wanted", *["once"] * bool(stepping.once)]
-    decoding = ["stepping"]
+    cache, decoding = ["Cache", "stepping", "select_positions"], []
+    if stepping.once:
+        cache.append("once")
+    if any(stepping.time not in tensor.shape for tensor in graph.inputs.values()):
+        cache.append("require_unchanged")
+    if _requirements_on(graph, stepping.time):
+        cache.append("require_room")
     if roles := _roles(graph, stepping):
-        decoding += ["Sampler", "continued", *["mask_for"] * bool(roles.masks)]
+        decoding += ["Prompts", "Sampler", "append_tokens", "PromptMasks" if roles.masks else "prompt_rows"]
+        decoding.append("decode_padded" if _can_pad(graph, stepping) else "decode_staggered")
+        if _limits(graph, stepping.time):
+            decoding.append("require_room_to_generate")
     folder = os.path.dirname(import_module("netdsl.ops").__file__ or "")
     files = {"cache": cache, "decoding": decoding}
-    return {name: library.name(f"impl/{file}.py:{name}", folder) for file in files for name in files[file]}
+    names = {name: library.name(f"impl/{file}.py:{name}", folder) for file in files for name in files[file]}
+    return names | {"wanted": names["select_positions"]}
+
+
+def _requirements_on(graph: Graph, time: Poly) -> list[Requirement]:
+    return [found for found in graph.requirements if str(time) in found.symbols]
+
+
+def _limits(graph: Graph, time: Poly) -> list[int]:
+    """The numbers that the length of the sequence must not exceed."""
+    return [
+        right
+        for left, relation, right, modulus in graph.requirements
+        if left == time and relation == "<=" and isinstance(right, int) and not modulus
+    ]
+
+
+def _can_pad(graph: Graph, stepping: Stepping) -> bool:
+    """Whether every layer with a state skips padding, as the built-in ones do where each row has its own."""
+    batch = next(tensor.shape[0] for tensor in graph.inputs.values() if stepping.time in tensor.shape)
+    return all(
+        layer.operator.is_built_in
+        and (
+            not layer.operator.reads_values or all(result.shape[0] == batch for result in layer.result_types)
+        )
+        for layer in stepping.cached
+    )
+
+
+def _hides_keys(block: Block, mask: Value) -> bool:
+    """Whether a tensor, or a view of it, is the `mask` of a layer."""
+    for call in calls_in(block.body):
+        for at in (at for at, tensor in enumerate(call.inputs) if tensor is mask):
+            if isinstance(call, BlockCall):
+                hides = _hides_keys(call.block, call.block.parameters[at])
+            else:
+                is_view = call.operation.operator.returns_view
+                hides = call.operation.ports[at] == "mask" or (
+                    is_view and _hides_keys(block, call.outputs[0])
+                )
+            if hides:
+                return True
+    return False
 
 
 class _Roles(NamedTuple):
@@ -74,64 +125,65 @@ class GenerationWriter:
         self.returns = "dict[str, Tensor]" if len(graph.outputs) > 1 else "Tensor"
         self.inputs = ", ".join(body.tensors.values())
         self.parameters = ", ".join(f"{name}: Tensor" for name in body.tensors.values())
-        self.parameters += f", {body.cache}: {self.helpers['Cache']}"
         # Other conditions on the length hold for whole sequences, not for the pieces that a step reads.
-        on_time = [found for found in graph.requirements if str(stepping.time) in found.symbols]
-        self.limits = [found.right for found in on_time if self._is_limit(found)]
+        on_time, self.limits = _requirements_on(graph, stepping.time), _limits(graph, stepping.time)
         self.guard, self.functions = guard, list[list[str]]()
         if len(self.limits) < len(on_time):
             self.guard = self.library.namespace.claim("check_step_inputs")
             relaxed = graph._replace(requirements=tuple(r for r in graph.requirements if r not in on_time))
             self.functions = [guard_function(relaxed, self.guard, body.tensors, self.library.namespace.taken)]
 
-    def _is_limit(self, requirement: Requirement) -> bool:
-        left, relation, right, modulus = requirement
-        return left == self.stepping.time and relation == "<=" and isinstance(right, int) and not modulus
-
     def methods(self) -> dict[str, list[str]]:
         """The lines of each method, by its signature."""
-        cache, longest = self.helpers["Cache"], "".join(f", longest={limit}" for limit in self.limits)
+        cache, longest = self.helpers["Cache"], f", longest={min(self.limits)}" if self.limits else ""
+        step, last_only = self._step()
+        inner = f"_step(self, {self.parameters}, {self.body.cache}: {cache}) -> {self.returns}"
         return {
             f"new_cache(self, capacity: int = 0) -> {cache}": [
                 '"""An empty cache for `step`, with room for `capacity` positions. It grows as needed."""',
                 f"return {cache}(self, capacity{longest})",
             ],
-            **self._step(),
-            f"_step(self, {self.parameters}) -> {self.returns}": self.body.forward_lines(
-                list(self.graph.outputs)
-            ),
-            **self._generate(),
+            **step,
+            inner: self.body.forward_lines(list(self.graph.outputs)),
+            **self._generate(last_only),
         }
 
-    def _names(self) -> Namespace:
-        return Namespace({*self.library.namespace.taken, *self.body.tensors.values(), str(self.body.cache)})
-
-    def _step(self) -> dict[str, list[str]]:
-        names, cache, time = self._names(), self.body.cache, self.stepping.time
-        last_only, result = names.claim("last_only"), names.claim("result")
+    def _step(self) -> tuple[dict[str, list[str]], str]:
+        """The method, and what it calls `last_only`."""
+        # Callers pass these by keyword, so they give way only to the names of inputs.
+        own = Namespace({*self.body.tensors.values(), *self.helpers.values(), self.guard})
+        cache, last_only, model, result = map(own.claim, ("cache", "last_only", "model", "result"))
+        helpers, time = self.helpers, self.stepping.time
         first, name = next(item for item in self.body.tensors.items() if time in item[0].shape)
-        sizes = f"{name}.shape[0], {name}.shape[{first.shape.index(time)}]"
+        batch, count = f"{name}.shape[0]", f"{name}.shape[{first.shape.index(time)}]"
 
         def ordinary(value: str, tensor: Value) -> str:
-            axis = tensor.shape.index(time)
-            return f"{self.helpers['wanted']}({value}, {cache}{f', {axis}' * (axis != 1)}).clone()"
+            axis = "" if tensor.shape[1] == time else f", {tensor.shape.index(time)}"
+            return f"{helpers['select_positions']}({value}, {cache}{axis}).clone()"
 
         outputs = self.graph.outputs
         items = (f"{literal(key)}: {ordinary(f'{result}[{literal(key)}]', t)}" for key, t in outputs.items())
         returned = f"{{{', '.join(items)}}}" if len(outputs) > 1 else ordinary(result, *outputs.values())
-        states = self.stepping.states
+        checks = [f"{self.guard}({self.inputs})"]
+        if constant := [name for tensor, name in self.body.tensors.items() if time not in tensor.shape]:
+            named = ", ".join(f"{name}={name}" for name in constant)
+            checks.append(f"{helpers['require_unchanged']}({cache}, {named})")
+        if "require_room" in helpers:
+            checks.append(f"{helpers['require_room']}({cache}, {count})")
+        parameters = f"{self.parameters}, {cache}: {helpers['Cache']}, *, {last_only}: bool = False"
+        arguments = f"{cache}, {batch}, {count}, {last_only}, states={self.stepping.states}"
         return {
-            f"step(self, {self.parameters}, *, {last_only}: bool = False) -> {self.returns}": [
+            f"step(self, {parameters}) -> {self.returns}": [
                 '"""The results at the next positions of the sequence whose start the cache has read."""',
-                f"{self.guard}({self.inputs})",
-                f"with {self.helpers['stepping']}(self, {cache}, {sizes}, {last_only}, states={states}):",
-                *indented([f"{result} = self._step({self.inputs}, {cache})"]),
+                *checks,
+                f"with {helpers['stepping']}(self, {arguments}) as {model}:",
+                *indented([f"{result} = {model}._step({self.inputs}, {cache})"]),
                 "# A copy is an ordinary tensor, which can be changed outside inference mode.",
                 f"return {returned}",
             ]
-        }
+        }, last_only
 
-    def _generate(self) -> dict[str, list[str]]:
+    def _generate(self, last_only: str) -> dict[str, list[str]]:
         roles = _roles(self.graph, self.stepping)
         if roles is None:
             message = (
@@ -141,34 +193,63 @@ class GenerationWriter:
                 "generate(self, *_: object, **__: object) -> Tensor": [f"raise TypeError({literal(message)})"]
             }
         helpers, stock = self.helpers, self.library.stock
-        names = Namespace({*self.library.namespace.taken, *_SAMPLING, "ids", "generator", "cache", "pick"})
+        names = Namespace(
+            {*self.library.namespace.taken, *_SAMPLING, "ids", "generator", "cache", "last_only"}
+        )
         others = {t: names.claim(name) for t, name in self.body.tensors.items() if t is not roles.ids}
-        cuda_graph = names.claim("cuda_graph")
+        cuda_graph, step, masks, rows, sampler, new = map(
+            names.claim, ("cuda_graph", "step", "masks", "rows", "sampler", "new")
+        )
         # A replay would skip whatever a plugin does in Python.
-        are_built_in = all(is_built_in(type(layer.operator)) for _, layer in layers_in(self.graph.root))
-        masked = {mask: f"{helpers['mask_for']}({others[mask]}, ids, cache)" for mask in roles.masks}
-        arguments = ", ".join((others | masked).get(tensor, "ids") for tensor in self.body.tensors)
+        are_built_in = all(layer.operator.is_built_in for _, layer in layers_in(self.graph.root))
         parameters = [
             "self",
-            "ids: Tensor",
+            f"ids: {helpers['Prompts']}",
             *(f"{name}: {declaration}" for name, declaration in _SAMPLING.items()),
             "*",
-            *(f"{name}: Tensor" for name in others.values()),
+            *(
+                f"{name}: {helpers['Prompts']} | None = None" if tensor in roles.masks else f"{name}: Tensor"
+                for tensor, name in others.items()
+            ),
             f"generator: {stock('torch.Generator')} | None = None",
             f"{cuda_graph}: bool = {are_built_in}",
         ]
-        key = f"[{literal(roles.logits)}]" * (len(self.graph.outputs) > 1)
         vocab = next(size for size in self.graph.outputs[roles.logits].shape[1:] if isinstance(size, int))
-        continued = helpers["continued"]
-        logits, last_only = names.claim("last_logits"), self._names().claim("last_only")
-        return {
-            f"generate({', '.join(parameters)}) -> Tensor": [
-                '"""The prompt `ids` and its continuation. A temperature of 0 is greedy."""',
+        can_pad = "decode_padded" in helpers
+        lines = [
+            '"""The prompts, [B, T] or a list, and their continuations. A temperature of 0 is greedy."""',
+            f"{sampler} = {helpers['Sampler']}({', '.join(_SAMPLING)}, {vocab}, generator)",
+        ]
+        if roles.masks:
+            given = ", ".join(f"{literal(others[mask])}: {others[mask]}" for mask in roles.masks)
+            padding = literal([others[mask] for mask in self._padding_masks(roles)])
+            side = "" if can_pad else ', side="right"'
+            lines.append(f"{masks} = {helpers['PromptMasks']}(ids, {{{given}}}, padding={padding}{side})")
+            rows = f"{masks}.rows"
+        else:
+            lines.append(f"{rows} = {helpers['prompt_rows']}(ids)")
+        if self.limits:
+            lines.append(f"{helpers['require_room_to_generate']}({rows}, {sampler}, {min(self.limits)})")
+        if others or len(self.graph.outputs) > 1 or last_only != "last_only":
+            parts = {mask: f"{masks}.part({literal(others[mask])}, ids, cache)" for mask in roles.masks}
+            inputs = ", ".join((others | parts).get(tensor, "ids") for tensor in self.body.tensors)
+            key = f"[{literal(roles.logits)}]" if len(self.graph.outputs) > 1 else ""
+            lines += [
                 "",
-                f"def {logits}(ids: Tensor, cache: {helpers['Cache']}) -> Tensor:",
-                *indented([f"return self.step({arguments}, cache, {last_only}=True){key}"]),
+                f"def {step}(ids: Tensor, cache: {helpers['Cache']}, last_only: bool) -> Tensor:",
+                *indented([f"return self.step({inputs}, cache, {last_only}=last_only){key}"]),
                 "",
-                f"pick = {helpers['Sampler']}(temperature, top_k, top_p, generator)",
-                f"return {continued}(self, {logits}, ids, max_new_tokens, pick, eos, {vocab}, {cuda_graph})",
             ]
-        }
+        else:
+            step = "self.step"
+        if can_pad:
+            lines.append(f"{new} = {helpers['decode_padded']}(self, {step}, {rows}, {sampler}, {cuda_graph})")
+        else:
+            lines.append(f"{new} = {helpers['decode_staggered']}(self, {step}, {rows}, {sampler})")
+        lines.append(f"return {helpers['append_tokens']}(ids, {new}, {sampler}.stops)")
+        return {f"generate({', '.join(parameters)}) -> {helpers['Prompts']}": lines}
+
+    def _padding_masks(self, roles: _Roles) -> list[Value]:
+        """The masks that tell tokens from padding. Any other may mean anything, such as a token's type."""
+        named = [mask for mask in roles.masks if mask.name == _PADDING]
+        return named or [mask for mask in roles.masks if _hides_keys(self.graph.root, mask)]

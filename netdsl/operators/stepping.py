@@ -15,6 +15,11 @@ def with_cache(target: Target, module: Lowering, /, **keywords: Any) -> Lowering
     return Lowering("with_cache", "", (subclass,))
 
 
+def given_cache(module: Lowering) -> Lowering:
+    """Calls the `new(...)` `module` with `cache=` too, which its `forward` takes."""
+    return with_cache(module.target, module)
+
+
 def uncalled(module: Lowering) -> Lowering:
     """The submodule of a `new(...)` itself, for a function that will call it."""
     return Lowering("uncalled", "", (module,))

@@ -1,4 +1,5 @@
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +18,7 @@ def merge_heads(x: Tensor) -> Tensor:
 
 
 class Attention(nn.Module):
-    """Projects to heads and back. `kernel` mixes the values, given queries, keys, values and any masks."""
+    """Projects to heads and back. `kernel` mixes the values. A `cache` holds earlier keys and values."""
 
     def __init__(
         self,
@@ -53,12 +54,17 @@ class Attention(nn.Module):
         k, v = split_heads(self.k_proj(x), self.head_dim), split_heads(self.v_proj(x), self.head_dim)
         return k if self.k_norm is None else self.k_norm(k), v
 
-    def forward(self, x: Tensor, context: Tensor | None = None, **masks: Tensor) -> Tensor:
+    def forward(self, x: Tensor, context: Tensor | None = None, cache: Any = None, **masks: Tensor) -> Tensor:
         q = self.queries(x)
-        k, v = self.keys_and_values(x if context is None else context)
+        if cache is not None and context is not None:
+            state, cache = cache.state(), None
+            k, v = state["once"] = state.get("once") or self.keys_and_values(context)
+        else:
+            k, v = self.keys_and_values(x if context is None else context)
         if self.rope is not None:
-            q, k = self.rope(q, k)
-        out: Tensor = self.o_proj(merge_heads(self.kernel(q, k, v, **masks)))
+            q, k = self.rope(q, k, positions=None if cache is None else cache.positions(x.device))
+        x = self.kernel(q, k, v, **masks) if cache is None else cache.attend(self.kernel, q, k, v, **masks)
+        out: Tensor = self.o_proj(merge_heads(x))
         return out
 
 

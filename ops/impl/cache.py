@@ -1,155 +1,181 @@
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 
+class History:
+    """Tensors [..., T, d], written one after another. With a `window`, only that many positions are kept."""
+
+    def __init__(self, like: Tensor, capacity: int, window: int | None) -> None:
+        self.buffer, self.end = like.new_empty(*like.shape[:-2], 0, like.shape[-1]), 0
+        self.capacity, self.window = capacity, window
+
+    def extend(self, new: Tensor) -> Tensor:
+        """Adds positions, and gives all that the new ones can see."""
+        start, end = self.end, self.end + new.shape[-2]
+        if self.window and end > self.window:
+            seen = torch.cat((self.buffer[..., max(start - self.window + 1, 0) : start, :], new), dim=-2)
+            self.buffer, self.end = seen[..., -self.window :, :].clone(), self.window
+            return seen
+        if end > self.buffer.shape[-2]:
+            size, old = max(self.capacity, start + end), self.buffer[..., :start, :]
+            self.buffer = new.new_empty(*new.shape[:-2], min(size, self.window or size), new.shape[-1])
+            self.buffer[..., :start, :] = old
+        self.buffer.narrow(-2, start, end - start).copy_(new)
+        self.end = end
+        return self.buffer.narrow(-2, 0, end)
+
+
+def in_eval_mode(module: nn.Module, path: str = "") -> nn.Module:
+    """The module, or a stand-in with the same weights and hooks: other threads see no change of mode."""
+    if not any(part.training for part in module.modules()):
+        return module
+    if path and "forward" in vars(module):
+        raise ValueError(f"`{path[1:]}` has a patched forward, so call model.eval() before decoding")
+    stand_in = object.__new__(type(module))
+    attributes: Callable[[nn.Module], dict[str, Any]] = nn.Module.__getstate__  # Without compiled calls.
+    for name, value in attributes(module).items():
+        if isinstance(value, dict) and any(isinstance(child, nn.Module) for child in value.values()):
+            value = {key: child and in_eval_mode(child, f"{path}.{key}") for key, child in value.items()}
+        vars(stand_in)[name] = value
+    stand_in.training = False
+    return stand_in
+
+
 class Cache:
     """What a model remembers of one batch of sequences. `capacity` is the length to make room for."""
+
+    history = History
 
     def __init__(self, model: nn.Module, capacity: int = 0, longest: float = math.inf) -> None:
         if not isinstance(capacity, int) or capacity < 0:
             raise ValueError(f"capacity must be an int of at least 0, not {capacity!r}")
-        # A weak reference, so that a deep copy of the cache belongs to the same model.
-        self.model = weakref.ref(model)
+        self.model = weakref.ref(model)  # Weak, so that a deep copy belongs to the same model.
         self.capacity, self.longest = int(min(capacity, longest)), longest
-        #: The number of positions that earlier steps have read, and the size of their batch.
-        self.length = self.batch = 0
-        #: One for each run of a layer, in order, so that the calls of a shared layer are kept apart.
-        self.states: list[dict[str, Any]] = []
-        #: Of the step under way: how many states it has taken, and what its layers have in common.
+        self.length = self.batch = 0  # Of what earlier steps have read.
+        self.states: list[dict[Any, Any]] = []  # One for each run of a layer, in order.
+        self.inputs: dict[str, Tensor] = {}  # Those that must not change from step to step.
+        self.padding: Tensor | None = None  # [B, 1]: how many places come before each row's first token.
+        self.decoder: nn.Module | None = None  # What runs the steps of `generate`.
+        # Of the step under way: the states that it has taken, and its number of positions.
         self.taken: int | None = None
-        self.common: dict[object, Tensor] = {}
-        self.last_only = False
-        #: By the id of a layer, and how many hooks torch had ever registered when they were found.
-        self.shortcuts: dict[int, Any] = {}
-        self.hooks_seen = 0
-        #: Whether every layer can work with a fixed cache. In one, `position` [1] stands for `length`.
-        self.is_steady = True
-        self.position: Tensor | None = None
+        self.count, self.last_only = 0, False
 
-    def state(self, is_steady: bool = False) -> dict[str, Any]:
+    def state(self) -> dict[Any, Any]:
         """The calling layer's own state, empty at first. A layer takes it exactly once in each run."""
         assert self.taken is not None
-        self.is_steady &= is_steady
         if self.taken == len(self.states):
             self.states.append({})
         self.taken += 1
         return self.states[self.taken - 1]
 
-    def require_room(self, count: int, positions: float) -> None:
-        self.longest = min(self.longest, positions)
-        if (needed := self.length + count) > positions:
-            raise ValueError(f"the model has {positions} positions, but the sequence would need {needed}")
+    def positions(self, device: torch.device) -> Tensor:
+        """[1 or B, T]: where the step's tokens are in their rows. Padding is negative."""
+        columns = torch.arange(self.length, self.length + self.count, device=device)[None]
+        return columns if self.padding is None else columns - self.padding.to(device)
 
-    @property
-    def offset(self) -> int | Tensor:
-        return self.length if self.position is None else self.position
+    def attend(self, kernel: Callable[..., Tensor], q: Tensor, *new: Tensor, **masks: Tensor) -> Tensor:
+        """Runs `kernel` on the keys and values of all steps so far, with a mask that covers the same keys."""
+        if self.padding is not None:
+            is_token = self.positions(q.device) >= 0
+            new = tuple(x.where(is_token.view(self.batch, *[1] * (x.ndim - 3), -1, 1), 0) for x in new)
+            masks["mask"] = is_token & masks.get("mask", is_token).flatten(1)
+        if "mask" in masks:
+            new = (*new, masks["mask"].flatten(1)[..., None])
+        if not (state := self.state()):
+            state["past"] = [self.history(x, self.capacity, getattr(kernel, "window", None)) for x in new]
+        past = [history.extend(x) for history, x in zip(state["past"], new, strict=True)]
+        if "mask" in masks:
+            masks["mask"] = past.pop()[..., 0]
+        return kernel(q, *past, **masks)
 
-    def histories(self) -> list["History"]:
-        return [value for state in self.states for value in state.values() if isinstance(value, History)]
+    def start_step(self, model: nn.Module) -> nn.Module:
+        return in_eval_mode(model) if self.decoder is None else self.decoder
 
-    def fix(self, room: int, device: torch.device) -> None:
-        """For `room` steps of one token, no tensor moves or grows, and no kernel depends on `length`."""
-        self.position = torch.full((1,), self.length, device=device)
-        for history in self.histories():
-            history.fix(room, self.length)
-
-    def release(self) -> None:
-        if self.position is not None:
-            self.position = None
-            for history in self.histories():
-                history.end = self.length - history.first
-
-    def shortcut(self, layer: nn.Module, find: Callable[[Any], Any]) -> Any:
-        """What `find` gives for a layer. It is asked once, and again after a hook has been added."""
-        try:
-            return self.shortcuts[id(layer)]
-        except KeyError:
-            return self.shortcuts.setdefault(id(layer), find(layer))
+    def start_generating(self, model: nn.Module, step: Any, sampler: Any, cuda_graph: bool) -> Any:
+        """Gives the function from the latest ids to the next ones. CUDA graphs need netdsl's runtime."""
+        self.decoder = in_eval_mode(model)
+        return lambda ids: sampler(step(ids, self, last_only=True))
 
 
-class History:
-    """Tensors [..., T, d], written in place one after another. A `window` lets older positions go."""
-
-    def __init__(self, like: Tensor, capacity: int, window: int | None = None) -> None:
-        self.buffer = like.new_empty(*like.shape[:-2], 0, like.shape[-1])
-        self.capacity, self.window = capacity, window
-        self.end = self.size = 0
-        #: In a fixed cache, the position that the buffer starts with.
-        self.first = 0
-
-    @property
-    def kept(self) -> int:
-        return self.end if self.window is None else min(self.end, self.window - 1)
-
-    def move_to(self, buffer: Tensor) -> None:
-        kept = self.kept
-        buffer.narrow(-2, 0, kept).copy_(self.buffer.narrow(-2, self.end - kept, kept))
-        self.buffer, self.end, self.size = buffer, kept, buffer.shape[-2]
-
-    def fix(self, room: int, length: int) -> None:
-        # GPU kernels want masks in multiples of 16. Hidden places are zeros, as 0 * NaN would be NaN.
-        size = -(-(self.kept + room) // 16) * 16
-        self.move_to(self.buffer.new_zeros(*self.buffer.shape[:-2], size, self.buffer.shape[-1]))
-        self.first = length - self.end
-
-    def extend(self, new: Tensor) -> Tensor:
-        """Adds positions, and gives a view of all that the new ones can see."""
-        count, kept = new.shape[-2], self.kept
-        if self.end + count > self.size:
-            size = self.capacity if self.capacity >= kept + count else 2 * kept + count
-            size = size if self.window is None else min(size, 2 * self.window + count)
-            self.move_to(new.new_empty(*new.shape[:-2], size, new.shape[-1]))
-        self.buffer.narrow(-2, self.end, count).copy_(new)
-        self.end += count
-        return self.buffer.narrow(-2, self.end - count - kept, kept + count)
-
-    def place(self, cache: Cache) -> Tensor:
-        """Where the new position goes in a fixed cache."""
-        assert cache.position is not None
-        if (key := ("place", self.first)) not in cache.common:
-            cache.common[key] = cache.position - self.first
-        return cache.common[key]
-
-    def seen(self, cache: Cache) -> Tensor:
-        """[1, size]: the places of a fixed cache that the new position can see."""
-        if (key := ("seen", self.first, self.size, self.window)) not in cache.common:
-            behind = self.place(cache) - torch.arange(self.size, device=self.buffer.device)[None]
-            cache.common[key] = (behind >= 0) & (behind < (self.window or self.size))
-        return cache.common[key]
+@contextmanager
+def stepping(
+    model: nn.Module, cache: Cache, batch: int, count: int, last_only: bool, states: int
+) -> Iterator[Any]:
+    """Gives the model in eval mode, for a step of `count` positions whose layers take `states` states."""
+    if not isinstance(cache, Cache) or cache.model() is not model:
+        raise ValueError("the cache must come from this model's new_cache()")
+    if cache.taken is not None:
+        raise ValueError("the cache is in use, or a step failed half way through it: make a new one")
+    if cache.length and batch != cache.batch:
+        raise ValueError(f"the cache holds a batch of {cache.batch}, but this one is {batch}")
+    decoder = cache.start_step(model)
+    cache.taken, cache.batch, cache.count, cache.last_only = 0, batch, count, last_only
+    with torch.inference_mode():
+        yield decoder
+    if cache.taken != states:
+        raise RuntimeError("a wrapper, a hook or a replaced layer does not pass its `cache` argument on")
+    cache.taken, cache.length = None, cache.length + count
 
 
-def at_position(layer: nn.Module, x: Tensor, cache: Cache | None) -> Tensor:
-    """Runs a layer that needs to know where in the sequence `x` starts."""
-    if cache is None:
-        return layer(x)  # type: ignore[no-any-return]
-    cache.state(is_steady=True)
-    return layer(x, offset=cache.offset)  # type: ignore[no-any-return]
+def room_left(cache: Cache) -> float:
+    """How many more positions the longest row can take."""
+    return cache.longest - cache.length + (0 if cache.padding is None else int(cache.padding.min()))
 
 
-def rest_of_table(table: Tensor, cache: Cache | None, axis: int, count: int) -> Tensor:
-    """The next `count` positions of a table, after those that earlier steps have used."""
-    if cache is None:
-        return table
-    cache.state(is_steady=True)
-    cache.require_room(count, table.shape[axis])
-    if cache.position is not None:
-        return table.index_select(axis, cache.position)
-    return table.narrow(axis, cache.length, count)
+def require_room(cache: Cache, count: int) -> None:
+    if isinstance(cache, Cache) and cache.length + count > cache.longest and count > room_left(cache):
+        needed = cache.longest - room_left(cache) + count
+        raise ValueError(f"the model has {cache.longest} positions, but the sequence would need {needed}")
 
 
-def wanted(x: Tensor, cache: Cache | None, axis: int = 1) -> Tensor:
-    """The positions whose results the caller will read."""
-    return x.narrow(axis, -1, 1) if cache is not None and cache.last_only else x
+def require_unchanged(cache: Cache, **inputs: Tensor) -> None:
+    """What the first step made of the inputs without the sequence axis is used again by the later ones."""
+    if not isinstance(cache, Cache) or cache.decoder is not None:
+        return
+    if not cache.length:
+        cache.inputs = {name: tensor.detach().clone() for name, tensor in inputs.items()}
+    for name, tensor in inputs.items():
+        first = cache.inputs.get(name, tensor)
+        if first.shape != tensor.shape or not ((first == tensor) | (first.isnan() & tensor.isnan())).all():
+            raise ValueError(f"`{name}` is not the one that filled the cache: make a new cache for it")
 
 
 def once(layer: nn.Module, cache: Cache, *inputs: Any) -> Any:
     """Runs a layer that does not read the sequence in the first step only."""
-    state = cache.state(is_steady=True)
+    state = cache.state()
     if not state:
-        state["result"] = layer(*inputs)
-    return state["result"]
+        state["once"] = layer(*inputs)
+    return state["once"]
+
+
+def at_position(layer: nn.Module, x: Tensor, cache: Cache | None) -> Tensor:
+    """Runs a layer that needs to know where in the sequence `x` is."""
+    if cache is not None:
+        cache.state()
+    out: Tensor = layer(x, positions=None if cache is None else cache.positions(x.device))
+    return out
+
+
+def rest_of_table(table: Tensor, cache: Cache | None, axis: int) -> Tensor:
+    """The entries of a table at the step's positions."""
+    if cache is None:
+        return table
+    cache.state()
+    cache.longest = min(cache.longest, table.shape[axis])
+    require_room(cache, cache.count)
+    positions = cache.positions(table.device)
+    if cache.padding is None:
+        return table.index_select(axis, positions[0])
+    index = positions.clamp(min=0).view(cache.batch, -1, *[1] * (table.ndim - 2))
+    return table.take_along_dim(index.movedim(1, axis), axis)
+
+
+def select_positions(x: Tensor, cache: Cache | None, axis: int = 1) -> Tensor:
+    """The positions whose results the caller will read."""
+    return x.narrow(axis, -1, 1) if cache is not None and cache.last_only else x

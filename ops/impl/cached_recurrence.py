@@ -1,119 +1,73 @@
+"""Steps through layers that know nothing of a cache."""
+
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from .cache import Cache
-from .convolution import Conv, SpectralConv
-from .delta_rule import DeltaAttention, GatedDeltaNet, KimiDeltaAttention
-from .state_space import Mamba2
+from .state_space import clear_padding
 
 
 def recur(network: nn.Module, x: Tensor, cache: Cache | None) -> Tensor:
     """Runs one of torch's recurrent networks from where the last step left it."""
-    if cache is None:
-        return network(x)[0]  # type: ignore[no-any-return]
-    state = cache.state()
-    out, state["hidden"] = network(x, state.get("hidden"))
-    return out  # type: ignore[no-any-return]
+    state = {} if cache is None else cache.state()
+    out: Tensor
+    if cache is None or cache.padding is None or state:
+        out, state["hidden"] = network(x, state["hidden"]) if state else network(x)
+        return out
+    # torch skips padding only at the end, so each row is rotated there and back.
+    length, padding = x.shape[1], cache.padding.to(x.device)
+    columns = torch.arange(length, device=x.device)
+    x = x.take_along_dim(((columns + padding) % length)[..., None], 1)
+    packed = pack_padded_sequence(x, length - padding[:, 0].cpu(), batch_first=True, enforce_sorted=False)
+    packed, state["hidden"] = network(packed)
+    out = pad_packed_sequence(packed, batch_first=True)[0]
+    return out.take_along_dim(((columns - padding) % length)[..., None], 1)
 
 
-def after_recent(state: dict[str, Any], name: str, x: Tensor, reach: int, axis: int) -> Tensor:
+def after_recent(state: dict[Any, Any], x: Tensor, reach: int, axis: int) -> Tensor:
     """`x` after the positions that came just before it, of which at most `reach` are kept."""
-    if name in state:
-        x = torch.cat((state[name], x), dim=axis)
+    if state:
+        x = torch.cat((state["recent"], x), dim=axis)
     kept = min(reach, x.shape[axis])
     # A copy, as a view would keep the whole prompt alive.
-    state[name] = x.narrow(axis, x.shape[axis] - kept, kept).clone()
+    state["recent"] = x.narrow(axis, x.shape[axis] - kept, kept).clone()
     return x
 
 
-def run_after_recent(
-    layer: nn.Module, x: Tensor, state: dict[str, Any], name: str, reach: int, axis: int = 1
+def resume_convolution(
+    layer: Any, x: Tensor, cache: Cache | None, reach: int, replicate: bool = False
 ) -> Tensor:
+    """Runs a causal convolution whose padding, after the first step, is the inputs that came before."""
+
+    def pad(x: Tensor) -> Tensor:
+        assert cache is not None
+        state = cache.state()
+        if not state:
+            fill: Tensor | float = 0.0
+            if replicate and cache.padding is not None:
+                fill = x.take_along_dim(cache.padding.to(x.device)[..., None], 2)
+            x = layer.pad(clear_padding(x, cache, 2, fill))
+        return after_recent(state, x, reach, 2)
+
+    out: Tensor = layer(x) if cache is None else layer(x, pad=pad)
+    return out
+
+
+def rerun_recent(layer: nn.Module, x: Tensor, cache: Cache | None, reach: int, axis: int) -> Tensor:
     """Runs a layer that looks at most `reach` positions back, on those and the new ones."""
-    out: Tensor = layer(after_recent(state, name, x, reach, axis))
-    return out.narrow(axis, -x.shape[axis], x.shape[axis])
-
-
-def replay(layer: nn.Module, x: Tensor, cache: Cache | None, reach: int, axis: int) -> Tensor:
-    if cache is None:
-        return layer(x)  # type: ignore[no-any-return]
-    return run_after_recent(layer, x, cache.state(), "recent", reach, axis)
+    out: Tensor = layer(
+        x if cache is None else after_recent(cache.state(), clear_padding(x, cache, axis), reach, axis)
+    )
+    return out if cache is None else out.narrow(axis, -x.shape[axis], x.shape[axis])
 
 
 def delayed(x: Tensor, cache: Cache | None, axis: int, delay: int, fill: float) -> Tensor:
     """Moves every position `delay` places later."""
     length = x.shape[axis]
     if cache is not None:
-        x = after_recent(cache.state(), "recent", x, delay, axis)
-    padded = F.pad(x.transpose(axis, -1), (delay, 0), value=fill).transpose(axis, -1)
+        x = after_recent(cache.state(), clear_padding(x, cache, axis, fill), delay, axis)
+    padded = nn.functional.pad(x.transpose(axis, -1), (delay, 0), value=fill).transpose(axis, -1)
     return padded.narrow(axis, x.shape[axis] - length, length)
-
-
-class CachedConv(Conv):
-    """A causal convolution whose padding, after the first step, is the inputs that came before."""
-
-    def forward(self, x: Tensor, cache: Cache | None = None) -> Tensor:
-        if cache is None:
-            return super().forward(x)
-        state = cache.state()
-        x = x.mT if self.channels_last else x
-        if not state and self.pad is not None:
-            x = self.pad(x)
-        reach = (self.weight.shape[2] - 1) * self.options.get("dilation", 1)
-        x = self.convolve(
-            after_recent(state, "recent", x, reach, 2), self.kernel(), self.bias, **self.options
-        )
-        return x.mT if self.channels_last else x
-
-
-class CachedSpectralConv(CachedConv, SpectralConv):
-    """The same with spectral normalisation."""
-
-
-class CachedMamba2(Mamba2):
-    """Keeps the state of the scan, and the last inputs of the convolution."""
-
-    def __init__(self, width: int, d_conv: int = 4, **options: Any) -> None:
-        super().__init__(width, d_conv=d_conv, **options)
-        self.reach = d_conv - 1
-
-    def forward(self, x: Tensor, cache: Cache | None = None) -> Tensor:
-        if cache is None:
-            return super().forward(x)
-        state = cache.state()
-        gate, x, step = self.project(x)
-        x = run_after_recent(self.conv1d, x, state, "recent", self.reach)
-        out, last = self.mix(gate, x, step, min(self.chunk_size, x.shape[1]), state.get("scan"))
-        state["scan"] = last.clone()  # It is a view of the states of all chunks.
-        return out
-
-
-class CachedDeltaAttention(DeltaAttention):
-    """Keeps the state of the scan, and the last inputs of the convolutions."""
-
-    def __init__(self, width: int, conv_size: int = 4, **options: Any) -> None:
-        super().__init__(width, conv_size=conv_size, **options)
-        self.reach = max(conv_size - 1, 0)
-
-    def forward(self, x: Tensor, cache: Cache | None = None) -> Tensor:
-        if cache is None:
-            return super().forward(x)
-        state = cache.state()
-        qkv = [
-            run_after_recent(self.q_conv1d, self.q_proj(x), state, "q", self.reach),
-            run_after_recent(self.k_conv1d, self.k_proj(x), state, "k", self.reach),
-            run_after_recent(self.v_conv1d, self.v_proj(x), state, "v", self.reach),
-        ]
-        out, state["scan"] = self.mix(x, qkv, min(self.chunk_size, x.shape[1]), state.get("scan"))
-        return out
-
-
-class CachedGatedDeltaNet(CachedDeltaAttention, GatedDeltaNet):
-    """With one decay for each head."""
-
-
-class CachedKimiDeltaAttention(CachedDeltaAttention, KimiDeltaAttention):
-    """With one decay for each channel."""

@@ -50,11 +50,11 @@ class Conv(nn.Module):
     def kernel(self) -> Tensor:
         return self.weight
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, pad: Callable[[Tensor], Tensor] | None = None) -> Tensor:
         if self.channels_last:
             x = x.movedim(-1, 1)
-        if self.pad is not None:
-            x = self.pad(x)
+        if pad := pad or self.pad:
+            x = pad(x)
         x = self.convolve(x, self.kernel(), self.bias, **self.options)
         if self.trim is not None:
             x = self.trim(x)

@@ -1,152 +1,159 @@
 import math
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
 from numbers import Integral, Real
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from .cache import Cache
-from .replaying import CAPTURE_LOCK, Replayer, can_replay
 
-_MODE_LOCK = threading.Lock()
-# By the id of a model: how many calls are using it, and the modules that were training before the first.
-_EVALUATIONS: dict[int, tuple[int, list[nn.Module]]] = {}
+Prompts = TypeVar("Prompts", Tensor, list[Tensor])
 
 
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Holds a model in eval mode, until the last of any overlapping calls has ended."""
-    with _MODE_LOCK:
-        users, paused = _EVALUATIONS.get(id(model)) or (0, [m for m in model.modules() if m.training])
-        _EVALUATIONS[id(model)] = users + 1, paused
-        if not users:
-            for module in paused:
-                module.training = False
-    try:
-        yield
-    finally:
-        with _MODE_LOCK:
-            users, paused = _EVALUATIONS.pop(id(model))
-            if users > 1:
-                _EVALUATIONS[id(model)] = users - 1, paused
-            else:
-                for module in paused:
-                    module.training = True
-
-
-@contextmanager
-def stepping(
-    model: nn.Module, cache: Cache, batch: int, count: int, last_only: bool, states: int
-) -> Iterator[None]:
-    """One step of `count` positions, in which the layers must take `states` states from the cache."""
-    if not isinstance(cache, Cache) or cache.model() is not model:
-        raise ValueError("the cache must come from this model's new_cache()")
-    if cache.taken is not None:
-        raise ValueError("the cache is in use, or a step failed half way through it: make a new one")
-    if cache.length and batch != cache.batch:
-        raise ValueError(f"the cache holds a batch of {cache.batch}, but this one is {batch}")
-    cache.require_room(count, cache.longest)
-    if cache.hooks_seen != RemovableHandle.next_id:
-        cache.shortcuts, cache.hooks_seen = {}, RemovableHandle.next_id
-    cache.taken, cache.batch, cache.last_only = 0, batch, last_only
-    with evaluating(model), torch.inference_mode():
-        yield
-    if cache.taken != states:
-        raise RuntimeError(
-            f"{cache.taken} layers used the cache where {states} must: "
-            "a wrapper, a hook or a replaced layer does not pass its `cache` argument on, exactly once"
-        )
-    cache.taken, cache.common = None, {}
-    cache.length += count
-
-
-def check_number(
-    name: str, value: object, kind: type, low: float, high: float = math.inf, optional: bool = False
-) -> None:
-    if value is None and optional:
-        return
-    if isinstance(value, bool) or not isinstance(value, kind):
+def check_number(name: str, value: Any, kind: type, low: float, high: float = math.inf) -> None:
+    if not issubclass(type(value), kind) or type(value) is bool:
         raise TypeError(f"{name} must be {'an int' if kind is Integral else 'a number'}, not {value!r}")
-    if not (low <= value <= high and value < math.inf):  # type: ignore[operator]
+    if not low <= value <= high or value == math.inf:
         limits = f"from {low} to {high}" if high < math.inf else f"finite and at least {low}"
         raise ValueError(f"{name} must be {limits}, not {value!r}")
 
 
 class Sampler:
-    """Picks one id from each row of logits [B, vocab]: the likeliest, or at a temperature a random one."""
+    """Picks one id from each row of logits: the likeliest, or at a temperature a random one."""
 
     def __init__(
-        self, temperature: float, top_k: int | None, top_p: float | None, generator: torch.Generator | None
+        self, count: int, temperature: float, top_k: Any, top_p: Any, eos: Any, vocab: int, generator: Any
     ) -> None:
+        self.count, self.temperature, self.generator = count, temperature, generator
+        self.top_k, self.top_p = vocab if top_k is None else top_k, 1 if top_p is None else top_p
+        self.stops = [] if eos is None else list(eos) if isinstance(eos, list | tuple | set) else [eos]
+        check_number("max_new_tokens", count, Integral, 0)
         check_number("temperature", temperature, Real, 0)
-        check_number("top_k", top_k, Integral, 1, optional=True)
-        check_number("top_p", top_p, Real, 0, 1, optional=True)
-        if top_p == 0:
-            raise ValueError("top_p must be above 0, as 0 would leave no token")
-        self.temperature, self.top_k, self.top_p, self.generator = temperature, top_k, top_p, generator
+        check_number("top_k", self.top_k, Integral, 1)
+        check_number("top_p", self.top_p, Real, 1e-30, 1)
+        for stop in self.stops:
+            check_number("eos", stop, Integral, 0, vocab - 1)
+        if temperature == 0 and (top_k or top_p):
+            raise ValueError("top_k and top_p limit random draws: pass a temperature above 0, such as 1")
 
     def __call__(self, logits: Tensor) -> Tensor:
         if self.temperature == 0:
-            return logits.argmax(-1, keepdim=True)
-        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+            return logits.flatten(1).argmax(-1, keepdim=True)
+        logits = logits.flatten(1).to(torch.promote_types(logits.dtype, torch.float32))
         # With the largest logit at zero, no temperature is small enough to overflow.
         logits = (logits - logits.amax(-1, keepdim=True)) / max(self.temperature, 1e-30)
-        if self.top_k is None and self.top_p is None:
+        if self.top_k >= logits.shape[-1] and self.top_p == 1:
             return torch.multinomial(logits.softmax(-1), 1, generator=self.generator)
-        logits, ids = logits.topk(min(self.top_k or logits.shape[-1], logits.shape[-1]))
+        logits, ids = logits.topk(min(self.top_k, logits.shape[-1]))
         chances = logits.softmax(-1)
-        if self.top_p is not None and self.top_p < 1:
-            likelier = chances.cumsum(-1)[:, :-1]
-            chances[:, 1:].masked_fill_(likelier >= self.top_p, 0)
+        if self.top_p < 1:
+            chances[:, 1:].masked_fill_(chances.cumsum(-1)[:, :-1] >= self.top_p, 0)
         return ids.gather(-1, torch.multinomial(chances, 1, generator=self.generator))
 
 
-def mask_for(mask: Tensor, ids: Tensor, cache: Cache) -> Tensor:
-    """The prompt's mask in the first step. After that, every new token is kept."""
-    return torch.ones_like(ids, dtype=mask.dtype) if cache.length else mask
+def prompt_rows(ids: Tensor | list[Tensor]) -> list[Tensor]:
+    is_list = isinstance(ids, list | tuple)
+    for part in ids if is_list else [ids]:
+        if not isinstance(part, Tensor) or part.dtype not in (torch.int64, torch.int32):
+            raise TypeError(f"ids must be int64 or int32 tensors, not {getattr(part, 'dtype', type(part))}")
+        if part.ndim != (1 if is_list else 2) or not part.shape[-1]:
+            raise ValueError(f"ids must be [B, T] or a list of [T], with T >= 1, not {list(part.shape)}")
+    return list(ids)
 
 
-def continued(
-    model: nn.Module,
-    step: Callable[[Tensor, Cache], Tensor],
-    ids: Tensor,
-    max_new_tokens: int,
-    pick: Sampler,
-    eos: int | Sequence[int] | None,
-    vocab: int,
-    cuda_graph: bool,
-) -> Tensor:
-    """The prompt and its continuation. `step` gives the logits of the last of the ids that it reads."""
-    if not isinstance(ids, Tensor) or ids.dtype not in (torch.int64, torch.int32):
-        raise TypeError(f"ids must be an int64 or int32 tensor, not {getattr(ids, 'dtype', type(ids))}")
-    if ids.ndim != 2 or not ids.shape[1]:
-        raise ValueError(f"ids must have the shape [B, T] with T >= 1, but it is {list(ids.shape)}")
-    check_number("max_new_tokens", max_new_tokens, Integral, 0)
-    stops = [] if eos is None else list(eos) if isinstance(eos, list | tuple | set) else [eos]
-    for stop in stops:
-        check_number("eos", stop, Integral, 0, vocab - 1)
-    # A limit that `eos` may never reach gets its room as it is needed.
-    cache: Cache = model.new_cache(ids.shape[1] + int(min(max_new_tokens, 1024)))  # type: ignore[operator]
-    if not stops and ids.shape[1] + max_new_tokens - 1 > cache.longest:
+def require_room_to_generate(rows: list[Tensor], sampler: Sampler, positions: int) -> None:
+    """The last token is never read. With `eos`, only running out of positions is an error."""
+    length = max(map(len, rows), default=0)
+    if not sampler.stops and length + sampler.count - 1 > positions:
         raise ValueError(
-            f"the model has {cache.longest} positions, so a prompt of {ids.shape[1]} tokens leaves room for "
-            f"{max(cache.longest - ids.shape[1] + 1, 0)} new ones, not {max_new_tokens}"
+            f"the model has {positions} positions, so a prompt of {length} tokens leaves room for "
+            f"{max(positions - length + 1, 0)} new ones, not {sampler.count}"
         )
-    if cuda_graph and can_replay(model, ids.device):
-        step = Replayer(step, max_new_tokens)
-    parts, stop_ids = [ids], ids.new_tensor(stops)
-    ended = ids.new_zeros(ids.shape[0], 1, dtype=torch.bool)
-    with evaluating(model), torch.inference_mode():
-        for _ in range(max_new_tokens):
-            logits = step(parts[-1], cache).flatten(1)
-            with CAPTURE_LOCK if logits.is_cuda else nullcontext():
-                parts.append(pick(logits).to(ids))
-            if stops:
-                parts[-1] = torch.where(ended, parts[-2][:, -1:], parts[-1])
-                ended = torch.isin(parts[-1], stop_ids)
-                if ended.all():
-                    break
-    return torch.cat(parts, dim=1)
+
+
+@torch.inference_mode()
+def decode_padded(model: Any, step: Any, rows: list[Tensor], sampler: Sampler, cuda_graph: bool) -> Tensor:
+    """The new tokens. One step reads all prompts, padded on the left. An ended row repeats its last token."""
+    if not rows:
+        return torch.empty(0, 0 if sampler.stops else sampler.count)
+    ids = pad_sequence(rows, batch_first=True, padding_side="left")
+    cache: Cache = model.new_cache(ids.shape[1] + int(min(sampler.count, 1024)))  # `eos` may come early.
+    if any(len(row) < ids.shape[1] for row in rows):
+        cache.padding = ids.new_tensor([[ids.shape[1] - len(row)] for row in rows], dtype=torch.int64)
+    advance = cache.start_generating(model, step, sampler, cuda_graph)
+    parts, stops, ended = [ids], ids.new_tensor(sampler.stops), ids.new_zeros(len(rows), 1, dtype=torch.bool)
+    for _ in range(sampler.count):
+        parts.append(advance(parts[-1]).to(ids))
+        if sampler.stops:
+            parts[-1] = torch.where(ended, parts[-2][:, -1:], parts[-1])
+            if (ended := torch.isin(parts[-1], stops)).all():
+                break
+            if cache.padding is not None:
+                cache.padding += ended  # An ended row stays in place, so it uses up no table of positions.
+    return torch.cat(parts, dim=1)[:, ids.shape[1] :]
+
+
+@torch.inference_mode()
+def decode_staggered(model: Any, step: Any, rows: list[Tensor], sampler: Sampler) -> Tensor:
+    """For layers that know no padding: long prompts are still being read while short ones are continued."""
+    if not rows or not sampler.count:
+        return torch.empty(len(rows), 0 if sampler.stops else sampler.count)
+    cache: Cache = model.new_cache(max(map(len, rows)) + int(min(sampler.count, 1024)))
+    advance = cache.start_generating(model, step, sampler, cuda_graph=False)
+    tokens: list[list[int]] = [row.tolist() for row in rows]
+    new: list[list[int]] = [[] for _ in rows]
+    live = set(range(len(rows)))
+    while live:
+        start, end = cache.length, min(len(tokens[at]) for at in live)
+        parts = [row[start:end] + [0] * (end - max(len(row), start)) for row in tokens]
+        picked = advance(rows[0].new_tensor(parts)).flatten().tolist()
+        for at in [at for at in live if len(tokens[at]) == end]:
+            tokens[at].append(picked[at])
+            new[at].append(picked[at])
+            if len(new[at]) == sampler.count or picked[at] in sampler.stops:
+                live.remove(at)
+    longest = max(map(len, new))
+    return rows[0].new_tensor([row + row[-1:] * (longest - len(row)) for row in new])
+
+
+def append_tokens(ids: Prompts, new: Tensor, stops: list[int]) -> Prompts:
+    """In a list, each row ends at its own stop."""
+    if isinstance(ids, Tensor):
+        return torch.cat((ids, new.to(ids)), dim=1)
+    ends = (torch.isin(new, new.new_tensor(stops)).cumsum(1) == 0).sum(1) + 1
+    return [torch.cat((row, more[:end].to(row))) for row, more, end in zip(ids, new, ends, strict=True)]
+
+
+class PromptMasks:
+    """A model's inputs of bool[B, T]. Where all that are named in `padding` are False, there is no token."""
+
+    def __init__(
+        self, ids: Tensor | list[Tensor], masks: dict[str, Any], padding: list[str], side: str = "left"
+    ) -> None:
+        self.rows = prompt_rows(ids)
+        by_row = {name: self.split(name, mask) for name, mask in masks.items()}
+        for at, row in enumerate(self.rows if padding else []):
+            is_token = torch.stack([by_row[name][at] for name in padding]).any(0)
+            self.rows[at] = row[is_token]
+            if not len(self.rows[at]):
+                raise ValueError(f"`{padding[0]}` hides every token of prompt {at}")
+            for mask in by_row.values():
+                mask[at] = mask[at][is_token]
+        self.masks = {name: pad_sequence(mask, True, 1, side) for name, mask in by_row.items() if mask}
+
+    def split(self, name: str, mask: Any) -> list[Tensor]:
+        if mask is None:
+            return [torch.ones_like(row, dtype=torch.bool) for row in self.rows]
+        parts = list(mask) if isinstance(mask, list | tuple | Tensor) else []
+        if [getattr(part, "shape", None) for part in parts] != [row.shape for row in self.rows]:
+            raise ValueError(f"`{name}` must be shaped as `ids` is, with one entry for each token")
+        if any(part.dtype != torch.bool and (part != part.bool()).any() for part in parts):
+            raise ValueError(f"`{name}` must hold only True and False, or 1 and 0")
+        return [part.to(row.device, torch.bool) for part, row in zip(parts, self.rows, strict=True)]
+
+    def part(self, name: str, ids: Tensor, cache: Cache) -> Tensor:
+        """A mask at the positions of a step. It is True for each new token."""
+        given = self.masks[name][:, cache.length : cache.length + ids.shape[1]]
+        return F.pad(given, (0, ids.shape[1] - given.shape[1]), value=True)

@@ -1,8 +1,18 @@
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .state_space import ShortConv, at_least_float32, decay_between, from_chunks, reset_decay, to_chunks
+from .state_space import (
+    ShortConv,
+    at_least_float32,
+    clear_padding,
+    decay_between,
+    from_chunks,
+    reset_decay,
+    to_chunks,
+)
 
 
 def decayed_products(rows: Tensor, keys: Tensor, log_decay: Tensor) -> Tensor:
@@ -104,7 +114,7 @@ class DeltaAttention(nn.Module):
         inner = heads * head_dim
         self.q_proj, self.k_proj, self.v_proj = (nn.Linear(width, inner, bias=bias) for _ in range(3))
         self.q_conv1d, self.k_conv1d, self.v_conv1d = (
-            ShortConv(inner, conv_size) if conv_size else nn.Identity() for _ in range(3)
+            ShortConv(inner, conv_size) if conv_size else None for _ in range(3)
         )
         self.b_proj = nn.Linear(width, heads, bias=False)
         self.A_log = nn.Parameter(torch.empty(heads))
@@ -116,9 +126,18 @@ class DeltaAttention(nn.Module):
     def reset_parameters(self) -> None:
         reset_decay(self.A_log, self.dt_bias)
 
-    def forward(self, x: Tensor) -> Tensor:
-        qkv = [self.q_conv1d(self.q_proj(x)), self.k_conv1d(self.k_proj(x)), self.v_conv1d(self.v_proj(x))]
-        return self.mix(x, qkv, self.chunk_size)[0]
+    def forward(self, x: Tensor, cache: Any = None) -> Tensor:
+        layers = (self.q_proj, self.q_conv1d), (self.k_proj, self.k_conv1d), (self.v_proj, self.v_conv1d)
+        if cache is None or isinstance(cache, torch.fx.Proxy):  # When the layer is traced by itself.
+            qkv = [project(x) if conv is None else conv(project(x)) for project, conv in layers]
+            return self.mix(x, qkv, self.chunk_size)[0]
+        # Zeros write nothing, so the state is still empty after a row's padding.
+        state, x, qkv = cache.state(), clear_padding(x, cache), []
+        for at, (project, conv) in enumerate(layers):
+            projected = clear_padding(project(x), cache)
+            qkv.append(projected if conv is None else conv(projected, state.setdefault(at, {})))
+        out, state["scan"] = self.mix(x, qkv, min(self.chunk_size, x.shape[1]), state.get("scan"))
+        return out
 
     def mix(
         self, x: Tensor, qkv: list[Tensor], chunk_size: int, state: Tensor | None = None

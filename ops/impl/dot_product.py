@@ -6,8 +6,24 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 
+@torch.fx.wrap
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, grouped: bool, **options: Any
+) -> Tensor:
+    """torch's fused attention. With `causal`, the queries are at the positions of the last keys."""
+    queries, keys = q.shape[2], k.shape[2]
+    if causal and (mask is not None or queries != keys):
+        earlier = q.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
+        mask, causal = earlier if mask is None else earlier & mask, False
+    if grouped and not q.is_cpu and (mask is not None or q.element_size() > 2):
+        # On a GPU, only a kernel of quadratic memory would share the key heads here.
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+        grouped = False
+    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=grouped, **options)
+
+
 class DotProduct(nn.Module):
-    """softmax(q @ k.T * scale) @ v on torch's fused kernel. `grouped` lets query heads share key heads."""
+    """softmax(q @ k.T * scale) @ v over the keys that `mask` keeps. `grouped` heads share their keys."""
 
     def __init__(
         self, causal: bool = False, scale: float | None = None, dropout: float = 0.0, grouped: bool = False
@@ -15,82 +31,95 @@ class DotProduct(nn.Module):
         super().__init__()
         self.causal, self.scale, self.dropout, self.grouped = causal, scale, dropout, grouped
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+        mask = None if mask is None else mask[:, None, None]
         dropout = self.dropout if self.training else 0.0
-        return F.scaled_dot_product_attention(
-            q, k, v, dropout_p=dropout, is_causal=self.causal, scale=self.scale, enable_gqa=self.grouped
-        )
+        out: Tensor = attend(q, k, v, mask, self.causal, self.grouped, dropout_p=dropout, scale=self.scale)
+        return out
 
 
-def look_back(queries: int, keys: int, device: torch.device) -> Tensor:
-    """[queries, keys]: how far each key is behind each query. The queries are at the last keys' positions."""
-    return torch.arange(keys - queries, keys, device=device)[:, None] - torch.arange(keys, device=device)
+def score_positions(queries: int, keys: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The positions of the rows [T, 1] and columns [S] of the scores. The queries are at the last keys."""
+    return torch.arange(keys - queries, keys, device=device)[:, None], torch.arange(keys, device=device)
 
 
-class MaskedDotProduct(DotProduct):
-    """Adds masks, a sliding window and biases of the scores. A query that sees no key gives zeros."""
+class MaskedDotProduct(nn.Module):
+    """`DotProduct` with any mask, biases and a soft cap of the scores. A query that sees no key gives 0."""
 
     def __init__(
-        self, window: int | None = None, position_bias: nn.Module | None = None, **options: Any
+        self,
+        causal: bool = False,
+        scale: float | None = None,
+        dropout: float = 0.0,
+        grouped: bool = False,
+        cap: float | None = None,
+        position_bias: nn.Module | None = None,
     ) -> None:
-        super().__init__(**options)
-        self.window, self.position_bias = window, position_bias
-
-    def positional(self, q: Tensor, k: Tensor) -> Tensor:
-        """What the positions alone add to the scores: -inf hides a key."""
-        bias = q.new_zeros(1, 1) if self.position_bias is None else self.position_bias(q, k).to(q.dtype)
-        if self.causal or self.window is not None:
-            distance = look_back(q.shape[2], k.shape[2], q.device)
-            if self.causal:
-                bias = torch.where(distance >= 0, bias, -math.inf)
-            if self.window is not None:
-                bias = torch.where(distance.abs() < self.window, bias, -math.inf)
-        return bias
-
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
-        dropout = self.dropout if self.training else 0.0
-        return F.scaled_dot_product_attention(
-            q, k, v, bias, dropout, scale=self.scale, enable_gqa=self.grouped
-        )
+        super().__init__()
+        self.causal, self.scale, self.dropout, self.grouped = causal, scale, dropout, grouped
+        self.cap, self.position_bias = cap, position_bias
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, score_bias: Tensor | None = None
     ) -> Tensor:
-        bias = self.positional(q, k)
-        if mask is None and score_bias is None:
-            return self.attend(q, k, v, bias)
+        if mask is not None:  # [B, S] or [B, T, S]
+            mask = mask.reshape(mask.shape[0], 1, -1, mask.shape[-1])
         if score_bias is not None:  # [B, T, S] or [B, heads, T, S]
             shape = score_bias.shape
-            bias = bias + score_bias.reshape(shape[0], -1, shape[-2], shape[-1]).to(q.dtype)
-        if mask is not None:  # [B, S] or [B, T, S]
-            bias = torch.where(mask.reshape(mask.shape[0], 1, -1, mask.shape[-1]), bias, -math.inf)
+            score_bias = score_bias.reshape(shape[0], -1, shape[-2], shape[-1]).to(q.dtype)
+        return self.by_position(q, k, v, mask, score_bias)
+
+    def by_position(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, score_bias: Tensor | None
+    ) -> Tensor:
+        bias = self.positional(q, *score_positions(q.shape[2], k.shape[2], q.device))
+        return self.masked(q, k, v, bias, mask, score_bias)
+
+    def positional(self, q: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+        """What the positions alone add to the scores: -inf hides a key."""
+        bias = q.new_zeros(1, 1) if self.position_bias is None else self.position_bias(q, rows, columns)
+        visible = self.visible(rows, columns)
+        return bias if visible is None else torch.where(visible, bias, -math.inf)
+
+    def visible(self, rows: Tensor, columns: Tensor) -> Tensor | None:
+        return rows >= columns if self.causal else None
+
+    def masked(
+        self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor, mask: Tensor | None, score_bias: Tensor | None
+    ) -> Tensor:
+        if mask is None and score_bias is None:
+            return self.mix(q, k, v, bias)
+        if score_bias is not None:
+            bias = bias + score_bias
+        if mask is not None:
+            bias = torch.where(mask, bias, -math.inf)
         # The softmax of a fully hidden row is NaN on some back ends, so open that row and zero its result.
         blind = bias.detach().amax(-1, keepdim=True) == -math.inf
-        return torch.where(blind, 0.0, self.attend(q, k, v, bias.masked_fill(blind, 0.0)))
+        return torch.where(blind, 0.0, self.mix(q, k, v, bias.masked_fill(blind, 0.0)))
 
-
-class CappedDotProduct(MaskedDotProduct):
-    """Squashes the scores to `cap * tanh(scores / cap)` first, which the fused kernel cannot do."""
-
-    def __init__(self, cap: float, **options: Any) -> None:
-        super().__init__(**options)
-        self.cap = cap
-
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
+    def mix(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
+        dropout = self.dropout if self.training else 0.0
+        if self.cap is None:
+            out: Tensor = attend(q, k, v, bias, False, self.grouped, dropout_p=dropout, scale=self.scale)
+            return out
         if self.grouped:
             k, v = [x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v)]
         scale = q.shape[-1] ** -0.5 if self.scale is None else self.scale
         scores = torch.add(bias, torch.tanh((q * (scale / self.cap)) @ k.mT), alpha=self.cap)
-        return F.dropout(scores.softmax(-1), self.dropout, self.training) @ v
+        return F.dropout(scores.softmax(-1), dropout) @ v
 
 
-class SingleHead(nn.Module):
-    """Runs an attention kernel on tensors that have no axis of heads."""
+class BareAttention(nn.Module):
+    """An attention kernel as a layer of its own, without projections."""
 
-    def __init__(self, kernel: nn.Module) -> None:
+    def __init__(self, kernel: nn.Module, has_heads: bool = True) -> None:
         super().__init__()
-        self.kernel = kernel
+        self.kernel, self.has_heads = kernel, has_heads
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, **masks: Tensor) -> Tensor:
-        out: Tensor = self.kernel(q[:, None], k[:, None], v[:, None], **masks)
-        return out[:, 0]
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, cache: Any = None, **masks: Tensor) -> Tensor:
+        if not self.has_heads:
+            q, k, v = q[:, None], k[:, None], v[:, None]
+        out: Tensor = (
+            self.kernel(q, k, v, **masks) if cache is None else cache.attend(self.kernel, q, k, v, **masks)
+        )
+        return out if self.has_heads else out[:, 0]

@@ -21,8 +21,8 @@ class LearnedTable(nn.Module):
 
 
 class PositionEmbedding(LearnedTable):
-    def forward(self, x: Tensor, offset: int | Tensor = 0) -> Tensor:
-        return x + self.weight[offset if isinstance(offset, Tensor) else slice(offset, offset + x.shape[1])]
+    def forward(self, x: Tensor, positions: Tensor | None = None) -> Tensor:
+        return x + (self.weight[: x.shape[1]] if positions is None else self.weight[positions])
 
 
 class ClassToken(LearnedTable):
@@ -61,12 +61,10 @@ class FourierFeatures(nn.Module):
         return torch.cat((angles.sin(), angles.cos()), dim=-1)
 
 
-def token_positions(x: Tensor, offset: int | Tensor = 0) -> Tensor:
-    """The positions of the tokens of [..., T, D], in at least float32. A tensor is that of one token."""
+def token_positions(x: Tensor, given: Tensor | None = None) -> Tensor:
+    """The positions of the tokens of [..., T, D], in at least float32."""
     dtype = torch.promote_types(x.dtype, torch.float32)
-    if isinstance(offset, Tensor):
-        return offset.to(dtype)
-    return torch.arange(offset, offset + x.shape[-2], dtype=dtype, device=x.device)
+    return torch.arange(x.shape[-2], dtype=dtype, device=x.device) if given is None else given.to(dtype)
 
 
 def geometric_frequencies(count: int, base: float, like: Tensor) -> Tensor:
@@ -99,6 +97,6 @@ class SinusoidalPositions(nn.Module):
         super().__init__()
         self.max_period, self.interleaved = max_period, interleaved
 
-    def forward(self, x: Tensor, offset: int | Tensor = 0) -> Tensor:
-        table = sinusoids(token_positions(x, offset), x.shape[2] // 2, self.max_period, self.interleaved)
+    def forward(self, x: Tensor, positions: Tensor | None = None) -> Tensor:
+        table = sinusoids(token_positions(x, positions), x.shape[2] // 2, self.max_period, self.interleaved)
         return x + table.to(x.dtype)

@@ -16,8 +16,6 @@ def expert_loads(chosen: Tensor, experts: int) -> list[int]:
 class MixtureOfExperts(nn.Module):
     """Sorts the tokens by the experts that they chose, so that each expert runs once, on its own tokens."""
 
-    can_replay = False  # Its kernels depend on the data.
-
     def __init__(
         self,
         width: int,
@@ -37,7 +35,12 @@ class MixtureOfExperts(nn.Module):
 
     def route(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """The weights and the numbers of the chosen experts, both [tokens, top_k]."""
-        logits, chosen = self.router(tokens).topk(self.top_k)
+        scores = self.router(tokens)
+        logits, chosen = scores.topk(self.top_k)
+        if self.top_k == 1:
+            # One renormalised score is a constant. This is 1 too, with the gradient of the log-score.
+            log_score = F.logsigmoid(logits) if self.sigmoid else scores.log_softmax(-1).gather(-1, chosen)
+            return (log_score - log_score.detach()).exp() * self.scale, chosen
         # A softmax of the chosen log-scores renormalises them, and cannot divide by zero.
         return (F.logsigmoid(logits) if self.sigmoid else logits).softmax(-1) * self.scale, chosen
 

@@ -1,3 +1,5 @@
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -47,20 +49,26 @@ class LatentAttention(nn.Module):
         latent, shared_key = self.kv_a_proj_with_mqa(x).split([self.kv_rank, self.rope_dim], dim=-1)
         return self.kv_a_layernorm(latent), shared_key[:, None]
 
-    def rotate(self, q: Tensor, shared_key: Tensor, offset: int = 0) -> tuple[Tensor, Tensor]:
+    def rotate(self, q: Tensor, shared_key: Tensor, positions: Tensor | None) -> tuple[Tensor, Tensor]:
         if self.rope is None:
             return q, shared_key
-        rotated, shared_key = self.rope(q[..., self.nope_dim :], shared_key, offset=offset)
+        rotated, shared_key = self.rope(q[..., self.nope_dim :], shared_key, positions=positions)
         return torch.cat((q[..., : self.nope_dim], rotated), dim=-1), shared_key
 
-    def expand(self, latent: Tensor, shared_key: Tensor) -> tuple[Tensor, Tensor]:
+    def attend(self, q: Tensor, latent: Tensor, shared_key: Tensor, **masks: Tensor) -> Tensor:
         both = split_heads(self.kv_b_proj(latent), self.nope_dim + self.value_dim)
-        k, v = both[..., : self.nope_dim], both[..., self.nope_dim :]
-        return torch.cat((k, shared_key.expand(-1, self.heads, -1, -1)), dim=-1), v
+        k = torch.cat((both[..., : self.nope_dim], shared_key.expand(-1, self.heads, -1, -1)), dim=-1)
+        out: Tensor = self.kernel(q, k, both[..., self.nope_dim :], **masks)
+        return out
 
-    def forward(self, x: Tensor, **masks: Tensor) -> Tensor:
+    def forward(self, x: Tensor, cache: Any = None, **masks: Tensor) -> Tensor:
+        """A `cache` holds only the latents and the shared keys of earlier positions."""
         latent, shared_key = self.compress(x)
-        q, shared_key = self.rotate(self.queries(x), shared_key)
-        k, v = self.expand(latent, shared_key)
-        out: Tensor = self.o_proj(merge_heads(self.kernel(q, k, v, **masks)))
+        positions = None if cache is None else cache.positions(x.device)
+        q, shared_key = self.rotate(self.queries(x), shared_key, positions)
+        if cache is None:
+            mixed = self.attend(q, latent, shared_key, **masks)
+        else:
+            mixed = cache.attend(self.attend, q, latent, shared_key, **masks)
+        out: Tensor = self.o_proj(merge_heads(mixed))
         return out

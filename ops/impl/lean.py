@@ -9,9 +9,32 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.utils.weak import WeakTensorKeyDictionary
+
+
+def is_bare(layer: nn.Module, kind: type | None = None) -> bool:
+    """Whether a layer is of exactly this class, and no hook or patch would miss it if it were not called.
+
+    A subclass that computes the same thing says so with `same_as`.
+    """
+    everywhere, own = nn.modules.module, type(layer)
+    return kind in (None, own, vars(own).get("same_as")) and not (
+        layer._forward_hooks
+        or layer._forward_pre_hooks
+        or layer._backward_hooks
+        or layer._backward_pre_hooks
+        or everywhere._global_backward_hooks
+        or everywhere._global_forward_hooks
+        or everywhere._global_forward_pre_hooks
+        or "forward" in vars(layer)
+    )
+
+
+def are_matrices(*layers: nn.Module) -> bool:
+    """Whether these are linear layers that are nothing more than their weights."""
+    return all(is_bare(layer, nn.Linear) and type(layer.weight) is nn.Parameter for layer in layers)
 
 
 def is_recording(x: Tensor) -> bool:

@@ -8,12 +8,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .attention import Attention, merge_heads, split_heads
-from .cached_attention import CachedAttention
 from .dot_product import DotProduct
-from .lean import first_derivative, ingredients, is_recording, linear_gradients, weights_of, without_autocast
+from .lean import (
+    are_matrices,
+    first_derivative,
+    ingredients,
+    is_bare,
+    is_recording,
+    linear_gradients,
+    weights_of,
+    without_autocast,
+)
 from .lean_rotary import shared_turns
 from .rotary import Rotary, rotate_halves, rotate_neighbours
-from .shortcuts import are_matrices, is_bare
 
 # torch has no public way to ask which hooks on saved tensors are in force.
 OUTER_HOOKS = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
@@ -103,6 +110,8 @@ def linear_dtype(x: Tensor) -> torch.dtype:
 
 
 class LeanAttention(Attention):
+    same_as = Attention
+
     def can_recompute(self, x: Tensor) -> bool:
         if not (OUTER_HOOKS and is_recording(x) and self.q_norm is None):
             return False
@@ -112,9 +121,9 @@ class LeanAttention(Attention):
         )
         return has_plain_rope and are_matrices(self.q_proj, self.k_proj, self.v_proj)
 
-    def forward(self, x: Tensor, context: Tensor | None = None, **masks: Tensor) -> Tensor:
+    def forward(self, x: Tensor, context: Tensor | None = None, cache: Any = None, **masks: Tensor) -> Tensor:
         if context is not None or not self.can_recompute(x):
-            return super().forward(x, context, **masks)
+            return super().forward(x, context, cache, **masks)
         kernel, rope = self.kernel, self.rope
         turns = isinstance(rope, Rotary) and shared_turns(
             rope, x, linear_dtype(x), may_reorder=is_bare(kernel, DotProduct)
@@ -126,7 +135,3 @@ class LeanAttention(Attention):
             mixed = kernel(q, k, v, **masks)
         out: Tensor = self.o_proj(merge_heads(mixed))
         return out
-
-
-class LeanCachedAttention(CachedAttention, LeanAttention):  # type: ignore[misc]
-    """Lean in training, and cached in generation."""

@@ -9,8 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .feed_forward import FeedForward, GatedFeedForward, gelu_tanh
-from .lean import first_derivative, ingredients, is_recording, linear_gradients, weights_of
-from .shortcuts import are_matrices
+from .lean import are_matrices, first_derivative, ingredients, is_recording, linear_gradients, weights_of
 
 # Each takes the gradient of the result and the input.
 DERIVATIVES: dict[object, Callable[..., Tensor]] = {

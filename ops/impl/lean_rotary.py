@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .cached_attention import settings_of
 from .embedding import token_positions
 from .rotary import Rotary, rotate_halves
 
@@ -57,6 +56,15 @@ class ComplexTurns(NamedTuple):
             else w
             for at, w in enumerate(weights)
         ]
+
+
+def settings_of(part: Any) -> object:
+    """Equal for two modules without weights that were built alike."""
+    attributes = getattr(part, "__dict__", None)
+    if not attributes:
+        return part
+    public = [value for name, value in attributes.items() if not name.startswith("_")]
+    return type(part), *map(settings_of, [*public, *attributes.get("_modules", {}).values()])
 
 
 TURNS: dict[object, RealTurns | ComplexTurns] = {}

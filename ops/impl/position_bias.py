@@ -1,18 +1,17 @@
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .dot_product import look_back
+from .dot_product import score_positions
 from .embedding import LearnedTable
 from .rotary import grid_coordinates
 
 
 class Alibi(nn.Module):
     """Lowers each score in proportion to the distance, with a fixed slope for each head."""
-
-    can_replay = False  # It takes the query to be at the last key.
 
     def __init__(self, heads: int) -> None:
         super().__init__()
@@ -21,9 +20,8 @@ class Alibi(nn.Module):
         steps = [i + 1.0 for i in range(whole)] + [i + 0.5 for i in range(heads - whole)]
         self.slopes = [2 ** (-8 * step / whole) for step in steps]
 
-    def forward(self, q: Tensor, k: Tensor) -> Tensor:
-        distance = look_back(q.shape[2], k.shape[2], q.device).abs()
-        return q.new_tensor(self.slopes).view(1, -1, 1, 1) * -distance
+    def forward(self, q: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+        return q.new_tensor(self.slopes).view(1, -1, 1, 1) * -(rows - columns).abs()
 
 
 class GridBias(LearnedTable):
@@ -33,20 +31,21 @@ class GridBias(LearnedTable):
         super().__init__(math.prod(2 * size - 1 for size in grid), heads)
         self.grid = grid
 
-    def forward(self, q: Tensor, k: Tensor) -> Tensor:
-        cells = torch.arange(k.shape[2], device=k.device)
-        # Numbered on the larger grid of offsets, two cells differ by the number of their offset.
+    def number(self, cells: Tensor) -> Tensor:
+        """Numbered on the larger grid of offsets, two cells differ by the number of their offset."""
         numbers = torch.zeros_like(cells)
         for size, coordinate in zip(self.grid, grid_coordinates(cells, self.grid), strict=True):
             numbers = numbers * (2 * size - 1) + coordinate
-        rows = numbers[-q.shape[2] :, None] - numbers + self.weight.shape[0] // 2
-        return F.embedding(rows, self.weight).permute(2, 0, 1)[None]
+        return numbers
+
+    def forward(self, q: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+        offsets = self.number(rows) - self.number(columns) + self.weight.shape[0] // 2
+        offsets = offsets.reshape(-1, offsets.shape[-2], offsets.shape[-1])
+        return F.embedding(offsets, self.weight).permute(0, 3, 1, 2).to(q.dtype)
 
 
 class BucketBias(LearnedTable):
     """T5's bias: short distances have a bucket each, and longer ones share logarithmically wider buckets."""
-
-    can_replay = False  # Its result grows with each step.
 
     def __init__(
         self, heads: int, buckets: int = 32, max_distance: int = 128, bidirectional: bool = True
@@ -63,6 +62,9 @@ class BucketBias(LearnedTable):
         bucket = torch.where(distance < exact, distance, shared)
         return bucket + (behind < 0) * self.per_side if self.bidirectional else bucket
 
-    def forward(self, x: Tensor, offset: int = 0) -> Tensor:
-        behind = look_back(x.shape[1], offset + x.shape[1], x.device)
-        return F.embedding(self.bucket(behind), self.weight).permute(2, 0, 1)[None].contiguous()
+    def forward(self, x: Tensor, cache: Any = None) -> Tensor:
+        if cache is not None:
+            cache.state()
+        earlier = 0 if cache is None else cache.length
+        rows, columns = score_positions(x.shape[1], earlier + x.shape[1], x.device)
+        return F.embedding(self.bucket(rows - columns), self.weight).permute(2, 0, 1)[None].contiguous()

@@ -22,7 +22,7 @@ def rotate_neighbours(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 class Rotary(nn.Module):
-    """Rotary positions for tensors [..., T, dim]. It stores no table, so casts and moves cannot spoil one."""
+    """Rotary positions for [B, heads, T, dim]. It stores no table, which a cast to 16 bits would round."""
 
     def __init__(
         self,
@@ -39,15 +39,15 @@ class Rotary(nn.Module):
         frequencies = geometric_frequencies(pairs, self.theta, positions)
         if self.scaling is not None:
             frequencies = self.scaling(frequencies, pairs, self.theta)
-        return positions[:, None] * frequencies
+        return positions[..., None] * frequencies
 
     def cos_and_sin(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         angles = self.angles(positions, self.dim // 2)
         cos, sin = angles.cos(), angles.sin()
         return (cos, sin) if self.gain == 1 else (cos * self.gain, sin * self.gain)
 
-    def forward(self, *tensors: Tensor, offset: int | Tensor = 0) -> list[Tensor]:
-        cos, sin = self.cos_and_sin(token_positions(tensors[0], offset))
+    def forward(self, *tensors: Tensor, positions: Tensor | None = None) -> list[Tensor]:
+        cos, sin = self.cos_and_sin(token_positions(tensors[0], positions).unsqueeze(-2))
         return [self.rotate(x, cos.to(x.dtype), sin.to(x.dtype)) for x in tensors]
 
 
@@ -77,8 +77,8 @@ class PartialRotary(nn.Module):
         super().__init__()
         self.rope = rope
 
-    def forward(self, *tensors: Tensor, offset: int | Tensor = 0) -> list[Tensor]:
-        rotated = self.rope(*[x[..., : self.rope.dim] for x in tensors], offset=offset)
+    def forward(self, *tensors: Tensor, positions: Tensor | None = None) -> list[Tensor]:
+        rotated = self.rope(*[x[..., : self.rope.dim] for x in tensors], positions=positions)
         return [torch.cat((a, x[..., self.rope.dim :]), -1) for a, x in zip(rotated, tensors, strict=True)]
 
 
@@ -89,9 +89,9 @@ class RotaryLayer(nn.Module):
         super().__init__()
         self.rope, self.head_dim = rope, head_dim
 
-    def forward(self, x: Tensor, offset: int | Tensor = 0) -> Tensor:
+    def forward(self, x: Tensor, positions: Tensor | None = None) -> Tensor:
         heads = x if self.head_dim is None else split_heads(x, self.head_dim)
-        rotated: Tensor = self.rope(heads, offset=offset)[0]
+        rotated: Tensor = self.rope(heads, positions=positions)[0]
         return rotated if self.head_dim is None else merge_heads(rotated)
 
 

@@ -1,4 +1,5 @@
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -39,14 +40,26 @@ def reset_decay(a_log: Tensor, dt_bias: Tensor) -> None:
         dt_bias.uniform_(math.log(0.001), math.log(0.1)).exp_().expm1_().log_()
 
 
+def clear_padding(x: Tensor, cache: Any, axis: int = 1, fill: Tensor | float = 0) -> Tensor:
+    """Overwrites the places before each row's first token, which only a cache's first step has."""
+    if cache.padding is None or cache.length:
+        return x
+    is_token = (cache.positions(x.device) >= 0).view(cache.batch, -1, *[1] * (x.ndim - 2))
+    return torch.where(is_token.movedim(1, axis), x, fill).to(x.dtype)
+
+
 class ShortConv(nn.Conv1d):
     """A causal depthwise convolution over [B, T, channels]."""
 
     def __init__(self, channels: int, size: int, bias: bool = False) -> None:
         super().__init__(channels, channels, size, groups=channels, bias=bias)
 
-    def forward(self, x: Tensor) -> Tensor:
-        padded = F.pad(x, (0, 0, self.kernel_size[0] - 1, 0))
+    def forward(self, x: Tensor, state: dict[str, Tensor] | None = None) -> Tensor:
+        """A `state` carries the last inputs from one call to the next."""
+        reach = self.kernel_size[0] - 1
+        padded = torch.cat((state["recent"], x), dim=1) if state else F.pad(x, (0, 0, reach, 0))
+        if state is not None:
+            state["recent"] = padded[:, x.shape[1] :].clone()
         return super().forward(padded.transpose(1, 2)).transpose(1, 2)
 
 
@@ -100,12 +113,19 @@ class Mamba2(nn.Module):
         reset_decay(self.A_log, self.dt_bias)
         nn.init.ones_(self.D)
 
-    def forward(self, x: Tensor) -> Tensor:
-        gate, x, step = self.project(x)
-        return self.mix(gate, self.conv1d(x), step, self.chunk_size)[0]
+    def forward(self, x: Tensor, cache: Any = None) -> Tensor:
+        if cache is None or isinstance(cache, torch.fx.Proxy):  # When the layer is traced by itself.
+            gate, x, step = self.split(self.in_proj(x))
+            return self.mix(gate, self.conv1d(x), step, self.chunk_size)[0]
+        # Zeros write nothing, so the state is still empty after a row's padding.
+        state, (gate, x, step) = cache.state(), self.split(clear_padding(self.in_proj(x), cache))
+        x = clear_padding(self.conv1d(x, state.setdefault("conv", {})), cache)
+        out, last = self.mix(gate, x, step, min(self.chunk_size, x.shape[1]), state.get("scan"))
+        state["scan"] = last.clone()  # It is a view of the states of all chunks.
+        return out
 
-    def project(self, x: Tensor) -> tuple[Tensor, ...]:
-        return torch.split(self.in_proj(x), [self.inner, self.inner + 2 * self.d_state, self.heads], dim=-1)
+    def split(self, x: Tensor) -> tuple[Tensor, ...]:
+        return torch.split(x, [self.inner, self.inner + 2 * self.d_state, self.heads], dim=-1)
 
     def mix(
         self, gate: Tensor, x: Tensor, step: Tensor, chunk_size: int, state: Tensor | None = None

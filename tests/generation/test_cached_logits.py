@@ -179,15 +179,14 @@ def test_a_copy_of_a_cache_continues_by_itself():
 
 
 def stored_elements(cache):
-    values = [value for state in cache.states for value in state.values()]
-    return sum(value.buffer.numel() for value in values if hasattr(value, "buffer"))
+    return sum(history.buffer.numel() for state in cache.states for history in state["past"])
 
 
 @pytest.mark.parametrize(
     ("body", "most"),
     [
         ("attention(3, causal=True, kv_heads=1)", 50 * 2 * 4),
-        ("attention(3, causal=True, window_size=4)", 9 * 2 * WIDTH),
+        ("attention(3, causal=True, window_size=4)", 4 * 2 * WIDTH),
         ("latent_attention(3, 5, qk_rope_head_dim=2)", 50 * 7),
     ],
 )
@@ -227,6 +226,6 @@ def test_the_head_runs_on_the_last_position_only(template):
 def test_the_plain_build_has_nothing_of_generation():
     network = netdsl.load("examples/llama.net")
     before = network.to_python()
-    assert "cache" in network.to_python(generate=True)
-    assert "cache" not in before.lower()
+    assert "class Cache" in network.to_python(generate=True)
+    assert not any(word in before for word in ("Cache", "History", "def step", "Sampler"))
     assert network.to_python() == before

@@ -183,7 +183,7 @@ def test_a_hook_may_call_the_model_again(pair):
 
     def nest(module, inputs, out):
         if out.shape[0] == 2:
-            results.append((model.generate(inner, 2), model(inner)))
+            results.append((model.generate(inner, 2), model.step(inner, model.new_cache())))
 
     model.train().h[0].register_forward_hook(nest)
     assert torch.equal(model.generate(random_ids(), 3), recomputed(plain, random_ids(), 3))

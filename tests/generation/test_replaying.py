@@ -1,6 +1,5 @@
 """Decoding by CUDA graph: on a GPU if there is one, and on the CPU with a stand-in that is as strict."""
 
-import sys
 from pathlib import Path
 
 import pytest
@@ -9,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import netdsl
+from netdsl.runtime.decoding import replaying
 from tests.generation.support import build_pair, language_model, random_ids, recomputed
 from tests.generation.test_cached_logits import BODIES
 
@@ -44,7 +44,7 @@ class Recording(TorchDispatchMode):
 
 def watched(model, device, monkeypatch, most=11):
     """Moves the model, and gives the list that each replay adds its logits to."""
-    module, replays = sys.modules[type(getattr(model, "decoder", None) or model).__module__], []
+    replays = []
 
     def on_the_cpu(run, device):
         expected = run()
@@ -52,14 +52,14 @@ def watched(model, device, monkeypatch, most=11):
             result = run()
         return expected, recording.replay, result.fill_(torch.nan)
 
-    def captured(*args, capture=on_the_cpu if device == "cpu" else module.captured):
+    def captured(*args, capture=on_the_cpu if device == "cpu" else replaying.captured):
         expected, replay, result = capture(*args)
         return expected, lambda: (replay(), replays.append(result.cpu().clone())), result
 
-    monkeypatch.setattr(module, "has_graphs", lambda _: True)
-    monkeypatch.setattr(module, "captured", captured)
-    monkeypatch.setattr(module, "MOST_REPLAYS", most)
-    monkeypatch.setattr(module, "FEWEST_REPLAYS", 2)
+    monkeypatch.setattr(replaying, "has_graphs", lambda _: True)
+    monkeypatch.setattr(replaying, "captured", captured)
+    monkeypatch.setattr(replaying, "MOST_REPLAYS", most)
+    monkeypatch.setattr(replaying, "FEWEST_REPLAYS", 2)
     model.to(device)
     return replays
 
@@ -142,7 +142,7 @@ def test_a_failed_capture_costs_no_token(fault, monkeypatch):
                 run()
         return expected, lambda: None, expected + 100
 
-    monkeypatch.setattr(sys.modules[type(model).__module__], "captured", captured)
+    monkeypatch.setattr(replaying, "captured", captured)
     with pytest.warns(UserWarning, match="without a CUDA graph") as caught:
         assert torch.equal(model.generate(random_ids(), 12), recomputed(plain, random_ids(), 12))
     assert len(caught) == 1

@@ -165,9 +165,10 @@ def test_far_positions_keep_their_precision_after_a_cast(dtype, error):
     torch.testing.assert_close(model(x).double(), complex_rotation(x, 500), atol=error, rtol=0)
 
 
-def test_an_offset_continues_the_positions():
+def test_given_positions_replace_those_of_the_tokens():
     x = randn(2, 7, 32)
-    torch.testing.assert_close(build(X + "rope()").n0(x[:, 4:], offset=4), complex_rotation(x, 10000)[:, 4:])
+    rotated = build(X + "rope()").n0(x[:, 4:], positions=torch.arange(4, 7)[None])
+    torch.testing.assert_close(rotated, complex_rotation(x, 10000)[:, 4:])
 
 
 @pytest.mark.parametrize("heads", [1, 4, 6])

@@ -12,6 +12,7 @@ from weakref import WeakValueDictionary
 from torch import fx, nn
 
 from netdsl.pickling import revive
+from netdsl.runtime.decoding.cache import speed_up_decoding
 
 #: The most recent modules stay even when unused, so that building a network again does not compile it again.
 _KEPT_UNUSED = 4
@@ -77,6 +78,7 @@ def _run(name: str, text: str) -> None:
     for value in vars(module).values():
         if isinstance(value, type) and value.__module__ == name:
             value.__reduce_ex__ = reduce  # type: ignore[assignment, method-assign]
+    speed_up_decoding(module)
 
 
 def _unregister(name: str) -> None:

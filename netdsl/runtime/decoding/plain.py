@@ -1,0 +1,63 @@
+"""The torch code that generated files copy, and how to tell that a class is such a copy."""
+
+from types import CodeType, FunctionType
+from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
+
+# In a source checkout, type checkers know `netdsl.ops` only by its folder.
+if TYPE_CHECKING:
+    from ops.impl import attention, cache, dot_product, experts, feed_forward, latent_attention, normalization
+    from ops.impl import position_bias, rotary, sliding_window  # isort: skip
+else:
+    from netdsl.ops.impl import (
+        attention,
+        cache,
+        dot_product,
+        experts,
+        feed_forward,
+        latent_attention,
+        normalization,
+        position_bias,
+        rotary,
+        sliding_window,
+    )
+
+__all__ = [
+    "attention",
+    "cache",
+    "dot_product",
+    "experts",
+    "feed_forward",
+    "is_copy",
+    "latent_attention",
+    "normalization",
+    "position_bias",
+    "rotary",
+    "sliding_window",
+]
+
+_fingerprints: WeakKeyDictionary[type, object] = WeakKeyDictionary()
+
+
+def is_copy(kind: type, original: type) -> bool:
+    """Whether a generated class has the code of one of ours.
+
+    Its name would not tell: a plugin or a block may have it, and a pickle may hold an earlier release's code.
+    """
+    return _fingerprint(vars(kind).get("same_as", kind)) == _fingerprint(original)
+
+
+def _fingerprint(kind: type) -> object:
+    if kind not in _fingerprints:
+        methods = [
+            (name, _instructions(method.__code__))
+            for name, method in vars(kind).items()
+            if isinstance(method, FunctionType) and name != "__reduce_ex__"
+        ]
+        _fingerprints[kind] = hash(tuple(methods))
+    return _fingerprints[kind]
+
+
+def _instructions(code: CodeType) -> object:
+    constants = [_instructions(part) if isinstance(part, CodeType) else repr(part) for part in code.co_consts]
+    return code.co_code, code.co_names, tuple(constants)

@@ -1,0 +1,228 @@
+"""Shorter ways through common layers, for the steps of generation.
+
+Between two matrix-vector products the processor's caches are cold, so every module call and small kernel
+counts. A shortcut is taken only where no hook, adapter or patch would notice.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from netdsl.runtime.decoding import plain
+from netdsl.runtime.hooks import is_bare
+
+Function = Callable[..., Any]
+
+_KERNELS = (
+    plain.dot_product.DotProduct,
+    plain.dot_product.MaskedDotProduct,
+    plain.sliding_window.WindowedDotProduct,
+)
+
+
+def is_plain(layer: object, *originals: type) -> bool:
+    if not isinstance(layer, nn.Module) or not is_bare(layer):
+        return False
+    return any(plain.is_copy(type(layer), original) for original in originals)
+
+
+def ignores_key_order(kernel: object) -> bool:
+    """Whether all that a kernel does with one query is to weigh the keys that it is given."""
+    return is_plain(kernel, *_KERNELS) and getattr(kernel, "position_bias", None) is None
+
+
+def are_matrices(*layers: Any) -> bool:
+    """Whether these are linear layers that are nothing more than their weights."""
+    return all(is_bare(layer, nn.Linear) and type(layer.weight) is nn.Parameter for layer in layers)
+
+
+class Shortcuts:
+    """Those of one stand-in. Each is made from a layer, and leaves what it cannot do to `slow`."""
+
+    def __init__(self, may_read_values: bool) -> None:
+        #: By the settings of a rotary layer: the latest positions, and its matrix for them.
+        self.rotations: dict[object, tuple[Tensor, Tensor]] = {}
+        self.makers: dict[type, tuple[str, Callable[[Any, Any], Function | None]]] = {
+            plain.attention.Attention: ("forward", partial(_attention, self.rotations)),
+            plain.latent_attention.LatentAttention: ("attend", _absorbed_attention),
+            plain.rotary.Rotary: ("forward", partial(_rotary, self.rotations)),
+            plain.rotary.PartialRotary: ("forward", partial(_rotary, self.rotations)),
+            plain.feed_forward.GatedFeedForward: ("forward", _gated),
+        }
+        if may_read_values:
+            self.makers[plain.normalization.RMSNorm] = ("forward", _norm)
+        self.by_class: dict[type, Any] = {}
+
+    def methods_for(self, layer: nn.Module, slow: nn.Module) -> dict[str, Function]:
+        if (kind := type(layer)) not in self.by_class:
+            found = (maker for original, maker in self.makers.items() if plain.is_copy(kind, original))
+            self.by_class[kind] = next(found, (None, None))
+        name, make = self.by_class[kind]
+        shortcut = make and is_bare(layer) and make(layer, getattr(slow, name))
+        return {name: shortcut} if shortcut else {}
+
+
+def _on_rows(layer: Any) -> Function:
+    return partial(torch.mm if layer.bias is None else partial(torch.addmm, layer.bias), mat2=layer.weight.T)
+
+
+def _on_columns(layer: Any) -> Function:
+    """With the weight on the left, the CPU multiplies a few vectors faster."""
+    return layer.weight.mm if layer.bias is None else partial(torch.addmm, layer.bias[:, None], layer.weight)
+
+
+def _side_by_side(*layers: Any) -> Callable[[Tensor], Sequence[Tensor]] | None:
+    """Layers that read the same rows, as one function. An int8 layer brings its own, as `together`."""
+    kind = type(layers[0])
+    if hasattr(kind, "together") and all(is_bare(layer, kind) for layer in layers):
+        joined: Callable[[Tensor], Sequence[Tensor]] = kind.together(*layers)
+        return joined
+    if not are_matrices(*layers):
+        return None
+    products = list(map(_on_rows, layers))
+    return lambda rows: [product(rows) for product in products]
+
+
+def _norm(norm: Any, slow: Function) -> Function | None:
+    """One vector on the CPU takes two kernels here, where torch's RMS norm takes seven."""
+    weight, width, eps = norm.weight, norm.width, norm.eps
+    if norm.zero_centered or not weight.is_cpu or weight.dtype.itemsize < 4:
+        return None
+    zero, dtype = weight.new_zeros(()), weight.dtype
+
+    def run(x: Tensor) -> Any:
+        if x.numel() != width or x.dtype != dtype:
+            return slow(x)
+        length = torch.linalg.vector_norm(x).item()
+        return torch.addcmul(zero, x, weight, value=(length * length / width + eps) ** -0.5)
+
+    return run
+
+
+def _gated(block: Any, slow: Function) -> Function | None:
+    if not are_matrices(block.gate, block.up, block.down):
+        return _quantized_gated(block)
+    if block.up.weight.dtype.itemsize < 4 or not block.up.weight.is_cpu:
+        return None  # There, the weight on the left is no faster.
+    gate, up, down = map(_on_columns, (block.gate, block.up, block.down))
+    activation, width = block.activation, block.up.in_features
+
+    def run(x: Tensor) -> Any:
+        is_single = x.numel() == width
+        columns = x.reshape(width, 1) if is_single else x.reshape(-1, width).T
+        gates, values = gate(columns), up(columns)
+        out = down(values.mul_(activation(gates)))
+        return (out if is_single else out.T.contiguous()).view_as(x)
+
+    return run
+
+
+def _quantized_gated(block: Any) -> Function | None:
+    inward, outward = _side_by_side(block.gate, block.up), _side_by_side(block.down)
+    if not (inward and outward):
+        return None
+
+    def run(x: Tensor) -> Tensor:
+        gates, values = inward(x.flatten(0, -2))
+        return outward(block.activation(gates).mul_(values))[0].view_as(x)
+
+    return run
+
+
+def _settings(part: Any) -> object:
+    """Equal for two modules without weights that were built alike."""
+    attributes = getattr(part, "__dict__", None)
+    if not attributes:
+        return part
+    public = [value for name, value in attributes.items() if not name.startswith("_")]
+    return type(part), *map(_settings, [*public, *attributes.get("_modules", {}).values()])
+
+
+def _rotation(rotations: dict[object, tuple[Tensor, Tensor]], rope: Any) -> Function | None:
+    """RoPE at one position is a small matrix, [d, d] or [B, d, d], which the layers that are alike share."""
+    if not all(is_plain(part, plain.rotary.Rotary, plain.rotary.PartialRotary) for part in rope.modules()):
+        return None
+    settings = _settings(rope)
+
+    def matrix_at(positions: Tensor, x: Tensor) -> Tensor:
+        found = rotations.get(key := (settings, x.shape[-1], x.dtype))
+        if found is None or found[0] is not positions:
+            basis = torch.eye(x.shape[-1], dtype=x.dtype, device=x.device).expand(len(positions), 1, -1, -1)
+            found = rotations[key] = positions, rope(basis, positions=positions)[0].squeeze((0, 1))
+        return found[1]
+
+    return matrix_at
+
+
+def _rotary(rotations: dict[object, tuple[Tensor, Tensor]], rope: Any, slow: Function) -> Function | None:
+    matrix_at = _rotation(rotations, rope)
+
+    def run(*tensors: Tensor, positions: Tensor | None = None) -> Any:
+        if matrix_at is None or positions is None or positions.shape[1] > 1:
+            return slow(*tensors, positions=positions)
+        matrix = matrix_at(positions, tensors[0])
+        return [x @ matrix if matrix.ndim == 2 else (x[:, :, 0] @ matrix)[:, :, None] for x in tensors]
+
+    return run
+
+
+def _attention(rotations: dict[object, tuple[Tensor, Tensor]], layer: Any, slow: Function) -> Function | None:
+    """One token after the first step sees every key, and needs no transposing."""
+    rope, q_norm, k_norm, kernel, width = layer.rope, layer.q_norm, layer.k_norm, layer.kernel, layer.head_dim
+    inward, outward = _side_by_side(layer.q_proj, layer.k_proj, layer.v_proj), _side_by_side(layer.o_proj)
+    matrix_at = rope and _rotation(rotations, rope)
+    norms = plain.normalization.RMSNorm, plain.attention.UnitLength
+    has_plain_norms = all(norm is None or is_plain(norm, *norms) for norm in (q_norm, k_norm))
+    if not (inward and outward and has_plain_norms and ignores_key_order(kernel)) or (rope and not matrix_at):
+        return None
+
+    def run(x: Tensor, context: Tensor | None = None, cache: Any = None, **masks: Tensor) -> Any:
+        is_next_token = cache is not None and cache.count == 1 and cache.length and cache.batch
+        if not is_next_token or context is not None or "score_bias" in masks:
+            return slow(x, context, cache, **masks)
+        q, k, v = inward(x.flatten(1))
+        batch, kv_width = k.shape
+        q, k = q.reshape(-1, width), k.reshape(-1, width)
+        if q_norm is not None:
+            q, k = q_norm(q), k_norm(k)
+        if matrix_at is not None:
+            matrix = matrix_at(cache.positions(x.device), q)
+            if matrix.ndim == 2:
+                q, k = q.mm(matrix), k.mm(matrix)
+            else:
+                q, k = q.view(batch, -1, width).bmm(matrix), k.view(batch, -1, width).bmm(matrix)
+        shape = (batch, kv_width // width, -1, width)
+        mixed = cache.attend_to_all(kernel, q.view(*shape), k.view(*shape), v.view(*shape), masks.get("mask"))
+        return outward(mixed.reshape(batch, -1))[0].view_as(x)
+
+    return run
+
+
+def _absorbed_attention(layer: Any, slow: Function) -> Function | None:
+    """Moves the expansion of latent attention from every key and value to the one query and its result."""
+    if not (ignores_key_order(layer.kernel) and are_matrices(layer.kv_b_proj)):
+        return None
+    by_head = layer.kv_b_proj.weight.view(layer.heads, -1, layer.kv_rank)
+    to_keys, to_values = by_head[:, : layer.nope_dim], by_head[:, layer.nope_dim :].mT
+    widths = [layer.nope_dim, layer.rope_dim]
+    scale = layer.kernel.scale or sum(widths) ** -0.5
+
+    def run(q: Tensor, latent: Tensor, shared_key: Tensor, **masks: Tensor) -> Any:
+        if q.shape[2] > 1 or "score_bias" in masks or ("mask" in masks and masks["mask"].ndim > 2):
+            return slow(q, latent, shared_key, **masks)
+        # The heads act as the queries of one head, whose keys and values are the latents.
+        own, shared = q[:, :, 0].split(widths, dim=-1)
+        own, latent = own.transpose(0, 1).bmm(to_keys).transpose(0, 1), latent[:, None]
+        bias = (shared * scale)[:, None] @ shared_key.mT
+        if "mask" in masks:
+            bias = torch.where(masks["mask"][:, None, None], bias, -torch.inf)
+        mixed = F.scaled_dot_product_attention(own[:, None], latent, latent, bias, scale=scale)[:, 0]
+        if "mask" in masks:
+            mixed = torch.where(masks["mask"].any(1)[:, None, None], mixed, 0.0)
+        return mixed.transpose(0, 1).bmm(to_values).transpose(0, 1)[:, :, None]
+
+    return run

@@ -1,0 +1,100 @@
+"""The copy of a model that runs the steps: in eval mode, with shortcuts, and with the model's own weights.
+
+The model itself is not touched, so other threads see no change. Only the modules that must differ are copied.
+"""
+
+from types import FunctionType, MethodType
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from netdsl.runtime.decoding.shortcuts import Shortcuts
+from netdsl.runtime.hooks import is_bare
+
+_reads_mode: WeakKeyDictionary[type, bool] = WeakKeyDictionary()
+
+
+class Survey(NamedTuple):
+    """What may change between two steps."""
+
+    #: What filled the cache.
+    weights: list[object]
+    #: What only makes a stand-in out of date.
+    settings: list[object]
+
+
+def survey(model: nn.Module) -> Survey:
+    modules, found = [model], Survey([], [RemovableHandle.next_id])
+    for module in modules:
+        own = vars(module)
+        modules += [child for child in own["_modules"].values() if child is not None]
+        found.settings.append((own["training"], "forward" in own))
+        found.weights.append(id(module))
+        for weight in own["_parameters"].values():
+            # An offloaded weight is a new meta tensor after each use, and inference tensors count no changes.
+            if weight is not None and not weight.is_meta:
+                found.weights.append((id(weight), weight.is_inference() or weight._version))
+    return found
+
+
+def stand_in(model: nn.Module, may_read_values: bool = True) -> nn.Module:
+    """Without `may_read_values`, no shortcut takes a tensor's values into Python."""
+    shortcuts, generated = Shortcuts(may_read_values), type(model).__module__
+
+    def needs_eval(module: nn.Module) -> bool:
+        return module.training and _may_read_mode(module, generated)
+
+    def visit(module: nn.Module, path: str) -> nn.Module:
+        if path and not is_bare(module):
+            # Where it can be, a hook is called with the very module that it was put on.
+            if not any(map(needs_eval, module.modules())):
+                return module
+            patch = vars(module).get("forward")
+            if patch and getattr(patch, "__self__", None) is not module:
+                raise ValueError(f"`{path[1:]}` has a patched forward, so call model.eval() before decoding")
+        children = {name: child and visit(child, f"{path}.{name}") for name, child in module._modules.items()}
+        copy = module
+        if children != module._modules or needs_eval(module):
+            # As attributes, children are found without a call of `nn.Module.__getattr__`.
+            copy = _shallow_copy(module, {**children, "_modules": children, "training": False})
+        methods = shortcuts.methods_for(module, copy)
+        return _shallow_copy(copy, methods) if methods else copy
+
+    return visit(model, "")
+
+
+def _shallow_copy(module: nn.Module, changes: dict[str, Any]) -> nn.Module:
+    copy = object.__new__(type(module))
+    vars(copy).update(nn.Module.__getstate__(module))  # type: ignore[no-untyped-call]
+    if getattr(patch := vars(copy).get("forward"), "__self__", None) is module:
+        vars(copy)["forward"] = MethodType(patch.__func__, copy)  # type: ignore[union-attr]
+    vars(copy).update(changes)
+    return copy
+
+
+def _may_read_mode(module: nn.Module, generated: str) -> bool:
+    """The code of torch's layers and of the generated file is searched. Any other may do anything."""
+    kind = type(module)
+    if not kind.__module__.startswith((generated, "torch.nn.modules.")):
+        return True
+    if kind not in _reads_mode:
+        classes = [base for base in kind.__mro__ if base not in (nn.Module, object)]
+        _reads_mode[kind] = _mentions_training([part for base in classes for part in vars(base).values()])
+    return _reads_mode[kind]
+
+
+def _mentions_training(parts: list[Any]) -> bool:
+    """Whether these functions do, or those of their own files that they name."""
+    codes = [(part.__code__, part.__globals__) for part in parts if isinstance(part, FunctionType)]
+    seen = {code for code, _ in codes}
+    for code, names in codes:
+        if "training" in code.co_names:
+            return True
+        named = [getattr(names.get(name), "__code__", None) for name in code.co_names]
+        for inner in (*named, *code.co_consts):
+            if getattr(inner, "co_filename", None) == code.co_filename and inner not in seen:
+                seen.add(inner)
+                codes.append((inner, names))
+    return False
