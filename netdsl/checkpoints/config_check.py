@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from netdsl.checkpoints.configs import Config, Section, Wanted, section_for
-from netdsl.checkpoints.differences import Difference, is_same, literal
+from netdsl.checkpoints.differences import Difference, followers, is_same, literal, scaling_advice
 from netdsl.checkpoints.fit import Fit
 from netdsl.checkpoints.layers import Flat, Layer, settings_of
 
@@ -22,11 +22,6 @@ _ATTENTION = (
 _EXPERTS = ("top_k", "scoring", "routed_scaling_factor")
 #: The functions that a config may name as its activation. Others, such as `tanh`, serve as gates and poolers.
 _NONLINEARITIES = ("relu", "relu6", "gelu", "gelu_tanh", "silu", "quick_gelu", "mish", "elu", "leaky_relu")
-#: A wrong value of the key makes these wrong too, so they are not reported with it.
-_FOLLOWERS = {
-    "heads": ("head_dim", "scale", "rope_dim"),
-    "head_dim": ("scale", "rope_dim"),
-}
 
 
 class _Claim(NamedTuple):
@@ -36,6 +31,7 @@ class _Claim(NamedTuple):
     wanted: Wanted
     #: False where the layer may be an exception: then it is enough that one layer of its stack agrees.
     is_binding: bool
+    section: Section
 
     @property
     def holds(self) -> bool:
@@ -62,7 +58,7 @@ def config_differences(flat: Flat, fit: Fit, config: Config, name: str) -> Itera
 
 
 def _difference(claim: _Claim, name: str) -> Difference:
-    layer, setting, found, wanted, _ = claim
+    layer, setting, found, wanted, _, section = claim
     ours, advice = f"has {setting}={literal(found)}", ""
     if setting == "zero_centered" and None in (found, wanted.value):
         kinds = "a layer norm", "an RMS norm"
@@ -75,6 +71,7 @@ def _difference(claim: _Claim, name: str) -> Difference:
     message = f"`{layer.path}` {ours}, but the config.json of {name} {wanted.reason}"
     if not advice and not wanted.reason.endswith(literal(wanted.value)):
         message += f", which means {literal(wanted.value)}"
+    advice = advice or scaling_advice(setting, {name: each.value for name, each in section.settings.items()})
     return Difference(layer, setting, message, found, wanted.value, advice)
 
 
@@ -96,14 +93,13 @@ def _claims(layer: Layer, section: Section) -> Iterator[_Claim]:
         bool(layer.keys) or "activation" not in found or _is_hidden(layer, section)
     )
     claims = {
-        name: _Claim(layer, name, value, wanted[name], is_binding)
+        name: _Claim(layer, name, value, wanted[name], is_binding, section)
         for name, value in found.items()
         if name in wanted
     }
-    for cause, followers in _FOLLOWERS.items():
-        if cause in claims and not claims[cause].holds:
-            claims = {name: claim for name, claim in claims.items() if name not in followers}
-    yield from claims.values()
+    unequal = [name for name, claim in claims.items() if not claim.holds]
+    hidden = followers(unequal, found, {name: each.value for name, each in wanted.items()})
+    yield from (claim for name, claim in claims.items() if name not in hidden)
 
 
 def _comparable(layer: Layer, section: Section) -> dict[str, Any]:

@@ -255,10 +255,7 @@ class _Reader:
         factor, mscale, all_dims = (
             self.number(key, source) for key in ("factor", "mscale", "mscale_all_dim")
         )
-        gain = yarn_gain(factor or 1)
-        if mscale and all_dims:
-            gain = yarn_gain(factor or 1, mscale) / yarn_gain(factor or 1, all_dims)
-        implied = _YARN | {"rope_attention_factor": gain}
+        implied = _YARN | {"rope_attention_factor": yarn_gain(factor or 1, mscale, all_dims)}
         self.settings |= {name: Wanted(value, "implies that for YaRN") for name, value in implied.items()}
 
     def _read_scale(self) -> None:

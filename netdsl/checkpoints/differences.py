@@ -1,7 +1,7 @@
 """Where a network's function departs from that of a checkpoint whose shapes fit, and how to mend it."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from math import isclose
 from typing import Any, NamedTuple
@@ -16,6 +16,14 @@ from netdsl.ir.graph import Graph
 
 #: The name in `may_differ` for which layers there are and how they are joined.
 LAYERS = "layers"
+_SCALING = ("rope_scale", "rope_original_length", "rope_low_freq_factor", "rope_high_freq_factor")
+#: A wrong value of the key makes these wrong too, so they are not reported with it.
+_FOLLOWERS = {
+    "heads": ("head_dim", "scale", "rope_dim"),
+    "head_dim": ("scale", "rope_dim"),
+    "rope_scaling": (*_SCALING, "rope_attention_factor"),
+    "rope_scale": ("rope_attention_factor",),
+}
 _MOST_ERRORS = 12
 _MOST_TRIALS = 6
 
@@ -44,6 +52,22 @@ def is_same(found: Any, wanted: Any) -> bool:
     if type(found) in (int, float) and type(wanted) in (int, float) and float in (type(found), type(wanted)):
         return abs(wanted) < 1e300 and isclose(found, wanted, rel_tol=1e-6)
     return bool(found == wanted)
+
+
+def followers(unequal: Iterable[str], found: Mapping[str, Any], wanted: Mapping[str, Any]) -> set[str]:
+    names = {name for cause in unequal for name in _FOLLOWERS.get(cause, ())}
+    if all(each.get("kv_heads") == each.get("heads") for each in (found, wanted)):
+        names.add("kv_heads")
+    return names
+
+
+def scaling_advice(setting: str, wanted: Mapping[str, Any]) -> str:
+    """A kind of RoPE scaling comes with several arguments."""
+    if setting != "rope_scaling" or wanted[setting] not in ("linear", "yarn", "llama3"):
+        return ""
+    names = [name for name in (setting, *_SCALING) if wanted.get(name) is not None]
+    used = names[: {"linear": 2, "yarn": 3, "llama3": 5}[wanted[setting]]]
+    return f"pass {', '.join(f'`{name}={literal(wanted[name])}`' for name in used)}"
 
 
 def literal(value: Any) -> str:
@@ -81,14 +105,14 @@ def _mend(difference: Difference, graph: Graph, options: Options) -> str:
 def _param_behind(difference: Difference, graph: Graph, options: Options) -> str | None:
     """Of the params that have the wrong value, the one that is seen to change the setting."""
     layer, written = difference.layer, set(re.findall(r"\w+", difference.layer.span.text))
-    suspects = [name for name, value in graph.params.items() if is_same(value, difference.found)]
+    suspects = [name for name, value in graph.params.items() if _is_identical(value, difference.found)]
     suspects.sort(key=lambda name: (name != difference.setting, name not in written))
     for name in suspects[:_MOST_TRIALS]:
         trial = options._replace(params={**options.params, name: difference.wanted})
         analysis = check(graph.source, trial, advise=False)
         if not analysis.ok:
-            # It may take two changes at once, as `heads` and `kv_heads` do.
-            if name in written and (name == difference.setting or len(written.intersection(suspects)) == 1):
+            # `heads` and `kv_heads` may have to change at once.
+            if difference.setting.endswith("heads") and name in written:
                 return name
             continue
         changed = (
@@ -97,3 +121,7 @@ def _param_behind(difference: Difference, graph: Graph, options: Options) -> str
         if is_same(next(changed, {}).get(difference.setting, difference.found), difference.wanted):
             return name
     return None
+
+
+def _is_identical(value: Any, other: Any) -> bool:
+    return is_same(value, other) and isinstance(value, bool) == isinstance(other, bool)

@@ -16,6 +16,7 @@ from netdsl.checkpoints.folders import (
     shard_names,
 )
 from netdsl.checkpoints.headers import CheckpointError, Header, Stored, dtype_name, no_header, read_header
+from netdsl.extras import install_advice
 
 T = TypeVar("T")
 
@@ -110,7 +111,7 @@ class Repository:
             import huggingface_hub.errors
         except ImportError:
             raise CheckpointError(
-                f"{absent} the Hugging Face Hub needs `pip install 'netdsl[hub]'`"
+                f"{absent} the Hugging Face Hub needs its client; {install_advice('hub')}"
             ) from None
         try:
             yield huggingface_hub

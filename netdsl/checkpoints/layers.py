@@ -89,12 +89,15 @@ def settings_of(operation: Operation) -> dict[str, Any]:
         settings["rope_original_length"] = args.rope_original_length or _LLAMA3_LENGTH
     if settings.get("rope_scaling") == "yarn":
         settings["rope_original_length"] = args.rope_original_length or _YARN_LENGTH
-        settings["rope_attention_factor"] = args.rope_attention_factor or yarn_gain(args.rope_scale)
+        mscales = settings.pop("rope_mscale", None), settings.pop("rope_mscale_all_dim", None)
+        settings["rope_attention_factor"] = args.rope_attention_factor or yarn_gain(args.rope_scale, *mscales)
     return settings
 
 
-def yarn_gain(factor: float, mscale: float = 1.0) -> float:
-    return 0.1 * mscale * log(max(factor, 1)) + 1
+def yarn_gain(factor: float, mscale: float | None, all_dims: float | None) -> float:
+    """What YaRN multiplies the rotated features by."""
+    stretch = 0.1 * log(max(factor, 1))
+    return (mscale * stretch + 1) / (all_dims * stretch + 1) if mscale and all_dims else stretch + 1
 
 
 def argument_name(operation: Operation, setting: str) -> str | None:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 
-from netdsl.checkpoints.differences import LAYERS, Difference, is_same, literal
+from netdsl.checkpoints.differences import LAYERS, Difference, followers, is_same, literal, scaling_advice
 from netdsl.checkpoints.fit import Fit
 from netdsl.checkpoints.layers import Flat, Layer, Wire, flatten, settings_of
 from netdsl.ir.graph import Graph
@@ -23,17 +23,21 @@ def ambiguous_positions(flat: Flat, fit: Fit) -> Iterator[Difference]:
     numbered = [layer for layer in flat.layers if layer.keys and _AUTOMATIC_NAME.search(layer.path)]
     fresh = [layer for layer in numbered if sources.keys().isdisjoint(layer.keys)]
     stored = {key for route in fit.routes.values() for key in route.keys}
-    if all(key in stored for layer in fresh for key in layer.keys):
+    has_grown = any(key not in stored for layer in fresh for key in layer.keys)
+    # A mapping that moves a numbered layer shows that the user has seen to this.
+    is_mapped = any(not sources.get(key, key).endswith(key) for layer in numbered for key in layer.keys)
+    if not has_grown or is_mapped:
         return
-    rivals = {_likeness(layer): layer for layer in fresh}
+    filled: dict[object, Layer] = {}
     for layer in numbered:
-        rival = rivals.get(_likeness(layer))
-        if rival and any(sources.get(key, "").endswith(key) for key in layer.keys):
+        if not sources.keys().isdisjoint(layer.keys):
+            filled[_likeness(layer)] = layer
+        elif earlier := filled.get(_likeness(layer)):
             message = (
-                f"the weights stored as `{layer.path}` may belong to `{rival.path}`, "
+                f"the weights stored as `{earlier.path}` may belong to `{layer.path}`, "
                 "as the network has gained a layer that is like it"
             )
-            yield Difference(layer, LAYERS, message, advice=_NAME_THE_LAYERS)
+            yield Difference(earlier, LAYERS, message, advice=_NAME_THE_LAYERS)
             return
 
 
@@ -54,20 +58,21 @@ def program_differences(
     for layer in flat.layers:
         if other := pairs.get(layer.path):
             yield from _setting_differences(layer, other, changed, name)
-    # A skipped layer that both have under one name still marks a place in both.
-    old = {layer.path: layer.operation.operator for layer in theirs.layers if layer.keys}
-    unfilled = {key.rpartition(".")[0] for key in fit.skipped} - pairs.keys()
-    places = {path: other.path for path, other in pairs.items()}
-    places |= {path: path for path in unfilled if path in old and path not in places.values()}
-    same_sizes = [t.shape[1:] for t in fit.graph.inputs.values()] == [
-        t.shape[1:] for t in saved.inputs.values()
-    ]
-    formulas: dict[object, int] = {}
-    new_flow = _Flow(flat, places, formulas, same_sizes)
-    old_flow = _Flow(theirs, {path: path for path in places.values()}, formulas, same_sizes)
-    yield from _wiring_difference(
-        new_flow, old_flow, {path: other.path for path, other in pairs.items()}, name
-    )
+    filled = {path: other.path for path, other in pairs.items()}
+    sizes = [[tensor.shape[1:] for tensor in graph.inputs.values()] for graph in (fit.graph, saved)]
+
+    def flows(places: dict[str, str]) -> tuple[_Flow, _Flow]:
+        formulas: dict[object, int] = {}
+        new = _Flow(flat, places, formulas, sizes[0] == sizes[1])
+        return new, _Flow(theirs, {path: path for path in places.values()}, formulas, sizes[0] == sizes[1])
+
+    # A skipped layer that both have under one name still marks a place on the way to later layers.
+    old = {layer.path for layer in theirs.layers if layer.keys} - set(filled.values())
+    skipped = {layer.path: layer.path for layer in flat.layers if layer.path in old}
+    # Only the first counts, since all that comes after it differs too.
+    first = _rewired_layer(*flows(skipped | filled), filled, name) or _rewired_output(*flows(filled), name)
+    if first:
+        yield first
 
 
 def _pairs(flat: Flat, theirs: Flat, fit: Fit, saved: Graph) -> dict[str, Layer]:
@@ -107,12 +112,14 @@ def _setting_differences(
         for setting in found
         if setting in wanted and not setting.endswith("bias") and not is_same(found[setting], wanted[setting])
     ]
-    follows = ("head_dim", "scale", "rope_dim") if "heads" in unequal else ()
+    follows = followers(unequal, found, wanted)
     for setting in unequal:
         if setting not in follows:
             ours_text, theirs_text = literal(found[setting]), literal(wanted[setting])
             message = f"`{layer.path}` has {setting}={ours_text}, but {name} was saved with {theirs_text}"
-            yield Difference(layer, setting, message, found[setting], wanted[setting])
+            yield Difference(
+                layer, setting, message, found[setting], wanted[setting], scaling_advice(setting, wanted)
+            )
 
 
 class _Flow:
@@ -156,9 +163,10 @@ class _Flow:
 def _passes_through(layer: Layer) -> bool:
     """Dropout and its kin change nothing outside training."""
     operator = layer.operation.operator
-    return len(layer.inputs) == 1 and (
-        operator.category == "regularization" or isinstance(operator.torch(layer.operation.args), Port)
-    )
+    if len(layer.inputs) != 1:
+        return False
+    code = operator.torch(layer.operation.args)
+    return operator.category == "regularization" or isinstance(code, Port) or code.target == "nn.Identity"
 
 
 def _describe(layer: Layer, with_sizes: bool) -> str:
@@ -172,8 +180,7 @@ def _plain(value: object) -> object:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _wiring_difference(new: _Flow, old: _Flow, pairs: dict[str, str], name: str) -> Iterator[Difference]:
-    """Only the first, since all that comes after it differs too."""
+def _rewired_layer(new: _Flow, old: _Flow, pairs: dict[str, str], name: str) -> Difference | None:
     runs: dict[str, list[Layer]] = {}
     for layer in old.flat.layers:
         runs.setdefault(layer.path, []).append(layer)
@@ -184,20 +191,19 @@ def _wiring_difference(new: _Flow, old: _Flow, pairs: dict[str, str], name: str)
         inputs, before = tuple(new.inputs(layer)), known[pairs[layer.path]]
         if inputs not in before and None not in inputs and not any(None in each for each in before):
             other = runs[pairs[layer.path]][0]
-            yield _rewired(layer, f"`{layer.path}`", (new, layer.inputs), (old, other.inputs), name)
-            return
-    # A network may go on after the saved one's outputs, or leave some of them out.
-    if (
-        None in new.outputs
-        or None in old.outputs
-        or set(new.outputs) <= set(old.outputs)
-        or not new.flat.layers
-    ):
-        return
+            return _rewired(layer, f"`{layer.path}`", (new, layer.inputs), (old, other.inputs), name)
+    return None
+
+
+def _rewired_output(new: _Flow, old: _Flow, name: str) -> Difference | None:
+    """A network may go on after the saved one's outputs, or leave some of them out."""
+    if None in new.outputs or None in old.outputs or set(new.outputs) <= set(old.outputs):
+        return None
     computed = {*new.outputs, *(number for layer in new.flat.layers for number in new.inputs(layer))}
-    if not computed.issuperset(old.outputs):
-        ends = (new, tuple(new.flat.outputs)), (old, tuple(old.flat.outputs))
-        yield _rewired(new.flat.layers[-1], "the output", *ends, name)
+    if computed.issuperset(old.outputs) or not new.flat.layers:
+        return None
+    ends = (new, tuple(new.flat.outputs)), (old, tuple(old.flat.outputs))
+    return _rewired(new.flat.layers[-1], "the output", *ends, name)
 
 
 def _rewired(

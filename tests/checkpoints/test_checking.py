@@ -100,15 +100,16 @@ assert not {"torch", "numpy", "safetensors", "huggingface_hub"} & sys.modules.ke
 
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
-        data = self.server.files.get(self.path.rpartition("/")[2]) if "/owner/model/" in self.path else None
+        revision, _, name = self.path.partition("/resolve/")[2].partition("/")
+        error = "EntryNotFound" if revision in ("main", "v2", COMMIT) else "RevisionNotFound"
+        error = error if "/owner/model/" in self.path else "RepoNotFound"
+        data = self.server.files.get(name) if error == "EntryNotFound" else None
         if data and (wanted := self.headers["Range"]):
             first, last = map(int, wanted.removeprefix("bytes=").split("-"))
             data = data[first : last + 1]
         self.send_response(404 if data is None else 200)
         if data is None:
-            self.send_header(
-                "X-Error-Code", "EntryNotFound" if "/owner/model/" in self.path else "RepoNotFound"
-            )
+            self.send_header("X-Error-Code", error)
         self.send_header("X-Repo-Commit", COMMIT)
         self.send_header("ETag", f'"{sha256(data or b"").hexdigest()}"')
         self.send_header("Content-Length", str(len(data or b"")))
@@ -166,3 +167,28 @@ def test_an_unknown_repository_is_a_clear_error(hub):
     report = python(checking("owner/other", 2), **hub.environment)
     assert "owner/other is not a file or folder here" in report
     assert "Traceback" not in report
+
+
+ADDRESSES = """
+import netdsl, pytest
+from netdsl.tools.cli import main
+net = netdsl.load("m.net")
+for name in ("/unet", "@v2/unet/", "/unet@v2", "/unet/diffusion_pytorch_model.safetensors", "/deep/er"):
+    assert main(["check", "m.net", "--weights", f"hf://owner/model{name}"]) == 0
+    assert net.build(weights=f"hf://owner/model{name}").head.bias.sum() == 3
+for name, words in [("@v3", "has no revision `v3`"), ("/a.safetensors", "has no file a.safetensors")]:
+    assert main(["check", "m.net", "--weights", f"hf://owner/model{name}"]) == 2
+    with pytest.raises(netdsl.CheckpointError, match=words):
+        net.build(weights=f"hf://owner/model{name}")
+assert main(["check", "relu.net", "--weights", "hf://owner/model/unet"]) == 1
+with pytest.raises(netdsl.CheckError, match="hidden_act"):
+    netdsl.load("relu.net").build(weights="hf://owner/model/unet")
+"""
+
+
+def test_files_folders_revisions_and_configs_of_a_repository(hub, tmp_path):
+    (tmp_path / "relu.net").write_text(PROGRAM.replace('"body")', '"body")\nrelu()'))
+    hub.files |= {f"deep/er/{name}": data for name, data in hub.files.items()}
+    hub.files["unet/diffusion_pytorch_model.safetensors"] = save(BODY | HEAD)
+    hub.files["unet/config.json"] = b'{"hidden_act": "gelu"}'
+    assert "owner/model has no revision `v3`" in python(ADDRESSES, **hub.environment)

@@ -1,5 +1,6 @@
 """`net.build(weights=...)`: its sources, what it refuses, and what it leaves alone."""
 
+import argparse
 import json
 import sys
 from pathlib import Path
@@ -286,7 +287,7 @@ def test_a_mistyped_path_does_not_go_to_the_hub(path, tmp_path, monkeypatch):
     (tmp_path / "runs").mkdir()
     with pytest.raises(FileNotFoundError):
         netdsl.loads(CLASSIFIER).build(weights=path)
-    with pytest.raises(CheckpointError, match=r"netdsl\[hub\]"):
+    with pytest.raises(CheckpointError, match=r"install .*\[hub\]"):
         netdsl.loads(CLASSIFIER).build(weights="hf://runs/latest")
 
 
@@ -301,3 +302,44 @@ def test_loading_takes_little_more_memory_than_the_weights(ending, dtype, tmp_pa
     path.unlink()
     assert peak < 1.3 * size
     assert not imported_compiler
+
+
+@pytest.mark.parametrize("wrapped", ["module.{}", "_orig_mod.module.{}", "module._orig_mod.{}"])
+@pytest.mark.parametrize("head", ["head", "fc"])
+def test_the_names_of_wrappers_and_a_missing_counter_do_not_matter(wrapped, head):
+    original, x = trained(), torch.randn(2, 2, 6, 6)
+    tensors = {
+        key.replace("head", head): t for key, t in original.state_dict().items() if "batches" not in key
+    }
+    net = netdsl.loads(CLASSIFIER + 'weights: {"^fc": "head"}')
+    model = net.build(weights={wrapped.format(key): tensor for key, tensor in tensors.items()}).eval()
+    assert torch.equal(model(x), original(x))
+    assert model.norm.num_batches_tracked == 0
+
+
+def test_several_state_dicts_need_a_choice(tmp_path):
+    raw, averaged, path = trained(), trained(), tmp_path / "a.pt"
+    rest = {"optimizer": torch.optim.Adam(raw.parameters()).state_dict(), "best": {"loss": torch.ones(())}}
+    torch.save({"model": raw.state_dict(), "ema": averaged.state_dict(), **rest}, path)
+    with pytest.raises(netdsl.CheckError, match="several state dicts: `model` and `ema`"):
+        netdsl.loads(CLASSIFIER).build(weights=path)
+    assert_same_state(netdsl.loads(CLASSIFIER).build(weights=path, skip=["model"]), averaged)
+    assert_same_state(
+        netdsl.loads(CLASSIFIER + 'weights: {"model": "", "ema": None}').build(weights=path), raw
+    )
+
+
+def test_a_forbidden_class_is_named(tmp_path):
+    original = trained()
+    torch.save({"model": original.state_dict(), "args": argparse.Namespace(lr=1)}, tmp_path / "a.pt")
+    with pytest.raises(CheckpointError, match=r"`argparse\.Namespace`"):
+        netdsl.loads(CLASSIFIER).build(weights=tmp_path)
+    with torch.serialization.safe_globals([argparse.Namespace]):
+        assert_same_state(netdsl.loads(CLASSIFIER).build(weights=tmp_path), original)
+
+
+def test_the_plain_file_of_diffusers_wins_over_its_variants(tmp_path):
+    original = trained()
+    save_file(original.state_dict(), tmp_path / "diffusion_pytorch_model.safetensors")
+    save_file(trained().state_dict(), tmp_path / "diffusion_pytorch_model.fp16.safetensors")
+    assert_same_state(netdsl.loads(CLASSIFIER).build(weights=tmp_path), original)

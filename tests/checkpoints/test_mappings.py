@@ -180,3 +180,26 @@ def test_params_may_leave_out_layers_that_a_mapping_names():
         'param n = 1\ninput: [B, 4]\nrelu()\nfor _ in range(n):\n    linear(4, name="h")\nweights: {"l": "h"}'
     )
     assert diagnostics(source, params={"n": 0}) == []
+
+
+def test_a_part_can_be_split_again(load):
+    weight, bias = torch.randn(12, 5), torch.randn(12)
+    source = THREE + 'weights: {"qkv": split("q", "kv"), "kv": split("k", "v")}'
+    found = load(source, {"qkv.weight": weight, "qkv.bias": bias})
+    assert_equal(found, layers(weight.split([6, 2, 4]), bias.split([6, 2, 4])))
+
+
+@pytest.mark.parametrize(
+    ("rules", "words"),
+    [
+        ('"ab": split("a", "x"), "x": split("b", None, axis=1)', "split again only along its axis"),
+        ('"ab": split("a", "b"), "a": transpose()', "never in part"),
+        ('"ab": transpose(), "ab*": transpose(), "ab": split("a", "b")', "transposes it already"),
+        ('"ab": split("a", "b"), "ab": transpose()', "has renamed it"),
+        ('"ab": transpose(axes=(2, 1, 0)), "ab": split("a", "b")', "it has 2 axes"),
+    ],
+)
+def test_a_rule_that_cannot_be_carried_out_is_an_error(rules, words):
+    source = 'input: [B, 2]\nlinear(2, bias=False, name="a")\nlinear(2, bias=False, name="b")\n'
+    with pytest.raises(netdsl.CheckError, match=words):
+        netdsl.loads(f"{source}weights: {{{rules}}}").build(weights={"ab.weight": torch.ones(4, 2)})

@@ -1,15 +1,20 @@
 import errno
 import json
 import os
+import signal
+import subprocess
 import sys
 from pathlib import Path
 
+import peft
 import pytest
 import safetensors.torch
 import torch
 import torch.nn.functional as F
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+from torch import nn
+from torch.nn.utils import parametrizations, prune
 
 import netdsl
 from netdsl.checkpoints.headers import CheckpointError
@@ -19,6 +24,7 @@ from tests.checkpoints.test_loading import CLASSIFIER, TIED, assert_same_state, 
 
 #: Written by netdsl 0.1. Never write it again: every later version must read these very bytes.
 VERSION_1 = Path(__file__).parent / "version1.safetensors"
+VERSION_2 = VERSION_1.with_name("version2.safetensors")
 
 PLUGIN = """
 import torch
@@ -251,3 +257,98 @@ def test_wrappers_and_memory_formats_do_not_show_in_the_file(path):
     original = trained().to(memory_format=torch.channels_last)
     save(torch.nn.DataParallel(original), path)
     assert_same_state(restore(path, device="cpu"), original.cpu())
+
+
+MIXED = """
+input: [B, 3, 9, 9]
+conv(4, 3, stride=2, padding=1, name="stem")
+batch_norm(name="bn")
+flatten()
+linear(6, trainable=False, name="a")
+feed_forward(5, dropout=0.5, name="ffn")
+linear(6, name="b")
+linear(6, name="c")
+"""
+KEPT = {
+    "stride and padding": lambda m: setattr(m, "stem", nn.Conv2d(3, 4, 3, 2, 1, padding_mode="reflect")),
+    "eps": lambda m: setattr(m.bn, "eps", 0.5),
+    "modes": lambda m: (m.train(), m.bn.eval(), m.ffn.eval(), m.ffn.up.train()),
+    "frozen": lambda m: (m.stem.requires_grad_(False), m.a.requires_grad_(True)),
+    "a new tie": lambda m: setattr(m.c, "weight", m.b.weight),
+    "a shared layer": lambda m: setattr(m, "c", m.b),
+    "a note": lambda m: setattr(m.ffn, "note", object()),
+}
+REFUSED = {
+    "`bn` is now a .*Identity": lambda m: setattr(m, "bn", nn.Identity()),
+    "`b` is now a .*Doubled": lambda m: setattr(m, "b", type("Doubled", (nn.Linear,), {})(6, 6)),
+    "`ffn` has another `activation`": lambda m: setattr(m.ffn, "activation", torch.tanh),
+    "`b` has another `forward`": lambda m: setattr(m.b, "forward", lambda x: x),
+    "`ffn.up` has a hook": lambda m: m.ffn.up.register_forward_hook(lambda *arguments: None),
+    "the model has a hook": lambda m: m.register_forward_pre_hook(lambda *arguments: None),
+    "`b.parametrizations` has been added": lambda m: parametrizations.weight_norm(m.b),
+    "`c` has a hook": lambda m: prune.l1_unstructured(m.c, "weight", 0.5),
+    "merge its adapters": lambda m: peft.get_peft_model(m, peft.LoraConfig(target_modules=["b"])),
+}
+
+
+@pytest.mark.parametrize("change", KEPT)
+def test_what_has_become_of_a_model_is_kept(change, path):
+    original, x = trained(MIXED), torch.randn(2, 3, 9, 9)
+    KEPT[change](original)
+    save(original, path)
+    save(restore(path), path)
+    model = restore(path)
+    assert torch.equal(model(x), original(x))
+    modes = [
+        {key: m.training for key, m in each.named_modules(remove_duplicate=False)}
+        for each in (model, original)
+    ]
+    assert modes[0] == modes[1]
+    assert [p.requires_grad for p in model.parameters()] == [p.requires_grad for p in original.parameters()]
+
+
+@pytest.mark.parametrize("words", REFUSED)
+def test_what_cannot_be_kept_is_refused_by_name(words, path):
+    model = trained(MIXED)
+    REFUSED[words](model)
+    with pytest.raises(ValueError, match=words):
+        save(model, path)
+
+
+def test_a_changed_table_of_a_plugin_is_refused(path, tmp_path):
+    (tmp_path / "ramp.py").write_text(PLUGIN)
+    model = netdsl.loads("input: [B, 3]\nramp()", plugins=[tmp_path / "ramp.py"]).build()
+    model.n0.steps += 1
+    with pytest.raises(ValueError, match=r"`n0\.steps`"):
+        save(model, path)
+
+
+@pytest.mark.parametrize("target", ["head", "embed"])
+def test_adapters_merge_into_one_side_of_a_tie_and_are_saved(target, path):
+    config, ids = peft.LoraConfig(target_modules=[target], init_lora_weights=False), torch.randint(50, (2, 3))
+    adapted = peft.get_peft_model(trained(TIED), config).eval()
+    before = adapted(ids)
+    save(adapted.merge_and_unload(), path)
+    torch.testing.assert_close(restore(path)(ids), before, atol=1e-4, rtol=1e-4)
+
+
+def test_a_version_2_file_still_restores():
+    model, stored, ids = restore(VERSION_2), load_file(VERSION_2), torch.tensor([[0, 3]])
+    x = F.layer_norm(stored["embed.weight"][ids], (4,), stored["norm.weight"], stored["norm.bias"], eps=0.5)
+    torch.testing.assert_close(model(ids), x @ stored["head.weight"].T)
+    assert (model.training, model.drop.training, model.embed.weight.requires_grad) == (True, False, False)
+
+
+TERMINATED = """
+import os, signal, sys, netdsl, safetensors.torch
+write = safetensors.torch.save_file
+safetensors.torch.save_file = lambda *given: (write(*given), os.kill(os.getpid(), signal.SIGTERM))
+netdsl.save(netdsl.loads("input: [B, 2]\\nlinear(2)").build(), sys.argv[1])
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="has no SIGTERM to handle")
+def test_termination_leaves_the_old_file_and_no_other(path):
+    path.write_bytes(b"old")
+    assert subprocess.run([sys.executable, "-c", TERMINATED, path]).returncode == -signal.SIGTERM
+    assert [file.read_bytes() for file in path.parent.iterdir()] == [b"old"]
