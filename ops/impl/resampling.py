@@ -23,13 +23,12 @@ def space_to_channels(x: Tensor, factor: int, axes: int) -> Tensor:
     return x
 
 
-def coordinate_grid(x: Tensor, height: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
+def coordinate_grid(x: Tensor, height: int, width: int) -> Tensor:
     """The (x, y) of every position, from -1 to 1, for each example of `x`."""
-    dtype = x.dtype if dtype is None else dtype
-    wide = torch.promote_types(dtype, torch.float32)
+    wide = torch.promote_types(x.dtype, torch.float32)
     # `linspace` would fix the sizes in an exported program.
     across = torch.arange(width, dtype=wide, device=x.device)
     down = torch.arange(height, dtype=wide, device=x.device)
     across, down = 2 * across / across[-1].clamp(min=1) - 1, 2 * down / down[-1].clamp(min=1) - 1
     grid = torch.stack([across.expand(height, width), down[:, None].expand(height, width)], dim=-1)
-    return grid.to(dtype).expand(x.size(0), -1, -1, -1)
+    return grid.to(x.dtype).expand(x.size(0), -1, -1, -1)

@@ -32,6 +32,8 @@ SLICES = (
     ":, :, -3:",
     "..., None",
 )
+ASSERTIONS = ("{} % 2 != 0", "{} != 3", "not {} < 3", "{} % 4 in (0, 1)", "{0} * B % 2 == 0", "{} >= 2")
+SYMBOLIC_SLICES = ("1 - {}:", ":{} + 1", "-({} // 2):", "{} - 1", "-{} - 2:")
 
 
 def example_calls(operator):
@@ -143,8 +145,10 @@ class Writer:
         names = list(self.tensors)
         old, other = names[-1] if random.random() < 0.7 else random.choice(names), random.choice(names)
         shape, kind = self.tensors[old], random.random()
-        if kind < 0.45:
+        if kind < 0.30:
             return [self.assignment(new, old, shape)]
+        if kind < 0.45:
+            return random.choice((self.named, self.asserted, self.pooled, self.aliased))(new, old, shape)
         if kind < 0.55:
             return [self.assignment(new, old, shape), f"{new} = {other} {random.choice('+-*')} {new}"]
         if kind < 0.62:
@@ -169,6 +173,44 @@ class Writer:
             *lines,
             f"{new} = {block}({old})",
             f"{self.name('v')} = {block}({random.choice((new, other))})",
+        ]
+
+    def named(self, new, old, shape):
+        call, results = self.call(old, shape)
+        settings = f'name="{self.name("layer")}", trainable={self.random.choice((True, False))}'
+        return [f"{new} = {call[:-1]}, {settings})" + ("[0]" if results > 1 else "")]
+
+    def asserted(self, new, old, shape):
+        size = f"{old}.shape[1]"
+        claim, cut = self.random.choice(ASSERTIONS), self.random.choice(SYMBOLIC_SLICES)
+        return [f"assert {claim.format(size)}", f"{new} = {old}[:, {cut.format(size)}]"]
+
+    def pooled(self, new, old, shape):
+        """A list of shared blocks, iterated and indexed in one loop."""
+        block, pool = self.name("block"), self.name("pool")
+        return [
+            f"def {block}(h):",
+            f"    {self.assignment('h', 'h', shape)}",
+            "    return h",
+            f"{pool} = []",
+            "for _ in range(3):",
+            f"    {pool}.append(shared({block}))",
+            f"h = {old}",
+            f"for f in {self.random.choice((pool, f'reversed({pool})', f'[shared({block}), *{pool}]'))}:",
+            f"    h = f(h) + {pool}[{self.random.randrange(3)}](h)",
+            f"{new} = h",
+        ]
+
+    def aliased(self, new, old, shape):
+        block = self.name("block")
+        return [
+            f"def {block}(h, kept):",
+            f"    {self.assignment('h', 'h', shape)}",
+            "    kept += [h]",
+            "    return kept",
+            "skips = []",
+            f"{block}({old}, skips).append({old})",
+            f"{new} = concat(skips)",
         ]
 
     def text(self, lines):

@@ -37,7 +37,12 @@ def optimizes_to_the_same_values(source):
     lean.load_state_dict(plain.state_dict())
     inputs = example_inputs(network, sample_sizes(network.graph.free, network.graph.requirements, 3))
     for model in (lean, netdsl.freeze(plain)) if "sample_normal" not in source else ():
-        torch.testing.assert_close(model(*inputs), plain(*inputs), equal_nan=True, rtol=1e-2, atol=1e-3)
+        wanted = plain(*inputs)
+        # Rounding errors grow with the largest value, which a loop can make huge.
+        results = wanted.values() if isinstance(wanted, dict) else [wanted]
+        largest = max(result.detach().float().nan_to_num(0, 0, 0).abs().max().item() for result in results)
+        atol = max(1e-3, 1e-6 * largest)
+        torch.testing.assert_close(model(*inputs), wanted, equal_nan=True, rtol=1e-2, atol=atol)
 
 
 def refuses_other_sizes(source):
