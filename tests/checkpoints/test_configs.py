@@ -106,7 +106,7 @@ CASES = {
         ("llama", {"rope_parameters": LLAMA3}),
         {
             "attention": 'rope_scaling="llama3", rope_scale=4, rope_original_length=16, '
-            'rope_high_freq_factor=2'
+            "rope_high_freq_factor=2"
         },
         [
             ({}, '`rope_scaling="llama3"`'),
