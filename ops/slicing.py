@@ -68,7 +68,7 @@ class Slice(BuiltIn[SliceArgs]):
                     a.features = len(shape)
                 shape.append(size if item == _WHOLE else self.length(rules, item, size, axis))
             else:
-                least = -item if _is_negative(item) else self.position(rules, item, 0) + 1
+                least = -item if _counts_from_end(rules, item) else self.position(rules, item, 0) + 1
                 rules.at_least(size, least, f"index {item} is out of range for axis {axis}, of size {{0}}")
         a.out = tuple(shape)
 
@@ -87,7 +87,7 @@ class Slice(BuiltIn[SliceArgs]):
 
     def position(self, rules: Rules, index: Dim, size: Dim) -> Dim:
         """An index counted from the start."""
-        if _is_negative(index):
+        if _counts_from_end(rules, index):
             rules.at_least(-index, 1, "an index from the end is at most -1, but this one comes to -{0}")
             return size + index
         rules.at_least(index, 0, "this index comes to {0}, but a formula must keep one sign")
@@ -101,6 +101,9 @@ class Slice(BuiltIn[SliceArgs]):
         else:
             start = self.position(rules, item.start or 0, size)
             stop = size if item.stop is None else self.position(rules, item.stop, size)
+            # As in Python, a bound that is always beyond an end stands for that end.
+            start = 0 if rules.proves(0, start) else start
+            stop = size if rules.proves(stop, size) else stop
             rules.at_least(start, 0, f"the slice starts before axis {axis} does, at {{0}}")
             rules.at_least(size, stop, f"axis {axis} has size {{0}}, but the slice runs to {{1}}")
             length = (stop - start + step - 1) // step
@@ -113,7 +116,7 @@ class Slice(BuiltIn[SliceArgs]):
     def causal(self, a: SliceArgs, time: Dim) -> bool:
         leading = (_WHOLE, slice(time), slice(0, time))
         cuts = zip(a.cuts, a.x.shape, strict=True)
-        return all(cut in leading for cut, size in cuts if mentions((cut, size), time))
+        return time in a.out and all(cut in leading for cut, size in cuts if mentions((cut, size), time))
 
     def state_shapes(self, a: SliceArgs) -> dict[str, Shape]:
         return {}
@@ -126,5 +129,7 @@ class Slice(BuiltIn[SliceArgs]):
         return subscript(call("impl/cache.py:rest_of_table", a.x, CACHE, axis), *a.subscript)
 
 
-def _is_negative(index: Dim) -> bool:
-    return index < 0 if isinstance(index, int) else all(factor < 0 for factor in index.terms.values())
+def _counts_from_end(rules: Rules, index: Dim) -> bool:
+    if isinstance(index, int):
+        return index < 0
+    return all(factor < 0 for factor in index.terms.values()) or rules.proves(0, index)

@@ -109,6 +109,34 @@ def test_forms_of_assert(text, printed):
                 model(torch.ones(1, length))
 
 
+@pytest.mark.parametrize(
+    ("claim", "cut"),
+    [
+        ("T >= 2", "-(T - 1):"),
+        ("T >= 1", ":1 - T"),
+        ("T >= 3", "2 - T"),
+        ("T >= 4", "1 - T // 2::2"),
+        ("T <= 7", "8 - T:"),
+        ("T <= 7", "T - 8:"),
+        ("T <= 7", ":100"),
+        ("T >= 1", "-T - 3:T + 1"),
+        ("T > B", "B - T:"),
+    ],
+)
+def test_symbolic_slices_are_pythons(claim, cut):
+    network = netdsl.loads(f"input x: [B, T, 2]\nassert {claim}\nx[:, {cut}]")
+    model, runs = network.build(), 0
+    for length in range(1, 10):
+        sizes = {"B": 2, "T": length}
+        if all(requirement.holds(sizes) for requirement in network.graph.requirements):
+            x = torch.randn(2, length, 2)
+            wanted = eval(f"x[:, {cut}]", sizes | {"x": x})
+            assert torch.equal(model(x), wanted)
+            assert [eval(str(size), sizes) for size in network.outputs["out"].shape] == list(wanted.shape)
+            runs += 1
+    assert runs >= 3
+
+
 def test_either_factor_may_make_a_product_divisible():
     model = build("input x: [B, 2, H, W]\nreshape(x[..., ::2], 2, -1, 2)")
     for size in ((1, 4), (2, 1)):
