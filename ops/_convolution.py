@@ -2,205 +2,202 @@
 
 from collections.abc import Sequence
 from types import MappingProxyType
-from typing import Any
+from typing import Literal, TypeVar
 
-from netdsl.operators import (
-    INFERRED,
-    KEYWORD_ONLY,
-    Advice,
-    Args,
-    Argument,
-    Choice,
-    Dim,
-    Flag,
-    Lowering,
-    Operator,
-    Rules,
-    Shape,
-    Size,
-    Spatial,
-    Weights,
-    call,
-    new,
-    product,
-    unless,
-)
-from netdsl.operators.declaration import Memory
+from netdsl.operators.arguments import INFERRED, KEYWORD_ONLY, Choice, Field, Flag, Size, Spatial
+from netdsl.operators.declaration import Memory, Weights
+from netdsl.operators.lowering import Lowering, call, new, unless
+from netdsl.operators.record import Args
+from netdsl.operators.rules import Advice, Rules
 from netdsl.operators.stepping import CACHE, axes_of, uncalled
+from netdsl.shapes.dims import Dim, Shape, product
 
-from ._spatial import (
-    AXIS_NAMES,
-    PADDING_MODES,
-    Window,
-    compact,
-    halves,
-    pad_module,
-    same_margins,
-    symmetric,
-)
+from ._base import BuiltIn
+from ._spatial import AXIS_NAMES, PADDING_MODES, Window, compact, halves, pad_module, same_margins, symmetric
 from .dense import SPECTRAL_NORM
 
 #: Each policy's kernel size, stride and padding.
 POLICIES = {"down2": (4, 2, 1), "up2": (4, 2, 1), "same3": (3, 1, 1)}
-CHANNELS_LAST = Flag("channels_last", False, "Take and give `[B, L, C]`, as sequence layers do.")
+CHANNELS_LAST = Flag.field(False, "Take and give `[B, L, C]`, as sequence layers do.")
+#: The patterns' names for the result's sizes, by the number of axes.
+_RESULT_NAMES = {1: ("OL",), 2: ("OH", "OW"), 3: ("OD", "OH", "OW")}
 
 
-def shared_arguments(*policies: str) -> tuple[Argument, ...]:
+def policy_argument(*policies: str) -> Field[str | None]:
     presets = "; ".join(f'"{name}" is {", ".join(map(str, POLICIES[name]))}' for name in policies)
-    return (
-        Size("out_channels", INFERRED, "Channels of the result.", dim="C_out"),
-        Spatial("kernel_size", None, "Size of the kernel. It is required unless a policy sets it."),
-        KEYWORD_ONLY,
-        Size("in_channels", INFERRED, "Channels of the input.", dim="C_in"),
-        Spatial("stride", 1, "The step between the kernel's positions.", sample=(2,)),
-        Spatial(
-            "padding",
-            0,
-            'Padding at both ends. "same" makes the stride alone set the size; "valid" is 0.',
-            low=0,
-            words=("same", "valid"),
-            sample=(1, "same"),
-        ),
-        Spatial("dilation", 1, "The distance between the kernel's taps.", sample=(2,)),
-        Size(
-            "groups",
-            1,
-            'Separately convolved groups of channels. "depthwise" is one for each input channel.',
-            words=("depthwise",),
-            sample=("depthwise",),
-        ),
-        Flag("bias", True, "Add a learned bias to each output channel."),
-        SPECTRAL_NORM,
-        Choice("policy", None, f"Sets the kernel size, stride and padding: {presets}.", policies),
+    return Choice.field(None, f"Sets the kernel size, stride and padding: {presets}.", policies)
+
+
+class ConvolutionalArgs(Args):
+    out_channels = Size.field(INFERRED, "Channels of the result.", dim="C_out")
+    kernel_size = Spatial.field(None, "Size of the kernel. It is required unless a policy sets it.")
+    _ = KEYWORD_ONLY
+    in_channels = Size.field(INFERRED, "Channels of the input.", dim="C_in")
+    stride = Spatial.field(1, "The step between the kernel's positions.", sample=(2,))
+    padding = Spatial.field(
+        0,
+        'Padding at both ends. "same" makes the stride alone set the size; "valid" is 0.',
+        low=0,
+        words=("same", "valid"),
+        sample=(1, "same"),
     )
+    dilation = Spatial.field(1, "The distance between the kernel's taps.", sample=(2,))
+    groups = Size.field(
+        1,
+        'Separately convolved groups of channels. "depthwise" is one for each input channel.',
+        words=("depthwise",),
+        sample=("depthwise",),
+    )
+    bias = Flag.field(True, "Add a learned bias to each output channel.")
+    spectral_norm = SPECTRAL_NORM
+    policy: Field[str | None]
+    #: Only a convolution along a sequence has these as arguments.
+    causal: bool = False
+    channels_last: bool = False
+    C_in: Dim
+    C_out: Dim
+    layout: Literal["explicit", "same", "causal"]
+    #: For each axis: how the kernel slides, the explicit padding, and the size of the result.
+    windows: tuple[Window, ...]
+    pads: tuple[int, ...]
+    out_sizes: Shape
+    #: The number of groups, and the channels that each takes and gives.
+    group_count: Dim
+    group_in: Dim
+    group_out: Dim
 
 
-class Convolutional(Operator):
-    """`solve` leaves `windows` and `padding` with an item for each axis, and `layout`, how it is padded."""
+Convolved = TypeVar("Convolved", bound=ConvolutionalArgs)
 
+
+class Convolutional(BuiltIn[Convolved]):
     axes: int
+    #: torch's layer.
+    stock: str
     transposed: bool
     works_on = "channels"
     features = 1
 
-    def pattern(self, a: Args) -> str:
-        return "x[B, L, C_in] -> out[B, OL, C_out]" if self.channels_last(a) else self.ports
+    def pattern(self, a: Convolved) -> str:
+        return "x[B, L, C_in] -> out[B, OL, C_out]" if a.channels_last else self.ports
 
-    def channels_last(self, a: Args) -> bool:
-        return getattr(a, "channels_last", False)
+    def first_axis(self, a: Convolved) -> int:
+        return 1 if a.channels_last else 2
 
-    def first_axis(self, a: Args) -> int:
-        return 1 if self.channels_last(a) else 2
+    def sizes(self, a: Convolved) -> Shape:
+        return a.x.shape[self.first_axis(a) :][: self.axes]
 
-    def sizes(self, a: Args) -> Shape:
-        return tuple(a.x.shape[self.first_axis(a) :][: self.axes])
-
-    def solve(self, a: Args, rules: Rules) -> None:
-        if self.channels_last(a):
+    def solve(self, a: Convolved, rules: Rules) -> None:
+        if a.channels_last:
             a.works_on, a.features = "last", -1
         self.read_geometry(a, rules)
         self.split_channels(a, rules)
         a.out_sizes = self.solve_sizes(a, rules)
-        for name, size in zip(AXIS_NAMES[self.axes], a.out_sizes, strict=True):
-            setattr(a, f"O{name[0].upper()}", size)
+        vars(a).update(zip(_RESULT_NAMES[self.axes], a.out_sizes, strict=True))
 
-    def solve_sizes(self, a: Args, rules: Rules) -> Shape:
+    def solve_sizes(self, a: Convolved, rules: Rules) -> Shape:
         raise NotImplementedError
 
-    def read_geometry(self, a: Args, rules: Rules) -> None:
+    def read_geometry(self, a: Convolved, rules: Rules) -> None:
         a.layout = "same" if a.padding == "same" else "explicit"
         if a.kernel_size is None and a.policy is None:
             rules.refuse(f"{self.name} needs kernel_size, or a policy that sets it", code="E_ARGUMENT")
-        values: dict[str, Any] = {
-            name: (0,) * self.axes
-            if isinstance(getattr(a, name), str | None)
-            else rules.per_axis(name, self.axes)
-            for name in ("kernel_size", "stride", "padding", "dilation")
+        given = {
+            "kernel_size": a.kernel_size,
+            "stride": a.stride,
+            "padding": a.padding,
+            "dilation": a.dilation,
         }
-        if getattr(a, "causal", False):
+        values = {
+            name: rules.per_axis(name, self.axes) if isinstance(value, int | tuple) else (0,) * self.axes
+            for name, value in given.items()
+        }
+        if a.causal:
             if a.layout == "same" or any(values["padding"]):
                 message = "causal=True sets the padding itself"
                 advice = Advice("remove padding", {"padding": None})
                 rules.refuse(message, code="E_ARGUMENT", argument="padding", advice=advice)
             a.layout = "causal"
-        for name, preset in zip(values, POLICIES.get(a.policy, ()), strict=False):
+        for name, preset in zip(values, POLICIES[a.policy] if a.policy else (), strict=False):
             if rules.given(name) and set(values[name]) != {preset}:
-                message = f'policy="{a.policy}" sets {name} to {preset}, not {getattr(a, name)!r}'
+                message = f'policy="{a.policy}" sets {name} to {preset}, not {given[name]!r}'
                 advice = Advice(f"remove {name}", {name: None})
                 rules.refuse(message, code="E_ARGUMENT", argument=name, advice=advice)
             values[name] = (preset,) * self.axes
         a.windows = tuple(map(Window, values["kernel_size"], values["stride"], values["dilation"]))
-        a.padding = values["padding"]
+        a.pads = values["padding"]
 
-    def split_channels(self, a: Args, rules: Rules) -> None:
-        if a.groups == "depthwise":
-            a.groups, a.group_in = a.C_in, 1
+    def split_channels(self, a: Convolved, rules: Rules) -> None:
+        if isinstance(a.groups, str):  # Depthwise.
+            a.group_count, a.group_in = a.C_in, 1
             rules.prefer(a.C_out, a.C_in)
             message = "a depthwise convolution needs a multiple of its {1} input channels, not {0}"
             a.group_out = rules.quotient(a.C_out, a.C_in, message, "out_channels")
         else:
-            message = "channels do not split into {1} groups"
+            a.group_count, message = a.groups, "channels do not split into {1} groups"
             a.group_in = rules.quotient(a.C_in, a.groups, "{0} input " + message, "groups")
             a.group_out = rules.quotient(a.C_out, a.groups, "{0} output " + message, "groups")
 
-    def weights(self, a: Args) -> Weights:
+    def effective_arguments(self, a: Convolved) -> dict[str, object]:
+        kernel, stride, dilation = map(compact, zip(*a.windows, strict=True))
+        padding = "same" if a.layout == "same" else compact(a.pads)
+        geometry = {"kernel_size": kernel, "stride": stride, "padding": padding, "dilation": dilation}
+        return {**geometry, "groups": a.group_count}
+
+    def weights(self, a: Convolved) -> Weights:
         channels = (a.C_in, a.group_out) if self.transposed else (a.C_out, a.group_in)
         weight = (*channels, *[window.kernel for window in a.windows])
         return {"weight": weight, "bias": (a.C_out,)} if a.bias else {"weight": weight}
 
-    def buffers(self, a: Args) -> Weights:
+    def buffers(self, a: Convolved) -> Weights:
         return {"weight_u": (a.group_out if self.transposed else a.C_out,)} if a.spectral_norm else {}
 
-    def macs(self, a: Args) -> Dim:
+    def macs(self, a: Convolved) -> Dim:
         positions = self.sizes(a) if self.transposed else a.out_sizes
         return product((a.B, *positions, *self.weights(a)["weight"]))
 
-    def is_stock(self, a: Args, padding: object) -> bool:
+    def is_stock(self, a: Convolved, padding: object) -> bool:
         """Whether one of torch's own layers can do it all."""
-        return padding is not None and not a.spectral_norm and not self.channels_last(a)
+        return padding is not None and not a.spectral_norm and not a.channels_last
 
-    def module(self, a: Args, padding: object, **extras: Any) -> Lowering:
+    def module(self, a: Convolved, padding: object, **extras: object) -> Lowering:
         kernel, stride, dilation = zip(*a.windows, strict=True)
         options = {
             "stride": unless(compact(stride), 1),
             "padding": unless(padding or 0, 0),
             **extras,
             "dilation": unless(compact(dilation), 1),
-            "groups": unless(a.groups, 1),
+            "groups": unless(a.group_count, 1),
             "bias": unless(a.bias, True),
         }
         if self.is_stock(a, padding):
-            target = f"nn.Conv{'Transpose' * self.transposed}{self.axes}d"
-            return new(target, a.C_in, a.C_out, compact(kernel), **options)
+            return new(self.stock, a.C_in, a.C_out, compact(kernel), **options)
         options["transposed"] = unless(self.transposed, False)
-        options["channels_last"] = unless(self.channels_last(a), False)
-        target = f"impl/convolution.py:{'Spectral' * a.spectral_norm}Conv"
+        options["channels_last"] = unless(a.channels_last, False)
+        target = "impl/convolution.py:SpectralConv" if a.spectral_norm else "impl/convolution.py:Conv"
         return new(target, a.C_in, a.C_out, kernel, **options)
 
-    def advise(self, a: Args, axis: int, found: int, wanted: int) -> Advice | None:
+    def advise(self, a: Convolved, axis: int, found: int, wanted: int) -> Advice | None:
         index = axis - self.first_axis(a)
         if not 0 <= index < self.axes or a.layout != "explicit":
             return None
         return self.advise_size(a, index, found, wanted)
 
-    def advise_setting(self, a: Args, argument: str, index: int, value: int, wanted: int) -> Advice:
+    def advise_setting(
+        self, a: Convolved, argument: str, values: tuple[int, ...], index: int, value: int, wanted: int
+    ) -> Advice:
         """Advises a value for one axis of an argument, or for all if nothing tells the axes apart."""
-        values = getattr(a, argument)
         alike = len(set(zip(values, self.sizes(a), a.windows, strict=True))) == 1
         setting = value if alike else compact((*values[:index], value, *values[index + 1 :]))
         return Advice(f"{argument}={setting} gives {wanted}", {argument: setting})
 
-    def advise_size(self, a: Args, index: int, found: int, wanted: int) -> Advice | None:
+    def advise_size(self, a: Convolved, index: int, found: int, wanted: int) -> Advice | None:
         raise NotImplementedError
 
-    def torch(self, a: Args) -> Lowering:
-        raise NotImplementedError
+    def window_along(self, a: Convolved, time: Dim) -> Window:
+        return a.windows[self.sizes(a).index(time)]
 
-    def window_along(self, a: Args, time: Dim) -> Window:
-        window: Window = a.windows[self.sizes(a).index(time)]
-        return window
-
-    def causal(self, a: Args, time: Dim) -> bool | Advice:
+    def causal(self, a: Convolved, time: Dim) -> bool | Advice:
         window = self.window_along(a, time)
         if window.stride > 1:
             return Advice("use a stride of 1", {"stride": None})
@@ -208,41 +205,35 @@ class Convolutional(Operator):
             return True
         if a.layout != "causal":
             return self.axes == 1 and Advice("pass `causal=True`", {"causal": True, "padding": None})
-        if getattr(a, "padding_mode", None) in ("reflect", "circular"):
-            return Advice(
-                f"{a.padding_mode} padding copies later positions: remove it", {"padding_mode": None}
-            )
         return True
 
-    def cached(self, a: Args, time: Dim) -> Lowering | None:
-        reach, module = self.window_along(a, time).span - 1, self.torch(a)
-        if not reach:
-            return None
-        if self.transposed:
-            axis = axes_of(a.x, time)[0]
-            return call("impl/cached_recurrence.py:rerun_recent", uncalled(module), a.x, CACHE, reach, axis)
-        target, replicate = "impl/cached_recurrence.py:resume_convolution", a.padding_mode == "replicate"
-        return call(target, uncalled(module), a.x, CACHE, reach, replicate=replicate)
+    def state_shapes(self, a: Convolved) -> dict[str, Shape]:
+        return {"recent": (a.B, a.C_in, a.windows[0].span - 1)} if a.layout == "causal" else {}
 
 
-class Convolution(Convolutional):
+class ConvolutionArgs(ConvolutionalArgs):
+    _ = KEYWORD_ONLY
+    policy = policy_argument("down2", "same3")
+    padding_mode = Choice.field("zeros", "What the padding holds.", tuple(PADDING_MODES))
+
+
+PlainRecord = TypeVar("PlainRecord", bound=ConvolutionArgs)
+
+
+class Convolution(Convolutional[PlainRecord]):
     transposed = False
-    arguments: Sequence[Argument] = (
-        *shared_arguments("down2", "same3"),
-        Choice("padding_mode", "zeros", "What the padding holds.", tuple(PADDING_MODES)),
-    )
     optimized = MappingProxyType({"nn.Conv2d": "impl/lean_convolution.py:ChannelsLastConv2d"})
 
-    def solve_sizes(self, a: Args, rules: Rules) -> Shape:
+    def solve_sizes(self, a: PlainRecord, rules: Rules) -> Shape:
         if a.padding_mode != "zeros" and a.layout == "explicit" and not (a.policy or rules.given("padding")):
             advice = Advice('pass padding, such as padding="same"', {"padding": "same"})
             rules.refuse("padding_mode has no effect without padding", code="E_ARGUMENT", advice=advice)
         results = []
-        axes = list(zip(AXIS_NAMES[self.axes], self.sizes(a), a.windows, a.padding, strict=True))
+        axes = list(zip(AXIS_NAMES[self.axes], self.sizes(a), a.windows, a.pads, strict=True))
         for name, size, window, padding in axes:
             if a.layout == "explicit":
-                widest = padding
-                what = f"the {'padded ' * bool(padding)}{name}"
+                widest: Dim = padding
+                what = f"the padded {name}" if padding else f"the {name}"
                 message = f"{what} is {{0}}, less than the {{1}} that the kernel spans"
                 rules.at_least(size + 2 * padding, window.span, message, "kernel_size")
                 results.append(window.positions(size + 2 * padding))
@@ -253,19 +244,21 @@ class Convolution(Convolutional):
                 rules.prefer(size, 2 * results[-1])
             if a.padding_mode in ("reflect", "circular"):
                 message = f"this {a.padding_mode} padding needs a {name} of at least {{1}}, not {{0}}"
-                rules.at_least(size, widest + int(a.padding_mode == "reflect"), message, "padding")
+                rules.at_least(
+                    size, widest + 1 if a.padding_mode == "reflect" else widest, message, "padding"
+                )
         if a.layout == "explicit":
             warn_if_dropped(axes, rules)
         return tuple(results)
 
-    def margins(self, a: Args) -> list[tuple[int, int]] | None:
+    def margins(self, a: PlainRecord) -> list[tuple[int, int]] | None:
         if a.layout == "same":
             return same_margins(a.windows, self.sizes(a))
         if a.layout == "causal":
             return [(window.span - 1, 0) for window in a.windows]
-        return [(padding, padding) for padding in a.padding]
+        return [(padding, padding) for padding in a.pads]
 
-    def memory(self, a: Args) -> Memory:
+    def memory(self, a: PlainRecord) -> Memory:
         if a.padding_mode == "zeros" and symmetric(self.margins(a)) is not None:
             return Memory()
         # It convolves a padded copy.
@@ -278,10 +271,7 @@ class Convolution(Convolutional):
         )
         return Memory("nothing" if a.padding_mode == "zeros" else "inputs", saved=padded, scratch=padded)
 
-    def state_shapes(self, a: Args) -> dict[str, Shape]:
-        return {"recent": (a.B, a.C_in, a.windows[0].span - 1)} if a.layout == "causal" else {}
-
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: PlainRecord) -> Lowering:
         margins = self.margins(a)
         padding = symmetric(margins)
         if padding is not None and a.padding_mode == "zeros":
@@ -290,13 +280,31 @@ class Convolution(Convolutional):
             return self.module(a, padding, padding_mode=a.padding_mode)
         return self.module(a, None, pad=pad_module(a.windows, margins, a.padding_mode))
 
-    def advise_size(self, a: Args, index: int, found: int, wanted: int) -> Advice | None:
+    def causal(self, a: PlainRecord, time: Dim) -> bool | Advice:
+        answer = super().causal(a, time)
+        if (
+            answer is True
+            and a.padding_mode in ("reflect", "circular")
+            and self.window_along(a, time).kernel > 1
+        ):
+            return Advice(
+                f"{a.padding_mode} padding copies later positions: remove it", {"padding_mode": None}
+            )
+        return answer
+
+    def cached(self, a: PlainRecord, time: Dim) -> Lowering | None:
+        if not (reach := self.window_along(a, time).span - 1):
+            return None
+        target, replicate = "impl/cached_recurrence.py:resume_convolution", a.padding_mode == "replicate"
+        return call(target, uncalled(self.torch(a)), a.x, CACHE, reach, replicate=replicate)
+
+    def advise_size(self, a: PlainRecord, index: int, found: int, wanted: int) -> Advice | None:
         window, size = a.windows[index], self.sizes(a)[index]
         if a.policy or not isinstance(size, int):
             return None
         padding = max(0, ((wanted - 1) * window.stride + window.span - size + 1) // 2)
         if padding < window.span and window.positions(size + 2 * padding) == wanted:
-            return self.advise_setting(a, "padding", index, padding, wanted)
+            return self.advise_setting(a, "padding", a.pads, index, padding, wanted)
         if window.same_positions(size) == wanted:
             return Advice(f'padding="same" gives {wanted}', {"padding": "same"})
         return None
@@ -316,29 +324,35 @@ def warn_if_dropped(axes: Sequence[tuple[str, Dim, Window, int]], rules: Rules) 
             return
 
 
-class TransposedConvolution(Convolutional):
-    transposed = True
-    arguments: Sequence[Argument] = (
-        *shared_arguments("up2", "same3"),
-        Spatial(
-            "output_padding",
-            0,
-            "Extra positions at the far end; less than the stride or the dilation.",
-            low=0,
-            needs=("a numeric padding", lambda a: a.padding != "same" and not getattr(a, "causal", False)),
-            sample=(1,),
-        ),
+class TransposedArgs(ConvolutionalArgs):
+    _ = KEYWORD_ONLY
+    policy = policy_argument("up2", "same3")
+    output_padding = Spatial.field(
+        0,
+        "Extra positions at the far end; less than the stride or the dilation.",
+        low=0,
+        needs=("a numeric padding", lambda a: a.padding != "same" and not a.causal),
+        sample=(1,),
     )
+    #: `output_padding` for each axis, or what the layout makes it.
+    extras: tuple[int, ...]
 
-    def solve_sizes(self, a: Args, rules: Rules) -> Shape:
+
+TransposedRecord = TypeVar("TransposedRecord", bound=TransposedArgs)
+
+
+class TransposedConvolution(Convolutional[TransposedRecord]):
+    transposed = True
+
+    def solve_sizes(self, a: TransposedRecord, rules: Rules) -> Shape:
         if a.layout != "explicit":
             # A kernel shorter than its stride leaves a gap at the end.
-            a.output_padding = tuple(max(0, window.stride - window.span) for window in a.windows)
+            a.extras = tuple(max(0, window.stride - window.span) for window in a.windows)
             return tuple(size * window.stride for size, window in zip(self.sizes(a), a.windows, strict=True))
-        a.output_padding = rules.per_axis("output_padding", self.axes)
+        a.extras = rules.per_axis("output_padding", self.axes)
         results = []
         for name, size, window, padding, extra in zip(
-            AXIS_NAMES[self.axes], self.sizes(a), a.windows, a.padding, a.output_padding, strict=True
+            AXIS_NAMES[self.axes], self.sizes(a), a.windows, a.pads, a.extras, strict=True
         ):
             if extra >= max(window.stride, window.dilation):
                 rules.refuse(
@@ -352,25 +366,31 @@ class TransposedConvolution(Convolutional):
             results.append(result)
         return tuple(results)
 
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: TransposedRecord) -> Lowering:
         excess = [max(0, window.span - window.stride) for window in a.windows]
         margins = {
-            "explicit": [(padding, padding) for padding in a.padding],
+            "explicit": [(padding, padding) for padding in a.pads],
             "same": [halves(total) for total in excess],
             "causal": [(0, total) for total in excess],
         }[a.layout]
-        padding, extra = symmetric(margins), unless(compact(a.output_padding), 0)
+        padding, extra = symmetric(margins), unless(compact(a.extras), 0)
         if padding is not None:
             return self.module(a, padding, output_padding=extra)
         trim = pad_module(a.windows, [(-near, -far) for near, far in margins], "zeros")
         return self.module(a, None, output_padding=extra, trim=trim)
 
-    def advise_size(self, a: Args, index: int, found: int, wanted: int) -> Advice | None:
+    def cached(self, a: TransposedRecord, time: Dim) -> Lowering | None:
+        if not (reach := self.window_along(a, time).span - 1):
+            return None
+        module, axis = uncalled(self.torch(a)), axes_of(a.x, time)[0]
+        return call("impl/cached_recurrence.py:rerun_recent", module, a.x, CACHE, reach, axis)
+
+    def advise_size(self, a: TransposedRecord, index: int, found: int, wanted: int) -> Advice | None:
         window = a.windows[index]
-        extra = a.output_padding[index] + wanted - found
+        extra = a.extras[index] + wanted - found
         if 0 <= extra < max(window.stride, window.dilation):
-            return self.advise_setting(a, "output_padding", index, extra, wanted)
-        padding, odd = divmod(2 * a.padding[index] + found - wanted, 2)
+            return self.advise_setting(a, "output_padding", a.extras, index, extra, wanted)
+        padding, odd = divmod(2 * a.pads[index] + found - wanted, 2)
         if padding >= 0 and not odd and not a.policy:
-            return self.advise_setting(a, "padding", index, padding, wanted)
+            return self.advise_setting(a, "padding", a.pads, index, padding, wanted)
         return None

@@ -2,70 +2,60 @@
 
 from types import MappingProxyType
 
-from netdsl.operators import (
-    KEYWORD_ONLY,
-    REQUIRED,
-    Advice,
-    Args,
-    Dim,
-    Flag,
-    Float,
-    Int,
-    Lowering,
-    Operator,
-    Rules,
-    Shape,
-    Size,
-    Weights,
-    linear_weights,
-    new,
-    product,
-)
-from netdsl.operators.declaration import Memory
+from netdsl.operators.arguments import KEYWORD_ONLY, REQUIRED, Flag, Float, Int, Size
+from netdsl.operators.axes import Roles
+from netdsl.operators.declaration import Memory, Weights, linear_weights
+from netdsl.operators.lowering import Lowering, Port, new
+from netdsl.operators.record import Args, Group
+from netdsl.operators.rules import Advice, Rules
 from netdsl.operators.stepping import given_cache
+from netdsl.shapes.dims import Dim, Shape, evaluate, product
 
 from ._attention import (
     BIAS,
     CAUSAL,
     DROPOUT,
     HEAD_DIM,
-    HEAD_OPTIONS,
     HEADS,
     MASK_PORTS,
-    POSITION_OPTIONS,
     QK_EPS,
     QK_NORM,
     SCALE,
     SOFTCAP,
     WINDOW,
-    attention_macs,
-    attention_memory,
-    attention_module,
-    cache_shapes,
+    HeadArgs,
+    Kernel,
+    MaskArgs,
+    PositionArgs,
+    Projections,
     even_share,
     head_kernel,
-    kernel,
-    kernel_memory,
-    looks_only_back,
-    projection_weights,
     solve_heads,
     solve_masks,
     solve_self_attention,
 )
+from ._base import BuiltIn, TokenArgs
 from ._rotary import (
+    RotaryArgs,
     grid_argument,
     partial_argument,
     present,
     rotary,
-    rotary_arguments,
     solve_grid,
     solve_rotary,
+    theta_argument,
     yarn_magnitude,
 )
 from .embedding import Positional
 
 
-class Attention(Operator):
+class AttentionArgs(HeadArgs):
+    _ = KEYWORD_ONLY
+    eps = QK_EPS
+    positions = Group(PositionArgs)
+
+
+class Attention(BuiltIn[AttentionArgs]):
     """Multi-head self-attention.
 
     `out = o_proj(softmax(q @ k.T * scale + biases) @ v)` for each head, with `q`, `k` and `v` from `q_proj`,
@@ -82,7 +72,6 @@ class Attention(Operator):
 
     identity = "attention@1"
     ports = f"x[B, T, D], {MASK_PORTS} -> out[B, T, D]"
-    arguments = (HEADS, KEYWORD_ONLY, *HEAD_OPTIONS, QK_EPS, *POSITION_OPTIONS)
     features = -1
     examples = (
         "input: [B, T, 24]\nattention(6, kv_heads=2, causal=True, rope=True, bias=False)",
@@ -92,39 +81,66 @@ class Attention(Operator):
     ignores_sizes = True
     optimized = MappingProxyType({"impl/attention.py:Attention": "impl/lean_attention.py:LeanAttention"})
 
-    def solve(self, a: Args, rules: Rules) -> None:
-        solve_self_attention(a, rules)
+    def solve(self, a: AttentionArgs, rules: Rules) -> None:
+        solve_self_attention(a, a.positions, rules, a.eps)
 
-    def weights(self, a: Args) -> Weights:
-        weights = projection_weights(a, a.D, a.D)
-        if a.relative_position_bias:
-            weights["kernel.position_bias.weight"] = (product(2 * size - 1 for size in a.grid), a.heads)
+    def kernel(self, a: AttentionArgs) -> Kernel:
+        positions = a.positions
+        bias = new("impl/position_bias.py:Alibi", a.heads) if positions.alibi else None
+        if positions.relative_position_bias:
+            bias = new("impl/position_bias.py:GridBias", positions.rotary.grid, a.heads)
+        return head_kernel(a, a.T)._replace(
+            causal=positions.causal,
+            window=positions.window_size,
+            position_bias=bias,
+            learns_position_bias=positions.relative_position_bias,
+        )
+
+    def effective_arguments(self, a: AttentionArgs) -> dict[str, object]:
+        return {"head_dim": a.projections.head_dim, "kv_heads": a.projections.kv_heads}
+
+    def weights(self, a: AttentionArgs) -> Weights:
+        weights = a.projections.weights(a.D, a.D)
+        if a.positions.relative_position_bias and (grid := a.positions.rotary.grid):
+            weights["kernel.position_bias.weight"] = (product(2 * size - 1 for size in grid), a.heads)
         return weights
 
-    def macs(self, a: Args) -> Dim:
-        return attention_macs(a, a.T, a.D)
+    def weight_roles(self, a: AttentionArgs) -> Roles | None:
+        """With a bias for each head, the heads also differ in something that is not a projection."""
+        return None if a.score_bias or self.kernel(a).position_bias else a.projections.roles()
 
-    def memory(self, a: Args) -> Memory:
-        return attention_memory(a, a.T, a.T)
+    def macs(self, a: AttentionArgs) -> Dim:
+        return a.projections.macs(self.kernel(a), a.D, a.D)
 
-    def state_shapes(self, a: Args) -> dict[str, Shape]:
-        return cache_shapes(a, a.T, a.head_dim, a.head_dim) if a.causal else {}
+    def memory(self, a: AttentionArgs) -> Memory:
+        return a.projections.memory(self.kernel(a), a.x, a.positions.rope)
 
-    def torch(self, a: Args) -> Lowering:
-        bias = new("impl/position_bias.py:Alibi", a.heads) if a.alibi else None
-        if a.relative_position_bias:
-            bias = new("impl/position_bias.py:GridBias", a.grid, a.heads)
-        scores = head_kernel(a, a.causal, window=a.window_size, position_bias=bias)
-        return attention_module(a, a.D, scores, rope=rotary(a, a.head_dim, a.rope_theta) if a.rope else None)
+    def state_shapes(self, a: AttentionArgs) -> dict[str, Shape]:
+        width = a.projections.head_dim
+        return self.kernel(a).state_shapes(width, width) if a.positions.causal else {}
 
-    def causal(self, a: Args, time: Dim) -> bool | Advice:
-        return looks_only_back(a, time)
+    def torch(self, a: AttentionArgs) -> Lowering:
+        positions = a.positions
+        rope = (
+            rotary(positions.rotary, a.projections.head_dim, positions.rope_theta) if positions.rope else None
+        )
+        return a.projections.module(a.D, self.kernel(a), rope=rope)
 
-    def cached(self, a: Args, time: Dim) -> Lowering:
+    def causal(self, a: AttentionArgs, time: Dim) -> bool | Advice:
+        return self.kernel(a).looks_only_back(time)
+
+    def cached(self, a: AttentionArgs, time: Dim) -> Lowering:
         return given_cache(self.torch(a))
 
 
-class CrossAttention(Operator):
+class CrossAttentionArgs(HeadArgs):
+    _ = KEYWORD_ONLY
+    eps = QK_EPS
+    S: Dim
+    C: Dim
+
+
+class CrossAttention(BuiltIn[CrossAttentionArgs]):
     """Attention from one sequence to another.
 
     As `attention`, with the queries from `x` and the keys and values from `context`, whose length and width
@@ -137,7 +153,6 @@ class CrossAttention(Operator):
     identity = "cross_attention@1"
     ignores_sizes = True
     ports = f"x[B, T, D], context[B, S, C], {MASK_PORTS} -> out[B, T, D]"
-    arguments = (HEADS, KEYWORD_ONLY, *HEAD_OPTIONS, QK_EPS)
     features = -1
     examples = (
         "input x: [B, T, 15]\ninput memory: [B, S, 7]\ncross_attention(x, memory, 3)",
@@ -145,33 +160,51 @@ class CrossAttention(Operator):
         "cross_attention(x, memory, 2, mask=keep)",
     )
 
-    def solve(self, a: Args, rules: Rules) -> None:
-        solve_heads(a, rules)
-        solve_masks(a, rules, a.S)
+    def solve(self, a: CrossAttentionArgs, rules: Rules) -> None:
+        solve_heads(a, rules, a.S, a.eps)
 
-    def weights(self, a: Args) -> Weights:
-        return projection_weights(a, a.D, a.C)
+    def effective_arguments(self, a: CrossAttentionArgs) -> dict[str, object]:
+        return {"head_dim": a.projections.head_dim, "kv_heads": a.projections.kv_heads}
 
-    def macs(self, a: Args) -> Dim:
-        return attention_macs(a, a.S, a.C)
+    def weights(self, a: CrossAttentionArgs) -> Weights:
+        return a.projections.weights(a.D, a.C)
 
-    def memory(self, a: Args) -> Memory:
-        return attention_memory(a, a.T, a.S)
+    def weight_roles(self, a: CrossAttentionArgs) -> Roles | None:
+        return None if a.score_bias else a.projections.roles()
 
-    def state_shapes(self, a: Args) -> dict[str, Shape]:
-        return cache_shapes(a, a.S, a.head_dim, a.head_dim)
+    def macs(self, a: CrossAttentionArgs) -> Dim:
+        return a.projections.macs(head_kernel(a, a.S), a.D, a.C)
 
-    def torch(self, a: Args) -> Lowering:
-        return attention_module(a, a.D, head_kernel(a), context_width=None if a.C == a.D else a.C)
+    def memory(self, a: CrossAttentionArgs) -> Memory:
+        return a.projections.memory(head_kernel(a, a.S), a.x)
 
-    def causal(self, a: Args, time: Dim) -> bool | Advice:
+    def state_shapes(self, a: CrossAttentionArgs) -> dict[str, Shape]:
+        return head_kernel(a, a.S).state_shapes(a.projections.head_dim, a.projections.head_dim)
+
+    def torch(self, a: CrossAttentionArgs) -> Lowering:
+        return a.projections.module(a.D, head_kernel(a, a.S), context_width=None if a.C == a.D else a.C)
+
+    def causal(self, a: CrossAttentionArgs, time: Dim) -> bool | Advice:
         return time != a.S or Advice("to attend to the sequence itself, use `attention` with `causal=True`")
 
-    def cached(self, a: Args, time: Dim) -> Lowering:
+    def cached(self, a: CrossAttentionArgs, time: Dim) -> Lowering:
         return given_cache(self.torch(a))
 
 
-class JointAttention(Operator):
+class JointAttentionArgs(TokenArgs):
+    heads = HEADS
+    _ = KEYWORD_ONLY
+    head_dim = HEAD_DIM
+    qk_norm = QK_NORM
+    bias = BIAS
+    dropout = DROPOUT
+    eps = QK_EPS
+    S: Dim
+    C: Dim
+    projections: Projections
+
+
+class JointAttention(BuiltIn[JointAttentionArgs]):
     """Attention over two sequences together, each with its own weights (MMDiT).
 
     Each stream (`main` and `context`) has the four projections of `attention`. Their queries, keys and values
@@ -183,34 +216,39 @@ class JointAttention(Operator):
 
     identity = "joint_attention@1"
     ports = "x[B, T, D], context[B, S, C] -> out[B, T, D], ctx_out[B, S, C]"
-    arguments = (HEADS, KEYWORD_ONLY, HEAD_DIM, QK_NORM, BIAS, DROPOUT, QK_EPS)
     features = -1
     examples = (
         "input image: [B, T, 15]\ninput text: [B, S, 7]\noutput a\noutput b\n"
         "a, b = joint_attention(image, text, 3)",
     )
 
-    def solve(self, a: Args, rules: Rules) -> None:
-        a.kv_heads = a.k_bias = a.mask = a.score_bias = None
-        a.qkv_bias, a.out_bias, a.equalized = True, True, False
-        solve_heads(a, rules)
+    def solve(self, a: JointAttentionArgs, rules: Rules) -> None:
+        head_dim = a.head_dim or even_share(rules, a.D, a.heads)
+        a.projections = Projections(a.heads, a.heads, head_dim, a.bias, a.bias, a.bias, a.qk_norm, a.eps)
 
-    def weights(self, a: Args) -> Weights:
-        return projection_weights(a, a.D, a.D, "main.") | projection_weights(a, a.C, a.C, "context.")
+    def kernel(self, a: JointAttentionArgs) -> Kernel:
+        return Kernel(a.B, a.heads, a.heads, a.T + a.S, a.T + a.S, a.x.dtype, a.dropout)
 
-    def macs(self, a: Args) -> Dim:
-        tokens = a.T + a.S
-        return product((2, a.B, a.heads, a.head_dim, 2 * (a.T * a.D + a.S * a.C) + tokens * tokens))
+    def effective_arguments(self, a: JointAttentionArgs) -> dict[str, object]:
+        return {"head_dim": a.projections.head_dim}
 
-    def memory(self, a: Args) -> Memory:
-        joint, heads = (
-            attention_memory(a, a.T + a.S, a.T + a.S),
-            product((a.B, a.T + a.S, a.heads, a.head_dim)),
-        )
+    def weights(self, a: JointAttentionArgs) -> Weights:
+        return a.projections.weights(a.D, a.D, "main.") | a.projections.weights(a.C, a.C, "context.")
+
+    def weight_roles(self, a: JointAttentionArgs) -> Roles:
+        return a.projections.roles("main.") | a.projections.roles("context.")
+
+    def macs(self, a: JointAttentionArgs) -> Dim:
+        tokens, inner = a.T + a.S, a.heads * a.projections.head_dim
+        return product((2, a.B, inner, 2 * (a.T * a.D + a.S * a.C) + tokens * tokens))
+
+    def memory(self, a: JointAttentionArgs) -> Memory:
+        joint = a.projections.memory(self.kernel(a), a.x)
+        heads = product((a.B, a.T + a.S, a.heads, a.projections.head_dim))
         return Memory(saved=joint.saved + heads, scratch=joint.scratch + 3 * heads)
 
-    def torch(self, a: Args) -> Lowering:
-        streams = [attention_module(a, width, kernel(a)) for width in (a.D, a.C)]
+    def torch(self, a: JointAttentionArgs) -> Lowering:
+        streams = [a.projections.module(width, self.kernel(a)) for width in (a.D, a.C)]
         return new("impl/attention.py:JointAttention", *streams)
 
 
@@ -218,7 +256,33 @@ _HAS_ROTARY_PART = ("qk_rope_head_dim above 0", lambda a: a.qk_rope_head_dim != 
 _ROTATES = ("qk_rope_head_dim above 0 and rope=True", lambda a: a.rope and a.qk_rope_head_dim != 0)
 
 
-class LatentAttention(Operator):
+class LatentAttentionArgs(MaskArgs):
+    heads = HEADS
+    kv_lora_rank = Size.field(REQUIRED, "Width of the latent for keys and values.")
+    _ = KEYWORD_ONLY
+    q_lora_rank = Size.field(None, "Width of a latent for the queries; 0 is none.", low=0, sample=(5,))
+    qk_nope_head_dim = Size.field(None, "Unrotated width of a query or key; by default `D / heads`.")
+    qk_rope_head_dim = Size.field(0, "Rotated width of a query or key.", low=0, sample=(2,))
+    v_head_dim = Size.field(None, "Width of a head's values; by default `D / heads`.", sample=(3,))
+    causal = Flag.field(True, CAUSAL.help)
+    bias = Flag.field(False, "Give a bias to the projections into the latents, and to the output.")
+    softmax_scale = Float.field(
+        None, "Multiplies the scores; by default `1 / sqrt(qk)`.", above=0, alias="scale"
+    )
+    dropout = DROPOUT
+    eps = Float.field(1e-6, "Epsilon of the latents' norms.", above=0)
+    rope = Flag.field(True, "False leaves the shared features unrotated.", needs=_HAS_ROTARY_PART)
+    rope_theta = theta_argument(_ROTATES)
+    rotary = Group(RotaryArgs, needs=_ROTATES)
+    spatial_shape = grid_argument(_ROTATES)
+    #: `qk_nope_head_dim` and `v_head_dim`, or their defaults.
+    nope_dim: Dim
+    value_dim: Dim
+    qk: Dim
+    rotates: bool
+
+
+class LatentAttention(BuiltIn[LatentAttentionArgs]):
     """Multi-head latent attention (DeepSeek's MLA).
 
     Keys and values expand from one RMS-normalised latent of `kv_lora_rank` features, and with `q_lora_rank`
@@ -237,25 +301,6 @@ class LatentAttention(Operator):
 
     identity = "latent_attention@1"
     ports = Attention.ports
-    arguments = (
-        HEADS,
-        Size("kv_lora_rank", REQUIRED, "Width of the latent for keys and values."),
-        KEYWORD_ONLY,
-        Size("q_lora_rank", None, "Width of a latent for the queries; 0 is none.", low=0, sample=(5,)),
-        Size("qk_nope_head_dim", None, "Unrotated width of a query or key; by default `D / heads`."),
-        Size("qk_rope_head_dim", 0, "Rotated width of a query or key.", low=0, sample=(2,)),
-        Size("v_head_dim", None, "Width of a head's values; by default `D / heads`.", sample=(3,)),
-        Flag("causal", True, CAUSAL.help),
-        Flag("bias", False, "Give a bias to the projections into the latents, and to the output."),
-        Float(
-            "softmax_scale", None, "Multiplies the scores; by default `1 / sqrt(qk)`.", above=0, alias="scale"
-        ),
-        DROPOUT,
-        Float("eps", 1e-6, "Epsilon of the latents' norms.", above=0),
-        Flag("rope", True, "False leaves the shared features unrotated.", needs=_HAS_ROTARY_PART),
-        *rotary_arguments(_ROTATES),
-        grid_argument(_ROTATES),
-    )
     features = -1
     examples = (
         "input: [B, T, 15]\nlatent_attention(3, 7)",
@@ -263,18 +308,30 @@ class LatentAttention(Operator):
         "latent_attention(2, 7, q_lora_rank=11, qk_nope_head_dim=3, qk_rope_head_dim=4, v_head_dim=5)",
     )
 
-    def solve(self, a: Args, rules: Rules) -> None:
-        if a.qk_nope_head_dim is None or a.v_head_dim is None:
-            share = even_share(a, rules)
-            a.qk_nope_head_dim, a.v_head_dim = a.qk_nope_head_dim or share, a.v_head_dim or share
-        a.qk = a.qk_nope_head_dim + a.qk_rope_head_dim
-        solve_masks(a, rules, a.T)
-        solve_grid(a, rules)
-        a.rope = a.rope and a.qk_rope_head_dim != 0
-        if a.rope:
-            solve_rotary(a, rules, a.qk_rope_head_dim, "qk_rope_head_dim")
+    def solve(self, a: LatentAttentionArgs, rules: Rules) -> None:
+        a.nope_dim = a.qk_nope_head_dim or even_share(rules, a.D, a.heads)
+        if a.v_head_dim is None and a.qk_nope_head_dim is None:
+            a.value_dim = a.nope_dim
+        else:
+            a.value_dim = a.v_head_dim or even_share(rules, a.D, a.heads)
+        a.qk = a.nope_dim + a.qk_rope_head_dim
+        solve_masks(a, rules, a.heads, a.T)
+        solve_grid(a.rotary, rules, a.spatial_shape, a.T)
+        a.rotates = a.rope and a.qk_rope_head_dim != 0
+        if a.rotates:
+            solve_rotary(a.rotary, rules, a.qk_rope_head_dim, "qk_rope_head_dim")
 
-    def weights(self, a: Args) -> Weights:
+    def kernel(self, a: LatentAttentionArgs) -> Kernel:
+        scale = a.softmax_scale
+        if scale is None and (strength := a.rotary.rope_mscale_all_dim):
+            scale = yarn_magnitude(a.rotary, strength) ** 2 / evaluate(a.qk, {}) ** 0.5
+        sizes = a.B, a.heads, a.heads, a.T, a.T
+        return Kernel(*sizes, a.x.dtype, a.dropout, a.mask, a.score_bias, a.causal, scale=scale)
+
+    def effective_arguments(self, a: LatentAttentionArgs) -> dict[str, object]:
+        return {"qk_nope_head_dim": a.nope_dim, "v_head_dim": a.value_dim, "rope": a.rotates}
+
+    def weights(self, a: LatentAttentionArgs) -> Weights:
         queries = linear_weights("q_proj", a.D, a.heads * a.qk, False)
         if a.q_lora_rank:
             queries = (
@@ -286,58 +343,70 @@ class LatentAttention(Operator):
             queries
             | linear_weights("kv_a_proj_with_mqa", a.D, a.kv_lora_rank + a.qk_rope_head_dim, a.bias)
             | {"kv_a_layernorm.weight": (a.kv_lora_rank,)}
-            | linear_weights(
-                "kv_b_proj", a.kv_lora_rank, a.heads * (a.qk_nope_head_dim + a.v_head_dim), False
-            )
-            | linear_weights("o_proj", a.heads * a.v_head_dim, a.D, a.bias)
+            | linear_weights("kv_b_proj", a.kv_lora_rank, a.heads * (a.nope_dim + a.value_dim), False)
+            | linear_weights("o_proj", a.heads * a.value_dim, a.D, a.bias)
         )
 
-    def macs(self, a: Args) -> Dim:
+    def macs(self, a: LatentAttentionArgs) -> Dim:
         projections = sum(product(shape) for shape in self.weights(a).values() if len(shape) == 2)
-        return product((a.B, a.T, projections + a.heads * a.T * (a.qk + a.v_head_dim)))
+        return product((a.B, a.T, projections + a.heads * a.T * (a.qk + a.value_dim)))
 
-    def memory(self, a: Args) -> Memory:
-        mixing = kernel_memory(a, a.T, a.T, a.v_head_dim, can_fuse=a.qk == a.v_head_dim)
-        heads = product((a.B, a.T, a.heads, 2 * (a.qk + a.v_head_dim)))
+    def memory(self, a: LatentAttentionArgs) -> Memory:
+        mixing = self.kernel(a).memory(a.qk, a.value_dim)
+        heads = product((a.B, a.T, a.heads, 2 * (a.qk + a.value_dim)))
         latents = product((a.B, a.T, a.kv_lora_rank + (a.q_lora_rank or 0)))
-        expanded = product((a.B, a.T, a.heads, a.qk_nope_head_dim))
+        expanded = product((a.B, a.T, a.heads, a.nope_dim))
         saved, scratch = mixing.saved + 3 * latents, mixing.scratch + latents
         return mixing._replace(saved=saved + heads + expanded, scratch=scratch + heads + expanded)
 
-    def state_shapes(self, a: Args) -> dict[str, Shape]:
+    def state_shapes(self, a: LatentAttentionArgs) -> dict[str, Shape]:
         shapes: dict[str, Shape] = {
             "latent": (a.B, a.T, a.kv_lora_rank),
             "shared_key": (a.B, 1, a.T, a.qk_rope_head_dim),
         }
         return shapes if a.causal else {}
 
-    def torch(self, a: Args) -> Lowering:
-        scale = a.softmax_scale
-        if scale is None and a.rope_mscale_all_dim:
-            scale = yarn_magnitude(a, a.rope_mscale_all_dim) ** 2 / a.qk**0.5
+    def torch(self, a: LatentAttentionArgs) -> Lowering:
         return new(
             "impl/latent_attention.py:LatentAttention",
             a.D,
             a.heads,
-            kernel(a, causal=a.causal, scale=scale),
+            self.kernel(a).module(),
             kv_rank=a.kv_lora_rank,
             q_rank=a.q_lora_rank or None,
-            nope_dim=a.qk_nope_head_dim,
+            nope_dim=a.nope_dim,
             rope_dim=a.qk_rope_head_dim,
-            value_dim=a.v_head_dim,
+            value_dim=a.value_dim,
             bias=a.bias,
             eps=a.eps,
-            **present(rope=rotary(a, a.qk_rope_head_dim, a.rope_theta) if a.rope else None),
+            **present(rope=rotary(a.rotary, a.qk_rope_head_dim, a.rope_theta) if a.rotates else None),
         )
 
-    def causal(self, a: Args, time: Dim) -> bool | Advice:
-        return looks_only_back(a, time)
+    def causal(self, a: LatentAttentionArgs, time: Dim) -> bool | Advice:
+        return self.kernel(a).looks_only_back(time)
 
-    def cached(self, a: Args, time: Dim) -> Lowering:
+    def cached(self, a: LatentAttentionArgs, time: Dim) -> Lowering:
         return given_cache(self.torch(a))
 
 
-class ScaledDotProduct(Operator):
+class ScaledDotProductArgs(MaskArgs):
+    _ = KEYWORD_ONLY
+    causal = CAUSAL
+    scale = SCALE
+    dropout = DROPOUT
+    window_size = WINDOW
+    logit_softcap = SOFTCAP
+    q: Port
+    k: Port
+    v: Port
+    S: Dim
+    K: Dim
+    V: Dim
+    heads: Dim
+    kv_heads: Dim
+
+
+class ScaledDotProduct(BuiltIn[ScaledDotProductArgs]):
     """Attention without projections: `softmax(q @ k.T * scale) @ v`.
 
     `q` is `[B, heads, T, d]`, `k` is `[B, kv_heads, S, d]` and `v` is `[B, kv_heads, S, e]`, or all three
@@ -349,7 +418,6 @@ class ScaledDotProduct(Operator):
 
     identity = "scaled_dot_product@1"
     ports = f"q[B, ..., T, K], k[*], v[*], {MASK_PORTS} -> out[B, ..., T, V]"
-    arguments = (KEYWORD_ONLY, CAUSAL, SCALE, DROPOUT, WINDOW, SOFTCAP)
     features = -1
     examples = (
         "input q: [B, 6, T, 5]\ninput k: [B, 2, T, 5]\ninput v: [B, 2, T, 7]\nscaled_dot_product(q, k, v)",
@@ -357,7 +425,7 @@ class ScaledDotProduct(Operator):
         "scaled_dot_product(q, memory, memory, mask=keep)",
     )
 
-    def solve(self, a: Args, rules: Rules) -> None:
+    def solve(self, a: ScaledDotProductArgs, rules: Rules) -> None:
         rules.rank(a.q, 4, 3)
         for name, port in (("k", a.k), ("v", a.v)):
             rules.rank(port, a.q.rank)
@@ -373,35 +441,51 @@ class ScaledDotProduct(Operator):
             rules.multiple(a.heads, a.kv_heads, "{0} heads cannot share {1} key and value heads evenly")
         if a.causal or a.window_size:
             rules.equal(a.T, a.S, "hiding keys by position needs equal lengths, not {0} queries and {1} keys")
-        solve_masks(a, rules, a.S)
+        solve_masks(a, rules, a.heads, a.S)
 
-    def macs(self, a: Args) -> Dim:
+    def kernel(self, a: ScaledDotProductArgs) -> Kernel:
+        plain = Kernel(
+            a.B, a.heads, a.kv_heads, a.T, a.S, a.q.dtype, a.dropout, a.mask, a.score_bias, a.causal
+        )
+        return plain._replace(window=a.window_size, scale=a.scale, cap=a.logit_softcap)
+
+    def macs(self, a: ScaledDotProductArgs) -> Dim:
         return product((a.B, a.heads, a.T, a.S, a.K + a.V))
 
-    def memory(self, a: Args) -> Memory:
-        mixing = kernel_memory(a, a.T, a.S, a.V, can_fuse=a.K == a.V)
+    def memory(self, a: ScaledDotProductArgs) -> Memory:
+        mixing = self.kernel(a).memory(a.K, a.V)
         return mixing._replace(keeps="both")
 
-    def state_shapes(self, a: Args) -> dict[str, Shape]:
-        return cache_shapes(a, a.S, a.K, a.V) if a.causal else {}
+    def state_shapes(self, a: ScaledDotProductArgs) -> dict[str, Shape]:
+        return self.kernel(a).state_shapes(a.K, a.V) if a.causal else {}
 
-    def torch(self, a: Args) -> Lowering:
-        scores = head_kernel(a, a.causal, window=a.window_size)
+    def torch(self, a: ScaledDotProductArgs) -> Lowering:
+        scores = self.kernel(a).module()
         return scores if a.q.rank == 4 else new("impl/dot_product.py:BareAttention", scores, has_heads=False)
 
-    def causal(self, a: Args, time: Dim) -> bool | Advice:
+    def causal(self, a: ScaledDotProductArgs, time: Dim) -> bool | Advice:
         if time in (a.K, a.V):
             return False
-        return time != a.S or (time == a.T and looks_only_back(a, time))
+        return time != a.S or (time == a.T and self.kernel(a).looks_only_back(time))
 
-    def cached(self, a: Args, time: Dim) -> Lowering | None:
+    def cached(self, a: ScaledDotProductArgs, time: Dim) -> Lowering | None:
         if time != a.S:
             return None
-        scores = head_kernel(a, a.causal, window=a.window_size)
+        scores = self.kernel(a).module()
         return given_cache(new("impl/dot_product.py:BareAttention", scores, has_heads=a.q.rank == 4))
 
 
-class Rope(Positional):
+class RopeArgs(TokenArgs):
+    heads = Size.field(1, "Number of heads. A rank-4 input has them on axis 1 already.")
+    _ = KEYWORD_ONLY
+    rope_dim = partial_argument()
+    theta = theta_argument()
+    rotary = Group(RotaryArgs)
+    spatial_shape = grid_argument()
+    head_dim: Dim
+
+
+class Rope(Positional[RopeArgs]):
     """Rotary position embedding.
 
     In each head, features `i` and `i + d/2` of the token at position `t` turn together by the angle
@@ -414,32 +498,34 @@ class Rope(Positional):
     identity = "rope@1"
     ignores_sizes = True
     ports = "x[B, ..., T, D] -> out[B, ..., T, D]"
-    arguments = (
-        Size("heads", 1, "Number of heads. A rank-4 input has them on axis 1 already."),
-        KEYWORD_ONLY,
-        partial_argument(),
-        *rotary_arguments(theta="theta"),
-        grid_argument(),
-    )
     examples = ("input: [B, T, 12]\nrope(3)", "input: [B, 3, 35, 8]\nrope(spatial_shape=(5, 7))")
 
-    def solve(self, a: Args, rules: Rules) -> None:
+    def solve(self, a: RopeArgs, rules: Rules) -> None:
         rules.rank(a.x, 3, 4)
-        a.head_dim = even_share(a, rules) if a.x.rank == 3 else a.D
+        a.head_dim = even_share(rules, a.D, a.heads) if a.x.rank == 3 else a.D
         if a.x.rank == 4 and a.heads != 1:
             rules.equal(a.x.shape[1], a.heads, "axis 1 holds {0} heads, but `heads` is {1}", "heads")
-        solve_grid(a, rules)
-        solve_rotary(a, rules, a.head_dim, "heads")
+        solve_grid(a.rotary, rules, a.spatial_shape, a.T)
+        solve_rotary(a.rotary, rules, a.head_dim, "heads", a.rope_dim)
 
-    def memory(self, a: Args) -> Memory:
+    def memory(self, a: RopeArgs) -> Memory:
         return Memory("nothing", saved=a.T * a.head_dim, scratch=product(a.x.shape))
 
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: RopeArgs) -> Lowering:
         head_dim = a.head_dim if a.x.rank == 3 else None
-        return new("impl/rotary.py:RotaryLayer", rotary(a, a.head_dim, a.theta), head_dim=head_dim)
+        return new("impl/rotary.py:RotaryLayer", rotary(a.rotary, a.head_dim, a.theta), head_dim=head_dim)
 
 
-class RelativeBias(Operator):
+class RelativeBiasArgs(Args):
+    heads = Size.field(REQUIRED, HEADS.help, dim="N")
+    _ = KEYWORD_ONLY
+    buckets = Int.field(32, "Rows of the table.", low=2, sample=(5,))
+    max_distance = Int.field(128, "Distances from this one up share the last bucket.", sample=(19,))
+    bidirectional = Flag.field(True, "Give later keys their own buckets. Use False with causal attention.")
+    T: Dim
+
+
+class RelativeBias(BuiltIn[RelativeBiasArgs]):
     """T5's learned bias of attention scores, by bucketed distance.
 
     It reads `x` only for its length. Pass the result as `score_bias=` to any number of attention layers.
@@ -451,18 +537,11 @@ class RelativeBias(Operator):
 
     identity = "relative_bias@1"
     ports = "x[B, T, ...]:any -> out[1, N, T, T]:compute"
-    arguments = (
-        Size("heads", REQUIRED, HEADS.help, dim="N"),
-        KEYWORD_ONLY,
-        Int("buckets", 32, "Rows of the table.", low=2, sample=(5,)),
-        Int("max_distance", 128, "Distances from this one up share the last bucket.", sample=(19,)),
-        Flag("bidirectional", True, "Give later keys their own buckets. Use False with causal attention."),
-    )
     examples = ("input: [B, T, 15]\nattention(x, 3, score_bias=relative_bias(x, 3), scale=1.0)",)
     reads_values = False
     mixes = (-1,)
 
-    def solve(self, a: Args, rules: Rules) -> None:
+    def solve(self, a: RelativeBiasArgs, rules: Rules) -> None:
         exact = a.buckets // (4 if a.bidirectional else 2)
         rules.at_least(exact, 1, f"two directions need at least 4 buckets, not {a.buckets}", "buckets")
         message = (
@@ -470,14 +549,14 @@ class RelativeBias(Operator):
         )
         rules.at_least(a.max_distance, exact + 1, message, "max_distance")
 
-    def weights(self, a: Args) -> Weights:
+    def weights(self, a: RelativeBiasArgs) -> Weights:
         return {"weight": (a.buckets, a.heads)}
 
-    def memory(self, a: Args) -> Memory:
+    def memory(self, a: RelativeBiasArgs) -> Memory:
         buckets = 8 * a.T * a.T
         return Memory("nothing", scratch=a.heads * a.T * a.T, saved_bytes=buckets, scratch_bytes=buckets)
 
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: RelativeBiasArgs) -> Lowering:
         return new(
             "impl/position_bias.py:BucketBias",
             a.heads,
@@ -486,8 +565,11 @@ class RelativeBias(Operator):
             bidirectional=a.bidirectional,
         )
 
-    def causal(self, a: Args, time: Dim) -> bool:
+    def causal(self, a: RelativeBiasArgs, time: Dim) -> bool:
         return True
 
-    def cached(self, a: Args, time: Dim) -> Lowering | None:
+    def state_shapes(self, a: RelativeBiasArgs) -> dict[str, Shape]:
+        return {}
+
+    def cached(self, a: RelativeBiasArgs, time: Dim) -> Lowering | None:
         return given_cache(self.torch(a)) if time == a.T else None

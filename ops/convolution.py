@@ -1,15 +1,15 @@
 """Plain and transposed convolutions on sequences, images and volumes."""
 
-from netdsl.operators import Flag
+from netdsl.operators.arguments import KEYWORD_ONLY, Flag
 
-from ._convolution import CHANNELS_LAST, Convolution, TransposedConvolution
+from ._convolution import CHANNELS_LAST, Convolution, ConvolutionArgs, TransposedArgs, TransposedConvolution
 
 SEQUENCE = "x[B, C_in, L] -> out[B, C_out, OL]"
 IMAGE = "x[B, C_in, H, W] -> out[B, C_out, OH, OW]"
 VOLUME = "x[B, C_in, D, H, W] -> out[B, C_out, OD, OH, OW]"
 
 
-class Conv(Convolution):
+class Conv(Convolution[ConvolutionArgs]):
     """A convolution over an image.
 
     A size `n` becomes `(n + 2 * padding - dilation * (kernel_size - 1) - 1) // stride + 1`. With
@@ -20,6 +20,7 @@ class Conv(Convolution):
     """
 
     identity = "conv@1"
+    stock = "nn.Conv2d"
     ports = IMAGE
     axes = 2
     examples = (
@@ -29,7 +30,13 @@ class Conv(Convolution):
     )
 
 
-class Conv1d(Convolution):
+class Conv1dArgs(ConvolutionArgs):
+    _ = KEYWORD_ONLY
+    causal = Flag.field(False, "Pad on the left only, in place of `padding`.")
+    channels_last = CHANNELS_LAST
+
+
+class Conv1d(Convolution[Conv1dArgs]):
     """A convolution along a sequence.
 
     Sizes are as for `conv`. A causal convolution pads `dilation * (kernel_size - 1)` on the left only, so
@@ -39,20 +46,16 @@ class Conv1d(Convolution):
     """
 
     identity = "conv1d@1"
+    stock = "nn.Conv1d"
     ports = SEQUENCE
     axes = 1
-    arguments = (
-        *Convolution.arguments,
-        Flag("causal", False, "Pad on the left only, in place of `padding`."),
-        CHANNELS_LAST,
-    )
     examples = (
         "input: [B, 3, 13]\nconv1d(6, 5)",
         "input: [B, T, 7]\nconv1d(14, 3, dilation=2, causal=True, channels_last=True)",
     )
 
 
-class Conv3d(Convolution):
+class Conv3d(Convolution[ConvolutionArgs]):
     """A convolution over a volume.
 
     Sizes are as for `conv`.
@@ -61,12 +64,13 @@ class Conv3d(Convolution):
     """
 
     identity = "conv3d@1"
+    stock = "nn.Conv3d"
     ports = VOLUME
     axes = 3
     examples = ("input: [B, 2, D, 7, 11]\nconv3d(4, (1, 3, 3), padding=(0, 1, 1))",)
 
 
-class Deconv(TransposedConvolution):
+class Deconv(TransposedConvolution[TransposedArgs]):
     """A transposed convolution over an image, which enlarges it by the stride.
 
     A size `n` becomes `(n - 1) * stride - 2 * padding + dilation * (kernel_size - 1) + output_padding + 1`.
@@ -76,6 +80,7 @@ class Deconv(TransposedConvolution):
     """
 
     identity = "deconv@1"
+    stock = "nn.ConvTranspose2d"
     ports = IMAGE
     axes = 2
     examples = (
@@ -84,7 +89,13 @@ class Deconv(TransposedConvolution):
     )
 
 
-class Deconv1d(TransposedConvolution):
+class Deconv1dArgs(TransposedArgs):
+    _ = KEYWORD_ONLY
+    causal = Flag.field(False, "Trim on the right only, in place of `padding`.")
+    channels_last = CHANNELS_LAST
+
+
+class Deconv1d(TransposedConvolution[Deconv1dArgs]):
     """A transposed convolution along a sequence.
 
     Sizes are as for `deconv`. A causal one trims on the right only, so that no position sees a later one,
@@ -94,20 +105,16 @@ class Deconv1d(TransposedConvolution):
     """
 
     identity = "deconv1d@1"
+    stock = "nn.ConvTranspose1d"
     ports = SEQUENCE
     axes = 1
-    arguments = (
-        *TransposedConvolution.arguments,
-        Flag("causal", False, "Trim on the right only, in place of `padding`."),
-        CHANNELS_LAST,
-    )
     examples = (
         "input: [B, 3, 7]\ndeconv1d(6, 5, stride=2)",
         "input: [B, T, 7]\ndeconv1d(5, 4, stride=2, causal=True, channels_last=True)",
     )
 
 
-class Deconv3d(TransposedConvolution):
+class Deconv3d(TransposedConvolution[TransposedArgs]):
     """A transposed convolution over a volume.
 
     Sizes are as for `deconv`.
@@ -116,6 +123,7 @@ class Deconv3d(TransposedConvolution):
     """
 
     identity = "deconv3d@1"
+    stock = "nn.ConvTranspose3d"
     ports = VOLUME
     axes = 3
     examples = ("input: [B, 2, D, 3, 5]\ndeconv3d(4, 2, stride=2)",)

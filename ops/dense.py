@@ -8,8 +8,7 @@ from netdsl.shapes.dims import Dim, product
 
 from ._base import BuiltIn
 
-SPECTRAL_NORM = Flag(
-    "spectral_norm",
+SPECTRAL_NORM = Flag.field(
     False,
     "Divide the weight by its largest singular value, estimated by one power iteration per training pass.",
 )

@@ -1,46 +1,47 @@
 """From ids, positions and coordinates to features, and from a sequence to one vector."""
 
-from netdsl.operators import (
-    INFERRED,
-    KEYWORD_ONLY,
-    REQUIRED,
-    Args,
-    Choice,
-    Dim,
-    Flag,
-    Float,
-    Lowering,
-    Operator,
-    Rules,
-    Size,
-    Weights,
-    call,
-    method,
-    new,
-    product,
-    subscript,
-)
-from netdsl.operators.declaration import Memory
+from typing import TypeVar
+
+from netdsl.operators.arguments import INFERRED, KEYWORD_ONLY, REQUIRED, Choice, Flag, Float, Size
+from netdsl.operators.axes import example_of
+from netdsl.operators.declaration import Memory, Weights
+from netdsl.operators.lowering import Lowering, Port, call, method, new, subscript
+from netdsl.operators.record import Args
+from netdsl.operators.rules import Rules
 from netdsl.operators.stepping import CACHE, uncalled
+from netdsl.shapes.dims import Dim, Shape, product
 
-_MAX_PERIOD = Float("max_period", 10000.0, "The frequencies fall from 1 towards its inverse.", above=0)
+from ._base import BuiltIn, TokenArgs, WidthArgs
+
+_MAX_PERIOD = Float.field(10000.0, "The frequencies fall from 1 towards its inverse.", above=0)
 
 
-class Positional(Operator):
+TokenRecord = TypeVar("TokenRecord", bound=TokenArgs)
+
+
+class Positional(BuiltIn[TokenRecord]):
     """A layer whose module takes the `positions` of its tokens."""
 
     mixes = (-1,)
 
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: TokenRecord) -> Lowering:
         raise NotImplementedError
 
-    def cached(self, a: Args, time: Dim) -> Lowering | None:
+    def state_shapes(self, a: TokenRecord) -> dict[str, Shape]:
+        return {}
+
+    def cached(self, a: TokenRecord, time: Dim) -> Lowering | None:
         if time != a.T:
             return None
         return call("impl/cache.py:at_position", uncalled(self.torch(a)), a.x, CACHE)
 
 
-class Embedding(Operator):
+class EmbeddingArgs(WidthArgs):
+    num_embeddings = Size.field(REQUIRED, "Number of distinct ids.")
+    dim = Size.field(INFERRED, "Width of the vectors.", dim="D")
+
+
+class Embedding(BuiltIn[EmbeddingArgs]):
     """A learned vector for each id.
 
     `out = weight[ids]`, where every id lies from 0 to `num_embeddings - 1`. The table starts at
@@ -52,22 +53,22 @@ class Embedding(Operator):
     identity = "embedding@1"
     ignores_sizes = True
     ports = "ids[B, ...]:index -> out[B, ..., D]:compute"
-    arguments = (
-        Size("num_embeddings", REQUIRED, "Number of distinct ids."),
-        Size("dim", INFERRED, "Width of the vectors.", dim="D"),
-    )
     features = -1
     examples = ("input: int64[B, T]\nembedding(101, 13)", "input: int64[B]\noutput: [B, 7]\nembedding(11)")
     mixes = ()
 
-    def weights(self, a: Args) -> Weights:
+    def weights(self, a: EmbeddingArgs) -> Weights:
         return {"weight": (a.num_embeddings, a.D)}
 
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: EmbeddingArgs) -> Lowering:
         return new("impl/embedding.py:Embedding", a.num_embeddings, a.D)
 
 
-class PosEmbed(Positional):
+class PosEmbedArgs(TokenArgs):
+    max_len = Size.field(REQUIRED, "Number of positions in the table.")
+
+
+class PosEmbed(Positional[PosEmbedArgs]):
     """Adds a learned vector for each position.
 
     `out = x + weight[:T]`, which requires `T <= max_len`. The table starts at `normal(std=0.02)`.
@@ -77,22 +78,27 @@ class PosEmbed(Positional):
 
     identity = "pos_embed@1"
     ports = "x[B, T, D] -> out[B, T, D]"
-    arguments = (Size("max_len", REQUIRED, "Number of positions in the table."),)
     features = -1
     examples = ("input: [B, T, 7]\npos_embed(61)",)
     keeps = "nothing"
 
-    def solve(self, a: Args, rules: Rules) -> None:
+    def solve(self, a: PosEmbedArgs, rules: Rules) -> None:
         rules.at_least(a.max_len, a.T, "the table has {0} positions, but there are {1} tokens", "max_len")
 
-    def weights(self, a: Args) -> Weights:
+    def weights(self, a: PosEmbedArgs) -> Weights:
         return {"weight": (a.max_len, a.D)}
 
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: PosEmbedArgs) -> Lowering:
         return new("impl/embedding.py:PositionEmbedding", a.max_len, a.D)
 
 
-class SinusoidalPositions(Positional):
+class SinusoidalPositionsArgs(TokenArgs):
+    _ = KEYWORD_ONLY
+    max_period = _MAX_PERIOD
+    interleaved = Flag.field(True, "Alternate sines and cosines. False puts all the sines first.")
+
+
+class SinusoidalPositions(Positional[SinusoidalPositionsArgs]):
     """Adds the Transformer's fixed sines and cosines of each position, at any length.
 
     Position `t` gets `sin(t * f)` and `cos(t * f)` for the frequencies `f = max_period ** (-2i / D)`.
@@ -102,24 +108,19 @@ class SinusoidalPositions(Positional):
 
     identity = "sinusoidal_positions@1"
     ports = "x[B, T, D] -> out[B, T, D]"
-    arguments = (
-        KEYWORD_ONLY,
-        _MAX_PERIOD,
-        Flag("interleaved", True, "Alternate sines and cosines. False puts all the sines first."),
-    )
     features = -1
     examples = ("input: [B, T, 14]\nsinusoidal_positions()", "input: [B, 5, D]\nsinusoidal_positions()")
     keeps = "nothing"
 
-    def solve(self, a: Args, rules: Rules) -> None:
+    def solve(self, a: SinusoidalPositionsArgs, rules: Rules) -> None:
         rules.multiple(a.D, 2, "sines and cosines come in pairs, but the width {0} is odd")
 
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: SinusoidalPositionsArgs) -> Lowering:
         target = "impl/embedding.py:SinusoidalPositions"
         return new(target, max_period=a.max_period, interleaved=a.interleaved)
 
 
-class ClsToken(Operator):
+class ClsToken(BuiltIn[TokenArgs]):
     """Puts one learned token before the sequence.
 
     Its `weight` is `[1, 1, D]`, and starts at `normal(std=0.02)`.
@@ -133,14 +134,18 @@ class ClsToken(Operator):
     examples = ("input: [B, T, 7]\ncls_token()",)
     keeps = "nothing"
 
-    def weights(self, a: Args) -> Weights:
+    def weights(self, a: TokenArgs) -> Weights:
         return {"weight": (1, 1, a.D)}
 
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: TokenArgs) -> Lowering:
         return new("impl/embedding.py:ClassToken", a.D)
 
 
-class PoolTokens(Operator):
+class PoolTokensArgs(Args):
+    mode = Choice.field("mean", "How to reduce.", ("mean", "first", "last", "max"))
+
+
+class PoolTokens(BuiltIn[PoolTokensArgs]):
     """Reduces a sequence to one vector.
 
     It is the mean or the maximum of each feature over the tokens, or the first or the last token.
@@ -150,20 +155,25 @@ class PoolTokens(Operator):
 
     identity = "pool_tokens@1"
     ports = "x[B, T, D] -> out[B, D]"
-    arguments = (Choice("mode", "mean", "How to reduce.", ("mean", "first", "last", "max")),)
     features = -1
     examples = ("input: [B, T, 7]\npool_tokens()",)
 
-    def memory(self, a: Args) -> Memory:
+    def memory(self, a: PoolTokensArgs) -> Memory:
         return Memory("both" if a.mode == "max" else "nothing", view=a.mode in ("first", "last"))
 
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: PoolTokensArgs) -> Lowering:
         if a.mode in ("first", "last"):
             return subscript(a.x, slice(None), 0 if a.mode == "first" else -1)
         return method(a.x, "mean" if a.mode == "mean" else "amax", dim=1)
 
 
-class GatherToken(Operator):
+class GatherTokenArgs(Args):
+    _ = KEYWORD_ONLY
+    mode = Choice.field("argmax", "Which position to take.", ("argmax",))
+    ids: Port
+
+
+class GatherToken(BuiltIn[GatherTokenArgs]):
     """Picks from each sequence the token at the position of its largest id.
 
     `out[b] = x[b, argmax(ids[b])]`, which is how CLIP finds its end-of-text token. The first of equals wins.
@@ -173,16 +183,22 @@ class GatherToken(Operator):
 
     identity = "gather_token@1"
     ports = "x[B, T, D], ids[B, T]:index -> out[B, D]"
-    arguments = (KEYWORD_ONLY, Choice("mode", "argmax", "Which position to take.", ("argmax",)))
     features = -1
     examples = ("input ids: int64[B, T]\ngather_token(embedding(101, 7), ids)",)
     keeps = "nothing"
 
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: GatherTokenArgs) -> Lowering:
         return call("impl/embedding.py:token_at_largest_id", a.x, a.ids)
 
 
-class FourierFeatures(Operator):
+class FourierFeaturesArgs(WidthArgs):
+    num_frequencies = Size.field(REQUIRED, "Number of random directions.", dim="F")
+    _ = KEYWORD_ONLY
+    scale = Float.field(8.0, "Standard deviation of the frequencies.", above=0)
+    F: Dim
+
+
+class FourierFeatures(BuiltIn[FourierFeaturesArgs]):
     """Random Fourier features of coordinates.
 
     `out = [sin(2 * pi * x @ frequencies), cos(2 * pi * x @ frequencies)]` on the last axis. `frequencies` is
@@ -193,31 +209,34 @@ class FourierFeatures(Operator):
 
     identity = "fourier_features@1"
     ports = "x[B, ..., D]:compute -> out[B, ..., 2*F]"
-    arguments = (
-        Size("num_frequencies", REQUIRED, "Number of random directions.", dim="F"),
-        KEYWORD_ONLY,
-        Float("scale", 8.0, "Standard deviation of the frequencies.", above=0),
-    )
     works_on = "last"
     features = -1
     examples = ("input: [B, N, 3]\nfourier_features(7)",)
     mixes = (-1,)
 
-    def buffers(self, a: Args) -> Weights:
+    def buffers(self, a: FourierFeaturesArgs) -> Weights:
         return {"frequencies": (a.D, a.F)}
 
-    def macs(self, a: Args) -> Dim:
+    def macs(self, a: FourierFeaturesArgs) -> Dim:
         return product((*a.x.shape, a.F))
 
-    def memory(self, a: Args) -> Memory:
+    def memory(self, a: FourierFeaturesArgs) -> Memory:
         angles = product((a.B, *a.between, a.F))
         return Memory("nothing", saved=angles, scratch=3 * angles)
 
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: FourierFeaturesArgs) -> Lowering:
         return new("impl/embedding.py:FourierFeatures", a.D, a.F, scale=a.scale)
 
 
-class SinusoidalEmbed(Operator):
+class SinusoidalEmbedArgs(Args):
+    features = Size.field(INFERRED, "Width of the result, a multiple of `2 * D`.", dim="F", alias="dim")  # type: ignore[assignment]
+    _ = KEYWORD_ONLY
+    max_period = _MAX_PERIOD
+    F: Dim
+    count: Dim
+
+
+class SinusoidalEmbed(BuiltIn[SinusoidalEmbedArgs]):
     """Sines and cosines of a few numbers, such as a diffusion time step.
 
     The input is `[B, D]`, or `[B]` for one number, and may hold integers. Each number `v` in turn gives
@@ -228,18 +247,13 @@ class SinusoidalEmbed(Operator):
 
     identity = "sinusoidal_embed@1"
     ports = "x[B, ...]:number -> out[B, F]:compute"
-    arguments = (
-        Size("features", INFERRED, "Width of the result, a multiple of `2 * D`.", dim="F", alias="dim"),
-        KEYWORD_ONLY,
-        _MAX_PERIOD,
-    )
     features = -1
     examples = ("input: [B, 3]\nsinusoidal_embed(30)", "input: int64[B]\noutput: [B, 14]\nsinusoidal_embed()")
 
-    def solve(self, a: Args, rules: Rules) -> None:
+    def solve(self, a: SinusoidalEmbedArgs, rules: Rules) -> None:
         rules.rank(a.x, 2, 1)
         message = "{0} features are not a multiple of {1}, a sine and a cosine for each input number"
-        a.count = rules.quotient(a.F, 2 * product(a.x.shape[1:]), message, "features")
+        a.count = rules.quotient(a.F, 2 * product(example_of(a.x)), message, "features")
 
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: SinusoidalEmbedArgs) -> Lowering:
         return new("impl/embedding.py:SinusoidalEmbedding", a.count, max_period=a.max_period)

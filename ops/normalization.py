@@ -2,7 +2,7 @@
 
 from types import MappingProxyType
 
-from netdsl.operators.arguments import INFERRED, KEYWORD_ONLY, REQUIRED, Field, Flag, Float, Int, Size
+from netdsl.operators.arguments import INFERRED, KEYWORD_ONLY, REQUIRED, Field, Flag, Float, Int, Size, when
 from netdsl.operators.declaration import Memory, Weights, linear_weights
 from netdsl.operators.lowering import Lowering, Port, call, new, unless
 from netdsl.operators.record import Args
@@ -17,7 +17,7 @@ TORCH_EPS = 1e-5
 _BATCH_NORMS = {2: "nn.BatchNorm1d", 3: "nn.BatchNorm1d", 4: "nn.BatchNorm2d", 5: "nn.BatchNorm3d"}
 _INSTANCE_NORMS = {3: "nn.InstanceNorm1d", 4: "nn.InstanceNorm2d", 5: "nn.InstanceNorm3d"}
 AFFINE = Flag.field(True, "Learn a gain and a bias for each feature.")
-NEEDS_AFFINE = ("affine=True", lambda a: a.affine)
+NEEDS_AFFINE = when(affine=True)
 
 
 def eps_argument(default: float) -> Field[float]:
@@ -117,7 +117,7 @@ class BatchNormArgs(Args):
         "The share of each batch in the running statistics.",
         low=0,
         high=1,
-        needs=("track_running_stats=True", lambda a: a.track_running_stats),
+        needs=when(track_running_stats=True),
         sample=(0.5,),
     )
     affine = AFFINE
@@ -151,6 +151,9 @@ class BatchNorm(BuiltIn[BatchNormArgs]):
             require_spread(
                 rules, self.name, product(a.x.shape[: a.channel_axis] + a.x.shape[a.channel_axis + 1 :])
             )
+
+    def effective_arguments(self, a: BatchNormArgs) -> dict[str, object]:
+        return {"axis": a.channel_axis}
 
     def weights(self, a: BatchNormArgs) -> Weights:
         return affine_weights(a.num_features, a.affine)

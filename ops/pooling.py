@@ -75,6 +75,11 @@ class Pool(BuiltIn[PoolRecord]):
         rules.at_least(size, least, message, "kernel_size")
         return window.positions(size + beyond)
 
+    def effective_arguments(self, a: PoolRecord) -> dict[str, object]:
+        kernel, stride, _ = map(compact, zip(*a.windows, strict=True))
+        padding = "same" if a.padding == "same" else compact(a.pads)
+        return {"kernel_size": kernel, "stride": stride, "padding": padding}
+
     def needs_whole_window(self, a: PoolRecord) -> bool:
         """Whether torch refuses an input smaller than the window, however it is padded."""
         return False

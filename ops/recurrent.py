@@ -1,57 +1,46 @@
 """Recurrent layers. They are torch's own, so they run on its fused kernels and load its checkpoints."""
 
-from netdsl.operators import (
-    INFERRED,
-    KEYWORD_ONLY,
-    Advice,
-    Args,
-    Argument,
-    Choice,
-    Dim,
-    Flag,
-    Float,
-    Int,
-    Lowering,
-    Operator,
-    Rules,
-    Shape,
-    Size,
-    Weights,
-    call,
-    new,
-    product,
-    subscript,
-    unless,
-)
-from netdsl.operators.declaration import Memory
+from typing import TypeVar
+
+from netdsl.operators.arguments import INFERRED, KEYWORD_ONLY, Choice, Flag, Float, Int, Size
+from netdsl.operators.declaration import Memory, Weights
+from netdsl.operators.lowering import Lowering, call, new, subscript, unless
+from netdsl.operators.rules import Advice, Rules
 from netdsl.operators.stepping import CACHE, uncalled
+from netdsl.shapes.dims import Dim, Shape, evaluate, product
+
+from ._base import BuiltIn, TokenArgs
 
 
-class Recurrent(Operator):
-    ports = "x[B, T, D] -> out[B, T, D_out]"
-    arguments: tuple[Argument, ...] = (
-        Size("hidden", INFERRED, "Width of the state in each direction.", alias="hidden_size"),
-        KEYWORD_ONLY,
-        Int("layers", 1, "Number of stacked layers.", high=1024, alias="num_layers", sample=(2,)),
-        Flag("bidirectional", False, "Also run backwards, and join both results on the last axis."),
-        Float(
-            "dropout",
-            0.0,
-            "Dropout between the stacked layers.",
-            low=0,
-            high=1,
-            needs=("layers > 1", lambda a: a.layers > 1),
-        ),
-        Flag("bias", True, "Give the input and state projections a bias each."),
+class RecurrentArgs(TokenArgs):
+    hidden = Size.field(INFERRED, "Width of the state in each direction.", alias="hidden_size")
+    _ = KEYWORD_ONLY
+    layers = Int.field(1, "Number of stacked layers.", high=1024, alias="num_layers", sample=(2,))
+    bidirectional = Flag.field(False, "Also run backwards, and join both results on the last axis.")
+    dropout = Float.field(
+        0.0,
+        "Dropout between the stacked layers.",
+        low=0,
+        high=1,
+        needs=("layers > 1", lambda a: a.layers > 1),
     )
+    bias = Flag.field(True, "Give the input and state projections a bias each.")
+    D_out: Dim
+
+
+RecurrentRecord = TypeVar("RecurrentRecord", bound=RecurrentArgs)
+
+
+class Recurrent(BuiltIn[RecurrentRecord]):
+    ports = "x[B, T, D] -> out[B, T, D_out]"
     features = -1
     gates: int
     module: str
 
-    def solve(self, a: Args, rules: Rules) -> None:
+    def solve(self, a: RecurrentRecord, rules: Rules) -> None:
         a.D_out = a.hidden * (2 if a.bidirectional else 1)
 
-    def weights(self, a: Args) -> Weights:
+    def weights(self, a: RecurrentRecord) -> Weights:
         rows = self.gates * a.hidden
         weights: Weights = {}
         for layer in range(a.layers):
@@ -62,11 +51,11 @@ class Recurrent(Operator):
                     weights[f"bias_ih_{suffix}"] = weights[f"bias_hh_{suffix}"] = (rows,)
         return weights
 
-    def macs(self, a: Args) -> Dim:
+    def macs(self, a: RecurrentRecord) -> Dim:
         matrices = [shape for shape in self.weights(a).values() if len(shape) == 2]
         return product((a.B, a.T, sum(map(product, matrices))))
 
-    def options(self, a: Args) -> dict[str, object]:
+    def options(self, a: RecurrentRecord) -> dict[str, object]:
         return {
             "num_layers": unless(a.layers, 1),
             "bias": unless(a.bias, True),
@@ -75,12 +64,12 @@ class Recurrent(Operator):
             "bidirectional": unless(a.bidirectional, False),
         }
 
-    def network(self, a: Args) -> Lowering:
+    def network(self, a: RecurrentRecord) -> Lowering:
         return new(self.module, a.D, a.hidden, **self.options(a))
 
-    def memory(self, a: Args) -> Memory:
+    def memory(self, a: RecurrentRecord) -> Memory:
         tokens, directions = a.B * a.T, 2 if a.bidirectional else 1
-        between = a.D + (a.layers > 1) * a.D_out + a.bidirectional * a.D_out
+        between = a.D + (a.D_out if a.layers > 1 else 0) + (a.D_out if a.bidirectional else 0)
         inputs = [a.D, *[a.D_out] * (a.layers - 1)]
         saved = sum(inputs) + directions * sum(self.saved_per_step(a, width) for width in inputs)
         masks = 2 * (a.layers - 1) * a.D_out if a.dropout else 0
@@ -88,27 +77,27 @@ class Recurrent(Operator):
             "nothing", saved=tokens * (saved + masks), scratch=tokens * (between + self.gate_scratch(a))
         )
 
-    def saved_per_step(self, a: Args, width: int) -> Dim:
+    def saved_per_step(self, a: RecurrentRecord, width: Dim) -> Dim:
         return product((3 * self.gates - 2, a.hidden))
 
-    def gate_scratch(self, a: Args) -> Dim:
+    def gate_scratch(self, a: RecurrentRecord) -> Dim:
         """The inputs' share of every gate is computed at once, and the steps' results are stacked."""
         return product((self.gates + 1, a.hidden))
 
-    def state_shapes(self, a: Args) -> dict[str, Shape]:
+    def state_shapes(self, a: RecurrentRecord) -> dict[str, Shape]:
         return {} if a.bidirectional else {"hidden": (a.layers, a.B, a.hidden)}
 
-    def torch(self, a: Args) -> Lowering:
+    def torch(self, a: RecurrentRecord) -> Lowering:
         return subscript(self.network(a), 0)
 
-    def causal(self, a: Args, time: Dim) -> bool | Advice:
+    def causal(self, a: RecurrentRecord, time: Dim) -> bool | Advice:
         return Advice("remove `bidirectional=True`", {"bidirectional": None}) if a.bidirectional else True
 
-    def cached(self, a: Args, time: Dim) -> Lowering:
+    def cached(self, a: RecurrentRecord, time: Dim) -> Lowering:
         return call("impl/cached_recurrence.py:recur", uncalled(self.network(a)), a.x, CACHE)
 
 
-class LSTM(Recurrent):
+class LSTM(Recurrent[RecurrentArgs]):
     """A long short-term memory network.
 
     It starts from a zero state and gives the top layer's state at every position, of width `hidden`, or
@@ -126,19 +115,19 @@ class LSTM(Recurrent):
         "input: [B, T, 7]\noutput: [B, T, 22]\nlstm(layers=2, bidirectional=True, dropout=0.1)",
     )
 
-    def saved_per_step(self, a: Args, width: int) -> Dim:
+    def saved_per_step(self, a: RecurrentArgs, width: Dim) -> Dim:
         """The workspace of oneDNN's fused kernel, as measured."""
-        return int(11 * a.hidden + 6 * max(width, a.hidden))
+        return 11 * a.hidden + 6 * max(evaluate(width, {}), evaluate(a.hidden, {}))
 
-    def gate_scratch(self, a: Args) -> Dim:
+    def gate_scratch(self, a: RecurrentArgs) -> Dim:
         return 0
 
-    def state_shapes(self, a: Args) -> dict[str, Shape]:
+    def state_shapes(self, a: RecurrentArgs) -> dict[str, Shape]:
         shapes = super().state_shapes(a)
         return shapes and shapes | {"cell": shapes["hidden"]}
 
 
-class GRU(Recurrent):
+class GRU(Recurrent[RecurrentArgs]):
     """A gated recurrent unit network.
 
     It starts from a zero state and gives the top layer's state at every position, as `lstm` does.
@@ -152,7 +141,12 @@ class GRU(Recurrent):
     examples = ("input: [B, T, 7]\ngru(5)",)
 
 
-class RNN(Recurrent):
+class RNNArgs(RecurrentArgs):
+    _ = KEYWORD_ONLY
+    nonlinearity = Choice.field("tanh", "The activation.", ("tanh", "relu"))
+
+
+class RNN(Recurrent[RNNArgs]):
     """An Elman network.
 
     `h[t] = tanh(linear(x[t]) + linear(h[t - 1]))` from a zero state, with the outputs of `lstm`.
@@ -163,11 +157,10 @@ class RNN(Recurrent):
     identity = "rnn@1"
     gates = 1
     module = "nn.RNN"
-    arguments = (*Recurrent.arguments, Choice("nonlinearity", "tanh", "The activation.", ("tanh", "relu")))
     examples = ("input: [B, T, 7]\nrnn(5)",)
 
-    def options(self, a: Args) -> dict[str, object]:
+    def options(self, a: RNNArgs) -> dict[str, object]:
         return super().options(a) | {"nonlinearity": unless(a.nonlinearity, "tanh")}
 
-    def gate_scratch(self, a: Args) -> Dim:
+    def gate_scratch(self, a: RNNArgs) -> Dim:
         return product((3 if a.bidirectional else 1, a.hidden))

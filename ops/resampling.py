@@ -38,8 +38,12 @@ def check_mode(a: InterpolationArgs, rules: Rules) -> None:
         )
 
 
+def torch_mode(a: InterpolationArgs) -> str:
+    return LINEAR_MODES[a.x.rank - 3] if a.mode in LINEAR_MODES else a.mode
+
+
 def interpolate(a: InterpolationArgs, **target: object) -> Lowering:
-    mode = unless(LINEAR_MODES[a.x.rank - 3] if a.mode in LINEAR_MODES else a.mode, "nearest")
+    mode = unless(torch_mode(a), "nearest")
     return call("F.interpolate", a.x, **target, mode=mode, align_corners=unless(a.align_corners, False))
 
 
@@ -76,6 +80,9 @@ class Upsample(BuiltIn[UpsampleArgs]):
         a.factors = rules.per_axis("scale_factor", len(sizes))
         a.out = (a.B, a.C, *[size * factor for size, factor in zip(sizes, a.factors, strict=True)])
 
+    def effective_arguments(self, a: UpsampleArgs) -> dict[str, object]:
+        return {"scale_factor": compact(a.factors), "mode": torch_mode(a)}
+
     def torch(self, a: UpsampleArgs) -> Lowering:
         return interpolate(a, scale_factor=compact(a.factors))
 
@@ -99,6 +106,9 @@ class Resize(BuiltIn[ResizeArgs]):
     def solve(self, a: ResizeArgs, rules: Rules) -> None:
         a.out = (a.B, a.C, *sizes_of_like(a, rules))
         check_mode(a, rules)
+
+    def effective_arguments(self, a: ResizeArgs) -> dict[str, object]:
+        return {"mode": torch_mode(a)}
 
     def torch(self, a: ResizeArgs) -> Lowering:
         return interpolate(a, size=subscript(method(a.like, "size"), slice(2, None)))

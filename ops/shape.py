@@ -1,7 +1,7 @@
 """Operators that rearrange or extend one tensor. The batch stays on axis 0."""
 
 from netdsl import limits
-from netdsl.operators.arguments import KEYWORD_ONLY, REQUIRED, Choice, Extents, Float, Ints, Spatial
+from netdsl.operators.arguments import KEYWORD_ONLY, REQUIRED, Choice, Extents, Float, Ints, Spatial, when
 from netdsl.operators.axes import BATCH, batch_of, example_axes, example_of, keep_batch
 from netdsl.operators.declaration import Memory, Record
 from netdsl.operators.lowering import Lowering, Port, call, method, unless
@@ -242,7 +242,7 @@ class PadArgs(Args):
         REQUIRED, "Amounts before and after each axis, last axis first.", low=-limits.SIZE
     )
     _ = KEYWORD_ONLY
-    value = Float.field(0.0, "The fill.", needs=('mode="constant"', lambda a: a.mode == "constant"))
+    value = Float.field(0.0, "The fill.", needs=when(mode="constant"))
     mode = Choice.field(
         "constant", "Where new values come from.", ("constant", "reflect", "replicate", "circular")
     )

@@ -1,6 +1,6 @@
 """Building blocks of image models."""
 
-from netdsl.operators.arguments import INFERRED, KEYWORD_ONLY, REQUIRED, Choice, Int, Size, Spatial
+from netdsl.operators.arguments import INFERRED, KEYWORD_ONLY, REQUIRED, Choice, Int, Size, Spatial, when
 from netdsl.operators.declaration import Memory, Weights
 from netdsl.operators.lowering import Lowering, new
 from netdsl.operators.record import Args
@@ -75,7 +75,7 @@ class ResBlockArgs(ImageArgs):
     bottleneck_ratio = Int.field(
         4,
         "How many times narrower a bottleneck is than its result.",
-        needs=('kind="bottleneck"', lambda a: a.kind == "bottleneck"),
+        needs=when(kind="bottleneck"),
         sample=(2,),
     )
     norm = Choice.field(
@@ -83,12 +83,7 @@ class ResBlockArgs(ImageArgs):
         'The norm after each convolution. With "none" the convolutions have a bias.',
         ("batch_norm", "group_norm", "none"),
     )
-    groups = Int.field(
-        8,
-        "The groups of each group norm.",
-        needs=('norm="group_norm"', lambda a: a.norm == "group_norm"),
-        sample=(2,),
-    )
+    groups = Int.field(8, "The groups of each group norm.", needs=when(norm="group_norm"), sample=(2,))
     activation = Choice.field("relu", "The activation, within the branch and after the sum.", ACTIVATIONS)
     OH: Dim
     OW: Dim

@@ -15,6 +15,7 @@ from netdsl.operators.arguments import (
     Size,
     Spatial,
     Text,
+    when,
 )
 from netdsl.operators.axes import AxisRole, Roles
 from netdsl.operators.declaration import Memory, Operator, Weights, linear_weights
@@ -76,5 +77,6 @@ __all__ = [
     "subscript",
     "uncalled",
     "unless",
+    "when",
     "with_cache",
 ]

@@ -29,6 +29,18 @@ class Needs(NamedTuple):
     holds: Callable[[Any], object]
 
 
+def when(**settings: bool | str | tuple[str, ...]) -> Condition:
+    """The `needs` that any of these settings meets: `when(rope=True)`, `when(norm=("rms", "l2"))`."""
+    options = {name: value if isinstance(value, tuple) else (value,) for name, value in settings.items()}
+    words = [f"{name}={' or '.join(map(literal, values))}" for name, values in options.items()]
+    return " or ".join(words), lambda a: any(vars(a)[name] in values for name, values in options.items())
+
+
+def literal(value: object) -> str:
+    """As a program would write it."""
+    return f'"{value}"' if isinstance(value, str) else str(value)
+
+
 class Argument:
     """One argument. A default of None makes it optional, and passing None is then the same as omitting it.
 
@@ -71,7 +83,7 @@ class Argument:
             return name
         if self.default is INFERRED or self.variadic:
             return f"{name}?"
-        return f'{name}="{self.default}"' if isinstance(self.default, str) else f"{name}={self.default}"
+        return f"{name}={literal(self.default)}"
 
     def named(self, name: str, needs: Condition | None) -> "Argument":
         """A copy for one record, since several may share a field."""
@@ -144,7 +156,7 @@ class Choice(Field[str]):
 
     @property
     def constraints(self) -> str:
-        return "one of " + ", ".join(f'"{word}"' for word in self.words)
+        return "one of " + ", ".join(map(literal, self.words))
 
     def accepts(self, value: Any) -> bool:
         return isinstance(value, str) and value in self.words

@@ -64,3 +64,8 @@ class AxisRole(NamedTuple):
 
 #: By state-dict key. A weight that is not listed serves all the blocks.
 Roles: TypeAlias = dict[str, AxisRole]
+
+
+def linear_roles(name: str, outputs: AxisRole, bias: bool) -> Roles:
+    """The roles of the weights from `linear_weights`, if its outputs have this one."""
+    return dict.fromkeys([f"{name}.weight", f"{name}.bias"] if bias else [f"{name}.weight"], outputs)

@@ -1,7 +1,7 @@
 """The record of one layer: its arguments, its inputs, and what the operator derives from them."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
+from typing import Generic, Literal, TypeVar
 
 from netdsl.operators.arguments import KEYWORD_ONLY, Argument, Condition
 from netdsl.operators.lowering import Port
@@ -35,12 +35,6 @@ class Args:
 
     def __init__(self, /, **values: object) -> None:
         self.__dict__ = values
-
-    if TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Any: ...
-
-        def __setattr__(self, name: str, value: Any) -> None: ...
 
 
 Part = TypeVar("Part", bound=Args)

@@ -8,7 +8,7 @@ what follows without that method. To add a trait, add a function, and a check of
 """
 
 from collections.abc import Callable
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from netdsl.operators.axes import Roles
 from netdsl.operators.declaration import Memory, Operator
@@ -34,7 +34,7 @@ def trait(otherwise: Question) -> Question:
 @trait
 def macs(operator: Operator, a: Args) -> Dim | None:
     """Multiply-adds of matrix products and convolutions, over the whole batch and without biases."""
-    return 0 if operator.is_built_in else None
+    return None
 
 
 @trait
@@ -47,7 +47,7 @@ def active_parameters(operator: Operator, a: Args) -> int | None:
 def memory(operator: Operator, a: Args) -> Memory | None:
     if operator.returns_view:
         return Memory("nothing", view=True)
-    return Memory(operator.keeps) if operator.keeps else Memory() if operator.is_built_in else None
+    return Memory(operator.keeps) if operator.keeps else None
 
 
 @trait
@@ -89,7 +89,18 @@ def cached(operator: Operator, a: Args, time: Dim) -> Lowering | None:
 @trait
 def state_shapes(operator: Operator, a: Args) -> dict[str, Shape] | None:
     """The tensors that generation keeps from one token to the next. Only `cached` code can keep any."""
-    return None if operator.declares("cached") and not operator.is_built_in else {}
+    return None if operator.declares("cached") else {}
+
+
+@trait
+def effective_arguments(operator: Operator, a: Args) -> dict[str, object]:
+    """For comparing layers: one value for each argument with several spellings or a derived default."""
+    return {}
+
+
+def settings(operator: Operator, a: Args) -> dict[str, Any]:
+    """Every argument's value, in its effective form."""
+    return {name: vars(a)[name] for name in operator.by_name} | effective_arguments(operator, a)
 
 
 @trait
@@ -100,4 +111,4 @@ def advise(operator: Operator, a: Args, axis: int, found: int, wanted: int) -> A
 
 def ignores_sizes(operator: Operator) -> bool:
     """Whether its code is known neither to branch on a free size nor to derive another from one."""
-    return operator.ignores_sizes or (operator.is_built_in and operator.mixes == ())
+    return operator.ignores_sizes

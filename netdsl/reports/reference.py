@@ -10,7 +10,7 @@ from netdsl.diagnostics.source import Source
 from netdsl.diagnostics.wording import listing
 from netdsl.evaluator.check import check
 from netdsl.evaluator.options import Options
-from netdsl.operators.arguments import Argument, Marker
+from netdsl.operators.arguments import Argument, Marker, literal
 from netdsl.operators.declaration import Operator
 from netdsl.operators.pattern import DTYPE_CLASSES, PortPattern
 from netdsl.operators.registry import Registry
@@ -162,10 +162,7 @@ def _arguments(operator: Operator) -> list[dict[str, Any]]:
 
 def _default(argument: Argument) -> str:
     """`required`, `inferred`, or the value as a program would write it."""
-    value = argument.default
-    return (
-        value.value if isinstance(value, Marker) else f'"{value}"' if isinstance(value, str) else str(value)
-    )
+    return argument.default.value if isinstance(argument.default, Marker) else literal(argument.default)
 
 
 def _argument_row(argument: dict[str, Any]) -> tuple[str, ...]:

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from netdsl.ir.graph import Graph
 from netdsl.ir.nodes import Block, BlockCall, Call, OpCall, Operation, Value
 from netdsl.ir.walking import calls_in, own_weights, producers
+from netdsl.operators import traits
 from netdsl.shapes.dims import Poly, show_shape
 
 Pair: TypeAlias = tuple[Call | None, Call | None]
@@ -205,8 +206,8 @@ def _role(call: Call) -> Hashable:
 def _arguments(call: Call) -> dict[str, str]:
     if isinstance(call, BlockCall):
         return {}
-    args, operator = call.operation.args, call.operation.operator
-    return {name: _text(getattr(args, name)) for name in operator.by_name}
+    settings = traits.settings(call.operation.operator, call.operation.args)
+    return {name: _text(value) for name, value in settings.items()}
 
 
 def _text(value: Any) -> str:
