@@ -8,6 +8,7 @@ from netdsl.diagnostics.source import Span
 from netdsl.ir.graph import Graph
 from netdsl.ir.nodes import Block, BlockCall, Operation
 from netdsl.ir.walking import calls_in
+from netdsl.operators import traits
 
 #: Arguments that change only how a layer starts, trains or is scheduled.
 _NOT_THE_FUNCTION = ("dropout", "momentum", "init_value", "init_alpha", "chunk_size", "policy")
@@ -68,29 +69,27 @@ def settings_of(operation: Operation) -> dict[str, Any]:
     """Its arguments, with one name and one value for what can be written in several ways."""
     operator, args = operation.operator, operation.args
     settings = {
-        _USUAL_NAMES.get(name, name): getattr(args, name)
-        for name in operator.by_name
+        _USUAL_NAMES.get(name, name): value
+        for name, value in traits.settings(operator, args).items()
         if name not in _NOT_THE_FUNCTION
     }
     if callable(activation := getattr(operator, "activation", None)):
         settings["activation"] = activation(args)
         settings.pop("approximate", None)
-    if "head_dim" in settings and "heads" in settings and hasattr(args, "D"):
-        settings["head_dim"] = settings["head_dim"] or args.D // args.heads
-        if "scale" in settings:
-            settings["scale"] = settings["scale"] or settings["head_dim"] ** -0.5
-    if "kv_heads" in settings:
-        settings["kv_heads"] = settings["kv_heads"] or args.heads
+    if "head_dim" in settings and "scale" in settings:
+        settings["scale"] = settings["scale"] or settings["head_dim"] ** -0.5
     if settings.get("rope") is False:
         return {name: value for name, value in settings.items() if not name.startswith("rope_")}
     if "rope_dim" in settings:
-        settings["rope_dim"] = args.rotated
+        settings["rope_dim"] = vars(args)["rotated"]
     if settings.get("rope_scaling") == "llama3":
-        settings["rope_original_length"] = args.rope_original_length or _LLAMA3_LENGTH
+        settings["rope_original_length"] = settings["rope_original_length"] or _LLAMA3_LENGTH
     if settings.get("rope_scaling") == "yarn":
-        settings["rope_original_length"] = args.rope_original_length or _YARN_LENGTH
+        settings["rope_original_length"] = settings["rope_original_length"] or _YARN_LENGTH
         mscales = settings.pop("rope_mscale", None), settings.pop("rope_mscale_all_dim", None)
-        settings["rope_attention_factor"] = args.rope_attention_factor or yarn_gain(args.rope_scale, *mscales)
+        settings["rope_attention_factor"] = settings["rope_attention_factor"] or yarn_gain(
+            settings["rope_scale"], *mscales
+        )
     return settings
 
 
