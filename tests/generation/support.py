@@ -11,6 +11,19 @@ def language_model(body, head="linear(29)"):
     return f"input ids: int64[B, T]\nembedding({VOCAB}, {WIDTH}, name='embed')\n{body}\n{head}\n"
 
 
+def with_mask(source, name="keep"):
+    return source.replace("\n", f"\ninput {name}: bool[B, T]\n", 1)
+
+
+def standalone(source, plain):
+    """The generated file by itself, without the runtime's shortcuts, and in training mode."""
+    names = {"__name__": "standalone"}
+    exec(netdsl.loads(source, dtype="float64").to_python(generate=True), names)
+    model = names["Model"]()
+    model.load_state_dict(plain.state_dict())
+    return model
+
+
 def build_pair(source, dtype="float64", **options):
     """The plain model and the generating one, in eval mode, with the same random weights."""
     torch.manual_seed(0)
