@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from netdsl.checkpoints import errors
 from netdsl.checkpoints.config_check import config_differences
 from netdsl.checkpoints.configs import Config
-from netdsl.checkpoints.differences import LAYERS, Difference, report
+from netdsl.checkpoints.differences import WIRING, Difference, report
 from netdsl.checkpoints.fit import Fit
 from netdsl.checkpoints.headers import Stored
 from netdsl.checkpoints.layers import flatten
@@ -87,7 +87,7 @@ def find_fit(graph: Graph, options: Options, contents: Contents, choices: Choice
         nearest = min(fits, key=_distance)
         if nearest.faults and len(parts) > 1:
             raise errors.several_state_dicts(graph, contents.name, parts)
-        differences = [d for d in function.differences(nearest) if not nearest.faults or d.setting != LAYERS]
+        differences = [d for d in function.differences(nearest) if not nearest.faults or d.setting != WIRING]
         raise CheckError([*report(differences, graph, options), *errors.misfit(nearest, contents.name)])
     # A saved model has its program to show that the first is right.
     rival = next((fit for fit in right if fit.placement != right[0].placement), None)
@@ -146,6 +146,6 @@ class _FunctionCheck:
         analysis, _ = recipe.check(self.options.registry.plugins)
         if analysis.ok:
             return analysis.graph, changes.setting_values()
-        if LAYERS in self.choices.may_differ:
+        if WIRING in self.choices.may_differ:
             return None
         raise errors.unreadable_program(self.graph, self.contents.name, analysis.diagnostics)

@@ -41,12 +41,18 @@ class _Claim(NamedTuple):
 def config_differences(flat: Flat, fit: Fit, config: Config, name: str) -> Iterator[Difference]:
     sources = {transfer.key: transfer.source for transfer in fit.transfers}
     claims: dict[object, list[_Claim]] = {}
+    sources = {key: sources[owner] for key, owner in fit.graph.ties.items() if owner in sources} | sources
     section = None
-    for layer in flat.layers:
+    for index, layer in enumerate(flat.layers):
         # A layer without weights goes with the last one that has some.
         if keys := layer.keys:
             source = next((sources[key] for key in keys if key in sources), None)
             section = None if source is None else section_for(config, source)
+        if section and _lacks_final_cap(flat, index, section):
+            cap = section.settings["final_logit_softcapping"]
+            message = f"`{layer.path}` gives plain logits, but the config.json of {name} {cap.reason}"
+            advice = f"cap them: `{literal(cap.value)} * tanh(logits / {literal(cap.value)})`"
+            yield Difference(layer, "final_logit_softcapping", message, advice=advice)
         if section:
             for claim in _claims(layer, section):
                 claims.setdefault((section.stack, claim.setting), []).append(claim)
@@ -55,6 +61,14 @@ def config_differences(flat: Flat, fit: Fit, config: Config, name: str) -> Itera
         for claim in group:
             if not claim.holds and (claim.is_binding or not one_agrees):
                 yield _difference(claim, name)
+
+
+def _lacks_final_cap(flat: Flat, index: int, section: Section) -> bool:
+    """Whether a layer is the head of a model that caps its logits, and gives them out as they are."""
+    vocab = section.settings.get("vocab")
+    if not vocab or "final_logit_softcapping" not in section.settings or (index, 0) not in flat.outputs:
+        return False
+    return any(shape[:1] == (vocab.value,) for shape in flat.layers[index].operation.weights.values())
 
 
 def _difference(claim: _Claim, name: str) -> Difference:

@@ -20,6 +20,8 @@ _SPELLINGS = {
     "activation": ("hidden_activation", "hidden_act", "activation_function", "dense_act_fn", "activation"),
     "hidden": ("intermediate_size", "d_ff", "n_inner", "ffn_dim", "hidden_dim"),
     "logit_softcap": ("attn_logit_softcapping",),
+    "final_logit_softcapping": ("final_logit_softcapping",),
+    "vocab": ("vocab_size",),
     "top_k": ("num_experts_per_tok",),
     "scoring": ("scoring_func",),
     "routed_scaling_factor": ("routed_scaling_factor",),

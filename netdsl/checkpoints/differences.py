@@ -15,7 +15,7 @@ from netdsl.evaluator.options import Options
 from netdsl.ir.graph import Graph
 
 #: The name in `may_differ` for which layers there are and how they are joined.
-LAYERS = "layers"
+WIRING = "wiring"
 _SCALING = ("rope_scale", "rope_original_length", "rope_low_freq_factor", "rope_high_freq_factor")
 #: A wrong value of the key makes these wrong too, so they are not reported with it.
 _FOLLOWERS = {
@@ -40,9 +40,7 @@ class Difference(NamedTuple):
     def is_allowed(self, may_differ: Iterable[str]) -> bool:
         own = argument_name(self.layer.operation, self.setting) or self.setting
         return any(
-            fnmatchcase(self.setting, name)
-            or own == name
-            or (name != LAYERS and covers(name, self.layer.path))
+            fnmatchcase(self.setting, name) or own == name or covers(name, self.layer.path)
             for name in may_differ
         )
 

@@ -51,7 +51,7 @@ def no_such_mapping(graph: Graph, wanted: object, names: str) -> CheckError:
 def unreadable_program(graph: Graph, name: str, diagnostics: Iterable[Diagnostic]) -> CheckError:
     reason = next(found.message for found in diagnostics if found.severity == "error")
     message = f"the program in {name} cannot be compared with this one: {reason}"
-    advice = 'pass the plugins that it uses; to load it unchecked, pass `may_differ=["layers"]`'
+    advice = 'pass the plugins that it uses; to load it unchecked, pass `may_differ=["wiring"]`'
     return _error(message, Span(graph.source, 0, 0), advice)
 
 

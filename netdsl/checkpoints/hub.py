@@ -55,16 +55,15 @@ class Repository:
         with self._client() as hub:
             try:
                 return self._fetch(hub, CONFIG)
-            except hub.errors.LocalEntryNotFoundError:
+            except Exception as error:
                 # The cache also remembers that a file does not exist.
-                if hub.try_to_load_from_cache(self.name, self._path(CONFIG), revision=self._commit):
+                known = hub.try_to_load_from_cache(self.name, self._path(CONFIG), revision=self._commit)
+                if known or _is_not_found(error):
                     return None
                 raise CheckpointError(
-                    f"the {CONFIG} of {self.name} is not in the cache, and the Hugging Face Hub is out of "
-                    'reach; to load without it, pass `may_differ=["*"]` or `--may-differ "*"`'
-                ) from None
-            except hub.errors.EntryNotFoundError:
-                return None
+                    f"the {CONFIG} of {self.name} is not in the cache, and could not be had from the "
+                    'Hugging Face Hub; to load without it, pass `may_differ=["*"]` or `--may-differ "*"`'
+                ) from error
 
     def _each_file(self, hub: Any, usual: tuple[str, ...], get: Callable[[str], T]) -> list[T]:
         names, unreachable = (self._file,) if self._file else usual, None
@@ -73,16 +72,21 @@ class Repository:
                 if not name.endswith(INDEX):
                     return [get(name)]
                 index = self._fetch(hub, name)
-            except hub.errors.LocalEntryNotFoundError as error:
-                unreachable = error
-            except hub.errors.EntryNotFoundError:
-                continue
+            except (hub.errors.RevisionNotFoundError, hub.errors.RepositoryNotFoundError):
+                raise
+            except Exception as error:
+                if not _is_not_found(error):
+                    if not isinstance(error, hub.errors.LocalEntryNotFoundError):
+                        raise
+                    unreachable = error
             else:
                 return [get(shard) for shard in shard_names(index)]
         if unreachable:
             raise unreachable
-        paths = ", ".join(map(self._path, names))
-        raise CheckpointError(f"{self.name} has {'no file' if self._file else 'none of'} {paths}")
+        lack = f"{'no file' if self._file else 'none of'} {', '.join(map(self._path, names))}"
+        # A mirror may not say which of the two it lacks.
+        revision = f"no revision `{self.revision}`, or in it " if self.revision else ""
+        raise CheckpointError(f"{self.name} has {revision}{lack}")
 
     def _path(self, name: str) -> str:
         return posixpath.join(self._folder, name)
@@ -127,3 +131,8 @@ class Repository:
             raise CheckpointError(
                 f"{absent} it could not be had from the Hugging Face Hub: {reason}"
             ) from error
+
+
+def _is_not_found(error: BaseException) -> bool:
+    responses = (getattr(each, "response", None) for each in (error, error.__cause__))
+    return any(getattr(response, "status_code", None) == 404 for response in responses)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 
-from netdsl.checkpoints.differences import LAYERS, Difference, followers, is_same, literal, scaling_advice
+from netdsl.checkpoints.differences import WIRING, Difference, followers, is_same, literal, scaling_advice
 from netdsl.checkpoints.fit import Fit
 from netdsl.checkpoints.layers import Flat, Layer, Wire, flatten, settings_of
 from netdsl.ir.graph import Graph
@@ -37,7 +37,7 @@ def ambiguous_positions(flat: Flat, fit: Fit) -> Iterator[Difference]:
                 f"the weights stored as `{earlier.path}` may belong to `{layer.path}`, "
                 "as the network has gained a layer that is like it"
             )
-            yield Difference(earlier, LAYERS, message, advice=_NAME_THE_LAYERS)
+            yield Difference(earlier, WIRING, message, advice=_NAME_THE_LAYERS)
             return
 
 
@@ -97,7 +97,7 @@ def _setting_differences(
     if ours.identity != theirs.identity:
         kinds = (ours.identity, theirs.identity) if ours.name == theirs.name else (ours.name, theirs.name)
         message = f"`{layer.path}` is a `{kinds[0]}`, but in {name} its weights are those of a `{kinds[1]}`"
-        yield Difference(layer, LAYERS, message, advice=f"use `{other.span.brief}` there")
+        yield Difference(layer, WIRING, message, advice=f"use `{other.span.brief}` there")
         return
     for key, value in changed.items():
         setting = key.rpartition(".")[2]
@@ -236,4 +236,4 @@ def _rewired(
         if is_numbered
         else "write it as it was saved, or open the file with `netdsl.restore`"
     )
-    return Difference(layer, LAYERS, message, advice=advice)
+    return Difference(layer, WIRING, message, advice=advice)

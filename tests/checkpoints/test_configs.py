@@ -265,3 +265,14 @@ def test_a_config_that_is_not_json_is_named(tmp_path):
     (tmp_path / "config.json").write_text("{")
     with pytest.raises(netdsl.CheckpointError, match=r"config\.json .* not JSON"):
         decoder().build(weights=tmp_path)
+
+
+def test_capped_logits_must_be_capped(tmp_path):
+    theirs = save_theirs(tmp_path, "gemma2", **GEMMA2 | {"final_logit_softcapping": 3.0})
+    net, ids = decoder(**CASES["gemma2"][1]), torch.randint(31, (2, 9))
+    assert "`3.0 * tanh(logits / 3.0)`" in refusal(net, tmp_path)
+    source = net.graph.source.text.replace("linear(norm", "3 * tanh(linear(norm").replace(
+        'head")', 'head") / 3)'
+    )
+    model = netdsl.loads(source, params={"gemma": 2}).build(weights=tmp_path)
+    torch.testing.assert_close(model(ids), theirs(ids).logits, atol=2e-4, rtol=1e-3)

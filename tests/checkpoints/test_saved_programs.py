@@ -34,10 +34,10 @@ def saved(source, path):
         ("heads = 2", "heads = 4", "--set heads=2", "heads"),
         ("causal=True", "causal=False", "`causal=True`", "causal"),
         ('name="norm"', 'eps=0.5, name="norm"', "`eps=1e-05`", "norm"),
-        ("tanh", "relu", "`down` follows `relu(", "layers"),
-        ("2 * linear", "3 * linear", "`head` follows `3 * linear", "layers"),
-        ("x + 2 *", "2 *", "`head` follows", "layers"),
-        ("sigmoid", "tanh", "the output follows `tanh(", "layers"),
+        ("tanh", "relu", "`down` follows `relu(", "wiring"),
+        ("2 * linear", "3 * linear", "`head` follows `3 * linear", "wiring"),
+        ("x + 2 *", "2 *", "`head` follows", "wiring"),
+        ("sigmoid", "tanh", "the output follows `tanh(", "wiring"),
     ],
 )
 def test_another_function_is_refused_unless_it_may_differ(old, new, words, name, path):
