@@ -92,6 +92,8 @@ class Kernel(NamedTuple):
     cap: float | None = None
     position_bias: Lowering | None = None
     learns_position_bias: bool = False
+    #: Whether other calls of the same module may pass a mask.
+    may_be_masked: bool = False
 
     @property
     def is_masked(self) -> bool:
@@ -108,7 +110,7 @@ class Kernel(NamedTuple):
         }
         if self.window is not None:
             return new("impl/sliding_window.py:WindowedDotProduct", self.window, **options)
-        if extras or self.is_masked:
+        if extras or self.is_masked or self.may_be_masked:
             return new("impl/dot_product.py:MaskedDotProduct", **options)
         return new("impl/dot_product.py:DotProduct", **options)
 
@@ -263,7 +265,8 @@ class Projections(NamedTuple):
 def head_kernel(a: HeadArgs, keys: Dim) -> Kernel:
     """Without the options of `PositionArgs`."""
     sizes = a.B, a.heads, a.projections.kv_heads, a.T, keys
-    return Kernel(*sizes, a.x.dtype, a.dropout, a.mask, a.score_bias, scale=a.scale, cap=a.logit_softcap)
+    plain = Kernel(*sizes, a.x.dtype, a.dropout, a.mask, a.score_bias, may_be_masked=a.for_any_input)
+    return plain._replace(scale=a.scale, cap=a.logit_softcap)
 
 
 def even_share(rules: Rules, width: Dim, heads: Dim) -> Dim:

@@ -253,7 +253,7 @@ class Convolution(Convolutional[PlainRecord]):
 
     def margins(self, a: PlainRecord) -> list[tuple[int, int]] | None:
         if a.layout == "same":
-            return same_margins(a.windows, self.sizes(a))
+            return None if a.for_any_input else same_margins(a.windows, self.sizes(a))
         if a.layout == "causal":
             return [(window.span - 1, 0) for window in a.windows]
         return [(padding, padding) for padding in a.pads]

@@ -326,7 +326,8 @@ class LatentAttention(BuiltIn[LatentAttentionArgs]):
         if scale is None and (strength := a.rotary.rope_mscale_all_dim):
             scale = yarn_magnitude(a.rotary, strength) ** 2 / evaluate(a.qk, {}) ** 0.5
         sizes = a.B, a.heads, a.heads, a.T, a.T
-        return Kernel(*sizes, a.x.dtype, a.dropout, a.mask, a.score_bias, a.causal, scale=scale)
+        plain = Kernel(*sizes, a.x.dtype, a.dropout, a.mask, a.score_bias, a.causal, scale=scale)
+        return plain._replace(may_be_masked=a.for_any_input)
 
     def effective_arguments(self, a: LatentAttentionArgs) -> dict[str, object]:
         return {"qk_nope_head_dim": a.nope_dim, "v_head_dim": a.value_dim, "rope": a.rotates}
@@ -447,7 +448,9 @@ class ScaledDotProduct(BuiltIn[ScaledDotProductArgs]):
         plain = Kernel(
             a.B, a.heads, a.kv_heads, a.T, a.S, a.q.dtype, a.dropout, a.mask, a.score_bias, a.causal
         )
-        return plain._replace(window=a.window_size, scale=a.scale, cap=a.logit_softcap)
+        return plain._replace(
+            may_be_masked=a.for_any_input, window=a.window_size, scale=a.scale, cap=a.logit_softcap
+        )
 
     def macs(self, a: ScaledDotProductArgs) -> Dim:
         return product((a.B, a.heads, a.T, a.S, a.K + a.V))

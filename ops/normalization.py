@@ -171,9 +171,10 @@ class BatchNorm(BuiltIn[BatchNormArgs]):
             "affine": unless(a.affine, True),
             "track_running_stats": unless(a.track_running_stats, True),
         }
-        if a.channel_axis == 1 and a.x.rank in _BATCH_NORMS:
+        if a.channel_axis == 1 and a.x.rank in _BATCH_NORMS and not a.for_any_input:
             return new(_BATCH_NORMS[a.x.rank], a.num_features, **options)
-        return new("impl/normalization.py:AxisBatchNorm", a.num_features, axis=a.channel_axis, **options)
+        axis = a.axis if a.for_any_input else a.channel_axis
+        return new("impl/normalization.py:AxisBatchNorm", a.num_features, axis=axis, **options)
 
 
 class GroupNormArgs(ChannelArgs):
@@ -243,6 +244,9 @@ class InstanceNorm(BuiltIn[InstanceNormArgs]):
         eps = unless(a.eps, TORCH_EPS)
         if not a.affine:
             return call("F.instance_norm", a.x, eps=eps)
+        if a.for_any_input:
+            # A group for each channel is the same function with the same weights, at any rank.
+            return new("nn.GroupNorm", a.C, a.C, eps=eps)
         return new(_INSTANCE_NORMS[a.x.rank], a.C, eps=eps, affine=True)
 
 
