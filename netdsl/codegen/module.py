@@ -10,6 +10,7 @@ from netdsl.codegen.generation import GenerationWriter, copy_helpers
 from netdsl.codegen.guards import FreeSizes, guard_function
 from netdsl.codegen.header import build_flags, docstring, escaped
 from netdsl.codegen.library import STOCK, Library
+from netdsl.codegen.recompute import recompute_lines
 from netdsl.codegen.stamp import stamped
 from netdsl.codegen.weights import WeightLines, support
 from netdsl.codegen.wrapping import indented, wrapped
@@ -43,9 +44,12 @@ def python_source(graph: Graph, options: Options, class_name: str, *, generate: 
     stepping = require_causal(graph) if generate else None
     file = FileContext(graph.root, library, stepping, optimize)
     # Copied code keeps its names, so it takes them before the program's blocks and variables do.
+    targets = []
     for operation in dict.fromkeys(layer for _, layer in layers_in(graph.root)):
         for target in _targets(file.template(operation).code):
             library.name(target, operation.operator.folder)
+            targets.append(target)
+    recompute = recompute_lines(library, targets) if optimize else []
     file.helpers = copy_helpers(library, graph, stepping) if stepping else {}
     groups: dict[int, dict[Block, bool]] = {}
     _group(graph.root, graph.root, False, file, groups)
@@ -59,7 +63,7 @@ def python_source(graph: Graph, options: Options, class_name: str, *, generate: 
         constructor, forward = module.constructor_lines(), module.forward_lines()
         constructor += [f"self.{name} = {name}" for name in module.columns.stored]
         sections.append(_class(module, library.stock("nn.Module"), constructor, forward))
-    sections += _model(graph, ModuleClass(class_name, [graph.root], False, file))
+    sections += _model(graph, ModuleClass(class_name, [graph.root], False, file), recompute)
     flags = build_flags(graph, options, class_name, generate, optimize)
     head = f"{docstring(graph, flags, library.packages)}\n\n{library.import_lines()}"
     summary = "\n".join(map(escaped, plain(table(graph)).split("\n")))
@@ -126,7 +130,7 @@ def _class(
     return [f"class {module.name}({base}):", *indented([*init, forward_line, *indented(forward)])]
 
 
-def _model(graph: Graph, model: ModuleClass) -> list[list[str]]:
+def _model(graph: Graph, model: ModuleClass, recompute: list[str]) -> list[list[str]]:
     library = model.file.library
     weights = WeightLines(graph, library)
     inits, freezes = weights.inits(), weights.freezes()
@@ -138,7 +142,7 @@ def _model(graph: Graph, model: ModuleClass) -> list[list[str]]:
 
     constructor = model.constructor_lines() + weights.ties()
     constructor += [f"self.to({library.stock(f'torch.{graph.dtype}')})"] * (graph.dtype != "float32")
-    constructor += ["self._initialize()"] * bool(inits) + freezes
+    constructor += ["self._initialize()"] * bool(inits) + freezes + recompute
     describe = support(library, "describe_layers")
     constructor.append(f"self._as_built = {describe}(self)")
     forward = [f"{_GUARD}({', '.join(model.tensors.values())})", *model.forward_lines(list(graph.outputs))]

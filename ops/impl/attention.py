@@ -54,6 +54,9 @@ class Attention(nn.Module):
         k, v = split_heads(self.k_proj(x), self.head_dim), split_heads(self.v_proj(x), self.head_dim)
         return k if self.k_norm is None else self.k_norm(k), v
 
+    def merge(self, heads: Tensor) -> Tensor:
+        return merge_heads(heads)
+
     def forward(self, x: Tensor, context: Tensor | None = None, cache: Any = None, **masks: Tensor) -> Tensor:
         q = self.queries(x)
         if cache is not None and context is not None:
@@ -64,7 +67,7 @@ class Attention(nn.Module):
         if self.rope is not None:
             q, k = self.rope(q, k, positions=None if cache is None else cache.positions(x.device))
         x = self.kernel(q, k, v, **masks) if cache is None else cache.attend(self.kernel, q, k, v, **masks)
-        out: Tensor = self.o_proj(merge_heads(x))
+        out: Tensor = self.o_proj(self.merge(x))
         return out
 
 

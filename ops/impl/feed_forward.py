@@ -14,8 +14,11 @@ class GatedFeedForward(nn.Module):
         self.down = nn.Linear(hidden, width, bias=bias)
         self.activation = activation
 
+    def hidden(self, gate: Tensor, up: Tensor) -> Tensor:
+        return self.activation(gate) * up
+
     def forward(self, x: Tensor) -> Tensor:
-        out: Tensor = self.down(self.activation(self.gate(x)) * self.up(x))
+        out: Tensor = self.down(self.hidden(self.gate(x), self.up(x)))
         return out
 
 
@@ -38,7 +41,10 @@ class FeedForward(nn.Module):
         self.down = linear(hidden, width, bias=bias)
         self.activation, self.dropout = activation, dropout
 
+    def hidden(self, up: Tensor) -> Tensor:
+        return self.activation(up)
+
     def forward(self, x: Tensor) -> Tensor:
-        hidden = self.activation(self.up(x))
+        hidden = self.hidden(self.up(x))
         out: Tensor = self.down(F.dropout(hidden, self.dropout, self.training) if self.dropout else hidden)
         return out

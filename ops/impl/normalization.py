@@ -16,7 +16,10 @@ class RMSNorm(nn.Module):
         nn.init.constant_(self.weight, 0.0 if self.zero_centered else 1.0)
 
     def forward(self, x: Tensor) -> Tensor:
-        weight = self.weight.to(x.dtype)
+        return self.normalize(x, self.weight)
+
+    def normalize(self, x: Tensor, weight: Tensor) -> Tensor:
+        weight = weight.to(x.dtype)
         if self.zero_centered:
             # Forming 1 + weight in half precision would round small weights away.
             normed = F.rms_norm(x, [self.width], eps=self.eps)

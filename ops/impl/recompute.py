@@ -1,0 +1,173 @@
+"""Keeps less for the backward pass: a cheap result is saved as the way to compute it again.
+
+`torch.utils.checkpoint` would run whole layers again, with their hooks and their matrix products. Here only
+pure functions of tensors run again, and what reads their results needs no change.
+"""
+
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+# The autograd nodes of the views that show all of a tensor.
+WHOLE_VIEWS = {f"{view}Backward0" for view in ("View", "UnsafeView", "ReshapeAlias", "Transpose", "T")}
+
+
+def apply_recompute(model: nn.Module, *variants: type[nn.Module]) -> None:
+    """Turns each layer into the variant that extends its class, if there is one. Its weights stay."""
+    by_parent = {variant.__base__: variant for variant in variants}
+    for layer in model.modules():
+        if type(layer) in by_parent:
+            layer.__class__ = by_parent[type(layer)]
+
+
+class Save(torch.autograd.Function):
+    """Has autograd hold a tensor as it holds any other: checked for changes, or by the caller's own hooks."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, tensor: Tensor | None) -> Tensor:
+        ctx.save_for_backward(tensor)
+        return anchor.new_empty(0)
+
+
+def is_recording(x: Tensor, *others: Tensor) -> bool:
+    """Whether eager autograd is recording, rather than a tracer, forward mode or a function transform."""
+    if torch.compiler.is_compiling() or type(x) is not Tensor or x.is_meta or not torch.is_grad_enabled():
+        return False
+    try:
+        Save.apply(x.detach(), None)  # type: ignore[no-untyped-call]
+    except (
+        RuntimeError
+    ):  # `torch.func` refuses such a function, and has no public way to ask if it is active.
+        return False
+    duals = [forward_ad.unpack_dual(each) for each in (x, *others)]  # type: ignore[no-untyped-call]
+    is_traced = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    return not is_traced and all(dual.tangent is None for dual in duals)
+
+
+class Recompute(torch.autograd.Function):
+    """Stands for `function(*inputs)`. A `result` that is given keeps its own backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, function: Callable[..., Tensor], result: Tensor | None, *inputs: Any) -> Tensor:
+        ctx.save_for_backward(*inputs)
+        ctx.function, ctx.has_result, ctx.rerun = function, result is not None, None
+        kind = inputs[0].device.type
+        dtype, is_on = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+        ctx.autocast = partial(torch.autocast, kind, dtype, is_on, cache_enabled=False)
+        return (function(*inputs) if result is None else result).detach()
+
+    @staticmethod
+    def run(ctx: Any, inputs: list[Any]) -> Any:
+        with torch.set_grad_enabled(not ctx.has_result), ctx.autocast():
+            return ctx.function(*inputs)
+
+    @staticmethod
+    def rerun(ctx: Any) -> Any:
+        """Its inputs, copies of them that are leaves, and their result. One run serves a backward pass."""
+        if ctx.rerun is None:
+            inputs = ctx.saved_tensors
+            leaves = [x if x is None else nn.Parameter(x.detach(), x.requires_grad) for x in inputs]
+            ctx.rerun = inputs, leaves, Recompute.run(ctx, leaves)
+        return ctx.rerun
+
+    @staticmethod
+    def result(ctx: Any) -> Any:
+        return Recompute.rerun(ctx)[2].detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        if ctx.has_result:
+            ctx.rerun = None
+            return None, grad, *[None for _ in ctx.needs_input_grad[2:]]
+        (inputs, sources, result), ctx.rerun = Recompute.rerun(ctx), None
+        if create_graph := torch.is_grad_enabled():
+            # A second derivative must reach the real inputs. Through views, their hooks do not fire here.
+            sources = [x.view_as(x) for x in inputs]
+            result = Recompute.run(ctx, sources)
+        wanted = [x for x in sources if x.requires_grad]
+        grads = iter(torch.autograd.grad(result, wanted, grad, create_graph=create_graph) if wanted else ())
+        return None, None, *[next(grads) if x.requires_grad else None for x in sources]
+
+
+def recomputed(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """Calls a pure function, and saves only its inputs."""
+    if not is_recording(*inputs):
+        return function(*inputs)
+    return watched(Recompute.apply(function, None, *inputs))  # type: ignore[no-untyped-call]
+
+
+def recomputable(result: Tensor, function: Callable[..., Tensor], *inputs: Any) -> Tensor:
+    """Notes that a result came from a pure function, which need not run again unless the result is saved."""
+    if not (is_recording(result) and result.requires_grad):
+        return result
+    return watched(Recompute.apply(function, result, *inputs))  # type: ignore[no-untyped-call]
+
+
+def watched(result: Tensor) -> Tensor:
+    """A hook may yet overwrite the result, after which it has to be saved as it is."""
+    ctx: Any = result.grad_fn
+    if ctx is not None and result.is_contiguous() and not result.storage_offset():
+        # An alias counts the same in-place changes, and each of those gives a view of it a new `grad_fn`.
+        alias = result.detach()
+        alias.data = result.new_empty(0)
+        witness = alias.requires_grad_().view(0)
+        ctx.watch = weakref.ref(result), result.data_ptr(), witness, witness.grad_fn
+    return result
+
+
+def origin_of(tensor: Tensor) -> tuple[Any, bool]:
+    """The autograd node behind a tensor's views and at most one cast, and whether there is such a cast."""
+    node: Any = tensor.grad_fn
+    while node is not None and node.name() in WHOLE_VIEWS:
+        node = node.next_functions[0][0]
+    is_cast = node is not None and node.name() == "ToCopyBackward0" and tensor.ndim < 4
+    return node.next_functions[0][0] if is_cast else node, is_cast
+
+
+def is_recomputable(tensor: Tensor) -> bool:
+    """Whether it is a view or a cast of a watched result that has not changed."""
+    node, is_cast = origin_of(tensor)
+    if not hasattr(node, "watch"):
+        return False
+    result, address, witness, unchanged = node.watch
+    source = result() if is_cast else tensor
+    is_in_place = source is not None and (source.data_ptr(), source.device) == (address, tensor.device)
+    return is_in_place and witness.grad_fn is unchanged
+
+
+def saving_recipes(x: Tensor) -> AbstractContextManager[None]:
+    """In it, autograd saves recipes in place of the tensors that have one."""
+    if not is_recording(x):
+        return nullcontext()
+    anchor = torch.empty(0, device="cpu", requires_grad=True)
+
+    def save(tensor: Tensor) -> Callable[[], Any]:
+        # Only the innermost hooks run, so these step aside for the caller's, such as those of checkpointing.
+        hooks.__exit__()
+        try:
+            with torch.enable_grad():
+                holder = Save.apply(anchor, tensor.detach())  # type: ignore[no-untyped-call]
+        finally:
+            hooks.__enter__()
+        return lambda: holder.grad_fn.saved_tensors[0]
+
+    def pack(tensor: Tensor) -> Callable[[], Any]:
+        node, is_cast = origin_of(tensor)
+        weight = getattr(node, "variable", None) if is_cast else None
+        if type(weight) is nn.Parameter and weight.is_contiguous() and weight.device == tensor.device:
+            source = save(weight)  # In place of autocast's copy.
+        elif is_recomputable(tensor):
+            source = partial(Recompute.result, node)
+        else:
+            return save(tensor)
+        dtype, shape, stride = tensor.dtype, tensor.shape, tensor.stride()
+        return lambda: source().contiguous().to(dtype).as_strided(shape, stride)
+
+    hooks = torch.autograd.graph.saved_tensors_hooks(pack, lambda recipe: recipe())
+    return hooks

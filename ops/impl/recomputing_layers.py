@@ -1,0 +1,102 @@
+"""What `apply_recompute` turns layers into. Each only says which part of its parent may run again."""
+
+from functools import partial
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from .attention import Attention
+from .feed_forward import FeedForward, GatedFeedForward, gelu_tanh
+from .normalization import RMSNorm
+from .recompute import is_recomputable, is_recording, recomputable, recomputed, saving_recipes
+from .rotary import Rotary
+
+# Another activation may be random, or have weights or hooks.
+PURE_ACTIVATIONS = (F.silu, F.gelu, gelu_tanh)
+
+
+class RecomputingRMSNorm(RMSNorm):
+    same_as = RMSNorm
+
+    def normalize(self, x: Tensor, weight: Tensor) -> Tensor:
+        return recomputed(super().normalize, x, weight)
+
+
+class RecomputingLayerNorm(nn.LayerNorm):
+    same_as = nn.LayerNorm
+
+    def forward(self, x: Tensor) -> Tensor:
+        inputs = x, self.weight, self.bias
+        return recomputable(self.normalize(*inputs), self.normalize, *inputs)
+
+    def normalize(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+        return F.layer_norm(x, self.normalized_shape, weight, bias, self.eps)
+
+
+class RecomputingGatedFeedForward(GatedFeedForward):
+    same_as = GatedFeedForward
+
+    def hidden(self, gate: Tensor, up: Tensor) -> Tensor:
+        if self.activation in (*PURE_ACTIVATIONS, F.relu):
+            return recomputed(super().hidden, gate, up)
+        return super().hidden(gate, up)
+
+    def forward(self, x: Tensor) -> Tensor:
+        with saving_recipes(x):
+            return super().forward(x)
+
+
+class RecomputingFeedForward(FeedForward):
+    same_as = FeedForward
+
+    def hidden(self, up: Tensor) -> Tensor:
+        out = super().hidden(up)
+        return recomputable(out, self.activation, up) if self.activation in PURE_ACTIVATIONS else out
+
+    def forward(self, x: Tensor) -> Tensor:
+        with saving_recipes(x):
+            return super().forward(x)
+
+
+class RecomputableProducts(TorchFunctionMode):
+    """It sees the products themselves, before any hook of their layers does."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        out = func(*args, **kwargs or {})
+        return recomputable(out, func, *args) if func is F.linear and not kwargs else out
+
+
+class RecomputingAttention(Attention):
+    same_as = Attention
+
+    def keys_and_values(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        # Two more products are the price of halving a Llama's activations. No other model pays it.
+        is_llama_like = hasattr(self.rope, "rotate") and self.k_norm is None
+        if not (is_llama_like and type(self.k_proj) is type(self.v_proj) is nn.Linear and is_recording(x)):
+            return super().keys_and_values(x)
+        with RecomputableProducts():
+            return super().keys_and_values(x)
+
+    def merge(self, heads: Tensor) -> Tensor:
+        # Contiguous heads are copied, and the kernel has saved them already.
+        out = super().merge(heads)
+        return (
+            recomputable(out, super().merge, heads) if is_recording(heads) and heads.is_contiguous() else out
+        )
+
+    def forward(self, x: Tensor, *args: Any, **keywords: Any) -> Tensor:
+        with saving_recipes(x):
+            return super().forward(x, *args, **keywords)
+
+
+class RecomputingRotary(Rotary):
+    same_as = Rotary
+
+    def forward(self, *tensors: Tensor, **keywords: Any) -> list[Tensor]:
+        rotate = partial(super().forward, **keywords)
+        return [
+            recomputable(out, lambda x: rotate(x)[0], x) if is_recording(x) and is_recomputable(x) else out
+            for x, out in zip(tensors, rotate(*tensors), strict=True)
+        ]
