@@ -46,10 +46,11 @@ class Constant(Source[ConstantArgs]):
 
     def torch(self, a: ConstantArgs) -> Lowering:
         # A constructor cannot take a free dimension, so those axes start at 1 and grow on each call.
-        fixed = tuple(size if isinstance(size, int) else 1 for size in a.out[1:])
-        counts = [1 if isinstance(size, int) else size for size in a.out[1:]]
+        is_fixed = [isinstance(size, int) and not a.for_any_input for size in a.out[1:]]
+        fixed = tuple(size if known else 1 for size, known in zip(a.out[1:], is_fixed, strict=True))
+        counts = [1 if known else size for size, known in zip(a.out[1:], is_fixed, strict=True)]
         module = new("impl/constants.py:Constant", fixed, value=a.value)
-        return module if fixed == a.out[1:] else method(module, "repeat", 1, *counts)
+        return module if all(is_fixed) else method(module, "repeat", 1, *counts)
 
 
 class ParameterArgs(Args):

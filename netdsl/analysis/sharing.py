@@ -24,6 +24,13 @@ def fullest_calls(root: Block) -> dict[Instance, Call]:
     return fullest
 
 
+def has_other_inputs(call: Call, fullest: Call) -> bool:
+    """Whether a call leaves out inputs of the fullest one, or passes them in another order."""
+    if isinstance(call, OpCall) and isinstance(fullest, OpCall):
+        return call.operation.ports != fullest.operation.ports
+    return len(call.inputs) < len(fullest.inputs)
+
+
 def _slots_in_call(call: Call, fuller: Call, key: Key) -> Slots | None:
     if call.block and fuller.block:
         return slots_in(call.block, fuller.block, key)

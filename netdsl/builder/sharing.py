@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import cache
 
 from netdsl.analysis.likeness import Likeness
-from netdsl.analysis.sharing import fullest_calls, slots_in
+from netdsl.analysis.sharing import fullest_calls, has_other_inputs, slots_in
 from netdsl.builder.blame import Blame
 from netdsl.builder.conflicts import explain
 from netdsl.builder.drafts import DraftOperation, OpStep, Step
@@ -114,6 +114,8 @@ class _Modules:
 
     def agree(self, call: Call, first: Call) -> bool:
         """Whether one module can serve both calls of an instance."""
+        if not call.block and self._template(call.target).module is None:
+            return True
         if self._constructed(call) != self._constructed(first):
             return False
         fullest = self._fullest.get(call.shared, first) if call.shared else first
@@ -126,7 +128,7 @@ class _Modules:
     def _can_run(self, fullest: Call, call: Call) -> bool:
         if not (call.block and fullest.block):
             return True
-        if len(call.inputs) < len(fullest.inputs):
+        if has_other_inputs(call, fullest):
             return slots_in(call.block, fullest.block, self._code) is not None
         is_alike = self._likeness.of_block(call.block) == self._likeness.of_block(fullest.block)
         return is_alike and call.block.borrowed == fullest.block.borrowed

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
-from netdsl.analysis.sharing import Slots, fullest_calls, slots_in
+from netdsl.analysis.sharing import Slots, fullest_calls, has_other_inputs, slots_in
 from netdsl.ir.nodes import Block, Call, OpCall, Operation, Value
 from netdsl.operators.templates import Template
 
@@ -32,7 +32,7 @@ class Callees:
     def _callee(self, call: Call) -> Callee | None:
         fullest = self._fullest.get(call.shared, call) if call.shared else call
         block = call.block
-        if block and fullest.block and len(fullest.inputs) > len(call.inputs):
+        if block and fullest.block and has_other_inputs(call, fullest):
             return Callee(block, fullest.block, self.slots(block, fullest.block))
         if isinstance(call, OpCall) and not block and self._needs_wrapper(call, fullest):
             block = self._wrapper(call)

@@ -92,6 +92,10 @@ class _Assertion:
             for side in (left, right)
         )
         kinds = {type(left), type(right)}
+        if type(left) is Poly and sign == "in" and type(right) is range and right:
+            low, high = sorted((right[0], right[-1]))
+            tests = (left, ">=", low), (left, "<=", high), ((left - low) % abs(right.step), "==", 0)
+            return _joined("and", (self._compare(*test) for test in tests))
         if type(left) is Poly and sign in ("in", "not in") and type(right) in (list, tuple, range):
             state.budget.charge(8 * len(right))
             word, sign = ("or", "==") if sign == "in" else ("and", "!=")

@@ -90,6 +90,7 @@ def test_an_assertion_requires_exactly_what_it_says():
     [
         ("T % 2 != 0", ["T % 2 == 1"]),
         ("T != 1", ["T >= 2"]),
+        ("T in range(2, 9, 3)", ["T % 3 == 2", "T <= 8"]),
         ("T != 5", ["T != 5"]),
         ("not T > 9", ["T <= 9"]),
         ("T % 4 in (0, 1)", ["T % 4 < 2"]),

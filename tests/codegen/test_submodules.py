@@ -90,6 +90,11 @@ RANKS = "input x: [B, 3, 5]\ninput y: [B, 3, 4, 3]\noutput a\noutput b\n"
         (SIZES, 'max_pool, 3, stride=2, padding="same"', "x"),
         (SIZES, 'avg_pool, 3, stride=2, padding="same"', "x"),
         (SIZES + 'def down(x):\n    relu(conv(4, 3, stride=2, padding="same"))\n', "down", "x"),
+        (
+            MASKED + "def own(x, m=None):\n    attention(x + constant(x.shape[1], 4), 2, mask=m)\n",
+            "own",
+            "x, m",
+        ),
         (RANKS, "batch_norm", "x"),
         (RANKS, "instance_norm, affine=True", "x"),
     ],
@@ -109,6 +114,13 @@ def test_calls_of_a_shared_layer_may_differ_in_their_inputs(head, layer, first, 
     model.f.register_forward_hook(lambda *_: seen.append(1))
     assert_close(model(*inputs), apart(*inputs))
     assert len(seen) == 2
+
+
+def test_a_shared_composite_takes_its_inputs_in_any_order():
+    head = "input x: [B, 3, 4]\ninput m: bool[B, 3]\ninput s: [B, 3, 3]\nf = shared(transformer_block, 2)\n"
+    model = build(head + "f(x, mask=m, score_bias=s) - f(x, score_bias=s, mask=m)")
+    keep = torch.tensor([[True, True, False]])
+    assert not model(torch.randn(1, 3, 4).double(), keep, torch.randn(1, 3, 3).double()).any()
 
 
 def test_a_shared_block_cannot_run_other_layers_for_an_optional_input():
