@@ -17,8 +17,8 @@ class BuiltIn(Operator[Record]):
 
     @cached_property
     def ignores_sizes(self) -> bool:  # type: ignore[override]
-        """No elementwise operator here reads a size."""
-        return self.mixes == ()
+        """No elementwise operator here reads a size. A plugin's subclass may."""
+        return self.is_built_in and self.mixes == ()
 
 
 class WidthArgs(Args):

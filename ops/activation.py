@@ -34,38 +34,58 @@ class Function(Elementwise[Record]):
         return call(self.function, a.x, **keywords)
 
 
-class ReLU(Function[Args]):
-    """The rectified linear unit.
-
-    `out = max(x, 0)`.
-    """
-
-    identity = "relu@1"
-    function = "torch.relu"
-    examples = ("input: [B, T, 7]\nrelu()",)
-    keeps = "result"
+def _function(name: str, function: str, summary: str, formula: str, **others: object) -> type:
+    """Declares a function without arguments."""
+    page = {"__module__": __name__, "__doc__": f"{summary}\n\n{formula}"}
+    attributes = {"identity": f"{name}@1", "function": function, "examples": (f"input: [B, T, 7]\n{name}()",)}
+    return type(name, (Function,), {**page, **attributes, **others})
 
 
-class ReLU6(Function[Args]):
-    """A ReLU that saturates at 6.
-
-    `out = min(max(x, 0), 6)`.
-    """
-
-    identity = "relu6@1"
-    function = "F.relu6"
-    examples = ("input: [B, T, 7]\nrelu6()",)
-
-
-class SiLU(Function[Args]):
-    """The sigmoid linear unit, also called swish.
-
-    `out = x * sigmoid(x)`.
-    """
-
-    identity = "silu@1"
-    function = "F.silu"
-    examples = ("input: [B, T, 7]\nsilu()",)
+FUNCTIONS = [
+    _function("relu", "torch.relu", "The rectified linear unit.", "`out = max(x, 0)`.", keeps="result"),
+    _function("relu6", "F.relu6", "A ReLU that saturates at 6.", "`out = min(max(x, 0), 6)`."),
+    _function("silu", "F.silu", "The sigmoid linear unit, also called swish.", "`out = x * sigmoid(x)`."),
+    _function("mish", "F.mish", "A smooth, self-gated activation.", "`out = x * tanh(softplus(x))`."),
+    _function(
+        "hardswish", "F.hardswish", "A piecewise approximation of SiLU.", "`out = x * relu6(x + 3) / 6`."
+    ),
+    _function(
+        "hardsigmoid",
+        "F.hardsigmoid",
+        "A piecewise linear approximation of the sigmoid.",
+        "`out = relu6(x + 3) / 6`.",
+    ),
+    _function(
+        "sigmoid",
+        "torch.sigmoid",
+        "The logistic function, from 0 to 1.",
+        "`out = 1 / (1 + exp(-x))`.",
+        keeps="result",
+    ),
+    _function(
+        "tanh",
+        "torch.tanh",
+        "The hyperbolic tangent, from -1 to 1.",
+        "`out = (exp(x) - exp(-x)) / (exp(x) + exp(-x))`.",
+        keeps="result",
+    ),
+    _function("exp", "torch.exp", "The exponential function.", "`out = e ** x`.", keeps="result"),
+    _function(
+        "log",
+        "torch.log",
+        "The natural logarithm.",
+        "`out = ln(x)`, which is NaN below 0 and minus infinity at 0.",
+        examples=("input: [B, T, 7]\nsoftplus()\nlog()",),
+    ),
+    _function(
+        "abs",
+        "torch.abs",
+        "The absolute value.",
+        "`out = max(x, -x)`.",
+        ports="x[B, ...]:number -> out[B, ...]",
+        examples=("input left: [B, 7]\ninput right: [B, 7]\nabs(left - right)",),
+    ),
+]
 
 
 class QuickGELU(Function[Args]):
@@ -81,98 +101,6 @@ class QuickGELU(Function[Args]):
     def memory(self, a: Args) -> Memory:
         size = product(a.x.shape)
         return Memory(saved=size, scratch=size)
-
-
-class Mish(Function[Args]):
-    """A smooth, self-gated activation.
-
-    `out = x * tanh(softplus(x))`.
-    """
-
-    identity = "mish@1"
-    function = "F.mish"
-    examples = ("input: [B, T, 7]\nmish()",)
-
-
-class Hardswish(Function[Args]):
-    """A piecewise approximation of SiLU.
-
-    `out = x * relu6(x + 3) / 6`.
-    """
-
-    identity = "hardswish@1"
-    function = "F.hardswish"
-    examples = ("input: [B, T, 7]\nhardswish()",)
-
-
-class Hardsigmoid(Function[Args]):
-    """A piecewise linear approximation of the sigmoid.
-
-    `out = relu6(x + 3) / 6`.
-    """
-
-    identity = "hardsigmoid@1"
-    function = "F.hardsigmoid"
-    examples = ("input: [B, T, 7]\nhardsigmoid()",)
-
-
-class Sigmoid(Function[Args]):
-    """The logistic function, from 0 to 1.
-
-    `out = 1 / (1 + exp(-x))`.
-    """
-
-    identity = "sigmoid@1"
-    function = "torch.sigmoid"
-    examples = ("input: [B, T, 7]\nsigmoid()",)
-    keeps = "result"
-
-
-class Tanh(Function[Args]):
-    """The hyperbolic tangent, from -1 to 1.
-
-    `out = (exp(x) - exp(-x)) / (exp(x) + exp(-x))`.
-    """
-
-    identity = "tanh@1"
-    function = "torch.tanh"
-    examples = ("input: [B, T, 7]\ntanh()",)
-    keeps = "result"
-
-
-class Exp(Function[Args]):
-    """The exponential function.
-
-    `out = e ** x`.
-    """
-
-    identity = "exp@1"
-    function = "torch.exp"
-    examples = ("input: [B, T, 7]\nexp()",)
-    keeps = "result"
-
-
-class Log(Function[Args]):
-    """The natural logarithm.
-
-    `out = ln(x)`, which is NaN below 0 and minus infinity at 0.
-    """
-
-    identity = "log@1"
-    function = "torch.log"
-    examples = ("input: [B, T, 7]\nsoftplus()\nlog()",)
-
-
-class Abs(Function[Args]):
-    """The absolute value.
-
-    `out = max(x, -x)`.
-    """
-
-    identity = "abs@1"
-    ports = "x[B, ...]:number -> out[B, ...]"
-    function = "torch.abs"
-    examples = ("input left: [B, 7]\ninput right: [B, 7]\nabs(left - right)",)
 
 
 class GELUArgs(Args):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from enum import Enum
 from math import inf, isfinite
+from types import GenericAlias
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Never, TypeAlias, TypeVar, overload
 
 from netdsl import limits
@@ -131,6 +132,9 @@ class Field(Argument, Generic[Value]):
         def __get__(self, a: object, owner: object) -> Value: ...
 
         def __set__(self, a: object, value: Never) -> None: ...
+
+    else:
+        __class_getitem__ = classmethod(GenericAlias)  # Cheaper than that of `Generic`.
 
 
 class Flag(Field[bool]):

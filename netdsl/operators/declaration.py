@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from types import MappingProxyType
+from types import GenericAlias, MappingProxyType
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeAlias, cast, get_args
 
 from netdsl.operators.arguments import INFERRED, KEYWORD_ONLY, Argument, IntKind
@@ -75,6 +75,10 @@ class Operator(Generic[Record]):
     `Operator[LinearArgs]` takes its arguments from that record, and gives each method's `a` its type.
     Costs, memory and causality are optional; see `netdsl.operators.traits`.
     """
+
+    if not TYPE_CHECKING:
+        # Several times cheaper than that of `Generic`, and every declaration pays for it on import.
+        __class_getitem__ = classmethod(GenericAlias)
 
     #: The name and version, such as `swiglu@1`.
     identity: str

@@ -36,6 +36,9 @@ class Args:
     def __init__(self, /, **values: object) -> None:
         self.__dict__ = values
 
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({vars(self)})"
+
 
 Part = TypeVar("Part", bound=Args)
 

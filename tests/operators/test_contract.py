@@ -34,7 +34,9 @@ def layers_of(name):
             except netdsl.CheckError:
                 continue
     steps = [step for network in networks for step in calls_in(network.graph.root.body)]
-    return [step.operation for step in steps if isinstance(step, OpCall) and step.operation.operator is operator]
+    return [
+        step.operation for step in steps if isinstance(step, OpCall) and step.operation.operator is operator
+    ]
 
 
 @pytest.mark.parametrize("name", OPERATORS)
@@ -45,6 +47,15 @@ def test_solving_overwrites_no_argument(name):
                 assert getattr(layer.args, key) == layer.arguments[key], key
             elif key not in layer.given and argument.default is not INFERRED:
                 assert getattr(layer.args, key) == argument.default, key
+
+
+@pytest.mark.parametrize("name", [name for name, operator in OPERATORS.items() if operator.by_name])
+def test_a_built_in_operator_declares_its_arguments_in_a_record(name):
+    """mypy cannot see into the tests of `needs`, so each is run too."""
+    assert OPERATORS[name].record is not Args
+    for argument in OPERATORS[name].by_name.values():
+        for layer in layers_of(name) if argument.needs else ():
+            assert argument.needs.holds(layer.args) in (True, False)
 
 
 def has_type(value, hint):

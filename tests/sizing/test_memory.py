@@ -119,6 +119,8 @@ def test_the_kv_cache_is_as_large_as_that_of_transformers():
         ("latent_attention(4, 16, qk_rope_head_dim=8)", 96 * (16 + 8)),
         ("lstm(32, layers=3)", 2 * 3 * 32),
         ("gru(32, bidirectional=True)", 0),
+        ("pad(0, 0, 3, -3)", 3 * 64),
+        ("deconv1d(8, 5, causal=True, channels_last=True)", 4 * 64),
         ("mamba2(d_state=16)", 128 * 16 + 3 * (128 + 2 * 16)),
         ("f = shared(attention, heads=4, causal=True)\nf()\nf()", 2 * 2 * 96 * 64),
     ],
