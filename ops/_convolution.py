@@ -222,7 +222,7 @@ PlainRecord = TypeVar("PlainRecord", bound=ConvolutionArgs)
 
 class Convolution(Convolutional[PlainRecord]):
     transposed = False
-    optimized = MappingProxyType({"nn.Conv2d": "impl/lean_convolution.py:ChannelsLastConv2d"})
+    optimized = MappingProxyType({"nn.Conv2d": "impl/channels_last.py:ChannelsLastConv2d"})
 
     def solve_sizes(self, a: PlainRecord, rules: Rules) -> Shape:
         if a.padding_mode != "zeros" and a.layout == "explicit" and not (a.policy or rules.given("padding")):

@@ -1,7 +1,5 @@
 """Attention, and the position schemes that belong to it."""
 
-from types import MappingProxyType
-
 from netdsl.operators.arguments import KEYWORD_ONLY, REQUIRED, Flag, Float, Int, Size
 from netdsl.operators.axes import Roles
 from netdsl.operators.declaration import Memory, Weights, linear_weights
@@ -79,7 +77,6 @@ class Attention(BuiltIn[AttentionArgs]):
         "input: [B, 15, 14]\nattention(2, relative_position_bias=True, spatial_shape=(3, 5))",
     )
     ignores_sizes = True
-    optimized = MappingProxyType({"impl/attention.py:Attention": "impl/lean_attention.py:LeanAttention"})
 
     def solve(self, a: AttentionArgs, rules: Rules) -> None:
         solve_self_attention(a, a.positions, rules, a.eps)

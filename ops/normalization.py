@@ -1,7 +1,5 @@
 """Layers that standardise or rescale activations."""
 
-from types import MappingProxyType
-
 from netdsl.operators.arguments import INFERRED, KEYWORD_ONLY, REQUIRED, Field, Flag, Float, Int, Size, when
 from netdsl.operators.declaration import Memory, Weights, linear_weights
 from netdsl.operators.lowering import Lowering, Port, call, new, unless
@@ -54,7 +52,6 @@ class LayerNorm(BuiltIn[LayerNormArgs]):
     examples = ("input: [B, T, 7]\nlayer_norm()",)
     works_on = "last"
     mixes = (-1,)
-    optimized = MappingProxyType({"nn.LayerNorm": "impl/lean_norms.py:LeanLayerNorm"})
 
     def weights(self, a: LayerNormArgs) -> Weights:
         return {"weight": (a.D,)} if a.affine and not a.bias else affine_weights(a.D, a.affine)
@@ -91,7 +88,6 @@ class RMSNorm(BuiltIn[RMSNormArgs]):
     examples = ("input: [B, T, 7]\nrms_norm()",)
     works_on = "last"
     mixes = (-1,)
-    optimized = MappingProxyType({"impl/normalization.py:RMSNorm": "impl/lean_norms.py:LeanRMSNorm"})
 
     def weights(self, a: RMSNormArgs) -> Weights:
         return {"weight": (a.D,)} if a.affine else {}

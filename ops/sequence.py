@@ -1,6 +1,5 @@
 """Blocks that transform every position of a sequence."""
 
-from types import MappingProxyType
 from typing import TypeVar
 
 from netdsl.operators.arguments import KEYWORD_ONLY, REQUIRED, Choice, Field, Flag, Float, Int, Size, when
@@ -83,10 +82,6 @@ GatedRecord = TypeVar("GatedRecord", bound=GatedArgs)
 
 
 class Gated(PositionWise[GatedRecord]):
-    optimized = MappingProxyType(
-        {"impl/feed_forward.py:GatedFeedForward": "impl/lean_feed_forward.py:LeanGatedFeedForward"}
-    )
-
     def activation(self, a: GatedRecord) -> str:
         return GATES[self.name][0]
 
@@ -175,9 +170,6 @@ class FeedForward(PositionWise[FeedForwardArgs]):
     identity = "feed_forward@1"
     ignores_sizes = True
     examples = ("input: [B, T, 7]\nfeed_forward(29)", 'input: [B, 5]\nfeed_forward(11, activation="relu")')
-    optimized = MappingProxyType(
-        {"impl/feed_forward.py:FeedForward": "impl/lean_feed_forward.py:LeanFeedForward"}
-    )
 
     def weights(self, a: FeedForwardArgs) -> Weights:
         return _block_weights(a, gated=False)

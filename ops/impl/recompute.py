@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 
 # The autograd nodes of the views that show all of a tensor.
 WHOLE_VIEWS = {f"{view}Backward0" for view in ("View", "UnsafeView", "ReshapeAlias", "Transpose", "T")}
@@ -35,19 +34,22 @@ class Save(torch.autograd.Function):
         return anchor.new_empty(0)
 
 
+# torch has no types for these.
+apply_save: Any = Save.apply
+unpack_dual: Any = torch.autograd.forward_ad.unpack_dual
+jit: Any = torch.jit
+
+
 def is_recording(x: Tensor, *others: Tensor) -> bool:
     """Whether eager autograd is recording, rather than a tracer, forward mode or a function transform."""
     if torch.compiler.is_compiling() or type(x) is not Tensor or x.is_meta or not torch.is_grad_enabled():
         return False
+    # `torch.func` has no public way to ask whether it is active, but it refuses this function.
     try:
-        Save.apply(x.detach(), None)  # type: ignore[no-untyped-call]
-    except (
-        RuntimeError
-    ):  # `torch.func` refuses such a function, and has no public way to ask if it is active.
+        apply_save(x.detach(), None)
+    except RuntimeError:
         return False
-    duals = [forward_ad.unpack_dual(each) for each in (x, *others)]  # type: ignore[no-untyped-call]
-    is_traced = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-    return not is_traced and all(dual.tangent is None for dual in duals)
+    return not jit.is_tracing() and all(unpack_dual(each).tangent is None for each in (x, *others))
 
 
 class Recompute(torch.autograd.Function):
@@ -95,18 +97,21 @@ class Recompute(torch.autograd.Function):
         return None, None, *[next(grads) if x.requires_grad else None for x in sources]
 
 
+apply_rerun: Any = Recompute.apply
+
+
 def recomputed(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
     """Calls a pure function, and saves only its inputs."""
     if not is_recording(*inputs):
         return function(*inputs)
-    return watched(Recompute.apply(function, None, *inputs))  # type: ignore[no-untyped-call]
+    return watched(apply_rerun(function, None, *inputs))
 
 
 def recomputable(result: Tensor, function: Callable[..., Tensor], *inputs: Any) -> Tensor:
     """Notes that a result came from a pure function, which need not run again unless the result is saved."""
     if not (is_recording(result) and result.requires_grad):
         return result
-    return watched(Recompute.apply(function, result, *inputs))  # type: ignore[no-untyped-call]
+    return watched(apply_rerun(function, result, *inputs))
 
 
 def watched(result: Tensor) -> Tensor:
@@ -152,7 +157,7 @@ def saving_recipes(x: Tensor) -> AbstractContextManager[None]:
         hooks.__exit__()
         try:
             with torch.enable_grad():
-                holder = Save.apply(anchor, tensor.detach())  # type: ignore[no-untyped-call]
+                holder = apply_save(anchor, tensor.detach())
         finally:
             hooks.__enter__()
         return lambda: holder.grad_fn.saved_tensors[0]

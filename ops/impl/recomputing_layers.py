@@ -73,18 +73,16 @@ class RecomputingAttention(Attention):
 
     def keys_and_values(self, x: Tensor) -> tuple[Tensor, Tensor]:
         # Two more products are the price of halving a Llama's activations. No other model pays it.
-        is_llama_like = hasattr(self.rope, "rotate") and self.k_norm is None
+        is_llama_like = getattr(self.rope, "is_recomputing", False) and self.k_norm is None
         if not (is_llama_like and type(self.k_proj) is type(self.v_proj) is nn.Linear and is_recording(x)):
             return super().keys_and_values(x)
         with RecomputableProducts():
             return super().keys_and_values(x)
 
     def merge(self, heads: Tensor) -> Tensor:
-        # Contiguous heads are copied, and the kernel has saved them already.
         out = super().merge(heads)
-        return (
-            recomputable(out, super().merge, heads) if is_recording(heads) and heads.is_contiguous() else out
-        )
+        is_copy = is_recording(heads) and heads.is_contiguous()
+        return recomputable(out, super().merge, heads) if is_copy else out
 
     def forward(self, x: Tensor, *args: Any, **keywords: Any) -> Tensor:
         with saving_recipes(x):
@@ -93,6 +91,7 @@ class RecomputingAttention(Attention):
 
 class RecomputingRotary(Rotary):
     same_as = Rotary
+    is_recomputing = True
 
     def forward(self, *tensors: Tensor, **keywords: Any) -> list[Tensor]:
         rotate = partial(super().forward, **keywords)

@@ -1,15 +1,18 @@
 """`optimize=True` against the plain build, whose layers the operator tests compare with torch's own."""
 
+import ast
 import copy
 import pickle
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from torch.autograd import forward_ad
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import netdsl
 
@@ -80,6 +83,76 @@ def test_values_and_gradients_are_the_same(body, dtype):
         assert lean(x).is_contiguous()
 
 
+def second_derivatives(model, x):
+    """Those of a gradient penalty. torch's fused attention has none."""
+    x, weights = x.clone().requires_grad_(), [weight for weight in model.parameters() if weight.requires_grad]
+    torch.manual_seed(0)
+    with sdpa_kernel(SDPBackend.MATH):
+        grads = torch.autograd.grad(model(x).sin().sum(), [x, *weights], create_graph=True, allow_unused=True)
+    penalty = sum(grad.square().sum() for grad in grads if grad is not None)
+    return torch.autograd.grad(penalty, [x, *weights], materialize_grads=True)
+
+
+@pytest.mark.parametrize("body", BODIES)
+def test_second_derivatives_are_the_same(body):
+    plain, lean = pair(netdsl.loads(SEQUENCE + body, dtype="float64"))
+    x = torch.randn(2, 3, 16, dtype=torch.float64)
+    torch.testing.assert_close(second_derivatives(lean, x), second_derivatives(plain, x))
+
+
+def hessian(model, x):
+    return torch.autograd.functional.hessian(lambda x: model(x).sin().sum(), x, vectorize=True)
+
+
+def mapped_backward(model, x):
+    out = model(x := x.clone().requires_grad_())
+    return torch.vmap(lambda grad: torch.autograd.grad(out, x, grad))(torch.stack((x, x.cos())).detach())
+
+
+def forward_mode(model, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(model(forward_ad.make_dual(x, x.cos()))).tangent
+
+
+def weight_transform(model, x):
+    weights = dict(model.named_parameters())
+    return torch.func.grad(lambda weights: torch.func.functional_call(model, weights, x).sum())(weights)
+
+
+def borrowed_weights(model, x):
+    weights = {name: 2 * weight for name, weight in model.named_parameters()}
+    return torch.autograd.grad(torch.func.functional_call(model, weights, x).sum(), list(weights.values()))
+
+
+def mapped(model, x):
+    return results(model, x, lambda x: torch.vmap(model)(x[None]))
+
+
+def offloaded(model, x):
+    with torch.autograd.graph.save_on_cpu():
+        return results(model, x)
+
+
+@pytest.mark.parametrize(
+    "use", [hessian, mapped_backward, forward_mode, weight_transform, borrowed_weights, mapped, offloaded]
+)
+def test_the_other_uses_of_autograd(use):
+    body = "rms_norm()\nswiglu(8)\nrms_norm()\nattention(2, rope=True)\nlayer_norm()\nfeed_forward(8)"
+    plain, lean = pair(netdsl.loads(SEQUENCE + body, dtype="float64"))
+    x = torch.randn(1, 2, 16, dtype=torch.float64)
+    with sdpa_kernel(SDPBackend.MATH):
+        torch.testing.assert_close(use(lean, x), use(plain, x))
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize("body", BODIES[:8])
+def test_nan_and_infinity_reach_the_same_values(body, value):
+    plain, lean = pair(netdsl.loads(SEQUENCE + body, dtype="float64"))
+    x = torch.randn(2, 3, 16, dtype=torch.float64)
+    x[0, 1, 2] = value
+    torch.testing.assert_close(results(lean, x), results(plain, x), equal_nan=True)
+
+
 @pytest.mark.parametrize("mode", ["autocast", "bfloat16"])
 def test_low_precision_is_as_accurate_as_the_plain_build(mode):
     plain, lean = pair(netdsl.load(EXAMPLES / "llama.net", params=SMALL_LLAMA))
@@ -126,11 +199,59 @@ def test_without_hooks_the_keys_and_values_are_freed_too():
     assert seen[0].expired()
 
 
-def test_the_norm_for_gpus_gives_the_same_gradients(monkeypatch):
-    plain, lean = pair(netdsl.load(EXAMPLES / "llama.net", params=SMALL_LLAMA, dtype="float64"))
-    monkeypatch.setattr(sys.modules[type(lean).__module__], "has_fused_norm", lambda x: True)
-    ids = torch.randint(64, (2, 5))
-    torch.testing.assert_close(results(lean, ids), results(plain, ids))
+def test_adapters_keep_most_of_the_saving():
+    models = pair(netdsl.load(EXAMPLES / "llama.net", params=SMALL_LLAMA | {"layers": 4}))
+    targets, ids = ["q_proj", "k_proj", "v_proj", "o_proj", "gate", "up", "down"], torch.randint(64, (16, 64))
+    plain, lean = (
+        saved_bytes(get_peft_model(m, LoraConfig(r=2, target_modules=targets)), ids) for m in models
+    )
+    assert lean <= 0.65 * plain
+
+
+@pytest.mark.parametrize(("body", "products"), [("attention(2, rope=True)", 2), ("attention(2)", 0)])
+def test_only_the_keys_and_values_of_rotary_attention_are_multiplied_again(body, products):
+    flops = []
+    for model in pair(
+        netdsl.loads(f"{SEQUENCE}rms_norm()\n{body}\nswiglu(8)\nlayer_norm()\nfeed_forward(8)")
+    ):
+        with FlopCounterMode(display=False) as counter:
+            results(model, torch.randn(3, 5, 16))
+        flops.append(counter.get_total_flops())
+    assert flops[1] - flops[0] == products * 2 * 3 * 5 * 16 * 16
+
+
+def test_nothing_is_held_after_the_backward_pass():
+    _, lean = pair(netdsl.load(EXAMPLES / "llama.net", params=SMALL_LLAMA))
+    seen = []
+
+    def note(tensor):
+        seen.append(StorageWeakRef((tensor := tensor.clone()).untyped_storage()))
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: note(tensor.detach()), lambda tensor: tensor
+    ):
+        loss = lean(torch.randint(64, (2, 5))).sum()
+    assert not any(storage.expired() for storage in seen)
+    loss.backward()
+    assert all(storage.expired() for storage in seen)
+
+
+def test_the_file_has_the_plain_layers_and_no_private_name_of_torch():
+    network = netdsl.load(EXAMPLES / "llama.net")
+    plain, lean = (ast.parse(network.to_python(optimize=optimize)) for optimize in (False, True))
+
+    def classes(file):
+        return {
+            ast.unparse(part) for part in file.body if isinstance(part, ast.ClassDef) and part.name != "Model"
+        }
+
+    def private_names(file):
+        names = {node.attr for node in ast.walk(file) if isinstance(node, ast.Attribute)}
+        return {name for name in names if name.startswith("_") and not name.endswith("__")}
+
+    assert classes(plain) < classes(lean)
+    assert private_names(lean) == private_names(plain)
 
 
 def test_a_second_backward_pass_works_and_a_changed_tensor_is_an_error():
@@ -143,7 +264,7 @@ def test_a_second_backward_pass_works_and_a_changed_tensor_is_an_error():
         lean.n1.k_proj.weight.add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
-    lean.n1.o_proj.register_forward_pre_hook(lambda _, inputs: inputs[0].mul_(2))
+    lean.n1.kernel.register_forward_hook(lambda _, inputs, out: out.mul_(2))
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         lean(x).sum().backward()
 
@@ -154,6 +275,15 @@ def test_a_norms_result_that_was_changed_is_not_rebuilt():
         model.n0.register_forward_hook(lambda module, inputs, out: out.add_(1))
     x = torch.randn(2, 3, 16, dtype=torch.float64)
     torch.testing.assert_close(results(lean, x), results(plain, x))
+
+
+def test_a_spectral_norm_takes_one_step_for_each_call():
+    models = pair(netdsl.loads("input: [B, 3, H, W]\nconv(4, 3)"))
+    for model in models:
+        torch.manual_seed(0)
+        torch.nn.utils.parametrizations.spectral_norm(model.n0).parametrizations.weight[0]._v.normal_()
+    x = torch.randn(2, 3, 8, 8)
+    torch.testing.assert_close(*(results(model, x) for model in models))
 
 
 def with_lora(model):

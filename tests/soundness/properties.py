@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 import netdsl
 from netdsl.diagnostics.diagnostic import apply_edits
@@ -36,13 +37,18 @@ def optimizes_to_the_same_values(source):
     plain, lean = network.build().eval(), network.build(optimize=True).eval()
     lean.load_state_dict(plain.state_dict())
     inputs = example_inputs(network, sample_sizes(network.graph.free, network.graph.requirements, 3))
-    for model in (lean, netdsl.freeze(plain)) if "sample_normal" not in source else ():
-        wanted = plain(*inputs)
-        # Rounding errors grow with the largest value, which a loop can make huge.
-        results = wanted.values() if isinstance(wanted, dict) else [wanted]
-        largest = max(result.detach().float().nan_to_num(0, 0, 0).abs().max().item() for result in results)
-        atol = max(1e-3, 1e-6 * largest)
-        torch.testing.assert_close(model(*inputs), wanted, equal_nan=True, rtol=1e-2, atol=atol)
+    if "sample_normal" in source:
+        return
+    close = {"equal_nan": True, "rtol": 1e-2, "atol": 1e-3}
+    for model in (lean, netdsl.freeze(plain)):
+        torch.testing.assert_close(model(*inputs), plain(*inputs), **close)
+    torch.testing.assert_close(_gradients(lean, inputs), _gradients(plain, inputs), **close)
+
+
+def _gradients(model, inputs):
+    if losses := [out.mean() for out in tree_leaves(model(*inputs)) if out.requires_grad]:
+        sum(losses).backward()
+    return [weight.grad for weight in model.parameters()]
 
 
 def refuses_other_sizes(source):
