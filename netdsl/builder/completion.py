@@ -10,6 +10,7 @@ from netdsl.builder.drafts import DraftOperation, OpStep
 from netdsl.builder.inferred_values import resolved
 from netdsl.builder.layers import Layers, as_refusal
 from netdsl.builder.open_widths import settle_widths
+from netdsl.builder.renaming import RenamedOperation
 from netdsl.builder.state import State
 from netdsl.diagnostics.diagnostic import Refusal
 from netdsl.diagnostics.wording import listing
@@ -30,10 +31,19 @@ class Completion:
                 self._guarded(lambda step, operation, is_symbolic: expand(step), step)
 
     def complete(self) -> None:
+        completed: dict[tuple[object, ...], DraftOperation] = {}
         for step in self.solved:
-            self._guarded(self._complete, step)
+            operation = step.operation
+            if isinstance(operation, RenamedOperation):
+                key = operation.solution, *map(self.state.solver.resolve, operation.renaming.values())
+                operation.merged_into = completed.get(key)
+                if not operation.merged_into and self._guarded(self._complete, step):
+                    completed[key] = operation
+            else:
+                self._guarded(self._complete, step)
 
-    def _guarded(self, action: Callable[[OpStep, DraftOperation, bool], None], step: OpStep) -> None:
+    def _guarded(self, action: Callable[[OpStep, DraftOperation, bool], None], step: OpStep) -> bool:
+        """Runs the action once the operation's widths are put in. Tells whether it did so without error."""
         state, operation = self.state, step.operation
         symbolic: list[Poly] = []
         # A built-in operator is never built for its batch size, so with fixed sizes there is nothing to find.
@@ -42,7 +52,7 @@ class Completion:
             operation.arguments = resolved(state.solver, operation.arguments)
             if any(map(is_open, symbolic)):
                 state.reporter.incomplete = True
-                return
+                return False
         state.reporter.composite = self.composites.owners.get(step)
         try:
             self._check_arguments(step, operation)
@@ -53,7 +63,10 @@ class Completion:
             state.reporter.incomplete = True
             if not isinstance(error, _Repeated):
                 state.reporter.report(as_refusal(error, step).diagnostic, step.frame)
+            state.reporter.composite = None
+            return False
         state.reporter.composite = None
+        return True
 
     def _check_arguments(self, step: OpStep, operation: DraftOperation) -> None:
         values = vars(operation.args)

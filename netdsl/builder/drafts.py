@@ -68,6 +68,7 @@ class DraftOperation:
         "buffers",
         "given",
         "is_fixed",
+        "merged_into",
         "operator",
         "ports",
         "results",
@@ -86,6 +87,8 @@ class DraftOperation:
         self.weights: Weights = {}
         self.buffers: Weights = {}
         self.block: DraftBlock | None = None
+        #: An earlier operation that turned out to be the same, and stands for this one in the IR.
+        self.merged_into: DraftOperation | None = None
 
 
 class Frame(NamedTuple):

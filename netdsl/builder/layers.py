@@ -8,6 +8,7 @@ from netdsl.builder.drafts import DraftOperation, DraftType, OpStep, Tensor
 from netdsl.builder.failures import POISON, AlreadyReported
 from netdsl.builder.inferred_values import resolved
 from netdsl.builder.patterns import LayerMatch, Layout
+from netdsl.builder.renaming import Solution, can_be_renamed, without_names
 from netdsl.builder.requests import Request, SharedLayer
 from netdsl.builder.scopes import Scopes
 from netdsl.builder.state import NewRank, State
@@ -26,6 +27,8 @@ class _Plan(NamedTuple):
     binding: Binding
     layout: Layout
     has_symbols: bool
+    #: For layers with open widths, by their keys `without_names`.
+    solutions: dict[Key, Solution]
 
 
 class Layers:
@@ -55,10 +58,14 @@ class Layers:
         else:
             form = tuple([p.form if type(p) is DraftType else int if type(p) is int else p for p in key])
             plan = self._plans.get(form)
-            binding = self._bind(step, operator, request, tensors, plan)
-            scopes.add(step, name, instance)
-            if not binding.errors:
-                self._solve(step, binding, key, form, plan)
+            self.state.budget.charge(_SOLVING_STEPS)
+            if plan and plan.solutions and self._rename(step, key, plan):
+                scopes.add(step, name, instance)
+            else:
+                binding = self._bind(step, operator, request, tensors, plan)
+                scopes.add(step, name, instance)
+                if not binding.errors:
+                    self._solve(step, binding, key, form, plan)
         self.state.budget.count_layer()
         for result in step.operation.types:
             step.outputs.append(Tensor(result, block, step))
@@ -82,12 +89,22 @@ class Layers:
         # The type keeps 1, 1.0 and True apart. No operator takes a dict, so any new key will do for one.
         return kind, object() if kind is dict else value
 
+    def _rename(self, step: OpStep, key: Key, plan: _Plan) -> bool:
+        """Gives the step an earlier layer's solution, if one differs only in the names of open widths."""
+        nameless, widths = without_names(key)
+        if (solution := plan.solutions.get(nameless)) is None:
+            return False
+        step.operation = solution.renamed(self.state, step, widths)
+        self.solved.append(step)
+        if not solution.origins:
+            self._reusable[key] = step.operation
+        return True
+
     def _bind(
         self, step: OpStep, operator: Operator, request: Request, tensors: list[Tensor], plan: _Plan | None
     ) -> Binding:
         """Gives the step an operation of its own."""
         state = self.state
-        state.budget.charge(_SOLVING_STEPS)
         ports: list[Port] = []
         for slot, tensor in enumerate(tensors):
             type = step.inputs[slot].type = tensor.type
@@ -118,12 +135,15 @@ class Layers:
         if plan is None:
             symbols: list[Poly] = []
             resolved(self.state.solver, form, symbols)
-            plan = _Plan(binding, match.layout, bool(symbols))
+            plan = _Plan(binding, match.layout, bool(symbols), {})
             if len(binding.numbers) == form.count(int):
                 self._plans[form] = plan
         if match.rules.is_reusable:
             self._reusable[key] = operation
             operation.is_fixed = match.has_fixed_types and not plan.has_symbols
+        if not (operation.is_fixed or plan.has_symbols) and can_be_renamed(match, key):
+            nameless, widths = without_names(key)
+            plan.solutions[nameless] = Solution(match, widths)
 
 
 def as_refusal(error: Exception, step: OpStep) -> Refusal:

@@ -23,7 +23,7 @@ def settle_widths(state: State) -> None:
     names = list(islice(solver.origins, state.settled_unknowns, None))
     state.settled_unknowns += len(names)
     for name in names:
-        dim = solver.resolve(symbol(name))
+        dim = solver.resolve(solver.values[name] if name in solver.values else symbol(name))
         if not isinstance(dim, Poly) or not dim.unknowns or solver.is_poisoned(dim):
             continue
         group = group_of(solver, dim.unknowns)

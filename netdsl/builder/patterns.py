@@ -80,6 +80,8 @@ class LayerMatch:
         self.dims: dict[str, Dim] = {}
         self.left_open: tuple[str, ...] = ()
         self.between: Shape | None = None
+        #: The results' types with no inferred width put in.
+        self.declared_types: list[DraftType] = []
         self.has_unknown_input, self.has_fixed_types = False, True
         for tensor in step.inputs:
             if not tensor.type.is_fixed:
@@ -319,6 +321,7 @@ class LayerMatch:
                 self._rank_choice(pattern, rank),
             )
         result = self.state.type(shape, *traits)
+        self.declared_types.append(result)
         if not result.is_fixed:
             self.has_fixed_types = False
         return self.state.up_to_date(result) if result.unknowns else result

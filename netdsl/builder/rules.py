@@ -31,6 +31,11 @@ class LayerRules:
         self.dtype, self.would_pass = state.dtype, would_pass
         #: Whether the outcome holds for any layer with the same arguments and inputs.
         self.is_reusable = True
+        #: The widths that it left open, its conditions on open widths, and whether it did more with the
+        #: checker's state than that.
+        self.unknowns: tuple[str, ...] = ()
+        self.open_conditions: list[tuple[Dim, Relation, Dim]] = []
+        self.depends_on_state = False
         #: If the layer left its rank open: the number of that choice, and the rank in this pass.
         self.opened: tuple[int, int] | None = None
 
@@ -48,7 +53,7 @@ class LayerRules:
 
     def quotient(self, value: Dim, divisor: Dim, message: str, argument: str | None = None) -> Dim:
         self.multiple(value, divisor, message, argument)
-        solver = self.state.solver
+        solver, self.depends_on_state = self.state.solver, True
         value, divisor = solver.resolve(value), solver.resolve(divisor)
         exact = value // divisor if isinstance(divisor, int) else solver.facts.divide(value, divisor)
         if exact is not None:
@@ -67,24 +72,33 @@ class LayerRules:
         )
 
     def _require(self, left: Dim, relation: Relation, right: Dim, message: str, argument: str | None) -> None:
+        if is_open(left) or is_open(right):
+            self.open_conditions.append((left, relation, right))
         if conflict := self.state.solver.require(
             left, relation, right, self._blame(left, right, message, argument)
         ):
             raise explain(self.state, conflict)
 
     def proves(self, value: Dim, bound: Dim) -> bool:
+        self.depends_on_state = True
         return self.state.solver.proves(value - bound)
 
     def unknown(self, what: str, argument: str | None = None) -> Dim:
         self.is_reusable = False
-        return self.state.solver.unknown(Origin(self.step, what, argument))
+        dim = self.state.solver.unknown(Origin(self.step, what, argument))
+        self.unknowns += (*dim.unknowns,)
+        return dim
 
     def prefer(self, dim: Dim, value: Dim) -> None:
         if is_open(dim):
+            self.depends_on_state = True
             self.state.preferences.append(self._blame(dim, value, "the default {1} does not fit", None))
 
     def known(self, dim: Dim, what: str) -> int:
-        return dim if isinstance(dim, int) else self.state.known(dim, self.step.span, what)
+        if isinstance(dim, int):
+            return dim
+        self.depends_on_state = True
+        return self.state.known(dim, self.step.span, what)
 
     def rank(self, port: Port, *ranks: int) -> None:
         self.fit_rank(port, ranks, "")
@@ -103,7 +117,7 @@ class LayerRules:
         self.state.ask_rank(self.step.inputs[port.slot].type, rank)
 
     def open_rank(self, listed: int) -> int:
-        self.is_reusable = False
+        self.is_reusable, self.depends_on_state = False, True
         self.opened = self.state.open_rank(listed)
         return self.opened[1]
 
@@ -155,7 +169,7 @@ class LayerRules:
         raise Refusal(code, message, span, fix_for(self.step, advice), label=label)
 
     def warn(self, code: str, message: str, advice: Advice | str | None = None) -> None:
-        self.is_reusable = False
+        self.is_reusable, self.depends_on_state = False, True
         warning = Refusal(code, message, self.step.span, fix_for(self.step, advice))
         self.state.reporter.report(warning.diagnostic, self.step.frame)
 

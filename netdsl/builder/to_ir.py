@@ -58,7 +58,7 @@ class Converter:
 
     def _type(self, draft: DraftType) -> nodes.TensorType:
         if draft not in self._types:
-            shape = draft.shape if draft.is_fixed else resolved(self._solver, draft.shape)
+            shape = draft.shape if draft.is_fixed else tuple(map(self._solver.final, draft.shape))
             dtype = nodes.UNKNOWN_DTYPE if draft.is_unknown else draft.dtype
             self._types[draft] = _new(nodes.TensorType, (shape, dtype, draft.features))
         return self._types[draft]
@@ -77,10 +77,8 @@ class Converter:
         kind: type[nodes.Call]
         target: nodes.Operation | nodes.Block
         if isinstance(step, OpStep):
-            kind, target = (
-                nodes.OpCall,
-                self._operations.get(step.operation) or self._operation(step.operation, inputs),
-            )
+            draft = step.operation.merged_into or step.operation
+            kind, target = nodes.OpCall, self._operations.get(draft) or self._operation(draft, inputs)
         else:
             kind, target = nodes.BlockCall, self.block(step.block)
         shared, is_reuse = (_instance(step.shared), step.is_reuse) if step.shared else (None, False)

@@ -57,6 +57,12 @@ def _lone_unknown(dim: Dim) -> str:
     return dim.lone_symbol if isinstance(dim, Poly) and dim.unknowns and dim.lone_symbol else ""
 
 
+def is_simple_equation(left: Dim, relation: Relation, right: Dim) -> bool:
+    """Whether it equates an open width with a size or with another. `require` finds no conflict in those."""
+    sides = [side >= 1 if isinstance(side, int) else _lone_unknown(side) for side in (left, right)]
+    return relation == "==" and all(sides) and (is_open(left) or is_open(right))
+
+
 class Solver:
     def __init__(self) -> None:
         self.facts = Facts()
@@ -101,6 +107,8 @@ class Solver:
         values = self.values
         if dim.lone_symbol:
             value = values.get(dim.lone_symbol, dim)
+            if isinstance(value, Poly) and value.lone_symbol:
+                value = values.get(value.lone_symbol, value)
             if isinstance(value, int) or values.keys().isdisjoint(value.unknowns):
                 return value
         # Values may mention unknowns that were decided later. A stack, because such chains can be long.
@@ -118,6 +126,11 @@ class Solver:
 
     def resolve_shape(self, shape: Shape) -> Shape:
         return tuple([dim if isinstance(dim, int) else self.resolve(dim) for dim in shape])
+
+    def final(self, dim: Dim) -> Dim:
+        """The dimension resolved, and in the shortest form that the requirements allow."""
+        dim = self.resolve(dim)
+        return self.facts.simplify(dim) if isinstance(dim, Poly) and dim.has_floors else dim
 
     def require(self, left: Dim, relation: Relation, right: Dim, blame: Any) -> Conflict | None:
         """Adds a condition, and returns its conflict if it fails at once."""
@@ -146,7 +159,8 @@ class Solver:
 
     def bind(self, name: str, value: Dim, decider: Condition) -> None:
         self.values[name], self.deciders[name] = value, decider
-        self._woken.extend(self.waiting.pop(name, ()))
+        if name in self.waiting:
+            self._woken.extend(self.waiting.pop(name))
 
     def _attempt(self, condition: Condition) -> Conflict | None:
         condition.settled = True
@@ -190,11 +204,11 @@ class Solver:
         """The commonest equations need no algebra: an unknown that equals a size, or another unknown."""
         first, second = _lone_unknown(left), _lone_unknown(right)
         if first and second and first != second:
-            name = min(first, second, key=self._replacement_order)
-        elif (first and isinstance(right, int) and right >= 1) or (
-            second and isinstance(left, int) and left >= 1
-        ):
-            name = first or second
+            name = first if self._replacement_order(first) < self._replacement_order(second) else second
+        elif first and isinstance(right, int) and right >= 1:
+            name = first
+        elif second and isinstance(left, int) and left >= 1:
+            name = second
         else:
             return False
         self.bind(name, right if name == first else left, condition)
