@@ -29,7 +29,7 @@ class _Claim(NamedTuple):
     setting: str
     found: Any
     wanted: Wanted
-    #: False where the layer may be an exception: then it is enough that one layer of its stack agrees.
+    #: False where the layer may be an exception: then it is enough that one other layer agrees.
     is_binding: bool
     section: Section
 
@@ -55,7 +55,8 @@ def config_differences(flat: Flat, fit: Fit, config: Config, name: str) -> Itera
             yield Difference(layer, "final_logit_softcapping", message, advice=advice)
         if section:
             for claim in _claims(layer, section):
-                claims.setdefault((section.stack, claim.setting), []).append(claim)
+                side = section.side if claim.setting == "heads" else ""
+                claims.setdefault((section.place, side, claim.setting), []).append(claim)
     for group in claims.values():
         one_agrees = any(claim.holds for claim in group)
         for claim in group:
@@ -90,7 +91,7 @@ def _difference(claim: _Claim, name: str) -> Difference:
 
 
 def _claims(layer: Layer, section: Section) -> Iterator[_Claim]:
-    found, wanted = _comparable(layer, section), dict(section.settings)
+    found, wanted = _comparable(layer), dict(section.settings)
     head_dim = found.get("head_dim") or _head_dim_of_rotation(layer)
     if head_dim and (factor := wanted.get("relative_scale")):
         wanted["scale"] = factor._replace(value=factor.value * head_dim**-0.5)
@@ -116,9 +117,10 @@ def _claims(layer: Layer, section: Section) -> Iterator[_Claim]:
     yield from (claim for name, claim in claims.items() if name not in hidden)
 
 
-def _comparable(layer: Layer, section: Section) -> dict[str, Any]:
+def _comparable(layer: Layer) -> dict[str, Any]:
     """The settings that a config speaks of. An argument's name means the same in every operator."""
-    operator, args = layer.operation.operator, layer.operation.args
+    operator = layer.operation.operator
+    args: Any = layer.operation.args
     settings = settings_of(layer.operation)
     names = [name for name in settings if name.startswith("rope_") or name in ("activation", "num_groups")]
     if "logit_softcap" in settings or "qk_rope_head_dim" in settings:
@@ -126,15 +128,18 @@ def _comparable(layer: Layer, section: Section) -> dict[str, Any]:
         if getattr(args, "mask", None) and args.mask.rank > 2:
             # A mask for each query may hide later or distant positions.
             names = [name for name in names if name not in ("causal", "window_size")]
-        if "heads" not in settings and args.q.rank == 4:
+        if "heads" not in settings and hasattr(args, "q") and args.q.rank == 4:
             settings |= {"heads": args.q.shape[1], "kv_heads": args.k.shape[1], "head_dim": args.q.shape[3]}
             settings["scale"] = settings["scale"] or args.q.shape[3] ** -0.5
         elif "heads" not in settings:
             names.remove("scale")
         if settings.get("qk_norm", "none") != "none":
             names.append("eps")
+        if settings.get("qk_norm") == "rms_norm":
+            settings.setdefault("zero_centered", False)
+            names.append("zero_centered")
         if "post_norm" in layer.called.operator.by_name:
-            settings["post_norm"] = layer.called.args.post_norm
+            settings["post_norm"] = vars(layer.called.args)["post_norm"]
             names.append("post_norm")
     elif "top_k" in settings:
         settings.setdefault("norm_topk_prob", True)
@@ -151,8 +156,9 @@ def _comparable(layer: Layer, section: Section) -> dict[str, Any]:
 
 
 def _head_dim_of_rotation(layer: Layer) -> int | None:
-    args = layer.operation.args
-    return int(args.x.shape[-1] // args.heads) if "rope_dim" in layer.operation.operator.by_name else None
+    """For a layer that only rotates its input."""
+    values = vars(layer.operation.args)
+    return values["x"].shape[-1] // values["heads"] if {"rope_dim", "heads", "x"} <= values.keys() else None
 
 
 def _is_hidden(layer: Layer, section: Section) -> bool:

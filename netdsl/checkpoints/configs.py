@@ -22,6 +22,7 @@ _SPELLINGS = {
     "logit_softcap": ("attn_logit_softcapping",),
     "final_logit_softcapping": ("final_logit_softcapping",),
     "vocab": ("vocab_size",),
+    "rope_interleaved": ("rope_interleave",),
     "top_k": ("num_experts_per_tok",),
     "scoring": ("scoring_func",),
     "routed_scaling_factor": ("routed_scaling_factor",),
@@ -40,12 +41,21 @@ _ROPE_SPELLINGS = {
     "rope_beta_fast": ("beta_fast",),
     "rope_truncate": ("truncate",),
     "rope_attention_factor": ("attention_factor",),
+    "rope_mscale": ("mscale",),
+    "rope_mscale_all_dim": ("mscale_all_dim",),
 }
 _YARN = {"rope_beta_slow": 1.0, "rope_beta_fast": 32.0, "rope_truncate": True}
 _OPTIONS_OF_SCALING = {
     "linear": ("rope_scale",),
     "llama3": ("rope_scale", "rope_original_length", "rope_low_freq_factor", "rope_high_freq_factor"),
-    "yarn": ("rope_scale", "rope_original_length", "rope_attention_factor", *_YARN),
+    "yarn": (
+        "rope_scale",
+        "rope_original_length",
+        "rope_attention_factor",
+        "rope_mscale",
+        "rope_mscale_all_dim",
+        *_YARN,
+    ),
 }
 #: These turn features as plain RoPE does, for text of the length that the model was trained on.
 _UNSCALED = ("default", "dynamic", "mrope")
@@ -55,7 +65,7 @@ _ACTIVATIONS = {"swish": "silu", "gelu_python": "gelu", "gated-gelu": "gelu_tanh
 #: The names in a key that show which nested config it belongs to, besides that config's own name.
 _PARTS = {"vision": ("visual",), "text": ("language",)}
 
-_PLAIN = {"alibi": False, "logit_softcap": None, "window_size": None, "post_norm": False}
+_PLAIN: dict[str, Any] = {"alibi": False, "logit_softcap": None, "window_size": None, "post_norm": False}
 _ABSOLUTE = _PLAIN | {"rope": False, "zero_centered": None, "eps": 1e-5, "activation": "gelu"}
 _BERT = _ABSOLUTE | {"causal": False, "post_norm": True, "eps": 1e-12, "heads": 12}
 _T5 = _ABSOLUTE | {
@@ -100,8 +110,10 @@ class Wanted(NamedTuple):
 class Section(NamedTuple):
     """What a config says of the layer that holds one of the checkpoint's tensors."""
 
-    #: Equal for the layers of one stack, such as a model's text decoder.
-    stack: tuple[str, ...]
+    #: The path to the nested config that it comes from.
+    place: tuple[str, ...]
+    #: "encoder", "decoder" or "".
+    side: str
     #: Whether its family is known, so that every layer can be held to it.
     is_known: bool
     settings: dict[str, Wanted]
@@ -133,7 +145,7 @@ def section_for(config: Config, key: str) -> Section | None:
     index = next((int(name) for name in names if name.isdecimal() and len(name) < 10), 0)
     reader = _Reader(own, family, index, side)
     return Section(
-        (*place, side), family in _FAMILIES, reader.settings, reader.number("max_position_embeddings")
+        place, side, family in _FAMILIES, reader.settings, reader.number("max_position_embeddings")
     )
 
 
@@ -161,7 +173,11 @@ class _Reader:
         self.settings = {name: Wanted(value, implied) for name, value in _FAMILIES.get(family, {}).items()}
         self._copy(config, _SPELLINGS)
         self._read_activation()
-        self._read_rope(self._read_window())
+        slides = self._read_window()
+        if config.get("alibi") is True:
+            self._set("alibi", True, "alibi")
+        else:
+            self._read_rope(slides)
         self._read_scale()
         if family in _FAMILIES:
             self._read_direction(side)
@@ -171,7 +187,7 @@ class _Reader:
             self._set("norm_topk_prob", False, "norm_topk_prob")
 
     def number(self, key: str, source: Config | None = None) -> Any:
-        value = (self.config if source is None else source).get(key)
+        value: Any = (self.config if source is None else source).get(key)
         return value if type(value) in (int, float) and 0 < value < 1e18 else None
 
     def _set(self, setting: str, value: Any, key: str, source: Config | None = None) -> None:

@@ -52,13 +52,9 @@ def local_files(path: str) -> list[str]:
 def _in_folder(folder: str) -> list[str]:
     names = sorted(name for name in os.listdir(folder) if os.path.isfile(os.path.join(folder, name)))
     names = [name for name in names if not name.startswith(".")]
-    for wanted in (
-        *SAFETENSORS_NAMES,
-        f".safetensors{INDEX}",
-        ".safetensors",
-        *_PICKLE_NAMES,
-        PICKLE_ENDINGS,
-    ):
+    preferred: list[str | tuple[str, ...]] = [*SAFETENSORS_NAMES, f".safetensors{INDEX}", ".safetensors"]
+    preferred += [*_PICKLE_NAMES, PICKLE_ENDINGS]
+    for wanted in preferred:
         found = [
             name for name in names if (name == wanted if wanted in USUAL_NAMES else name.endswith(wanted))
         ]

@@ -76,20 +76,23 @@ def settings_of(operation: Operation) -> dict[str, Any]:
     if callable(activation := getattr(operator, "activation", None)):
         settings["activation"] = activation(args)
         settings.pop("approximate", None)
-    if "head_dim" in settings and "scale" in settings:
+    if settings.get("head_dim") and "scale" in settings:
         settings["scale"] = settings["scale"] or settings["head_dim"] ** -0.5
     if settings.get("rope") is False:
         return {name: value for name, value in settings.items() if not name.startswith("rope_")}
     if "rope_dim" in settings:
-        settings["rope_dim"] = vars(args)["rotated"]
+        settings["rope_dim"] = vars(args).get("rotated", settings["rope_dim"])
     if settings.get("rope_scaling") == "llama3":
         settings["rope_original_length"] = settings["rope_original_length"] or _LLAMA3_LENGTH
     if settings.get("rope_scaling") == "yarn":
         settings["rope_original_length"] = settings["rope_original_length"] or _YARN_LENGTH
-        mscales = settings.pop("rope_mscale", None), settings.pop("rope_mscale_all_dim", None)
+        mscales = settings.get("rope_mscale"), settings.get("rope_mscale_all_dim")
         settings["rope_attention_factor"] = settings["rope_attention_factor"] or yarn_gain(
             settings["rope_scale"], *mscales
         )
+        # Besides that factor, these decide only the default scale of latent attention.
+        if "kv_lora_rank" not in settings or settings["scale"]:
+            settings = {name: value for name, value in settings.items() if "mscale" not in name}
     return settings
 
 

@@ -64,7 +64,8 @@ class _Reader:
             several = patterns.items if isinstance(patterns, tree.Sequence) else ()
             try:
                 for pattern in several or (patterns,):
-                    self.rules.append(self._rule(self._pattern(pattern), action))
+                    rule = self._rule(self._pattern(pattern), action)
+                    self.rules.append(rule._replace(span=action.span))
             except (Refusal, AlreadyReported) as error:
                 self.state.reporter.fail(error)
         return tuple(self.rules)
@@ -168,9 +169,8 @@ def _keywords(action: str, call: tree.Call) -> dict[str, tree.Expression]:
         name, accepted = keyword.key.name, _KEYWORDS[action]
         if name not in accepted or name in found:
             advice = f"it takes {listing(f'`{word}`' for word in accepted) or 'no keywords'}"
-            raise argument_error(
-                f"`{action}` takes no {'second ' * (name in found)}`{name}`", keyword.span, advice
-            )
+            what = f"second `{name}`" if name in found else f"`{name}`"
+            raise argument_error(f"`{action}` takes no {what}", keyword.span, advice)
         found[name] = keyword.value
     return found
 

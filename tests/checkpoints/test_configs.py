@@ -221,6 +221,7 @@ def test_layers_that_it_does_not_fill_are_free(tmp_path):
     head = (
         'states = gelu(transformer_block(states, 1, activation="relu", name="extra"), "tanh")\npooled = tanh'
     )
+    source = source.replace('name="pooler"))', 'name="pooler"))\npooled = relu(pooled)')
     net = netdsl.loads(source.replace("pooled = tanh", head), params=BERT.params(theirs.config))
     assert torch.equal(net.build(weights=tmp_path, skip=["extra"]).pooler.bias, theirs.pooler.dense.bias)
 
@@ -276,3 +277,42 @@ def test_capped_logits_must_be_capped(tmp_path):
     )
     model = netdsl.loads(source, params={"gemma": 2}).build(weights=tmp_path)
     torch.testing.assert_close(model(ids), theirs(ids).logits, atol=2e-4, rtol=1e-3)
+
+
+def test_each_layer_of_gemma_3_has_its_own_window_and_base(tmp_path):
+    rope = {"sliding_attention": {"rope_type": "default", "rope_theta": 100.0}}
+    rope["full_attention"] = {"rope_type": "linear", "rope_theta": 900.0, "factor": 2.0}
+    kinds = {"layer_types": list(rope), "sliding_window": 5, "query_pre_attn_scalar": 8}
+    save_theirs(tmp_path, "gemma3_text", rope_parameters=rope, **kinds)
+    common = f'qk_norm="rms_norm", {WINDOW}, rope_theta=100 if slides else 900'
+    scaling = ', rope_scaling="none" if slides else "linear", rope_scale=1.0 if slides else 2'
+    old = {"sliding_window_pattern": 2, "rope_local_base_freq": 100.0, "rope_theta": 900.0}
+    old |= {"layer_types": None, "rope_parameters": None, "rope_scaling": {"type": "linear", "factor": 2.0}}
+    for changes in ({}, old):
+        edit_config(tmp_path, lambda config, changes=changes: config | changes)
+        net = decoder(common + scaling, GEGLU, gemma=2)
+        assert "self_attn` has zero_centered=False" in refusal(net, tmp_path)
+        net.build(weights=tmp_path, may_differ=["zero_centered"])
+        assert "`layers.1.self_attn` has rope_scaling" in refusal(decoder(common, GEGLU, gemma=2), tmp_path)
+
+
+PARTIAL = """
+param rotated = 2
+input: [B, T, 16]
+attention(2, causal=True, rope=True, rope_dim=rotated, name="attn")
+"""
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"rotary_pct": 0.5, "rotary_emb_base": 10000},
+        {"partial_rotary_factor": 0.5, "rope_theta": 1e4},
+        {"rope_parameters": {"partial_rotary_factor": 0.5, "rope_theta": 1e4, "rope_type": "default"}},
+    ],
+)
+def test_a_partly_rotated_head(config, tmp_path):
+    torch.save(netdsl.loads(PARTIAL).build().state_dict(), tmp_path / "a.pt")
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert "--set rotated=4" in refusal(netdsl.loads(PARTIAL), tmp_path)
+    netdsl.loads(PARTIAL, params={"rotated": 4}).build(weights=tmp_path)

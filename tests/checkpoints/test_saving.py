@@ -135,6 +135,7 @@ def test_the_current_dtypes_are_kept(path):
 def test_generation_and_optimisation_are_kept(path):
     source = "input: int64[B, T]\nembedding(9, 4)\nattention(2, causal=True)\nlinear(9)"
     original, ids = netdsl.loads(source).build(generate=True, optimize=True).eval(), torch.tensor([[1, 2]])
+    original.generate(ids, 3)
     save(original, path)
     model = restore(path)
     assert origin_of(model).optimize

@@ -59,9 +59,10 @@ def blank_instance(text: str, class_name: str, *arguments: Any) -> Any:
 def _run(name: str, text: str) -> None:
     def reduce(instance: object, protocol: object) -> Any:
         """No other process can import a generated class, so its instances are pickled with the text."""
-        make, arguments, *state = object.__reduce_ex__(instance, 2)
+        reduced: Any = object.__reduce_ex__(instance, 2)
+        make, arguments, *state = reduced
         if make is not vars(copyreg)["__newobj__"] or type(instance).__module__ != name:
-            return make, arguments, *state
+            return reduced
         return revive, ("generated", text, type(instance).__name__, *arguments[1:]), *state
 
     module = ModuleType(name)
