@@ -239,6 +239,8 @@ class Solver:
         if (formula, relation) in self._assumed:
             return
         if not self.facts.assume(formula, relation):
+            if relation == ">=" and self.joint and self.proves(-formula - 1):
+                raise Impossible("it contradicts an earlier requirement")
             requirement = from_formula(formula, relation)
             if condition.relation == "%":
                 divisor = self.resolve(condition.right)

@@ -138,6 +138,10 @@ def test_symbolic_slices_are_pythons(claim, cut):
     assert runs >= 3
 
 
+def test_opposite_bounds_on_two_dimensions_are_refused():
+    assert codes("input: [B, H, W]\nassert H > W\nassert W > H\nrelu()") == ["E_CONSTRAINT"]
+
+
 def test_either_factor_may_make_a_product_divisible():
     model = build("input x: [B, 2, H, W]\nreshape(x[..., ::2], 2, -1, 2)")
     for size in ((1, 4), (2, 1)):
