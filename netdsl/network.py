@@ -1,7 +1,7 @@
 """The checked network, as users hold it."""
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, overload
 
 from netdsl.diagnostics.diagnostic import Diagnostic
 from netdsl.diagnostics.error import CheckError
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     import torch
 
     from netdsl.runtime.building.models import Device
+    from netdsl.runtime.decoding.interface import GeneratingModel
     from netdsl.runtime.weights.reading import WeightSource
 
 
@@ -79,6 +80,32 @@ class Network:
         from netdsl.codegen.module import python_source
 
         return python_source(self.graph, self.options, class_name, generate=generate, optimize=optimize)
+
+    @overload
+    def build(
+        self,
+        *,
+        weights: "WeightSource | None" = None,
+        skip: Iterable[str] = (),
+        may_differ: Iterable[str] = (),
+        mapping: str | None = None,
+        device: "Device" = None,
+        generate: Literal[True],
+        optimize: bool = False,
+    ) -> "GeneratingModel": ...
+
+    @overload
+    def build(
+        self,
+        *,
+        weights: "WeightSource | None" = None,
+        skip: Iterable[str] = (),
+        may_differ: Iterable[str] = (),
+        mapping: str | None = None,
+        device: "Device" = None,
+        generate: bool = False,
+        optimize: bool = False,
+    ) -> "torch.nn.Module": ...
 
     def build(
         self,

@@ -132,7 +132,7 @@ class Split(BuiltIn[SplitArgs]):
         a.first, a.rest = (replaced(a.x.shape, axis, size) for size in a.sizes)
 
     def torch(self, a: SplitArgs) -> Lowering:
-        return method(a.x, "split", a.sizes, dim=a.dim)
+        return call("torch.split", a.x, list(a.sizes), dim=a.dim)
 
 
 class ChunkArgs(Args):

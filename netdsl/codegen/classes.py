@@ -147,7 +147,7 @@ class ModuleClass:
             return [part]
         axis = call.inputs[part.slot].shape.index(stepping.time)
         rest = f", {self.cache})" if axis == 1 else f", {self.cache}, {axis})"
-        return [f"{self.file.helpers['wanted']}(", Use(part.slot), rest]
+        return [f"{self.file.helpers['select_positions']}(", Use(part.slot), rest]
 
     def _module(self, number: int, layer: Call | Instance) -> list[Part]:
         instance = layer if isinstance(layer, Instance) else layer.shared

@@ -64,14 +64,24 @@ class ForwardWriter:
             and not self.codes[last.value.call].unpacks
         ):
             lines = self._lines_of(statements[:-1])
-            return [*lines, f"return {self._text(last.value)}{self._comment(last.value.call)}"]
+            return [*lines, *self._return(self._text(last.value), self._comment(last.value.call), parameters)]
         pairs = zip(self.block.results, results, strict=True)
         results = [f"{name}.contiguous()" if value in contiguous else name for value, name in pairs]
         returned = ", ".join(results)
         if len(keys) > 1:
             items = (f"{literal(key)}: {name}" for key, name in zip(keys, results, strict=True))
             returned = f"{{{', '.join(items)}}}"
-        return [*self._lines_of(statements), f"return {returned}" if results else "pass"]
+        lines = self._lines_of(statements)
+        if len(results) == 1:
+            return [*lines, *self._return(returned, "", parameters)]
+        return [*lines, f"return {returned}" if results else "pass"]
+
+    def _return(self, value: str, comment: str, parameters: dict[Value, str]) -> list[str]:
+        """To a type checker, a module's result is `Any`. Only a parameter is known to be a tensor."""
+        if value in parameters.values():
+            return [f"return {value}{comment}"]
+        name = self.namespace.claim("out", "result")
+        return [f"{name}: Tensor = {value}{comment}", f"return {name}"]
 
     def _may_nest(self, inner: Sequence[Call], outer: Sequence[Call]) -> bool:
         if self.codes[inner[0]].unpacks:

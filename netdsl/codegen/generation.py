@@ -44,8 +44,7 @@ def copy_helpers(library: Library, graph: Graph, stepping: Stepping) -> dict[str
             decoding.append("require_room_to_generate")
     folder = os.path.dirname(import_module("netdsl.ops").__file__ or "")
     files = {"cache": cache, "decoding": decoding}
-    names = {name: library.name(f"impl/{file}.py:{name}", folder) for file in files for name in files[file]}
-    return names | {"wanted": names["select_positions"]}
+    return {name: library.name(f"impl/{file}.py:{name}", folder) for file in files for name in files[file]}
 
 
 def _requirements_on(graph: Graph, time: Poly) -> list[Requirement]:
@@ -226,8 +225,10 @@ class GenerationWriter:
             side = "" if can_pad else ', side="right"'
             lines.append(f"{masks} = {helpers['PromptMasks']}(ids, {{{given}}}, padding={padding}{side})")
             rows = f"{masks}.rows"
-        else:
+        elif self.limits:
             lines.append(f"{rows} = {helpers['prompt_rows']}(ids)")
+        else:
+            rows = f"{helpers['prompt_rows']}(ids)"
         if self.limits:
             lines.append(f"{helpers['require_room_to_generate']}({rows}, {sampler}, {min(self.limits)})")
         if others or len(self.graph.outputs) > 1 or last_only != "last_only":

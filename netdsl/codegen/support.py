@@ -51,22 +51,20 @@ def orthogonal_(weight: Tensor, gain: float = 1.0) -> None:
 
 
 class TiedModule(nn.Module):
-    """Keeps tied weights tied through `to_empty` and `load_state_dict(assign=True)`."""
+    """Keeps tied weights tied through `to`, `to_empty` and `load_state_dict(assign=True)`."""
 
     @contextmanager
     def _keeping_ties(self) -> Iterator[None]:
-        first: dict[nn.Parameter, str] = {}
-        named = self.named_parameters(remove_duplicate=False)
-        owners = {name: first.setdefault(weight, name) for name, weight in named}
+        old, new = dict(self.named_parameters(remove_duplicate=False)), dict[Tensor, Tensor]()
         yield
-        for name, owner in owners.items():
-            if name != owner:
+        for name, weight in list(self.named_parameters(remove_duplicate=False)):
+            if name in old and (old[name] is not weight or weight in new):
                 path, _, attribute = name.rpartition(".")
-                setattr(self.get_submodule(path), attribute, self.get_parameter(owner))
+                setattr(self.get_submodule(path), attribute, new.setdefault(old[name], weight))
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        with self._keeping_ties():
-            return super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
+    def children(self) -> Iterator[nn.Module]:
+        with self._keeping_ties():  # torch converts the weights in a loop over these, also for a parent.
+            yield from super().children()
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         with self._keeping_ties():

@@ -31,22 +31,6 @@ class History:
         return self.buffer.narrow(-2, 0, end)
 
 
-def in_eval_mode(module: nn.Module, path: str = "") -> nn.Module:
-    """The module, or a stand-in with the same weights and hooks: other threads see no change of mode."""
-    if not any(part.training for part in module.modules()):
-        return module
-    if path and "forward" in vars(module):
-        raise ValueError(f"`{path[1:]}` has a patched forward, so call model.eval() before decoding")
-    stand_in = object.__new__(type(module))
-    attributes: Callable[[nn.Module], dict[str, Any]] = nn.Module.__getstate__  # Without compiled calls.
-    for name, value in attributes(module).items():
-        if isinstance(value, dict) and any(isinstance(child, nn.Module) for child in value.values()):
-            value = {key: child and in_eval_mode(child, f"{path}.{key}") for key, child in value.items()}
-        vars(stand_in)[name] = value
-    stand_in.training = False
-    return stand_in
-
-
 class Cache:
     """What a model remembers of one batch of sequences. `capacity` is the length to make room for."""
 
@@ -94,27 +78,37 @@ class Cache:
             masks["mask"] = past.pop()[..., 0]
         return kernel(q, *past, **masks)
 
-    def start_step(self, model: nn.Module) -> nn.Module:
-        return in_eval_mode(model) if self.decoder is None else self.decoder
+    def in_eval_mode(self, module: nn.Module, path: str = "") -> nn.Module:
+        """The module or a stand-in with its weights and hooks, so that other threads see no change."""
+        if not any(part.training for part in module.modules()):
+            return module
+        if path and "forward" in vars(module):
+            raise ValueError(f"`{path[1:]}` has a patched forward, so call model.eval() before decoding")
+        stand_in = object.__new__(type(module))
+        attributes: Callable[[nn.Module], dict[str, Any]] = nn.Module.__getstate__  # Never compiled.
+        for name, value in attributes(module).items():
+            if isinstance(value, dict) and any(isinstance(child, nn.Module) for child in value.values()):
+                value = {key: m and self.in_eval_mode(m, f"{path}.{key}") for key, m in value.items()}
+            vars(stand_in)[name] = value
+        stand_in.training = False
+        return stand_in
 
     def start_generating(self, model: nn.Module, step: Any, sampler: Any, cuda_graph: bool) -> Any:
         """Gives the function from the latest ids to the next ones. CUDA graphs need netdsl's runtime."""
-        self.decoder = in_eval_mode(model)
+        self.decoder = self.in_eval_mode(model)
         return lambda ids: sampler(step(ids, self, last_only=True))
 
 
 @contextmanager
-def stepping(
-    model: nn.Module, cache: Cache, batch: int, count: int, last_only: bool, states: int
-) -> Iterator[Any]:
+def stepping(model: Any, cache: Cache, batch: int, count: int, last_only: bool, states: int) -> Iterator[Any]:
     """Gives the model in eval mode, for a step of `count` positions whose layers take `states` states."""
-    if not isinstance(cache, Cache) or cache.model() is not model:
+    if not isinstance(cache, Cache) or cache.model() != model:
         raise ValueError("the cache must come from this model's new_cache()")
     if cache.taken is not None:
         raise ValueError("the cache is in use, or a step failed half way through it: make a new one")
     if cache.length and batch != cache.batch:
         raise ValueError(f"the cache holds a batch of {cache.batch}, but this one is {batch}")
-    decoder = cache.start_step(model)
+    decoder = cache.decoder or cache.in_eval_mode(model)
     cache.taken, cache.batch, cache.count, cache.last_only = 0, batch, count, last_only
     with torch.inference_mode():
         yield decoder

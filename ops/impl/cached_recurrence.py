@@ -13,9 +13,9 @@ from .state_space import clear_padding
 def recur(network: nn.Module, x: Tensor, cache: Cache | None) -> Tensor:
     """Runs one of torch's recurrent networks from where the last step left it."""
     state = {} if cache is None else cache.state()
-    out: Tensor
     if cache is None or cache.padding is None or state:
-        out, state["hidden"] = network(x, state["hidden"]) if state else network(x)
+        result: tuple[Tensor, Any] = network(x, state["hidden"]) if state else network(x)
+        out, state["hidden"] = result
         return out
     # torch skips padding only at the end, so each row is rotated there and back.
     length, padding = x.shape[1], cache.padding.to(x.device)

@@ -7,9 +7,7 @@ from torch import Tensor, nn
 
 
 @torch.fx.wrap
-def attend(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, grouped: bool, **options: Any
-) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, grouped: bool, **options: Any) -> Tensor:
     """torch's fused attention. With `causal`, the queries are at the positions of the last keys."""
     queries, keys = q.shape[2], k.shape[2]
     if causal and (mask is not None or queries != keys):
@@ -34,8 +32,7 @@ class DotProduct(nn.Module):
     def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
         mask = None if mask is None else mask[:, None, None]
         dropout = self.dropout if self.training else 0.0
-        out: Tensor = attend(q, k, v, mask, self.causal, self.grouped, dropout_p=dropout, scale=self.scale)
-        return out
+        return attend(q, k, v, mask, self.causal, self.grouped, dropout_p=dropout, scale=self.scale)
 
 
 def score_positions(queries: int, keys: int, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -100,8 +97,7 @@ class MaskedDotProduct(nn.Module):
     def mix(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
         dropout = self.dropout if self.training else 0.0
         if self.cap is None:
-            out: Tensor = attend(q, k, v, bias, False, self.grouped, dropout_p=dropout, scale=self.scale)
-            return out
+            return attend(q, k, v, bias, False, self.grouped, dropout_p=dropout, scale=self.scale)
         if self.grouped:
             k, v = [x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v)]
         scale = q.shape[-1] ** -0.5 if self.scale is None else self.scale

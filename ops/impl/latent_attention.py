@@ -61,6 +61,9 @@ class LatentAttention(nn.Module):
         out: Tensor = self.kernel(q, k, both[..., self.nope_dim :], **masks)
         return out
 
+    def attend_to_past(self, q: Tensor, past: Tensor, **masks: Tensor) -> Tensor:
+        return self.attend(q, past[:, 0, :, : self.kv_rank], past[..., self.kv_rank :], **masks)
+
     def forward(self, x: Tensor, cache: Any = None, **masks: Tensor) -> Tensor:
         """A `cache` holds only the latents and the shared keys of earlier positions."""
         latent, shared_key = self.compress(x)
@@ -69,6 +72,8 @@ class LatentAttention(nn.Module):
         if cache is None:
             mixed = self.attend(q, latent, shared_key, **masks)
         else:
-            mixed = cache.attend(self.attend, q, latent, shared_key, **masks)
+            mixed = cache.attend(
+                self.attend_to_past, q, torch.cat((latent[:, None], shared_key), -1), **masks
+            )
         out: Tensor = self.o_proj(merge_heads(mixed))
         return out

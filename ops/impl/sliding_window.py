@@ -20,7 +20,7 @@ def block_positions(q: Tensor, k: Tensor, window: int, causal: bool) -> tuple[Te
     # An exported program cannot choose by the length.
     if isinstance(queries, torch.SymInt) or queries <= span:
         rows, columns = score_positions(queries, keys, q.device)
-        return rows[None, None], columns[None, None, None]
+        return rows.view(1, 1, -1, 1), columns.view(1, 1, 1, -1)
     blocks = (queries + size - 1) // size
     starts = keys - queries + size * torch.arange(blocks, device=q.device).view(-1, 1, 1, 1)
     rows = (starts + torch.arange(size, device=q.device)[:, None]).clamp(max=keys - 1)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -42,10 +41,9 @@ class FastCache(plain.cache.Cache):
         """A copy makes its own stand-in, and must not copy the weights."""
         return vars(self) | {"stand_in": None, "unordered": {}}
 
-    def start_step(self, model: nn.Module) -> nn.Module:
+    def in_eval_mode(self, model: nn.Module, path: str = "") -> nn.Module:
+        """Before each call of `step` by itself, between which anything may have happened to the model."""
         self.common = {}
-        if self.decoder is not None:
-            return self.decoder
         found = survey(model)
         if self.length and self.survey and found.weights != self.survey.weights:
             raise ValueError(
@@ -56,13 +54,17 @@ class FastCache(plain.cache.Cache):
         return self.stand_in
 
     def start_generating(self, model: nn.Module, step: Any, sampler: Any, cuda_graph: bool) -> Any:
-        step, replays = partial(step, last_only=True), cuda_graph and replaying.can_replay(model)
+        replays = cuda_graph and replaying.can_replay(model)
         self.decoder = stand_in(model, may_read_values=not replays)
-        if replays:
-            step = replaying.Replayer(step, sampler.count)
+
+        def next_logits(ids: Tensor, cache: FastCache) -> Any:
+            cache.common = {}
+            return step(ids, cache, last_only=True)
+
+        run = replaying.Replayer(next_logits, sampler.count) if replays else next_logits
 
         def advance(ids: Tensor) -> Any:
-            logits = step(ids, self)
+            logits = run(ids, self)
             with replaying.CAPTURE_LOCK if logits.is_cuda else nullcontext():
                 return sampler(logits)
 

@@ -44,14 +44,14 @@ def is_copy(kind: type, original: type) -> bool:
 
     Its name would not tell: a plugin or a block may have it, and a pickle may hold an earlier release's code.
     """
-    return _fingerprint(vars(kind).get("same_as", kind)) == _fingerprint(original)
+    return _fingerprint(kind) == _fingerprint(original)
 
 
 def _fingerprint(kind: type) -> object:
     if kind not in _fingerprints:
         methods = [
             (name, _instructions(method.__code__))
-            for name, method in vars(kind).items()
+            for name, method in vars(vars(kind).get("same_as", kind)).items()
             if isinstance(method, FunctionType) and name != "__reduce_ex__"
         ]
         _fingerprints[kind] = hash(tuple(methods))

@@ -16,6 +16,8 @@ from netdsl.runtime.decoding import plain
 from netdsl.runtime.hooks import is_bare
 
 Function = Callable[..., Any]
+#: By the settings of a rotary layer: the latest positions, and its matrix for them.
+Rotations = dict[object, tuple[Tensor, Tensor]]
 
 _KERNELS = (
     plain.dot_product.DotProduct,
@@ -24,8 +26,12 @@ _KERNELS = (
 )
 
 
+def _without_shortcut(layer: Any) -> Any:
+    return getattr(layer, "__dict__", {}).get("_without_shortcut", layer)
+
+
 def is_plain(layer: object, *originals: type) -> bool:
-    if not isinstance(layer, nn.Module) or not is_bare(layer):
+    if not isinstance(layer, nn.Module) or not is_bare(_without_shortcut(layer)):
         return False
     return any(plain.is_copy(type(layer), original) for original in originals)
 
@@ -41,29 +47,29 @@ def are_matrices(*layers: Any) -> bool:
 
 
 class Shortcuts:
-    """Those of one stand-in. Each is made from a layer, and leaves what it cannot do to `slow`."""
+    """Those of one stand-in. Each is made from a layer in eval mode, to which it leaves the other cases."""
 
     def __init__(self, may_read_values: bool) -> None:
-        #: By the settings of a rotary layer: the latest positions, and its matrix for them.
-        self.rotations: dict[object, tuple[Tensor, Tensor]] = {}
-        self.makers: dict[type, tuple[str, Callable[[Any, Any], Function | None]]] = {
-            plain.attention.Attention: ("forward", partial(_attention, self.rotations)),
-            plain.latent_attention.LatentAttention: ("attend", _absorbed_attention),
-            plain.rotary.Rotary: ("forward", partial(_rotary, self.rotations)),
-            plain.rotary.PartialRotary: ("forward", partial(_rotary, self.rotations)),
-            plain.feed_forward.GatedFeedForward: ("forward", _gated),
+        self.rotations: Rotations = {}
+        self.makers: dict[type, Callable[[Any], Function | None]] = {
+            plain.attention.Attention: partial(_attention, self.rotations),
+            plain.latent_attention.LatentAttention: partial(_latent_attention, self.rotations),
+            plain.rotary.Rotary: partial(_rotary, self.rotations),
+            plain.rotary.PartialRotary: partial(_rotary, self.rotations),
+            plain.feed_forward.GatedFeedForward: _gated,
         }
         if may_read_values:
-            self.makers[plain.normalization.RMSNorm] = ("forward", _norm)
+            self.makers[plain.normalization.RMSNorm] = _norm
         self.by_class: dict[type, Any] = {}
 
-    def methods_for(self, layer: nn.Module, slow: nn.Module) -> dict[str, Function]:
+    def changes_to(self, layer: nn.Module) -> dict[str, Any]:
+        """The attributes that give a copy of the layer its shortcut, if it has one."""
         if (kind := type(layer)) not in self.by_class:
             found = (maker for original, maker in self.makers.items() if plain.is_copy(kind, original))
-            self.by_class[kind] = next(found, (None, None))
-        name, make = self.by_class[kind]
-        shortcut = make and is_bare(layer) and make(layer, getattr(slow, name))
-        return {name: shortcut} if shortcut else {}
+            self.by_class[kind] = next(found, None)
+        make = self.by_class[kind]
+        forward = make(layer) if make and is_bare(layer) else None
+        return {"forward": forward, "_without_shortcut": layer} if forward else {}
 
 
 def _on_rows(layer: Any) -> Function:
@@ -87,7 +93,7 @@ def _side_by_side(*layers: Any) -> Callable[[Tensor], Sequence[Tensor]] | None:
     return lambda rows: [product(rows) for product in products]
 
 
-def _norm(norm: Any, slow: Function) -> Function | None:
+def _norm(norm: Any) -> Function | None:
     """One vector on the CPU takes two kernels here, where torch's RMS norm takes seven."""
     weight, width, eps = norm.weight, norm.width, norm.eps
     if norm.zero_centered or not weight.is_cpu or weight.dtype.itemsize < 4:
@@ -96,14 +102,14 @@ def _norm(norm: Any, slow: Function) -> Function | None:
 
     def run(x: Tensor) -> Any:
         if x.numel() != width or x.dtype != dtype:
-            return slow(x)
+            return norm.forward(x)
         length = torch.linalg.vector_norm(x).item()
         return torch.addcmul(zero, x, weight, value=(length * length / width + eps) ** -0.5)
 
     return run
 
 
-def _gated(block: Any, slow: Function) -> Function | None:
+def _gated(block: Any) -> Function | None:
     if not are_matrices(block.gate, block.up, block.down):
         return _quantized_gated(block)
     if block.up.weight.dtype.itemsize < 4 or not block.up.weight.is_cpu:
@@ -135,18 +141,18 @@ def _quantized_gated(block: Any) -> Function | None:
 
 def _settings(part: Any) -> object:
     """Equal for two modules without weights that were built alike."""
-    attributes = getattr(part, "__dict__", None)
+    attributes = getattr(_without_shortcut(part), "__dict__", None)
     if not attributes:
         return part
     public = [value for name, value in attributes.items() if not name.startswith("_")]
     return type(part), *map(_settings, [*public, *attributes.get("_modules", {}).values()])
 
 
-def _rotation(rotations: dict[object, tuple[Tensor, Tensor]], rope: Any) -> Function | None:
+def _rotation(rotations: Rotations, rope: Any) -> Function | None:
     """RoPE at one position is a small matrix, [d, d] or [B, d, d], which the layers that are alike share."""
     if not all(is_plain(part, plain.rotary.Rotary, plain.rotary.PartialRotary) for part in rope.modules()):
         return None
-    settings = _settings(rope)
+    rope, settings = _without_shortcut(rope), _settings(rope)
 
     def matrix_at(positions: Tensor, x: Tensor) -> Tensor:
         found = rotations.get(key := (settings, x.shape[-1], x.dtype))
@@ -158,19 +164,19 @@ def _rotation(rotations: dict[object, tuple[Tensor, Tensor]], rope: Any) -> Func
     return matrix_at
 
 
-def _rotary(rotations: dict[object, tuple[Tensor, Tensor]], rope: Any, slow: Function) -> Function | None:
+def _rotary(rotations: Rotations, rope: Any) -> Function | None:
     matrix_at = _rotation(rotations, rope)
 
     def run(*tensors: Tensor, positions: Tensor | None = None) -> Any:
-        if matrix_at is None or positions is None or positions.shape[1] > 1:
-            return slow(*tensors, positions=positions)
+        if matrix_at is None or positions is None or tensors[0].shape[2] > 1:
+            return rope.forward(*tensors, positions=positions)
         matrix = matrix_at(positions, tensors[0])
         return [x @ matrix if matrix.ndim == 2 else (x[:, :, 0] @ matrix)[:, :, None] for x in tensors]
 
     return run
 
 
-def _attention(rotations: dict[object, tuple[Tensor, Tensor]], layer: Any, slow: Function) -> Function | None:
+def _attention(rotations: Rotations, layer: Any) -> Function | None:
     """One token after the first step sees every key, and needs no transposing."""
     rope, q_norm, k_norm, kernel, width = layer.rope, layer.q_norm, layer.k_norm, layer.kernel, layer.head_dim
     inward, outward = _side_by_side(layer.q_proj, layer.k_proj, layer.v_proj), _side_by_side(layer.o_proj)
@@ -183,7 +189,7 @@ def _attention(rotations: dict[object, tuple[Tensor, Tensor]], layer: Any, slow:
     def run(x: Tensor, context: Tensor | None = None, cache: Any = None, **masks: Tensor) -> Any:
         is_next_token = cache is not None and cache.count == 1 and cache.length and cache.batch
         if not is_next_token or context is not None or "score_bias" in masks:
-            return slow(x, context, cache, **masks)
+            return layer.forward(x, context, cache, **masks)
         q, k, v = inward(x.flatten(1))
         batch, kv_width = k.shape
         q, k = q.reshape(-1, width), k.reshape(-1, width)
@@ -202,27 +208,37 @@ def _attention(rotations: dict[object, tuple[Tensor, Tensor]], layer: Any, slow:
     return run
 
 
-def _absorbed_attention(layer: Any, slow: Function) -> Function | None:
-    """Moves the expansion of latent attention from every key and value to the one query and its result."""
-    if not (ignores_key_order(layer.kernel) and are_matrices(layer.kv_b_proj)):
+def _latent_attention(rotations: Rotations, layer: Any) -> Function | None:
+    """Moves the expansion from every key and value to the one query and its result."""
+    matrix_at = layer.rope and _rotation(rotations, layer.rope)
+    if not (ignores_key_order(layer.kernel) and are_matrices(layer.kv_b_proj)) or (
+        layer.rope and not matrix_at
+    ):
         return None
-    by_head = layer.kv_b_proj.weight.view(layer.heads, -1, layer.kv_rank)
+    heads, rank, widths = layer.heads, layer.kv_rank, [layer.nope_dim, layer.rope_dim]
+    by_head = layer.kv_b_proj.weight.view(heads, -1, rank)
     to_keys, to_values = by_head[:, : layer.nope_dim], by_head[:, layer.nope_dim :].mT
-    widths = [layer.nope_dim, layer.rope_dim]
     scale = layer.kernel.scale or sum(widths) ** -0.5
 
-    def run(q: Tensor, latent: Tensor, shared_key: Tensor, **masks: Tensor) -> Any:
-        if q.shape[2] > 1 or "score_bias" in masks or ("mask" in masks and masks["mask"].ndim > 2):
-            return slow(q, latent, shared_key, **masks)
-        # The heads act as the queries of one head, whose keys and values are the latents.
-        own, shared = q[:, :, 0].split(widths, dim=-1)
-        own, latent = own.transpose(0, 1).bmm(to_keys).transpose(0, 1), latent[:, None]
-        bias = (shared * scale)[:, None] @ shared_key.mT
-        if "mask" in masks:
-            bias = torch.where(masks["mask"][:, None, None], bias, -torch.inf)
-        mixed = F.scaled_dot_product_attention(own[:, None], latent, latent, bias, scale=scale)[:, 0]
-        if "mask" in masks:
-            mixed = torch.where(masks["mask"].any(1)[:, None, None], mixed, 0.0)
-        return mixed.transpose(0, 1).bmm(to_values).transpose(0, 1)[:, :, None]
+    def mix(q: Tensor, past: Tensor, mask: Tensor | None = None) -> Tensor:
+        """The heads act as the queries of one head, whose keys and values are the latents."""
+        if mask is None:
+            return F.scaled_dot_product_attention(q, past, past, scale=scale)
+        mask = mask[:, None, None]
+        return F.scaled_dot_product_attention(q, past, past, mask, scale=scale).where(mask.any(-1, True), 0)
+
+    def run(x: Tensor, cache: Any = None, **masks: Tensor) -> Any:
+        if cache is None or cache.count > 1 or not (cache.length and cache.batch) or "score_bias" in masks:
+            return layer.forward(x, cache, **masks)
+        latent, shared_key = layer.compress(x)
+        own, shared = layer.queries(x).squeeze(2).split(widths, dim=-1)
+        shared_key = shared_key.squeeze(1)
+        if matrix_at is not None:
+            matrix = matrix_at(cache.positions(x.device), shared)
+            shared, shared_key = shared @ matrix, shared_key @ matrix
+        q = torch.cat((own.transpose(0, 1).bmm(to_keys).transpose(0, 1), shared), dim=-1)
+        mixed = cache.attend(mix, q[:, None], torch.cat((latent, shared_key), dim=-1)[:, None], **masks)
+        values = mixed[:, 0, :, :rank].transpose(0, 1).bmm(to_values)
+        return layer.o_proj(values.transpose(0, 1).reshape(len(x), 1, -1))
 
     return run

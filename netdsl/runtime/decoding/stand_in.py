@@ -3,13 +3,16 @@
 The model itself is not touched, so other threads see no change. Only the modules that must differ are copied.
 """
 
-from types import FunctionType, MethodType
+from collections.abc import Callable
+from functools import cache, partial
+from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from netdsl.runtime.decoding import plain
 from netdsl.runtime.decoding.shortcuts import Shortcuts
 from netdsl.runtime.hooks import is_bare
 
@@ -42,12 +45,16 @@ def survey(model: nn.Module) -> Survey:
 def stand_in(model: nn.Module, may_read_values: bool = True) -> nn.Module:
     """Without `may_read_values`, no shortcut takes a tensor's values into Python."""
     shortcuts, generated = Shortcuts(may_read_values), type(model).__module__
+    has_experts: Callable[[type], bool] = cache(
+        partial(plain.is_copy, original=plain.experts.MixtureOfExperts)
+    )
 
     def needs_eval(module: nn.Module) -> bool:
         return module.training and _may_read_mode(module, generated)
 
     def visit(module: nn.Module, path: str) -> nn.Module:
-        if path and not is_bare(module):
+        # Experts are too many to visit, and each sees few of the tokens.
+        if (path and not is_bare(module)) or has_experts(type(module)):
             # Where it can be, a hook is called with the very module that it was put on.
             if not any(map(needs_eval, module.modules())):
                 return module
@@ -59,8 +66,8 @@ def stand_in(model: nn.Module, may_read_values: bool = True) -> nn.Module:
         if children != module._modules or needs_eval(module):
             # As attributes, children are found without a call of `nn.Module.__getattr__`.
             copy = _shallow_copy(module, {**children, "_modules": children, "training": False})
-        methods = shortcuts.methods_for(module, copy)
-        return _shallow_copy(copy, methods) if methods else copy
+        changes = shortcuts.changes_to(copy)
+        return _shallow_copy(copy, changes) if changes else copy
 
     return visit(model, "")
 
@@ -94,7 +101,7 @@ def _mentions_training(parts: list[Any]) -> bool:
             return True
         named = [getattr(names.get(name), "__code__", None) for name in code.co_names]
         for inner in (*named, *code.co_consts):
-            if getattr(inner, "co_filename", None) == code.co_filename and inner not in seen:
+            if isinstance(inner, CodeType) and inner.co_filename == code.co_filename and inner not in seen:
                 seen.add(inner)
                 codes.append((inner, names))
     return False
