@@ -110,12 +110,16 @@ class Binding:
             value = keywords.pop(port.name)
         elif port.variadic:
             # Wherever they stand: torch's `einsum` has its tensors last, and einops' has them first.
-            taken = [positional.pop(place) for place in list(positional) if _holds_port(positional[place])]
-            value = [tensor for item in taken for tensor in ((item,) if isinstance(item, Port) else item)]
+            value = []
+            for place, item in list(positional.items()):
+                if isinstance(item, Port):
+                    value.append(positional.pop(place))
+                elif _holds_port(item):
+                    value += positional.pop(place)
         elif not port.optional and positional and isinstance(positional[min(positional)], Port):
             value = positional.pop(min(positional))
         tensors = tuple(value) if port.variadic and type(value) in (tuple, list) else (value,)
-        if tensors and all(isinstance(tensor, Port) for tensor in tensors):
+        if set(map(type, tensors)) == {Port}:
             for index, tensor in enumerate(tensors):
                 self.ports[tensor.slot] = f"{port.name}[{index}]" if port.variadic else port.name
             value = tensors if port.variadic else value

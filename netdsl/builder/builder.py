@@ -127,7 +127,7 @@ class Builder:
         scope = self.scopes.current
         if instance or scope.is_shared:
             self.sharing.note(step)
-        if options:
+        if options and options.keys() != {"name"}:
             self.settings.note(step, instance.preset.site if instance else step.site, options, scope)
         if self.state.solver.conflicts:
             report_conflicts(self.state)
@@ -142,7 +142,7 @@ class Builder:
             if loop.iterations[-1]:
                 loop.iterations.append([])
             scope.body, scope.loop = loop.iterations[-1], span
-            reporter.frame = Frame(frame, span, number, variable, item)
+            reporter.frame = tuple.__new__(Frame, (frame, span, number, variable, item))
 
         try:
             yield begin_iteration

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 from netdsl import limits
-from netdsl.analysis.counts import elements
 from netdsl.builder.composites import Composites
 from netdsl.builder.conflicts import shapes_label
 from netdsl.builder.drafts import DraftOperation, OpStep
@@ -53,6 +52,10 @@ class Completion:
             if any(map(is_open, symbolic)):
                 state.reporter.incomplete = True
                 return False
+            for name in operation.arguments.keys() - operation.given.keys():
+                # A size may be inferred to be a free dimension, which the call could not have given.
+                if not operation.operator.by_name[name].accepts(operation.arguments[name]):
+                    del operation.arguments[name]
         state.reporter.composite = self.composites.owners.get(step)
         try:
             self._check_arguments(step, operation)
@@ -77,21 +80,19 @@ class Completion:
             if type(value) is int and value > argument.high:
                 message = f"`{name}` comes to {value:,}, but must be {argument.constraints}"
                 raise Refusal("E_CONSTRAINT", message, step.span)
-        for name in operation.arguments.keys() - operation.given.keys():
-            # A size may be inferred to be a free dimension, which the call could not have given.
-            if not operation.operator.by_name[name].accepts(operation.arguments[name]):
-                del operation.arguments[name]
 
     def _complete(self, step: OpStep, operation: DraftOperation, is_symbolic: bool) -> None:
         operator, args = operation.operator, operation.args
         if operator.block:
             return
         weights, buffers = operator.weights(args), operator.buffers(args)
-        for key, shape in (weights | buffers).items():
+        for key, shape in (weights | buffers if buffers else weights).items():
+            size = 1
             for dim in shape:
                 if isinstance(dim, Poly):
                     raise self._not_fixed(step, f"its `{key}` would be {show_shape(shape)}", dim)
-            if elements(shape) > limits.WEIGHT_ELEMENTS:
+                size *= dim
+            if size > limits.WEIGHT_ELEMENTS:
                 raise Refusal(
                     "E_LIMIT",
                     f"its `{key}` would be {show_shape(shape)}, more than torch can hold",

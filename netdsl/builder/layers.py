@@ -134,7 +134,7 @@ class Layers:
         self.solved.append(step)
         if plan is None:
             symbols: list[Poly] = []
-            resolved(self.state.solver, form, symbols)
+            resolved(self.state.solver, [part for part in key if type(part) is not DraftType], symbols)
             plan = _Plan(binding, match.layout, bool(symbols), {})
             if len(binding.numbers) == form.count(int):
                 self._plans[form] = plan

@@ -41,11 +41,11 @@ class Layout:
         #: The dtype, feature axis and choice of rank of a result, by what else decides them.
         self.results: dict[tuple[Any, ...], tuple[str, int | None, int | None]] = {}
 
-    def place_names(self, ports: list[tuple[PortPattern, Port]]) -> None:
-        for pattern, port in ports:
+    def place_names(self, inputs: list[Port]) -> None:
+        for pattern, slot in self.slots:
             if pattern.axes is None:
                 continue
-            named = []
+            port, named = inputs[slot], []
             start = pattern.axes.index("...") if pattern.rank is None else 0
             for axis, name in enumerate(pattern.names_by_axis(port.rank)):
                 if name == "..." or name.isidentifier():
@@ -91,7 +91,12 @@ class LayerMatch:
 
     @cached_property
     def ports(self) -> list[tuple[PortPattern, Port]]:
-        return [(pattern, self.inputs[slot]) for pattern, slot in self.layout.slots]
+        """The inputs with their patterns, less those that differ from an earlier one only in sizes."""
+        tensors, distinct = self.step.inputs, dict[object, tuple[PortPattern, Port]]()
+        for pattern, slot in self.layout.slots:
+            if (key := (pattern.name, tensors[slot].type.form)) not in distinct:
+                distinct[key] = pattern, self.inputs[slot]
+        return list(distinct.values())
 
     def solve(self) -> None:
         operator, a, values = self.operator, self.a, vars(self.a)
@@ -125,12 +130,12 @@ class LayerMatch:
             self._check_rank(pattern, port)
         if self.operator.works_on == "last":
             self._check_features("last")
-        self.layout.place_names(self.ports)
+        self.layout.place_names(self.inputs)
 
     def _guess_rank(self) -> bool:
         """Gives an input of lost rank, of which only the last axis is known, the rank that its port takes."""
         pattern, port = self.ports[0]
-        if len(self.ports) > 1 or pattern.axes is None:
+        if len(self.inputs) > 1 or pattern.axes is None:
             return False
         if pattern.rank is None:
             if pattern.axes[-1].isidentifier():

@@ -49,10 +49,6 @@ class Calls:
         #: True while an imported file runs. Its own network is no part of this one.
         self.skips_layers = False
 
-    def begin_statement(self) -> None:
-        self.builder.scopes.statement += 1
-        self.current.at_statement = self.current.now
-
     def lose_current(self) -> None:
         """After a failure, later layers go on with a tensor about which nothing is known."""
         self.state.poison(self.current.now)
@@ -90,9 +86,11 @@ class Calls:
         if type(callee) is Instance:
             shared, callee, request = callee.layer, callee.target, _with_preset(callee.layer.preset, request)
         _, positional, keywords = request
-        options: LayerOptions = {}
+        options: dict[str, Any] = {}
         if keywords and not _SETTINGS.isdisjoint(keywords):
-            options = {key: keywords.pop(key) for key in SETTINGS if key in keywords}
+            for key in SETTINGS:
+                if key in keywords:
+                    options[key] = keywords.pop(key)
         current = self.current
         if type(callee) is Definition:
             result = self._block(callee, request, options, shared)

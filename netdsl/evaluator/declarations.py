@@ -1,7 +1,6 @@
 """Inputs, outputs and the dtype, from the program's declarations and from the caller's options."""
 
 import re
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from netdsl import limits
@@ -89,7 +88,7 @@ class Declarations:
 
     def _replace(self, body: list[Any], option: tree.Declaration) -> list[tree.Declaration]:
         """Puts an option in the place of its declaration. Returns it if there is none."""
-        places = list(_places(body, option.kind))
+        places = _places(body, option.kind)
         same = [at for at in places if name_of(body[at]) == name_of(option)]
         if not same and not (option.name is None and len(places) == 1):
             return [option]
@@ -190,7 +189,7 @@ class Declarations:
         return size
 
     def missing_input(self, body: tree.Body) -> Refusal | None:
-        if list(_places(body, "input")):
+        if _places(body, "input"):
             return None
         if any(isinstance(node, tree.Broken) for node in body):
             return None
@@ -287,8 +286,8 @@ class Declarations:
         return value
 
 
-def _places(body: tree.Body, kind: str) -> Iterator[int]:
-    return (at for at, node in enumerate(body) if type(node) is tree.Declaration and node.kind == kind)
+def _places(body: tree.Body, kind: str) -> list[int]:
+    return [at for at, node in enumerate(body) if type(node) is tree.Declaration and node.kind == kind]
 
 
 def _is_size(value: object) -> bool:

@@ -73,11 +73,12 @@ class Interpreter:
         self._methods = outer
 
     def run(self, body: tree.Body) -> Exit | None:
-        state = self.state
+        state, scopes, current = self.state, self.builder.scopes, self.calls.current
         for statement in body:
             self.span = statement.span
             state.budget.charge(1)
-            self.calls.begin_statement()
+            scopes.statement += 1
+            current.at_statement = current.now
             try:
                 if leaving := self._methods[type(statement)](statement):
                     return leaving
@@ -130,7 +131,7 @@ class Interpreter:
     def store(self, target: tree.Expression, value: Any) -> None:
         if type(target) is tree.Name:
             named = value.layer if type(value) is Instance else value
-            if type(named) in (Tensor, SharedLayer) and named.name is None:
+            if (type(named) is Tensor or type(named) is SharedLayer) and named.name is None:
                 named.name = target.name
             self.expressions.environment.assign(target.name, value)
         elif isinstance(target, tree.Sequence):

@@ -56,12 +56,14 @@ def _lexer() -> tuple[re.Pattern[str], Callable[[str, str | None], str | None]]:
     unnamed = {*tables.literals.values(), *tables.ignored}
     # A keyword is first matched as a name.
     keywords = {terminal for text, terminal in tables.literals.items() if text.isidentifier()}
+    # An empty group at the end names the kind, and lets `re` reject a choice by its first character.
     choices = [
-        pattern if terminal in unnamed else f"(?P<{terminal}>{pattern})"
+        pattern if terminal in unnamed else f"(?:{pattern})(?P<{terminal}>)"
         for terminal, pattern in tables.patterns.items()
         if terminal not in keywords
     ]
-    return re.compile("|".join([*choices, f"(?P<{STRAY}>.)"])), tables.literals.get
+    # Searching past a space is quicker than matching it.
+    return re.compile(f"(?=[^ ])(?:{'|'.join(choices)}|.(?P<{STRAY}>))"), tables.literals.get
 
 
 @cache

@@ -13,6 +13,9 @@ _STRUCTURE = re.compile(
     r"""[()\[\]{}\n]|#.*|\\[ \t]*\n|(\"\"\"|''')(?:(?!\1)[^\\]|\\[\s\S])*+\1?"""
     r"""|"(?:[^"\\\n]|\\[\s\S])*+"?|'(?:[^'\\\n]|\\[\s\S])*+'?"""
 )
+_FLAT = r"""(?:[^()\[\]{}\n#"'\\]++|"[^"\\\n]++")"""
+#: Most statements are like this, and plainly end with their line: no comment, and no brackets in brackets.
+_PLAIN_LINE = re.compile(rf"(?:{_FLAT}|\({_FLAT}*+\))*+(?=\n)")
 
 
 class Line(NamedTuple):
@@ -25,13 +28,16 @@ class Line(NamedTuple):
 def logical_lines(source: Source) -> Iterator[Line]:
     text, position, is_recovering = source.text, 0, False
     while found := _NEXT_STATEMENT.search(text, position):
-        start, indent = found.end(1), _width(found[1])
-        position, unclosed = _line_end(source, start, indent if is_recovering else -1)
+        start, indent = found.end(1), _width(found[1]) if found[1] else 0
+        if plain := _PLAIN_LINE.match(text, start):
+            position, unclosed = plain.end(), None
+        else:
+            position, unclosed = _line_end(source, start, indent if is_recovering else -1)
         if unclosed is not None and not is_recovering:
             # The bracket swallowed the rest of the file. From here on, indentation ends a statement too.
             is_recovering = True
             position, unclosed = _line_end(source, start, indent)
-        yield Line(Span(source, start, position), indent, unclosed)
+        yield tuple.__new__(Line, (tuple.__new__(Span, (source, start, position)), indent, unclosed))
 
 
 def _width(blanks: str) -> int:

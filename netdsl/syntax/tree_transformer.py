@@ -30,7 +30,7 @@ class TreeTransformer:
         return _new(Span, (self.source, token.start(), token.end()))
 
     def _name(self, token: Token) -> tree.Name:
-        return _new(tree.Name, (_new(Span, (self.source, token.start(), token.end())), token[0]))
+        return self.name((token,))
 
     def _cover(self, children: Children) -> Span:
         present = list(filter(None, children))
@@ -95,8 +95,10 @@ class TreeTransformer:
 
     def assignment(self, children: Children) -> tree.Assign:
         for target in children[:-1]:
-            _check_target(target)
-        return tree.Assign(self._cover(children), tuple(children[:-1]), children[-1])
+            if type(target) is not tree.Name:
+                _check_target(target)
+        span = _new(Span, (self.source, children[0].span.start, children[-1].span.end))
+        return _new(tree.Assign, (span, tuple(children[:-1]), children[-1], False))
 
     def augmented(self, children: Children) -> tree.Assign:
         target, sign, value = children[0], children[1][0], children[2]
@@ -149,10 +151,13 @@ class TreeTransformer:
         return " ".join([token[0] for token in children])
 
     def name(self, children: Children) -> tree.Name:
-        return self._name(children[0])
+        token = children[0]
+        return _new(tree.Name, (_new(Span, (self.source, token.start(), token.end())), token[0]))
 
     def number(self, children: Children) -> tree.Literal:
         text, span = children[0][0], self._span(children[0])
+        if len(text) < 20 and text.isdigit() and text[0] != "0":
+            return _new(tree.Literal, (span, int(text)))
         value: float = math.inf
         if len(text) <= 2 * limits.INTEGER_BITS:
             try:
@@ -162,7 +167,7 @@ class TreeTransformer:
                 raise Refusal("E_SYNTAX", f"`{span.brief}` is not a number", span) from None
         if value == math.inf or (isinstance(value, int) and value.bit_length() > limits.INTEGER_BITS):
             raise Refusal("E_LIMIT", f"this number is too large: ints have {limits.INTEGER_BITS} bits", span)
-        return _new(tree.Literal, (span, value))
+        return tree.Literal(span, value)
 
     def string(self, children: Children) -> tree.Literal:
         text, span = children[0][0], self._span(children[0])
@@ -185,13 +190,13 @@ class TreeTransformer:
                 raise Refusal("E_SYNTAX", "a positional argument follows a keyword argument", argument.span)
             else:
                 positional.append(argument)
-        if len(keywords) > 1:
+        if len(keywords) > 1 and len({keyword.key.name for keyword in keywords}) < len(keywords):
             _refuse_repeats([keyword.key for keyword in keywords if keyword.key.name != "**"], "argument")
         span = _new(Span, (self.source, callee.span.start, closing.end()))
         return _new(tree.Call, (span, callee, tuple(positional), tuple(keywords)))
 
     def keyword(self, children: Children) -> tree.Keyword:
-        key = self._name(children[0])
+        key = self.name(children)
         span = _new(Span, (self.source, key.span.start, children[1].span.end))
         return _new(tree.Keyword, (span, key, children[1]))
 

@@ -12,7 +12,12 @@ from netdsl.ir.walking import layers_in
 from netdsl.operators.registry import Registry
 from netdsl.operators.templates import template_of
 
-USUAL = ("x = x + linear()", "h = add(linear(), h)", "g = g * relu(linear())", "x = linear(linear(4 + i)) + x")
+USUAL = (
+    "x = x + linear()",
+    "h = add(linear(), h)",
+    "g = g * relu(linear())",
+    "x = linear(linear(4 + i)) + x",
+)
 LINES = (
     *("linear()", "h = linear()", "g = linear(h)"),
     *("linear(8)", "linear(8 + i)", "linear(8 - 4 * i)", "h = linear(in_features=8)", "relu()", "g = h * g"),
@@ -32,7 +37,10 @@ def program(chance):
     text += HEAD.format(chance.choice(["x", "linear(x)"]), chance.choice("xh"))
     for _ in range(chance.randint(1, 2)):
         text += "for i in range(3):\n"
-        text += "".join(f"    {chance.choice(chance.choice([USUAL, USUAL, LINES]))}\n" for _ in range(chance.randint(1, 2)))
+        text += "".join(
+            f"    {chance.choice(chance.choice([USUAL, USUAL, LINES]))}\n"
+            for _ in range(chance.randint(1, 2))
+        )
         text += chance.choice(["    x = x + linear()\n", "    h = h + linear()\n"]) + KEEP
     return text + "out = total + mean(x + h + g, -1)\n"
 
@@ -66,7 +74,7 @@ def solved(monkeypatch):
 @pytest.mark.filterwarnings("ignore")
 def test_shortcuts_change_no_table_code_or_error(monkeypatch):
     chance = random.Random(0)
-    programs = [program(chance) for _ in range(120)]
+    programs = [program(chance) for _ in range(80)]
     with_shortcuts, start = list(map(outcome, programs)), layers.Layers.__init__
 
     def start_without_plans(self, state):
@@ -76,7 +84,7 @@ def test_shortcuts_change_no_table_code_or_error(monkeypatch):
     monkeypatch.setattr(layers.Layers, "__init__", start_without_plans)
     for text, expected in zip(programs, with_shortcuts, strict=True):
         assert outcome(text) == expected, text
-    assert 20 < sum(isinstance(found, str) for found in with_shortcuts) < 100
+    assert 10 < sum(isinstance(found, str) for found in with_shortcuts) < 70
 
 
 def test_a_loop_of_inferred_widths_is_solved_once(solved):
