@@ -13,6 +13,7 @@ from netdsl.ir.graph import Graph
 from netdsl.ir.nodes import Block, BlockCall, Call, OpCall, Operation, Value
 from netdsl.ir.walking import calls_in, layers_in, producers, walk
 from netdsl.operators import traits
+from netdsl.operators.axes import BATCH
 from netdsl.operators.lowering import Lowering
 from netdsl.operators.rules import Advice
 from netdsl.operators.stepping import mentions
@@ -51,7 +52,7 @@ class Stepping(NamedTuple):
 def sequence_axis(graph: Graph) -> Poly | None:
     """The free dimension that an input has after its batch. One that reaches an output comes first."""
     shapes = [tensor.shape for tensor in graph.inputs.values()]
-    free = set(map(symbol, graph.free)) - {shape[0] for shape in shapes}
+    free = set(map(symbol, graph.free)) - {shape[BATCH] for shape in shapes}
     found = [size for shape in shapes for size in shape if isinstance(size, Poly) and size in free]
     kept = [size for size in found if any(size in tensor.shape for tensor in graph.outputs.values())]
     return next(iter(kept + found), None)
@@ -68,7 +69,9 @@ class Proof:
 
     def is_sequence(self, shape: Shape) -> bool:
         """Whether the shape has the sequence axis once, whole, and after the batch."""
-        return [size for size in shape if mentions(size, self.time)] == [self.time] and shape[0] != self.time
+        return [size for size in shape if mentions(size, self.time)] == [self.time] and shape[
+            BATCH
+        ] != self.time
 
     def _is_pairs(self, shape: Shape) -> bool:
         return len(shape) > 2 and shape[-2:] == (self.time,) * 2 and not mentions(shape[:-2], self.time)
