@@ -28,6 +28,11 @@ class ModuleClass:
         self.block = block = blocks[0]
         self.locals = Namespace(file.library.namespace.taken)
         self.tensors = name_parameters(block, self.locals)
+        number = file.likeness.of_block(block) if file.optional_inputs else -1
+        #: The parameters that may be None.
+        self._optional = {
+            v for slot, v in enumerate(block.parameters) if (number, slot) in file.optional_inputs
+        }
         self.borrowed = {shared: self.locals.claim(shared.name) for shared in block.borrowed}
         #: The variable for the cache of a step, if this code is given one.
         self.cache = self.locals.claim("cache") if has_cache else None
@@ -127,7 +132,7 @@ class ModuleClass:
             code = called(module, arguments)
         else:
             assert isinstance(call, OpCall)
-            site = CallSite(module, _port_arguments(call.operation), self.cache)
+            site = CallSite(module, self._port_arguments(call), self.cache)
             code = self._printer(calls, source, site).print(self._template(call, site).code)
             unpacks |= call.operation.operator.declared.outputs[0].variadic
         if self.cache and stepping and call is stepping.head:
@@ -140,6 +145,18 @@ class ModuleClass:
             for tensors in zip(*(each.outputs for each in calls), strict=True)
         ]
         return CallCode(code, unpacks, shapes)
+
+    def _port_arguments(self, call: OpCall) -> list[list[Part]]:
+        arguments: list[list[Part]] = []
+        for port in call.operation.operator.declared.inputs:
+            for slot, name in enumerate(call.operation.ports):
+                if name.partition("[")[0] != port.name:
+                    continue
+                argument: list[Part] = [f"{port.name}=", Use(slot)] if port.optional else [Use(slot)]
+                if call.inputs[slot] in self._optional:
+                    argument = [f"**{self.file.helpers['without_none']}(", *argument, ")"]
+                arguments.append(argument)
+        return arguments
 
     def _wanted(self, call: Call, part: Part, stepping: Stepping) -> list[Part]:
         """Cuts a sequence down to the positions whose results the caller wants."""
@@ -160,11 +177,8 @@ class ModuleClass:
         stock = self.file.library.stock
         constructor = ["self", *(parameter.declaration for parameter in self.columns.constructor.values())]
         forward = ["self"]
-        for slot, name in enumerate(self.tensors.values()):
-            is_optional = (self.file.likeness.of_block(self.block), slot) in self.file.optional_inputs
-            forward.append(
-                f"{name}: {stock('Tensor')} | None" if is_optional else f"{name}: {stock('Tensor')}"
-            )
+        for value, name in self.tensors.items():
+            forward.append(f"{name}: {stock('Tensor')}{' | None' if value in self._optional else ''}")
         forward += [f"{name}: nn.Module" for name in self.borrowed.values()]
         forward += [parameter.declaration for parameter in self.columns.passed.values()]
         forward += [f"{self.cache}: {self.file.helpers['Cache']} | None = None"] if self.cache else []
@@ -217,12 +231,3 @@ def _argument_name(calls: Sequence[Call], column: Column) -> str:
     )
     name = next(names, "size")
     return {"C": "channels", "D": "width"}.get(name, name.lower())
-
-
-def _port_arguments(operation: Operation) -> list[list[Part]]:
-    arguments: list[list[Part]] = []
-    for port in operation.operator.declared.inputs:
-        for slot, name in enumerate(operation.ports):
-            if name.partition("[")[0] == port.name:
-                arguments.append([f"{port.name}=", Use(slot)] if port.optional else [Use(slot)])
-    return arguments

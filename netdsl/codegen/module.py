@@ -53,6 +53,8 @@ def python_source(graph: Graph, options: Options, class_name: str, *, generate: 
     file.helpers = copy_helpers(library, graph, stepping) if stepping else {}
     groups: dict[int, dict[Block, bool]] = {}
     _group(graph.root, graph.root, False, file, groups)
+    if file.optional_inputs:
+        file.helpers["without_none"] = support(library, "without_none")
     names = _class_names(groups, library.namespace)
     sections = []
     for number in sorted(groups):

@@ -31,6 +31,10 @@ def weights_named(model: nn.Module, *patterns: str) -> list[nn.Parameter]:
     return [weight for name, weight in named if wanted.fullmatch(name)]
 
 
+def without_none(**inputs: Tensor | None) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in inputs.items() if tensor is not None}
+
+
 def keep_in_eval(model: nn.Module, *patterns: str) -> None:
     """Makes the layers with these names keep their running state, whatever `train` is called."""
     wanted = re.compile("|".join(re.escape(name).replace(r"\*", r"\d+") for name in patterns))

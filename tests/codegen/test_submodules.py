@@ -123,6 +123,21 @@ def test_a_shared_composite_takes_its_inputs_in_any_order():
     assert not model(torch.randn(1, 3, 4).double(), keep, torch.randn(1, 3, 3).double()).any()
 
 
+def test_a_shared_block_generates_with_and_without_its_mask():
+    source = """
+        input ids: int64[B, T]
+        input keep: bool[B, T]
+        embedding(9, 8)
+        f = shared(transformer_block, 2, causal=True)
+        f(mask=keep)
+        f()
+        linear(9)
+    """
+    model, keep = netdsl.loads(source).build(generate=True).eval(), torch.ones(2, 6, dtype=torch.bool)
+    ids = model.generate(torch.randint(9, (2, 4)), 3, keep=keep[:, :4])
+    assert torch.equal(model(ids[:, :-1], keep)[:, 3:].argmax(-1), ids[:, 4:])
+
+
 def test_a_shared_block_cannot_run_other_layers_for_an_optional_input():
     block = "def tower(x, mask=None):\n    linear(x if mask is None else x * cast(mask[..., None]), 4)\n"
     assert codes(f"{MASKED}{block}f = shared(tower)\na = f(x, m)\nb = f(y)") == ["E_CONSTRAINT"]
