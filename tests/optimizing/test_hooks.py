@@ -205,3 +205,12 @@ def test_global_hooks(originals, compiled, register, is_earlier):
         for model in (lean, compiled()):
             torch.testing.assert_close(observed(model, hooks), expected)
         torch.testing.assert_close(*(observed(model, hooks, gradients=False) for model in (frozen, plain)))
+
+
+def test_a_global_hook_sees_a_hooked_frozen_model_once(originals):
+    hooks, plain = Hooks(), copy.deepcopy(originals[0])
+    models = netdsl.freeze(plain), plain
+    for model in models:
+        hooks.forward(model)
+    with every_module.register_module_forward_hook(lambda *_: hooks.count()):
+        torch.testing.assert_close(*(observed(model, hooks, gradients=False) for model in models))

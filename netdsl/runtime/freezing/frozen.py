@@ -41,7 +41,8 @@ class Frozen(nn.Module):
 
     def _fastest(self) -> Callable[..., Any]:
         if self._graph is None or any(self._later_hooks):
-            return self._copy
+            # A global hook is to see the model once, so only one of the two is called as a module.
+            return self._copy.forward if is_customized(self) and not is_customized(self._copy) else self._copy
         if self._program is None and not torch.compiler.is_compiling():
             with torch.inference_mode(False), torch.no_grad():
                 program = Program(self._graph, self._copy, self._ranks, self._plugins)
@@ -57,7 +58,6 @@ class Frozen(nn.Module):
             return self._fastest()(*args, **keywords)
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
-        # A global hook is to see the model once, and it sees the copy.
         if any(GLOBAL_HOOKS) and not is_customized(self):
             return self.forward(*args, **keywords)
         return super().__call__(*args, **keywords)
