@@ -166,7 +166,7 @@ class GenerationWriter:
         checks = [f"{self.guard}({self.inputs})"]
         if constant := [name for tensor, name in self.body.tensors.items() if time not in tensor.shape]:
             named = ", ".join(f"{name}={name}" for name in constant)
-            checks.append(f"{helpers['require_unchanged']}({cache}, {named})")
+            checks.insert(0, f"{helpers['require_unchanged']}({cache}, {named})")
         if "require_room" in helpers:
             checks.append(f"{helpers['require_room']}({cache}, {count})")
         parameters = f"{self.parameters}, {cache}: {helpers['Cache']}, *, {last_only}: bool = False"

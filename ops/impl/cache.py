@@ -128,8 +128,11 @@ def require_room(cache: Cache, count: int) -> None:
         raise ValueError(f"the model has {cache.longest} positions, but the sequence would need {needed}")
 
 
-def require_unchanged(cache: Cache, **inputs: Tensor) -> None:
+def require_unchanged(cache: Cache, /, **inputs: Tensor) -> None:
     """What the first step made of the inputs without the sequence axis is used again by the later ones."""
+    for name, value in inputs.items():
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{name} must be one tensor for the whole batch, not a {type(value).__name__}")
     if not isinstance(cache, Cache) or cache.decoder is not None:
         return
     if not cache.length:

@@ -101,6 +101,8 @@ def test_each_row_ends_at_its_own_eos():
         ({"top_k": True}, TypeError, "top_k"),
         ({"top_p": 0}, ValueError, "top_p"),
         ({"top_p": 1.5}, ValueError, "top_p"),
+        ({"top_k": 5}, ValueError, "temperature above 0"),
+        ({"top_p": 0.5}, ValueError, "temperature above 0"),
         ({"eos": VOCAB}, ValueError, "eos must be from 0 to 28"),
         ({"eos": "."}, TypeError, "eos"),
     ],

@@ -128,6 +128,8 @@ def test_each_row_has_its_own_source():
     source, lengths = random_ids(3, 7), [7, 2, 4]
     keep, prompts = torch.arange(7) < torch.tensor(lengths)[:, None], random_prompts(random.Random(2))
     rows, logits = logits_of(model, prompts, 5, source=source, keep=keep)
+    with pytest.raises(TypeError, match="source must be one tensor"):
+        model.generate(prompts, 5, source=list(source), keep=keep)
     for at, (row, length) in enumerate(zip(rows, lengths, strict=True)):
         own = source[at, None, :length], keep[at, None, :length]
         torch.testing.assert_close(logits[at], plain(*own, row[None, :-1])[0, -5:])

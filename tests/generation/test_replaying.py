@@ -1,6 +1,8 @@
 """Decoding by CUDA graph: on a GPU if there is one, and on the CPU with a stand-in that is as strict."""
 
+import threading
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -9,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 import netdsl
 from netdsl.runtime.decoding import replaying
-from tests.generation.support import build_pair, language_model, random_ids, recomputed
+from tests.generation.support import build_pair, language_model, random_ids, recomputed, with_mask
 from tests.generation.test_cached_logits import BODIES
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -146,3 +148,29 @@ def test_a_failed_capture_costs_no_token(fault, monkeypatch):
     with pytest.warns(UserWarning, match="without a CUDA graph") as caught:
         assert torch.equal(model.generate(random_ids(), 12), recomputed(plain, random_ids(), 12))
     assert len(caught) == 1
+
+
+@pytest.mark.filterwarnings("error:decoding goes on")
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_padded_batch_replays(device, monkeypatch):
+    body = f"pos_embed(30)\n{ATTENTION}\nattention(3, causal=True, window_size=6, kv_heads=1, mask=keep)"
+    plain, model = build_pair(with_mask(language_model(body)))
+    replays, prompts = watched(model, device, monkeypatch, most=7), [random_ids(1, n)[0] for n in (4, 1)]
+    rows = model.generate([prompt.to(device) for prompt in prompts], 15)
+    assert len(replays) == 14
+    for row, logits in zip(rows, torch.cat(replays, 1), strict=True):
+        ids = row[None, :-1].cpu()
+        torch.testing.assert_close(logits, plain(ids, ids >= 0)[0, -14:])
+
+
+def test_a_capture_neither_waits_for_the_device_nor_empties_the_allocator(monkeypatch):
+    cuda = MagicMock()
+    graphs = cuda.CUDAGraph.side_effect = [MagicMock(), MagicMock()]
+    monkeypatch.setattr(torch, "cuda", cuda)
+    monkeypatch.setattr(replaying, "side_stream", MagicMock())
+    monkeypatch.setattr(replaying, "_latest", threading.local())
+    for graph in graphs:
+        assert replaying.captured(lambda: 1, "cuda") == (1, graph.replay, 1)
+        graph.capture_end.assert_called_once()
+    assert not (cuda.graph.called or cuda.synchronize.called or cuda.empty_cache.called)
+    assert [graph.capture_begin.call_args.args for graph in graphs] == [(None,), (graphs[0].pool(),)]

@@ -239,3 +239,22 @@ def test_layers_that_differ_only_in_their_options_keep_their_own_weights():
 
 def test_an_explicit_head_width_frees_the_number_of_heads():
     assert netdsl.loads(X + "attention(5, head_dim=2, bias=False)").parameter_count == 4 * 12 * 10
+
+
+@pytest.mark.parametrize(
+    ("options", "dtype", "shares"),
+    [("", "bfloat16", True), ("", "float32", False), ("window_size=2", "bfloat16", False)],
+)
+def test_off_the_cpu_key_heads_are_shared_only_where_the_fused_kernel_can(options, dtype, shares):
+    calls = []
+
+    class Watching(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), keywords=None):
+            if function is F.scaled_dot_product_attention:
+                calls.append((keywords["enable_gqa"], args[1].shape[1]))
+            return function(*args, **(keywords or {}))
+
+    model = build(X + f"attention(3, kv_heads=1, causal=True, {options})", dtype).to("meta")
+    with Watching():
+        model(torch.empty(2, 5, 12, dtype=getattr(torch, dtype), device="meta"))
+    assert calls == [(True, 1) if shares else (False, 3)]

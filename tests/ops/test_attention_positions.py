@@ -107,6 +107,34 @@ def test_deepseek_latent_attention(q_rank, bias, interleaved):
     assert_same_decoder(model, attention, rotary)
 
 
+@pytest.mark.parametrize(
+    "yarn",
+    [
+        {"beta_fast": 32, "beta_slow": 1, "mscale": 1.0, "mscale_all_dim": 1.0},
+        {"beta_fast": 32, "beta_slow": 1, "mscale": 0.707, "mscale_all_dim": 0.707},
+        {"beta_fast": 1.0, "beta_slow": 1.0, "mscale": 1.3, "mscale_all_dim": 0.6},
+    ],
+    ids=["v3", "v2", "uneven"],
+)
+def test_deepseeks_yarn_is_written_as_its_config_gives_it(yarn):
+    sizes = {"q_lora_rank": 11, "qk_nope_head_dim": 5, "qk_rope_head_dim": 16, "v_head_dim": 3}
+    rope = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 40.0, "original_max_position_embeddings": 64}
+    config = transformers.DeepseekV3Config(
+        **SIZES,
+        **sizes,
+        num_key_value_heads=4,
+        kv_lora_rank=7,
+        max_position_embeddings=2560,
+        rope_parameters=rope | yarn,
+    )
+    settings = sizes | {f"rope_{name}": value for name, value in yarn.items()}
+    arguments = ", ".join(f"{name}={value}" for name, value in settings.items())
+    stretch = 'rope_scaling="yarn", rope_scale=40, rope_original_length=64, rope_interleaved=True'
+    model = build(X + f"latent_attention(4, 7, {arguments}, {stretch})")
+    attention, rotary = deepseek.DeepseekV3Attention(config, 0), deepseek.DeepseekV3RotaryEmbedding(config)
+    assert_same_decoder(model, attention, rotary)
+
+
 def neox_rotation(x):
     config = transformers.GPTNeoXConfig(**SIZES, rotary_pct=0.5)
     cos, sin = neox.GPTNeoXRotaryEmbedding(config)(x, torch.arange(x.shape[2])[None])

@@ -232,3 +232,17 @@ def test_widths_are_inferred_backwards(call):
 )
 def test_refusals(source, expected):
     assert codes(source) == expected
+
+
+@pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
+def test_one_expert_has_a_constant_weight_and_the_gradient_of_its_log_score(scoring):
+    model = build(f'input: [B, 12]\nmoe(3, 7, 1, scoring="{scoring}", routed_scaling_factor=2.0)')
+    layer, x = model.n0, randn(9, 12)
+    scores = layer.router(x).softmax(-1) if scoring == "softmax" else layer.router(x).sigmoid()
+    best, chosen = scores.max(-1)
+    results = torch.stack([2 * layer.experts[expert](token) for expert, token in zip(chosen, x, strict=True)])
+    torch.testing.assert_close(model(x), results)
+    losses = model(x).sum(), (best.log() * results.sum(-1).detach()).sum()
+    ours, theirs = (torch.autograd.grad(loss, layer.router.weight)[0] for loss in losses)
+    torch.testing.assert_close(ours, theirs)
+    assert ours.any()
