@@ -27,9 +27,14 @@ class Axes(_AxisKind[int | tuple[int, ...]], Spatial):
     """One axis, or a tuple of them."""
 
 
-def distinct_axes(rules: Rules, port: Port, argument: str, listed: int | tuple[int, ...]) -> list[int]:
+def distinct_axes(
+    rules: Rules, port: Port, argument: str, listed: int | tuple[int, ...], *, batch: bool = False
+) -> list[int]:
     """The axes that an argument lists, counted from 0."""
-    axes = [rules.axis(port, argument, axis) for axis in (listed if isinstance(listed, tuple) else (listed,))]
+    axes = [
+        rules.axis(port, argument, axis, batch=batch)
+        for axis in (listed if isinstance(listed, tuple) else (listed,))
+    ]
     for axis in axes:
         if axes.count(axis) > 1:
             rules.refuse(f"`{argument}` lists axis {axis} twice", code="E_ARGUMENT", argument=argument)
@@ -40,11 +45,10 @@ def inserted_axis(rules: Rules, port: Port, argument: str, listed: int) -> int:
     """The place of a new axis, counted from 0. A negative argument counts from the end of the result."""
     axis = listed + port.rank + 1 if listed < 0 else listed
     if axis not in (*example_axes(port), port.rank):
-        rules.refuse(
-            f"a new axis goes after the batch, at 1 to {port.rank} or -{port.rank} to -1, not at {listed}",
-            code="E_ARGUMENT",
-            argument=argument,
-        )
+        first = example_axes(port).start
+        places = f"at {first} to {port.rank} or {first - port.rank - 1} to -1, not at {listed}"
+        message = f"a new axis goes after the batch, {places}" if first else f"a new axis goes {places}"
+        rules.refuse(message, code="E_ARGUMENT", argument=argument)
     return axis
 
 
@@ -67,7 +71,7 @@ def open_shape(rules: Rules, port: Port, sizes: Shape) -> Shape:
     for size in sizes:
         rules.at_least(size, 1, "a size must be at least 1, but one is {0}")
     listed = (*batch_of(port), *sizes)
-    rank = rules.open_rank(max(len(listed), 2))
+    rank = rules.open_rank(max(len(listed), len(batch_of(port)) + 1))
     further = [rules.unknown(f"the size of axis {axis}") for axis in range(len(listed), rank)]
     rules.infer("shape", (*sizes, *further))
     return (*listed, *further)

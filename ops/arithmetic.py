@@ -1,13 +1,13 @@
 """Arithmetic on tensors, as operators and in the notation `+ - * / @`."""
 
 from netdsl.operators.arguments import REQUIRED, Field
-from netdsl.operators.axes import example_axes, example_of
+from netdsl.operators.axes import Stretch, broadcast, example_axes, same_rank
 from netdsl.operators.declaration import Memory, Operator
 from netdsl.operators.lowering import Lowering, Port, call, infix, negate
 from netdsl.operators.pattern import FLOATS
 from netdsl.operators.record import Args
 from netdsl.operators.rules import Advice, Rules
-from netdsl.shapes.dims import Dim, Poly, Shape, product, show_shape
+from netdsl.shapes.dims import Dim, Poly, product
 
 from ._base import BuiltIn
 from ._dtypes import scalar
@@ -23,40 +23,6 @@ def same_dtype(rules: Rules, a: Port, b: Port) -> None:
         rules.refuse(message, code="E_DTYPE", advice=advice)
 
 
-def same_rank(rules: Rules, *ports: Port) -> None:
-    """Ranks are never stretched: `[B] - [B, 1]` would silently be `[B, B]`."""
-    low, high = min(ports, key=lambda port: port.rank), max(ports, key=lambda port: port.rank)
-    if low.rank == high.rank:
-        return
-    rules.offer_rank(low, high.rank)
-    advice: Advice | str = "give the smaller one axes of size 1 with `unsqueeze` or `reshape`"
-    if high.rank == low.rank + 1 and 1 in example_of(high):
-        layer = f"squeeze({high.shape.index(1, 1)})"
-        advice = Advice(f"remove the axis of size 1 with `{layer}`", insert=layer, slot=high.slot)
-    elif high.rank == low.rank + 1:
-        fitting = (
-            at for at in example_axes(high) if high.shape[1:at] + high.shape[at + 1 :] == example_of(low)
-        )
-        layer = f"unsqueeze({next(fitting, 1)})"
-        advice = Advice(f"add an axis of size 1 with `{layer}`", insert=layer, slot=low.slot)
-    rules.refuse(
-        f"the shapes {show_shape(low.shape)} and {show_shape(high.shape)} differ in rank", advice=advice
-    )
-
-
-def joint_shape(rules: Rules, a: Shape, b: Shape, stretch: int) -> Shape:
-    """The shape of an elementwise result. Axes of size 1 may stretch on `stretch` of the two sides."""
-    pairs = list(zip(a, b, strict=True))
-    stretched = {pair.index(1) for pair in pairs if pair.count(1) == 1} if stretch else set()
-    if len(stretched) > stretch:
-        message = f"{show_shape(a)} and {show_shape(b)} would both have to stretch"
-        rules.refuse(message, advice="if that is meant, use `broadcast_add` or `broadcast_mul`")
-    for axis, (left, right) in enumerate(pairs):
-        if not (stretch and 1 in (left, right)):
-            rules.equal(left, right, f"the two sides differ on axis {axis}: {{0}} and {{1}}")
-    return tuple([right if left == 1 else left for left, right in pairs])
-
-
 class PairArgs(Args):
     a: Port
     b: Port
@@ -65,8 +31,7 @@ class PairArgs(Args):
 class Elementwise(BuiltIn[PairArgs]):
     ports = "a[*]:number, b[*]:number -> out[*]"
     sign: str
-    #: On how many sides axes of size 1 may stretch.
-    stretch = 0
+    stretch: Stretch = "none"
     mixes = ()
 
     def solve(self, a: PairArgs, rules: Rules) -> None:
@@ -74,7 +39,7 @@ class Elementwise(BuiltIn[PairArgs]):
         same_dtype(rules, a.a, a.b)
         if self.sign == "/":
             floats_only(rules, a.a, "`/`")
-        a.out = joint_shape(rules, a.a.shape, a.b.shape, self.stretch)
+        a.out = broadcast(rules, a.a, a.b, stretch=self.stretch)
 
     def memory(self, a: PairArgs) -> Memory:
         return Memory("nothing" if self.sign in "+-" else "factors" if self.sign == "*" else "inputs")
@@ -130,7 +95,7 @@ class BroadcastAdd(Elementwise):
 
     identity = "broadcast_add@1"
     sign = "+"
-    stretch = 2
+    stretch = "all"
     examples = ("input a: [B, N, 1]\ninput b: [B, 1, 7]\nbroadcast_add(a, b)",)
 
 
@@ -142,7 +107,7 @@ class BroadcastMul(Elementwise):
 
     identity = "broadcast_mul@1"
     sign = "*"
-    stretch = 2
+    stretch = "all"
     examples = ("input: [B, 5, H, W]\nbroadcast_mul(x, adaptive_avg_pool(1))",)
 
 
@@ -168,10 +133,13 @@ class Where(BuiltIn[WhereArgs]):
     def solve(self, a: WhereArgs, rules: Rules) -> None:
         same_rank(rules, a.cond, a.a, a.b)
         same_dtype(rules, a.a, a.b)
-        a.out, a.out_dtype = joint_shape(rules, a.a.shape, a.b.shape, 0), a.a.dtype
-        for axis, (size, wanted) in enumerate(zip(a.cond.shape, a.out, strict=True)):
-            if size != 1:
-                rules.equal(size, wanted, f"`cond` has size {{0}} on axis {axis}, but `a` and `b` have {{1}}")
+        values = broadcast(rules, a.a, a.b, stretch="none")
+        if a.cond.has_batch and (a.a.has_batch or a.b.has_batch):
+            for axis, (size, wanted) in enumerate(zip(a.cond.shape, values, strict=True)):
+                if size != 1:
+                    message = f"`cond` has size {{0}} on axis {axis}, but `a` and `b` have {{1}}"
+                    rules.equal(size, wanted, message)
+        a.out, a.out_dtype = broadcast(rules, a.cond, a.a, a.b, stretch="all"), a.a.dtype
 
     def memory(self, a: WhereArgs) -> Memory:
         return Memory("nothing", saved_bytes=product(a.cond.shape))
@@ -198,8 +166,11 @@ class Matmul(BuiltIn[MatmulArgs]):
     keeps = "factors"
 
     def solve(self, a: MatmulArgs, rules: Rules) -> None:
-        a.features = -1 if a.b.features == a.b.rank - 1 else -2 if a.a.features == a.a.rank - 2 else None
+        a.features = self.feature_axis(a)
         a.out = (a.B, *a.between, a.N, a.M)
+
+    def feature_axis(self, a: MatmulArgs) -> int | None:
+        return -1 if a.b.features == a.b.rank - 1 else -2 if a.a.features == a.a.rank - 2 else None
 
     def macs(self, a: MatmulArgs) -> Dim:
         return product((*a.out, a.a.shape[-1]))
@@ -217,17 +188,27 @@ class MatmulNotation(Matmul):
     ports = "a[*], b[*] -> out[*]"
 
     def solve(self, a: MatmulArgs, rules: Rules) -> None:
-        same_rank(rules, a.a, a.b)
-        if len(example_axes(a.a)) < 2:
-            rules.refuse(
-                "`@` needs two matrix axes after the batch",
-                advice="for a dot product, write `sum(a * b, -1)`",
-            )
-        rules.equal(a.a.shape[-1], a.b.shape[-2], "the left side has {0} columns, but the right has {1} rows")
-        leading = joint_shape(rules, a.a.shape[:-2], a.b.shape[:-2], 1)
-        a.B, a.between = leading[0], leading[1:]
-        a.N, a.M = a.a.shape[-2], a.b.shape[-1]
-        super().solve(a, rules)
+        left, right = a.a, a.b
+        if left.has_batch and right.has_batch:
+            same_rank(rules, left, right)
+        # The batch may be the rows of the left side, if one matrix or vector serves all of them.
+        left_axes = 2 if left.has_batch and (right.has_batch or right.rank > 2) else 1
+        right_axes = 2 if right.has_batch else 1
+        if len(example_axes(left)) < left_axes or len(example_axes(right)) < right_axes:
+            message = "`@` needs two matrix axes after the batch"
+            advice = "for a dot product, write `sum(a * b, -1)`; to cross the batch, use `einsum`"
+            rules.refuse(message if left.rank and right.rank else "`@` takes no scalar", advice=advice)
+        inner = right.shape[-2:][0]
+        rules.equal(left.shape[-1], inner, "the left side has {0} columns, but the right has {1} rows")
+        if (left.has_batch and 2 < left.rank < right.rank) or (right.has_batch and right.rank < left.rank):
+            same_rank(rules, left, right)
+        stacks = [port._replace(shape=port.shape[:-2]) for port in (left, right) if port.rank > 2]
+        columns = right.shape[-1:] if right.rank > 1 else ()
+        a.out = (*(broadcast(rules, *stacks) if stacks else ()), *left.shape[-2:-1], *columns)
+        if min(left.rank, right.rank) == 1:
+            a.features = None
+        else:
+            a.features = self.feature_axis(a) if right.has_batch else -1
 
 
 class Negate(BuiltIn[Args]):
@@ -292,7 +273,7 @@ NOTATIONS = [
     declaration
     for sign in "+-*/"
     for declaration in (
-        _notation(Elementwise, f"tensor {sign} tensor", sign=sign, stretch=1),
+        _notation(Elementwise, f"tensor {sign} tensor", sign=sign, stretch="some"),
         _notation(WithNumber, f"tensor {sign} number"),
         _notation(WithNumber, f"number {sign} tensor"),
     )

@@ -1,7 +1,7 @@
 """Tensors that do not depend on the input's values."""
 
 from netdsl.operators.arguments import KEYWORD_ONLY, REQUIRED, Extents, Float
-from netdsl.operators.axes import batch_of
+from netdsl.operators.axes import batch_of, need_batch
 from netdsl.operators.declaration import Memory, Record, Weights
 from netdsl.operators.lowering import Lowering, method, new
 from netdsl.operators.record import Args
@@ -38,6 +38,7 @@ class Constant(Source[ConstantArgs]):
     examples = ("input: [B, 7]\nconcat(x, constant(3, value=1.0))", "input: int64[B, T]\nconstant(5, 7)")
 
     def solve(self, a: ConstantArgs, rules: Rules) -> None:
+        need_batch(rules, a.x, self.name)
         scalar(rules, "value", a.value, rules.dtype)
         a.out, a.features = open_shape(rules, a.x, a.shape), None
 
@@ -70,6 +71,7 @@ class Parameter(Source[ParameterArgs]):
     examples = ("input: [B, T, 7]\nconcat(parameter(3, 7), x)",)
 
     def solve(self, a: ParameterArgs, rules: Rules) -> None:
+        need_batch(rules, a.x, self.name)
         a.out, a.features = (*batch_of(a.x), *a.shape), None
 
     def weights(self, a: ParameterArgs) -> Weights:

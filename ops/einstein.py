@@ -129,7 +129,7 @@ class Rearrange(BuiltIn[RearrangeArgs]):
         before, after = self.groups(left, hidden), self.groups(right, hidden)
         split = [axis for axis, group in enumerate(before) if len(group) != 1]
         message = "the batch must stay first and alone on both sides"
-        keep_batch(rules, [*split, *moved_axes(before, after)], message, argument="equation")
+        keep_batch(rules, a.x, [*split, *moved_axes(before, after)], message, argument="equation")
         return before, after
 
     def groups(self, axes: Sequence[str], hidden: Names) -> list[Names]:
@@ -230,7 +230,7 @@ class Einsum(BuiltIn[EinsumArgs]):
         groups = [expand(names, hidden or ()) for names in (*terms, result)]
         moved = {axis for group in groups for axis in moved_axes(groups[0], group)}
         message = "the batch must be first in every tensor and in the result"
-        keep_batch(rules, moved, message, argument="equation")
+        keep_batch(rules, max(a.xs, key=lambda x: x.has_batch), moved, message, argument="equation")
         return tuple(groups[:-1]), groups[-1]
 
     def steps(self, a: EinsumArgs) -> list[tuple[Names, Names, Names]]:

@@ -3,6 +3,7 @@
 from typing import TypeVar
 
 from netdsl.operators.arguments import INFERRED, KEYWORD_ONLY, REQUIRED, Extent, Flag, Int
+from netdsl.operators.axes import reduce_axes
 from netdsl.operators.lowering import Lowering, Port, call, method, unless
 from netdsl.operators.pattern import FLOATS
 from netdsl.operators.record import Args
@@ -28,7 +29,7 @@ class Join(BuiltIn[JoinRecord]):
 
     def first_input(self, a: JoinRecord, rules: Rules) -> Port:
         """The first tensor, once all are known to have its rank and dtype."""
-        first = a.xs[0]
+        first = next((x for x in a.xs if x.has_batch), a.xs[0])
         rank = max(x.rank for x in a.xs)
         for x in a.xs:
             rules.rank(x, rank)
@@ -165,7 +166,9 @@ class Chunk(BuiltIn[ChunkArgs]):
 
 
 class ReductionArgs(Args):
-    dim = Axes.field(REQUIRED, "The axis or axes to reduce. The batch cannot be one.", alias="axis")
+    dim = Axes.field(
+        None, "The axis or axes to reduce. By default all of them, with the batch.", alias="axis"
+    )
     _ = KEYWORD_ONLY
     keepdim = Flag.field(False, "Keep each reduced axis, with size 1.")
 
@@ -176,14 +179,18 @@ class Reduction(BuiltIn[ReductionArgs]):
     function: str
 
     def solve(self, a: ReductionArgs, rules: Rules) -> None:
-        axes = a.mixes = tuple(distinct_axes(rules, a.x, "dim", a.dim))
+        axes = list(range(a.x.rank)) if a.dim is None else distinct_axes(rules, a.x, "dim", a.dim, batch=True)
+        reduce_axes(a, a.x, axes)
         if a.keepdim:
             a.out = tuple(1 if axis in axes else size for axis, size in enumerate(a.x.shape))
         else:
             take_axes(a, a.x, [axis for axis in range(a.x.rank) if axis not in axes])
 
     def torch(self, a: ReductionArgs) -> Lowering:
-        return method(a.x, self.function, dim=a.dim, keepdim=unless(a.keepdim, False))
+        if a.dim is None and not (a.keepdim and a.x.rank):
+            return method(a.x, self.function)
+        dim = a.mixes if a.dim is None else a.dim
+        return method(a.x, self.function, dim=dim, keepdim=unless(a.keepdim, False))
 
 
 class Mean(Reduction):

@@ -1,8 +1,8 @@
-"""Operators that rearrange or extend one tensor. The batch stays on axis 0."""
+"""Operators that rearrange or extend one tensor. The batch, if it has one, stays on axis 0."""
 
 from netdsl import limits
 from netdsl.operators.arguments import KEYWORD_ONLY, REQUIRED, Choice, Extents, Float, Ints, Spatial, when
-from netdsl.operators.axes import BATCH, batch_of, example_axes, example_of, keep_batch
+from netdsl.operators.axes import batch_of, example_axes, example_of, keep_batch
 from netdsl.operators.declaration import Memory, Record
 from netdsl.operators.lowering import Lowering, Port, call, method, unless
 from netdsl.operators.record import Args
@@ -28,9 +28,10 @@ def surviving_features(x: Port, shape: Shape) -> int | None:
     """Where the features of `x` are after a reshape, if their axis is neither split nor merged."""
     if x.features is None:
         return None
-    before, after = product(x.shape[1 : x.features]), product(x.shape[x.features + 1 :])
-    for axis in range(1, len(shape)):
-        if product(shape[1:axis]) == before and product(shape[axis + 1 :]) == after:
+    first = example_axes(x).start
+    before, after = product(x.shape[first : x.features]), product(x.shape[x.features + 1 :])
+    for axis in range(first, len(shape)):
+        if product(shape[first:axis]) == before and product(shape[axis + 1 :]) == after:
             return axis
     return None
 
@@ -55,6 +56,8 @@ class Flatten(Reshaping[Args]):
         a.features = surviving_features(a.x, a.out)
 
     def torch(self, a: Args) -> Lowering:
+        if not a.x.has_batch:
+            return method(a.x, "flatten")
         return method(a.x, "flatten" if a.x.rank > 1 else "unsqueeze", 1)
 
 
@@ -82,7 +85,7 @@ class Reshape(Reshaping[ReshapeArgs]):
         count = product(example_of(a.x))
         if 0 in a.shape or a.shape.count(-1) > 1:
             rules.refuse("sizes are at least 1, and only one may be -1", code="E_ARGUMENT", argument="shape")
-        if a.shape[:1] == (a.B,) and has_free_dimension(a.B) and a.B not in example_of(a.x):
+        if a.x.has_batch and a.shape[:1] == (a.B,) and has_free_dimension(a.B) and a.B not in example_of(a.x):
             advice = Advice(f"leave out `{a.B}`", {"shape": a.shape[1:]})
             rules.refuse("`reshape` lists only the axes after the batch", advice=advice)
         if -1 in a.shape:
@@ -90,8 +93,8 @@ class Reshape(Reshaping[ReshapeArgs]):
         else:
             a.out = open_shape(rules, a.x, a.shape)
             message = "each example has {0} elements, but the new shape holds {1}"
-            rules.equal(count, product(a.out[1:]), message, "shape")
-        is_image = a.x.rank == 2 and len(a.out) == 4
+            rules.equal(count, product(a.out[example_axes(a.x).start :]), message, "shape")
+        is_image = a.x.has_batch and a.x.rank == 2 and len(a.out) == 4
         a.features = 1 if is_image else surviving_features(a.x, a.out)
 
     def remainder(self, a: ReshapeArgs, rules: Rules, count: Dim) -> Dim:
@@ -101,7 +104,7 @@ class Reshape(Reshaping[ReshapeArgs]):
             "each example has {0} elements, which is not a multiple of the {1} that the other sizes hold"
         )
         size = rules.quotient(count, listed, message, "shape")
-        if a.shape[0] == -1 and not has_free_dimension(count):
+        if a.x.has_batch and a.shape[0] == -1 and not has_free_dimension(count):
             message = "the leading -1 comes to 1, as `reshape` does not list the batch: use `flatten()`"
             rules.at_least(size, 2, message + (", or leave the -1 out" if len(a.shape) > 1 else ""))
         return size
@@ -205,9 +208,10 @@ class Permute(Reordering[PermuteArgs]):
     def solve(self, a: PermuteArgs, rules: Rules) -> None:
         advice = Advice("leave out the 0", {"dims": a.dims[1:]})
         message = "`permute` lists only the axes after the batch"
-        keep_batch(rules, a.dims[:1], message, code="E_ARGUMENT", argument="dims", advice=advice)
-        rules.rank(a.x, len(a.dims) + 1)
-        a.order = (BATCH, *distinct_axes(rules, a.x, "dims", a.dims))
+        keep_batch(rules, a.x, a.dims[:1], message, code="E_ARGUMENT", argument="dims", advice=advice)
+        kept = range(example_axes(a.x).start)
+        rules.rank(a.x, len(kept) + len(a.dims))
+        a.order = (*kept, *distinct_axes(rules, a.x, "dims", a.dims))
         take_axes(a, a.x, a.order)
 
     def torch(self, a: PermuteArgs) -> Lowering:
@@ -266,8 +270,11 @@ class Pad(Reshaping[PadArgs]):
             rules.refuse(message, code="E_ARGUMENT", argument="padding")
         pairs = list(zip(a.padding[::2], a.padding[1::2], strict=True))
         if len(pairs) > len(example_axes(a.x)):
-            rules.offer_rank(a.x, len(pairs) + 1)
-            rules.refuse(f"`pad` has amounts for {len(pairs)} axes, which would include the batch")
+            rules.offer_rank(a.x, len(pairs) + len(batch_of(a.x)))
+            problem = "which would include the batch" if a.x.has_batch else f"but the tensor has {a.x.rank}"
+            rules.refuse(f"`pad` has amounts for {len(pairs)} axes, {problem}")
+        if a.mode != "constant" and len(pairs) == a.x.rank:
+            rules.refuse(f'mode="{a.mode}" cannot pad axis 0', advice="add an axis with `unsqueeze(0)`")
         if a.mode != "constant" and (len(pairs) > 3 or a.x.rank > 5):
             rules.refuse(
                 f'mode="{a.mode}" pads at most 3 axes, of a tensor of rank 5 or less', argument="mode"
@@ -350,8 +357,8 @@ class Repeat(Reshaping[RepeatArgs]):
 
     def solve(self, a: RepeatArgs, rules: Rules) -> None:
         if a.dim is None:
-            rules.rank(a.x, len(a.times) + 1)
-            a.counts = (1, *a.times)
+            a.counts = (1, *a.times) if a.x.has_batch else a.times
+            rules.rank(a.x, len(a.counts))
         elif len(a.times) == 1:
             a.counts = replaced([1] * a.x.rank, rules.axis(a.x, "dim"), a.times[0])
         else:

@@ -55,7 +55,7 @@ class Slice(BuiltIn[SliceArgs]):
         a.cuts = tuple(item for item in items if item is not None)
         changed = [axis for axis, item in enumerate(items) if item != _WHOLE]
         advice = "start it with `:`, as in `x[:, 0]`"
-        keep_batch(rules, changed, "a slice leaves axis 0, the batch, whole", advice=advice)
+        keep_batch(rules, a.x, changed, "a slice leaves axis 0, the batch, whole", advice=advice)
         shape: list[Dim] = []
         axes, a.features = iter(enumerate(a.x.shape)), None
         for item in items:

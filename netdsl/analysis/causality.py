@@ -52,7 +52,7 @@ class Stepping(NamedTuple):
 def sequence_axis(graph: Graph) -> Poly | None:
     """The free dimension that an input has after its batch. One that reaches an output comes first."""
     shapes = [tensor.shape for tensor in graph.inputs.values()]
-    free = set(map(symbol, graph.free)) - {shape[BATCH] for shape in shapes}
+    free = set(map(symbol, graph.free)) - {shape[BATCH] for shape in shapes if shape}
     found = [size for shape in shapes for size in shape if isinstance(size, Poly) and size in free]
     kept = [size for size in found if any(size in tensor.shape for tensor in graph.outputs.values())]
     return next(iter(kept + found), None)
@@ -92,6 +92,8 @@ class Proof:
     def _verdict(self, call: Call, operation: Operation) -> tuple[str, Advice] | None:
         operator, time = operation.operator, self.time
         inputs, outputs = ([t.shape for t in side if mentions(t.shape, time)] for side in _sides(call))
+        if operation.args.crosses_batch:
+            return "lets one example of the batch read another", Advice("leave axis 0, the batch, alone")
         if not (inputs or outputs or mentions(vars(operation.args), time)):
             return None
         if not all(self.is_sequence(shape) or self._is_pairs(shape) for shape in inputs):

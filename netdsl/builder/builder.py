@@ -63,7 +63,9 @@ class Builder:
         if shape is None:
             tensor = self.unknown_tensor()
         else:
-            type = self.state.type(shape, dtype or self.state.dtype, axes.input_features(len(shape)))
+            type = self.state.type(
+                shape, dtype or self.state.dtype, axes.input_features(len(shape)), bool(shape)
+            )
             tensor = Tensor(type, self.root)
         tensor.name, self.state.declared_at[tensor], self.inputs[name] = name, span, tensor
         return tensor

@@ -14,24 +14,40 @@ DraftNode: TypeAlias = "OpStep | BlockStep | DraftLoop"
 class DraftType:
     """Interned, so that comparing and hashing go by identity."""
 
-    __slots__ = ("dtype", "features", "form", "is_fixed", "is_unknown", "rank_choice", "shape", "unknowns")
+    __slots__ = (
+        "dtype",
+        "features",
+        "form",
+        "has_batch",
+        "is_fixed",
+        "is_unknown",
+        "rank_choice",
+        "shape",
+        "unknowns",
+    )
 
     def __init__(
-        self, shape: Shape, dtype: str, features: int | None, rank_choice: int | None, is_unknown: bool
+        self,
+        shape: Shape,
+        dtype: str,
+        features: int | None,
+        has_batch: bool,
+        rank_choice: int | None,
+        is_unknown: bool,
     ) -> None:
-        self.shape, self.dtype, self.features = shape, dtype, features
+        self.shape, self.dtype, self.features, self.has_batch = shape, dtype, features, has_batch
         #: Numbers the layer that left this rank open, if one did.
         self.rank_choice = rank_choice
         #: After an error the rank and dtype may be unknown. `shape` is then the batch and the last axis.
         self.is_unknown = is_unknown
         #: All of it but its sizes.
-        self.form = len(shape), dtype, features, rank_choice, is_unknown
+        self.form = len(shape), dtype, features, has_batch, rank_choice, is_unknown
         #: The names of the open widths in it.
         self.unknowns: tuple[str, ...] = ()
         #: Whether every size is a number, apart from a batch that is one free dimension.
         self.is_fixed = True
         for axis, dim in enumerate(shape):
-            if not isinstance(dim, int) and (axis or dim.unknowns or not dim.lone_symbol):
+            if not isinstance(dim, int) and (axis or not has_batch or dim.unknowns or not dim.lone_symbol):
                 self.unknowns, self.is_fixed = (*self.unknowns, *dim.unknowns), False
 
 

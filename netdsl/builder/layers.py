@@ -108,7 +108,7 @@ class Layers:
         ports: list[Port] = []
         for slot, tensor in enumerate(tensors):
             type = step.inputs[slot].type = tensor.type
-            ports.append(tuple.__new__(Port, (type.shape, type.dtype, type.features, slot)))
+            ports.append(tuple.__new__(Port, (type.shape, type.dtype, type.features, slot, type.has_batch)))
         binding = Binding(state, operator, request, ports, plan and plan.binding)
         for error in binding.errors:
             state.reporter.report(error, step.frame)

@@ -14,6 +14,7 @@ from netdsl.builder.state import State
 from netdsl.diagnostics.diagnostic import Edit, Fix, Refusal
 from netdsl.diagnostics.source import Span
 from netdsl.operators.arguments import Argument, IntKind
+from netdsl.operators.declaration import Operator
 from netdsl.operators.lowering import Port
 from netdsl.operators.pattern import DTYPE_CLASSES, DTYPES, FLOATS, PortPattern, axis_value, parse_pattern
 from netdsl.operators.record import Args
@@ -38,8 +39,8 @@ class Layout:
         #: For each input with a pattern: its slot, its named axes, and the axes that `...` covers.
         self.named: list[tuple[int, list[tuple[int, str]], slice | None]] = []
         self.formulas: list[tuple[int, int, str]] = []
-        #: The dtype, feature axis and choice of rank of a result, by what else decides them.
-        self.results: dict[tuple[Any, ...], tuple[str, int | None, int | None]] = {}
+        #: The dtype, feature axis, batch and choice of rank of a result, by what else decides them.
+        self.results: dict[tuple[Any, ...], tuple[str, int | None, bool, int | None]] = {}
 
     def place_names(self, inputs: list[Port]) -> None:
         for pattern, slot in self.slots:
@@ -75,6 +76,8 @@ class LayerMatch:
             state, step, operation, partial(_would_pass, state, step, inputs, given) if given else None
         )
         text = self.operator.pattern(self.a)
+        if len(inputs) == 1 and not inputs[0].has_batch and _can_spare_batch(self.operator, text, inputs[0]):
+            text, self.a.B = text.replace("[B, ...", "[..."), 1
         self.layout = layout if layout and layout.text == text else Layout(text, self.a)
         #: The value of each name in the pattern, and the names that neither an argument nor an axis gave.
         self.dims: dict[str, Dim] = {}
@@ -135,7 +138,7 @@ class LayerMatch:
     def _guess_rank(self) -> bool:
         """Gives an input of lost rank, of which only the last axis is known, the rank that its port takes."""
         pattern, port = self.ports[0]
-        if len(self.inputs) > 1 or pattern.axes is None:
+        if len(self.inputs) > 1 or not pattern.axes:
             return False
         if pattern.rank is None:
             if pattern.axes[-1].isidentifier():
@@ -314,15 +317,16 @@ class LayerMatch:
         rank, values = len(shape), vars(self.a)
         # `a.features` overrides the feature axis, unless that is an argument's name.
         override = "features" in values and "features" not in self.operator.by_name and (values["features"],)
-        key = pattern.name, rank, override, self.a.out_dtype, self.rules.opened
+        key = pattern.name, rank, override, self.a.out_dtype, self.a.has_batch, self.rules.opened
         if (traits := self.layout.results.get(key)) is None:
             if rank > limits.RANK:
                 self.rules.refuse(f"a tensor has at most {limits.RANK} axes", code="E_LIMIT")
             features = override[0] if override else self._features(rank)
-            features = None if features is None or rank == 1 else features % rank
+            features = None if features is None or rank <= 1 else features % rank
             traits = self.layout.results[key] = (
                 self._dtype(pattern),
                 features,
+                self._has_batch(rank),
                 self._rank_choice(pattern, rank),
             )
         result = self.state.type(shape, *traits)
@@ -330,6 +334,11 @@ class LayerMatch:
         if not result.is_fixed:
             self.has_fixed_types = False
         return self.state.up_to_date(result) if result.unknowns else result
+
+    def _has_batch(self, rank: int) -> bool:
+        if self.a.has_batch is None:
+            return rank > 0 and any(port.has_batch for port in self.inputs)
+        return rank > 0 and self.a.has_batch
 
     def _features(self, rank: int) -> int | None:
         if self.operator.features is not None:
@@ -380,7 +389,17 @@ class LayerMatch:
             dtype = state.dtype
         else:
             return state.unknown_type(values[axes[-1]])
-        return state.type(tuple(shape), dtype, None, self._rank_choice(pattern, len(shape)))
+        rank = len(shape)
+        return state.type(tuple(shape), dtype, None, self._has_batch(rank), self._rank_choice(pattern, rank))
+
+
+def _can_spare_batch(operator: Operator, text: str, port: Port) -> bool:
+    """Whether a tensor is one axis short of `[B, ...]`, and the operator has no use for that axis."""
+    (taken, *_), results = parse_pattern(text)
+    if not operator.is_built_in or not taken.axes or taken.axes[:2] != ("B", "..."):
+        return False
+    is_local = operator.mixes in ((), (-1,)) or all(result.axes is None for result in results)
+    return is_local and port.rank == len(taken.axes) - 2
 
 
 def _would_pass(

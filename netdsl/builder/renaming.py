@@ -76,7 +76,9 @@ class Solution:
         for type in self.types:
             if type.unknowns:
                 shape = tuple([substitute(dim, renaming) for dim in type.shape])
-                type = state.up_to_date(state.type(shape, type.dtype, type.features, type.rank_choice))
+                type = state.up_to_date(
+                    state.type(shape, type.dtype, type.features, type.has_batch, type.rank_choice)
+                )
             types.append(type)
         return RenamedOperation(self, renaming, types)
 

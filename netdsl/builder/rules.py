@@ -179,8 +179,12 @@ def _rank_advice(port: Port, ranks: Sequence[int]) -> Advice | str | None:
         return Advice(f"{purpose} with `{layer}`", insert=layer, slot=port.slot)
 
     if port.rank - 1 in ranks and 1 in example_of(port):
-        return insert(f"squeeze({port.shape.index(1, 1)})", "remove the axis of size 1")
-    if port.rank > 2 and 2 in ranks:
+        return insert(
+            f"squeeze({port.shape.index(1, example_axes(port).start)})", "remove the axis of size 1"
+        )
+    if not port.has_batch and port.rank + 1 in ranks:
+        return insert("unsqueeze(0)", "add an axis of size 1")
+    if port.has_batch and port.rank > 2 and 2 in ranks:
         return insert("flatten()", "make it a vector")
     if port.rank + 1 in ranks:
         return insert("unsqueeze(1)", "add an axis of size 1")

@@ -40,10 +40,11 @@ class State:
         shape: Shape,
         dtype: str,
         features: int | None,
+        has_batch: bool = True,
         rank_choice: int | None = None,
         is_unknown: bool = False,
     ) -> DraftType:
-        key = (shape, dtype, features, rank_choice, is_unknown)
+        key = (shape, dtype, features, has_batch, rank_choice, is_unknown)
         found = self._types.get(key)
         if found is None:
             found = self._types[key] = DraftType(*key)
@@ -59,7 +60,7 @@ class State:
         if self.solver.values.keys().isdisjoint(old.unknowns):
             return old
         shape = self.solver.resolve_shape(old.shape)
-        return self.type(shape, old.dtype, old.features, old.rank_choice, old.is_unknown)
+        return self.type(shape, old.dtype, old.features, old.has_batch, old.rank_choice, old.is_unknown)
 
     def refreshed(self, tensor: Tensor) -> DraftType:
         tensor.type = self.up_to_date(tensor.type)

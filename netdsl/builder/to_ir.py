@@ -60,7 +60,7 @@ class Converter:
         if draft not in self._types:
             shape = draft.shape if draft.is_fixed else tuple(map(self._solver.final, draft.shape))
             dtype = nodes.UNKNOWN_DTYPE if draft.is_unknown else draft.dtype
-            self._types[draft] = _new(nodes.TensorType, (shape, dtype, draft.features))
+            self._types[draft] = _new(nodes.TensorType, (shape, dtype, draft.features, draft.has_batch))
         return self._types[draft]
 
     def _body(self, body: list[DraftNode]) -> nodes.Body:

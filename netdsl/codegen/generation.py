@@ -66,7 +66,8 @@ def _can_pad(graph: Graph, stepping: Stepping) -> bool:
     return all(
         layer.operator.is_built_in
         and (
-            not layer.operator.reads_values or all(result.shape[0] == batch for result in layer.result_types)
+            not layer.operator.reads_values
+            or all(result.shape[:1] == (batch,) for result in layer.result_types)
         )
         for layer in stepping.cached
     )
@@ -106,7 +107,7 @@ def _roles(graph: Graph, stepping: Stepping) -> _Roles | None:
         name
         for name, tensor in graph.outputs.items()
         if tensor.type.dtype in FLOATS
-        and tensor.shape[0] == ids[0].shape[0]
+        and tensor.shape[:1] == ids[0].shape[:1]
         and [type(size) for size in tensor.shape[1:] if size != stepping.time] == [int]
     ]
     scores = ["logits"] if "logits" in scores else scores

@@ -108,7 +108,7 @@ def size_requirements(graph: Graph) -> list[Requirement]:
         str(found.left) for found in graph.requirements if found.relation == ">=" and not found.modulus
     }
     # An empty batch passes, as it does through torch's own layers.
-    batches = {str(tensor.shape[0]) for tensor in graph.inputs.values()}
+    batches = {str(tensor.shape[0]) for tensor in graph.inputs.values() if tensor.shape}
     lengths = {
         name
         for tensor in graph.inputs.values()

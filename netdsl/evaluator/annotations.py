@@ -27,11 +27,7 @@ class WrittenShape(NamedTuple):
 
 
 def read_shape(node: tree.Expression) -> WrittenShape:
-    if (
-        isinstance(node, tree.Sequence)
-        and node.items
-        and not any(type(i) is tree.Starred for i in node.items)
-    ):
+    if isinstance(node, tree.Sequence) and not any(type(item) is tree.Starred for item in node.items):
         return WrittenShape(node.span, None, node.items)
     if isinstance(node, tree.Index) and isinstance(node.base, tree.Name):
         return WrittenShape(node.span, read_dtype(node.base.name, node.base.span, DTYPES), node.items)

@@ -34,6 +34,8 @@ class TensorType(NamedTuple):
     dtype: str
     #: The axis that holds the features, if that is known.
     features: int | None
+    #: Whether axis 0 is the batch.
+    has_batch: bool = True
 
 
 @_compared_by_identity

@@ -23,6 +23,8 @@ class Port(NamedTuple):
     features: int | None
     #: Its position among the layer's input tensors.
     slot: int
+    #: Whether axis 0 is the batch; see `netdsl.operators.axes`.
+    has_batch: bool = True
 
     @property
     def rank(self) -> int:

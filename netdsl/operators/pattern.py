@@ -3,7 +3,7 @@
 A name stands for the same dimension wherever it appears, and `...` for the same run of axes. `[*]` is a
 shape that the operator's `solve` checks or computes itself. `name?` is an optional, keyword-only input and
 `*name` takes any number of tensors. The dtype is `float` (the default), `any`, `number`, `index` (int32 or
-int64), `compute`, or one dtype by name.
+int64), `compute`, or one dtype by name. `[]` is a scalar, and a pattern that starts with `->` has no input.
 """
 
 import re
@@ -33,7 +33,7 @@ class PortPattern(NamedTuple):
 
     def names_by_axis(self, rank: int) -> list[str]:
         """The pattern's entry for each axis of a tensor of this rank."""
-        axes = list(self.axes or ["..."])
+        axes = ["..."] if self.axes is None else list(self.axes)
         if "..." in axes:
             at = axes.index("...")
             axes[at : at + 1] = ["..."] * (rank - len(axes) + 1)
@@ -48,7 +48,7 @@ class Pattern(NamedTuple):
 @cache
 def parse_pattern(text: str) -> Pattern:
     inputs, _, outputs = text.partition("->")
-    if not re.fullmatch(f"(?:{_PORT})+", inputs) or not re.fullmatch(f"(?:{_PORT})+", outputs):
+    if not re.fullmatch(f"(?:{_PORT})*", inputs) or not re.fullmatch(f"(?:{_PORT})+", outputs):
         raise ValueError(f"cannot read the port pattern {text!r}")
     return Pattern(_ports(inputs), _ports(outputs))
 
@@ -56,9 +56,9 @@ def parse_pattern(text: str) -> Pattern:
 def _ports(text: str) -> tuple[PortPattern, ...]:
     ports = []
     for star, name, optional, listed, dtype in re.findall(_PORT, text):
-        axes = None if listed == "*" else tuple(axis.strip() for axis in listed.split(","))
+        axes = None if listed == "*" else tuple(axis.strip() for axis in listed.split(",") if listed)
         rank = None if axes is None or "..." in axes else len(axes)
-        shape_text = f"[{', '.join(axes or '*')}]"
+        shape_text = "[*]" if axes is None else f"[{', '.join(axes)}]"
         ports.append(PortPattern(name, axes, dtype or None, bool(optional), bool(star), rank, shape_text))
     return tuple(ports)
 

@@ -29,6 +29,9 @@ class Args:
     features: int | None
     works_on: Literal["last", "channels"] | None
     mixes: tuple[int, ...] | None
+    #: For `solve` to set, if it breaks the batch's usual rules; see `netdsl.operators.axes`.
+    has_batch: bool | None = None
+    crosses_batch: bool = False
     #: True for a shared layer whose calls need different modules. `torch` should then give one that takes any
     #: size and rank that it can, with or without the optional inputs.
     for_any_input: bool = False

@@ -48,7 +48,7 @@ def _in_attributes(operator: Operator) -> Iterator[str]:
 
 def _in_ports(operator: Operator) -> Iterator[str]:
     inputs, outputs = operator.declared
-    if all(port.optional for port in inputs):
+    if inputs and all(port.optional for port in inputs):
         yield "it needs an input that is not optional"
     for port in (*inputs, *outputs):
         if port.dtype not in (None, "compute", *DTYPES, *DTYPE_CLASSES):

@@ -81,7 +81,7 @@ def test_an_image_keeps_its_channels(layers, accepted):
         ("a, b = split(3)\nconcat(a, b)", "E_CONSTRAINT"),
         ("a, b = split(1, dim=0)\nconcat(a, b)", "E_ARGUMENT"),
         ("a, b = chunk(2)\nconcat(a, b)", "E_CONSTRAINT"),
-        ("mean(0)", "E_ARGUMENT"),
+        ("mean(3)", "E_ARGUMENT"),
         ("sum((1, -2))", "E_ARGUMENT"),
         ('mean(cast("int64"), 1)', "E_DTYPE"),
     ],
