@@ -198,11 +198,11 @@ class LogSoftmax(Softmax):
     examples = ("input: [B, T, 7]\nlog_softmax()",)
 
 
-def channel_axis(rules: Rules, x: Port, channels: Dim) -> int:
-    """The axis of size `channels`: axis 1 or the last. The features decide if both match."""
+def channel_axis(rules: Rules, x: Port, channels: Dim, version: int) -> int:
+    """The axis of size `channels`: axis 1 or the last. If both match, version 1 ignores the features."""
     if not example_axes(x):
         rules.refuse("the input has only a batch axis, so it has no channels", argument="channels")
-    if x.features == x.rank - 1 and x.shape[-1] == channels:
+    if version > 1 and x.features == x.rank - 1 and x.shape[-1] == channels:
         return x.rank - 1
     may_match = is_open(x.shape[1]) and x.features != x.rank - 1 and x.shape[-1] != channels
     axis = 1 if x.shape[1] == channels or may_match else x.rank - 1
@@ -227,12 +227,12 @@ class PReLU(Elementwise[PReLUArgs]):
     Parameters: `channels`.
     """
 
-    identity = "prelu@1"
+    identity = "prelu@2"
     examples = ("input: [B, 7]\nprelu()", "input: [B, 3, H, W]\nprelu(3)", "input: [B, T, 7]\nprelu(7)")
 
     def solve(self, a: PReLUArgs, rules: Rules) -> None:
         scalar(rules, "init_value", a.init_value, rules.dtype)
-        a.axis = 1 if a.channels == 1 else channel_axis(rules, a.x, a.channels)
+        a.axis = 1 if a.channels == 1 else channel_axis(rules, a.x, a.channels, self.version)
 
     def weights(self, a: PReLUArgs) -> Weights:
         return {"weight": (a.channels,)}
@@ -259,12 +259,14 @@ class Snake(Elementwise[SnakeArgs]):
     Parameters: `channels`.
     """
 
-    identity = "snake@1"
+    identity = "snake@2"
     examples = ("input: [B, 7]\nsnake()", "input: [B, 3, L]\nsnake(3)", "input: [B, T, 7]\nsnake(7)")
 
     def solve(self, a: SnakeArgs, rules: Rules) -> None:
         scalar(rules, "alpha", a.alpha, rules.dtype)
-        a.trailing = 0 if a.channels == 1 else a.x.rank - 1 - channel_axis(rules, a.x, a.channels)
+        a.trailing = (
+            0 if a.channels == 1 else a.x.rank - 1 - channel_axis(rules, a.x, a.channels, self.version)
+        )
 
     def weights(self, a: SnakeArgs) -> Weights:
         return {"alpha": (a.channels,)}
@@ -275,6 +277,18 @@ class Snake(Elementwise[SnakeArgs]):
 
     def torch(self, a: SnakeArgs) -> Lowering:
         return new("impl/activation.py:Snake", a.channels, trailing=a.trailing, alpha=a.alpha, eps=a.eps)
+
+
+class FirstPReLU(PReLU):
+    """The channels are on axis 1 if its size matches, and otherwise on the last axis."""
+
+    identity = "prelu@1"
+
+
+class FirstSnake(Snake):
+    """The channels are on axis 1 if its size matches, and otherwise on the last axis."""
+
+    identity = "snake@1"
 
 
 class ScaleArgs(Args):

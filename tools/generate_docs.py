@@ -6,7 +6,7 @@ from pathlib import Path
 
 from netdsl.diagnostics import codes
 from netdsl.files import write_text
-from netdsl.operators.registry import Registry, is_built_in
+from netdsl.operators.registry import Registry
 from netdsl.reports.document import Heading, Prose, markdown
 from netdsl.reports.reference import index, operator_page
 
@@ -22,7 +22,7 @@ is omitted. In a shape pattern, a name is the same size wherever it appears, `..
 
 def pages() -> dict[str, str]:
     """The text of each page, by its path under docs/."""
-    operators = [operator for operator in Registry().operators() if is_built_in(type(operator))]
+    operators = [operator for operator in Registry().operators() if operator.is_built_in]
     contents = markdown([Heading("Operators", 1), Prose(_INTRODUCTION), *index(operators, links=True)])
     texts = {f"operators/{operator.name}.md": operator_page(operator) for operator in operators}
     texts |= {"operators/README.md": contents, "diagnostics.md": codes.page()}

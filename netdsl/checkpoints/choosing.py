@@ -12,12 +12,12 @@ from netdsl.checkpoints.fit import Fit
 from netdsl.checkpoints.headers import Stored
 from netdsl.checkpoints.layers import flatten
 from netdsl.checkpoints.program_check import ambiguous_positions, program_differences
-from netdsl.checkpoints.rules import KeyMapping, Rule
 from netdsl.checkpoints.saved_format import from_metadata, holds_program
 from netdsl.diagnostics.error import CheckError
 from netdsl.diagnostics.wording import listing
 from netdsl.evaluator.options import Options
 from netdsl.ir.graph import Graph
+from netdsl.ir.key_rules import KeyMapping, Rule
 
 #: The names that torch's wrappers put into keys: `torch.compile`, FSDP and activation checkpointing.
 _WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")

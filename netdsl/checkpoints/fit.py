@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from netdsl.checkpoints.headers import DTYPES, Stored
 from netdsl.checkpoints.key_routes import Route, Routing
-from netdsl.checkpoints.rules import KeyMapping, Rule, Split
 from netdsl.ir.graph import Graph
+from netdsl.ir.key_rules import KeyMapping, Rule, Split
 from netdsl.shapes.dims import evaluate
 
 Shape = tuple[int, ...]

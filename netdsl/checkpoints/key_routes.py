@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from netdsl.checkpoints.rules import Rule, Split
+from netdsl.ir.key_rules import Rule, Split
 
 
 class Route(NamedTuple):

@@ -7,7 +7,7 @@ from netdsl.checkpoints.differences import WIRING, Difference, followers, is_sam
 from netdsl.checkpoints.fit import Fit
 from netdsl.checkpoints.layers import Flat, Layer, Wire, flatten, settings_of
 from netdsl.ir.graph import Graph
-from netdsl.operators.lowering import Port
+from netdsl.operators.lowering import Lowering, Port
 
 _AUTOMATIC_NAME = re.compile(r"(?<![^.])n\d+(?![^.])")
 _TRAINING_ATTRIBUTES = ("p", "dropout", "momentum", "inplace")
@@ -94,7 +94,8 @@ def _setting_differences(
 ) -> Iterator[Difference]:
     ours, theirs = layer.operation.operator, other.operation.operator
     found, wanted = settings_of(layer.operation), settings_of(other.operation)
-    if ours.identity != theirs.identity:
+    is_same_code = ours.name == theirs.name and _code(layer) == _code(other)
+    if ours.identity != theirs.identity and not is_same_code:
         kinds = (ours.identity, theirs.identity) if ours.name == theirs.name else (ours.name, theirs.name)
         message = f"`{layer.path}` is a `{kinds[0]}`, but in {name} its weights are those of a `{kinds[1]}`"
         yield Difference(layer, WIRING, message, advice=f"use `{other.span.brief}` there")
@@ -165,15 +166,21 @@ def _passes_through(layer: Layer) -> bool:
     operator = layer.operation.operator
     if len(layer.inputs) != 1:
         return False
-    code = operator.torch(layer.operation.args)
+    code = _code(layer)
     return operator.category == "regularization" or isinstance(code, Port) or code.target == "nn.Identity"
+
+
+def _code(layer: Layer) -> Lowering | Port:
+    return layer.operation.operator.torch(layer.operation.args)
 
 
 def _describe(layer: Layer, with_sizes: bool) -> str:
     """Arguments that may hold the inputs' sizes count only if those sizes are the same in both networks."""
     operator, settings = layer.operation.operator, settings_of(layer.operation)
     sized = [name for name, argument in operator.by_name.items() if argument.runtime and not with_sizes]
-    return f"{operator.identity} {[_plain(value) for name, value in settings.items() if name not in sized]}"
+    # The versions of a layer with weights are compared when those are paired.
+    kind = operator.name if layer.keys else operator.identity
+    return f"{kind} {[_plain(value) for name, value in settings.items() if name not in sized]}"
 
 
 def _plain(value: object) -> object:

@@ -6,12 +6,12 @@ from typing import Any
 
 from netdsl.builder.failures import POISON, AlreadyReported, argument_error
 from netdsl.builder.state import State
-from netdsl.checkpoints.rules import KeyMapping, Rule, Split
 from netdsl.diagnostics.diagnostic import Edit, Fix, Label, Refusal
 from netdsl.diagnostics.source import Span
 from netdsl.diagnostics.wording import listing, nearest, respelling
 from netdsl.evaluator.options import Options
 from netdsl.ir.graph import Graph
+from netdsl.ir.key_rules import KeyMapping, Rule, Split
 from netdsl.ir.nodes import Block, OpCall, Operation
 from netdsl.syntax import tree
 

@@ -5,6 +5,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from netdsl.diagnostics.source import Source
+from netdsl.ir.key_rules import KeyMapping
 from netdsl.ir.nodes import Block, Value
 from netdsl.ir.walking import layers_in, weights_in
 from netdsl.operators.declaration import Weights
@@ -39,7 +40,7 @@ class Graph(NamedTuple):
     #: The imported files, by absolute path.
     imports: Mapping[str, Source] = MappingProxyType({})
     #: How the keys of foreign checkpoints map to these, one entry for each `weights` declaration.
-    mappings: tuple[Any, ...] = ()
+    mappings: tuple[KeyMapping, ...] = ()
 
     def weights(self) -> Weights:
         """The shape of every parameter by state-dict key, tied ones under each of their keys."""

@@ -39,10 +39,6 @@ def _built_in() -> Iterator[Catalogue]:
     return map(_category, import_module("netdsl.ops").CATEGORIES)
 
 
-def is_built_in(declaration: type[Operator]) -> bool:
-    return declaration.__module__.startswith("netdsl.ops.")
-
-
 def _third_party(plugin: object) -> Catalogue:
     """The operators of a module, or of what else an entry point names: a class, or a list of them."""
     found = list(_declarations(vars(plugin).values() if isinstance(plugin, ModuleType) else [plugin]))
@@ -50,7 +46,9 @@ def _third_party(plugin: object) -> Catalogue:
         raise ValueError("it declares no operator: a subclass of `Operator` that sets `identity`")
     own: Catalogue = {}
     # A plugin may import a built-in declaration to subclass it.
-    for operator in [declaration() for declaration in dict.fromkeys(found) if not is_built_in(declaration)]:
+    for operator in [declaration() for declaration in dict.fromkeys(found)]:
+        if operator.is_built_in:
+            continue
         validate(operator)
         if operator.notation:
             raise ValueError(f"{operator.identity}: only a built-in operator can have a `notation`")

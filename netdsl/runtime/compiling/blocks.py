@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch._functorch import config as functorch_config
 from torch.utils._pytree import tree_leaves
 
+from netdsl.analysis.likeness import Likeness, same_function
 from netdsl.ir.nodes import Block, BlockCall, Call, Value
 from netdsl.ir.walking import layers_in
 from netdsl.operators import traits
@@ -37,14 +38,15 @@ def compile(model: Model, **options: Any) -> Model:
     root, block = unwrapped(model), network_of(model).graph.root
     if all(weight.is_cpu for weight in root.parameters()):
         options = for_the_cpu(options, root.training)
+    likeness = Likeness(same_function)
     regions = [
-        (module, call.inputs, call.block or call.target)
+        (module, call.inputs, call.block or call.target, likeness.of_call(call))
         for call in _regions(block)
         if (module := _submodule(root, call.path))
     ]
     compiled: dict[object, _Compiled] = {}
-    for module, inputs, content in regions or [(root, block.parameters, block)]:
-        key = _likeness(module, inputs)
+    for module, inputs, content, number in regions or [(root, block.parameters, block, 0)]:
+        key = number, tuple(value.shape for value in inputs)
         if key not in compiled:
             compiled[key] = _Compiled(inputs, options, _may_hide_sizes(content))
         # This is the attribute that `nn.Module.compile` sets, and that copying leaves out.
@@ -61,18 +63,13 @@ def _submodule(root: nn.Module, path: str) -> nn.Module | None:
 
 
 def _regions(block: Block) -> Iterator[Call]:
-    """The outermost steps that repeat. A block that runs once is searched for them, or else is one itself."""
+    """The outermost calls that repeat. A block that runs once is searched for them, or else is one itself."""
     for call in block.members:
         inner = list(_regions(call.block)) if isinstance(call, BlockCall) and call.run is None else []
         if any(found.run is not None for found in inner):
             yield from inner
         elif call.block or call.run is not None:
             yield call
-
-
-def _likeness(module: nn.Module, inputs: Sequence[Value]) -> object:
-    weights = tuple(weight.shape for weight in module.parameters())
-    return type(module), weights, tuple(tensor.shape for tensor in inputs)
 
 
 def _call(module: nn.Module, *args: Any, **keywords: Any) -> Any:

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from netdsl.ir.walking import layers_in
-from netdsl.operators.registry import is_built_in
 from netdsl.pickling import revive
 from netdsl.runtime.freezing import passes
 from netdsl.runtime.freezing.int8 import Int8Linear
@@ -148,7 +147,7 @@ def freeze(model: nn.Module, *, quantize: Literal["int8"] | None = None) -> Froz
         if quantize:
             _quantize(copy)
     ranks = {path: len(layer.result_types[0].shape) for path, layer in layers.items()}
-    plugins = [path for path, layer in layers.items() if not is_built_in(type(layer.operator))]
+    plugins = [path for path, layer in layers.items() if not layer.operator.is_built_in]
     frozen = Frozen(copy, ranks, plugins)
     frozen._fastest()
     return frozen

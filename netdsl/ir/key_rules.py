@@ -1,4 +1,4 @@
-"""What a `weights` declaration says. A plain `check` imports this, so it holds only data."""
+"""What a `weights` declaration says. `netdsl.checkpoints` applies it."""
 
 from typing import NamedTuple
 
