@@ -1,6 +1,7 @@
 """The layer table."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 from netdsl.analysis.counts import call_parameters
@@ -86,6 +87,11 @@ def _ports(names: Sequence[str], tensors: Sequence[Value]) -> Ports:
 
 def cells(graph: Graph, expand: bool = False) -> list[tuple[str, ...]]:
     """The table's rows as text, one item for each of `HEADINGS`."""
+    shape_text = cache(show_shape)
+
+    def ports_text(ports: Ports) -> str:
+        return ", ".join([f"{name}={shape_text(shape)}" for name, shape in ports])
+
     return [
         (
             str(index),
@@ -93,15 +99,11 @@ def cells(graph: Graph, expand: bool = False) -> list[tuple[str, ...]]:
             row.first.kind
             + (f" x{row.repeat}" if row.repeat > 1 else "")
             + (" (shared)" if row.first.shared else ""),
-            _ports_text(row.inputs),
-            _ports_text(row.outputs),
+            ports_text(row.inputs),
+            ports_text(row.outputs),
         )
         for index, (depth, row) in enumerate(flattened(rows(graph, expand)))
     ]
-
-
-def _ports_text(ports: Ports) -> str:
-    return ", ".join([f"{name}={show_shape(shape)}" for name, shape in ports])
 
 
 def signature(graph: Graph) -> str:

@@ -246,6 +246,8 @@ def show(dim: Dim, names: Mapping[str, str] | None = None) -> str:
     """The dimension as a Python expression. `names` respells symbols; an open width shows as `?`."""
     if isinstance(dim, int):
         return str(dim)
+    if dim.lone_symbol and not dim.unknowns and not names:
+        return dim.lone_symbol
     text = ""
     for atoms, factor in sorted(dim.terms.items(), key=lambda term: term[1] < 0):
         parts = [str(abs(factor))] if abs(factor) != 1 or not atoms else []

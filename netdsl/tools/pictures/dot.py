@@ -1,6 +1,7 @@
 """A picture in Graphviz's language."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from html import escape
 from itertools import count
 
@@ -17,6 +18,7 @@ from netdsl.tools.pictures.picture import (
     Arrow,
     Box,
     Cluster,
+    Form,
     Item,
     Picture,
     boxes_in,
@@ -101,23 +103,34 @@ def _box(box: Box) -> str:
 
 
 def _arrow(arrow: Arrow, hints: Layout) -> str:
-    ends, look = [arrow.source.name, arrow.target.name], dict[str, object]()
-    if arrow.label:
-        look["label"] = _Markup(_text(f"  {arrow.label} ", _SMALL))
-    if arrow.is_skip:
+    source, target = arrow.source, arrow.target
+    is_straight = hints.follows.get(target) is source and arrow not in hints.rungs
+    is_rising = source in hints.rising
+    look = _arrow_look(arrow.label, arrow.is_skip, source.form, target.form, is_straight, is_rising)
+    return f"{target.name} -> {source.name}{look}" if is_rising else f"{source.name} -> {target.name}{look}"
+
+
+@lru_cache(maxsize=256)
+def _arrow_look(
+    label: str, is_skip: bool, source: Form, target: Form, is_straight: bool, is_rising: bool
+) -> str:
+    look: dict[str, object] = {}
+    if label:
+        look["label"] = _Markup(_text(f"  {label} ", _SMALL))
+    if is_skip:
         look |= {"color": SKIP_INK, "penwidth": 1.3}
-    if arrow.target.form in ("fork", "entrance"):
+    if target in ("fork", "entrance"):
         look |= {"arrowhead": "none", "headclip": False}
-    if arrow.source.form == "entrance":
+    if source == "entrance":
         look["tailclip"] = False
-    if arrow.is_skip and arrow.target.form == "layer":
+    if is_skip and target == "layer":
         # A shortcut's layer stands level with the first layer that it goes around.
         look["weight"] = 2
-    if hints.follows.get(arrow.target) is arrow.source and arrow not in hints.rungs:
+    if is_straight:
         look["weight"] = _STRAIGHT
-    if arrow.source in hints.rising:
-        ends, look["dir"] = ends[::-1], "back"
-    return f"{' -> '.join(ends)} {_attributes(**look)}".rstrip()
+    if is_rising:
+        look["dir"] = "back"
+    return f" {_attributes(**look)}".rstrip()
 
 
 def _stacked(lines: list[str], align: str) -> "_Markup":

@@ -1,6 +1,6 @@
 """What a picture shows, in no format. All of its text is plain, and each format escapes it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple, TypeAlias
 
 Item: TypeAlias = "Box | Cluster"
@@ -27,7 +27,7 @@ class Box:
     """A layer, a few layers in a row, or a block that is not opened."""
 
     def __init__(self, number: int, form: Form, lines: list[str], tone: str = "plain") -> None:
-        self.number = number
+        self.number, self.name = number, f"n{number}"
         self.form, self.lines, self.tone = form, lines, tone
         #: Small print, such as the layer's name.
         self.notes: list[str] = []
@@ -36,10 +36,6 @@ class Box:
         self.repeat = 1
         #: How it shares weights, if it does.
         self.sharing = ""
-
-    @property
-    def name(self) -> str:
-        return f"n{self.number}"
 
 
 class Cluster(NamedTuple):
@@ -65,7 +61,7 @@ class Arrow(NamedTuple):
 
     @property
     def label(self) -> str:
-        return ": ".join(filter(None, (self.port, self.shape)))
+        return f"{self.port}: {self.shape}" if self.port and self.shape else self.port or self.shape
 
 
 class Picture(NamedTuple):
@@ -80,9 +76,11 @@ def boxes_in(items: list[Item]) -> Iterator[Box]:
         yield from boxes_in(item.items) if isinstance(item, Cluster) else (item,)
 
 
-def depths(arrows: list[Arrow]) -> dict[Box, int]:
-    """The length of the longest way to each box."""
+def depths(links: Iterable[tuple[Box, Box, *tuple[object, ...]]]) -> dict[Box, int]:
+    """The length of the longest way to each box. A link starts with its source and its target."""
     found: dict[Box, int] = {}
-    for arrow in arrows:
-        found[arrow.target] = max(found.get(arrow.target, 0), found.setdefault(arrow.source, 0) + 1)
+    for link in links:
+        depth = found.setdefault(link[0], 0) + 1
+        if depth > found.get(link[1], 0):
+            found[link[1]] = depth
     return found

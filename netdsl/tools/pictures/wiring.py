@@ -1,6 +1,6 @@
 """Numbers a picture's boxes, and joins them by following each tensor back to the box that gave it."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -53,10 +53,11 @@ class Wiring:
         """Gives a box the inputs and the results of a layer's repeats."""
         wires: dict[tuple[_Origin, int], _Wire] = {}
         for call in readers:
-            for slot, origin in enumerate(map(self._origin, call.inputs)):
+            for slot, (tensor, port) in enumerate(zip(call.inputs, _input_ports(call, box), strict=True)):
+                origin = self._origins.get(tensor) or self._origin(tensor)
                 # What one repeat hands to the next goes without saying.
                 if origin and (call is readers[0] or origin.box.number < self._repeat_start):
-                    wires.setdefault((origin, slot), _Wire(origin, box, _input_port(call, slot, box)))
+                    wires.setdefault((origin, slot), _Wire(origin, box, port))
         self._wires += wires.values()
         for call in writers:
             names = (
@@ -98,18 +99,21 @@ class Wiring:
         ]
 
     def arrows(self, requirements: Sequence[Requirement], labels_all: bool) -> list[Arrow]:
-        depth = depths([Arrow(wire.origin.box, wire.target) for wire in self._wires])
-        arrows, read, shapes_in = list[Arrow](), set[_Origin](), dict[Box, list[Shape]]()
+        depth = depths((wire.origin.box, wire.target) for wire in self._wires)
+        arrows, read, shapes_in = list[Arrow](), set[_Origin](), defaultdict[Box, list[Shape]](list)
         for origin, target, port in self._wires:
-            source, is_again = origin.box, origin in read
-            beside = shapes_in.setdefault(target, [])
-            known = shapes_in.get(source, [])[:1] + (beside if target.form == "sign" else [])
-            is_shown = labels_all or target.form == "port" or not (is_again or origin.shape in known)
-            shape = labels.shape(origin.shape, requirements) if is_shown else ""
-            ports = " → ".join(dict.fromkeys(filter(None, (origin.port, port))))
-            is_skip = is_again and not ports and depth[target] > depth[source] + 1
-            arrows.append(Arrow(source, target, shape, ports, is_skip))
-            read.add(origin)
+            source, is_again, beside, shape = origin.box, origin in read, shapes_in[target], ""
+            is_shown = labels_all or target.form == "port"
+            if not is_again:
+                read.add(origin)
+                known = shapes_in[source][:1] + (beside if target.form == "sign" else [])
+                is_shown = is_shown or origin.shape not in known
+            if is_shown:
+                shape = labels.shape(origin.shape, requirements)
+            if origin.port not in ("", port):
+                port = f"{origin.port} → {port}" if port else origin.port
+            is_skip = is_again and not port and depth[target] > depth[source] + 1
+            arrows.append(Arrow(source, target, shape, port, is_skip))
             beside.append(origin.shape)
         return _with_shortcuts(arrows, depth)
 
@@ -120,18 +124,19 @@ def _with_shortcuts(arrows: list[Arrow], depth: dict[Box, int]) -> list[Arrow]:
     branches = {a.target for a in arrows if leaving[a.source] > 1 and a.target.form == "layer"}
     shortcuts = {
         source
-        for source, target, *_ in arrows
+        for source, target, _, _, _ in arrows
         if source in branches and entering[source] == leaving[source] == 1
         if target.form == "sign" and depth[target] > depth[source] + 1
     }
-    return [a._replace(is_skip=True) if shortcuts & {a.source, a.target} else a for a in arrows]
+    return [a._replace(is_skip=True) if a.source in shortcuts or a.target in shortcuts else a for a in arrows]
 
 
-def _input_port(call: Call, slot: int, box: Box) -> str:
-    """The name of an input, unless it is the main one or the order does not matter."""
+def _input_ports(call: Call, box: Box) -> list[str]:
+    """The name of each input, unless it is the main one or the order does not matter."""
     if isinstance(call, BlockCall):
-        return (call.block.parameters[slot].name or "") if slot else ""
-    port, first = call.operation.ports[slot], call.operation.operator.declared.inputs[0]
+        return [(value.name or "") if slot else "" for slot, value in enumerate(call.block.parameters)]
+    ports, first = call.operation.ports, call.operation.operator.declared.inputs[0]
     if box.form == "sign":
-        return {labels.SIGNS["-"]: "subtrahend", labels.SIGNS["/"]: "divisor"}.get(box.lines[0], "") * slot
-    return "" if first.variadic or port == first.name else port
+        second = {labels.SIGNS["-"]: "subtrahend", labels.SIGNS["/"]: "divisor"}.get(box.lines[0], "")
+        return [second if slot else "" for slot in range(len(ports))]
+    return ["" if first.variadic or port == first.name else port for port in ports]
