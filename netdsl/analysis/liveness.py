@@ -21,11 +21,12 @@ class Liveness(NamedTuple):
         return tuple([call for call in calls if call in self.times])
 
 
-def liveness(block: Block) -> Liveness:
+def liveness(block: Block, *, keep_dead: bool = False) -> Liveness:
+    """`keep_dead` counts every call as live, even that of a block which only checks its input."""
     reads = Counter(block.results)
     live = []
     for call in reversed(list(calls_in(block.body))):
-        if any(value in reads for value in call.outputs):
+        if keep_dead or any(value in reads for value in call.outputs):
             live.append(call)
             reads.update(call.inputs)
     times = {call: time for time, call in enumerate(reversed(live))}

@@ -5,7 +5,7 @@ program and the estimate of memory all follow these statements.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from math import inf
 from typing import NamedTuple, TypeAlias
 
@@ -69,10 +69,16 @@ def schedule(
     parameters: dict[Value, str],
     namespace: Namespace,
     may_nest: MayNest = _is_short,
+    *,
+    last_operand_first: bool = False,
+    stored: Container[Value] = (),
 ) -> Schedule:
-    """`items` are the block's live calls, rolled or not. New variables are claimed in `namespace`."""
-    nested = _nest(items, liveness, may_nest)
-    allocator = _Allocator(nested, block.results, parameters, namespace)
+    """`items` are the block's live calls, rolled or not. New variables are claimed in `namespace`.
+
+    With `last_operand_first`, `may_nest` can keep the calls in their order. `stored` values get no variable.
+    """
+    nested = _nest(items, liveness, may_nest, last_operand_first)
+    allocator = _Allocator(nested, block.results, parameters, namespace, stored)
     return Schedule(allocator.statements(nested), [allocator.names[value] for value in block.results])
 
 
@@ -95,7 +101,9 @@ class _Loop(NamedTuple):
     body: list[_Tree]
 
 
-def _nest(items: Iterable[Call | Repeat], liveness: Liveness, may_nest: MayNest) -> list[_Tree | _Loop]:
+def _nest(
+    items: Iterable[Call | Repeat], liveness: Liveness, may_nest: MayNest, backwards: bool
+) -> list[_Tree | _Loop]:
     kept: dict[object, _Tree | _Loop] = {}
     for item in items:
         if isinstance(item, Repeat):
@@ -108,10 +116,10 @@ def _nest(items: Iterable[Call | Repeat], liveness: Liveness, may_nest: MayNest)
             }
             for call in item.body:
                 inputs = [item.carried.get((call, slot), value) for slot, value in enumerate(call.inputs)]
-                _add_tree(call, inputs, body, liveness, may_nest, outliving)
+                _add_tree(call, inputs, body, liveness, may_nest, outliving, backwards)
             kept[object()] = _Loop(item, [tree for tree in body.values() if isinstance(tree, _Tree)])
         else:
-            _add_tree(item, item.inputs, kept, liveness, may_nest, set())
+            _add_tree(item, item.inputs, kept, liveness, may_nest, set(), backwards)
     return list(kept.values())
 
 
@@ -122,10 +130,11 @@ def _add_tree(
     liveness: Liveness,
     may_nest: MayNest,
     outliving: set[Value],
+    backwards: bool,
 ) -> None:
     """Adds a call to the statements, which are kept by their first result, and moves temporaries into it."""
     tree = _Tree(call, [], [call], [])
-    for value in inputs:
+    for value in reversed(inputs) if backwards else inputs:
         inner = kept.get(value) if isinstance(value, Value) and not value.name else None
         if (
             isinstance(inner, _Tree)
@@ -141,7 +150,9 @@ def _add_tree(
         else:
             tree.operands.append(value)
             tree.reads.append(value)
-    kept[call.outputs[0]] = tree
+    if backwards:
+        tree.operands.reverse()
+    kept[call.outputs[0] if call.outputs else call] = tree
 
 
 class _Allocator:
@@ -153,8 +164,9 @@ class _Allocator:
         results: Sequence[Value],
         parameters: dict[Value, str],
         namespace: Namespace,
+        stored: Container[Value],
     ) -> None:
-        self.namespace, self.parameters = namespace, parameters
+        self.namespace, self.parameters, self.stored = namespace, parameters, stored
         self.names: dict[_Held, str] = dict(parameters.items())
         self.holders: dict[str, _Held] = {name: value for value, name in parameters.items()}
         self.last_read: dict[_Held, float] = {}
@@ -194,8 +206,10 @@ class _Allocator:
         """In a loop, `carriers` has the variable that each carried value should get."""
         expression, targets = self._expression(tree), []
         anonymous = [self.names[value] for value in tree.reads if not self._is_named(value)]
+        anonymous = [name for name in anonymous if name != IGNORED]
         for value in tree.call.outputs:
-            if value not in self.last_read:
+            if value not in self.last_read or value in self.stored:
+                self.names[value] = IGNORED
                 targets.append(IGNORED)
                 continue
             wishes = [identifier(value.name)] if value.name else ["x", *anonymous, "h"]

@@ -53,7 +53,7 @@ def _run(program: Program, options: Options, builder: Builder) -> Outcome:
     graph = (graph or builder.abandon(source))._replace(params=params.values, imports=imports.sources)
     order = {source: 0}
     diagnostics = sorted(
-        filter(_is_shown, reporter.diagnostics),
+        filter(is_shown, reporter.diagnostics),
         key=lambda found: (order.setdefault(found.span.source, len(order)), found.span.start),
     )
     return Outcome(graph, diagnostics, state.solver.facts.domains, state.budget.steps_spent)
@@ -84,7 +84,7 @@ def _build(program: Program, interpreter: Interpreter, params: Params, imports: 
     return graph
 
 
-def _is_shown(diagnostic: Diagnostic) -> bool:
+def is_shown(diagnostic: Diagnostic) -> bool:
     """`# allow: W_AXIS` on any line of a call silences that warning."""
     if diagnostic.severity == "error":
         return True

@@ -297,11 +297,16 @@ class Solver:
                         self.bind(name, domain.low, condition)
                         self._woken.append(condition)
 
+    def _always_holds(self, requirement: Requirement) -> bool:
+        """Such as `(H // 2) * (W // 2) >= H * W // 4`, where both are even."""
+        slack = None if requirement.slack is None else self.facts.simplify(requirement.slack)
+        return isinstance(slack, int) and slack >= 0
+
     def requirements(self, free: list[str]) -> list[Requirement]:
         """All requirements, once no more conditions come. Later facts may have settled a joint one."""
         joint, self.joint, self._assumed = self.joint, {}, set()
         self.conflicts += filter(None, map(self._attempt, joint.values()))
-        found = self.facts.requirements(free) + list(self.joint)
+        found = self.facts.requirements(free) + [one for one in self.joint if not self._always_holds(one)]
         return [
             one
             for one in found

@@ -1,0 +1,51 @@
+"""What stands around the layers: the dtype, inputs and outputs, and the `weights` mappings."""
+
+from collections.abc import Iterator
+from itertools import groupby
+
+from netdsl.checkpoints.rules import Rule, Split
+from netdsl.formatter.wrapping import INDENT, WIDTH
+from netdsl.ir.graph import Graph
+from netdsl.ir.nodes import Value
+from netdsl.operators.pattern import FLOATS
+from netdsl.printer.lines import literal
+
+
+def signature_lines(graph: Graph) -> Iterator[str]:
+    def type_of(value: Value) -> str:
+        return ("" if value.type.dtype == graph.dtype else value.type.dtype) + literal(list(value.shape))
+
+    if graph.dtype != FLOATS[0]:
+        yield f"dtype: {graph.dtype}"
+    for name, value in graph.inputs.items():
+        yield f"input {name}: {type_of(value)}"
+    for name, value in graph.outputs.items():
+        yield f"output{'' if list(graph.outputs) == ['out'] else f' {name}'}: {type_of(value)}"
+
+
+def mapping_lines(graph: Graph) -> Iterator[str]:
+    for mapping in graph.mappings:
+        yield f"weights {mapping.name}".strip() + ": {"
+        line = ""
+        for action, rules in groupby(mapping.rules, _action):
+            patterns = tuple([rule.pattern for rule in rules])
+            item = f"{literal(patterns if len(patterns) > 1 else patterns[0])}: {action},"
+            if line and len(f"{line} {item}") > WIDTH:
+                yield line
+                line = ""
+            line = f"{line} {item}" if line else INDENT + item
+        yield line
+        yield "}"
+
+
+def _action(rule: Rule) -> str:
+    words = list(map(literal, rule.targets))
+    if rule.split:
+        settings = rule.split._asdict().items()
+        words += [f"{key}={value}" for key, value in settings if value != Split._field_defaults[key]]
+        return f"split({', '.join(words)})"
+    if rule.transpose:
+        words.append(f"axes={literal(rule.transpose)}")
+    if rule.transpose is not None or rule.reshape:
+        return f"{'reshape' if rule.reshape else 'transpose'}({', '.join(words)})"
+    return words[0]
