@@ -1,6 +1,7 @@
 """The checked network, as users hold it."""
 
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, overload
 
 from netdsl.diagnostics.diagnostic import Diagnostic
@@ -60,6 +61,17 @@ class Network:
     def params(self) -> dict[str, Any]:
         """The value that each `param` took."""
         return dict(self.graph.params)
+
+    @cached_property
+    def source(self) -> str:
+        """A program for this network that needs no options or other files: its own text, if that will do."""
+        options = self.options
+        shapes = options.input_shapes or options.output_shapes
+        if not (self.graph.imports or shapes or options.params or options.dims or options.dtype):
+            return self.graph.source.text
+        from netdsl.printer.program import print_net
+
+        return print_net(self.graph)
 
     def table(self, *, expand: bool = False) -> str:
         """What `netdsl check` prints. `expand` unfolds repeats."""
