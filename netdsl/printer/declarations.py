@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from itertools import groupby
 
-from netdsl.checkpoints.rules import Rule, Split
 from netdsl.formatter.wrapping import INDENT, WIDTH
 from netdsl.ir.graph import Graph
+from netdsl.ir.key_rules import Rule, Split
 from netdsl.ir.nodes import Value
 from netdsl.operators.pattern import FLOATS
 from netdsl.printer.lines import literal

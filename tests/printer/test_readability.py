@@ -4,6 +4,9 @@ import re
 
 import pytest
 
+from netdsl.builder.requests import Request
+from netdsl.diagnostics.site import Site
+from tests.builder.test_without_syntax import LINES, network
 from tests.printer.round_trip import checked, round_trip
 
 DEEP = {
@@ -45,3 +48,24 @@ for i, hidden in enumerate([16, 40, 24, 32]):
 linear()
 """
     assert round_trip(checked(text))[0] == text
+
+
+def test_a_network_from_the_builder_needs_no_program_or_names():
+    call, fc, add = (Site(LINES[0]) for _ in range(3))
+
+    def front_end(builder, x, layer):
+        def residual(values):
+            builder.scopes.statement += 1
+            inner = layer(fc, "linear", values["x"], 5, in_features=5, options={"name": "fc"})
+            return layer(add, "tensor + tensor", values["x"], inner)
+
+        with builder.loop(LINES[0]) as begin_iteration:
+            for number in range(3):
+                begin_iteration(number)
+                x = builder.call_block("residual", Request(call, [], {"x": x}), residual, {"name": "h"})
+        return x
+
+    assert round_trip(network(front_end, (5,)))[0].endswith(
+        'def residual(x):\n    return x + linear(x, 5, name="fc")\n\n'
+        'for _ in range(3):\n    residual(name="h")\n'
+    )
