@@ -42,9 +42,6 @@ class AxisBatchNorm(nn.BatchNorm1d):
         super().__init__(num_features, eps, momentum, affine, track_running_stats)
         self.axis = axis
 
-    def _check_input_dim(self, input: Tensor) -> None:
-        """Every rank is accepted."""
-
     def forward(self, x: Tensor) -> Tensor:
         x = x.movedim(self.axis, -1)
         return super().forward(x.flatten(0, -2)).reshape_as(x).movedim(-1, self.axis)

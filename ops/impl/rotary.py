@@ -1,5 +1,4 @@
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,12 +24,7 @@ class Rotary(nn.Module):
     """Rotary positions for [B, heads, T, dim]. It stores no table, which a cast to 16 bits would round."""
 
     def __init__(
-        self,
-        dim: int,
-        theta: float = 10000.0,
-        scaling: Callable[[Tensor, int, float], Tensor] | None = None,
-        gain: float = 1.0,
-        rotate: Callable[[Tensor, Tensor, Tensor], Tensor] = rotate_halves,
+        self, dim: int, theta: float = 1e4, scaling: Any = None, gain: float = 1, rotate: Any = rotate_halves
     ) -> None:
         super().__init__()
         self.dim, self.theta, self.scaling, self.gain, self.rotate = dim, theta, scaling, gain, rotate
@@ -41,13 +35,9 @@ class Rotary(nn.Module):
             frequencies = self.scaling(frequencies, pairs, self.theta)
         return positions[..., None] * frequencies
 
-    def cos_and_sin(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        angles = self.angles(positions, self.dim // 2)
-        cos, sin = angles.cos(), angles.sin()
-        return (cos, sin) if self.gain == 1 else (cos * self.gain, sin * self.gain)
-
     def forward(self, *tensors: Tensor, positions: Tensor | None = None) -> list[Tensor]:
-        cos, sin = self.cos_and_sin(token_positions(tensors[0], positions).unsqueeze(-2))
+        angles = self.angles(token_positions(tensors[0], positions).unsqueeze(-2), self.dim // 2)
+        cos, sin = (x if self.gain == 1 else x * self.gain for x in (angles.cos(), angles.sin()))
         return [self.rotate(x, cos.to(x.dtype), sin.to(x.dtype)) for x in tensors]
 
 

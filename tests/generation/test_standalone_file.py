@@ -19,6 +19,7 @@ a, b = split(5, dim=-1)
 lstm(concat(a, b, axis=-1), 12)
 mamba2(d_state=5, heads=3)
 gated_delta_attention(3)
+batch_norm(axis=-1)
 moe(4, 8, 1)"""
 USE = """\
 import torch
@@ -40,6 +41,7 @@ def texts():
     examples = {name: netdsl.load(ROOT / f"examples/{name}.net") for name in ("llama", "gpt2", "t5")}
     networks = examples | {"mixed": netdsl.loads(with_mask(language_model(MIXED)))}
     plain = {name: netdsl.load(ROOT / f"examples/{name}.net").to_python() for name in ("resnet18", "unet")}
+    plain["optimized"] = examples["llama"].to_python(generate=True, optimize=True)
     return plain | {name: network.to_python(generate=True) for name, network in networks.items()}
 
 
@@ -62,3 +64,13 @@ def test_the_files_and_their_callers_pass_a_strict_type_check(tmp_path):
     command = [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", *tmp_path.glob("*.py")]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_ties_last_when_a_parent_module_is_converted():
+    model = netdsl.loads(language_model("gru(12)", 'linear(bias=False, tie="embed", name="head")')).build()
+    for convert in (lambda parent: parent.to("meta"), lambda parent: parent.to_empty(device="cpu")):
+        before = model.embed.weight
+        convert(torch.nn.Sequential(model))
+        assert before is not model.embed.weight is model.head.weight
+    model.apply(lambda layer: layer is model.head and torch.nn.utils.parametrizations.weight_norm(layer))
+    assert model.head.weight is not model.embed.weight

@@ -1,5 +1,7 @@
 """RoPE, position biases and the published attention variants, against `transformers`."""
 
+import math
+
 import pytest
 import torch
 import transformers
@@ -23,7 +25,7 @@ from tests.ops.attention_oracles import (
     looped_layer,
     randn,
 )
-from tests.support import assert_same, build
+from tests.support import assert_same, build, codes
 
 X = "input x: [B, T, 32]\n"
 DECODER = X + "attention(4, kv_heads=2, head_dim=16, causal=True, rope=True, bias=False, {})"
@@ -133,6 +135,14 @@ def test_deepseeks_yarn_is_written_as_its_config_gives_it(yarn):
     model = build(X + f"latent_attention(4, 7, {arguments}, {stretch})")
     attention, rotary = deepseek.DeepseekV3Attention(config, 0), deepseek.DeepseekV3RotaryEmbedding(config)
     assert_same_decoder(model, attention, rotary)
+
+
+def test_a_transformer_block_takes_deepseeks_form_of_the_attention_factor():
+    block = X + 'transformer_block(4, rope=True, rope_scaling="yarn", rope_scale=8, {})'
+    factor = (0.13 * math.log(8) + 1) / (0.06 * math.log(8) + 1)
+    forms = "rope_mscale=1.3, rope_mscale_all_dim=0.6", f"rope_attention_factor={factor}"
+    assert_same(*(build(block.format(form)) for form in forms), randn(2, 5, 32))
+    assert codes(block.format("rope_mscale=1.3")) == ["E_ARGUMENT"]
 
 
 def neox_rotation(x):
