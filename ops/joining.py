@@ -30,16 +30,18 @@ class Join(BuiltIn[JoinRecord]):
     def first_input(self, a: JoinRecord, rules: Rules) -> Port:
         """The first tensor, once all are known to have its rank and dtype."""
         first = next((x for x in a.xs if x.has_batch), a.xs[0])
-        rank = max(x.rank for x in a.xs)
+        rank = max([len(x.shape) for x in a.xs])
         for x in a.xs:
-            rules.rank(x, rank)
+            if len(x.shape) != rank:
+                rules.rank(x, rank)
         require_one_dtype(rules, a.xs)
         return first
 
     def match_sizes(self, a: JoinRecord, rules: Rules, *, but: int | None = None) -> None:
-        for x in a.xs[1:]:
-            for axis, (wanted, found) in enumerate(zip(a.xs[0].shape, x.shape, strict=True)):
-                if axis != but:
+        first, *others = dict.fromkeys([x.shape for x in a.xs])
+        for shape in others:
+            for axis, (wanted, found) in enumerate(zip(first, shape, strict=True)):
+                if axis != but and wanted is not found:
                     rules.equal(wanted, found, f"the tensors differ on axis {axis}: {{0}} and {{1}}")
 
 

@@ -121,8 +121,8 @@ class Timeline:
         operation, path = call.operation, prefix + call.path
         memory = self._memory(call, operation)
         learns = any(f"{path}.{key}" not in self._frozen for key in operation.weights)
-        gradients = [value.needs_gradient for value in inputs]
-        is_recorded = memory.differentiable and (learns or any(gradients))
+        gradients = sum([value.needs_gradient for value in inputs])
+        is_recorded = memory.differentiable and (learns or gradients > 0)
         results = []
         for at, tensor in enumerate(call.outputs):
             fresh = _Storage(memory.stored[at] if memory.stored else self._size(tensor.type))
@@ -134,7 +134,7 @@ class Timeline:
         saved: list[Dim] = []
         if is_recorded:
             # The gradient of one factor needs the other factors, and not itself.
-            factors = [value for value in inputs if learns or sum(gradients) > value.needs_gradient]
+            factors = [value for value in inputs if learns or gradients > value.needs_gradient]
             kept = {"inputs": inputs, "factors": factors, "result": results, "both": inputs + results}
             for _, storage, _ in kept.get(memory.keeps, ()):
                 saved += [] if storage.is_saved else [storage.size]

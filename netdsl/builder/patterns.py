@@ -61,6 +61,12 @@ class Layout:
 class LayerMatch:
     """`given` holds the call's values, for trying others. `layout` is that of a layer of the same form."""
 
+    #: The names that neither an argument nor an axis gave a value, and the axes that `...` matched.
+    left_open: tuple[str, ...] = ()
+    between: Shape | None = None
+    has_fixed_types = True
+    has_unknown_input = rank_is_lost = False
+
     def __init__(
         self,
         state: State,
@@ -79,18 +85,15 @@ class LayerMatch:
         if len(inputs) == 1 and not inputs[0].has_batch and _can_spare_batch(self.operator, text, inputs[0]):
             text, self.a.B = text.replace("[B, ...", "[..."), 1
         self.layout = layout if layout and layout.text == text else Layout(text, self.a)
-        #: The value of each name in the pattern, and the names that neither an argument nor an axis gave.
+        #: The value of each name in the pattern.
         self.dims: dict[str, Dim] = {}
-        self.left_open: tuple[str, ...] = ()
-        self.between: Shape | None = None
         #: The results' types with no inferred width put in.
         self.declared_types: list[DraftType] = []
-        self.has_unknown_input, self.has_fixed_types = False, True
         for tensor in step.inputs:
             if not tensor.type.is_fixed:
                 self.has_fixed_types = False
-                self.has_unknown_input |= tensor.type.is_unknown
-        self.rank_is_lost = self.has_unknown_input
+                if tensor.type.is_unknown:
+                    self.has_unknown_input = self.rank_is_lost = True
 
     @cached_property
     def ports(self) -> list[tuple[PortPattern, Port]]:
@@ -112,11 +115,13 @@ class LayerMatch:
         if not self.layout.fits:
             self._check_form()
         self._match_axes()
-        values.update(self.dims, between=self.between or ())
+        values |= self.dims
+        values["between"] = self.between or ()
         if operator.inferable:
             self._infer_arguments()
         operator.solve(a, self.rules)
-        if works_on := values.get("works_on", operator.works_on):
+        works_on = getattr(a, "works_on", operator.works_on)
+        if works_on == "channels" or (works_on == "last" and operator.works_on != "last"):
             self._check_features(works_on)
         for pattern in self.layout.pattern.outputs:
             self._add_results(pattern)
@@ -306,17 +311,19 @@ class LayerMatch:
                     shape += self.between or ()
                 else:
                     shape.append(values[axis] if axis.isidentifier() else axis_value(axis, values))
-            shapes = [shape]
+            self._add_result(pattern, pattern.name, tuple(shape))
+        elif pattern.variadic:
+            for index, part in enumerate(getattr(self.a, pattern.name)):
+                self._add_result(pattern, f"{pattern.name}[{index}]", tuple(part))
         else:
-            shapes = getattr(self.a, pattern.name) if pattern.variadic else [getattr(self.a, pattern.name)]
-        for index, shape in enumerate(shapes):
-            self.operation.results.append(f"{pattern.name}[{index}]" if pattern.variadic else pattern.name)
-            self.operation.types.append(self._type(pattern, tuple(shape)))
+            self._add_result(pattern, pattern.name, tuple(getattr(self.a, pattern.name)))
 
-    def _type(self, pattern: PortPattern, shape: Shape) -> DraftType:
-        rank, values = len(shape), vars(self.a)
+    def _add_result(self, pattern: PortPattern, name: str, shape: Shape) -> None:
+        rank = len(shape)
         # `a.features` overrides the feature axis, unless that is an argument's name.
-        override = "features" in values and "features" not in self.operator.by_name and (values["features"],)
+        override = (
+            hasattr(self.a, "features") and "features" not in self.operator.by_name and (self.a.features,)
+        )
         key = pattern.name, rank, override, self.a.out_dtype, self.a.has_batch, self.rules.opened
         if (traits := self.layout.results.get(key)) is None:
             if rank > limits.RANK:
@@ -333,7 +340,8 @@ class LayerMatch:
         self.declared_types.append(result)
         if not result.is_fixed:
             self.has_fixed_types = False
-        return self.state.up_to_date(result) if result.unknowns else result
+        self.operation.results.append(name)
+        self.operation.types.append(self.state.up_to_date(result) if result.unknowns else result)
 
     def _has_batch(self, rank: int) -> bool:
         if self.a.has_batch is None:

@@ -20,6 +20,14 @@ from netdsl.shapes.solver import Relation
 
 
 class LayerRules:
+    #: Whether the outcome holds for any layer with the same arguments and inputs.
+    is_reusable = True
+    #: The widths that it left open, and whether it did more with the checker's state than add conditions.
+    unknowns: tuple[str, ...] = ()
+    depends_on_state = False
+    #: If the layer left its rank open: the number of that choice, and the rank in this pass.
+    opened: tuple[int, int] | None = None
+
     def __init__(
         self,
         state: State,
@@ -29,15 +37,7 @@ class LayerRules:
     ) -> None:
         self.state, self.step, self.operation = state, step, operation
         self.dtype, self.would_pass = state.dtype, would_pass
-        #: Whether the outcome holds for any layer with the same arguments and inputs.
-        self.is_reusable = True
-        #: The widths that it left open, its conditions on open widths, and whether it did more with the
-        #: checker's state than that.
-        self.unknowns: tuple[str, ...] = ()
         self.open_conditions: list[tuple[Dim, Relation, Dim]] = []
-        self.depends_on_state = False
-        #: If the layer left its rank open: the number of that choice, and the rank in this pass.
-        self.opened: tuple[int, int] | None = None
 
     def equal(self, left: Dim, right: Dim, message: str, argument: str | None = None) -> None:
         if left != right:

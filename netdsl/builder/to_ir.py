@@ -98,18 +98,21 @@ class Converter:
         return call
 
     def _operation(self, draft: DraftOperation, inputs: tuple[nodes.Value, ...]) -> nodes.Operation:
-        self._operations[draft] = operation = nodes.Operation(
-            draft.operator,
-            draft.arguments,
-            draft.given,
-            draft.args,
-            tuple(draft.ports),
-            tuple(draft.results),
-            tuple([value.type for value in inputs]),
-            tuple(map(self._type, draft.types)),
-            draft.weights,
-            draft.buffers,
-            self.block(draft.block) if draft.block else None,
+        self._operations[draft] = operation = _new(
+            nodes.Operation,
+            (
+                draft.operator,
+                draft.arguments,
+                draft.given,
+                draft.args,
+                tuple(draft.ports),
+                tuple(draft.results),
+                tuple([value.type for value in inputs]),
+                tuple(map(self._type, draft.types)),
+                draft.weights,
+                draft.buffers,
+                self.block(draft.block) if draft.block else None,
+            ),
         )
         return operation
 
