@@ -21,4 +21,5 @@ CATEGORIES = (
     "einstein",
     "recurrent",
     "state_space",
+    "notation",
 )

@@ -21,6 +21,11 @@ class BuiltIn(Operator[Record]):
         return self.is_built_in and self.mixes == ()
 
 
+def declare(module: str, base: type, name: str, doc: str = "", **attributes: object) -> type:
+    """One member of a family of operators, without a class statement."""
+    return type(name, (base,), {"__module__": module, "__doc__": doc, "identity": f"{name}@1", **attributes})
+
+
 class WidthArgs(Args):
     D: Dim
 

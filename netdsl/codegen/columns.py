@@ -8,9 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import combinations
 from typing import Any, NamedTuple
 
-from netdsl.codegen.printing import ATOM, PRODUCT, SUM, Code, Use, constant
+from netdsl.codegen.printing import Code, Use, constant
 from netdsl.ir.names import Namespace, identifier
 from netdsl.ir.nodes import Block, Call, Value
+from netdsl.operators.lowering import ATOM, PRODUCT, SUM
 from netdsl.shapes.dims import Poly, product, show, symbol
 
 Column = Sequence[Any]

@@ -7,10 +7,11 @@ from functools import cached_property
 from netdsl.analysis.liveness import liveness
 from netdsl.analysis.repeats import Repeat, roll
 from netdsl.analysis.variables import Assignment, Copy, Expression, ForLoop, Statement, schedule
-from netdsl.codegen.printing import ANY, Code, Member, Use, literal
+from netdsl.codegen.printing import Code, Member, Use, literal
 from netdsl.codegen.wrapping import indented
 from netdsl.ir.names import Namespace, identifier
 from netdsl.ir.nodes import Block, Call, Value
+from netdsl.operators.lowering import ANY
 
 _LONGEST_NESTED = 64
 _MOST_ZIPPED = 3

@@ -5,11 +5,8 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeAlias
 
 from netdsl.codegen.library import Library
-from netdsl.operators.lowering import Lowering
+from netdsl.operators.lowering import ANY, ATOM, SIGN, Lowering, precedences
 from netdsl.operators.templates import Hole, Slot
-
-ANY, SUM, PRODUCT, SIGN, ATOM = range(5)
-_PRECEDENCE = {"+": SUM, "-": SUM, "*": PRODUCT, "/": PRODUCT, "//": PRODUCT, "%": PRODUCT, "@": PRODUCT}
 
 
 class Use(NamedTuple):
@@ -117,11 +114,10 @@ class Printer(NamedTuple):
             )
         items = [Code([]) if arg is None else self.print(arg) for arg in code.args]
         if code.form == "infix":
-            level = _PRECEDENCE.get(code.target, ANY)
-            left, right = (level, level + 1) if level else (ATOM, ATOM)
+            level, left, right = precedences(code.target)
             return Code([*items[0].at(left), f" {code.target} ", *items[1].at(right)], level)
         if code.form == "negate":
-            return Code(["-", *items[0].at(ATOM)], SIGN)
+            return Code([code.target, *items[0].at(ATOM)], SIGN)
         if code.form == "subscript":
             return Code([*items[0].at(ATOM), "[", *joined(item.parts for item in items[1:]), "]"])
         if code.form == "slice":

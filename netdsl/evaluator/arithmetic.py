@@ -24,6 +24,7 @@ _ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
     "%": operator.mod,
     "**": operator.pow,
 }
+_BITWISE = {"&": operator.and_, "|": operator.or_, "^": operator.xor}
 _ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _NUMBERS = (int, float, bool)
 _SEQUENCES = (list, tuple, str)
@@ -71,6 +72,8 @@ def arithmetic(state: State, left: Any, sign: str, right: Any, span: Span) -> An
         if isinstance(result, complex):
             raise argument_error("a negative number has no fractional power", span)
         return bounded(result)
+    if sign in _BITWISE and kinds[0] in (int, bool) and kinds[1] in (int, bool):
+        return bounded(_BITWISE[sign](left, right))
     if Poly in kinds:
         return _symbolic(state, left, sign, right, span)
     if sign == "+" and kinds[0] is kinds[1] and kinds[0] in _SEQUENCES:
@@ -130,6 +133,8 @@ def truth(state: State, value: Any, span: Span) -> bool:
         return value
     if isinstance(value, Tensor):
         advice = "conditions run at compile time; test `x is not None` or a size such as `x.shape[-1]`"
+        if value.type.dtype == "bool":
+            advice = "conditions run at compile time; choose with `where`, and combine masks with `~ & |`"
         raise argument_error("a tensor is neither true nor false", span, advice)
     if value is POISON:
         raise AlreadyReported
@@ -179,7 +184,7 @@ def _equal(state: State, left: Any, right: Any, span: Span) -> bool:
         raise AlreadyReported
     if Tensor in kinds and left is not None and right is not None:
         raise argument_error(
-            "tensors cannot be compared: conditions run at compile time", span, "compare their `.shape`"
+            "tensors cannot be compared here: conditions run at compile time", span, "compare their `.shape`"
         )
     if Poly in kinds and all(kind in (*_NUMBERS, Poly) for kind in kinds):
         return _compare_dims(state, left, operator.eq, right, span)

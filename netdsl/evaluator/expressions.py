@@ -20,6 +20,9 @@ from netdsl.operators.registry import Registry
 from netdsl.shapes.dims import Poly
 from netdsl.syntax import tree
 
+#: Each comparison that tensors have, and the one that says the same with its sides swapped.
+_MIRRORED = {"==": "==", "!=": "!=", "<": ">", "<=": ">=", ">": "<", ">=": "<="}
+
 
 class Expressions:
     def __init__(self, calls: Calls, registry: Registry) -> None:
@@ -78,7 +81,7 @@ class Expressions:
     def _notation(self, notation: str, node: tree.Expression, *operands: Any) -> Any:
         operator = self.registry.find(notation)
         if operator is None:
-            advice = "tensors have + - * / @, unary minus and slicing"
+            advice = "`@` takes two tensors; scale with `*`"
             self.state.reporter.fail(argument_error(f"there is no `{notation}`", node.span, advice))
         return self.calls.call(operator or POISON, self._request(node, list(operands), {}))
 
@@ -117,7 +120,14 @@ class Expressions:
         if node.sign == "not":
             return not arithmetic.truth(self.state, operand, node.operand.span)
         if type(operand) is Tensor or operand is POISON:
-            return operand if node.sign == "+" else self._notation("-tensor", node, operand)
+            return operand if node.sign == "+" else self._notation(f"{node.sign}tensor", node, operand)
+        if node.sign == "~":
+            if type(operand) not in (int, Poly):
+                advice = "write `not`" if type(operand) is bool else None
+                raise argument_error(
+                    f"`~` takes a tensor or an int, not {describe(operand)}", node.span, advice
+                )
+            return arithmetic.bounded(-1 - operand)
         if type(operand) not in (int, float, bool, Poly):
             raise argument_error(f"{describe(operand)} has no sign", node.span)
         return operand * (-1 if node.sign == "-" else 1)
@@ -163,15 +173,29 @@ class Expressions:
         is_decided = arithmetic.truth(self.state, left, node.left.span) == (node.word == "or")
         return left if is_decided else self.evaluate(node.right)
 
-    def _comparison(self, node: tree.Comparison) -> bool:
+    def _comparison(self, node: tree.Comparison) -> Any:
         left = self.evaluate(node.operands[0])
         for sign, operand in zip(node.signs, node.operands[1:], strict=True):
             right = self.evaluate(operand)
             self.state.budget.steps_left -= 2
+            has_tensor = type(left) is Tensor or type(right) is Tensor
+            if has_tensor and sign in _MIRRORED and left is not None and right is not None:
+                return self._compare_elements(node, left, sign, right)
             if not arithmetic.compare(self.state, left, sign, right, node.span):
                 return False
             left = right
         return True
+
+    def _compare_elements(self, node: tree.Comparison, left: Any, sign: str, right: Any) -> Any:
+        if len(node.signs) > 1:
+            advice = "put each in brackets, and join them with `&` or `|`: `(0 < x) & (x < 1)`"
+            self.state.reporter.fail(argument_error("comparisons of tensors do not chain", node.span, advice))
+            return self.calls.call(POISON, self._request(node, [left, right], {}))
+        if type(left) is not Tensor:
+            left, sign, right = right, _MIRRORED[sign], left
+        return self._notation(
+            f"tensor {sign} {'tensor' if type(right) is Tensor else 'number'}", node, left, right
+        )
 
     def _conditional(self, node: tree.Conditional) -> Any:
         return self.evaluate(node.then if self.test(node.condition) else node.otherwise)

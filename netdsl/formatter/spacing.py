@@ -4,7 +4,7 @@ from itertools import pairwise
 
 from netdsl.formatter.pieces import CLOSERS, Brackets, Piece
 
-_PREFIXES = ("+", "-", "*", "**")
+_PREFIXES = ("+", "-", "~", "*", "**")
 _NOT_OPERATORS = (",", ":", "=", ".")
 
 
@@ -59,7 +59,7 @@ def _touch(left: Piece, right: Piece) -> bool:
 def _is_simple_power(pieces: list[Piece], at: int) -> bool:
     """`2**level` and `x**-1`, but `(a + b) ** 2` and `2 ** depths[0]`."""
     end = at + 1
-    while pieces[end].text in ("+", "-"):
+    while pieces[end].text in ("+", "-", "~"):
         end += 1
     base, exponent, rest = pieces[at - 1], pieces[end], pieces[end + 1 : end + 2]
     is_whole = pieces[at - 2].text != "." and not any(p.text == "." or p.ends_operand for p in rest)

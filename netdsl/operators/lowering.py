@@ -14,6 +14,22 @@ from netdsl.shapes.dims import Shape
 Target: TypeAlias = str | Callable[..., Any]
 
 
+#: How tightly an expression binds, in Python and in a program.
+ANY, COMPARISON, OR, XOR, AND, SUM, PRODUCT, SIGN, POWER, ATOM = range(10)
+_LEFT_TO_RIGHT = {"|": OR, "^": XOR, "&": AND, "+": SUM, "-": SUM} | dict.fromkeys(
+    ("*", "/", "//", "%", "@"), PRODUCT
+)
+
+
+def precedences(sign: str) -> tuple[int, int, int]:
+    """That of `left sign right`, and what each side needs to go without parentheses."""
+    if level := _LEFT_TO_RIGHT.get(sign):
+        return level, level, level + 1
+    if sign in ("==", "!=", "<", "<=", ">", ">="):
+        return COMPARISON, SUM, SUM
+    return (POWER, ATOM, SIGN) if sign == "**" else (ANY, ATOM, ATOM)
+
+
 class Port(NamedTuple):
     """An input tensor, as an operator's methods see it."""
 
@@ -67,6 +83,10 @@ def infix(left: Any, sign: str, right: Any) -> Lowering:
 
 def negate(operand: Port | Lowering) -> Lowering:
     return Lowering("negate", "-", (operand,))
+
+
+def invert(operand: Port | Lowering) -> Lowering:
+    return Lowering("negate", "~", (operand,))
 
 
 def subscript(tensor: Port | Lowering, *items: Any) -> Lowering:

@@ -9,6 +9,7 @@ from netdsl.analysis.variables import Assignment, Copy, Expression
 from netdsl.ir.graph import Graph
 from netdsl.ir.nodes import Block, BlockCall, Call, OpCall, Value
 from netdsl.ir.walking import producers
+from netdsl.operators.lowering import ATOM, SIGN, precedences
 from netdsl.operators.registry import Registry
 from netdsl.printer.arguments import Argument, Settings, Widths, operator_arguments, subscript
 from netdsl.printer.definitions import Definitions
@@ -26,8 +27,6 @@ from netdsl.printer.lines import (
 )
 from netdsl.printer.plans import Plan, PlannedLoop, Step, unpacks
 
-_PRECEDENCE = {"+": 1, "-": 1, "*": 2, "/": 2, "@": 2}
-_SIGN, _ATOM = 3, 4
 _SHORTEST_RANGE = 2
 
 
@@ -175,13 +174,13 @@ class Statements:
     def _notation_operands(self, expression: Expression) -> list[list[Part]]:
         call = expression.call
         assert isinstance(call, OpCall)
-        own, words = _precedence(call), str(call.operation.operator.notation).split()
+        words = str(call.operation.operator.notation).split()
+        if len(words) == 1:
+            return [self._operand(expression, slot, _precedence(call)) for slot in range(len(call.inputs))]
         slots = iter(range(len(call.inputs)))
         return [
-            [Hole(literal(call.operation.arguments["operand"]), "amount", is_operand=True)]
-            if word == "number"
-            else self._operand(expression, next(slots), own + side)
-            for side, word in enumerate(words[::2])
+            _number(call, needed) if word == "number" else self._operand(expression, next(slots), needed)
+            for word, needed in zip(words[::2], precedences(words[1])[1:], strict=True)
         ]
 
     def _expression(self, expression: Expression) -> list[Part]:
@@ -324,14 +323,19 @@ def _required(part: Part) -> Part:
 def _precedence(call: Call) -> int:
     notation = call.operation.operator.notation if isinstance(call, OpCall) else None
     if notation and " " in notation:
-        return _PRECEDENCE[notation.split()[1]]
-    return _SIGN if notation == "-tensor" else _ATOM
+        return precedences(notation.split()[1])[0]
+    return SIGN if notation in ("-tensor", "~tensor") else ATOM
+
+
+def _number(call: OpCall, precedence: int) -> list[Part]:
+    hole = Hole(literal(call.operation.arguments["operand"]), "amount", is_operand=True)
+    return ["(", hole, ")"] if precedence > SIGN and hole.text[0] == "-" else [hole]
 
 
 def _notation(call: OpCall, operands: list[list[Part]]) -> list[Part]:
     notation, name = str(call.operation.operator.notation), LayerName(call, False)
-    if notation == "-tensor":
-        return ["-", *operands[0], name]
+    if notation in ("-tensor", "~tensor"):
+        return [notation[0], *operands[0], name]
     if notation == "tensor[items]":
         return [*operands[0], "[", *subscript(call.operation.arguments["subscript"]), "]", name]
     return [*operands[0], f" {notation.split()[1]} ", *operands[1], name]

@@ -11,7 +11,9 @@ from netdsl.ir.walking import calls_in
 from netdsl.operators.lowering import Lowering, Port, Unless
 from netdsl.shapes.dims import Poly, evaluate
 
-SIGNS = {"+": "add", "-": "sub", "*": "mul", "/": "truediv", "@": "matmul", ">": "gt", "==": "eq"}
+SIGNS = {"+": "add", "-": "sub", "*": "mul", "/": "truediv", "@": "matmul", "**": "pow", "//": "floordiv"}
+SIGNS |= {"%": "mod", "&": "and_", "|": "or_", "^": "xor"}
+SIGNS |= {"==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge"}
 PREFIXES = {"nn": "torch.nn", "F": "torch.nn.functional"}
 
 
@@ -72,7 +74,7 @@ class Stepper:
             "method": lambda: getattr(args[0], code.target)(*args[1:], **keywords),
             "infix": lambda: getattr(operator, SIGNS[code.target])(*args),
             "literal": lambda: {"None": None, "...": ...}[code.target],
-            "negate": lambda: -args[0],
+            "negate": lambda: -args[0] if code.target == "-" else ~args[0],
             "subscript": lambda: args[0][tuple(args[1:]) if len(args) > 2 else args[1]],
         }[code.form]()
 
