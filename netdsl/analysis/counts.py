@@ -16,7 +16,11 @@ def elements(shape: Shape) -> int:
 
 def count_parameters(block: Block, counts: dict[Operation, int]) -> int:
     """Each shared instance counts once. Ties are left to the caller, as they may reach outside the block."""
-    return sum([call_parameters(call, counts) for call in block.members])
+    total = 0
+    for call in block.members:
+        known = counts.get(call.target)  # type: ignore[arg-type]
+        total += call_parameters(call, counts) if known is None else known
+    return total
 
 
 def call_parameters(call: Call, counts: dict[Operation, int]) -> int:

@@ -75,7 +75,9 @@ class Solution:
         types = []
         for type in self.types:
             if type.unknowns:
-                shape = tuple([substitute(dim, renaming) for dim in type.shape])
+                shape = tuple(
+                    [dim if isinstance(dim, int) else substitute(dim, renaming) for dim in type.shape]
+                )
                 type = state.up_to_date(
                     state.type(shape, type.dtype, type.features, type.has_batch, type.rank_choice)
                 )

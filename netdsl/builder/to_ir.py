@@ -42,7 +42,7 @@ class Converter:
             self.values(draft.parameters),
             self._body(draft.body),
             self.values(draft.results),
-            tuple([self.calls[step] for step in draft.members]),
+            tuple(map(self.calls.__getitem__, draft.members)),
             tuple(map(_instance, draft.borrowed)),
         )
         return block

@@ -1,6 +1,6 @@
 """Finds the layers and inputs that reach no output. Of a dead chain, only the last layer is reported."""
 
-from netdsl.builder.drafts import DraftBlock, DraftLoop, DraftNode, OpStep, Step, Tensor
+from netdsl.builder.drafts import DraftBlock, DraftLoop, DraftNode, OpStep, Step
 from netdsl.builder.state import State
 from netdsl.diagnostics.diagnostic import Refusal
 
@@ -25,16 +25,15 @@ def report_unused(state: State, root: DraftBlock) -> None:
 def _dead_ends(body: list[DraftNode], dead: list[Step]) -> list[Step]:
     for node in body:
         if isinstance(node, OpStep):
-            if not _any_used(node.outputs):
+            for tensor in node.outputs:
+                if tensor.used:
+                    break
+            else:
                 dead.append(node)
         elif isinstance(node, DraftLoop):
             for iteration in node.iterations:
                 _dead_ends(iteration, dead)
         elif inner := _dead_ends(node.block.body, []):
             # A result that the caller drops is the call's fault, not the block's.
-            dead += [node] if node.outputs and not _any_used(node.outputs) else inner
+            dead += [node] if node.outputs and not any(tensor.used for tensor in node.outputs) else inner
     return dead
-
-
-def _any_used(tensors: list[Tensor]) -> bool:
-    return tensors[0].used if len(tensors) == 1 else any(tensor.used for tensor in tensors)
