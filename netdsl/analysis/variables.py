@@ -4,6 +4,7 @@ A variable is used again once its value is dead, as in `x = self.fc(x)`. The gen
 program and the estimate of memory all follow these statements.
 """
 
+import re
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Sequence
 from math import inf
@@ -155,6 +156,12 @@ def _add_tree(
     kept[call.outputs[0] if call.outputs else call] = tree
 
 
+def _stem(value: _Held) -> str:
+    """Its name without a number, so that numbers do not pile up when a printed program is printed again."""
+    name = value.name if isinstance(value, Value) else value.next.name
+    return re.sub(r"(_\d+)+$", "", identifier(name or "h"))
+
+
 class _Allocator:
     """Time counts statements. A loop's body counts once, and its end takes one more tick."""
 
@@ -235,8 +242,7 @@ class _Allocator:
             (name for name in wishes if self._is_free(name, self.time if time is None else time)), None
         )
         if name is None:
-            stem = value.name if isinstance(value, Value) else value.next.name
-            name = self.namespace.claim(identifier(stem or "h"))
+            name = self.namespace.claim(_stem(value))
         self.namespace.taken.add(name)
         self.names[value], self.holders[name] = name, value
         return name
@@ -268,6 +274,6 @@ class _Allocator:
             if starts[each.initial] == 1 and self.last_read[each.initial] <= self.time:
                 self.names[each], self.holders[name] = name, each
             else:
-                target = self._hold(each, [identifier(each.next.name or "h")], self.time - 1)
+                target = self._hold(each, [_stem(each)], self.time - 1)
                 copies.append(Copy((target,), (name,)))
         return copies

@@ -193,7 +193,8 @@ class Facts:
                 if atom in congruences:
                     modulus, residue = congruences[atom]
                     term, divisor = term * (symbol(atom) - residue), divisor * modulus
-            total = total + term // divisor
+            # The division is exact, and `-(T // 9)` reads better than `-((T + 8) // 9)`.
+            total = total + term // divisor if factor > 0 else total - -term // divisor
         return total
 
     def simplify(self, dim: Dim) -> Dim:
