@@ -42,10 +42,13 @@ def with_builder(front_end: Callable[["Builder"], Result], steps: int = limits.S
     ranks: dict[int, list[int]] = {}
     while True:
         budget = Budget(steps)
+        builder = Builder(State(budget, ranks))
         try:
-            return front_end(Builder(State(budget, ranks)))
+            return front_end(builder)
         except NewRank:
             steps -= 3 * budget.steps_spent
+        finally:
+            builder.discard()
 
 
 class Builder:
@@ -198,6 +201,12 @@ class Builder:
         root = DraftBlock(self.root.name, "", {})
         root.parameters, self.outputs = list(self.inputs.values()), {}
         return self._graph(source, root, Converter(self.state.solver))
+
+    def discard(self) -> None:
+        """Frees the draft at once, which is quicker than leaving it to the collector of cycles."""
+        self.scopes.discard()
+        vars(self.layers).clear()
+        vars(self.state).clear()
 
     def _graph(self, source: Source, draft: DraftBlock, converter: Converter) -> Graph:
         root = converter.block(draft)

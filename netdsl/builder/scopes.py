@@ -208,6 +208,14 @@ class Scopes:
             scope.imported[outer] = self._add_parameter(scope, outer, outer.name)
         return scope.imported[outer]
 
+    def discard(self) -> None:
+        """Cuts the cycles between blocks, steps and tensors."""
+        for block, scope in self._of_block.items():
+            for step in block.members:
+                del step.inputs, step.outputs
+            del block.body, block.members
+            vars(scope).clear()
+
     def consume(self, tensor: Tensor) -> Tensor:
         """The local form of a tensor that a layer or an output reads."""
         if tensor.block is not self.current.block:
