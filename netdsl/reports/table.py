@@ -9,6 +9,7 @@ from netdsl.analysis.likeness import Likeness, folding, same_in_inference
 from netdsl.analysis.repeats import like_runs
 from netdsl.diagnostics.render import Styled
 from netdsl.ir.graph import Graph
+from netdsl.ir.names import Namespace
 from netdsl.ir.nodes import Body, Call, Loop, OpCall, Operation, Value
 from netdsl.shapes.dims import Shape, show_shape
 
@@ -71,7 +72,10 @@ class _Rows:
         if isinstance(call, OpCall):
             ports, results = call.operation.ports, call.operation.results
         else:
-            ports = tuple([value.name or "x" for value in call.block.parameters])
+            # An outer tensor that the block reads may have the name of a parameter.
+            names = Namespace()
+            names.taken.clear()
+            ports = tuple([names.claim(value.name or "x") for value in call.block.parameters])
             outputs = len(call.outputs)
             results = ("out",) if outputs == 1 else tuple([f"out[{at}]" for at in range(outputs)])
             if not self.likeness or not call.is_reuse:

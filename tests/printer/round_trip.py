@@ -1,7 +1,5 @@
 """The printer's promise: the text checks to the same network, is formatted, and prints as itself."""
 
-import re
-
 from netdsl.api import check_source, make_options
 from netdsl.diagnostics.source import Source
 from netdsl.formatter.program import formatted
@@ -30,20 +28,14 @@ def facts(network):
     }
 
 
-def rows(network, expand, port_names):
-    """The table's words. Without `port_names`, for blocks that read outer tensors whose names clash."""
-    table = network.table(expand=expand)
-    return (table if port_names else re.sub(r"\w+=\[", "[", table)).split()
-
-
-def round_trip(network, *, port_names=True, **options):
+def round_trip(network, **options):
     """Gives the printed text and its network."""
     text = print_net(network.graph)
     again = checked(text, **options)
     verify(again.graph)
     assert facts(again) == facts(network), text
     for expand in (False, True):
-        assert rows(again, expand, port_names) == rows(network, expand, port_names), text
+        assert again.table(expand=expand) == network.table(expand=expand), text
     assert formatted(Source(text)) == text
     assert print_net(again.graph) == text
     return text, again

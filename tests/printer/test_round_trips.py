@@ -26,6 +26,7 @@ PROGRAMS = {
     "joint requirement": "input x: [B, T, 4]\ninput y: [B, S, 4]\nassert S <= T\nconcat(x, y)",
     "size that only simplifies": "input: [B, 3, H, W]\nh = patch_embed(4, 2)\nh[:, h.shape[1] - 1]",
     "size from the end": "input: [B, T, 7]\nh = pixel_shuffle(3)\nh[:, -h.shape[1] - 2 :]",
+    "outer tensor with a parameter's name": VECTOR + "c = x\ndef f(x):\n    linear(x * c, 4)\nf()\nf()",
     "open rank": "input: [B, 5]\noutput: [B, 2, 3, 3]\nlinear()\nreshape(2)\nconv(kernel_size=1)",
     "width from an annotation": VECTOR + "def f(x: [B, 7]):\n    linear(2)\nlinear()\nf()",
     "ports out of order": "input m: bool[B, 4]\ninput x: [B, 4]\nwhere(b=linear(x, 4), cond=m, a=tanh(x))",
@@ -106,7 +107,7 @@ def test_a_random_program(seed):
 def test_random_wiring(seed):
     source = test_wiring.write_program(random.Random(seed))
     network = checked(source, input_shape={"x": ("B", 3), "y": ("B", 3)}, dtype="float64")
-    assert_same_function(network, round_trip(network, port_names=False)[1])
+    assert_same_function(network, round_trip(network)[1])
 
 
 def test_a_warning_stays_allowed_only_where_it_was():
