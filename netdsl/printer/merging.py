@@ -166,7 +166,7 @@ def _text(statements: list[_Statement], variables: Variables, named: set[LayerNa
             header = "else:"
         else:
             names = (each.call.name for each, _ in _places(branch) if not is_automatic(each.call.name))
-            condition = variables.condition(runs, f"has_{next(names, 'branch')}")
+            condition = variables.condition(runs, next((f"has_{name}" for name in names), "variant"))
             header = f"{'elif' if continues else 'if'} {condition}:"
         text += [header, *indented(lines)]
         if not continues:
