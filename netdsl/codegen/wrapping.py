@@ -14,10 +14,10 @@ def indented(lines: list[str], depth: int = 1) -> list[str]:
 
 def wrapped(line: str) -> list[str]:
     """Breaks a long line inside its longest bracket, as code formatters do."""
-    code, mark, comment = line.rpartition("  # ") if re.search(r'  # [^"]*$', line) else (line, "", "")
-    margin = code[: len(code) - len(code.lstrip())]
     if len(line) <= WIDTH:
         return [line]
+    code, mark, comment = line.rpartition("  # ") if re.search(r'  # [^"]*$', line) else (line, "", "")
+    margin = code[: len(code) - len(code.lstrip())]
     if len(code) <= WIDTH or not (bracket := _longest_bracket(code)):
         return [f"{margin}# {comment}", code] if mark else [line]
     inner = code[bracket[0] + 1 : bracket[-1]].rstrip(",")

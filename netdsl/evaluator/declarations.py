@@ -1,6 +1,7 @@
 """Inputs, outputs and the dtype, from the program's declarations and from the caller's options."""
 
 import re
+from itertools import compress, repeat
 from typing import Any, NamedTuple
 
 from netdsl import limits
@@ -287,7 +288,8 @@ class Declarations:
 
 
 def _places(body: tree.Body, kind: str) -> list[int]:
-    return [at for at, node in enumerate(body) if type(node) is tree.Declaration and node.kind == kind]
+    declarations = compress(enumerate(body), map(isinstance, body, repeat(tree.Declaration)))
+    return [at for at, node in declarations if isinstance(node, tree.Declaration) and node.kind == kind]
 
 
 def _is_size(value: object) -> bool:

@@ -106,9 +106,10 @@ class Solver:
             return dim
         values = self.values
         if dim.lone_symbol:
-            value = values.get(dim.lone_symbol, dim)
+            if (value := values.get(dim.lone_symbol)) is None:
+                return dim
             if isinstance(value, Poly) and value.lone_symbol:
-                value = values.get(value.lone_symbol, value)
+                value = values[dim.lone_symbol] = values.get(value.lone_symbol, value)
             if isinstance(value, int) or values.keys().isdisjoint(value.unknowns):
                 return value
         # Values may mention unknowns that were decided later. A stack, because such chains can be long.
