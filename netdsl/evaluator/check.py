@@ -17,7 +17,7 @@ def check(source: Source | Program, options: Options, *, advise: bool = True) ->
         program = parse(source) if isinstance(source, Source) else source
         outcome = evaluate_program(program, options)
         if advise and outcome.diagnostics:
-            from netdsl.evaluator.fixes.verifying import verify_fixes
+            from netdsl.evaluator.verified_fixes import verify_fixes
 
             return outcome._replace(diagnostics=verify_fixes(program, options, outcome))
         return outcome
