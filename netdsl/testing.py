@@ -58,7 +58,9 @@ def _variations(operator: Operator, network: Network) -> Iterator[str]:
     calls = [
         s
         for s in calls_in(network.graph.root.body)
-        if isinstance(s, OpCall) and s.operation.operator is operator
+        if isinstance(s, OpCall)
+        and s.operation.operator.identity == operator.identity
+        and not s.operation.operator.notation
     ]
     _expect(calls, f"this example does not call `{operator.name}`:\n{network.graph.source.text}")
     call = calls[0]

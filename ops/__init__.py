@@ -21,5 +21,6 @@ CATEGORIES = (
     "einstein",
     "recurrent",
     "state_space",
+    "tensors",
     "notation",
 )

@@ -1,11 +1,12 @@
 """The one implementation behind the plain and transposed convolutions on 1 to 3 axes."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from types import MappingProxyType
 from typing import Literal, TypeVar
 
 from netdsl.operators.arguments import INFERRED, KEYWORD_ONLY, Choice, Field, Flag, Size, Spatial
-from netdsl.operators.declaration import Memory, Weights
+from netdsl.operators.declaration import Memory, Operator, Weights
 from netdsl.operators.lowering import Lowering, call, new, unless
 from netdsl.operators.record import Args
 from netdsl.operators.rules import Advice, Rules
@@ -77,6 +78,13 @@ class Convolutional(BuiltIn[Convolved]):
     transposed: bool
     works_on = "channels"
     features = 1
+    second_form_with = "weight"
+
+    @cached_property
+    def second_form(self) -> Operator:
+        from ._computed import convolution
+
+        return convolution(self.identity, self.axes, self.transposed)
 
     def pattern(self, a: Convolved) -> str:
         return "x[B, L, C_in] -> out[B, OL, C_out]" if a.channels_last else self.ports

@@ -16,6 +16,9 @@ class Conv(Convolution[ConvolutionArgs]):
     `padding="same"` it becomes `ceil(n / stride)`, and the far end takes the larger half of an odd padding.
     A depthwise convolution keeps its channels unless `out_channels` or a later layer says otherwise.
 
+    `conv(x, weight, bias)` uses tensors that the program computes, as `torch.nn.functional.conv2d` does, and
+    takes only `stride`, `padding`, `dilation` and `groups`. So do the other convolutions.
+
     Parameters: `C_out * C_in / groups` times the kernel's area, plus `C_out` with a bias.
     """
 

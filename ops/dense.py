@@ -1,7 +1,7 @@
 """Fully connected layers."""
 
 from netdsl.operators.arguments import INFERRED, KEYWORD_ONLY, Flag, Size
-from netdsl.operators.declaration import Memory, Weights, linear_weights
+from netdsl.operators.declaration import Memory, Operator, Weights, linear_weights
 from netdsl.operators.lowering import Lowering, new, unless
 from netdsl.operators.record import Args
 from netdsl.shapes.dims import Dim, product
@@ -38,6 +38,9 @@ class Linear(BuiltIn[LinearArgs]):
     `out = x @ weight.T + bias`, at every position independently. With `spectral_norm` the state dict also
     holds `weight_u`, the running estimate of the weight's first singular vector.
 
+    `linear(x, weight, bias)` uses tensors that the program computes, `[D_out, D_in]` and optionally
+    `[D_out]`, and then has no parameters of its own.
+
     Parameters: `D_in * D_out`, plus `D_out` with a bias.
     """
 
@@ -51,6 +54,13 @@ class Linear(BuiltIn[LinearArgs]):
     works_on = "last"
     features = -1
     mixes = (-1,)
+    second_form_with = "weight"
+
+    @property
+    def second_form(self) -> Operator:
+        from ._computed import LINEAR
+
+        return LINEAR
 
     def weights(self, a: LinearArgs) -> Weights:
         return linear_weights("", a.D_in, a.D_out, a.bias)

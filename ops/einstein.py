@@ -2,12 +2,11 @@
 
 import re
 from collections.abc import Sequence
-from itertools import zip_longest
 from string import ascii_letters
 from typing import Any, NoReturn
 
 from netdsl.operators.arguments import KEYWORD_ONLY, REQUIRED, IntKind, Text
-from netdsl.operators.axes import keep_batch
+from netdsl.operators.axes import BATCH, example_axes
 from netdsl.operators.declaration import Memory
 from netdsl.operators.lowering import Lowering, Port, call, method
 from netdsl.operators.record import Args
@@ -54,8 +53,8 @@ def expand(names: Sequence[str], hidden: Names) -> Names:
     return tuple(each for name in names for each in (hidden if name == "..." else (name,)))
 
 
-def moved_axes(before: Sequence[object], after: Sequence[object]) -> list[int]:
-    return [axis for axis, (old, new) in enumerate(zip_longest(before, after)) if old != new]
+def reshaped(x: Lowering | Port, shape: Shape) -> Lowering:
+    return method(x, "reshape", *(shape or [()]))
 
 
 def names_in(groups: Sequence[Names]) -> list[str]:
@@ -68,6 +67,8 @@ class RearrangeArgs(Args):
     sizes = SIZES
     parts: Shape
     order: tuple[int, ...]
+    #: The sizes of the reordered parts once new axes have theirs, if there are any.
+    expanded: Shape | None
     splits: bool
     merges: bool
 
@@ -76,8 +77,10 @@ class Rearrange(BuiltIn[RearrangeArgs]):
     """Splits, reorders and merges axes by name, in einops' notation.
 
     Parentheses group names into one axis, `1` is an axis of size 1, and `...` stands for the axes that are
-    not named. Keywords give the sizes that a split needs: `rearrange("b t (h d) -> b h t d", h=8)`. The
-    batch stays first and alone on both sides.
+    not named. Keywords give the sizes that a split needs: `rearrange("b t (h d) -> b h t d", h=8)`.
+
+    The batch may be named like any other axis, and the result's first axis is the batch from then on:
+    `"b t c -> (b t) c"` folds frames into it, and `"(b t) c -> b t c"` with `t=T` takes them out again.
     """
 
     identity = "rearrange@1"
@@ -85,12 +88,20 @@ class Rearrange(BuiltIn[RearrangeArgs]):
     examples = (
         'input: [B, 3, H, W]\nrearrange("b c h w -> b (h w) c")',
         'input: [B, T, 15]\nrearrange("b t (h d) -> b h t d", h=3)',
+        'input: [B, T, 7]\nrearrange("b t d -> (b t) d")\nlinear(5)\nrearrange("(b t) d -> b t d", t=T)',
     )
+    #: Whether the result may have axes that the input lacks.
+    adds_axes = False
 
     def solve(self, a: RearrangeArgs, rules: Rules) -> None:
         before, after = self.read(a, rules)
         sizes = dict(a.sizes)
         names = names_in(before)
+        added = [name for name in names_in(after) if name not in names]
+        for name in added:
+            if name not in sizes:
+                refuse_pattern(rules, f"the new axis `{name}` needs a size, as in `{name}=2`")
+        names += added
         for name, size in sizes.items():
             if not SIZES.accepts_number(size):
                 rules.refuse(f"`{name}` must be an int {SIZES.constraints}", code="E_ARGUMENT")
@@ -102,15 +113,18 @@ class Rearrange(BuiltIn[RearrangeArgs]):
             self.split_axis(rules, group, size, sizes)
         if open_groups:
             rules.infer("sizes", a.sizes | {name: sizes[name] for name in names_in(open_groups)})
-        a.parts = tuple(sizes[name] for name in names)
+        a.parts = tuple(1 if name in added else sizes[name] for name in names)
+        a.expanded = tuple(sizes[name] for name in names_in(after)) if added else None
         a.order = tuple(names.index(name) for name in names_in(after))
         a.out = tuple(product(sizes[name] for name in group) for group in after)
         a.splits, a.merges = (any(len(group) != 1 for group in side) for side in (before, after))
+        if a.x.has_batch:
+            a.has_batch, a.crosses_batch = bool(before[BATCH]), before[:1] != after[:1]
         features = None if a.x.features is None else before[a.x.features]
-        if features and features in after:
+        if features and features in after[example_axes(a.x).start :]:
             a.features = after.index(features)
         else:
-            a.features = 1 if (len(before), len(after)) == (2, 4) else None
+            a.features = 1 if a.x.has_batch and (len(before), len(after)) == (2, 4) else None
 
     def read(self, a: RearrangeArgs, rules: Rules) -> tuple[list[Names], list[Names]]:
         """The axes of the input and of the result, with `...` spelt out."""
@@ -123,14 +137,11 @@ class Rearrange(BuiltIn[RearrangeArgs]):
             refuse_pattern(rules, "`...` cannot be in parentheses on the left")
         listed = [names_in(self.groups(side, ("...",))) for side in (left, right)]
         for name in listed[0] + listed[1]:
-            if any(names.count(name) != 1 for names in listed):
+            is_new = self.adds_axes and name != "..." and name not in listed[0]
+            if any(names.count(name) != 1 for names in (listed[1:] if is_new else listed)):
                 refuse_pattern(rules, f"`{name}` must appear exactly once on each side")
         hidden = hidden_axes(rules, a.x, len(left) - left.count("..."), "..." in left)
-        before, after = self.groups(left, hidden), self.groups(right, hidden)
-        split = [axis for axis, group in enumerate(before) if len(group) != 1]
-        message = "the batch must stay first and alone on both sides"
-        keep_batch(rules, a.x, [*split, *moved_axes(before, after)], message, argument="equation")
-        return before, after
+        return self.groups(left, hidden), self.groups(right, hidden)
 
     def groups(self, axes: Sequence[str], hidden: Names) -> list[Names]:
         groups: list[Names] = []
@@ -153,16 +164,31 @@ class Rearrange(BuiltIn[RearrangeArgs]):
             rules.equal(size, product(sizes[name] for name in group), message)
 
     def memory(self, a: RearrangeArgs) -> Memory:
+        if a.expanded:
+            return Memory("nothing", view=not a.merges)
         return Memory("nothing", view=list(a.order) == sorted(a.order) or not a.merges)
 
     def torch(self, a: RearrangeArgs) -> Lowering:
-        if list(a.order) == sorted(a.order):
-            return method(a.x, "reshape", *a.out)
-        moved = method(method(a.x, "reshape", *a.parts) if a.splits else a.x, "permute", *a.order)
-        return method(moved, "reshape", *a.out) if a.merges else moved
+        if a.expanded is None and list(a.order) == sorted(a.order):
+            return reshaped(a.x, a.out)
+        moved = method(reshaped(a.x, a.parts) if a.splits or a.expanded else a.x, "permute", *a.order)
+        moved = method(moved, "expand", *a.expanded) if a.expanded else moved
+        return reshaped(moved, a.out) if a.merges else moved
 
     def causal(self, a: RearrangeArgs, time: Dim) -> bool:
         return a.parts.count(time) == 1
+
+
+class RepeatByName(Rearrange):
+    """`rearrange`, with new axes along which the tensor repeats."""
+
+    adds_axes = True
+
+    def __init__(self) -> None:
+        self.identity = "repeat@1"
+
+
+REPEAT_BY_NAME = RepeatByName()
 
 
 class EinsumArgs(Args):
@@ -177,8 +203,10 @@ class Einsum(BuiltIn[EinsumArgs]):
     """Multiplies tensors and sums over the axes that the result does not name.
 
     Axes are letters, as in torch (`"bid,bjd->bij"`), or words with spaces between them, as in einops. Axes
-    of one name have one size, and none stretches. The batch is first in every tensor and in the result.
-    More than two tensors are multiplied from left to right.
+    of one name have one size, and none stretches. More than two tensors are multiplied from left to right.
+
+    Batches may be crossed, as in `"i d, j d -> i j"`. The result has a batch, on its first axis, unless every
+    batch is summed over.
     """
 
     identity = "einsum@1"
@@ -186,6 +214,7 @@ class Einsum(BuiltIn[EinsumArgs]):
     examples = (
         'input q: [B, T, 7]\ninput k: [B, S, 7]\neinsum("btd,bsd->bts", q, k)',
         'input a: [B, 3]\ninput m: [B, 3, 5]\ninput b: [B, 5]\neinsum(a, m, b, "n i, n i j, n j -> n")',
+        'input a: [B, 7]\ninput b: [N, 7]\neinsum(a, b, "i d, j d -> i j")',
     )
     keeps = "factors"
 
@@ -201,8 +230,12 @@ class Einsum(BuiltIn[EinsumArgs]):
             refuse_pattern(rules, f"torch takes at most {len(ascii_letters)} axis names")
         a.sizes = sizes
         a.out = tuple(sizes[name] for name in a.result)
+        batches = {term[BATCH] for term, x in zip(a.terms, a.xs, strict=True) if x.has_batch}
+        a.has_batch = not batches.isdisjoint(a.result)
+        is_diagonal = any(name in batches for term in a.terms for name in term[1:])
+        a.crosses_batch = bool(batches) and (batches != set(a.result[:1]) or is_diagonal)
         features = [term[x.features] for term, x in zip(a.terms, a.xs, strict=True) if x.features is not None]
-        places = {a.result.index(name) for name in features if name in a.result}
+        places = {a.result.index(name) for name in features if name in a.result[int(a.has_batch) :]}
         a.features = places.pop() if len(places) == 1 else None
 
     def read(self, a: EinsumArgs, rules: Rules) -> tuple[tuple[Names, ...], Names]:
@@ -228,9 +261,6 @@ class Einsum(BuiltIn[EinsumArgs]):
             covered = hidden_axes(rules, x, len(names) - names.count("..."), "..." in names)
             hidden = covered if "..." in names else hidden
         groups = [expand(names, hidden or ()) for names in (*terms, result)]
-        moved = {axis for group in groups for axis in moved_axes(groups[0], group)}
-        message = "the batch must be first in every tensor and in the result"
-        keep_batch(rules, max(a.xs, key=lambda x: x.has_batch), moved, message, argument="equation")
         return tuple(groups[:-1]), groups[-1]
 
     def steps(self, a: EinsumArgs) -> list[tuple[Names, Names, Names]]:

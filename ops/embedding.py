@@ -39,6 +39,7 @@ class Positional(BuiltIn[TokenRecord]):
 class EmbeddingArgs(WidthArgs):
     num_embeddings = Size.field(REQUIRED, "Number of distinct ids.")
     dim = Size.field(INFERRED, "Width of the vectors.", dim="D")
+    ids: Port
 
 
 class Embedding(BuiltIn[EmbeddingArgs]):
@@ -56,6 +57,9 @@ class Embedding(BuiltIn[EmbeddingArgs]):
     features = -1
     examples = ("input: int64[B, T]\nembedding(101, 13)", "input: int64[B]\noutput: [B, 7]\nembedding(11)")
     mixes = ()
+
+    def solve(self, a: EmbeddingArgs, rules: Rules) -> None:
+        rules.index_within(a.ids, a.num_embeddings)
 
     def weights(self, a: EmbeddingArgs) -> Weights:
         return {"weight": (a.num_embeddings, a.D)}

@@ -3,7 +3,7 @@
 from netdsl import limits
 from netdsl.operators.arguments import KEYWORD_ONLY, REQUIRED, Choice, Extents, Float, Ints, Spatial, when
 from netdsl.operators.axes import batch_of, example_axes, example_of, keep_batch
-from netdsl.operators.declaration import Memory, Record
+from netdsl.operators.declaration import Memory, Operator, Record
 from netdsl.operators.lowering import Lowering, Port, call, method, unless
 from netdsl.operators.record import Args
 from netdsl.operators.rules import Advice, Rules
@@ -215,7 +215,7 @@ class Permute(Reordering[PermuteArgs]):
         take_axes(a, a.x, a.order)
 
     def torch(self, a: PermuteArgs) -> Lowering:
-        return method(a.x, "permute", *a.order)
+        return method(a.x, "permute", *(a.order or [()]))
 
 
 class TransposeArgs(Args):
@@ -348,19 +348,30 @@ class Repeat(Reshaping[RepeatArgs]):
     """Tiles the tensor.
 
     It takes a count for every axis after the batch, or one count and `dim`. Both `repeat(3, 1)` and
-    `repeat(3, dim=1)` turn `[B, T, D]` into `[B, 3 * T, D]`.
+    `repeat(3, dim=1)` turn `[B, T, D]` into `[B, 3 * T, D]`, and `dim=0` tiles the batch.
+
+    With a pattern it is `rearrange` with new axes, as in einops: `repeat("b d -> (b n) d", n=3)`.
     """
 
     identity = "repeat@1"
     examples = ("input: [B, 5, 7]\nrepeat(2, 3)", "input: [B, T, 7]\nrepeat(x[:, :1], T, dim=1)")
     keeps = "nothing"
+    second_form_with = "equation"
+
+    @property
+    def second_form(self) -> Operator:
+        from .einstein import REPEAT_BY_NAME
+
+        return REPEAT_BY_NAME
 
     def solve(self, a: RepeatArgs, rules: Rules) -> None:
         if a.dim is None:
             a.counts = (1, *a.times) if a.x.has_batch else a.times
             rules.rank(a.x, len(a.counts))
         elif len(a.times) == 1:
-            a.counts = replaced([1] * a.x.rank, rules.axis(a.x, "dim"), a.times[0])
+            axis = rules.axis(a.x, "dim", batch=True)
+            a.counts = replaced([1] * a.x.rank, axis, a.times[0])
+            a.crosses_batch = axis not in example_axes(a.x)
         else:
             rules.refuse(f"`dim` goes with one count, not {len(a.times)}", code="E_ARGUMENT", argument="dim")
         for count in a.times:
@@ -368,7 +379,7 @@ class Repeat(Reshaping[RepeatArgs]):
         a.out = tuple(size * count for size, count in zip(a.x.shape, a.counts, strict=True))
 
     def torch(self, a: RepeatArgs) -> Lowering:
-        return method(a.x, "repeat", *a.counts)
+        return method(a.x, "repeat", *(a.counts or [()]))
 
     def causal(self, a: RepeatArgs, time: Dim) -> bool:
         return True

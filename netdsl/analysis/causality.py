@@ -4,13 +4,15 @@ The sequence axis is a free dimension, so a tensor's shape tells where that axis
 over the layers. Each one that meets the axis must keep it whole and declare that it reads no later position.
 So a tensor without the axis does not depend on the sequence at all. A tensor may have the axis twice only as
 its last two, for queries and keys: a bias on its way to attention.
+
+Each row of a batch must also decode as it would alone, so no layer may cross the batch.
 """
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from netdsl.ir.graph import Graph
-from netdsl.ir.nodes import Block, BlockCall, Call, OpCall, Operation, Value
+from netdsl.ir.nodes import Block, BlockCall, Call, OpCall, Operation, TensorType, Value
 from netdsl.ir.walking import calls_in, layers_in, producers, walk
 from netdsl.operators import traits
 from netdsl.operators.axes import BATCH
@@ -67,11 +69,13 @@ class Proof:
         if not self.objections:
             self.objections = list(self._shared_objections(graph.root))
 
-    def is_sequence(self, shape: Shape) -> bool:
-        """Whether the shape has the sequence axis once, whole, and after the batch."""
-        return [size for size in shape if mentions(size, self.time)] == [self.time] and shape[
-            BATCH
-        ] != self.time
+    def is_sequence(self, tensor: TensorType) -> bool:
+        """Whether it has the sequence axis once, whole, and not as its batch."""
+        is_batch = tensor.has_batch and tensor.shape[BATCH] == self.time
+        return [size for size in tensor.shape if mentions(size, self.time)] == [self.time] and not is_batch
+
+    def _is_whole(self, tensor: TensorType) -> bool:
+        return self.is_sequence(tensor) or (tensor.has_batch and self._is_pairs(tensor.shape))
 
     def _is_pairs(self, shape: Shape) -> bool:
         return len(shape) > 2 and shape[-2:] == (self.time,) * 2 and not mentions(shape[:-2], self.time)
@@ -92,20 +96,24 @@ class Proof:
     def _verdict(self, call: Call, operation: Operation) -> tuple[str, Advice] | None:
         operator, time = operation.operator, self.time
         inputs, outputs = ([t.shape for t in side if mentions(t.shape, time)] for side in _sides(call))
-        if operation.args.crosses_batch:
+        if self._reads_other_rows(operation):
             return "lets one example of the batch read another", Advice("leave axis 0, the batch, alone")
         if not (inputs or outputs or mentions(vars(operation.args), time)):
             return None
-        if not all(self.is_sequence(shape) or self._is_pairs(shape) for shape in inputs):
+        if not all(self._is_whole(t.type) for t in call.inputs if mentions(t.shape, time)):
             return None  # An earlier layer has been blamed for this.
+        # A layer that needs a batch would take the positions of a tensor without one for that.
+        is_leading = any(shape[BATCH] == time for shape in inputs)
+        if is_leading and any(port.axes and "..." not in port.axes[:2] for port in operator.declared.inputs):
+            return _as_batch(time)
         answer = traits.causal(operator, operation.args, time)
         if isinstance(answer, Advice):
             return f"lets a position along {time} read later ones", answer
         if operator.reads_values and len(outputs) < len(call.outputs):
             advice = "keep one result for each position; `step(..., last_only=True)` gives the last"
             return f"leaves no axis {time}", Advice(advice)
-        for shape in outputs:
-            if not (self.is_sequence(shape) or self._is_pairs(shape)):
+        for result in operation.result_types:
+            if mentions(shape := result.shape, time) and not self._is_whole(result):
                 advice = f"keep {time} as one axis of its own, with its length unchanged"
                 return f"gives {show_shape(shape)}, which does not keep the axis {time} whole", Advice(advice)
         cached = traits.cached(operator, operation.args, time) if answer else None
@@ -116,8 +124,16 @@ class Proof:
             advice = "apply it along another axis, or mix positions with a causal layer such as `attention`"
             return f"depends on later positions along {time}, or on their number", Advice(advice)
         if cached is not None:
+            if any(not t.type.has_batch for t in call.inputs if mentions(t.shape, time)):
+                return _as_batch(time)
             self._cached[operation] = cached
         return None
+
+    def _reads_other_rows(self, operation: Operation) -> bool:
+        """Whether a row could come out otherwise than alone, if only by its place in the batch."""
+        batches = [value.shape[BATCH] for value in self.graph.inputs.values() if value.type.has_batch]
+        shapes = [result.shape for result in operation.result_types if not result.has_batch]
+        return operation.args.crosses_batch or any(mentions(shapes, batch) for batch in batches)
 
     def _treats_pairs_well(
         self, operation: Operation, inputs: list[Shape], outputs: list[Shape], has_state: bool
@@ -175,6 +191,11 @@ class Proof:
         operation = call.target
         values = template_of(operation.operator.torch(operation.args)).values
         return operation not in self._cached and not mentions(values, self.time)
+
+
+def _as_batch(time: Poly) -> tuple[str, Advice]:
+    advice = Advice("first add it to a tensor that has the batch")
+    return f"needs a batch, and is given a sequence along {time} without one", advice
 
 
 def _sides(call: Call) -> tuple[Sequence[Value], Sequence[Value]]:

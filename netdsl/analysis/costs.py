@@ -13,9 +13,10 @@ from netdsl.diagnostics.error import CheckError
 from netdsl.diagnostics.source import Span
 from netdsl.diagnostics.wording import listing
 from netdsl.ir.graph import Graph
+from netdsl.ir.names import state_key
 from netdsl.ir.nodes import Call, Operation
 from netdsl.operators import traits
-from netdsl.shapes.dims import Dim, Monomial, evaluate, from_terms, product, terms_of
+from netdsl.shapes.dims import Dim, Monomial, Shape, evaluate, from_terms, product, terms_of
 
 #: A number, or the text of a formula of free dimensions.
 Quantity: TypeAlias = int | str
@@ -158,19 +159,21 @@ class Ledger:
         seen.add(run.path)
         if operation not in self._counts:
             self._counts[operation] = {key: elements(shape) for key, shape in operation.weights.items()}
-        counts = {f"{run.path}.{key}": count for key, count in self._counts[operation].items()}
+        counts = {state_key(run.path, key): count for key, count in self._counts[operation].items()}
         own = {key: count for key, count in counts.items() if key not in self._graph.ties}
         parameters, active = sum(own.values()), traits.active_parameters(operation.operator, operation.args)
         return _Owned(
             parameters,
             sum([count for key, count in own.items() if key not in self._frozen]),
             parameters if active is None else min(active, parameters),
-            # A buffer without axes is a counter.
-            sum(
-                elements(shape) * self._item_bytes if shape else ITEM_BYTES["int64"]
-                for shape in operation.buffers.values()
-            ),
+            sum(self._buffer_bytes(operation, shape) for shape in operation.buffers.values()),
         )
+
+    def _buffer_bytes(self, operation: Operation, shape: Shape) -> int:
+        if operation.operator.is_tensor:
+            return elements(shape) * ITEM_BYTES[operation.result_types[0].dtype]
+        # A module's buffer without axes is a counter.
+        return elements(shape) * self._item_bytes if shape else ITEM_BYTES["int64"]
 
     def _work_of(self, operation: Operation) -> tuple[Dim, Dim]:
         """The multiply-adds and the cached bytes of one run."""

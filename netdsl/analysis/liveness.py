@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from math import inf
 from typing import NamedTuple
 
-from netdsl.ir.nodes import Block, Call, Value
+from netdsl.ir.nodes import Block, Call, OpCall, Value
 from netdsl.ir.walking import calls_in
 
 
@@ -16,6 +16,8 @@ class Liveness(NamedTuple):
     reads: Counter[Value]
     #: When each value is last read; never, for a result of the block. A value that nothing reads is missing.
     last_read: dict[Value, float]
+    #: The inputs that each live call reads when it runs.
+    inputs: dict[Call, tuple[Value, ...]]
 
     def live(self, calls: Iterable[Call]) -> tuple[Call, ...]:
         return tuple([call for call in calls if call in self.times])
@@ -24,14 +26,16 @@ class Liveness(NamedTuple):
 def liveness(block: Block, *, keep_dead: bool = False) -> Liveness:
     """`keep_dead` counts every call as live, even that of a block which only checks its input."""
     reads = Counter(block.results)
-    live = []
+    live: dict[Call, tuple[Value, ...]] = {}
     for call in reversed(list(calls_in(block.body))):
         if keep_dead or any(value in reads for value in call.outputs):
-            live.append(call)
-            reads.update(call.inputs)
+            # The input of a buffer only says what it starts as.
+            is_stored = not keep_dead and isinstance(call, OpCall) and call.operation.operator.is_tensor
+            live[call] = () if is_stored else call.inputs
+            reads.update(live[call])
     times = {call: time for time, call in enumerate(reversed(live))}
     last_read: dict[Value, float] = {}
     for call, time in times.items():
-        last_read.update(dict.fromkeys(call.inputs, time))
+        last_read.update(dict.fromkeys(live[call], time))
     last_read.update(dict.fromkeys(block.results, inf))
-    return Liveness(times, reads, last_read)
+    return Liveness(times, reads, last_read, live)

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 from netdsl.analysis.liveness import liveness
 from netdsl.analysis.variables import Assignment, Expression, name_parameters, schedule
 from netdsl.ir.graph import Graph
-from netdsl.ir.names import Namespace
+from netdsl.ir.names import Namespace, state_key
 from netdsl.ir.nodes import Block, BlockCall, Call, Operation, TensorType
 from netdsl.operators import Memory, traits
 from netdsl.operators.pattern import FLOATS
@@ -120,7 +120,7 @@ class Timeline:
             return self._block(call.block, f"{prefix}{call.path}.", inputs)
         operation, path = call.operation, prefix + call.path
         memory = self._memory(call, operation)
-        learns = any(f"{path}.{key}" not in self._frozen for key in operation.weights)
+        learns = any(state_key(path, key) not in self._frozen for key in operation.weights)
         gradients = sum([value.needs_gradient for value in inputs])
         is_recorded = memory.differentiable and (learns or gradients > 0)
         results = []

@@ -116,11 +116,13 @@ def _nest(
                 made for made, final in item.finals.items() if liveness.last_read.get(final, 0) > end
             }
             for call in item.body:
-                inputs = [item.carried.get((call, slot), value) for slot, value in enumerate(call.inputs)]
+                inputs = [
+                    item.carried.get((call, slot), value) for slot, value in enumerate(liveness.inputs[call])
+                ]
                 _add_tree(call, inputs, body, liveness, may_nest, outliving, backwards)
             kept[object()] = _Loop(item, [tree for tree in body.values() if isinstance(tree, _Tree)])
         else:
-            _add_tree(item, item.inputs, kept, liveness, may_nest, set(), backwards)
+            _add_tree(item, liveness.inputs[item], kept, liveness, may_nest, set(), backwards)
     return list(kept.values())
 
 

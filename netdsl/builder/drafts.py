@@ -6,7 +6,7 @@ from netdsl.diagnostics.site import Site
 from netdsl.diagnostics.source import Span
 from netdsl.operators.declaration import Operator, Weights
 from netdsl.operators.record import Args
-from netdsl.shapes.dims import Shape
+from netdsl.shapes.dims import Dim, Shape
 
 DraftNode: TypeAlias = "OpStep | BlockStep | DraftLoop"
 
@@ -16,6 +16,7 @@ class DraftType:
 
     __slots__ = (
         "dtype",
+        "extremes",
         "features",
         "form",
         "has_batch",
@@ -40,6 +41,8 @@ class DraftType:
         self.rank_choice = rank_choice
         #: After an error the rank and dtype may be unknown. `shape` is then the batch and the last axis.
         self.is_unknown = is_unknown
+        #: The least and greatest element, if those are known. Such a type is one tensor's, and not interned.
+        self.extremes: tuple[Dim, Dim] | None = None
         #: All of it but its sizes.
         self.form = len(shape), dtype, features, has_batch, rank_choice, is_unknown
         #: The names of the open widths in it.

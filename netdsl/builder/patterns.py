@@ -19,7 +19,7 @@ from netdsl.operators.lowering import Port
 from netdsl.operators.pattern import DTYPE_CLASSES, DTYPES, FLOATS, PortPattern, axis_value, parse_pattern
 from netdsl.operators.record import Args
 from netdsl.operators.rules import Advice
-from netdsl.shapes.dims import Dim, Poly, Shape, show_shape
+from netdsl.shapes.dims import Dim, Poly, Shape, product, show_shape
 
 
 class Layout:
@@ -337,11 +337,21 @@ class LayerMatch:
                 self._rank_choice(pattern, rank),
             )
         result = self.state.type(shape, *traits)
+        if not result.has_batch and (extremes := self._extremes(shape)):
+            result = DraftType(shape, *traits, False)
+            result.extremes = extremes
         self.declared_types.append(result)
         if not result.is_fixed:
             self.has_fixed_types = False
         self.operation.results.append(name)
         self.operation.types.append(self.state.up_to_date(result) if result.unknowns else result)
+
+    def _extremes(self, shape: Shape) -> tuple[Dim, Dim] | None:
+        """They hold for a view too, unless it leaves elements out."""
+        if not self.operator.returns_view:
+            return self.a.out_extremes
+        viewed = self.step.inputs[0].type
+        return viewed.extremes if viewed.extremes and product(viewed.shape) == product(shape) else None
 
     def _has_batch(self, rank: int) -> bool:
         if self.a.has_batch is None:

@@ -2,8 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from netdsl.builder.drafts import DraftBlock, Shared
+from netdsl.builder.drafts import DraftBlock, Shared, Tensor
 from netdsl.diagnostics.site import Site
+from netdsl.operators.declaration import Operator
 
 
 class Request(NamedTuple):
@@ -12,6 +13,24 @@ class Request(NamedTuple):
     site: Site
     positional: list[Any]
     keywords: dict[str, Any]
+
+
+def chosen_form(operator: Operator, request: Request) -> Operator:
+    """The operator, or its `second_form` if the call is for that. It may add keywords to the request."""
+    _, positional, keywords = request
+    name, at = operator.second_form_with, int(operator.implicit_port is not None)
+    value = keywords.get(name or "", positional[at] if len(positional) > at else None)
+    if type(value) is not (str if name == "equation" else Tensor) or not operator.is_built_in:
+        return operator
+    form = operator.second_form
+    # As in torch, an optional tensor may follow the required ones without its keyword.
+    for port in form.declared.inputs[at + 1 :]:
+        is_next = len(positional) > at + 1 and (
+            positional[at + 1] is None or type(positional[at + 1]) is Tensor
+        )
+        if is_next and port.name not in keywords:
+            keywords[port.name] = positional.pop(at + 1)
+    return form
 
 
 class SharedLayer:

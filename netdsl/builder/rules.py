@@ -7,6 +7,7 @@ from netdsl.builder.blame import Blame, Origin
 from netdsl.builder.conflicts import explain, shapes_label
 from netdsl.builder.drafts import DraftOperation, OpStep
 from netdsl.builder.failures import AlreadyReported
+from netdsl.builder.inferred_values import resolved
 from netdsl.builder.state import State
 from netdsl.diagnostics.diagnostic import Fix, Refusal
 from netdsl.diagnostics.source import Span
@@ -133,6 +134,30 @@ class LayerRules:
             message = f"axis {listed} of {show_shape(port.shape)} is the batch, which `{name}` leaves alone"
             self.refuse(message, code="E_ARGUMENT", argument=argument)
         return listed % port.rank
+
+    def index_within(self, port: Port, size: Dim, *, from_end: bool = False) -> None:
+        if extremes := self.step.inputs[port.slot].type.extremes:
+            least, greatest = extremes
+            self.at_least(least, -size if from_end else 0, "the index {0} is out of range: the least is {1}")
+            self.at_least(size, greatest + 1, f"the index {greatest} is out of range for {{0}} entries")
+
+    def constant(self, port: Port) -> None:
+        self.is_reusable, self.depends_on_state = False, True
+        pending, seen = [self.step.inputs[port.slot]], set[OpStep]()
+        while pending:
+            step = pending.pop().original.step
+            if step not in seen:
+                self.state.budget.charge(5)
+                if not isinstance(step, OpStep) or not self._is_constant(step.operation):
+                    message = f"`{self.operation.ports[port.slot]}` must be computed from constants alone"
+                    self.refuse(f"{message}, without inputs, weights, buffers or free dimensions")
+                seen.add(step)
+                pending += step.inputs
+
+    def _is_constant(self, operation: DraftOperation) -> bool:
+        operator, symbolic = operation.operator, list[Poly]()
+        resolved(self.state.solver, vars(operation.args), symbolic)
+        return not (symbolic or operator.has_weights or operator.declares("buffers"))
 
     def per_axis(self, argument: str, axes: int) -> tuple[Any, ...]:
         value = getattr(self.operation.args, argument)

@@ -7,6 +7,7 @@ from netdsl.builder.sharing import weights_so_far
 from netdsl.builder.state import State
 from netdsl.builder.weight_options import Setting
 from netdsl.diagnostics.diagnostic import Refusal
+from netdsl.ir.names import state_key
 from netdsl.operators.declaration import Weights
 from netdsl.shapes.dims import Shape, show_shape
 
@@ -31,8 +32,11 @@ class Tying:
             if must_exist and not layers:
                 raise _no_target(setting, key, target, list(self._layers))
             for candidate, layer in layers.items():
-                theirs, mine = _weights_so_far(layer).get(candidate), own.get(f"{setting.step.path}.{key}")
-                if theirs and mine:
+                theirs, mine = (
+                    _weights_so_far(layer).get(candidate),
+                    own.get(state_key(setting.step.path, key)),
+                )
+                if theirs is not None and mine is not None:
                     self._equate(setting, key, mine, candidate, theirs)
                     break
 
@@ -49,13 +53,15 @@ class Tying:
 
     def _layer_of(self, key: str) -> Step | None:
         parts = key.split(".")
-        paths = (".".join(parts[:length]) for length in range(1, len(parts)))
+        paths = (".".join(parts[:length]) for length in range(1, len(parts) + 1))
         return next((self._layers[path] for path in paths if path in self._layers), None)
 
     def _equate(self, setting: Setting, key: str, mine: Shape, target: str, theirs: Shape) -> None:
         solver, step = self.state.solver, setting.step
         shapes = [show_shape(solver.resolve_shape(shape)) for shape in (mine, theirs)]
-        message = f"`{key}` is {shapes[0]}, so it cannot be tied to `{target}`, which is {shapes[1]}"
+        message = (
+            f"`{key or step.name}` is {shapes[0]}, so it cannot be tied to `{target}`, which is {shapes[1]}"
+        )
         if len(mine) != len(theirs):
             raise Refusal("E_CONSTRAINT", message, step.span)
         for left, right in zip(mine, theirs, strict=True):
@@ -65,7 +71,7 @@ class Tying:
 
     def link(self, setting: Setting, key: str, target: str, weights: Weights) -> None:
         """Ties one key, now that all the `weights` of the network are known."""
-        full = f"{setting.step.path}.{key}"
+        full = state_key(setting.step.path, key)
         found = next(
             (candidate for candidate in _candidates(setting, key, target) if candidate in weights), None
         )
@@ -75,6 +81,10 @@ class Tying:
                 setting, key, target, [known.rpartition(".")[0] for known in weights if known != full]
             )
         self._equate(setting, key, weights[full], found, weights[found])
+        if "." not in found + full:
+            # torch converts a module's own parameters one by one, with no chance to tie them again.
+            message = f"`{full}` cannot be tied to another `weight` of the whole network"
+            raise Refusal("E_ARGUMENT", message, setting.span_of(target), f"use `{found}` twice")
         if self.owner(found) != self.owner(full):
             self.links[self.owner(full)] = self.owner(found)
 
@@ -89,18 +99,18 @@ class Tying:
 
 def _weights_so_far(step: Step) -> Weights:
     if isinstance(step, OpStep):
-        return {f"{step.path}.{key}": shape for key, shape in weights_so_far(step.operation).items()}
+        return {state_key(step.path, key): shape for key, shape in weights_so_far(step.operation).items()}
     return {key: shape for member in step.block.members for key, shape in _weights_so_far(member).items()}
 
 
 def _candidates(setting: Setting, key: str, target: str) -> list[str]:
     """The keys that a tie may mean: of a layer or of a weight, in the nearest block that has one."""
-    names = (f"{target}.{key.rpartition('.')[2]}", target)
+    names = (f"{target}.{key.rpartition('.')[2] or 'weight'}", target)
     return [block.prefix + name for block in setting.blocks for name in names]
 
 
 def _no_target(setting: Setting, key: str, target: str, layers: list[str]) -> Refusal:
     suffix = f".{key}" if target.endswith(f".{key}") else ""
     fix = setting.respelling(target, [layer + suffix for layer in layers])
-    message = f"there is no other layer `{target}` with a weight to tie `{key}` to"
+    message = f"there is no other layer `{target}` with a weight to tie `{key or setting.step.name}` to"
     return Refusal("E_NAME", message, setting.span_of(target), fix)

@@ -10,6 +10,7 @@ from netdsl.diagnostics.site import Site
 from netdsl.diagnostics.source import Span
 from netdsl.diagnostics.wording import nearest
 from netdsl.ir.graph import Init
+from netdsl.operators.declaration import OWN_KEY
 
 _LONGEST_KEY = 1000
 #: The types of the values, the key that a value given alone has, and an example.
@@ -40,9 +41,12 @@ class Setting(NamedTuple):
         return Fix(f'did you mean "{match}"?', edits) if match else None
 
 
-def read_entries(keyword: str, value: Any, span: Span) -> dict[str, Any]:
+def read_entries(keyword: str, value: Any, span: Span, is_tensor: bool) -> dict[str, Any]:
+    """A layer that `is_tensor` has one key, so its value may stand alone."""
     kinds, lone_key, example = _FORMS[keyword]
-    entries = {lone_key: value} if lone_key and type(value) in kinds else value
+    if is_tensor and lone_key != "*":
+        lone_key, example = OWN_KEY, example.partition(" or ")[0] if lone_key else "`init=normal(std=0.02)`"
+    entries = {lone_key: value} if lone_key is not None and type(value) in kinds else value
     if entries is POISON or (type(entries) is dict and any(item is POISON for item in entries.values())):
         raise AlreadyReported
     if type(entries) is not dict or not all(type(key) is str and len(key) < _LONGEST_KEY for key in entries):
@@ -52,4 +56,4 @@ def read_entries(keyword: str, value: Any, span: Span) -> dict[str, Any]:
             raise argument_error(
                 f"`{keyword}` cannot give a weight {describe(item)}", span, f"write {example}"
             )
-    return dict(entries)
+    return {OWN_KEY if is_tensor and key == "weight" else key: item for key, item in entries.items()}

@@ -15,6 +15,7 @@ from netdsl.diagnostics.diagnostic import Edit, Fix, Refusal
 from netdsl.diagnostics.site import Site
 from netdsl.diagnostics.wording import listing
 from netdsl.ir.graph import Init
+from netdsl.ir.names import state_key
 from netdsl.ir.nodes import Block, Call
 from netdsl.ir.walking import own_buffers, own_weights, weights_in
 from netdsl.operators.declaration import Weights
@@ -45,7 +46,8 @@ class WeightSettings:
             if keyword == "name" or value is None or step.is_reuse:
                 continue
             try:
-                entries = read_entries(keyword, value, site.argument(keyword))
+                is_tensor = isinstance(step, OpStep) and step.operation.operator.is_tensor
+                entries = read_entries(keyword, value, site.argument(keyword), is_tensor)
                 setting = Setting(step, site, keyword, entries, blocks)
                 self.state.budget.charge(_ENTRY_STEPS * len(setting.entries))
                 if keyword == "tie":
@@ -98,7 +100,7 @@ class WeightSettings:
         self.trainable |= {prefix + key: flag for key, flag in inner.trainable.items()}
 
     def _set(self, setting: Setting, key: str, value: Any, weights: Weights) -> None:
-        full = f"{setting.step.path}.{key}"
+        full = state_key(setting.step.path, key)
         if setting.keyword == "tie":
             self.tying.link(setting, key, value, weights)
         elif setting.keyword == "trainable":
@@ -109,7 +111,8 @@ class WeightSettings:
     def _init(self, setting: Setting, key: str, value: Init | float, shape: Shape) -> Init:
         init = value if isinstance(value, Init) else _constant(value)
         if init.function.startswith(_MATRIX_SCHEMES) and len(shape) < 2:
-            message = f"`{init.function.rstrip('_')}` needs a matrix, but `{key}` is {show_shape(shape)}"
+            name = key or setting.step.name
+            message = f"`{init.function.rstrip('_')}` needs a matrix, but `{name}` is {show_shape(shape)}"
             raise argument_error(message, setting.span_of(), "match only the matrices, as with `*.weight`")
         # Half of the largest float, so that the width of a uniform range is one too.
         largest = 32752 if self.state.dtype == "float16" else 1e38
@@ -130,7 +133,11 @@ def _no_such_key(setting: Setting, pattern: str, keys: list[str]) -> Refusal:
     span, fix = setting.span_of(pattern), setting.respelling(pattern, keys)
     if setting.keyword != "tie" and any(key.endswith(f".{pattern}") for key in keys):
         fix = Fix(f'"*.{pattern}" matches those of the layers inside it', (Edit(span, f'"*.{pattern}"'),))
-    has = f"its weights are {listing((f'`{key}`' for key in keys), most=8)}" if keys else "it has no weights"
+    has = (
+        f"its weights are {listing((f'`{key or setting.step.name}`' for key in keys), most=8)}"
+        if keys
+        else "it has no weights"
+    )
     return Refusal(
         "E_ARGUMENT", f"no weight of this layer matches {describe(pattern)}", span, fix, notes=(has,)
     )

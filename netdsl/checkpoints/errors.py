@@ -201,5 +201,5 @@ def _nearest(key: str, candidates: Iterable[str]) -> list[str]:
 
 def _span_of(graph: Graph, key: str) -> Span:
     """The call that made a weight."""
-    spans = (layer.span for layer in flatten(graph).layers if key.startswith(f"{layer.path}."))
+    spans = (layer.span for layer in flatten(graph).layers if f"{key}.".startswith(f"{layer.path}."))
     return next(spans, Span(graph.source, 0, 0))

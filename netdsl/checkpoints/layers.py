@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from netdsl.diagnostics.source import Span
 from netdsl.ir.graph import Graph
+from netdsl.ir.names import state_key
 from netdsl.ir.nodes import Block, BlockCall, Operation
 from netdsl.ir.walking import calls_in
 from netdsl.operators import traits
@@ -32,7 +33,7 @@ class Layer(NamedTuple):
 
     @property
     def keys(self) -> list[str]:
-        return [f"{self.path}.{key}" for key in (*self.operation.weights, *self.operation.buffers)]
+        return [state_key(self.path, key) for key in (*self.operation.weights, *self.operation.buffers)]
 
 
 class Flat(NamedTuple):

@@ -59,7 +59,7 @@ def _layer_error(objection: Objection) -> Diagnostic:
 
 def _shape_errors(proof: Proof, kind: str, tensors: Mapping[str, Value]) -> Iterator[Diagnostic]:
     for name, tensor in tensors.items():
-        if not proof.is_sequence(tensor.shape):
+        if not (tensor.type.has_batch and proof.is_sequence(tensor.type)):
             message = (
                 f"generation needs one entry for each position along {proof.time}, "
                 f"but the {kind} `{name}` is {show_shape(tensor.shape)}"

@@ -1,6 +1,7 @@
 """Writes one `nn.Module` class for a group of block calls that are the same code."""
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property
 from itertools import groupby
 from typing import Any
 
@@ -12,10 +13,13 @@ from netdsl.codegen.columns import Column, Columns
 from netdsl.codegen.forward import CallCode, ForwardWriter
 from netdsl.codegen.library import Library
 from netdsl.codegen.printing import CallSite, Code, Member, Part, Printer, Use, called
+from netdsl.codegen.weights import support
 from netdsl.ir.names import MODULE_ATTRIBUTES, Namespace
 from netdsl.ir.nodes import Block, Call, Instance, OpCall, Operation
 from netdsl.ir.walking import calls_in
 from netdsl.operators.templates import Hole, Template, template_of
+
+_TENSOR_KINDS = ("weight", "buffer")
 
 
 class ModuleClass:
@@ -47,18 +51,33 @@ class ModuleClass:
             built.setdefault(calls[0].name, []).append(self._construction(calls))
         looped = {call.name for call in self.block.members if call.run is not None}
         return [
-            f"self.{name} = {self._module_list(modules) if name in looped else modules[0]}"
+            f"self.{name} = {self._module_list(name, modules) if name in looped else modules[0]}"
             for name, modules in built.items()
             if any(modules)
         ]
 
-    def _module_list(self, modules: list[str | None]) -> str:
+    def _list_class(self, name: str) -> str:
+        library, tensors = self.file.library, self._tensor_layers.get(name, ())
+        if any(operation.buffers for operation in tensors):
+            return support(library, "BufferList")
+        return library.stock("nn.ParameterList" if tensors else "nn.ModuleList")
+
+    @cached_property
+    def _tensor_layers(self) -> dict[str, list[Operation]]:
+        """The members that are a parameter or a buffer, by name."""
+        found: dict[str, list[Operation]] = {}
+        for call in self.block.members:
+            if isinstance(call, OpCall) and call.operation.operator.is_tensor:
+                found.setdefault(call.name, []).append(call.operation)
+        return found
+
+    def _module_list(self, name: str, modules: list[str | None]) -> str:
         stock = self.file.library.stock
         runs = [(code or f"{stock('nn.Identity')}()", len(list(group))) for code, group in groupby(modules)]
         items = [code if times == 1 else f"*({code} for _ in range({times}))" for code, times in runs]
         if len(runs) == 1 and len(modules) > 1:
-            return f"{stock('nn.ModuleList')}{items[0][1:]}"
-        return f"{stock('nn.ModuleList')}([{', '.join(items)}])"
+            return f"{self._list_class(name)}{items[0][1:]}"
+        return f"{self._list_class(name)}([{', '.join(items)}])"
 
     def _construction(self, calls: Sequence[Call]) -> str | None:
         call = calls[0]
@@ -179,7 +198,8 @@ class ModuleClass:
         forward = ["self"]
         for value, name in self.tensors.items():
             forward.append(f"{name}: {stock('Tensor')}{' | None' if value in self._optional else ''}")
-        forward += [f"{name}: nn.Module" for name in self.borrowed.values()]
+        for shared, name in self.borrowed.items():
+            forward.append(f"{name}: {'Tensor' if shared.kind in _TENSOR_KINDS else 'nn.Module'}")
         forward += [parameter.declaration for parameter in self.columns.passed.values()]
         forward += [f"{self.cache}: {self.file.helpers['Cache']} | None = None"] if self.cache else []
         returns = returns or ["None", stock("Tensor"), "tuple[Tensor, ...]"][min(len(self.block.results), 2)]

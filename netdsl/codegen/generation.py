@@ -65,6 +65,7 @@ def _can_pad(graph: Graph, stepping: Stepping) -> bool:
     batch = next(tensor.shape[0] for tensor in graph.inputs.values() if stepping.time in tensor.shape)
     return all(
         layer.operator.is_built_in
+        and all(result.has_batch for result in layer.result_types)
         and (
             not layer.operator.reads_values
             or all(result.shape[:1] == (batch,) for result in layer.result_types)

@@ -106,6 +106,8 @@ class Printer(NamedTuple):
         if code.form in ("new", "call", "reference"):
             name: list[Part] = [self.library.name(code.target, self.folder)]
             return Code(name) if code.form == "reference" else called(name, self._arguments(code, code.args))
+        if code.form == "called_with":
+            return called(self.print(code.args[0]).parts, self._arguments(code, code.args[1:]))
         if code.form == "literal":
             return Code([code.target])
         if code.form == "method":
@@ -129,7 +131,7 @@ class Printer(NamedTuple):
 
     def _arguments(self, code: Lowering, positional: tuple[Any, ...]) -> list[list[Part]]:
         arguments = [self.print(arg).parts for arg in positional]
-        defaults = self.library.defaults(code.target, self.folder) if code.form != "method" else {}
+        defaults = self.library.defaults(code.target, self.folder) if code.form in ("new", "call") else {}
         for keyword, value in code.keywords:
             printed = self.print(value, keyword)
             known = (value.default if isinstance(value, Hole) else ()) or (

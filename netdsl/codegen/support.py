@@ -31,6 +31,18 @@ def weights_named(model: nn.Module, *patterns: str) -> list[nn.Parameter]:
     return [weight for name, weight in named if wanted.fullmatch(name)]
 
 
+def buffers_named(model: nn.Module, *patterns: str) -> list[Tensor]:
+    wanted = re.compile("|".join(re.escape(name).replace(r"\*", r"\d+") for name in patterns))
+    return [buffer for name, buffer in model.named_buffers() if wanted.fullmatch(name)]
+
+
+class BufferList(nn.ParameterList):
+    """Takes buffers as they are, where its base would make parameters of them."""
+
+    def __setitem__(self, index: int, item: Any) -> None:
+        setattr(self, str(index), item)
+
+
 def without_none(**inputs: Tensor | None) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in inputs.items() if tensor is not None}
 
@@ -61,7 +73,8 @@ class TiedModule(nn.Module):
     def _keeping_ties(self) -> Iterator[None]:
         old, new = dict(self.named_parameters(remove_duplicate=False)), dict[Tensor, Tensor]()
         yield
-        for name, weight in list(self.named_parameters(remove_duplicate=False)):
+        named = self.named_parameters(remove_duplicate=False)
+        for name, weight in sorted(named, key=lambda item: "." not in item[0]):  # Its own come last.
             if name in old and (old[name] is not weight or weight in new):
                 path, _, attribute = name.rpartition(".")
                 setattr(self.get_submodule(path), attribute, new.setdefault(old[name], weight))

@@ -5,11 +5,14 @@ import re
 from collections import Counter
 from collections.abc import Callable
 
+from netdsl.codegen.buffers import initial_values
 from netdsl.codegen.library import Library, Place
 from netdsl.codegen.printing import literal
 from netdsl.ir.graph import Graph, Init
+from netdsl.ir.walking import layers_in
 
 _SUPPORT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "support.py")
+_WEIGHT_INIT = Init("normal_", (("std", 0.02),))
 
 
 def support(library: Library, name: str) -> str:
@@ -21,7 +24,7 @@ def _attribute(key: str) -> str:
 
 
 def _pattern(key: str) -> str:
-    return re.sub(r"(?<=\.)\d+(?=\.)", "*", key)
+    return re.sub(r"(?<=\.)\d+(?=\.|$)", "*", key)
 
 
 def _patterns(keys: list[str], family_sizes: Counter[str]) -> list[str]:
@@ -34,23 +37,50 @@ def _patterns(keys: list[str], family_sizes: Counter[str]) -> list[str]:
 class WeightLines:
     def __init__(self, graph: Graph, library: Library) -> None:
         self.graph, self.library = graph, library
-        self._family_sizes = Counter(map(_pattern, graph.weights() if graph.inits or graph.frozen else ()))
+        layers = layers_in(graph.root, repeats=False)
+        #: The layers that are a parameter or a buffer, and so have no `reset_parameters` of their own.
+        self._tensors = {path: layer for path, layer in layers if layer.operator.is_tensor}
+        has_settings = graph.inits or graph.frozen or self._tensors
+        self._family_sizes = Counter(map(_pattern, graph.weights() if has_settings else ()))
 
     def ties(self) -> list[str]:
         return [f"{_attribute(key)} = {_attribute(owner)}" for key, owner in self.graph.ties.items()]
 
     def owner_resets(self) -> list[str]:
         """A tied weight starts as its owner's would, so the owner is reset last."""
-        owners = dict.fromkeys(owner.rpartition(".")[0] for owner in self.graph.ties.values())
+        owners = dict.fromkeys(
+            owner.rpartition(".")[0] for owner in self.graph.ties.values() if owner not in self._tensors
+        )
         return [f"{_attribute(owner)}.reset_parameters()" for owner in owners]
 
     def inits(self) -> list[str]:
         by_init: dict[Init, list[str]] = {}
-        for key, init in self.graph.inits.items():
+        learned = [
+            key for key, layer in self._tensors.items() if layer.weights and key not in self.graph.ties
+        ]
+        for key, init in {**dict.fromkeys(learned, _WEIGHT_INIT), **self.graph.inits}.items():
             by_init.setdefault(init, []).append(key)
-        return [
+        lines = [
             line for init, keys in by_init.items() for line in self._for_each(keys, self._init_call(init))
         ]
+        return lines + self._buffer_fills()
+
+    def _buffer_fills(self) -> list[str]:
+        if not any(layer.buffers for layer in self._tensors.values()):
+            return []
+        by_code: dict[tuple[str, ...], list[str]] = {}
+        for key, code in initial_values(self.graph, self.library):
+            by_code.setdefault(code, []).append(key)
+        family_sizes, lines = Counter(map(_pattern, self.graph.buffers())), list[str]()
+        for (*statements, value), keys in by_code.items():
+            lines += statements
+            if len(keys) == 1:
+                lines.append(f"{_attribute(keys[0])}.copy_({value})")
+            else:
+                names = ", ".join(map(literal, _patterns(keys, family_sizes)))
+                buffers = f"{support(self.library, 'buffers_named')}(self, {names})"
+                lines += [f"for buffer in {buffers}:", f"    buffer.copy_({value})"]
+        return lines
 
     def _init_call(self, init: Init) -> Callable[[str], str]:
         is_ours = init.function == "orthogonal_" and self.graph.dtype.endswith("16")

@@ -8,7 +8,7 @@ from netdsl.builder.builder import Builder, LayerOptions
 from netdsl.builder.drafts import Tensor
 from netdsl.builder.failures import POISON, AlreadyReported, argument_error
 from netdsl.builder.quoting import describe
-from netdsl.builder.requests import Request, SharedLayer
+from netdsl.builder.requests import Request, SharedLayer, chosen_form
 from netdsl.builder.spelling import argument_respelling
 from netdsl.diagnostics.diagnostic import Label, Refusal
 from netdsl.diagnostics.source import Span
@@ -99,6 +99,8 @@ class Calls:
             port = callee.implicit_port
             if port and not (positional and type(positional[0]) is Tensor) and port not in keywords:
                 positional.insert(0, self._omitted_input(request))
+            if callee.second_form_with:
+                callee = chosen_form(callee, request)
             outputs = self.builder.call_operator(callee, request, options, shared)
             current.now = outputs[0] if len(outputs) == 1 else None
             result = (

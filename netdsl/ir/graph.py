@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from netdsl.diagnostics.source import Source
 from netdsl.ir.key_rules import KeyMapping
+from netdsl.ir.names import state_key
 from netdsl.ir.nodes import Block, Value
 from netdsl.ir.walking import layers_in, weights_in
 from netdsl.operators.declaration import Weights
@@ -48,4 +49,4 @@ class Graph(NamedTuple):
 
     def buffers(self) -> Weights:
         layers = layers_in(self.root, repeats=False)
-        return {f"{path}.{key}": shape for path, layer in layers for key, shape in layer.buffers.items()}
+        return {state_key(path, key): shape for path, layer in layers for key, shape in layer.buffers.items()}

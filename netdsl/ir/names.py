@@ -37,6 +37,11 @@ MODULE_ATTRIBUTES = frozenset(
 )
 
 
+def state_key(path: str, key: str) -> str:
+    """The state-dict key of a layer's tensor. A layer that is a tensor itself has an empty `key`."""
+    return f"{path}.{key}" if key else path
+
+
 def identifier(text: str, fallback: str = "x") -> str:
     """A plain ASCII name. Leading underscores go, as Python gives some of those a meaning."""
     name = re.sub(r"[^A-Za-z0-9_]", "", text).lstrip("_0123456789")[:60]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
+from netdsl.ir.names import state_key
 from netdsl.ir.nodes import Block, BlockCall, Call, Loop, Node, Operation, Value
 from netdsl.operators.declaration import Weights
 
@@ -38,7 +39,7 @@ def layers_in(block: Block, prefix: str = "", *, repeats: bool = True) -> Iterat
 def weights_in(block: Block) -> Weights:
     """The shape of every parameter under a block, by state-dict key."""
     layers = layers_in(block, repeats=False)
-    return {f"{path}.{key}": shape for path, layer in layers for key, shape in layer.weights.items()}
+    return {state_key(path, key): shape for path, layer in layers for key, shape in layer.weights.items()}
 
 
 def own_weights(call: Call) -> Weights:
@@ -50,13 +51,16 @@ def own_weights(call: Call) -> Weights:
 
 
 def own_buffers(call: Call) -> list[str]:
-    """The keys of a call's other state, without its path."""
+    """The keys of the running state in a call's modules, without its path."""
     if call.block is None:
         assert not isinstance(call, BlockCall)
-        return list(call.operation.buffers)
+        return [key for key in call.operation.buffers if key]
     layers = layers_in(call.block, repeats=False)
     return [
-        f"{path}.{key}".removeprefix(call.block.prefix) for path, layer in layers for key in layer.buffers
+        f"{path}.{key}".removeprefix(call.block.prefix)
+        for path, layer in layers
+        for key in layer.buffers
+        if key
     ]
 
 

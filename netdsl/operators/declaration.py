@@ -15,6 +15,8 @@ from netdsl.operators.rules import Rules
 from netdsl.shapes.dims import Dim, Shape
 
 Weights: TypeAlias = dict[str, Shape]
+#: The key of a tensor that is a layer by itself. In the state dict it has just the layer's path.
+OWN_KEY = ""
 #: Which of a layer's own tensors autograd saves. "factors" is the inputs of a product: each is saved only if
 #: another input, or a weight, needs a gradient.
 Keeps: TypeAlias = Literal["inputs", "factors", "result", "both", "nothing"]
@@ -113,6 +115,16 @@ class Operator(Generic[Record]):
     #: For `optimize=True`: classes to build in place of those that `torch` and `cached` name. Each takes the
     #: same arguments, has the same weights and gives the same values and gradients.
     optimized: Mapping[Target, Target] = MappingProxyType({})
+
+    #: True if the layer is no module, but a parameter or buffer with the key `OWN_KEY`.
+    is_tensor = False
+    #: A call is for `second_form` if it passes this tensor, or an "equation", by name or after its input.
+    second_form_with: str | None = None
+
+    @property
+    def second_form(self) -> "Operator":
+        """A declaration of the same identity, with other ports and arguments."""
+        raise NotImplementedError
 
     def pattern(self, a: Record) -> str:
         """The port pattern for these arguments. Every variant has the input ports of `ports`."""

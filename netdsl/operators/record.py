@@ -26,6 +26,8 @@ class Args:
     out: Shape
     #: `solve` may set these, to override the pattern's dtype and the operator's attributes for one layer.
     out_dtype: str | None = None
+    #: The least and greatest element of an int result, if they are known; see `Rules.index_within`.
+    out_extremes: tuple[Dim, Dim] | None = None
     features: int | None
     works_on: Literal["last", "channels"] | None
     mixes: tuple[int, ...] | None

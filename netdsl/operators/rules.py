@@ -63,6 +63,12 @@ class Rules(Protocol):
     def axis(self, port: Port, argument: str, value: int | None = None, *, batch: bool = False) -> int:
         """An axis argument (or `value`, an item of it) counted from 0. The batch needs `batch=True`."""
 
+    def index_within(self, port: Port, size: Dim, *, from_end: bool = False) -> None:
+        """Requires indices from an `arange` or a `tensor` to be below `size`. Others are left to torch."""
+
+    def constant(self, port: Port) -> None:
+        """Requires a tensor that reads no input, weight or free dimension."""
+
     def per_axis(self, argument: str, axes: int) -> tuple[int, ...]:
         """A `Spatial` argument as a tuple with one item for each of `axes` axes."""
 

@@ -25,6 +25,11 @@ def uncalled(module: Lowering) -> Lowering:
     return Lowering("uncalled", "", (module,))
 
 
+def called_with(module: Lowering, /, *args: Any, **keywords: Any) -> Lowering:
+    """Calls the `new(...)` `module` with these arguments, in place of the layer's tensors."""
+    return Lowering("called_with", "", (uncalled(module), *args), tuple(keywords.items()))
+
+
 def axes_of(port: Port | None, time: Dim) -> list[int]:
     """The axes of an input that run along the sequence."""
     return [axis for axis, size in enumerate(port.shape if port else ()) if size == time]

@@ -51,6 +51,12 @@ def memory(operator: Operator, a: Args) -> Memory | None:
 
 
 @trait
+def initial_value(operator: Operator, a: Args) -> Lowering | Port | None:
+    """What a buffer that is a layer by itself starts as."""
+    return None
+
+
+@trait
 def weight_roles(operator: Operator, a: Args) -> Roles | None:
     """The axes of the weights that run over heads or hidden features."""
     return None

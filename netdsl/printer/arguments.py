@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 
 from netdsl.evaluator.builtins import ON_NUMBERS
 from netdsl.ir.graph import Graph, Init
+from netdsl.ir.names import state_key
 from netdsl.ir.nodes import OpCall, Operation
 from netdsl.ir.walking import own_buffers, own_weights
 from netdsl.operators.arguments import INFERRED, REQUIRED
+from netdsl.operators.declaration import OWN_KEY
 from netdsl.printer.lines import Hole, Part, joined, literal
 
 
@@ -74,20 +76,21 @@ class Settings:
     def of(self, call: OpCall, prefixes: Sequence[str]) -> Iterator[Argument]:
         """`prefixes` are those of the blocks around it, the innermost first."""
         graph = self.graph
-        keys = {key: f"{call.path}.{key}" for key in own_weights(call)}
+        keys = {key: state_key(call.path, key) for key in own_weights(call)}
         inits = [(key, _scheme(graph.inits[full])) for key, full in keys.items() if full in graph.inits]
         if inits:
             is_uniform = len(inits) == len(keys) > 1 and len({scheme for _, scheme in inits}) == 1
-            yield _setting("init", _dict([("*", inits[0][1])] if is_uniform else inits))
+            entries = _dict([("*", inits[0][1])] if is_uniform else inits)
+            yield _setting("init", inits[0][1] if OWN_KEY in keys else entries)
         state = [*keys, *own_buffers(call)]
-        if frozen := [(key, "False") for key in state if f"{call.path}.{key}" in self.frozen]:
+        if frozen := [(key, "False") for key in state if state_key(call.path, key) in self.frozen]:
             yield _setting("trainable", "False" if len(frozen) == len(state) else _dict(frozen))
         ties = {}
         for key, full in keys.items():
             if owner := graph.ties.get(full):
                 ties[key] = owner.removeprefix(next(each for each in prefixes if owner.startswith(each)))
-        if list(ties) == ["weight"]:
-            yield _setting("tie", literal(ties["weight"].removesuffix(".weight")))
+        if list(ties) in (["weight"], [OWN_KEY]):
+            yield _setting("tie", literal(next(iter(ties.values())).removesuffix(".weight")))
         elif ties:
             yield _setting("tie", _dict((key, literal(owner)) for key, owner in ties.items()))
 

@@ -88,7 +88,7 @@ class Plan:
         for call in self.live.times:
             if self.is_in_loop(call) and not unpacks(call):
                 runs[layer_of(call)].append(call)
-        stored, (times, _, last_read) = {}, self.live
+        stored, times, last_read = {}, self.live.times, self.live.last_read
         for calls in runs.values():
             pairs = [(one, other) for one, other in pairwise(calls) if one not in rolled]
             if any(last_read.get(one.outputs[0], 0) > times[other] for one, other in pairs):

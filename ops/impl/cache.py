@@ -173,6 +173,14 @@ def rest_of_table(table: Tensor, cache: Cache | None, axis: int) -> Tensor:
     return table.take_along_dim(index.movedim(1, axis), axis)
 
 
+def rest_of_range(numbers: Tensor, cache: Cache | None, step: int) -> Tensor:
+    """An `arange` over the step's positions, moved on to where they are in the sequence."""
+    if cache is None:
+        return numbers
+    cache.state()
+    return numbers[0] + step * cache.positions(numbers.device)[0]
+
+
 def select_positions(x: Tensor, cache: Cache | None, axis: int = 1) -> Tensor:
     """The positions whose results the caller will read."""
     return x.narrow(axis, -1, 1) if cache is not None and cache.last_only else x

@@ -1,3 +1,5 @@
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -42,3 +44,32 @@ class LearnedTensor(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.weight.expand(x.shape[0], *self.shape)
+
+
+class Arange(FollowsDtype):
+    def forward(self, start: int, end: int | None = None, step: int = 1) -> Tensor:
+        if end is None:
+            return torch.arange(start, device=self.marker.device)
+        return torch.arange(start, end, step, device=self.marker.device)
+
+
+def refill(module: "FixedTensor", _: object) -> None:
+    module.reset_parameters()
+
+
+class FixedTensor(nn.Module):
+    """No checkpoint holds its values, so loading one restores them too, as is needed after `to_empty`."""
+
+    value: Tensor
+
+    def __init__(self, elements: Any, dtype: torch.dtype | None = None) -> None:
+        super().__init__()
+        self.elements = elements
+        self.register_buffer("value", torch.tensor(elements, dtype=dtype), persistent=False)
+        self.register_load_state_dict_post_hook(refill)  # type: ignore[no-untyped-call]
+
+    def reset_parameters(self) -> None:
+        self.value = self.value.new_tensor(self.elements)
+
+    def forward(self) -> Tensor:
+        return self.value

@@ -8,6 +8,7 @@ from netdsl.analysis.counts import call_parameters
 from netdsl.diagnostics.source import shorten
 from netdsl.diagnostics.wording import count
 from netdsl.ir.advice import operand_spans
+from netdsl.ir.names import state_key
 from netdsl.ir.nodes import UNKNOWN_DTYPE, Call, OpCall, Operation
 from netdsl.ir.walking import own_weights
 from netdsl.operators.declaration import Operator
@@ -110,8 +111,8 @@ def _weights(call: Call, ties: Mapping[str, str]) -> list[str]:
     weights = own_weights(call)
     lines = []
     for key, shape in list(weights.items())[:_MOST_WEIGHTS]:
-        tie = ties.get(f"{call.path}.{key}")
-        lines.append(f"  {key} {show_shape(shape)}" + (f", tied to {tie}" if tie else ""))
+        tie = ties.get(state_key(call.path, key))
+        lines.append(f"  {key or call.name} {show_shape(shape)}" + (f", tied to {tie}" if tie else ""))
     return [*lines, "  ..."] if len(weights) > _MOST_WEIGHTS else lines
 
 

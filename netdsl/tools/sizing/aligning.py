@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from netdsl.ir.graph import Graph
+from netdsl.ir.names import state_key
 from netdsl.ir.nodes import Block, BlockCall, Call, OpCall, Operation, Value
 from netdsl.ir.walking import calls_in, own_weights, producers
 from netdsl.operators import traits
@@ -96,7 +97,7 @@ class _Comparison:
         if old.kind == new.kind and _form(old) != _form(new):
             details.insert(0, f"{_form(old)} -> {_form(new)}")
         for name in _weight_names(new) if any(self._with_settings) else ():
-            keys = f"{old.path}.{name}", f"{new.path}.{name}"
+            keys = state_key(old.path, name), state_key(new.path, name)
             if keys[0] in self._with_settings[0] or keys[1] in self._with_settings[1]:
                 details += _differences(*(self._settings(name, key, side) for side, key in enumerate(keys)))
         return details
