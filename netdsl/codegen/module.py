@@ -119,8 +119,8 @@ def _class_names(groups: dict[int, dict[Block, bool]], namespace: Namespace) -> 
             if call.name not in common and not re.fullmatch(r"n\d+", call.name)
         ]
         variant = f"{name}With{camel_case(added[0])}" if added else name
-        is_first = plainest[block.name] is block
-        names[number] = namespace.claim(variant, *[f"{name}Block"] * is_first, separator="")
+        wishes = [variant, f"{name}Block"] if plainest[block.name] is block else [variant]
+        names[number] = namespace.claim(*wishes, separator="")
     return names
 
 
@@ -143,8 +143,10 @@ def _model(graph: Graph, model: ModuleClass, recompute: list[str]) -> list[list[
     )
 
     constructor = model.constructor_lines() + weights.ties()
-    constructor += [f"self.to({library.stock(f'torch.{graph.dtype}')})"] * (graph.dtype != "float32")
-    constructor += ["self._initialize()"] * bool(inits) + freezes + recompute
+    if graph.dtype != "float32":
+        constructor.append(f"self.to({library.stock(f'torch.{graph.dtype}')})")
+    initialize = ["self._initialize()"] if inits else []
+    constructor += initialize + freezes + recompute
     describe = support(library, "describe_layers")
     constructor.append(f"self._as_built = {describe}(self)")
     forward = [f"{_GUARD}({', '.join(model.tensors.values())})", *model.forward_lines(list(graph.outputs))]
@@ -153,7 +155,7 @@ def _model(graph: Graph, model: ModuleClass, recompute: list[str]) -> list[list[
     generation = GenerationWriter(graph, stepping, model, _GUARD) if stepping else None
     methods = {
         **(generation.methods() if generation else {}),
-        "reset_parameters(self) -> None": reset + ["self._initialize()"] * bool(inits),
+        "reset_parameters(self) -> None": reset + initialize,
         "_initialize(self) -> None": inits,
         "__repr__(self) -> str": [
             f"if {describe}(self) == self._as_built:",
@@ -163,7 +165,8 @@ def _model(graph: Graph, model: ModuleClass, recompute: list[str]) -> list[list[
         ],
     }
     for signature, body in methods.items():
-        lines += ["", *indented([f"def {signature}:", *indented(body)])] * bool(body)
+        if body:
+            lines += ["", *indented([f"def {signature}:", *indented(body)])]
     guard = guard_function(graph, _GUARD, model.tensors, library.namespace.taken)
     return [
         [

@@ -37,7 +37,8 @@ def _longest_bracket(code: str) -> list[int]:
     for mark in _MARKS.finditer(code):
         if mark[0] in "([{":
             depth += 1
-            brackets += [[mark.start()]] * (depth == 1)
+            if depth == 1:
+                brackets.append([mark.start()])
         elif mark[0] in ")]}," and depth:
             if depth == 1:
                 brackets[-1].append(mark.start())

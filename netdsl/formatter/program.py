@@ -31,7 +31,9 @@ def formatted(source: Source) -> str:
         raise CheckError(errors)
     entries = _entries(source)
     blanks = _blank_lines(entries)
-    return "".join(["\n" * (at in blanks) + entry.text + "\n" for at, entry in enumerate(entries)])
+    return "".join(
+        [f"\n{entry.text}\n" if at in blanks else f"{entry.text}\n" for at, entry in enumerate(entries)]
+    )
 
 
 def _entries(source: Source) -> list[_Entry]:

@@ -41,7 +41,7 @@ def space(pieces: list[Piece], within: Brackets | None = None) -> None:
 def _space_inside(brackets: Brackets) -> None:
     for item in brackets.items:
         space(item, brackets)
-    inside = ", ".join(map(flat, brackets.items)) + "," * brackets.ends_in_comma
+    inside = ", ".join(map(flat, brackets.items)) + ("," if brackets.ends_in_comma else "")
     brackets.text = brackets.opener + inside + CLOSERS[brackets.opener]
     is_open = brackets.is_open and bool(inside or brackets.first or brackets.last)
     brackets.is_broken = is_open or brackets.asks_for_lines or any(map(is_broken, brackets.items))

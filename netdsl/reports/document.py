@@ -58,7 +58,8 @@ def styled(parts: Sequence[Part], width: int) -> Styled:
     lines: list[Styled] = []
     for part, following in zip(parts, [*parts[1:], None], strict=True):
         lines += _lines(part, width)
-        lines += [[]] * (following is not None and not isinstance(part, Heading))
+        if following is not None and not isinstance(part, Heading):
+            lines.append([])
     return [piece for line in lines for piece in (*_trimmed(line), ("\n", ""))][:-1]
 
 
@@ -67,7 +68,8 @@ def _lines(part: Part, width: int) -> Iterator[Styled]:
         yield [(part.text, "bold underline" if part.level == 1 else "bold")]
     elif isinstance(part, Prose):
         for index, paragraph in enumerate(part.text.split("\n\n")):
-            yield from [[]] * bool(index)
+            if index:
+                yield []
             is_laid_out = re.search(r"^(\s|[-*|] |```)", paragraph, re.MULTILINE)
             yield from map(_inline, paragraph.split("\n")) if is_laid_out else _wrapped(paragraph, width)
     elif isinstance(part, Code):
@@ -93,7 +95,7 @@ def _grid(grid: Grid, width: int) -> Iterator[Styled]:
     margin = 2 + sum(widths) if is_beside else 6
     lasts = [list(_wrapped(row[-1], width - margin)) for row in grid.rows]
     if any(grid.headings):
-        lasts.insert(0, [[(grid.headings[-1], "dim")]] * is_beside)
+        lasts.insert(0, [[(grid.headings[-1], "dim")]] if is_beside else [])
     for cells, last in zip(rows, lasts, strict=True):
         line: Styled = [("  ", "")]
         for cell, room in zip(cells, widths, strict=True):
@@ -114,7 +116,8 @@ def _wrapped(text: str, width: int) -> Iterator[Styled]:
 
 
 def _inline(text: str) -> Styled:
-    return [(piece, "cyan" * (index % 2)) for index, piece in enumerate(re.split("`([^`]+)`", text))]
+    pieces = re.split("`([^`]+)`", text)
+    return [(piece, "cyan" if index % 2 else "") for index, piece in enumerate(pieces)]
 
 
 def _trimmed(line: Styled) -> Styled:

@@ -22,7 +22,7 @@ def html_table(graph: Graph) -> str:
         for texts, (_, row) in zip(cells(graph), flattened(rows(graph)), strict=True)
     ]
     head = _line("th", (*HEADINGS, "parameters"), _HEADING_STYLES)
-    height = ";max-height:40em" * (len(body) > _MOST_ROWS)
+    height = ";max-height:40em" if len(body) > _MOST_ROWS else ""
     parts = [
         _fact("Network", signature(graph)),
         f'<div style="overflow:auto{height}"><table style="border-collapse:collapse;margin:0.5em 0">',
@@ -36,7 +36,7 @@ def html_table(graph: Graph) -> str:
 
 
 def _parameters(row: Row, tied: set[str]) -> str:
-    notes = " each" * (row.repeat > 1) + " (tied)" * (row.first.path in tied)
+    notes = (" each" if row.repeat > 1 else "") + (" (tied)" if row.first.path in tied else "")
     return f"{row.parameters:,}{notes}" if row.parameters else ""
 
 

@@ -101,11 +101,9 @@ class _Compiled:
         ]
         ways: list[tuple[Mark | None, dict[str, Any]]] = [(None, options)]
         if any(self.free) and not options.get("disable"):
-            ways = [
-                *[(_hide, options | {"fullgraph": True})] * may_hide_sizes,
-                (_make_dynamic, options),
-                *ways,
-            ]
+            ways.insert(0, (_make_dynamic, options))
+            if may_hide_sizes:
+                ways.insert(0, (_hide, options | {"fullgraph": True}))
         self.ways = [(mark, torch.compile(_own_copy(_call), dynamic=False, **given)) for mark, given in ways]
 
     def __call__(self, module: nn.Module, /, *args: Any, **keywords: Any) -> Any:

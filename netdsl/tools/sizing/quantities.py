@@ -73,6 +73,6 @@ def columns(
                 continue
             text = cell.rjust(widths[at]) if at in right else cell if is_last else cell.ljust(widths[at])
             style = "bold" if not number else styles[at] if at < len(styles) else ""
-            pieces.append((text + "  " * (not is_last), style))
+            pieces.append((text if is_last else f"{text}  ", style))
         pieces.append(("\n", ""))
     return pieces
