@@ -67,7 +67,8 @@ class Attention(nn.Module):
         if self.rope is not None:
             q, k = self.rope(q, k, positions=None if cache is None else cache.positions(x.device))
         x = self.kernel(q, k, v, **masks) if cache is None else cache.attend(self.kernel, q, k, v, **masks)
-        out: Tensor = self.o_proj(self.merge(x))
+        x = self.merge(x)  # This frees the heads before the result is made.
+        out: Tensor = self.o_proj(x)
         return out
 
 

@@ -15,7 +15,8 @@ class GatedFeedForward(nn.Module):
         self.activation = activation
 
     def hidden(self, gate: Tensor, up: Tensor) -> Tensor:
-        return self.activation(gate) * up
+        gate = self.activation(gate)  # This frees the projection before the product is made.
+        return gate * up
 
     def forward(self, x: Tensor) -> Tensor:
         out: Tensor = self.down(self.hidden(self.gate(x), self.up(x)))
