@@ -21,6 +21,7 @@ CATEGORIES = (
     "einstein",
     "recurrent",
     "state_space",
+    "losses",
     "tensors",
     "notation",
 )

@@ -34,7 +34,7 @@ def test_an_unknown_operator_is_the_only_error(form):
 
 @pytest.mark.parametrize(
     "name",
-    ["cross_entropy", "list", "argmin", "argmax", "sin", "tan", "selu", "glu", "log2", "map", "mse_loss"],
+    ["focal_loss", "list", "argmin", "argmax", "sin", "tan", "selu", "glu", "log2", "map", "huber_loss"],
 )
 def test_another_function_is_not_corrected_to_one_of_ours(name):
     (error,) = diagnostics(f"{INPUT}{name}(x)")

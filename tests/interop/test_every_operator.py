@@ -7,7 +7,7 @@ import torch
 
 import netdsl
 from netdsl.operators.registry import Registry
-from netdsl.runtime.exporting import exported_program
+from netdsl.runtime.exporting import ExportError, exported_program
 from netdsl.runtime.inputs import example_inputs
 from netdsl.shapes.sampling import sample_sizes
 
@@ -61,6 +61,10 @@ def test_the_first_example_works_with_torchs_tools(name):
     emptied.load_state_dict(model.state_dict())
     assert_agrees("to_empty", run(emptied, inputs), wanted)
 
+    if name == "ctc_loss":
+        with pytest.raises(ExportError, match="depend on the data"):
+            exported_program(model)
+        return
     exported = exported_program(model).module()
     for each in (least, inputs):
         assert_agrees("export", run(exported, each), run(model, each))

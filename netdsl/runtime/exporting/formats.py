@@ -257,6 +257,8 @@ def _summary(error: BaseException) -> str:
     text = str(error).strip()
     if missing := re.match(r"No ONNX function found for <OpOverload\(op='([\w.]+)'", text):
         return f"ONNX has nothing for {missing[1]}; a .pt2 file can hold it"
+    if type(error).__name__ == "DynamicOutputShapeException":
+        return f"torch cannot trace {text}, as the sizes inside it depend on the data; leave that layer out"
     if fixed := re.match(r"Constraints violated \((.*?)\)", text):
         return f"a layer's code does not hold for every size of {fixed[1].lstrip('_')}; {_FIX_IT}"
     return text.partition("\n")[0] or type(error).__name__
