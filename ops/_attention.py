@@ -11,7 +11,7 @@ from netdsl.operators.rules import Advice, Rules
 from netdsl.operators.stepping import axes_of
 from netdsl.shapes.dims import Dim, Shape, product
 
-from ._base import TokenArgs
+from ._leading import MaskArgs, solve_masks
 from ._rotary import (
     RotaryArgs,
     grid_argument,
@@ -37,11 +37,6 @@ CAUSAL = Flag.field(False, "Hide later positions.")
 WINDOW = Int.field(None, "See only positions less than this far away.", sample=(2,))
 
 _ROPE = when(rope=True)
-
-
-class MaskArgs(TokenArgs):
-    mask: Port | None
-    score_bias: Port | None
 
 
 class HeadArgs(MaskArgs):
@@ -284,24 +279,6 @@ def solve_heads(a: HeadArgs, rules: Rules, keys: Dim, eps: float) -> None:
     a.projections = Projections(
         a.heads, a.kv_heads or a.heads, head_dim, *biases, a.qk_norm, eps, a.equalized
     )
-
-
-def solve_masks(a: MaskArgs, rules: Rules, heads: Dim, keys: Dim) -> None:
-    batch, queries = ("the batch is", a.B), ("the number of queries is", a.T)
-    if a.mask is not None:
-        rules.rank(a.mask, 2, 3)
-        _fit_scores(rules, "mask", a.mask, [batch, queries][: a.mask.rank - 1], keys)
-    if a.score_bias is not None:
-        rules.rank(a.score_bias, 4, 3)
-        by_head = [("the number of heads is", heads)] if a.score_bias.rank == 4 else []
-        _fit_scores(rules, "score_bias", a.score_bias, [batch, *by_head, queries], keys)
-
-
-def _fit_scores(rules: Rules, name: str, port: Port, leading: list[tuple[str, Dim]], keys: Dim) -> None:
-    for axis, (what, size) in enumerate(leading):
-        if port.shape[axis] != 1:  # A literal 1 stretches.
-            rules.equal(port.shape[axis], size, f"axis {axis} of `{name}` is {{0}}, but {what} {{1}}")
-    rules.equal(port.shape[-1], keys, f"the last axis of `{name}` is {{0}}, but the number of keys is {{1}}")
 
 
 def solve_self_attention(a: HeadArgs, positions: PositionArgs, rules: Rules, eps: float) -> None:

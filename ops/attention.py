@@ -23,16 +23,15 @@ from ._attention import (
     WINDOW,
     HeadArgs,
     Kernel,
-    MaskArgs,
     PositionArgs,
     Projections,
     even_share,
     head_kernel,
     solve_heads,
-    solve_masks,
     solve_self_attention,
 )
 from ._base import BuiltIn, TokenArgs
+from ._leading import Attending, MaskArgs, solve_masks
 from ._rotary import (
     RotaryArgs,
     grid_argument,
@@ -53,7 +52,7 @@ class AttentionArgs(HeadArgs):
     positions = Group(PositionArgs)
 
 
-class Attention(BuiltIn[AttentionArgs]):
+class Attention(Attending[AttentionArgs]):
     """Multi-head self-attention.
 
     `out = o_proj(softmax(q @ k.T * scale + biases) @ v)` for each head, with `q`, `k` and `v` from `q_proj`,
@@ -64,17 +63,21 @@ class Attention(BuiltIn[AttentionArgs]):
     `[B, T, S]`. In both, any axis but the last may be 1. A query that sees no key mixes to zeros. With
     `spatial_shape`, RoPE gives each axis of the grid an equal share of the feature pairs.
 
+    Any number of axes may stand in place of `B`, in the input and in both of those. Without a batch, those
+    broadcast from the right: `mask` against `[B, T, S]`, and `score_bias` against `[B, heads, T, S]`.
+
     Parameters: `2 * D * (heads + kv_heads) * head_dim`, plus the biases, `2 * head_dim` for
     `qk_norm="rms_norm"`, and `(2h - 1) * (2w - 1) * heads` for `relative_position_bias`.
     """
 
     identity = "attention@1"
     ports = f"x[B, T, D], {MASK_PORTS} -> out[B, T, D]"
-    features = -1
+    works_on = "last"
     examples = (
         "input: [B, T, 24]\nattention(6, kv_heads=2, causal=True, rope=True, bias=False)",
         "input x: [B, T, 12]\ninput keep: bool[B, T]\nattention(x, 3, mask=keep)",
         "input: [B, 15, 14]\nattention(2, relative_position_bias=True, spatial_shape=(3, 5))",
+        "input: [B, N, 3, 8]\nfeature_axis(-1)\nattention(2, score_bias=weight(2, 3, 3))",
     )
     ignores_sizes = True
 
@@ -116,18 +119,15 @@ class Attention(BuiltIn[AttentionArgs]):
         width = a.projections.head_dim
         return self.kernel(a).state_shapes(width, width) if a.positions.causal else {}
 
-    def torch(self, a: AttentionArgs) -> Lowering:
+    def module(self, a: AttentionArgs) -> Lowering:
         positions = a.positions
         rope = (
             rotary(positions.rotary, a.projections.head_dim, positions.rope_theta) if positions.rope else None
         )
         return a.projections.module(a.D, self.kernel(a), rope=rope)
 
-    def causal(self, a: AttentionArgs, time: Dim) -> bool | Advice:
+    def is_causal(self, a: AttentionArgs, time: Dim) -> bool | Advice:
         return self.kernel(a).looks_only_back(time)
-
-    def cached(self, a: AttentionArgs, time: Dim) -> Lowering:
-        return given_cache(self.torch(a))
 
 
 class CrossAttentionArgs(HeadArgs):
@@ -137,7 +137,7 @@ class CrossAttentionArgs(HeadArgs):
     C: Dim
 
 
-class CrossAttention(BuiltIn[CrossAttentionArgs]):
+class CrossAttention(Attending[CrossAttentionArgs]):
     """Attention from one sequence to another.
 
     As `attention`, with the queries from `x` and the keys and values from `context`, whose length and width
@@ -150,7 +150,7 @@ class CrossAttention(BuiltIn[CrossAttentionArgs]):
     identity = "cross_attention@1"
     ignores_sizes = True
     ports = f"x[B, T, D], context[B, S, C], {MASK_PORTS} -> out[B, T, D]"
-    features = -1
+    works_on = "last"
     examples = (
         "input x: [B, T, 15]\ninput memory: [B, S, 7]\ncross_attention(x, memory, 3)",
         "input x: [B, 5, 14]\ninput memory: [B, S, 11]\ninput keep: bool[B, S]\n"
@@ -178,14 +178,11 @@ class CrossAttention(BuiltIn[CrossAttentionArgs]):
     def state_shapes(self, a: CrossAttentionArgs) -> dict[str, Shape]:
         return head_kernel(a, a.S).state_shapes(a.projections.head_dim, a.projections.head_dim)
 
-    def torch(self, a: CrossAttentionArgs) -> Lowering:
+    def module(self, a: CrossAttentionArgs) -> Lowering:
         return a.projections.module(a.D, head_kernel(a, a.S), context_width=None if a.C == a.D else a.C)
 
-    def causal(self, a: CrossAttentionArgs, time: Dim) -> bool | Advice:
+    def is_causal(self, a: CrossAttentionArgs, time: Dim) -> bool | Advice:
         return time != a.S or Advice("to attend to the sequence itself, use `attention` with `causal=True`")
-
-    def cached(self, a: CrossAttentionArgs, time: Dim) -> Lowering:
-        return given_cache(self.torch(a))
 
 
 class JointAttentionArgs(TokenArgs):
@@ -279,7 +276,7 @@ class LatentAttentionArgs(MaskArgs):
     rotates: bool
 
 
-class LatentAttention(BuiltIn[LatentAttentionArgs]):
+class LatentAttention(Attending[LatentAttentionArgs]):
     """Multi-head latent attention (DeepSeek's MLA).
 
     Keys and values expand from one RMS-normalised latent of `kv_lora_rank` features, and with `q_lora_rank`
@@ -298,7 +295,7 @@ class LatentAttention(BuiltIn[LatentAttentionArgs]):
 
     identity = "latent_attention@1"
     ports = Attention.ports
-    features = -1
+    works_on = "last"
     examples = (
         "input: [B, T, 15]\nlatent_attention(3, 7)",
         "input: [B, T, 13]\n"
@@ -364,7 +361,7 @@ class LatentAttention(BuiltIn[LatentAttentionArgs]):
         }
         return shapes if a.causal else {}
 
-    def torch(self, a: LatentAttentionArgs) -> Lowering:
+    def module(self, a: LatentAttentionArgs) -> Lowering:
         return new(
             "impl/latent_attention.py:LatentAttention",
             a.D,
@@ -380,11 +377,8 @@ class LatentAttention(BuiltIn[LatentAttentionArgs]):
             **present(rope=rotary(a.rotary, a.qk_rope_head_dim, a.rope_theta) if a.rotates else None),
         )
 
-    def causal(self, a: LatentAttentionArgs, time: Dim) -> bool | Advice:
+    def is_causal(self, a: LatentAttentionArgs, time: Dim) -> bool | Advice:
         return self.kernel(a).looks_only_back(time)
-
-    def cached(self, a: LatentAttentionArgs, time: Dim) -> Lowering:
-        return given_cache(self.torch(a))
 
 
 class ScaledDotProductArgs(MaskArgs):
@@ -404,38 +398,41 @@ class ScaledDotProductArgs(MaskArgs):
     kv_heads: Dim
 
 
-class ScaledDotProduct(BuiltIn[ScaledDotProductArgs]):
+class ScaledDotProduct(Attending[ScaledDotProductArgs]):
     """Attention without projections: `softmax(q @ k.T * scale) @ v`.
 
     `q` is `[B, heads, T, d]`, `k` is `[B, kv_heads, S, d]` and `v` is `[B, kv_heads, S, e]`, or all three
     lack the axis of heads. The result is shaped like `q`, with `e` features. `mask` and `score_bias` are as
-    in `attention`. `causal` and `window_size` need as many queries as keys.
+    in `attention`. Further axes may follow `B`. `causal` and `window_size` need as many queries as keys.
 
     Parameters: none.
     """
 
     identity = "scaled_dot_product@1"
     ports = f"q[B, ..., T, K], k[*], v[*], {MASK_PORTS} -> out[B, ..., T, V]"
-    features = -1
     examples = (
         "input q: [B, 6, T, 5]\ninput k: [B, 2, T, 5]\ninput v: [B, 2, T, 7]\nscaled_dot_product(q, k, v)",
         "input q: [B, T, 5]\ninput memory: [B, S, 5]\ninput keep: bool[B, S]\n"
         "scaled_dot_product(q, memory, memory, mask=keep)",
     )
 
+    def pattern(self, a: ScaledDotProductArgs) -> str:
+        return self.ports if a.q.has_batch else self.ports.replace("[B, ", "[")
+
     def solve(self, a: ScaledDotProductArgs, rules: Rules) -> None:
-        rules.rank(a.q, 4, 3)
+        a.leading = a.q.shape[: -3 if a.q.rank > 3 else -2]
         for name, port in (("k", a.k), ("v", a.v)):
             rules.rank(port, a.q.rank)
-            rules.equal(port.shape[0], a.B, f"`{name}` has a batch of {{0}}, but `q` has {{1}}")
+            for found, wanted in zip(port.shape, a.leading, strict=False):
+                rules.equal(found, wanted, f"`{name}` has a batch of {{0}}, but `q` has {{1}}")
             if port.dtype != a.q.dtype:
                 rules.refuse(f"`{name}` is {port.dtype}, but `q` is {a.q.dtype}", code="E_DTYPE")
         a.S, a.V, a.heads, a.kv_heads = a.k.shape[-2], a.v.shape[-1], 1, 1
         rules.equal(a.k.shape[-1], a.K, "`k` has {0} features, but `q` has {1}")
         rules.equal(a.v.shape[-2], a.S, "there are {0} values for {1} keys")
-        if a.q.rank == 4:
-            a.heads, a.kv_heads = a.q.shape[1], a.k.shape[1]
-            rules.equal(a.v.shape[1], a.kv_heads, "`v` has {0} heads, but `k` has {1}")
+        if a.q.rank > 3:
+            a.heads, a.kv_heads = a.q.shape[-3], a.k.shape[-3]
+            rules.equal(a.v.shape[-3], a.kv_heads, "`v` has {0} heads, but `k` has {1}")
             rules.multiple(a.heads, a.kv_heads, "{0} heads cannot share {1} key and value heads evenly")
         if a.causal or a.window_size:
             rules.equal(a.T, a.S, "hiding keys by position needs equal lengths, not {0} queries and {1} keys")
@@ -459,11 +456,11 @@ class ScaledDotProduct(BuiltIn[ScaledDotProductArgs]):
     def state_shapes(self, a: ScaledDotProductArgs) -> dict[str, Shape]:
         return self.kernel(a).state_shapes(a.K, a.V) if a.causal else {}
 
-    def torch(self, a: ScaledDotProductArgs) -> Lowering:
+    def module(self, a: ScaledDotProductArgs) -> Lowering:
         scores = self.kernel(a).module()
-        return scores if a.q.rank == 4 else new("impl/dot_product.py:BareAttention", scores, has_heads=False)
+        return scores if a.q.rank > 3 else new("impl/dot_product.py:BareAttention", scores, has_heads=False)
 
-    def causal(self, a: ScaledDotProductArgs, time: Dim) -> bool | Advice:
+    def is_causal(self, a: ScaledDotProductArgs, time: Dim) -> bool | Advice:
         if time in (a.K, a.V):
             return False
         return time != a.S or (time == a.T and self.kernel(a).looks_only_back(time))
@@ -472,7 +469,7 @@ class ScaledDotProduct(BuiltIn[ScaledDotProductArgs]):
         if time != a.S:
             return None
         scores = self.kernel(a).module()
-        return given_cache(new("impl/dot_product.py:BareAttention", scores, has_heads=a.q.rank == 4))
+        return given_cache(new("impl/dot_product.py:BareAttention", scores, has_heads=a.q.rank > 3))
 
 
 class RopeArgs(TokenArgs):

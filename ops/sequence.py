@@ -12,6 +12,7 @@ from netdsl.shapes.dims import Dim, evaluate, product
 
 from ._attention import BIAS, EQUALIZED, MASK_PORTS, HeadArgs, PositionArgs, solve_self_attention
 from ._base import BuiltIn, WidthArgs
+from ._leading import with_leading_axes
 
 ACTIVATIONS = {
     "gelu": "F.gelu",
@@ -369,12 +370,16 @@ class TransformerBlock(BuiltIn[TransformerBlockArgs]):
     identity = "transformer_block@1"
     ports = f"x[B, T, D]:compute, {MASK_PORTS} -> out[B, T, D]"
     block = "sequence.net:transformer_block"
+    works_on = "last"
     features = -1
     examples = (
         "input: [B, T, 12]\ntransformer_block(3)",
         "input: [B, T, 16]\n"
         'transformer_block(4, kv_heads=2, rope=True, ffn_kind="swiglu", norm="rms_norm", bias=False)',
     )
+
+    def pattern(self, a: TransformerBlockArgs) -> str:
+        return with_leading_axes(self.ports, a.x)
 
     def solve(self, a: TransformerBlockArgs, rules: Rules) -> None:
         solve_self_attention(a.attention, a.positions, rules, a.eps)

@@ -127,7 +127,8 @@ def layer(x, step):
     return x * weight(4, name="gain", init=step) + buffer([0.1, 0.2, 0.3, 0.4], name="shift")
 h = embedding(ids, 9, 4, name="wte") + embedding(arange(T), 8, 4, name="wpe")
 for i in range(2):
-    h = layer(h, i + 1, name="layers", trainable=i == 0) + weight(4, name="bias") * buffer(i + 0.5, name="step")
+    h = layer(h, i + 1, name="layers", trainable=i == 0)
+    h = h + weight(4, name="bias") * buffer(i + 0.5, name="step")
 h = h * tensor([0.1, 0.2, 0.3, 0.4]) + cast(buffer(arange(4), name="order"))
 linear(h, weight(9, 4, name="book", tie="wte")) * weight(name="scale", init=2.5)
 """
@@ -221,3 +222,44 @@ def test_each_row_decodes_as_it_would_alone(positions):
 def test_generation_refuses_what_it_cannot_step(program, reason):
     with pytest.raises(netdsl.CheckError, match=reason):
         netdsl.loads(HEAD + program).build(generate=True)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        "attention(x, 2, rope=True, causal=True, mask=keep, score_bias=bias, name='a')",
+        "cross_attention(x, x * 2, 2, mask=keep, score_bias=bias, name='a')",
+        "latent_attention(x, 2, 3, mask=keep, score_bias=bias, name='a')",
+        "transformer_block(x, 2, mask=keep, score_bias=bias, name='a')",
+    ],
+)
+def test_attention_treats_leading_axes_as_a_batch(layer):
+    flat = netdsl.loads(
+        f"input x: [B, 5, 8]\ninput keep: bool[B, 5]\ninput bias: [B, 2, 5, 5]\n{layer}"
+    ).build()
+    network = netdsl.loads(
+        "input windows: [B, 3, 5, 8]\ninput keep: bool[B, 1, 5]\nx = feature_axis(-1)\n"
+        f"bias = weight(3, 2, 5, 5, name='bias')\n{layer}"
+    )
+    check_network(network)
+    x, keep, bias = torch.randn(2, 3, 5, 8), torch.rand(2, 1, 5) > 0.3, torch.randn(3, 2, 5, 5)
+    found = network.build(weights=flat.state_dict() | {"bias": bias})(x, keep)
+    for at in range(3):
+        close(found[:, at], flat(x[:, at], keep[:, 0], bias[at].expand(2, -1, -1, -1)))
+
+
+@pytest.mark.parametrize(
+    ("shape", "q"),
+    [("[B, 3, 2, T, 4]", "x"), ("[B, 2, T, 4]", "x"), ("[B, T, 4]", "x"), ("[B, T, 4]", "sum(x, 0)")],
+)
+def test_masks_without_a_batch_broadcast_from_the_right(shape, q):
+    source = f"input x: {shape}\nq = {q}\nscaled_dot_product(q, q, q, mask=arange(T)[:, None] >= arange(T))"
+    x = torch.randn(eval(shape, {"B": 2, "T": 5}))
+    q = x if q == "x" else x.sum(0)
+    close(netdsl.loads(source).build()(x), F.scaled_dot_product_attention(q, q, q, is_causal=True))
+
+
+def test_attention_across_another_axis_is_causal():
+    model = netdsl.loads("input: [B, T, 3, 4]\nfeature_axis(-1)\nattention(2)").build(generate=True)
+    x, cache = torch.randn(2, 3, 3, 4), model.new_cache()
+    close(torch.cat([model.step(x[:, :2], cache), model.step(x[:, 2:], cache)], 1), model(x))
