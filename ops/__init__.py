@@ -24,4 +24,8 @@ CATEGORIES = (
     "losses",
     "tensors",
     "notation",
+    "elementwise",
+    "reduction",
+    "indexing",
+    "fourier",
 )

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from netdsl import limits
 from netdsl.operators.arguments import IntKind, Spatial
-from netdsl.operators.axes import batch_of, example_axes
+from netdsl.operators.axes import BATCH, batch_of, example_axes
 from netdsl.operators.lowering import Port
 from netdsl.operators.record import Args
 from netdsl.operators.rules import Rules
@@ -39,6 +39,13 @@ def distinct_axes(
         if axes.count(axis) > 1:
             rules.refuse(f"`{argument}` lists axis {axis} twice", code="E_ARGUMENT", argument=argument)
     return axes
+
+
+def mixed_axis(a: Args, rules: Rules, argument: str) -> int:
+    """The axis of `x` along which a layer reads other positions, counted from 0. It may be the batch."""
+    axis = rules.axis(a.x, argument, batch=True)
+    a.mixes, a.crosses_batch = (axis,), a.x.has_batch and axis == BATCH
+    return axis
 
 
 def inserted_axis(rules: Rules, port: Port, argument: str, listed: int) -> int:

@@ -10,7 +10,7 @@ from netdsl.operators.rules import Rules
 from netdsl.shapes.dims import Dim, is_open, product
 
 from ._axes import Axis
-from ._base import BuiltIn
+from ._base import BuiltIn, declare
 from ._dtypes import TORCH_DTYPES, scalar
 
 
@@ -36,9 +36,8 @@ class Function(Elementwise[Record]):
 
 def _function(name: str, function: str, summary: str, formula: str, **others: object) -> type:
     """Declares a function without arguments."""
-    page = {"__module__": __name__, "__doc__": f"{summary}\n\n{formula}"}
-    attributes = {"identity": f"{name}@1", "function": function, "examples": (f"input: [B, T, 7]\n{name}()",)}
-    return type(name, (Function,), {**page, **attributes, **others})
+    others.setdefault("examples", (f"input: [B, T, 7]\n{name}()",))
+    return declare(__name__, Function, name, f"{summary}\n\n{formula}", function=function, **others)
 
 
 FUNCTIONS = [
@@ -76,6 +75,14 @@ FUNCTIONS = [
         "The natural logarithm.",
         "`out = ln(x)`, which is NaN below 0 and minus infinity at 0.",
         examples=("input: [B, T, 7]\nsoftplus()\nlog()",),
+    ),
+    _function(
+        "sqrt",
+        "torch.sqrt",
+        "The square root.",
+        "`out = x ** 0.5`, which is NaN below 0.",
+        keeps="result",
+        examples=("input: [B, T, 7]\nsoftplus()\nsqrt()",),
     ),
     _function(
         "abs",

@@ -1,16 +1,16 @@
 """Arithmetic on tensors, as operators and in the notation `+ - * / @`."""
 
-from netdsl.operators.arguments import REQUIRED, Field
+from netdsl.operators.arguments import KEYWORD_ONLY, REQUIRED, Field
 from netdsl.operators.axes import Stretch, broadcast, example_axes, same_rank
 from netdsl.operators.declaration import Memory, Operator
-from netdsl.operators.lowering import Lowering, Port, call, infix, negate
+from netdsl.operators.lowering import Lowering, Port, call, infix, method, negate, new
 from netdsl.operators.pattern import FLOATS
 from netdsl.operators.record import Args
 from netdsl.operators.rules import Advice, Rules
 from netdsl.shapes.dims import Dim, Poly, product
 
-from ._base import BuiltIn
-from ._dtypes import scalar
+from ._base import BuiltIn, declare
+from ._dtypes import Element, element, scalar
 
 _NAMES = {"+": "add", "-": "sub", "*": "mul", "/": "div", "@": "matmul"}
 
@@ -111,15 +111,37 @@ class BroadcastMul(Elementwise):
     examples = ("input: [B, 5, H, W]\nbroadcast_mul(x, adaptive_avg_pool(1))",)
 
 
-class WhereArgs(PairArgs):
+class EitherArgs(Args):
+    """Two sides, each a tensor or a number."""
+
+    _ = KEYWORD_ONLY
+    a_value = Element.field(None, "A number that is passed as `a`.", alias="a")
+    b_value = Element.field(None, "A number that is passed as `b`.", alias="b")
+    a: Port | None
+    b: Port | None
+    sides: tuple[Port | float | Poly, ...]
+
+
+def fit_sides(a: EitherArgs, rules: Rules, dtype: str) -> None:
+    if a.a and a.b:
+        same_dtype(rules, a.a, a.b)
+    sides: list[Port | float | Poly] = []
+    for port, name, value in ((a.a, "a_value", a.a_value), (a.b, "b_value", a.b_value)):
+        if value is not None and port:
+            rules.refuse(f"`{name[0]}` is given twice", code="E_ARGUMENT", argument=name)
+        sides.append(port or element(rules, name, value or 0, dtype))
+    a.sides = tuple(sides)
+
+
+class WhereArgs(EitherArgs):
     cond: Port
 
 
 class Where(BuiltIn[WhereArgs]):
     """Takes each element from `a` where `cond` holds, and from `b` elsewhere.
 
-    `a` and `b` have one shape, and the axes of size 1 in `cond` stretch to it. A `cond` that is not bool
-    holds where it is above zero.
+    `a` and `b` may be numbers, and axes of size 1 stretch. Two numbers give the compute dtype, unless both
+    are ints or bools. A `cond` that is not bool holds where it is above zero.
     """
 
     identity = "where@1"
@@ -127,25 +149,34 @@ class Where(BuiltIn[WhereArgs]):
     examples = (
         "input: [B, T, 7]\ninput keep: bool[B, T, 1]\nwhere(keep, x, linear())",
         "input: [B, 7]\nwhere(x, linear(), linear())",
+        "input: [B, T, 7]\nwhere(x > 0, x, 0) + where(x < 1, 0.1, -0.1)",
     )
     mixes = ()
 
     def solve(self, a: WhereArgs, rules: Rules) -> None:
-        same_rank(rules, a.cond, a.a, a.b)
-        same_dtype(rules, a.a, a.b)
-        values = broadcast(rules, a.a, a.b, stretch="none")
-        if a.cond.has_batch and (a.a.has_batch or a.b.has_batch):
-            for axis, (size, wanted) in enumerate(zip(a.cond.shape, values, strict=True)):
-                if size != 1:
-                    message = f"`cond` has size {{0}} on axis {axis}, but `a` and `b` have {{1}}"
-                    rules.equal(size, wanted, message)
-        a.out, a.out_dtype = broadcast(rules, a.cond, a.a, a.b, stretch="all"), a.a.dtype
+        tensors = [side for side in (a.a, a.b) if side]
+        same_rank(rules, a.cond, *tensors)
+        kinds = {type(a.a_value), type(a.b_value)}
+        of_numbers = "bool" if kinds == {bool} else rules.dtype if kinds & {float, str} else "int64"
+        a.out_dtype = tensors[0].dtype if tensors else of_numbers
+        fit_sides(a, rules, a.out_dtype)
+        a.out = broadcast(rules, a.cond, *tensors, stretch="all")
+        if a.a and a.b:
+            # An omitted width matches the other side, even if that is 1.
+            for sizes in zip(reversed(a.a.shape), reversed(a.b.shape), strict=False):
+                if 1 in sizes:
+                    rules.prefer(product(sizes), 1)
 
     def memory(self, a: WhereArgs) -> Memory:
         return Memory("nothing", saved_bytes=product(a.cond.shape))
 
     def torch(self, a: WhereArgs) -> Lowering:
-        return call("torch.where", a.cond if a.cond.dtype == "bool" else infix(a.cond, ">", 0), a.a, a.b)
+        cond = a.cond if a.cond.dtype == "bool" else infix(a.cond, ">", 0)
+        if a.a or a.b or a.out_dtype not in FLOATS:
+            return call("torch.where", cond, *a.sides)
+        # Two numbers would give float32, whatever the model's dtype has become.
+        otherwise = call("torch.full_like", new("impl/constants.py:CastToCompute"), a.sides[1])
+        return method(otherwise, "masked_fill", cond, a.sides[0])
 
 
 class MatmulArgs(PairArgs):
@@ -261,12 +292,7 @@ class WithNumber(BuiltIn[WithNumberArgs]):
 
 
 def _notation(base: type[Operator], notation: str, **attributes: object) -> type:
-    identity = f"{_NAMES[notation.split()[1]]}@1"
-    return type(
-        base.__name__,
-        (base,),
-        {"__module__": __name__, "identity": identity, "notation": notation, **attributes},
-    )
+    return declare(__name__, base, _NAMES[notation.split()[1]], "", notation=notation, **attributes)
 
 
 NOTATIONS = [

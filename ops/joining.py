@@ -175,12 +175,15 @@ class ReductionArgs(Args):
     keepdim = Flag.field(False, "Keep each reduced axis, with size 1.")
 
 
-class Reduction(BuiltIn[ReductionArgs]):
+ReductionRecord = TypeVar("ReductionRecord", bound=ReductionArgs)
+
+
+class Reduction(BuiltIn[ReductionRecord]):
     ports = "x[B, ...]:any -> out[*]"
     #: The tensor's method.
     function: str
 
-    def solve(self, a: ReductionArgs, rules: Rules) -> None:
+    def solve(self, a: ReductionRecord, rules: Rules) -> None:
         axes = list(range(a.x.rank)) if a.dim is None else distinct_axes(rules, a.x, "dim", a.dim, batch=True)
         reduce_axes(a, a.x, axes)
         if a.keepdim:
@@ -188,14 +191,14 @@ class Reduction(BuiltIn[ReductionArgs]):
         else:
             take_axes(a, a.x, [axis for axis in range(a.x.rank) if axis not in axes])
 
-    def torch(self, a: ReductionArgs) -> Lowering:
+    def torch(self, a: ReductionRecord) -> Lowering:
         if a.dim is None and not (a.keepdim and a.x.rank):
             return method(a.x, self.function)
         dim = a.mixes if a.dim is None else a.dim
         return method(a.x, self.function, dim=dim, keepdim=unless(a.keepdim, False))
 
 
-class Mean(Reduction):
+class Mean(Reduction[ReductionArgs]):
     """The average over axes.
 
     `mean(1)` turns `[B, T, D]` into `[B, D]`.
@@ -208,7 +211,7 @@ class Mean(Reduction):
     keeps = "nothing"
 
 
-class Sum(Reduction):
+class Sum(Reduction[ReductionArgs]):
     """The total over axes.
 
     `sum(1)` turns `[B, T, D]` into `[B, D]`. Integers and bools add up to int64.
@@ -225,7 +228,7 @@ class Sum(Reduction):
             a.out_dtype = "int64"
 
 
-class Amax(Reduction):
+class Amax(Reduction[ReductionArgs]):
     """The largest value over axes.
 
     `amax(1)` turns `[B, T, D]` into `[B, D]`. Equal values share the gradient.
@@ -237,7 +240,7 @@ class Amax(Reduction):
     keeps = "both"
 
 
-class Amin(Reduction):
+class Amin(Reduction[ReductionArgs]):
     """The smallest value over axes.
 
     `amin(1)` turns `[B, T, D]` into `[B, D]`. Equal values share the gradient.

@@ -49,6 +49,11 @@ def without_gradient(side: Any) -> Any:
     return method(side, "detach") if isinstance(side, Port) and side.dtype in FLOATS else side
 
 
+def check_exponent(rules: Rules, x: Port, exponent: float | Poly) -> None:
+    if x.dtype not in FLOATS and not isinstance(exponent, float):
+        rules.at_least(exponent, 0, "an int tensor has no negative power, such as {0}")
+
+
 class Invert(Sign[Args]):
     identity = "bitwise_not@1"
     notation = "~tensor"
@@ -98,8 +103,7 @@ class WithNumber(Sign[WithNumberArgs]):
 
     def check_right_side(self, rules: Rules, x: Port, number: float | Poly) -> None:
         if self.sign == "**":
-            if x.dtype not in FLOATS and not isinstance(number, float):
-                rules.at_least(number, 0, "an int tensor has no negative power, such as {0}")
+            check_exponent(rules, x, number)
         elif isinstance(number, Poly):
             rules.at_least(number, 1, "a divisor that is a formula must be at least 1, but it is {0}")
         elif number == 0:

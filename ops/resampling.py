@@ -1,6 +1,6 @@
 """Changes of spatial size, and sampling at given positions."""
 
-from netdsl.operators.arguments import KEYWORD_ONLY, REQUIRED, Choice, Extent, Flag, Int, Spatial
+from netdsl.operators.arguments import KEYWORD_ONLY, REQUIRED, Choice, Extent, Extents, Flag, Int, Spatial
 from netdsl.operators.declaration import Memory
 from netdsl.operators.lowering import Lowering, Port, call, method, new, subscript, unless
 from netdsl.operators.record import Args
@@ -112,6 +112,41 @@ class Resize(BuiltIn[ResizeArgs]):
 
     def torch(self, a: ResizeArgs) -> Lowering:
         return interpolate(a, size=subscript(method(a.like, "size"), slice(2, None)))
+
+
+class InterpolateArgs(InterpolationArgs):
+    size = Extents.field(REQUIRED, "The new size of each spatial axis, or one for them all.")
+
+
+class Interpolate(BuiltIn[InterpolateArgs]):
+    """Interpolates to a given size, on 1 to 3 spatial axes.
+
+    The size may depend on free dimensions. For a whole factor there is `upsample`. It has no parameters.
+    """
+
+    identity = "interpolate@1"
+    ports = "x[B, C, ...] -> out[*]"
+    examples = (
+        'input: [B, 3, H, W]\ninterpolate((5, 7), mode="bilinear")',
+        "input: [B, 5, L]\ninterpolate(2 * L + 1)",
+    )
+    works_on = "channels"
+    keeps = "nothing"
+
+    def solve(self, a: InterpolateArgs, rules: Rules) -> None:
+        axes = len(spatial_sizes(a.x, rules, a.size if len(a.size) > 1 else None))
+        check_mode(a, rules)
+        if len(a.size) not in (1, axes):
+            rules.refuse(f"`size` lists {len(a.size)} axes, not {axes}", code="E_ARGUMENT", argument="size")
+        for size in a.size:
+            rules.at_least(size, 1, "a size must be at least 1, but one is {0}")
+        a.out = (a.B, a.C, *(a.size if len(a.size) == axes else a.size * axes))
+
+    def effective_arguments(self, a: InterpolateArgs) -> dict[str, object]:
+        return {"size": a.out[2:], "mode": torch_mode(a)}
+
+    def torch(self, a: InterpolateArgs) -> Lowering:
+        return interpolate(a, size=a.out[2:])
 
 
 class Crop(BuiltIn[LikeArgs]):

@@ -1,20 +1,22 @@
-"""The notation `x[:, 0]` and `x[..., :64]`."""
+"""The notation `x[:, 0]`, `x[..., ::-1]` and `x[index]`."""
 
 from types import EllipsisType
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 from netdsl import limits
-from netdsl.operators.arguments import REQUIRED, Field
-from netdsl.operators.axes import keep_batch
-from netdsl.operators.lowering import Lowering, call, subscript
+from netdsl.operators.arguments import REQUIRED, TENSOR_INDEX, Field
+from netdsl.operators.axes import BATCH, broadcast, keep_batch
+from netdsl.operators.declaration import Memory
+from netdsl.operators.lowering import Lowering, Port, call, method, subscript
+from netdsl.operators.pattern import DTYPE_CLASSES
 from netdsl.operators.record import Args
 from netdsl.operators.rules import Rules
 from netdsl.operators.stepping import CACHE, mentions
-from netdsl.shapes.dims import Dim, Poly, Shape, show_shape
+from netdsl.shapes.dims import Dim, Poly, Shape, product, show_shape
 
 from ._base import BuiltIn
 
-Item: TypeAlias = Dim | slice | None
+Item: TypeAlias = Dim | slice | list[int] | Port | None
 _WHOLE = slice(None)
 
 
@@ -22,22 +24,28 @@ def _is_position(value: object) -> bool:
     return isinstance(value, Poly) or (type(value) is int and abs(value) < 2**63)
 
 
-class Items(Field[tuple[Item | EllipsisType, ...]]):
-    type = "list of ints, slices with a positive step, None and ..."
+class Items(Field[tuple[Item | EllipsisType | str, ...]]):
+    type = "list of ints, slices, lists of ints, None and ..."
     symbolic = runtime = True
 
     def accepts(self, value: Any) -> bool:
         return len(value) <= 2 * limits.RANK and all(map(self.accepts_item, value))
 
     def accepts_item(self, item: object) -> bool:
+        if isinstance(item, list):
+            return all(map(_is_position, item))
         if not isinstance(item, slice):
-            return item is None or item is ... or _is_position(item)
-        has_step = item.step is None or (type(item.step) is int and 0 < item.step <= limits.SIZE)
+            return item in (None, ..., TENSOR_INDEX) or _is_position(item)
+        has_step = item.step is None or (type(item.step) is int and 0 < abs(item.step) <= limits.SIZE)
         return has_step and all(end is None or _is_position(end) for end in (item.start, item.stop))
 
 
 class SliceArgs(Args):
     subscript = Items.field(REQUIRED, "What stands between the brackets.")
+    indices: tuple[Port, ...] = ()
+    #: The subscript as torch takes it, once the axes `flipped` have been reversed.
+    items: tuple[Item | EllipsisType, ...]
+    flipped: tuple[int, ...]
     #: The item for each axis of the input.
     cuts: tuple[Item, ...]
 
@@ -51,12 +59,18 @@ class Slice(BuiltIn[SliceArgs]):
     returns_view = True
 
     def solve(self, a: SliceArgs, rules: Rules) -> None:
-        items = self.every_axis(a, rules)
+        indices = iter(a.indices)
+        written = [next(indices) if isinstance(item, str) else item for item in a.subscript]
+        items = self.every_axis(a, rules, written)
         a.cuts = tuple(item for item in items if item is not None)
-        changed = [axis for axis, item in enumerate(items) if item != _WHOLE]
+        a.flipped = tuple(axis for axis, cut in enumerate(a.cuts) if _runs_backwards(cut))
+        a.items = tuple(_mirrored(item) if _runs_backwards(item) else item for item in written)
+        changed = [axis for axis, item in enumerate(items) if item != _WHOLE and not isinstance(item, Port)]
         advice = "start it with `:`, as in `x[:, 0]`"
         keep_batch(rules, a.x, changed, "a slice leaves axis 0, the batch, whole", advice=advice)
         shape: list[Dim] = []
+        #: Each list or tensor of positions, and how many axes of the result come before it.
+        picks: list[tuple[Port, int]] = []
         axes, a.features = iter(enumerate(a.x.shape)), None
         for item in items:
             if item is None:
@@ -66,15 +80,46 @@ class Slice(BuiltIn[SliceArgs]):
             if isinstance(item, slice):
                 if axis == a.x.features:
                     a.features = len(shape)
-                shape.append(size if item == _WHOLE else self.length(rules, item, size, axis))
+                cut = _mirrored(item) if axis in a.flipped else item
+                shape.append(size if cut == _WHOLE else self.length(rules, cut, size, axis))
+            elif isinstance(item, Port):
+                _check_index(rules, item, size)
+                picks.append((item, len(shape)))
+            elif isinstance(item, list):
+                self.check_range(rules, min(item), size, axis)
+                self.check_range(rules, max(item), size, axis)
+                picks.append((Port((len(item),), "int64", None, 0, has_batch=False), len(shape)))
             else:
-                least = -item if _counts_from_end(rules, item) else self.position(rules, item, 0) + 1
-                rules.at_least(size, least, f"index {item} is out of range for axis {axis}, of size {{0}}")
-        a.out = tuple(shape)
+                self.check_range(rules, item, size, axis)
+        a.out = self.with_picks(a, rules, shape, picks) if picks else tuple(shape)
 
-    def every_axis(self, a: SliceArgs, rules: Rules) -> list[Item]:
+    def check_range(self, rules: Rules, index: Dim, size: Dim, axis: int) -> None:
+        least = -index if _counts_from_end(rules, index) else self.position(rules, index, 0) + 1
+        rules.at_least(size, least, f"index {index} is out of range for axis {axis}, of size {{0}}")
+
+    def with_picks(
+        self, a: SliceArgs, rules: Rules, shape: list[Dim], picks: list[tuple[Port, int]]
+    ) -> Shape:
+        """As in torch, the indices broadcast. If they stand apart, their axes come first."""
+        indices, places = [index for index, _ in picks], {place for _, place in picks}
+        picked, at = broadcast(rules, *indices, stretch="all"), min(places) if len(places) == 1 else 0
+        keeps_rows = a.x.has_batch and a.cuts[BATCH] == _WHOLE
+        if keeps_rows and at == BATCH:
+            message = "indices with a slice between them would put their axes before the batch"
+            rules.refuse(message, advice="`transpose` the axes that they index next to each other")
+        has_rows = any(index.has_batch for index in indices)
+        a.has_batch = keeps_rows or (has_rows and at == BATCH)
+        a.crosses_batch = (a.x.has_batch and not keeps_rows) or (has_rows and at != BATCH)
+        if keeps_rows and has_rows and isinstance(a.B, Poly) and picked[BATCH] == a.B:
+            message = f"every example is read at the positions of all {a.B} examples"
+            rules.warn("W_AXIS", message, f"for its own positions use `gather`, or `x[arange({a.B}), index]`")
+        if a.features is not None and a.features >= at:
+            a.features += len(picked)
+        return (*shape[:at], *picked, *shape[at:])
+
+    def every_axis(self, a: SliceArgs, rules: Rules, written: list[Item | EllipsisType]) -> list[Item]:
         """The subscript with `...` spelt out."""
-        items = list(a.subscript)
+        items = list(written)
         if items.count(...) > 1:
             rules.refuse("a slice has at most one `...`", code="E_ARGUMENT")
         listed = len(items) - items.count(...) - items.count(None)
@@ -110,23 +155,61 @@ class Slice(BuiltIn[SliceArgs]):
         rules.at_least(length, 1, f"the slice leaves nothing of axis {axis}, of size {size}")
         return length
 
+    def memory(self, a: SliceArgs) -> Memory:
+        is_copy = a.flipped or any(isinstance(cut, Port | list) for cut in a.cuts)
+        return Memory("nothing", saved_bytes=sum(8 * product(x.shape) for x in a.indices), view=not is_copy)
+
     def torch(self, a: SliceArgs) -> Lowering:
-        return subscript(a.x, *a.subscript)
+        if not a.flipped:
+            return subscript(a.x, *a.items)
+        flipped = method(a.x, "flip", *a.flipped)
+        return flipped if all(item in (_WHOLE, ...) for item in a.items) else subscript(flipped, *a.items)
 
     def causal(self, a: SliceArgs, time: Dim) -> bool:
-        leading = (_WHOLE, slice(time), slice(0, time))
-        cuts = zip(a.cuts, a.x.shape, strict=True)
-        return time in a.out and all(cut in leading for cut, size in cuts if mentions((cut, size), time))
+        leading = (_WHOLE,) if a.indices or a.flipped else (_WHOLE, slice(time), slice(0, time))
+        return time in a.out and all(
+            cut in leading
+            for cut, size in zip(a.cuts, a.x.shape, strict=True)
+            if mentions(size if isinstance(cut, Port) else (cut, size), time)
+        )
 
     def state_shapes(self, a: SliceArgs) -> dict[str, Shape]:
         return {}
 
     def cached(self, a: SliceArgs, time: Dim) -> Lowering | None:
         """`table[:, :T]` reads a table of positions, so a step starts where the last one ended."""
-        if time in a.x.shape:
+        if time in a.x.shape or a.indices:
             return None
         axis = next(axis for axis, cut in enumerate(a.cuts) if mentions(cut, time))
-        return subscript(call("impl/cache.py:rest_of_table", a.x, CACHE, axis), *a.subscript)
+        return subscript(call("impl/cache.py:rest_of_table", a.x, CACHE, axis), *a.items)
+
+
+class Index(Slice):
+    identity = "index@1"
+    notation = "tensor[indices]"
+    ports = "x[B, ...]:any, *indices[*]:any -> out[*]"
+    returns_view = False
+
+
+def _check_index(rules: Rules, index: Port, size: Dim) -> None:
+    if index.dtype not in DTYPE_CLASSES["index"]:
+        advice = 'convert it with `cast("int64")`'
+        if index.dtype == "bool":
+            advice = "a mask would make the shape depend on the data: use `where` or `masked_fill`"
+        rules.refuse(f"an index is int64 or int32, not {index.dtype}", code="E_DTYPE", advice=advice)
+    if not index.rank:
+        rules.refuse("an index has at least one axis", advice="give it one with `unsqueeze(0)`")
+    rules.index_within(index, size, from_end=True)
+
+
+def _runs_backwards(item: object) -> TypeGuard[slice]:
+    return isinstance(item, slice) and (item.step or 1) < 0
+
+
+def _mirrored(item: slice) -> slice:
+    """torch has no negative step. This reads the same positions of the reversed axis."""
+    start, stop = (None if end is None else -1 - end for end in (item.start, item.stop))
+    return slice(start, stop, None if item.step == -1 else -item.step)
 
 
 def _counts_from_end(rules: Rules, index: Dim) -> bool:

@@ -106,6 +106,9 @@ class Binding:
     def _bind_port(self, port: PortPattern, positional: dict[int, Any], keywords: dict[str, Any]) -> None:
         """`positional` holds the values that are still free, by their place counted from the end."""
         value: Any = None
+        if self._bind_number_for(port, positional, keywords):
+            self.values[port.name] = None
+            return
         if port.name in keywords:
             value = keywords.pop(port.name)
         elif port.variadic:
@@ -116,8 +119,11 @@ class Binding:
                     value.append(positional.pop(place))
                 elif _holds_port(item):
                     value += positional.pop(place)
-        elif not port.optional and positional and isinstance(positional[min(positional)], Port):
-            value = positional.pop(min(positional))
+        elif not port.optional:
+            # Arguments may stand between the tensors, as in `gather(x, 1, index)`.
+            places = [place for place, item in positional.items() if isinstance(item, Port)]
+            if places and (self.values or places[0] == min(positional)):
+                value = positional.pop(places[0])
         tensors = tuple(value) if port.variadic and type(value) in (tuple, list) else (value,)
         if set(map(type, tensors)) == {Port}:
             for index, tensor in enumerate(tensors):
@@ -131,6 +137,22 @@ class Binding:
             message = f"`{self.operator.name}` is missing its input `{port.name}`"
             self._refuse(message, None, f"a join names all its inputs: `{self.operator.signature(8)}`")
         self.values[port.name] = value
+
+    def _bind_number_for(
+        self, port: PortPattern, positional: dict[int, Any], keywords: dict[str, Any]
+    ) -> bool:
+        """An argument whose alias is the name of a port takes a number in place of that tensor."""
+        argument = self._argument(port.name)
+        if argument is None:
+            return False
+        if port.name not in keywords and keywords.get(argument.name) is not None:
+            return True
+        given: dict[Any, Any] = keywords if port.name in keywords else positional
+        place = port.name if port.name in keywords else min(positional, default=0)
+        if given.get(place) is None or isinstance(given[place], Port):
+            return False
+        self._set(argument, given.pop(place), place)
+        return True
 
     def _bind_positional(self, positional: dict[int, Any]) -> None:
         operator = self.operator

@@ -38,8 +38,8 @@ class Site:
         """Where this string stands in a keyword's value, or failing that the whole value."""
         return self.span
 
-    def operands(self, ports: Collection[str], arguments: int | None) -> list[Span | None]:
-        """The span of the tensor at each port, given how many positional `arguments` follow the tensors."""
+    def operands(self, ports: Collection[str], arguments: Collection[int] | None) -> list[Span | None]:
+        """The span of the tensor at each port, given the places of the positional `arguments`, if known."""
         return [None] * len(ports)
 
     def set_arguments(

@@ -123,12 +123,6 @@ def _round(context: Context, /, value: Any, digits: Any = None) -> Any:
     return round(context.number(value), digits if digits is None else max(-50, context.number(digits, int)))
 
 
-def _sqrt(context: Context, /, value: Any) -> float:
-    if (value := context.number(value)) < 0:
-        raise argument_error(f"{value} has no square root", context.span)
-    return math.sqrt(value)
-
-
 def _sum(context: Context, /, items: Any, start: Any = 0) -> Any:
     if holds_tensor(items):
         advice = "join tensors with `+`, or with `sum(stack(tensors), 1)`"
@@ -142,19 +136,33 @@ def _sum(context: Context, /, items: Any, start: Any = 0) -> Any:
     return total
 
 
-def _abs(context: Context, /, value: Any) -> Any:
-    return abs(context.number(value))
+_MATH: dict[str, Callable[[Any], Any]] = {
+    **{name: getattr(math, name) for name in ("sqrt", "sin", "cos", "tan", "atan", "erf", "floor", "ceil")},
+    **{name: getattr(math, name) for name in ("exp", "expm1", "log", "log2", "log1p")},
+    "abs": abs,
+    "rsqrt": lambda value: 1 / math.sqrt(value),
+    "sign": lambda value: (value > 0) - (value < 0),
+}
 
 
-def _exp(context: Context, /, value: Any) -> float:
+def _math(context: Context, /, value: Any) -> Any:
+    value = context.number(value)
     try:
-        return math.exp(context.number(value))
+        return _MATH[context.name](value)
     except OverflowError:
         return math.inf
+    except (ValueError, ZeroDivisionError):
+        raise argument_error(f"`{context.name}` is not defined at {value}", context.span) from None
 
 
-def _log(context: Context, /, value: Any) -> float:
-    return math.log(context.positive(value, "number"))
+def _pow(context: Context, /, base: Any, exponent: Any) -> Any:
+    if holds_tensor(exponent):
+        raise argument_error("the base of `pow` is its tensor", context.span, "write `base ** exponent`")
+    return arithmetic.arithmetic(context.state, base, "**", exponent, context.span)
+
+
+def _quantify(quantifier: Callable[[Iterable[bool]], bool], context: Context, /, items: Any) -> bool:
+    return quantifier(arithmetic.truth(context.state, item, context.span) for item in context.items(items))
 
 
 def _nearest_multiple(numerator: float, denominator: int, multiple: int) -> int:
@@ -235,17 +243,21 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "max": partial(_extreme, ">="),
     "int": _int,
     "round": _round,
-    "sqrt": _sqrt,
     "round_to": _round_to,
     "glu_width": _glu_width,
     **dict.fromkeys(_SCHEMES, _scheme),
 }
 BUILTINS = {name: Builtin(name, function) for name, function in _FUNCTIONS.items()}
 ITERATORS = frozenset({"enumerate", "zip", "reversed", "keys", "values", "items"})
+_ON_SEVERAL: dict[str, Callable[..., Any]] = {
+    "sum": _sum,
+    "pow": _pow,
+    "any": partial(_quantify, any),
+    "all": partial(_quantify, all),
+}
 #: What the operators of these names do when they are given numbers in place of a tensor.
 ON_NUMBERS = {
-    builtin.name: builtin
-    for builtin in (Builtin("sum", _sum), Builtin("abs", _abs), Builtin("exp", _exp), Builtin("log", _log))
+    name: Builtin(name, function) for name, function in (dict.fromkeys(_MATH, _math) | _ON_SEVERAL).items()
 }
 #: `shared` takes the place where it is called, so the caller carries it out itself.
 SHARED = BUILTINS["shared"] = Builtin("shared", NotImplementedError)

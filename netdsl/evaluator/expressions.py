@@ -15,6 +15,7 @@ from netdsl.evaluator.calls import Calls
 from netdsl.evaluator.fixes import other_libraries
 from netdsl.evaluator.sites import SyntaxSite, is_literal
 from netdsl.evaluator.values import CALLABLES, Builtin, Environment
+from netdsl.operators.arguments import TENSOR_INDEX
 from netdsl.operators.declaration import Operator
 from netdsl.operators.registry import Registry
 from netdsl.shapes.dims import Poly
@@ -241,7 +242,7 @@ class Expressions:
             return operator
         is_sequence = type(first) in (list, tuple, range, dict)
         if operator.name in ON_NUMBERS:
-            takes_axes = bool(operator.positional)
+            takes_axes = bool(operator.positional) and (operator.name, len(request.positional)) != ("pow", 2)
             is_axes = takes_axes and (not is_sequence or (type(first) is tuple and is_literal(written)))
             return operator if is_axes and first is not POISON else ON_NUMBERS[operator.name]
         axes = operator.positional[0] if operator.positional else None
@@ -310,6 +311,9 @@ class Expressions:
                 if problem := _subscript_problem(item):
                     self.state.reporter.fail(argument_error(problem, written.span))
                     return self.calls.call(POISON, self._request(node, [base, items], {}))
+            if indices := [item for item in items if type(item) is Tensor]:
+                marked = tuple([TENSOR_INDEX if type(item) is Tensor else item for item in items])
+                return self._notation("tensor[indices]", node, base, *indices, marked)
             return self._notation("tensor[items]", node, base, items)
         if base is POISON or any(item is POISON for item in items):
             raise AlreadyReported
@@ -340,12 +344,14 @@ class Expressions:
 def _subscript_problem(item: Any) -> str | None:
     """Why this cannot stand between a tensor's brackets."""
     if type(item) is not slice:
-        if item is None or item is ... or item is POISON or type(item) in (int, Poly):
+        if item is None or item is ... or item is POISON or type(item) in (int, Poly, Tensor):
             return None
-        return f"a tensor is indexed by ints, slices, None and `...`, not by {describe(item)}"
+        if type(item) is list and item and all(type(at) is int or at is POISON for at in item):
+            return None
+        return f"an index is an int, a slice, a tensor, a list of ints, None or `...`, not {describe(item)}"
     for bound in (item.start, item.stop):
         if bound is not None and bound is not POISON and type(bound) not in (int, Poly):
             return f"a slice starts and stops at an int, not at {describe(bound)}"
-    if item.step is None or item.step is POISON or (type(item.step) is int and item.step > 0):
+    if item.step is None or item.step is POISON or (type(item.step) is int and item.step != 0):
         return None
-    return f"the step of a tensor's slice is a fixed int of at least 1, not {describe(item.step)}"
+    return f"the step of a tensor's slice is a fixed int other than 0, not {describe(item.step)}"

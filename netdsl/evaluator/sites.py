@@ -32,14 +32,20 @@ class SyntaxSite(Site):
         found = (part for part in parts if isinstance(part, tree.Literal) and part.value == text)
         return next(found, value or self.node).span
 
-    def operands(self, ports: Collection[str], arguments: int | None) -> list[Span | None]:
+    def operands(self, ports: Collection[str], arguments: Collection[int] | None) -> list[Span | None]:
         node, count = self.node, len(ports)
         if isinstance(node, tree.Binary) and count == 2:
             return [node.left.span, node.right.span]
+        if isinstance(node, tree.Comparison) and count == 2:
+            return [operand.span for operand in node.operands]
         if isinstance(node, tree.Index):
-            return [node.base.span]
+            items = [
+                item.span for item in node.items if not (isinstance(item, tree.Slice) or is_literal(item))
+            ]
+            return [node.base.span, *(items if len(items) == count - 1 else [None] * (count - 1))]
         if isinstance(node, tree.Call):
-            nodes = [] if arguments is None else list(node.arguments[: len(node.arguments) - arguments])
+            places = enumerate(node.arguments, -len(node.arguments))
+            nodes = [item for place, item in places if arguments is not None and place not in arguments]
             nodes += [keyword.value for keyword in node.keywords if keyword.key.name in ports]
             if len(nodes) == 1 and isinstance(nodes[0], tree.Sequence):
                 nodes = list(nodes[0].items)

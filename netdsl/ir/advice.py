@@ -46,7 +46,7 @@ def operand_spans(layer: Layer) -> list[Span | None]:
     operation = layer.operation
     if layer.shared:
         return [None] * len(operation.ports)
-    positional = sum(isinstance(place, int) for place in operation.given.values())
+    positional = [place for place in operation.given.values() if isinstance(place, int)]
     return layer.site.operands(operation.ports, None if _variadic(layer) else positional)
 
 

@@ -21,6 +21,8 @@ class Marker(Enum):
 
 REQUIRED = Marker.REQUIRED
 INFERRED = Marker.INFERRED
+#: In the subscript of `x[:, index]`, this stands for the next of the tensors that are passed beside it.
+TENSOR_INDEX = "index"
 
 
 class Needs(NamedTuple):

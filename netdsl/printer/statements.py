@@ -9,6 +9,7 @@ from netdsl.analysis.variables import Assignment, Copy, Expression
 from netdsl.ir.graph import Graph
 from netdsl.ir.nodes import Block, BlockCall, Call, OpCall, Value
 from netdsl.ir.walking import producers
+from netdsl.operators.arguments import TENSOR_INDEX
 from netdsl.operators.lowering import ATOM, SIGN, precedences
 from netdsl.operators.registry import Registry
 from netdsl.printer.arguments import Argument, Settings, Widths, operator_arguments, subscript
@@ -176,7 +177,10 @@ class Statements:
         assert isinstance(call, OpCall)
         words = str(call.operation.operator.notation).split()
         if len(words) == 1:
-            return [self._operand(expression, slot, _precedence(call)) for slot in range(len(call.inputs))]
+            return [
+                self._operand(expression, slot, 0 if slot else _precedence(call))
+                for slot in range(len(call.inputs))
+            ]
         slots = iter(range(len(call.inputs)))
         return [
             _number(call, needed) if word == "number" else self._operand(expression, next(slots), needed)
@@ -336,6 +340,11 @@ def _notation(call: OpCall, operands: list[list[Part]]) -> list[Part]:
     notation, name = str(call.operation.operator.notation), LayerName(call, False)
     if notation in ("-tensor", "~tensor"):
         return [notation[0], *operands[0], name]
-    if notation == "tensor[items]":
-        return [*operands[0], "[", *subscript(call.operation.arguments["subscript"]), "]", name]
+    if notation in ("tensor[items]", "tensor[indices]"):
+        indices = iter(operands[1:])
+        items = [
+            next(indices) if item == TENSOR_INDEX else subscript([item])
+            for item in call.operation.arguments["subscript"]
+        ]
+        return [*operands[0], "[", *joined(items), "]", name]
     return [*operands[0], f" {notation.split()[1]} ", *operands[1], name]

@@ -71,3 +71,14 @@ def delayed(x: Tensor, cache: Cache | None, axis: int, delay: int, fill: float) 
         x = after_recent(cache.state(), clear_padding(x, cache, axis, fill), delay, axis)
     padded = nn.functional.pad(x.transpose(axis, -1), (delay, 0), value=fill).transpose(axis, -1)
     return padded.narrow(axis, x.shape[axis] - length, length)
+
+
+def running_total(x: Tensor, cache: Cache | None, axis: int) -> Tensor:
+    """`cumsum`, from where the last step left it. In 16 bits the total would soon stop growing."""
+    if cache is None:
+        return x.cumsum(axis)
+    state, is_float = cache.state(), x.is_floating_point()
+    wide = torch.promote_types(x.dtype, torch.float32) if is_float else torch.int64
+    totals: Tensor = clear_padding(x.to(wide), cache, axis).cumsum(axis) + state.get("total", 0)
+    state["total"] = totals.narrow(axis, -1, 1).clone()
+    return totals.to(x.dtype) if is_float else totals

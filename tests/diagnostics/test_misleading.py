@@ -10,12 +10,12 @@ INPUT = "input x: [B, 4, 4]\n"
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("x[:, ::-1]", "step of a tensor's slice is a fixed int of at least 1, not -1"),
+        ("x[:, ::1.5]", "step of a tensor's slice is a fixed int other than 0, not 1.5"),
         ("x[:, ::0]", "not 0"),
-        ("x[:, 0.5]", "not by 0.5"),
+        ("x[:, 0.5]", "not 0.5"),
         ("x[:, :2.0]", "not at 2.0"),
-        ("x[:, x]", "not by a tensor"),
-        ("x[:, [0, 1]]", "not by [0, 1]"),
+        ("x[:, x]", "not float32"),
+        ("x[:, [0, 1.5]]", "not [0, 1.5]"),
         ("reshape((4, (2, 2)))", "a tuple that holds a tuple"),
         ("conv1d(4, (3, x))", "a tuple that holds a tensor"),
     ],
@@ -34,7 +34,7 @@ def test_an_unknown_operator_is_the_only_error(form):
 
 @pytest.mark.parametrize(
     "name",
-    ["focal_loss", "list", "argmin", "argmax", "sin", "tan", "selu", "glu", "log2", "map", "huber_loss"],
+    ["focal_loss", "list", "sinh", "acos", "fft", "cummax", "selu", "glu", "log10", "map", "huber_loss"],
 )
 def test_another_function_is_not_corrected_to_one_of_ours(name):
     (error,) = diagnostics(f"{INPUT}{name}(x)")

@@ -29,7 +29,6 @@ _OPERATORS = {
     "selfattention": "attention",
     "transformerencoderlayer": "transformer_block",
     "upsampling": "upsample",
-    "interpolate": "upsample",
     "cat": "concat",
     "concatenate": "concat",
     "multiply": "mul",
@@ -46,8 +45,8 @@ _WIDTH_FIRST = (
 )
 # Functions of torch that look like a slip for one of ours, and compute something else.
 _LOOKALIKES = (
-    r"arg(max|min)|[cs]elu|glu|rrelu|(soft|nan|cum)(min|mean|sum)|(exp|log)(2|10|m1|1p|it)|[hv]stack"
-    r"|hardtanh|m(ax|in)imum|median|norm|randn?|rsqrt|sign|sort"
+    r"[cs]elu|glu|rrelu|(soft|nan|cum)(max|min|mean|sum|prod)|(exp|log)(2|10|it)|[hv]stack"
+    r"|hardtanh|median|randn?|a(sin|cos)h?|(sin|cos|atan)h|atan2|sinc|erf(c|inv)|i?fft[2n]?|msort|fold|sgn"
 )
 _CONSTANTS = {"true": "True", "false": "False", "none": "None", "null": "None"}
 _PYTHON_ADVICE = {
@@ -55,7 +54,8 @@ _PYTHON_ADVICE = {
     "tuple": "write `(*items,)`",
     "dict": 'write `{"key": value}`',
     "float": "ints and floats mix freely, and `/` always gives a float",
-    "pow": "write `base ** exponent`",
+    **dict.fromkeys(("rfft2", "rfftn"), "write `rfft(x, dim=(-2, -1))`"),
+    **dict.fromkeys(("irfft2", "irfftn"), "write `irfft(real, imag, (H, W), dim=(-2, -1))`"),
 }
 MODULES = ("nn", "torch", "F", "keras", "layers", "tf")
 

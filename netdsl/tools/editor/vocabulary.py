@@ -13,7 +13,6 @@ FUNCTIONS = {
     "max": ("*values", "The largest of several values, or of one list."),
     "int": ("value", "A number without its fraction."),
     "round": ("value, digits=None", "The nearest int, or the nearest number with that many digits."),
-    "sqrt": ("value", "The square root of a number."),
     "round_to": ("value, multiple", "The multiple of `multiple` that is nearest to `value`."),
     "glu_width": (
         "D, multiplier=4, multiple=8",

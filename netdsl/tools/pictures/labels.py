@@ -78,7 +78,7 @@ def operation_title(operations: Sequence[Operation]) -> str:
         values = [getattr(operation.args, key) for operation in operations]
         if operator.notation:
             operand = _span(map(_items, values))
-            return re.sub("number|items", operand, operator.notation.replace("tensor", "x"))
+            return re.sub("number|items|indices", operand, operator.notation.replace("tensor", "x"))
         # A width that the pattern names is on the arrows.
         is_telling = argument in operator.positional or not _MINOR.search(key)
         is_given = any(key in operation.given for operation in operations)

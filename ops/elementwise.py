@@ -1,0 +1,140 @@
+"""Mathematical functions of each element, and choices between elements."""
+
+from netdsl.operators.arguments import REQUIRED
+from netdsl.operators.axes import broadcast
+from netdsl.operators.declaration import Memory
+from netdsl.operators.lowering import Lowering, Port, call, infix, method
+from netdsl.operators.record import Args
+from netdsl.operators.rules import Rules
+from netdsl.shapes.dims import Poly, product, show_shape
+
+from ._base import BuiltIn, declare
+from ._dtypes import Element, element
+from .activation import Function
+from .arithmetic import EitherArgs, fit_sides
+from .notation import check_exponent
+
+_FUNCTIONS = {
+    "sin": ("torch.sin", "inputs", "The sine.\n\n`x` is in radians."),
+    "cos": ("torch.cos", "inputs", "The cosine.\n\n`x` is in radians."),
+    "tan": ("torch.tan", "result", "The tangent.\n\n`x` is in radians."),
+    "atan": ("torch.atan", "inputs", "The inverse tangent.\n\nThe result is in radians."),
+    "rsqrt": ("torch.rsqrt", "result", "The reciprocal of the square root.\n\n`out = 1 / sqrt(x)`."),
+    "erf": ("torch.erf", "inputs", "The error function.\n\nIt rises from -1 to 1."),
+    "log2": ("torch.log2", "inputs", "The logarithm to base 2.\n\n`out = log(x) / log(2)`."),
+    "log1p": ("torch.log1p", "inputs", "The logarithm of 1 plus a value.\n\nIt stays exact near 0."),
+    "expm1": ("torch.expm1", "result", "The exponential function, less 1.\n\nIt stays exact near 0."),
+    "floor": ("torch.floor", "nothing", "Rounds down to a whole number.\n\nThe result is still a float."),
+    "ceil": ("torch.ceil", "nothing", "Rounds up to a whole number.\n\nThe result is still a float."),
+    "sign": ("torch.sign", "nothing", "The sign of each element.\n\nIt is -1, 0 or 1."),
+}
+FUNCTIONS = [
+    declare(
+        __name__,
+        Function,
+        name,
+        doc,
+        function=function,
+        keeps=keeps,
+        examples=(f"input: [B, T, 7]\n{name}(sigmoid() / 2 + 0.25)",),
+    )
+    for name, (function, keeps, doc) in _FUNCTIONS.items()
+]
+
+
+class PowArgs(Args):
+    exponent = Element.field(REQUIRED, "The power.", sample=(3,))
+    power: float | Poly
+
+
+class Pow(BuiltIn[PowArgs]):
+    """Raises to a fixed power.
+
+    `out = x ** exponent`. The notation also takes a tensor as the exponent, and a number as the base.
+    """
+
+    identity = "pow@1"
+    ports = "x[B, ...]:number -> out[B, ...]"
+    examples = ("input: [B, T, 7]\npow(2)", "input: int64[B, T]\npow(2)")
+    mixes = ()
+
+    def solve(self, a: PowArgs, rules: Rules) -> None:
+        a.power = element(rules, "exponent", a.exponent, a.x.dtype)
+        check_exponent(rules, a.x, a.power)
+
+    def torch(self, a: PowArgs) -> Lowering:
+        return infix(a.x, "**", a.power)
+
+
+class Extreme(BuiltIn[EitherArgs]):
+    ports = "a[*]:number, b[*]:number -> out[*]"
+    mixes = ()
+    function: str
+    #: The keyword of `clamp` that does the same with a number.
+    bound: str
+
+    def solve(self, a: EitherArgs, rules: Rules) -> None:
+        if not (tensors := [side for side in (a.a, a.b) if side]):
+            rules.refuse(f"`{self.name}` needs a tensor on one side", code="E_ARGUMENT")
+        fit_sides(a, rules, tensors[0].dtype)
+        a.out = broadcast(rules, *tensors, stretch="all")
+
+    def torch(self, a: EitherArgs) -> Lowering:
+        if a.a and a.b:
+            return call(self.function, a.a, a.b)
+        tensor, number = a.sides if a.a else reversed(a.sides)
+        assert isinstance(tensor, Port)
+        return method(tensor, "clamp", **{self.bound: number})
+
+
+EXTREMES = [
+    declare(
+        __name__,
+        Extreme,
+        name,
+        f"The {word} of two values, element by element.\n\n"
+        "One may be a number. Axes of size 1 stretch on both sides.",
+        function=function,
+        bound=bound,
+        examples=(f"input: [B, T, 7]\n{name}(x, linear(7))", f"input: int64[B, T]\n{name}(x, 3)"),
+    )
+    for name, function, word, bound in (
+        ("maximum", "torch.maximum", "larger", "min"),
+        ("minimum", "torch.minimum", "smaller", "max"),
+    )
+]
+
+
+class MaskedFillArgs(Args):
+    value = Element.field(REQUIRED, "What takes the place of those elements.")
+    #: Not `mask`, which everywhere else is True for what is kept.
+    cond: Port
+    fill: float | Poly
+
+
+class MaskedFill(BuiltIn[MaskedFillArgs]):
+    """Replaces the elements where `cond` is True.
+
+    The axes of size 1 in `cond` stretch to the shape of `x`. Before a softmax, the value `"-inf"` suits every
+    float dtype.
+    """
+
+    identity = "masked_fill@1"
+    ports = "x[*]:any, cond[*]:bool -> out[*]"
+    examples = ("input: [B, T, 7]\ninput keep: bool[B, T, 1]\nmasked_fill(x, ~keep, 0)",)
+    mixes = ()
+
+    def solve(self, a: MaskedFillArgs, rules: Rules) -> None:
+        a.fill = element(rules, "value", a.value, a.x.dtype)
+        a.out = broadcast(rules, a.x, a.cond, stretch="all")
+        message = f"the mask {show_shape(a.cond.shape)} is larger than the tensor {show_shape(a.x.shape)}"
+        if len(a.out) > a.x.rank:
+            rules.refuse(message, advice="`where` stretches both")
+        for size, wanted in zip(a.x.shape, a.out, strict=True):
+            rules.equal(size, wanted, message)
+
+    def memory(self, a: MaskedFillArgs) -> Memory:
+        return Memory("nothing", saved_bytes=product(a.cond.shape))
+
+    def torch(self, a: MaskedFillArgs) -> Lowering:
+        return method(a.x, "masked_fill", a.cond, a.fill)
