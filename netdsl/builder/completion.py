@@ -27,7 +27,7 @@ class Completion:
         # Expanding a composite adds its layers to the list.
         for step in self.solved:
             if step.operation.operator.block:
-                self._guarded(lambda step, operation, is_symbolic: expand(step), step)
+                self._guarded(lambda step, operation: expand(step), step)
 
     def complete(self) -> None:
         completed: dict[tuple[object, ...], DraftOperation] = {}
@@ -41,25 +41,16 @@ class Completion:
             else:
                 self._guarded(self._complete, step)
 
-    def _guarded(self, action: Callable[[OpStep, DraftOperation, bool], None], step: OpStep) -> bool:
+    def _guarded(self, action: Callable[[OpStep, DraftOperation], None], step: OpStep) -> bool:
         """Runs the action once the operation's widths are put in. Tells whether it did so without error."""
         state, operation = self.state, step.operation
-        symbolic: list[Poly] = []
-        # A built-in operator is never built for its batch size, so with fixed sizes there is nothing to find.
-        if not (operation.is_fixed and operation.operator.is_built_in):
-            vars(operation.args).update(resolved(state.solver, vars(operation.args), symbolic))
-            operation.arguments = resolved(state.solver, operation.arguments)
-            if any(map(is_open, symbolic)):
-                state.reporter.incomplete = True
-                return False
-            for name in operation.arguments.keys() - operation.given.keys():
-                # A size may be inferred to be a free dimension, which the call could not have given.
-                if not operation.operator.by_name[name].accepts(operation.arguments[name]):
-                    del operation.arguments[name]
+        if not operation.is_fixed and not self._put_in_widths(operation):
+            state.reporter.incomplete = True
+            return False
         state.reporter.composite = self.composites.owners.get(step)
         try:
             self._check_arguments(step, operation)
-            action(step, operation, bool(symbolic))
+            action(step, operation)
         except (limits.LimitExceeded, RecursionError):
             raise
         except Exception as error:
@@ -69,6 +60,20 @@ class Completion:
             state.reporter.composite = None
             return False
         state.reporter.composite = None
+        return True
+
+    def _put_in_widths(self, operation: DraftOperation) -> bool:
+        """False if one is still open."""
+        solver, symbolic = self.state.solver, list[Poly]()
+        if not operation.is_closed or solver.facts.has_periods:
+            vars(operation.args).update(resolved(solver, vars(operation.args), symbolic))
+            operation.arguments = resolved(solver, operation.arguments)
+            if any(map(is_open, symbolic)):
+                return False
+        for name in operation.arguments.keys() - operation.given.keys():
+            # A size may be inferred to be a free dimension, which the call could not have given.
+            if not operation.operator.by_name[name].accepts(operation.arguments[name]):
+                del operation.arguments[name]
         return True
 
     def _check_arguments(self, step: OpStep, operation: DraftOperation) -> None:
@@ -81,7 +86,7 @@ class Completion:
                 message = f"`{name}` comes to {value:,}, but must be {argument.constraints}"
                 raise Refusal("E_CONSTRAINT", message, step.span)
 
-    def _complete(self, step: OpStep, operation: DraftOperation, is_symbolic: bool) -> None:
+    def _complete(self, step: OpStep, operation: DraftOperation) -> None:
         operator, args = operation.operator, operation.args
         if operator.block:
             return
@@ -98,7 +103,8 @@ class Completion:
                     f"its `{key}` would be {show_shape(shape)}, more than torch can hold",
                     step.span,
                 )
-        if is_symbolic:
+        # A built-in operator is never built for its batch size.
+        if not (operation.is_fixed and operator.is_built_in):
             free: list[Poly] = []
             resolved(self.state.solver, template_of(operator.torch(args)).constructor_values, free)
             if free:

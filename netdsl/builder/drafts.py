@@ -86,6 +86,7 @@ class DraftOperation:
         "block",
         "buffers",
         "given",
+        "is_closed",
         "is_fixed",
         "merged_into",
         "operator",
@@ -99,8 +100,8 @@ class DraftOperation:
         self.operator, self.args, self.given, self.ports = operator, args, given, ports
         values = vars(args)
         self.arguments: dict[str, Any] = {name: values[name] for name in given if name in values}
-        #: Whether its arguments hold no symbol, and all its tensors' types are fixed.
-        self.is_fixed = False
+        #: Whether it has no open width and no symbolic argument, and whether its types are fixed as well.
+        self.is_closed = self.is_fixed = False
         self.results: list[str] = []
         self.types: list[DraftType] = []
         self.weights: Weights = {}

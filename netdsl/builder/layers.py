@@ -140,8 +140,11 @@ class Layers:
                 self._plans[form] = plan
         if match.rules.is_reusable:
             self._reusable[key] = operation
-            operation.is_fixed = match.has_fixed_types and not plan.has_symbols
-        if not (operation.is_fixed or plan.has_symbols) and can_be_renamed(match, key):
+        if plan.has_symbols:
+            return
+        if not (match.has_open_input or match.rules.unknowns):
+            operation.is_closed, operation.is_fixed = True, match.has_fixed_types
+        elif can_be_renamed(match, key):
             nameless, widths = without_names(key)
             plan.solutions[nameless] = Solution(match, widths)
 

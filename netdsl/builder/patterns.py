@@ -65,7 +65,7 @@ class LayerMatch:
     left_open: tuple[str, ...] = ()
     between: Shape | None = None
     has_fixed_types = True
-    has_unknown_input = rank_is_lost = False
+    has_open_input = has_unknown_input = rank_is_lost = False
 
     def __init__(
         self,
@@ -92,6 +92,7 @@ class LayerMatch:
         for tensor in step.inputs:
             if not tensor.type.is_fixed:
                 self.has_fixed_types = False
+                self.has_open_input |= bool(tensor.type.unknowns)
                 if tensor.type.is_unknown:
                     self.has_unknown_input = self.rank_is_lost = True
 

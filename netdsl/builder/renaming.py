@@ -15,12 +15,12 @@ from netdsl.shapes.solver import is_simple_equation
 
 
 def without_names(key: tuple[Any, ...]) -> tuple[tuple[Any, ...], list[Poly]]:
-    """A layer's key with the open widths of its tensors numbered from 0, and those widths.
+    """A layer's key with the open widths of its tensors numbered from -1 down, and those widths.
 
     A formula of open widths stays as it is.
     """
     parts: list[Any] = []
-    widths: list[Poly] = []
+    widths: dict[str, Poly] = {}
     numbers: dict[str, int] = {}
     for part in key:
         if type(part) is not DraftType or not part.unknowns:
@@ -31,13 +31,11 @@ def without_names(key: tuple[Any, ...]) -> tuple[tuple[Any, ...], list[Poly]]:
             if isinstance(dim, int):
                 parts.append(dim)
             elif dim.unknowns and dim.lone_symbol:
-                if dim.lone_symbol not in numbers:
-                    numbers[dim.lone_symbol] = len(widths)
-                    widths.append(dim)
-                parts.append(-1 - numbers[dim.lone_symbol])
+                widths[dim.lone_symbol] = dim
+                parts.append(numbers.setdefault(dim.lone_symbol, -len(widths)))
             else:
                 parts.append(dim.key)
-    return tuple(parts), widths
+    return tuple(parts), list(widths.values())
 
 
 def can_be_renamed(match: LayerMatch, key: tuple[Any, ...]) -> bool:
@@ -45,8 +43,7 @@ def can_be_renamed(match: LayerMatch, key: tuple[Any, ...]) -> bool:
     rules, types = match.rules, [part for part in key if type(part) is DraftType]
     open_dims = [dim for type in types for dim in type.shape if isinstance(dim, Poly) and dim.unknowns]
     return (
-        bool(open_dims or rules.unknowns)
-        and not rules.depends_on_state
+        not rules.depends_on_state
         and not match.operator.block
         and len(types) == len(match.inputs)
         and all(dim.lone_symbol for dim in open_dims)
@@ -67,7 +64,7 @@ class Solution:
 
     def renamed(self, state: State, step: OpStep, widths: list[Poly]) -> "RenamedOperation":
         for _, what, argument in self.origins:
-            widths.append(state.solver.unknown(Origin(step, what, argument)))
+            widths.append(state.solver.unknown(tuple.__new__(Origin, (step, what, argument))))
         renaming = dict(zip(self.names, widths, strict=True))
         for left, _, right in self.equations:
             # It holds at once, so no more than its span is ever asked for.
@@ -75,9 +72,7 @@ class Solution:
         types = []
         for type in self.types:
             if type.unknowns:
-                shape = tuple(
-                    [dim if isinstance(dim, int) else substitute(dim, renaming) for dim in type.shape]
-                )
+                shape = tuple([substitute(dim, renaming) for dim in type.shape])
                 type = state.up_to_date(
                     state.type(shape, type.dtype, type.features, type.has_batch, type.rank_choice)
                 )

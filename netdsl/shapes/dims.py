@@ -208,10 +208,12 @@ def divide_exactly(dividend: Dim, divisor: Dim) -> Dim | None:
 
 
 def substitute(dim: Dim, values: Mapping[str, Dim]) -> Dim:
-    if isinstance(dim, int) or values.keys().isdisjoint(dim.symbols):
+    if isinstance(dim, int):
         return dim
     if dim.lone_symbol:
-        return values[dim.lone_symbol]
+        return values.get(dim.lone_symbol, dim)
+    if values.keys().isdisjoint(dim.symbols):
+        return dim
     total: Dim = 0
     for atoms, factor in dim.terms.items():
         term: Dim = factor

@@ -31,6 +31,8 @@ class Impossible(Exception):
 class Facts:
     def __init__(self) -> None:
         self.domains: defaultdict[str, Domain] = defaultdict(Domain)
+        #: Whether a free dimension is held to some residues. Only then can `simplify` change anything.
+        self.has_periods = False
 
     def assume(self, formula: Poly, relation: str) -> bool:
         """Narrows the free dimensions so that `formula` is `==`, `>=` or `!=` zero for all of them.
@@ -93,6 +95,7 @@ class Facts:
         if domain.low == domain.high:
             raise Impossible(_only_if(name, str(domain.low)))
         self.domains[name] = domain
+        self.has_periods |= domain.modulus > 1
 
     def _assume_by_residue(self, formula: Poly) -> bool:
         """Finds the residues of the symbols at which the formula is zero whatever their size."""
