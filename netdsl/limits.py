@@ -17,6 +17,8 @@ SIZE = 2**31 - 1
 WEIGHT_ELEMENTS = 2**59
 DIMENSION_TEXT = 4_000
 ERRORS = 100
+#: The sets of optional inputs that a program tells apart.
+VARIANTS = 32
 
 
 class LimitExceeded(Exception):

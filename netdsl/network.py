@@ -4,14 +4,17 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, overload
 
+from netdsl.analysis.variants import all_outputs
 from netdsl.diagnostics.diagnostic import Diagnostic
 from netdsl.diagnostics.error import CheckError
 from netdsl.diagnostics.render import plain
+from netdsl.diagnostics.wording import listing
+from netdsl.evaluator.check import check
 from netdsl.evaluator.options import Options
 from netdsl.evaluator.program import Outcome
 from netdsl.ir.nodes import Value
 from netdsl.pickling import revive
-from netdsl.reports.table import shape_json, table, table_json
+from netdsl.reports.table import requirement_texts, shape_json, table, table_json
 
 if TYPE_CHECKING:
     import torch
@@ -46,7 +49,7 @@ class Network:
     @property
     def requires(self) -> list[str]:
         """The conditions on free dimensions, such as `T <= 1024`."""
-        return [str(requirement) for requirement in self.graph.requirements]
+        return requirement_texts(self.graph)
 
     @property
     def inputs(self) -> dict[str, TensorSpec]:
@@ -54,8 +57,14 @@ class Network:
         return _specs(self.graph.inputs)
 
     @property
+    def optional(self) -> list[str]:
+        """The inputs that may be left out."""
+        return list(self.graph.optional)
+
+    @property
     def outputs(self) -> dict[str, TensorSpec]:
-        return _specs(self.graph.outputs)
+        """All that it gives for any of its optional inputs."""
+        return _specs(all_outputs(self.graph))
 
     @property
     def params(self) -> dict[str, Any]:
@@ -69,9 +78,9 @@ class Network:
         shapes = options.input_shapes or options.output_shapes
         if not (self.graph.imports or shapes or options.params or options.dims or options.dtype):
             return self.graph.source.text
-        from netdsl.printer.program import print_net
+        from netdsl.printer.program import source_of
 
-        return print_net(self.graph)
+        return source_of(self.graph, options)
 
     def table(self, *, expand: bool = False) -> str:
         """What `netdsl check` prints. `expand` unfolds repeats."""
@@ -161,6 +170,18 @@ class Network:
 
     def __deepcopy__(self, memo: object) -> "Network":
         return self
+
+
+def variant_of(network: Network, given: Iterable[str] = ()) -> Network:
+    """What runs with these optional inputs and no others, as a network in which all are required."""
+    graph, names = network.graph, (given,) if isinstance(given, str) else tuple(given)
+    if unknown := [name for name in names if name not in graph.optional]:
+        has = f"its optional inputs are {listing(graph.optional)}" if graph.optional else "it has none"
+        raise ValueError(f"the network has no optional input {unknown[0]!r}: {has}")
+    if not graph.optional:
+        return network
+    options = network.options._replace(given=names, read=lambda path, _: graph.imports[path])
+    return Network(check(graph.source, options, advise=False), options)
 
 
 def from_record(recipe: dict[str, Any], plugin_names: list[str], plugin_files: list[str]) -> Network:

@@ -23,6 +23,7 @@ from ._rotary import (
 )
 
 MASK_PORTS = "mask?[*]:bool, score_bias?[*]"
+MASKS = ("mask", "score_bias")
 
 HEADS = Size.field(REQUIRED, "Number of heads.")
 HEAD_DIM = Size.field(None, "Width of a head; by default `D / heads`.", sample=(6,))

@@ -16,6 +16,7 @@ from ._attention import (
     HEAD_DIM,
     HEADS,
     MASK_PORTS,
+    MASKS,
     QK_EPS,
     QK_NORM,
     SCALE,
@@ -72,6 +73,7 @@ class Attention(Attending[AttentionArgs]):
 
     identity = "attention@1"
     ports = f"x[B, T, D], {MASK_PORTS} -> out[B, T, D]"
+    omittable = MASKS
     works_on = "last"
     examples = (
         "input: [B, T, 24]\nattention(6, kv_heads=2, causal=True, rope=True, bias=False)",
@@ -150,6 +152,7 @@ class CrossAttention(Attending[CrossAttentionArgs]):
     identity = "cross_attention@1"
     ignores_sizes = True
     ports = f"x[B, T, D], context[B, S, C], {MASK_PORTS} -> out[B, T, D]"
+    omittable = MASKS
     works_on = "last"
     examples = (
         "input x: [B, T, 15]\ninput memory: [B, S, 7]\ncross_attention(x, memory, 3)",
@@ -410,6 +413,7 @@ class ScaledDotProduct(Attending[ScaledDotProductArgs]):
 
     identity = "scaled_dot_product@1"
     ports = f"q[B, ..., T, K], k[*], v[*], {MASK_PORTS} -> out[B, ..., T, V]"
+    omittable = MASKS
     examples = (
         "input q: [B, 6, T, 5]\ninput k: [B, 2, T, 5]\ninput v: [B, 2, T, 7]\nscaled_dot_product(q, k, v)",
         "input q: [B, T, 5]\ninput memory: [B, S, 5]\ninput keep: bool[B, S]\n"

@@ -10,7 +10,7 @@ from netdsl.operators.record import Group
 from netdsl.operators.rules import Rules
 from netdsl.shapes.dims import Dim, evaluate, product
 
-from ._attention import BIAS, EQUALIZED, MASK_PORTS, HeadArgs, PositionArgs, solve_self_attention
+from ._attention import BIAS, EQUALIZED, MASK_PORTS, MASKS, HeadArgs, PositionArgs, solve_self_attention
 from ._base import BuiltIn, WidthArgs
 from ._leading import with_leading_axes
 
@@ -369,6 +369,7 @@ class TransformerBlock(BuiltIn[TransformerBlockArgs]):
 
     identity = "transformer_block@1"
     ports = f"x[B, T, D]:compute, {MASK_PORTS} -> out[B, T, D]"
+    omittable = MASKS
     block = "sequence.net:transformer_block"
     works_on = "last"
     features = -1

@@ -6,7 +6,20 @@ and ports. What else they need depends on the purpose: see the functions `same_.
 
 from collections.abc import Callable, Hashable, Iterable
 
-from netdsl.ir.nodes import Block, BlockCall, Body, Call, Instance, Loop, Operation, TensorType, Value
+from netdsl.ir.nodes import (
+    Arm,
+    Block,
+    BlockCall,
+    Body,
+    Branch,
+    Call,
+    Instance,
+    Loop,
+    Operation,
+    TensorType,
+    Value,
+)
+from netdsl.ir.walking import calls_in
 
 
 def same_operator(operation: Operation) -> Hashable:
@@ -67,6 +80,8 @@ class Likeness:
             shared = tuple([(call.label, self.of_call(call)) for call in block.members if call.shared])
             results = tuple([places[result] for result in block.results])
             key = block.name, len(block.parameters), len(borrowed), shared, body, results
+            if block.branch:
+                return self._known.setdefault(block, self._number((key, _outline(block.branch, places))))
             self._known[block] = self._number(key)
         return self._known[block]
 
@@ -98,6 +113,13 @@ class Likeness:
             for value in node.outputs:
                 places[value] = len(places)
         return tuple(outline)
+
+
+def _outline(choice: Arm | Branch, places: dict[Value, int]) -> Hashable:
+    if isinstance(choice, Branch):
+        return places[choice.tested], _outline(choice.absent, places), _outline(choice.given, places)
+    made = [value for call in calls_in(choice.body) for value in call.outputs]
+    return len(choice.body), *[tuple([places[value] for value in side]) for side in (made, choice.results)]
 
 
 def folding(key: Callable[[Operation], Hashable]) -> Likeness:

@@ -57,7 +57,7 @@ class Sharing:
         fullest = fullest_calls(root) if self._reuses else {}
         pairs = [(step, calls[step]) for step in self._reuses]
         while True:
-            modules = _Modules(fullest)
+            modules = Modules(fullest)
             misfits = [(step, call) for step, call in pairs if not modules.agree(call, _first(step, calls))]
             # Operations are reused, so a change for one instance may call for one in another.
             changed = {call.shared for _, call in misfits}
@@ -65,7 +65,7 @@ class Sharing:
                 layer
                 for call in (calls.values() if changed else ())
                 if call.shared in changed
-                for layer in _layers_of(call)
+                for layer in layers_of(call)
             ]
             if all(layer.args.for_any_input for layer in layers):
                 break
@@ -85,7 +85,7 @@ def _first(step: Step, calls: Mapping[Step, Call]) -> Call:
     return calls[step.shared.first]
 
 
-def _layers_of(call: Call) -> list[Operation]:
+def layers_of(call: Call) -> list[Operation]:
     if call.block:
         return [layer for _, layer in layers_in(call.block)]
     assert isinstance(call, OpCall)
@@ -102,7 +102,7 @@ def _shapes(operation: DraftOperation) -> Weights:
     return {name: (size,) for name in inferable if (size := getattr(operation.args, name)) is not INFERRED}
 
 
-class _Modules:
+class Modules:
     def __init__(self, fullest: Mapping[Instance, Call]) -> None:
         self._fullest = fullest
         self._template = cache(lambda operation: template_of(operation.operator.torch(operation.args)))
@@ -116,13 +116,16 @@ class _Modules:
         """Whether one module can serve both calls of an instance."""
         if not call.block and self._template(call.target).module is None:
             return True
+        return self.are_one(call, first)
+
+    def are_one(self, call: Call, first: Call) -> bool:
         if self._constructed(call) != self._constructed(first):
             return False
         fullest = self._fullest.get(call.shared, first) if call.shared else first
         return all(self._can_run(fullest, each) for each in (call, first))
 
     def _constructed(self, call: Call) -> list[object]:
-        templates = map(self._template, _layers_of(call))
+        templates = map(self._template, layers_of(call))
         return [(template.module, template.constructor_values) for template in templates]
 
     def _can_run(self, fullest: Call, call: Call) -> bool:

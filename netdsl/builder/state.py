@@ -7,6 +7,7 @@ from netdsl.builder.blame import Blame
 from netdsl.builder.budget import Budget
 from netdsl.builder.drafts import DraftType, Tensor
 from netdsl.builder.failures import AlreadyReported
+from netdsl.builder.optional_inputs import OptionalInputs
 from netdsl.builder.reporter import Reporter
 from netdsl.diagnostics.diagnostic import Refusal
 from netdsl.diagnostics.source import Span
@@ -30,6 +31,8 @@ class State:
         self.settled_unknowns = 0
         #: Where each input is declared.
         self.declared_at: dict[Tensor, Span] = {}
+        #: None unless the program has optional inputs.
+        self.optional: OptionalInputs | None = None
         #: For each layer that leaves its rank open, the ranks tried in this and earlier passes.
         self._ranks = ranks
         self._rank_choices = 0

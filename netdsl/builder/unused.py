@@ -1,25 +1,37 @@
 """Finds the layers and inputs that reach no output. Of a dead chain, only the last layer is reported."""
 
-from netdsl.builder.drafts import DraftBlock, DraftLoop, DraftNode, OpStep, Step
+from netdsl.builder.drafts import DraftBlock, DraftLoop, DraftNode, OpStep, Step, Tensor
 from netdsl.builder.state import State
 from netdsl.diagnostics.diagnostic import Refusal
 
 
 def report_unused(state: State, root: DraftBlock) -> None:
-    for tensor, span in state.declared_at.items():
+    for tensor in state.declared_at:
         if not tensor.used:
-            advice = "pass it to a layer, or remove it; only the first input starts as the current tensor"
-            error = Refusal("E_UNUSED", f"the input `{tensor.name}` is never used", span, advice)
-            state.reporter.report(error.diagnostic, None)
-    for step in _dead_ends(root.body, []):
+            report_unused_input(state, tensor)
+    for step in dead_ends(root):
         state.poison(step.outputs)
-        name = next((tensor.name for tensor in step.outputs if tensor.name), None)
-        message, advice = "this layer reaches no output", "use its result, or remove it"
-        if name:
-            message = f"`{name}` is never used, so {message}"
-        if name and step.parent is root:
-            advice = f"use `{name}`, declare it with `output {name}`, or remove the layer"
-        state.reporter.report(Refusal("E_UNUSED", message, step.span, advice).diagnostic, step.frame)
+        report_dead_end(state, step, root)
+
+
+def report_unused_input(state: State, tensor: Tensor) -> None:
+    advice = "pass it to a layer, or remove it; only the first input starts as the current tensor"
+    error = Refusal("E_UNUSED", f"the input `{tensor.name}` is never used", state.declared_at[tensor], advice)
+    state.reporter.report(error.diagnostic, None)
+
+
+def report_dead_end(state: State, step: Step, root: DraftBlock) -> None:
+    name = next((tensor.name for tensor in step.outputs if tensor.name), None)
+    message, advice = "this layer reaches no output", "use its result, or remove it"
+    if name:
+        message = f"`{name}` is never used, so {message}"
+    if name and step.parent is root:
+        advice = f"use `{name}`, declare it with `output {name}`, or remove the layer"
+    state.reporter.report(Refusal("E_UNUSED", message, step.span, advice).diagnostic, step.frame)
+
+
+def dead_ends(root: DraftBlock) -> list[Step]:
+    return _dead_ends(root.body, [])
 
 
 def _dead_ends(body: list[DraftNode], dead: list[Step]) -> list[Step]:

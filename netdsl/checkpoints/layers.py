@@ -5,7 +5,7 @@ from math import log
 from typing import Any, NamedTuple
 
 from netdsl.diagnostics.source import Span
-from netdsl.ir.graph import Graph
+from netdsl.ir.graph import Graph, Variant
 from netdsl.ir.names import state_key
 from netdsl.ir.nodes import Block, BlockCall, Operation
 from netdsl.ir.walking import calls_in
@@ -19,6 +19,7 @@ _YARN_LENGTH, _LLAMA3_LENGTH = 4096, 8192
 
 #: Where a tensor comes from: a layer's index and the number of its result, or None for a network's input.
 Wire = tuple[int, int] | None
+_LEFT_OUT = (-1, 0)
 
 
 class Layer(NamedTuple):
@@ -42,7 +43,9 @@ class Flat(NamedTuple):
 
 
 def flatten(graph: Graph) -> Flat:
+    """The first variant, and then what the others add. Inputs that may be absent are left out."""
     layers: list[Layer] = []
+    earlier: dict[tuple[str, tuple[Wire, ...]], int] = {}
 
     def run(
         block: Block, given: Sequence[Wire], prefix: str, outer: tuple[Span, Operation] | None
@@ -57,13 +60,23 @@ def flatten(graph: Graph) -> Flat:
                     call.block, inputs, f"{prefix}{call.path}.", outer or (call.span, call.operation)
                 )
             else:
-                results = [(len(layers), number) for number in range(len(call.outputs))]
-                written = outer or (call.span, call.operation)
-                layers.append(Layer(prefix + call.path, call.operation, inputs, *written))
+                inputs = tuple([wire for wire in inputs if wire != _LEFT_OUT])
+                index = earlier.get((prefix + call.path, inputs), len(layers))
+                results = [(index, number) for number in range(len(call.outputs))]
+                if index == len(layers):
+                    written = outer or (call.span, call.operation)
+                    layers.append(Layer(prefix + call.path, call.operation, inputs, *written))
             wires.update(zip(call.outputs, results, strict=True))
         return [wires[tensor] for tensor in block.results]
 
-    return Flat(layers, run(graph.root, [None] * len(graph.root.parameters), "", None))
+    outputs = []
+    for given, variant in graph.variants or [Variant({}, graph)]:
+        earlier = {(layer.path, layer.inputs): index for index, layer in enumerate(layers)}
+        wires = [
+            _LEFT_OUT if name in graph.optional and not given.get(name) else None for name in graph.inputs
+        ]
+        outputs.append(run(variant.root, wires, "", None))
+    return Flat(layers, outputs[0])
 
 
 def settings_of(operation: Operation) -> dict[str, Any]:

@@ -59,7 +59,10 @@ def program_differences(
         if other := pairs.get(layer.path):
             yield from _setting_differences(layer, other, changed, name)
     filled = {path: other.path for path, other in pairs.items()}
-    sizes = [[tensor.shape[1:] for tensor in graph.inputs.values()] for graph in (fit.graph, saved)]
+    sizes = [
+        [tensor.shape[1:] for name, tensor in graph.inputs.items() if name not in graph.optional]
+        for graph in (fit.graph, saved)
+    ]
 
     def flows(places: dict[str, str]) -> tuple[_Flow, _Flow]:
         formulas: dict[object, int] = {}

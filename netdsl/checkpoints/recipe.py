@@ -83,7 +83,8 @@ def record_of(graph: Graph, options: Options) -> Record:
 
 
 def recipe_of(graph: Graph, options: Options) -> Recipe:
-    used = {operator.notation or operator.name: operator.version for operator in _operators(graph.root)}
+    operators = [operator for root in graph.roots for operator in _operators(root)]
+    used = {operator.notation or operator.name: operator.version for operator in operators}
     recipe = Recipe(
         os.path.basename(graph.source.path or ""),
         graph.source.text,

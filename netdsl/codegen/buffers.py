@@ -16,7 +16,8 @@ from netdsl.operators.templates import Hole, template_of
 
 def initial_values(graph: Graph, library: Library) -> Iterator[tuple[str, tuple[str, ...]]]:
     """The key of each buffer, with its code: any statements, and then an expression."""
-    return _Writer(graph.root, graph.dtype, library).buffers("")
+    found = [pair for root in graph.roots for pair in _Writer(root, graph.dtype, library).buffers("")]
+    return iter(dict(found).items())
 
 
 class _Writer:

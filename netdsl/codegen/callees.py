@@ -1,10 +1,11 @@
 """Decides which calls run a generated class, and with which inputs."""
 
-import re
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
+from netdsl.analysis.merging import Merged
 from netdsl.analysis.sharing import Slots, fullest_calls, has_other_inputs, slots_in
+from netdsl.ir.names import is_automatic
 from netdsl.ir.nodes import Block, Call, OpCall, Operation, Value
 from netdsl.operators.templates import Template
 
@@ -18,8 +19,8 @@ class Callee(NamedTuple):
 
 
 class Callees:
-    def __init__(self, root: Block, template: Callable[[Operation], Template]) -> None:
-        self._template, self._fullest = template, fullest_calls(root)
+    def __init__(self, merged: Merged, template: Callable[[Operation], Template]) -> None:
+        self._template, self._fullest, self._slots = template, fullest_calls(merged.root), merged.slots
         self._known: dict[Call, Callee | None] = {}
         self._wrappers: dict[Operation, Block] = {}
 
@@ -36,7 +37,7 @@ class Callees:
             return Callee(block, fullest.block, self.slots(block, fullest.block))
         if isinstance(call, OpCall) and not block and self._needs_wrapper(call, fullest):
             block = self._wrapper(call)
-        return Callee(block, block, tuple(range(len(call.inputs)))) if block else None
+        return Callee(block, block, self._slots.get(call, tuple(range(len(call.inputs))))) if block else None
 
     def slots(self, block: Block, model: Block) -> Slots:
         slots = slots_in(block, model, self._code)
@@ -49,7 +50,7 @@ class Callees:
 
     def _needs_wrapper(self, call: OpCall, first: Call) -> bool:
         """A layer with a name is a module that can be hooked, even if its code is a function call."""
-        if not call.shared and re.fullmatch(r"n\d+", call.name):
+        if not call.shared and is_automatic(call.name):
             return False
         operation, template = call.operation, self._template(call.operation)
         if operation.weights or operation.buffers or template.code is template.module:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from netdsl.analysis.causality import Objection, Proof, Stepping, sequence_axis
+from netdsl.analysis.merging import Merged
 from netdsl.diagnostics.diagnostic import Diagnostic, Fix
 from netdsl.diagnostics.error import CheckError
 from netdsl.diagnostics.source import Span
@@ -15,6 +16,34 @@ from netdsl.operators.stepping import mentions
 from netdsl.shapes.dims import show_shape
 
 _METHODS = ("generate", "new_cache", "step")
+
+
+def stepped_graph(graph: Graph) -> Graph:
+    """The first variant. Of the optional inputs it keeps the sequences that it hands on undecided."""
+    if not graph.optional:
+        return graph
+    decided = graph.variants[0].given if graph.variants else {}
+    required = {name: value for name, value in graph.inputs.items() if name not in graph.optional}
+    time = sequence_axis(graph._replace(inputs=required))
+    read = {value for call in calls_in(graph.root.body) for value in call.inputs}
+    kept = {
+        name: value
+        for name in graph.optional
+        if name not in decided and (value := graph.inputs[name]) in read and value.shape.count(time) == 1
+    }
+    return graph._replace(inputs=required | kept, optional=tuple(kept))
+
+
+def across_variants(stepping: Stepping, graph: Graph, merged: Merged) -> Stepping:
+    """A layer's module is built for a cache whichever variant gives its code."""
+    cached = dict(stepping.cached)
+    for variant in graph.variants[1:]:
+        cached |= Proof(variant.graph, stepping.time).stepping().cached
+    return stepping._replace(
+        cached=cached,
+        head=stepping.head and merged.replaced.get(stepping.head, stepping.head),
+        once=frozenset(merged.replaced.get(call, call) for call in stepping.once),
+    )
 
 
 def require_causal(graph: Graph) -> Stepping:
@@ -74,7 +103,7 @@ def _shape_errors(proof: Proof, kind: str, tensors: Mapping[str, Value]) -> Iter
 
 
 def _name_errors(graph: Graph) -> Iterator[Diagnostic]:
-    for call in graph.root.members:
+    for call in (call for root in graph.roots for call in root.members):
         if call.name in _METHODS:
             message = f"a layer cannot be called `{call.name}`: that is a method of a model that generates"
             yield Diagnostic("E_NAME", message, call.span, fixes=(Fix(f"call it `{call.name}_layer`"),))

@@ -7,7 +7,9 @@ from typing import Any
 
 from netdsl.analysis.causality import Stepping
 from netdsl.analysis.likeness import Likeness
+from netdsl.analysis.merging import Merged
 from netdsl.analysis.variables import name_parameters
+from netdsl.codegen.branches import branch_lines
 from netdsl.codegen.callees import Callees
 from netdsl.codegen.columns import Column, Columns
 from netdsl.codegen.forward import CallCode, ForwardWriter
@@ -15,8 +17,8 @@ from netdsl.codegen.library import Library
 from netdsl.codegen.printing import CallSite, Code, Member, Part, Printer, Use, called
 from netdsl.codegen.weights import support
 from netdsl.ir.names import MODULE_ATTRIBUTES, Namespace
-from netdsl.ir.nodes import Block, Call, Instance, OpCall, Operation
-from netdsl.ir.walking import calls_in
+from netdsl.ir.nodes import Arm, Block, Call, Instance, OpCall, Operation, Value
+from netdsl.ir.walking import arms_of, calls_in
 from netdsl.operators.templates import Hole, Template, template_of
 
 _TENSOR_KINDS = ("weight", "buffer")
@@ -34,9 +36,11 @@ class ModuleClass:
         self.tensors = name_parameters(block, self.locals)
         number = file.likeness.of_block(block) if file.optional_inputs else -1
         #: The parameters that may be None.
-        self._optional = {
-            v for slot, v in enumerate(block.parameters) if (number, slot) in file.optional_inputs
-        }
+        self._optional = [
+            value
+            for slot, value in enumerate(block.parameters)
+            if (number, slot) in file.optional_inputs or value in file.defaults
+        ]
         self.borrowed = {shared: self.locals.claim(shared.name) for shared in block.borrowed}
         #: The variable for the cache of a step, if this code is given one.
         self.cache = self.locals.claim("cache") if has_cache else None
@@ -44,6 +48,7 @@ class ModuleClass:
             {*file.library.namespace.taken, *MODULE_ATTRIBUTES, *(s.name for s in block.members)}
         )
         self.columns = Columns(blocks, is_shared, attributes, self.locals, self.tensors)
+        self.columns.optional = self._optional
 
     def constructor_lines(self) -> list[str]:
         built: dict[str, list[str | None]] = {}
@@ -120,15 +125,27 @@ class ModuleClass:
 
         return Printer(self.file.library, operation.operator.folder, fill, site)
 
-    def forward_lines(self, keys: Sequence[str] = ()) -> list[str]:
-        """`keys` names the results of the whole network."""
+    def forward_lines(self, keys: Sequence[Sequence[str]] = ()) -> list[str]:
+        """`keys` names the results of the whole network, for each of its variants."""
         calls = zip(*(calls_in(block.body) for block in self.blocks), strict=True)
         codes = {alike[0]: self._code(alike) for alike in calls}
-        # Convolutions leave an image channels-last in memory, on which the caller's `view` would fail.
-        images = [value for value in self.block.results if len(value.shape) == 4]
-        contiguous = images if keys and self.file.optimize else []
-        lines = ForwardWriter(self.block, codes, self.locals).lines(self.tensors, keys, contiguous)
-        return [f"{name} = {reading}" for reading, name in self.columns.sizes.items()] + lines
+        lines = [f"{name} = {reading}" for reading, name in self.columns.sizes.items()]
+        arms, undeclared = {}, []
+        for at, arm in enumerate(self._arms()):
+            # Convolutions leave an image channels-last in memory, on which the caller's `view` would fail.
+            images = [value for value in arm.results if len(value.shape) == 4]
+            block = self.block._replace(body=arm.body, results=arm.results)
+            writer = ForwardWriter(block, codes, Namespace(self.locals.taken), self._optional)
+            contiguous = images if keys and self.file.optimize else []
+            arms[arm] = writer.lines(self.tensors, keys[at] if keys else (), contiguous)
+            undeclared += writer.undeclared
+        if not self.block.branch:
+            return lines + arms[arm]
+        lines += [f"{name}: Tensor" for name in dict.fromkeys(undeclared)]
+        return lines + branch_lines(self.block.branch, arms, self.tensors)
+
+    def _arms(self) -> list[Arm]:
+        return arms_of(self.block.branch or Arm(self.block.body, self.block.results))
 
     def _code(self, calls: Sequence[Call]) -> CallCode:
         """The code of a call, given its counterpart in each of the blocks."""
@@ -172,7 +189,7 @@ class ModuleClass:
                 if name.partition("[")[0] != port.name:
                     continue
                 argument: list[Part] = [f"{port.name}=", Use(slot)] if port.optional else [Use(slot)]
-                if call.inputs[slot] in self._optional:
+                if port.optional and call.inputs[slot] in self._optional:
                     argument = [f"**{self.file.helpers['without_none']}(", *argument, ")"]
                 arguments.append(argument)
         return arguments
@@ -197,12 +214,14 @@ class ModuleClass:
         constructor = ["self", *(parameter.declaration for parameter in self.columns.constructor.values())]
         forward = ["self"]
         for value, name in self.tensors.items():
-            forward.append(f"{name}: {stock('Tensor')}{' | None' if value in self._optional else ''}")
+            kind = f"{stock('Tensor')} | None" if value in self._optional else stock("Tensor")
+            forward.append(f"{name}: {kind} = None" if value in self.file.defaults else f"{name}: {kind}")
         for shared, name in self.borrowed.items():
             forward.append(f"{name}: {'Tensor' if shared.kind in _TENSOR_KINDS else 'nn.Module'}")
         forward += [parameter.declaration for parameter in self.columns.passed.values()]
         forward += [f"{self.cache}: {self.file.helpers['Cache']} | None = None"] if self.cache else []
-        returns = returns or ["None", stock("Tensor"), "tuple[Tensor, ...]"][min(len(self.block.results), 2)]
+        kinds = ["None", stock("Tensor"), "tuple[Tensor, ...]"]
+        returns = returns or " | ".join(dict.fromkeys(kinds[min(len(a.results), 2)] for a in self._arms()))
         return (
             f"def __init__({', '.join(constructor)}) -> None:",
             f"def forward({', '.join(forward)}) -> {returns}:",
@@ -212,13 +231,15 @@ class ModuleClass:
 class FileContext:
     """What the classes of one generated file share."""
 
-    def __init__(self, root: Block, library: Library, stepping: Stepping | None, optimize: bool) -> None:
+    def __init__(self, merged: Merged, library: Library, stepping: Stepping | None, optimize: bool) -> None:
         self.library, self.stepping, self.optimize = library, stepping, optimize
         #: Blocks that are the same code but for plain values share a class.
         self.likeness = Likeness(lambda operation: self.template(operation).code, self._mark)
-        self.callees = Callees(root, self.template)
+        self.callees = Callees(merged, self.template)
         #: The class and slot of each input that some call passes None for.
         self.optional_inputs: set[tuple[int, int]] = set()
+        #: The network's own optional inputs.
+        self.defaults: set[Value] = set()
         self._templates: dict[tuple[Operation, bool], Template] = {}
         #: What the torch code for generation is called in this file.
         self.helpers: dict[str, str] = {}

@@ -4,7 +4,7 @@ A value that is the same in all calls is a literal. One that differs becomes a c
 it can be read off a tensor's shape. One that only the caller knows at run time is passed to `forward`.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from itertools import combinations
 from typing import Any, NamedTuple
 
@@ -58,6 +58,8 @@ class Columns:
         self.sizes: dict[str, str] = {}
         #: For the whole network: the variable for a free dimension, read off the inputs on first use.
         self.free_variables: Callable[[str], str] | None = None
+        #: The tensors that may be None, and so have no shape to read.
+        self.optional: Container[Value] = ()
         self._multiples: dict[tuple[str, ...], str] = {}
         plain = (int, float, str, bool)
         self._arguments = {
@@ -115,10 +117,10 @@ class Columns:
     def _from_shapes(self, column: Column, calls: Sequence[Call]) -> Code | None:
         if len({len(block.parameters) for block in self.blocks}) > 1:
             return None  # Some calls leave out an input, so the slots do not line up.
-        own = _axes([call.inputs for call in calls])
+        own = _axes([call.inputs for call in calls], self.optional)
         if found := own.get(tuple(column)):
             return Code([Use(found[0], ATOM), f".shape[{found[1]}]"])
-        outer = _axes([block.parameters for block in self.blocks])
+        outer = _axes([block.parameters for block in self.blocks], self.optional)
         if tuple(column) in outer:
             return Code([self._size(outer, tuple(column))])
         if isinstance(dim := column[0], Poly) and len(set(column)) == 1:
@@ -158,9 +160,10 @@ def _formula(dim: Poly, names: Mapping[str, str]) -> Code:
     return Code([text], ATOM if text.isidentifier() else SUM)
 
 
-def _axes(tensors_by_call: list[tuple[Value, ...]]) -> _Axes:
+def _axes(tensors_by_call: list[tuple[Value, ...]], optional: Container[Value]) -> _Axes:
     axes: _Axes = {}
     for slot, tensors in enumerate(zip(*tensors_by_call, strict=True)):
         for axis, sizes in enumerate(zip(*(tensor.shape for tensor in tensors), strict=False)):
-            axes.setdefault(sizes, (slot, axis))
+            if tensors[0] not in optional:
+                axes.setdefault(sizes, (slot, axis))
     return axes

@@ -41,8 +41,14 @@ class CallCode:
 
 
 class ForwardWriter:
-    def __init__(self, block: Block, codes: dict[Call, CallCode], namespace: Namespace) -> None:
-        self.block, self.codes, self.namespace = block, codes, namespace
+    """The variables of the `kept` parameters are never assigned to."""
+
+    def __init__(
+        self, block: Block, codes: dict[Call, CallCode], namespace: Namespace, kept: Sequence[Value] = ()
+    ) -> None:
+        self.block, self.codes, self.namespace, self.kept = block, codes, namespace, kept
+        #: For an arm of a branch: the variable that it returns, if the caller has to declare that a tensor.
+        self.undeclared: list[str] = []
         #: The length of each `ModuleList`.
         self._lengths = Counter(call.name for call in block.members)
         self._loop_variables: dict[object, str] = {}
@@ -54,13 +60,17 @@ class ForwardWriter:
         self, parameters: dict[Value, str], keys: Sequence[str], contiguous: Sequence[Value]
     ) -> list[str]:
         """With `keys`, several results are returned as a dict. Those in `contiguous` are made so."""
-        live = liveness(self.block)
+        needed = self.block._replace(results=(*self.block.results, *self.kept))
+        live = liveness(needed)
         rolled = roll(self.block.body, live, lambda call: self.codes[call].key)
-        statements, results = schedule(self.block, rolled, live, parameters, self.namespace, self._may_nest)
+        statements, results = schedule(needed, rolled, live, parameters, self.namespace, self._may_nest)
+        results = results[: len(self.block.results)]
+        if self.block.branch and len(results) == 1 and results[0] not in parameters.values():
+            self.undeclared = results
         last = statements[-1] if statements else None
         if (
             isinstance(last, Assignment)
-            and not contiguous
+            and not (contiguous or self.block.branch)
             and last.value.call.outputs == self.block.results
             and not self.codes[last.value.call].unpacks
         ):
@@ -79,7 +89,7 @@ class ForwardWriter:
 
     def _return(self, value: str, comment: str, parameters: dict[Value, str]) -> list[str]:
         """To a type checker, a module's result is `Any`. Only a parameter is known to be a tensor."""
-        if value in parameters.values():
+        if value in parameters.values() or self.block.branch:
             return [f"return {value}{comment}"]
         name = self.namespace.claim("out", "result")
         return [f"{name}: Tensor = {value}{comment}", f"return {name}"]

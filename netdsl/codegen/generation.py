@@ -13,7 +13,7 @@ from netdsl.codegen.wrapping import indented
 from netdsl.ir.graph import Graph
 from netdsl.ir.names import Namespace
 from netdsl.ir.nodes import Block, BlockCall, Value
-from netdsl.ir.walking import calls_in, layers_in
+from netdsl.ir.walking import arms_of, calls_in, layers_in
 from netdsl.operators.pattern import DTYPE_CLASSES, FLOATS
 from netdsl.shapes.dims import Poly
 from netdsl.shapes.requirements import Requirement
@@ -35,6 +35,8 @@ def copy_helpers(library: Library, graph: Graph, stepping: Stepping) -> dict[str
         cache.append("once")
     if any(stepping.time not in tensor.shape for tensor in graph.inputs.values()):
         cache.append("require_unchanged")
+    if graph.optional:
+        cache.append("require_given_alike")
     if _requirements_on(graph, stepping.time):
         cache.append("require_room")
     if roles := _roles(graph, stepping):
@@ -119,33 +121,52 @@ class GenerationWriter:
     def __init__(self, graph: Graph, stepping: Stepping, model: ModuleClass, guard: str) -> None:
         self.graph, self.stepping, self.helpers = graph, stepping, model.file.helpers
         self.library = model.file.library
-        self.body = body = ModuleClass(model.name, [graph.root], False, model.file, has_cache=True)
+        block = model.block
+        if block.branch:
+            block = block._replace(**arms_of(block.branch)[0]._asdict(), branch=None)
+        self.body = body = ModuleClass(model.name, [block], False, model.file, has_cache=True)
+        #: The variables of the inputs that a step takes.
+        self.tensors = {value: body.tensors[value] for value in graph.inputs.values()}
+        self.optional = [self.tensors[graph.inputs[name]] for name in graph.optional]
         body.columns.free_variables = FreeSizes(
             graph, body.tensors, body.locals, body.columns.sizes.__setitem__
         )
         self.returns = "dict[str, Tensor]" if len(graph.outputs) > 1 else "Tensor"
-        self.inputs = ", ".join(body.tensors.values())
-        self.parameters = ", ".join(f"{name}: Tensor" for name in body.tensors.values())
+        required = [name for name in self.tensors.values() if name not in self.optional]
+        self.required, self.parameters = (
+            ", ".join(required),
+            ", ".join(f"{name}: Tensor" for name in required),
+        )
+        #: The optional ones follow the cache.
+        self.keywords = "".join(f", {name}={name}" for name in self.optional)
+        self.defaults = "".join(f", {name}: Tensor | None = None" for name in self.optional)
         # Other conditions on the length hold for whole sequences, not for the pieces that a step reads.
         on_time, self.limits = _requirements_on(graph, stepping.time), _limits(graph, stepping.time)
         self.guard, self.functions = guard, list[list[str]]()
         if len(self.limits) < len(on_time):
             self.guard = self.library.namespace.claim("check_step_inputs")
-            relaxed = graph._replace(requirements=tuple(r for r in graph.requirements if r not in on_time))
-            self.functions = [guard_function(relaxed, self.guard, body.tensors, self.library.namespace.taken)]
+            relaxed = graph._replace(
+                requirements=tuple(r for r in graph.requirements if r not in on_time), variants=()
+            )
+            self.functions = [guard_function(relaxed, self.guard, self.tensors, self.library.namespace.taken)]
 
     def methods(self) -> dict[str, list[str]]:
         """The lines of each method, by its signature."""
         cache, longest = self.helpers["Cache"], f", longest={min(self.limits)}" if self.limits else ""
         step, last_only = self._step()
-        inner = f"_step(self, {self.parameters}, {self.body.cache}: {cache}) -> {self.returns}"
+        inner = f"_step(self, {self.parameters}, {self.body.cache}: {cache}{self.defaults}) -> {self.returns}"
+        read = {value for call in calls_in(self.body.block.body) for value in call.inputs}
+        absent = [name for value, name in self.body.tensors.items() if value in read - self.tensors.keys()]
         return {
             f"new_cache(self, capacity: int = 0) -> {cache}": [
                 '"""An empty cache for `step`, with room for `capacity` positions. It grows as needed."""',
                 f"return {cache}(self, capacity{longest})",
             ],
             **step,
-            inner: self.body.forward_lines(list(self.graph.outputs)),
+            inner: [
+                *(f"{name} = None" for name in absent),
+                *self.body.forward_lines([list(self.graph.outputs)]),
+            ],
             **self._generate(last_only),
         }
 
@@ -155,7 +176,7 @@ class GenerationWriter:
         own = Namespace({*self.body.tensors.values(), *self.helpers.values(), self.guard})
         cache, last_only, model, result = map(own.claim, ("cache", "last_only", "model", "result"))
         helpers, time = self.helpers, self.stepping.time
-        first, name = next(item for item in self.body.tensors.items() if time in item[0].shape)
+        first, name = next(item for item in self.tensors.items() if time in item[0].shape)
         batch, count = f"{name}.shape[0]", f"{name}.shape[{first.shape.index(time)}]"
 
         def ordinary(value: str, tensor: Value) -> str:
@@ -165,20 +186,24 @@ class GenerationWriter:
         outputs = self.graph.outputs
         items = (f"{literal(key)}: {ordinary(f'{result}[{literal(key)}]', t)}" for key, t in outputs.items())
         returned = f"{{{', '.join(items)}}}" if len(outputs) > 1 else ordinary(result, *outputs.values())
-        checks = [f"{self.guard}({self.inputs})"]
-        if constant := [name for tensor, name in self.body.tensors.items() if time not in tensor.shape]:
+        checks = [f"{self.guard}({self.required}{self.keywords})"]
+        if self.optional:
+            checks.append(f"{helpers['require_given_alike']}({cache}{self.keywords})")
+        if constant := [name for tensor, name in self.tensors.items() if time not in tensor.shape]:
             named = ", ".join(f"{name}={name}" for name in constant)
             checks.insert(0, f"{helpers['require_unchanged']}({cache}, {named})")
         if "require_room" in helpers:
             checks.append(f"{helpers['require_room']}({cache}, {count})")
-        parameters = f"{self.parameters}, {cache}: {helpers['Cache']}, *, {last_only}: bool = False"
+        parameters = (
+            f"{self.parameters}, {cache}: {helpers['Cache']}{self.defaults}, *, {last_only}: bool = False"
+        )
         arguments = f"{cache}, {batch}, {count}, {last_only}, states={self.stepping.states}"
         return {
             f"step(self, {parameters}) -> {self.returns}": [
                 '"""The results at the next positions of the sequence whose start the cache has read."""',
                 *checks,
                 f"with {helpers['stepping']}(self, {arguments}) as {model}:",
-                *indented([f"{result} = {model}._step({self.inputs}, {cache})"]),
+                *indented([f"{result} = {model}._step({self.required}, {cache}{self.keywords})"]),
                 "# A copy is an ordinary tensor, which can be changed outside inference mode.",
                 f"return {returned}",
             ]
@@ -197,7 +222,7 @@ class GenerationWriter:
         names = Namespace(
             {*self.library.namespace.taken, *_SAMPLING, "ids", "generator", "cache", "last_only"}
         )
-        others = {t: names.claim(name) for t, name in self.body.tensors.items() if t is not roles.ids}
+        others = {t: names.claim(name) for t, name in self.tensors.items() if t is not roles.ids}
         cuda_graph, step, masks, rows, sampler, new = map(
             names.claim, ("cuda_graph", "step", "masks", "rows", "sampler", "new")
         )
@@ -233,14 +258,23 @@ class GenerationWriter:
             rows = f"{helpers['prompt_rows']}(ids)"
         if self.limits:
             lines.append(f"{helpers['require_room_to_generate']}({rows}, {sampler}, {min(self.limits)})")
-        if others or len(self.graph.outputs) > 1 or last_only != "last_only":
-            parts = {mask: f"{masks}.part({literal(others[mask])}, ids, cache)" for mask in roles.masks}
-            inputs = ", ".join((others | parts).get(tensor, "ids") for tensor in self.body.tensors)
+        parts = {mask: f"{masks}.part({literal(others[mask])}, ids, cache)" for mask in roles.masks}
+        inputs = [
+            (others | parts).get(t, "ids") for t, name in self.tensors.items() if name not in self.optional
+        ]
+        # The prompts have been rid of their padding, so a mask that tells only that has nothing left to hide.
+        keywords = [
+            f"{self.tensors[mask]}=None if {others[mask]} is None else {parts[mask]}"
+            for mask in roles.masks
+            if self.tensors[mask] in self.optional and self._padding_masks(roles) != [mask]
+        ]
+        if len(inputs) > 1 or keywords or len(self.graph.outputs) > 1 or last_only != "last_only":
+            arguments = ", ".join([*inputs, "cache", *keywords, f"{last_only}=last_only"])
             key = f"[{literal(roles.logits)}]" if len(self.graph.outputs) > 1 else ""
             lines += [
                 "",
                 f"def {step}(ids: Tensor, cache: {helpers['Cache']}, last_only: bool) -> Tensor:",
-                *indented([f"return self.step({inputs}, cache, {last_only}=last_only){key}"]),
+                *indented([f"return self.step({arguments}){key}"]),
                 "",
             ]
         else:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from netdsl.analysis.variants import Conditional, all_requirements, condition_text
 from netdsl.codegen.printing import literal
 from netdsl.codegen.wrapping import indented
 from netdsl.ir.graph import Graph
@@ -9,7 +10,7 @@ from netdsl.ir.names import Namespace, identifier
 from netdsl.ir.nodes import Value
 from netdsl.operators.pattern import FLOATS
 from netdsl.shapes.dims import Poly, show, show_shape, symbol, terms_of
-from netdsl.shapes.recovery import recover_sizes
+from netdsl.shapes.recovery import Reading, recover_sizes
 from netdsl.shapes.requirements import Requirement
 
 
@@ -23,30 +24,53 @@ class FreeSizes:
         namespace: Namespace,
         lines: Callable[[str, str], None],
     ) -> None:
-        self.readings = recover_sizes({tensors[tensor]: tensor.shape for tensor in graph.inputs.values()})
+        shapes = {tensors[tensor]: tensor.shape for tensor in graph.inputs.values()}
+        optional = {name: shapes.pop(name) for name in [tensors[graph.inputs[key]] for key in graph.optional]}
+        self.readings = recover_sizes(shapes)
+        #: For the dimensions that no required input has: how to read each off the optional ones.
+        self.optional_readings: dict[str, list[Reading]] = {}
+        for name, shape in optional.items():
+            for free, reading in recover_sizes(shapes | {name: shape}).items():
+                if free not in self.readings:
+                    self.optional_readings.setdefault(free, []).append(reading)
         self.namespace, self.add_line = namespace, lines
         self.variables: dict[str, str] = {}
 
     def __call__(self, name: str) -> str:
         if name not in self.variables:
-            input, axis, factor, offset = self.readings[name]
-            text = f"{input}.shape[{axis}]"
-            if offset != 0:
-                shown = show(offset, {free: self(free) for free in sorted(getattr(offset, "symbols", ()))})
-                text += (
-                    f" + {-offset}"
-                    if isinstance(offset, int) and offset < 0
-                    else f" - {shown if len(terms_of(offset)) == 1 else f'({shown})'}"
+            if name in self.readings:
+                text = self._text(self.readings[name])
+            else:
+                # Where none of them is given, nothing depends on the size.
+                choices = self.optional_readings[name]
+                text = (
+                    "".join(f"{self._text(each)} if {each.input} is not None else " for each in choices) + "1"
                 )
-            if factor != 1:
-                text = f"({text}) // {factor}" if offset != 0 else f"{text} // {factor}"
             self.variables[name] = self.namespace.claim(identifier(name, "N"))
             self.add_line(text, self.variables[name])
         return self.variables[name]
 
+    def _text(self, reading: Reading) -> str:
+        input, axis, factor, offset = reading
+        text = f"{input}.shape[{axis}]"
+        if isinstance(offset, int) and offset < 0:
+            text += f" + {-offset}"
+        elif offset != 0:
+            shown = show(offset, {free: self(free) for free in sorted(getattr(offset, "symbols", ()))})
+            text += f" - {shown}" if len(terms_of(offset)) == 1 else f" - ({shown})"
+        if factor != 1:
+            text = f"({text}) // {factor}" if offset != 0 else f"{text} // {factor}"
+        return text
+
 
 def guard_function(graph: Graph, name: str, tensors: dict[Value, str], globals: set[str]) -> list[str]:
     lines: list[str] = []
+
+    optional = [graph.inputs[name] for name in graph.optional]
+
+    def if_given(tensor: Value, condition: str) -> str:
+        grouped = f"({condition})" if " or " in condition else condition
+        return f"{tensors[tensor]} is not None and {grouped}" if tensor in optional else condition
 
     def refuse(condition: str, requirement: str, found: str) -> None:
         message = literal(requirement.replace("{", "{{").replace("}", "}}"))[:-1]
@@ -56,7 +80,7 @@ def guard_function(graph: Graph, name: str, tensors: dict[Value, str], globals: 
         if conditions:
             found = f"it is {{list({tensors[tensor]}.shape)}}{context}"
             refuse(
-                " or ".join(conditions),
+                if_given(tensor, " or ".join(conditions)),
                 f"{tensor.name} must have the shape {show_shape(tensor.shape)}",
                 found,
             )
@@ -74,21 +98,39 @@ def guard_function(graph: Graph, name: str, tensors: dict[Value, str], globals: 
         ]
         refuse_shape(tensor, [f"{tensors[tensor]}.ndim != {len(tensor.shape)}", *fixed])
         condition, wanted = _dtype_test(tensors[tensor], tensor.type.dtype)
-        refuse(condition, f"{tensor.name} must be {wanted}", f"it is {{{tensors[tensor]}.dtype}}")
+        refuse(
+            if_given(tensor, condition),
+            f"{tensor.name} must be {wanted}",
+            f"it is {{{tensors[tensor]}.dtype}}",
+        )
     for tensor in graph.inputs.values():
         conditions, involved = [], set[str]()
         for axis, dim in enumerate(tensor.shape):
             if isinstance(dim, Poly):
                 free = min(dim.symbols)
-                if dim != symbol(free) or sizes.readings[free][:2] != (tensors[tensor], axis):
+                reading = sizes.readings.get(free) or sizes.optional_readings[free][0]
+                if dim != symbol(free) or reading[:2] != (tensors[tensor], axis):
                     involved |= dim.symbols
                     formula = show(dim, {free: sizes(free) for free in sorted(dim.symbols)})
                     conditions.append(f"{tensors[tensor]}.shape[{axis}] != {formula}")
         refuse_shape(tensor, conditions, f" where {bindings(sorted(involved))}")
-    for requirement in size_requirements(graph):
-        condition = requirement.text({free: sizes(free) for free in requirement.symbols}, negated=True)
-        refuse(condition, f"the model requires {requirement}", bindings(requirement.symbols))
-    parameters = ", ".join(f"{variable}: Tensor" for variable in tensors.values())
+    for each in [*all_requirements(graph), *(Conditional(found, {}) for found in _no_empty_axes(graph))]:
+        requirement = each.requirement
+        given = {tensors[graph.inputs[name]]: flag for name, flag in each.given.items()}
+        conditions = [condition_text(given)] if given else []
+        for free in requirement.symbols:
+            tests = [f"{reading.input} is not None" for reading in sizes.optional_readings.get(free, ())]
+            if tests and set(tests).isdisjoint(conditions):
+                conditions.append(tests[0] if len(tests) == 1 else f"({' or '.join(tests)})")
+        if all(free in sizes.readings or free in sizes.optional_readings for free in requirement.symbols):
+            conditions.append(
+                requirement.text({free: sizes(free) for free in requirement.symbols}, negated=True)
+            )
+            refuse(" and ".join(conditions), f"the model requires {each}", bindings(requirement.symbols))
+    parameters = ", ".join(
+        f"{variable}: Tensor | None = None" if tensor in optional else f"{variable}: Tensor"
+        for tensor, variable in tensors.items()
+    )
     return [f"def {name}({parameters}) -> None:", *indented(lines)]
 
 
@@ -104,8 +146,14 @@ def _dtype_test(variable: str, dtype: str) -> tuple[str, str]:
 
 def size_requirements(graph: Graph) -> list[Requirement]:
     """The printed requirements, and that no length is 0."""
+    return [*graph.requirements, *_no_empty_axes(graph)]
+
+
+def _no_empty_axes(graph: Graph) -> list[Requirement]:
     bounded = {
-        str(found.left) for found in graph.requirements if found.relation == ">=" and not found.modulus
+        str(found.left)
+        for found, given in all_requirements(graph)
+        if found.relation == ">=" and not found.modulus and not given
     }
     # An empty batch passes, as it does through torch's own layers.
     batches = {str(tensor.shape[0]) for tensor in graph.inputs.values() if tensor.shape}
@@ -115,9 +163,8 @@ def size_requirements(graph: Graph) -> list[Requirement]:
         for dim in tensor.shape[1:]
         for name in getattr(dim, "symbols", ())
     }
-    positive = [
+    return [
         Requirement(symbol(free), ">=", 1)
         for free in graph.free
         if free not in bounded and (free in lengths or free not in batches)
     ]
-    return [*graph.requirements, *positive]

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from netdsl.codegen.causal_check import require_causal
+from netdsl.analysis.merging import merge_variants
+from netdsl.codegen.causal_check import across_variants, require_causal, stepped_graph
 from netdsl.codegen.classes import FileContext, ModuleClass
 from netdsl.codegen.generation import GenerationWriter, copy_helpers
 from netdsl.codegen.guards import FreeSizes, guard_function
@@ -17,8 +18,8 @@ from netdsl.codegen.wrapping import indented, wrapped
 from netdsl.diagnostics.render import plain
 from netdsl.evaluator.options import Options
 from netdsl.ir.graph import Graph
-from netdsl.ir.names import BUILTINS, RESERVED, Namespace, camel_case
-from netdsl.ir.nodes import Block
+from netdsl.ir.names import BUILTINS, RESERVED, Namespace, camel_case, is_automatic
+from netdsl.ir.nodes import Arm, Block, Branch, Value
 from netdsl.ir.walking import calls_in, layers_in
 from netdsl.operators.lowering import Lowering
 from netdsl.reports.table import table
@@ -41,19 +42,25 @@ def check_class_name(name: str) -> None:
 def python_source(graph: Graph, options: Options, class_name: str, *, generate: bool, optimize: bool) -> str:
     check_class_name(class_name)
     library = Library(Namespace({class_name, _GUARD, _TABLE}))
-    stepping = require_causal(graph) if generate else None
-    file = FileContext(graph.root, library, stepping, optimize)
+    merged = merge_variants(graph)
+    stepped = stepped_graph(graph)
+    stepping = across_variants(require_causal(stepped), graph, merged) if generate else None
+    file = FileContext(merged, library, stepping, optimize)
+    file.defaults = {graph.inputs[name] for name in graph.optional}
     # Copied code keeps its names, so it takes them before the program's blocks and variables do.
     targets = []
-    for operation in dict.fromkeys(layer for _, layer in layers_in(graph.root)):
+    for operation in dict.fromkeys(layer for _, layer in layers_in(merged.root)):
         for target in _targets(file.template(operation).code):
             library.name(target, operation.operator.folder)
             targets.append(target)
     recompute = recompute_lines(library, targets) if optimize else []
-    file.helpers = copy_helpers(library, graph, stepping) if stepping else {}
+    file.helpers = copy_helpers(library, stepped, stepping) if stepping else {}
     groups: dict[int, dict[Block, bool]] = {}
-    _group(graph.root, graph.root, False, file, groups)
-    if file.optional_inputs:
+    _group(merged.root, merged.root, False, file, groups)
+    if file.defaults:
+        _hand_on_none(merged.root, file.defaults, file)
+        file.helpers["unless_traced"] = support(library, "unless_traced")
+    if file.optional_inputs or file.defaults:
         file.helpers["without_none"] = support(library, "without_none")
     names = _class_names(groups, library.namespace)
     sections = []
@@ -65,7 +72,7 @@ def python_source(graph: Graph, options: Options, class_name: str, *, generate: 
         constructor, forward = module.constructor_lines(), module.forward_lines()
         constructor += [f"self.{name} = {name}" for name in module.columns.stored]
         sections.append(_class(module, library.stock("nn.Module"), constructor, forward))
-    sections += _model(graph, ModuleClass(class_name, [graph.root], False, file), recompute)
+    sections += _model(graph, stepped, ModuleClass(class_name, [merged.root], False, file), recompute)
     flags = build_flags(graph, options, class_name, generate, optimize)
     head = f"{docstring(graph, flags, library.packages)}\n\n{library.import_lines()}"
     summary = "\n".join(map(escaped, plain(table(graph)).split("\n")))
@@ -104,6 +111,23 @@ def _group(
                     _group(member, callee.model, under_shared, file, groups)
 
 
+def _hand_on_none(block: Block, optional: set[Value], file: FileContext) -> None:
+    """Notes the parameters of the blocks inside that may be passed an `optional` one of this block."""
+    pending = [(block.branch or Arm(block.body, block.results), optional)]
+    for choice, unknown in pending:
+        if isinstance(choice, Branch):
+            pending += [(choice.absent, unknown), (choice.given, unknown - {choice.tested})]
+            continue
+        for call in calls_in(choice.body):
+            if callee := file.callees.of(call):
+                slots = [
+                    at for at, slot in enumerate(callee.slots) if slot is None or call.inputs[slot] in unknown
+                ]
+                file.optional_inputs.update((file.likeness.of_block(callee.model), at) for at in slots)
+                if slots:
+                    _hand_on_none(callee.model, {callee.model.parameters[at] for at in slots}, file)
+
+
 def _class_names(groups: dict[int, dict[Block, bool]], namespace: Namespace) -> dict[int, str]:
     """A block whose calls run different layers has a class for each form, named after what it adds."""
     blocks = {number: next(iter(group)) for number, group in groups.items()}
@@ -114,9 +138,7 @@ def _class_names(groups: dict[int, dict[Block, bool]], namespace: Namespace) -> 
         name = f"{name}Block" if name in BUILTINS else name
         common = {call.name for call in plainest.setdefault(block.name, block).members}
         added = [
-            call.name
-            for call in block.members
-            if call.name not in common and not re.fullmatch(r"n\d+", call.name)
+            call.name for call in block.members if call.name not in common and not is_automatic(call.name)
         ]
         variant = f"{name}With{camel_case(added[0])}" if added else name
         wishes = [variant, f"{name}Block"] if plainest[block.name] is block else [variant]
@@ -132,7 +154,7 @@ def _class(
     return [f"class {module.name}({base}):", *indented([*init, forward_line, *indented(forward)])]
 
 
-def _model(graph: Graph, model: ModuleClass, recompute: list[str]) -> list[list[str]]:
+def _model(graph: Graph, stepped: Graph, model: ModuleClass, recompute: list[str]) -> list[list[str]]:
     library = model.file.library
     weights = WeightLines(graph, library)
     inits, freezes = weights.inits(), weights.freezes()
@@ -149,10 +171,14 @@ def _model(graph: Graph, model: ModuleClass, recompute: list[str]) -> list[list[
     constructor += initialize + freezes + recompute
     describe = support(library, "describe_layers")
     constructor.append(f"self._as_built = {describe}(self)")
-    forward = [f"{_GUARD}({', '.join(model.tensors.values())})", *model.forward_lines(list(graph.outputs))]
-    lines = _class(model, base, constructor, forward, "dict[str, Tensor]" if len(graph.outputs) > 1 else None)
+    optional = [model.tensors[graph.inputs[name]] for name in graph.optional]
+    keys = [list(variant.graph.outputs) for variant in graph.variants] or [list(graph.outputs)]
+    forward = [f"{name} = {model.file.helpers['unless_traced']}({name})" for name in optional]
+    forward += [f"{_GUARD}({', '.join(model.tensors.values())})", *model.forward_lines(keys)]
+    returns = dict.fromkeys("dict[str, Tensor]" if len(names) > 1 else "Tensor" for names in keys)
+    lines = _class(model, base, constructor, forward, " | ".join(returns))
     stepping = model.file.stepping
-    generation = GenerationWriter(graph, stepping, model, _GUARD) if stepping else None
+    generation = GenerationWriter(stepped, stepping, model, _GUARD) if stepping else None
     methods = {
         **(generation.methods() if generation else {}),
         "reset_parameters(self) -> None": reset + initialize,

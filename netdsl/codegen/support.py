@@ -43,6 +43,20 @@ class BufferList(nn.ParameterList):
         setattr(self, str(index), item)
 
 
+def unless_traced(x: Tensor | None) -> Tensor | None:
+    """`torch.fx` stands a proxy even for an input that is left out. So its trace is of the call without."""
+    proxy: Any = x
+    if isinstance(proxy, torch.fx.Proxy) and proxy.node.op == "placeholder" and proxy.node.args == (None,):
+        proxy.tracer.create_proxy("call_function", refuse_untraced, (proxy, proxy.node.target), {})
+        return None
+    return x
+
+
+def refuse_untraced(x: Tensor | None, name: str) -> None:
+    if x is not None:
+        raise ValueError(f"this trace does not take {name}: trace a module that passes it to the model")
+
+
 def without_none(**inputs: Tensor | None) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in inputs.items() if tensor is not None}
 

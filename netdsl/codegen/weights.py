@@ -37,7 +37,7 @@ def _patterns(keys: list[str], family_sizes: Counter[str]) -> list[str]:
 class WeightLines:
     def __init__(self, graph: Graph, library: Library) -> None:
         self.graph, self.library = graph, library
-        layers = layers_in(graph.root, repeats=False)
+        layers = [layer for root in graph.roots for layer in layers_in(root, repeats=False)]
         #: The layers that are a parameter or a buffer, and so have no `reset_parameters` of their own.
         self._tensors = {path: layer for path, layer in layers if layer.operator.is_tensor}
         has_settings = graph.inits or graph.frozen or self._tensors

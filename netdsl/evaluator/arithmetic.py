@@ -149,6 +149,8 @@ def compare(state: State, left: Any, sign: str, right: Any, span: Span) -> bool:
             raise argument_error(
                 f"`{sign}` cannot compare numbers, strings or tuples", span, "use `==` or `!=`"
             )
+        if state.optional:
+            left, right = state.optional.ask(left, span), state.optional.ask(right, span)
         return (_original(left) is _original(right)) == (sign == "is")
     if sign in ("in", "not in"):
         return _contains(state, right, left, span) == (sign == "in")
@@ -179,6 +181,8 @@ def _compare_dims(state: State, left: Any, test: Callable[[Any, Any], Any], righ
 
 
 def _equal(state: State, left: Any, right: Any, span: Span) -> bool:
+    if state.optional and (left is None or right is None):
+        left, right = state.optional.ask(left, span), state.optional.ask(right, span)
     kinds = type(left), type(right)
     if left is POISON or right is POISON:
         raise AlreadyReported

@@ -67,7 +67,8 @@ class Declarations:
 
     def body(self) -> tree.Body:
         """The statements to run: the options replace or add declarations, and outputs follow the inputs."""
-        body, options = list(self.program.body), self.options
+        body: list[Any] = list(self.program.body)
+        options = self.options
         for kind, texts in (("input", options.input_shapes), ("output", options.output_shapes)):
             added: tree.Body = []
             for text in texts:
@@ -76,7 +77,7 @@ class Declarations:
                 except Refusal as error:
                     self.state.reporter.fail(error)
                     added.append(tree.Broken(error.diagnostic.span, []))
-            after = max((at + 1 for at in _places(body, kind)), default=0)
+            after = max((at + 1 for at in _places(body, kind) if not body[at].is_optional), default=0)
             body[after:after] = added
         last_input = max(_places(body, "input"), default=0)
         early = {at for at in _places(body, "output") if at < last_input}
@@ -91,13 +92,14 @@ class Declarations:
         """Puts an option in the place of its declaration. Returns it if there is none."""
         places = _places(body, option.kind)
         same = [at for at in places if name_of(body[at]) == name_of(option)]
+        places = [at for at in places if not body[at].is_optional]
         if not same and not (option.name is None and len(places) == 1):
             return [option]
         at = (same or places)[0]
         old, new = body[at].value, option.value
         if isinstance(old, tree.Index) and isinstance(new, tree.Sequence):
             new = tree.Index(new.span, old.base, new.items)
-        body[at] = option._replace(name=body[at].name, value=new)
+        body[at] = option._replace(name=body[at].name, value=new, is_optional=body[at].is_optional)
         return []
 
     def set_dtype(self) -> None:
@@ -165,6 +167,19 @@ class Declarations:
         expressions.environment.assign(name_of(node), tensor)
         if len(self.builder.inputs) == 1:
             self.interpreter.calls.current.now = tensor
+        if state.optional:
+            self._note_optional(node, tensor, state.optional.names)
+
+    def _note_optional(self, node: tree.Declaration, tensor: Tensor, names: dict[Tensor, str]) -> None:
+        if node.is_optional and len(self.builder.inputs) == 1:
+            raise argument_error(
+                "the first input cannot be optional", node.span, "declare a required one first"
+            )
+        if node.is_optional:
+            names[tensor] = name_of(node)
+        elif names:
+            message = f"the required input `{name_of(node)}` follows an optional one"
+            raise argument_error(message, node.span, "declare it earlier, as `forward` takes them in order")
 
     def _input_size(self, axis: tree.Expression) -> Dim:
         expressions = self.interpreter.expressions
@@ -220,7 +235,9 @@ class Declarations:
         shapes = {
             name: tensor.shape for name, tensor in self.builder.inputs.items() if not tensor.type.is_unknown
         }
-        found = recover_sizes(shapes)
+        optional = set(state.optional.names.values() if state.optional else ())
+        required = {name: shape for name, shape in shapes.items() if name not in optional}
+        readable = recover_sizes(required)
         present = {free for shape in shapes.values() for dim in shape for free in getattr(dim, "symbols", ())}
         for name in names:
             if name not in present and name not in self.options.dims and not state.reporter.incomplete:
@@ -228,6 +245,7 @@ class Declarations:
                 advice = f"remove it, or give it a fixed size (`--dim {name}=1`)"
                 state.reporter.fail(Refusal("E_CONSTRAINT", message, self._introduced_at[name], advice))
         for name, shape in shapes.items():
+            found = recover_sizes(required | {name: shape}) if name in optional else readable
             for lost in sorted(
                 {free for dim in shape for free in getattr(dim, "symbols", ())} - found.keys()
             )[:1]:
@@ -242,6 +260,8 @@ class Declarations:
         state, results = self.state, self.builder.outputs
         for name in self.outputs or ["out"]:
             output = self.outputs.get(name)
+            if state.optional and output and output.declaration.name and self._is_unassigned(name):
+                continue
             try:
                 tensor = self.builder.add_output(name, self._result(name, output and output.declaration))
                 if output and output.written:
@@ -253,6 +273,21 @@ class Declarations:
                 state.poison(results.get(name, self.interpreter.calls.current.now))
                 if isinstance(error, Refusal):
                     state.reporter.report(error.diagnostic, None)
+        if not results and not state.reporter.incomplete:
+            span = next(iter(self.outputs.values())).declaration.span
+            advice = "assign at least one of them for every set of optional inputs"
+            state.reporter.fail(Refusal("E_NAME", "no output is assigned", span, advice))
+
+    def _is_unassigned(self, name: str) -> bool:
+        expressions = self.interpreter.expressions
+        return expressions.environment.values.get(name) is None and name not in expressions.maybe_defined
+
+    def report_unassigned(self, name: str) -> None:
+        """For an output that no variant has."""
+        try:
+            self._result(name, self.outputs[name].declaration)
+        except (Refusal, AlreadyReported) as error:
+            self.state.reporter.fail(error)
 
     def _names_result(self, name: str, value: Any) -> bool:
         """`out` is also a common name for a width, and for a loop's variable."""
@@ -284,6 +319,8 @@ class Declarations:
             )
         if type(value) is not Tensor:
             raise argument_error(f"the output `{name}` must be a tensor, not {describe(value)}", span)
+        if self.state.optional:
+            self.state.optional.require(value, span)
         return value
 
 

@@ -91,6 +91,8 @@ class Imports:
                     if name[0].isupper() and not library.owner(name)
                 ]
                 library.values |= dict.fromkeys([node.name.name if node.name else "x", *free], POISON)
+                if node.is_optional and node.name:
+                    library.values[node.name.name] = None
 
         self._under_way.append(program.source)
         errors = len(state.reporter.diagnostics) - len(program.errors)

@@ -39,7 +39,7 @@ def read_mappings(
         mappings[name] = KeyMapping(name, head, reader.read(node))
         # Other params may well leave out layers that a mapping speaks of.
         if not state.reporter.has_errors() and not options.params:
-            reader.warn_of_unknown_names(graph.root)
+            reader.warn_of_unknown_names(graph.roots)
     return tuple(mappings.values())
 
 
@@ -151,8 +151,8 @@ class _Reader:
             )
         return axes
 
-    def warn_of_unknown_names(self, root: Block) -> None:
-        known = set(_names_under(root, set()))
+    def warn_of_unknown_names(self, roots: list[Block]) -> None:
+        known = {name for root in roots for name in _names_under(root, set())}
         for name, span in self._written.items():
             if name not in known:
                 fix = None

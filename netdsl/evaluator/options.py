@@ -23,3 +23,5 @@ class Options(NamedTuple):
     dtype: str | None = None
     #: Reads an imported file, given its absolute path and the name to show for it.
     read: Callable[[str, str], Source] = read_file
+    #: For tools that run one variant: the graph has these optional inputs as required ones, and no other.
+    given: Sequence[str] | None = None

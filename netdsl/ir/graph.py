@@ -1,10 +1,13 @@
 """The whole network, with what the program declared about it."""
 
 from collections.abc import Mapping
+from functools import reduce
+from operator import or_
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from netdsl.diagnostics.source import Source
+from netdsl.diagnostics.wording import listing
 from netdsl.ir.key_rules import KeyMapping
 from netdsl.ir.names import state_key
 from netdsl.ir.nodes import Block, Value
@@ -20,7 +23,22 @@ class Init(NamedTuple):
     keywords: tuple[tuple[str, float | str], ...]
 
 
+class Variant(NamedTuple):
+    """The network for some of its optional inputs."""
+
+    #: Whether each input that the program asked for is given, in the order of asking.
+    #: Any other only goes to ports that can do without it, so the graph holds either way.
+    given: Mapping[str, bool]
+    graph: "Graph"
+
+
+def describe_inputs(given: Mapping[str, bool]) -> str:
+    return listing([f"`{name}` is {'given' if flag else 'None'}" for name, flag in given.items()])
+
+
 class Graph(NamedTuple):
+    """With several variants, this is the first, but its weights, count and settings are those of all."""
+
     source: Source
     root: Block
     #: The parameters and results of `root`, by name.
@@ -42,11 +60,20 @@ class Graph(NamedTuple):
     imports: Mapping[str, Source] = MappingProxyType({})
     #: How the keys of foreign checkpoints map to these, one entry for each `weights` declaration.
     mappings: tuple[KeyMapping, ...] = ()
+    #: The inputs that may be None. They come last.
+    optional: tuple[str, ...] = ()
+    #: Empty unless the program tells several apart. In the first, all that it asked for are absent.
+    variants: tuple[Variant, ...] = ()
+
+    @property
+    def roots(self) -> list[Block]:
+        """The root of each variant."""
+        return [variant.graph.root for variant in self.variants] or [self.root]
 
     def weights(self) -> Weights:
         """The shape of every parameter by state-dict key, tied ones under each of their keys."""
-        return weights_in(self.root)
+        return reduce(or_, map(weights_in, self.roots))
 
     def buffers(self) -> Weights:
-        layers = layers_in(self.root, repeats=False)
+        layers = [layer for root in self.roots for layer in layers_in(root, repeats=False)]
         return {state_key(path, key): shape for path, layer in layers for key, shape in layer.buffers.items()}

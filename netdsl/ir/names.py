@@ -48,6 +48,11 @@ def identifier(text: str, fallback: str = "x") -> str:
     return name or fallback
 
 
+def is_automatic(name: str) -> bool:
+    """Whether a layer's name is like those that layers get if they are given none."""
+    return re.fullmatch(r"n\d+", name) is not None
+
+
 def camel_case(text: str) -> str:
     return "".join(part[:1].upper() + part[1:] for part in identifier(text, "block").split("_"))
 

@@ -149,6 +149,22 @@ class Loop(NamedTuple):
 
 
 @_compared_by_identity
+class Arm(NamedTuple):
+    """What a block runs and gives in some variants."""
+
+    body: Body
+    results: tuple[Value, ...]
+
+
+class Branch(NamedTuple):
+    """Chooses by whether a parameter is None."""
+
+    tested: Value
+    absent: "Arm | Branch"
+    given: "Arm | Branch"
+
+
+@_compared_by_identity
 class Block(NamedTuple):
     """One call of a block, or the whole network."""
 
@@ -164,3 +180,5 @@ class Block(NamedTuple):
     members: tuple[Call, ...]
     #: The shared instances of outer blocks that it calls.
     borrowed: tuple[Instance, ...]
+    #: Only in the result of `analysis.merging`, for a block that differs between variants.
+    branch: Branch | None = None

@@ -14,6 +14,9 @@ class InvalidGraph(Exception):
 
 
 def verify(graph: Graph) -> None:
+    for variant in graph.variants:
+        verify(variant.graph)
+        _expect(variant.graph.inputs.keys() == graph.inputs.keys(), "a variant has other inputs")
     root, weights, buffers = graph.root, graph.weights(), graph.buffers()
     _expect(tuple(graph.inputs.values()) == root.parameters, "the inputs are not the root's parameters")
     _expect(tuple(graph.outputs.values()) == root.results, "the outputs are not the root's results")

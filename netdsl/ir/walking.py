@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from netdsl.ir.names import state_key
-from netdsl.ir.nodes import Block, BlockCall, Call, Loop, Node, Operation, Value
+from netdsl.ir.nodes import Arm, Block, BlockCall, Branch, Call, Loop, Node, Operation, Value
 from netdsl.operators.declaration import Weights
 
 
@@ -15,6 +15,13 @@ def calls_in(body: Iterable[Node]) -> Iterator[Call]:
                 yield from calls_in(iteration)
         else:
             yield node
+
+
+def arms_of(choice: Arm | Branch) -> list[Arm]:
+    """Each once, from that for no optional input on."""
+    if isinstance(choice, Arm):
+        return [choice]
+    return list(dict.fromkeys([*arms_of(choice.absent), *arms_of(choice.given)]))
 
 
 def walk(block: Block) -> Iterator[Call]:

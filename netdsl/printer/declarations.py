@@ -11,16 +11,21 @@ from netdsl.operators.pattern import FLOATS
 from netdsl.printer.lines import literal
 
 
-def signature_lines(graph: Graph) -> Iterator[str]:
-    def type_of(value: Value) -> str:
-        return ("" if value.type.dtype == graph.dtype else value.type.dtype) + literal(list(value.shape))
+def _type_of(graph: Graph, value: Value) -> str:
+    return ("" if value.type.dtype == graph.dtype else value.type.dtype) + literal(list(value.shape))
 
+
+def input_line(graph: Graph, name: str) -> str:
+    return f"input {name}: {_type_of(graph, graph.inputs[name])}{' = None' if name in graph.optional else ''}"
+
+
+def signature_lines(graph: Graph) -> Iterator[str]:
     if graph.dtype != FLOATS[0]:
         yield f"dtype: {graph.dtype}"
-    for name, value in graph.inputs.items():
-        yield f"input {name}: {type_of(value)}"
+    for name in graph.inputs:
+        yield input_line(graph, name)
     for name, value in graph.outputs.items():
-        yield f"output{'' if list(graph.outputs) == ['out'] else f' {name}'}: {type_of(value)}"
+        yield f"output{'' if list(graph.outputs) == ['out'] else f' {name}'}: {_type_of(graph, value)}"
 
 
 def mapping_lines(graph: Graph) -> Iterator[str]:

@@ -22,6 +22,7 @@ from netdsl.printer.definitions import Definition, Definitions
 from netdsl.printer.lines import literal
 from netdsl.printer.merging import indented, merged_text
 from netdsl.printer.plans import Plan
+from netdsl.printer.restating import restated
 from netdsl.printer.statements import Statements, Style
 from netdsl.shapes.requirements import Requirement
 
@@ -35,6 +36,8 @@ class Unprintable(ValueError):
 
 def print_net(graph: Graph) -> str:
     """A formatted program that stands alone. Printing its own graph gives the same text."""
+    if graph.variants:
+        raise Unprintable("a network that tests its optional inputs cannot be printed from its graph")
     options = Options(_registry(graph))
     text, graph = _print(graph, options, None)
     # The text names tensors that had no name, and names guide the layout, so it may need a round to settle.
@@ -43,6 +46,20 @@ def print_net(graph: Graph) -> str:
         if text == earlier:
             break
     return formatted(Source(text))
+
+
+def source_of(graph: Graph, options: Options) -> str:
+    """A program that stands alone, for a network that was loaded with these options."""
+    if not graph.variants:
+        return print_net(graph)
+    text = restated(graph, options)
+    if graph.imports:
+        raise Unprintable("a network that tests its optional inputs cannot be written without its imports")
+    outcome = check(Source(text), Options(options.registry), advise=False)
+    facts = [[_facts(variant.graph) for variant in each.variants] for each in (graph, outcome.graph)]
+    if not outcome.ok or facts[0] != facts[1]:
+        raise Unprintable("a network that tests its optional inputs must declare its outputs' shapes itself")
+    return text
 
 
 def _registry(graph: Graph) -> Registry:

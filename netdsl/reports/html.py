@@ -3,7 +3,7 @@
 from html import escape
 
 from netdsl.ir.graph import Graph
-from netdsl.reports.table import HEADINGS, Row, cells, flattened, rows, signature
+from netdsl.reports.table import HEADINGS, Row, cells, flattened, requirement_texts, rows, sections, signature
 
 # Inline, as notebooks drop style sheets from saved output. No colour is set, so that any theme suits.
 _CELL = "padding:2px 10px;white-space:pre;text-align:"
@@ -21,6 +21,11 @@ def html_table(graph: Graph) -> str:
         _line("td", (*texts, _parameters(row, tied)), _STYLES)
         for texts, (_, row) in zip(cells(graph), flattened(rows(graph)), strict=True)
     ]
+    for section in sections(graph):
+        title = _fact(section.title, f"-> {section.outputs}")
+        body.append(f'<tr><td colspan="{len(_STYLES)}" style="{_CELL}left">{title}</td></tr>')
+        body += [_line("td", (*texts, _parameters(row, tied)), _STYLES) for texts, row in section.rows]
+    requirements = ", ".join(requirement_texts(graph))
     head = _line("th", (*HEADINGS, "parameters"), _HEADING_STYLES)
     height = ";max-height:40em" if len(body) > _MOST_ROWS else ""
     parts = [
@@ -30,7 +35,7 @@ def html_table(graph: Graph) -> str:
         *body,
         "</tbody></table></div>",
         _fact("Parameters", f"{graph.parameter_count:,}"),
-        *([_fact("Requires", ", ".join(map(str, graph.requirements)))] if graph.requirements else []),
+        *([_fact("Requires", requirements)] if requirements else []),
     ]
     return "\n".join(["<div>", *parts, "</div>"])
 

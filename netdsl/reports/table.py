@@ -1,12 +1,13 @@
 """The layer table."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
 from netdsl.analysis.counts import call_parameters
 from netdsl.analysis.likeness import Likeness, folding, same_in_inference
 from netdsl.analysis.repeats import like_runs
+from netdsl.analysis.variants import all_outputs, all_requirements, condition_text
 from netdsl.diagnostics.render import Styled
 from netdsl.ir.graph import Graph
 from netdsl.ir.names import Namespace
@@ -91,6 +92,10 @@ def _ports(names: Sequence[str], tensors: Sequence[Value]) -> Ports:
 
 def cells(graph: Graph, expand: bool = False) -> list[tuple[str, ...]]:
     """The table's rows as text, one item for each of `HEADINGS`."""
+    return _cells(flattened(rows(graph, expand)))
+
+
+def _cells(found: Iterable[tuple[int, Row]]) -> list[tuple[str, ...]]:
     shape_text = cache(show_shape)
 
     def ports_text(ports: Ports) -> str:
@@ -106,37 +111,81 @@ def cells(graph: Graph, expand: bool = False) -> list[tuple[str, ...]]:
             ports_text(row.inputs),
             ports_text(row.outputs),
         )
-        for index, (depth, row) in enumerate(flattened(rows(graph, expand)))
+        for index, (depth, row) in enumerate(found)
     ]
 
 
 def signature(graph: Graph) -> str:
     """`[B, 16] -> [B, 10]  dtype=float32`"""
+    inputs = _tensors_text(graph, graph.inputs, len(graph.inputs) > 1, graph.optional)
+    return (
+        f"{inputs} -> {_tensors_text(graph, graph.outputs, len(all_outputs(graph)) > 1)}  dtype={graph.dtype}"
+    )
 
-    def side(tensors: Mapping[str, Value]) -> str:
-        return ", ".join(
-            (f"{name}=" if len(tensors) > 1 else "")
-            + (t.type.dtype if t.type.dtype != graph.dtype else "")
-            + show_shape(t.shape)
-            for name, t in tensors.items()
-        )
 
-    return f"{side(graph.inputs)} -> {side(graph.outputs)}  dtype={graph.dtype}"
+def _tensors_text(
+    graph: Graph, tensors: Mapping[str, Value], named: bool, optional: Sequence[str] = ()
+) -> str:
+    return ", ".join(
+        (f"{name}=" if named else "")
+        + (t.type.dtype if t.type.dtype != graph.dtype else "")
+        + show_shape(t.shape)
+        + (" or None" if name in optional else "")
+        for name, t in tensors.items()
+    )
+
+
+class Section(NamedTuple):
+    """A variant after the first: what it gives, and its rows that no variant before it has."""
+
+    title: str
+    outputs: str
+    rows: list[tuple[tuple[str, ...], Row]]
+
+
+def sections(graph: Graph, expand: bool = False) -> Iterator[Section]:
+    seen: set[object] = set()
+    for number, (given, variant) in enumerate(graph.variants):
+        found = list(flattened(rows(variant, expand)))
+        new: dict[int, tuple[tuple[str, ...], Row]] = {}
+        #: The places of the rows that the row at hand stands under, and its own.
+        chain: list[int] = []
+        texts = _cells(found)
+        for at, (depth, row) in enumerate(found):
+            chain[depth:] = [at]
+            if (key := (row.first.path, *texts[at][1:])) not in seen:
+                seen.add(key)
+                new |= {place: (texts[place], found[place][1]) for place in chain}
+        if number:
+            outputs = _tensors_text(graph, variant.outputs, len(all_outputs(graph)) > 1)
+            yield Section(f"If {condition_text(given)}", outputs, list(new.values()))
+
+
+def requirement_texts(graph: Graph) -> list[str]:
+    return list(map(str, all_requirements(graph)))
 
 
 def table(graph: Graph, expand: bool = False) -> Styled:
     lines = [HEADINGS, *cells(graph, expand)]
+    titles: dict[int, Styled] = {}
+    for section in sections(graph, expand):
+        titles.setdefault(len(lines), []).extend(
+            [(f"\n{section.title}: ", "bold"), (f"-> {section.outputs}\n", "")]
+        )
+        lines += [texts for texts, _ in section.rows]
     widths = [max(map(len, column)) + 2 for column in zip(*lines, strict=True)]
     pieces: Styled = [("Network: ", "bold"), (f"{signature(graph)}\n", "")]
-    for line in lines:
+    for at, line in enumerate(lines):
+        pieces += titles.get(at, ())
         shown = line[: 5 if line[4] else 4 if line[3] else 3]
         texts = [text.ljust(width) for text, width in zip(shown[:-1], widths, strict=False)] + [
             f"{shown[-1]}\n"
         ]
         pieces += zip(texts, ("bold",) * 5 if line is HEADINGS else _STYLES, strict=False)
+    pieces += titles.get(len(lines), ())
     pieces += [("\nParameters: ", "bold"), (f"{graph.parameter_count:,}", "")]
-    if graph.requirements:
-        pieces += [("\nRequires: ", "bold"), (", ".join(map(str, graph.requirements)), "yellow")]
+    if requirements := requirement_texts(graph):
+        pieces += [("\nRequires: ", "bold"), (", ".join(requirements), "yellow")]
     return pieces
 
 
@@ -165,11 +214,21 @@ def table_json(graph: Graph, expand: bool = False) -> dict[str, Any]:
         }
         for index, (depth, row) in enumerate(flattened(rows(graph, expand)))
     ]
-    return {
+    inputs = side(graph.inputs)
+    for name in graph.optional:
+        inputs[name]["optional"] = True
+    found = {
         "parameters": graph.parameter_count,
         "dtype": graph.dtype,
-        "requires": [str(requirement) for requirement in graph.requirements],
+        "requires": requirement_texts(graph),
         "layers": layers,
-        "inputs": side(graph.inputs),
-        "outputs": side(graph.outputs),
+        "inputs": inputs,
+        "outputs": side(all_outputs(graph)),
     }
+    if graph.variants:
+        own = [(given, table_json(variant, expand)) for given, variant in graph.variants]
+        found["variants"] = [
+            {"given": dict(given), **{key: each[key] for key in ("requires", "layers", "outputs")}}
+            for given, each in own
+        ]
+    return found

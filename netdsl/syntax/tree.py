@@ -135,6 +135,8 @@ class Declaration(NamedTuple):
     kind: str
     name: Name | None
     value: Expression | None
+    #: For an input that ends in `= None`.
+    is_optional: bool = False
 
 
 class Param(NamedTuple):

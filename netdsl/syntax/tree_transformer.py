@@ -74,6 +74,13 @@ class TreeTransformer:
             raise self._not_a_declaration(first, span)
         return tree.Declaration(span, word, name and self._name(name), value)
 
+    def optional_input(self, children: Children) -> tree.Declaration:
+        declaration, default = self.declaration(children[:-1]), children[-1]
+        if declaration.kind != "input" or not (type(default) is tree.Literal and default.value is None):
+            message = "only an input has a default, and that is None"
+            raise Refusal("E_SYNTAX", message, default.span, "write `input keep: bool[B, T] = None`")
+        return declaration._replace(span=self._cover(children), is_optional=True)
+
     def definition(self, children: Children) -> tree.Param | tree.Declaration:
         first, name, value = children
         word, span = first[0], self._cover(children)

@@ -44,6 +44,7 @@ class Cache:
         self.length = self.batch = 0  # Of what earlier steps have read.
         self.states: list[dict[Any, Any]] = []  # One for each run of a layer, in order.
         self.inputs: dict[str, Tensor] = {}  # Those that must not change from step to step.
+        self.given: set[str] = set()  # The optional inputs that the first step had.
         self.padding: Tensor | None = None  # [B, 1]: how many places come before each row's first token.
         self.decoder: nn.Module | None = None  # What runs the steps of `generate`.
         # Of the step under way: the states that it has taken, and its number of positions.
@@ -141,6 +142,15 @@ def require_unchanged(cache: Cache, /, **inputs: Tensor) -> None:
         first = cache.inputs.get(name, tensor)
         if first.shape != tensor.shape or not ((first == tensor) | (first.isnan() & tensor.isnan())).all():
             raise ValueError(f"`{name}` is not the one that filled the cache: make a new cache for it")
+
+
+def require_given_alike(cache: Cache, /, **inputs: Tensor | None) -> None:
+    """The layers keep an optional input of all positions, or of none."""
+    given = {name for name, tensor in inputs.items() if tensor is not None}
+    if isinstance(cache, Cache) and not cache.length:
+        cache.given = given
+    elif isinstance(cache, Cache) and given != cache.given:
+        raise ValueError(f"`{min(given ^ cache.given)}` must be given in every step on one cache, or in none")
 
 
 def once(layer: nn.Module, cache: Cache, *inputs: Any) -> Any:

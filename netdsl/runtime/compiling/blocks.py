@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from inspect import signature
 from types import FunctionType
 from typing import Any, TypeVar
 
@@ -49,6 +50,8 @@ def compile(model: Model, **options: Any) -> Model:
         key = number, tuple(value.shape for value in inputs)
         if key not in compiled:
             compiled[key] = _Compiled(inputs, options, _may_hide_sizes(content))
+        if module is root:
+            compiled[key].names = list(signature(root.forward).parameters)
         # This is the attribute that `nn.Module.compile` sets, and that copying leaves out.
         module._compiled_call_impl = partial(compiled[key], module)
     return model
@@ -99,6 +102,8 @@ class _Compiled:
         self.free = [
             [(at, str(dim)) for at, dim in enumerate(t.shape) if isinstance(dim, Poly)] for t in inputs
         ]
+        #: The names of the inputs, where callers may pass any of them by keyword.
+        self.names: list[str] = []
         ways: list[tuple[Mark | None, dict[str, Any]]] = [(None, options)]
         if any(self.free) and not options.get("disable"):
             ways.insert(0, (_make_dynamic, options))
@@ -107,7 +112,7 @@ class _Compiled:
         self.ways = [(mark, torch.compile(_own_copy(_call), dynamic=False, **given)) for mark, given in ways]
 
     def __call__(self, module: nn.Module, /, *args: Any, **keywords: Any) -> Any:
-        values = (*args, *keywords.values())
+        values = (*args, *(map(keywords.get, self.names[len(args) :]) if self.names else keywords.values()))
         # A step of generation keeps its cache in Python objects, so each token would be compiled anew.
         if torch.compiler.is_compiling() or any(type(value).__name__ == "Cache" for value in values):
             return _call(module, *args, **keywords)

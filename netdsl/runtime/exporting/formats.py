@@ -4,9 +4,10 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib.util import find_spec
+from inspect import signature
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from torch.export import ExportedProgram
 
 from netdsl.extras import install_advice
 from netdsl.files import replacing
-from netdsl.network import Network
+from netdsl.network import Network, variant_of
 from netdsl.runtime.exporting.recurrent import kernels_kept_whole, onnx_translations
 from netdsl.runtime.exporting.sizes import (
     admit_axes_of_one,
@@ -33,6 +34,7 @@ SUFFIXES = (".onnx", ".pt2")
 #: Pinned, so that a new torch does not change which runtimes open the file. Most ONNX operators that have
 #: weights take bfloat16 only from 22 on.
 _OPSET, _BFLOAT16_OPSET = 20, 22
+_Arguments = tuple[tuple[Tensor, ...], dict[str, Tensor]]
 _FIX_IT = "give that dimension a fixed size (--dim NAME=SIZE)"
 
 
@@ -54,19 +56,23 @@ def check_destination(path: str, *, external_data: bool) -> None:
         raise IsADirectoryError(f"{path} is a folder")
 
 
-def export(model: nn.Module, path: str | os.PathLike[str], *, external_data: bool = False) -> list[str]:
+def export(
+    model: nn.Module, path: str | os.PathLike[str], *, given: Iterable[str] = (), external_data: bool = False
+) -> list[str]:
     """Writes a model as it runs in eval mode to a `.onnx` or `.pt2` file, and returns the paths written.
 
-    ONNX weights go to `PATH.data` if they are too large for one file, or with `external_data`.
+    The file takes the required inputs, and the optional ones that are named in `given`. ONNX weights go to
+    `PATH.data` if they are too large for one file, or with `external_data`.
     """
     path = os.fspath(path)
     check_destination(path, external_data=external_data)
     folder, name = os.path.split(path)
+    network = variant_of(network_of(model), given)
     # An ONNX file names its data file, so both are written under their final names, in a folder aside.
     with tempfile.TemporaryDirectory(prefix=".netdsl-", dir=folder or ".") as staging:
-        program, staged = exported_program(model), os.path.join(staging, name)
+        program, staged = _program(model, network), os.path.join(staging, name)
         if path.endswith(".onnx"):
-            _to_onnx(program, network_of(model)).save(staged, external_data=external_data)
+            _to_onnx(program, network).save(staged, external_data=external_data)
             _validate_onnx(staged)
         else:
             _drop_stack_traces(program)
@@ -79,16 +85,29 @@ def export(model: nn.Module, path: str | os.PathLike[str], *, external_data: boo
     return [os.path.join(folder, each) for each in names]
 
 
-def exported_program(model: nn.Module) -> ExportedProgram:
+def exported_program(model: nn.Module, *, given: Iterable[str] = ()) -> ExportedProgram:
     """`torch.export.export` of a model in eval mode, with each free dimension dynamic over its range."""
-    network, model = network_of(model), unwrapped(model)
+    return _program(model, variant_of(network_of(model), given))
+
+
+def _program(model: nn.Module, network: Network) -> ExportedProgram:
+    """`network` is the variant to trace. Its optional inputs are passed by keyword."""
+    whole, model = network_of(model), unwrapped(model)
+    parameters = dict(zip(whole.inputs, signature(model.forward).parameters, strict=False))
+    keywords = [parameters[name] for name in whole.optional if name in network.inputs]
+
+    def inputs_at(sizes: Mapping[str, int]) -> _Arguments:
+        tensors = _inputs(network, model, sizes)
+        required = len(tensors) - len(keywords)
+        return tensors[:required], dict(zip(keywords, tensors[required:], strict=True))
+
     if (traced := tracing_sizes(network.graph)) is None:
         raise ExportError(f"found no sizes to trace with that meet {', '.join(network.requires)}; {_FIX_IT}")
-    inputs = _inputs(network, model, traced)
+    inputs = inputs_at(traced)
     with _evaluating(model), kernels_kept_whole(), _blaming("with torch.export", model):
         program = torch.export.export(
             model,
-            inputs,
+            *inputs,
             dynamic_shapes=dynamic_shapes(network.graph),
             prefer_deferred_runtime_asserts_over_guards=True,
         )
@@ -96,7 +115,7 @@ def exported_program(model: nn.Module) -> ExportedProgram:
     admit_axes_of_one(program, network.graph)
     for node, (condition, sizes) in broken.items():
         # torch may assume that a slice is not the whole axis only to know its strides. A run tells.
-        if rules_out_one_size(condition) and _agrees(program, model, _inputs(network, model, sizes)):
+        if rules_out_one_size(condition) and _agrees(program, model, inputs_at(sizes)):
             continue
         raise ExportError(
             f"cannot export {_layer_of(node)} for every size: its code depends on a free dimension, and what "
@@ -107,12 +126,12 @@ def exported_program(model: nn.Module) -> ExportedProgram:
     return program
 
 
-def _agrees(program: ExportedProgram, model: nn.Module, inputs: tuple[Tensor, ...]) -> bool:
+def _agrees(program: ExportedProgram, model: nn.Module, inputs: _Arguments) -> bool:
     results = []
     try:
         for function in (program.module(), model):
             with _evaluating(model), torch.no_grad(), torch.random.fork_rng(devices=[]):
-                results.append(function(*inputs))
+                results.append(function(*inputs[0], **inputs[1]))
         torch.testing.assert_close(results[0], results[1], equal_nan=True)
     except (AssertionError, IndexError, RuntimeError):
         return False

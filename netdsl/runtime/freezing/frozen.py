@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from copy import deepcopy
 from functools import cache
+from inspect import signature
 from typing import Any, Literal, Self
 
 import torch
@@ -35,11 +36,14 @@ class Frozen(nn.Module):
     def _trace(self) -> None:
         self._graph = trace(self._copy, self._plugins)
         self._program: Callable[..., Any] | None = None
+        parameters = signature(self._copy.forward).parameters.values()
+        #: The program is that of a call without optional inputs. This counts the others, if there are any.
+        self._required = next((at for at, each in enumerate(parameters) if each.default is None), None)
         layers = [layer for layer in self._copy.modules() if not is_customized(layer)]
         self._later_hooks = [*GLOBAL_HOOKS, *(table for layer in layers for table in hook_tables(layer))]
 
-    def _fastest(self) -> Callable[..., Any]:
-        if self._graph is None or any(self._later_hooks):
+    def _fastest(self, inputs: int = 0) -> Callable[..., Any]:
+        if self._graph is None or any(self._later_hooks) or inputs > (self._required or inputs):
             # A global hook is to see the model once, so only one of the two is called as a module.
             return self._copy.forward if is_customized(self) and not is_customized(self._copy) else self._copy
         if self._program is None and not torch.compiler.is_compiling():
@@ -50,11 +54,12 @@ class Frozen(nn.Module):
         return self._program or self._copy
 
     def forward(self, *args: Any, **keywords: Any) -> Any:
+        inputs = sum(x is not None for x in (*args, *keywords.values())) if self._required else 0
         # A tiny model takes tens of microseconds, so even entering `no_grad` shows.
         if not torch.is_grad_enabled():
-            return self._fastest()(*args, **keywords)
+            return self._fastest(inputs)(*args, **keywords)
         with torch.no_grad():
-            return self._fastest()(*args, **keywords)
+            return self._fastest(inputs)(*args, **keywords)
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         if any(GLOBAL_HOOKS) and not is_customized(self):

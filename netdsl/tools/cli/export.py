@@ -28,6 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--external-data", action="store_true", help="put ONNX weights in OUT.data even if they are small"
     )
     parser.add_argument("-q", "--quiet", action="store_true", help="print only problems")
+    programs.add_given_flag(parser)
     programs.add_program_flags(parser)
 
 
@@ -37,6 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
     output = arguments.output or f"{arguments.file.removesuffix('.net')}.onnx"
     programs.check_weights_flags(arguments)
     network = programs.load_network(arguments.file, arguments)
+    variant = programs.given_variant(network, arguments)
     if not find_spec("torch"):
         extra = "onnx" if output.endswith(".onnx") else "torch"
         raise UsageError(f"exporting needs torch; {install_advice(extra)}")
@@ -59,12 +61,12 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError(error) from None
     try:
         with _hushed():
-            written = export(model, output, external_data=arguments.external_data)
+            written = export(model, output, given=arguments.given, external_data=arguments.external_data)
     except ExportError as error:
         complain(error)
         return 1
     if not arguments.quiet:
-        print(*map(printable, _summary(network, written)), sep="\n", flush=True)
+        print(*map(printable, _summary(variant, written)), sep="\n", flush=True)
     if network.parameter_count and arguments.weights is None:
         show([("warning", "bold yellow"), (": the weights are random; --weights loads some", "")], sys.stderr)
     return 0

@@ -32,6 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--expand", action="store_true", help="draw every layer and every shape")
     parser.add_argument("--depth", type=_depth, metavar="N", help="open only N levels of blocks")
     parser.add_argument("--horizontal", action="store_true", help="draw from left to right")
+    programs.add_given_flag(parser)
     programs.add_program_flags(parser)
 
 
@@ -43,7 +44,8 @@ def _depth(text: str) -> int:
 
 def run(arguments: argparse.Namespace) -> int:
     format = _format(arguments)
-    graph = programs.load_network(arguments.file, arguments).graph
+    network = programs.load_network(arguments.file, arguments)
+    graph = (programs.given_variant(network, arguments) if arguments.given else network).graph
     data = _encoded(draw(graph, expand=arguments.expand, depth=arguments.depth), format, arguments.horizontal)
     if arguments.output == "-":
         sys.stdout.buffer.write(data)

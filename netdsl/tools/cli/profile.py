@@ -13,6 +13,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--depth", type=int, default=DEPTH, metavar="N", help=f"levels of blocks to list (default {DEPTH})"
     )
     parser.add_argument("--expand", action="store_true", help="list each run of a loop on its own")
+    programs.add_given_flag(parser)
     programs.add_format_flag(parser)
     programs.add_program_flags(parser)
 
@@ -20,5 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 @command
 def run(arguments: argparse.Namespace) -> int:
     network = programs.load_network(arguments.file, arguments)
-    show_report(profile(network, depth=arguments.depth, expand=arguments.expand), arguments)
+    show_report(
+        profile(network, depth=arguments.depth, expand=arguments.expand, given=arguments.given), arguments
+    )
     return 0

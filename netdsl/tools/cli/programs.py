@@ -9,7 +9,7 @@ from netdsl.diagnostics.diagnostic import Refusal
 from netdsl.diagnostics.source import Source
 from netdsl.evaluator.declarations import shape_option
 from netdsl.evaluator.options import Options, Typed
-from netdsl.network import Network
+from netdsl.network import Network, variant_of
 from netdsl.operators.pattern import FLOATS
 from netdsl.operators.registry import Registry
 from netdsl.syntax.reading import read_file, read_stream
@@ -117,6 +117,19 @@ def options_from(arguments: argparse.Namespace) -> Options:
 
 def read_source(path: str) -> Source:
     return read_stream(sys.stdin.buffer, "<stdin>") if path == "-" else read_file(path)
+
+
+def add_given_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--given", action="append", default=[], metavar="INPUT", help="an optional input that is passed"
+    )
+
+
+def given_variant(network: Network, arguments: argparse.Namespace) -> Network:
+    try:
+        return variant_of(network, arguments.given)
+    except ValueError as error:
+        raise UsageError(error) from None
 
 
 def load_network(path: str, arguments: argparse.Namespace) -> Network:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from lsprotocol import types
 
 from netdsl.analysis.counts import call_parameters
+from netdsl.analysis.variants import all_requirements
 from netdsl.diagnostics.source import shorten
 from netdsl.diagnostics.wording import count
 from netdsl.ir.advice import operand_spans
@@ -13,6 +14,7 @@ from netdsl.ir.nodes import UNKNOWN_DTYPE, Call, OpCall, Operation
 from netdsl.ir.walking import own_weights
 from netdsl.operators.declaration import Operator
 from netdsl.reports.reference import operator_page
+from netdsl.reports.table import requirement_texts
 from netdsl.shapes.dims import is_open, show_shape
 from netdsl.syntax import tree
 from netdsl.tools.editor import vocabulary
@@ -72,7 +74,8 @@ def _network(document: Document) -> str:
     if not document.analysis.ok:
         return ""
     graph = document.analysis.graph
-    requirements = f"\nRequires: {', '.join(map(str, graph.requirements))}" if graph.requirements else ""
+    texts = requirement_texts(graph)
+    requirements = f"\nRequires: {', '.join(texts)}" if texts else ""
     return fenced(f"Parameters: {graph.parameter_count:,}{requirements}", "text")
 
 
@@ -121,7 +124,7 @@ def _variable(document: Document, word: Word, binding: Binding) -> list[str]:
     if shapes := distinct(_tensor_shapes(document, word, binding)):
         return [fenced("\n".join(f"{name}: {shape}" for shape in shapes[:_MOST_LAYERS]))]
     if binding.kind == "dimension" and name in graph.free:
-        requirements = [str(found) for found in graph.requirements if name in found.symbols]
+        requirements = [str(found) for found in all_requirements(graph) if name in found.requirement.symbols]
         return [
             f"`{name}` is a free dimension.",
             f"Requires: `{', '.join(requirements)}`" if requirements else "",

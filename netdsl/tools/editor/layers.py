@@ -21,8 +21,8 @@ class Layers:
         #: The variables that were seen to hold a tensor.
         self.tensor_names: set[str | None] = set()
         self._is_ours = cache(is_ours)
-        for graph in graphs:
-            self._visit(calls_in(graph.root.body))
+        for root in (root for graph in graphs for root in graph.roots):
+            self._visit(calls_in(root.body))
 
     def _visit(self, calls: Iterable[Call]) -> None:
         statements: dict[int, list[Call]] = {}

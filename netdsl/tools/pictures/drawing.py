@@ -50,6 +50,8 @@ class _Drawing:
     def picture(self) -> Picture:
         graph, items = self.graph, list[Item]()
         for name, tensor in graph.inputs.items():
+            if name in graph.optional and tensor not in self.readers:
+                continue
             items.append(box := self._port(name, tensor))
             self.wiring.give(box, tensor)
         items += self._items(graph.root.body, 0)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from netdsl.analysis.variants import condition_text
 from netdsl.ir.graph import Graph
 from netdsl.ir.names import state_key
 from netdsl.ir.nodes import Block, BlockCall, Call, OpCall, Operation, Value
@@ -25,15 +26,26 @@ class Change(NamedTuple):
 
 def changed_layers(before: Graph, after: Graph) -> list[Change]:
     """Empty only if the two compute the same function of their inputs and weights."""
-    layers = _Comparison(before, after).of_blocks(before.root, after.root)
+    layers = list(_Comparison(before, after).of_blocks(before.root, after.root))
+    for given, old in before.variants[1:]:
+        for new in (variant.graph for variant in after.variants if variant.given == given):
+            layers += [*_changed_interface(old, new), *_Comparison(old, new).of_blocks(old.root, new.root)]
     # Every call of a shared block reports the changes inside it.
     return list(dict.fromkeys([*_changed_interface(before, after), *layers]))
 
 
 def _changed_interface(before: Graph, after: Graph) -> Iterator[Change]:
     def facts(graph: Graph) -> dict[str, str]:
-        inputs = [f"{name}: {_type_text(tensor, graph)}" for name, tensor in graph.inputs.items()]
-        return {"dtype": graph.dtype, "inputs": ", ".join(inputs), "outputs": ", ".join(graph.outputs)}
+        inputs = [
+            f"{name}: {_type_text(tensor, graph)}{' = None' if name in graph.optional else ''}"
+            for name, tensor in graph.inputs.items()
+        ]
+        return {
+            "dtype": graph.dtype,
+            "inputs": ", ".join(inputs),
+            "outputs": ", ".join(graph.outputs),
+            "variants": "; ".join(condition_text(given) for given, _ in graph.variants[1:]) or "none",
+        }
 
     if details := _differences(facts(before), facts(after)):
         yield Change("changed", "network", "", tuple(details))

@@ -9,7 +9,7 @@ from netdsl.api import LoadOptions
 from netdsl.diagnostics.render import Styled, plain
 from netdsl.diagnostics.source import printable
 from netdsl.diagnostics.wording import count
-from netdsl.network import Network
+from netdsl.network import Network, variant_of
 from netdsl.reports.table import shape_json, signature
 from netdsl.shapes.dims import Shape, show_shape
 from netdsl.tools.sizing.aligning import Change, changed_layers
@@ -166,7 +166,7 @@ def diff(before: Model, after: Model, **options: Unpack[LoadOptions]) -> Differe
         before, after = (template.network() for template in templates)
     networks = network_of(before), network_of(after)
     old, new = (network.graph for network in networks)
-    ledgers = Ledger(old), Ledger(new)
+    ledgers = [Ledger(variant_of(network).graph) for network in networks]
     costs = [ledger.whole() for ledger in ledgers]
     change: dict[str, Quantity | None] = {
         field: b - a if isinstance(a, int) and isinstance(b, int) else 0 if a == b else None

@@ -9,7 +9,7 @@ from netdsl.diagnostics.render import Styled, plain
 from netdsl.diagnostics.wording import listing
 from netdsl.ir.nodes import Block, BlockCall, Call
 from netdsl.ir.walking import calls_in
-from netdsl.network import Network
+from netdsl.network import Network, variant_of
 from netdsl.reports.table import signature
 from netdsl.tools.sizing.quantities import bar, columns, text_of
 from netdsl.tools.sizing.variants import Model, RequestError, network_of
@@ -132,16 +132,26 @@ def _summary(costs: Costs, unknowns: list[Unknown]) -> list[tuple[str, str]]:
 
 
 def profile(
-    model: Model, *, depth: int = DEPTH, expand: bool = False, **options: Unpack[LoadOptions]
+    model: Model,
+    *,
+    depth: int = DEPTH,
+    expand: bool = False,
+    given: Iterable[str] = (),
+    **options: Unpack[LoadOptions],
 ) -> Profile:
     """The parameters, multiply-adds and memory of a network or a `.net` file.
 
-    `depth` is how many levels of blocks to list, and `expand` lists each run of a loop on its own. The other
-    keywords are those of `load`; `dims={"B": 8}` turns formulas into numbers.
+    `depth` is how many levels of blocks to list, and `expand` lists each run of a loop on its own. The costs
+    are those of a call with the optional inputs in `given`. The other keywords are those of `load`;
+    `dims={"B": 8}` turns formulas into numbers.
     """
     if type(depth) is not int or depth < 1:
         raise RequestError(f"the depth must be an int from 1 up, not {depth!r}")
     network = network_of(model, **options)
+    try:
+        network = variant_of(network, given)
+    except ValueError as error:
+        raise RequestError(error) from None
     ledger = Ledger(network.graph)
 
     def parts(blocks: Iterable[Block], level: int) -> Iterator[Part]:

@@ -60,7 +60,7 @@ class Template(NamedTuple):
 
     def attempt(self) -> Outcome:
         """Checks this variant. It raises only if a setting names nothing, which no other value can mend."""
-        analysis = check(self.program, self.options, advise=False)
+        analysis = check(self.program, self.options._replace(given=()), advise=False)
         if any(found.code == "E_NAME" and not found.span.end for found in analysis.diagnostics):
             raise CheckError(analysis.diagnostics)
         return analysis

@@ -1,0 +1,156 @@
+"""Makes sure that one module with one set of weights can serve all the variants of a network."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+
+from netdsl.analysis.counts import elements
+from netdsl.builder.sharing import Modules, layers_of
+from netdsl.diagnostics.diagnostic import Diagnostic, Label, Refusal
+from netdsl.ir.graph import Graph, Variant, describe_inputs
+from netdsl.ir.nodes import Block, BlockCall, Call, OpCall, Operation, Value
+from netdsl.ir.walking import calls_in, crossings, own_weights, walk
+from netdsl.operators.declaration import OWN_KEY
+
+_ADVICE = (
+    "one module serves every variant: build the layer the same way in each, or give each its own `name=`"
+)
+
+
+def join_variants(variants: Sequence[Variant]) -> tuple[Graph, list[Diagnostic]]:
+    """The graph of the first variant, with the count and settings of all, and what keeps them apart."""
+    graph, graphs = variants[0].graph._replace(variants=tuple(variants)), [each.graph for each in variants]
+    errors = list(_Joining(variants).errors())
+    ties = {key: owner for each in graphs for key, owner in each.ties.items()}
+    count = sum(elements(shape) for key, shape in graph.weights().items() if key not in ties)
+    return graph._replace(
+        parameter_count=count,
+        ties=ties,
+        inits={key: init for each in graphs for key, init in each.inits.items()},
+        frozen=tuple(dict.fromkeys(key for each in graphs for key in each.frozen)),
+    ), errors
+
+
+class _Joining:
+    def __init__(self, variants: Sequence[Variant]) -> None:
+        self._variants = variants
+        #: The calls of each module, with their variants. A shared block stands for all that is inside it.
+        self._calls: defaultdict[str, list[tuple[Call, Variant]]] = defaultdict(list)
+        #: For each name in each block: its last call in each variant.
+        self._last: defaultdict[str, dict[int, Call]] = defaultdict(dict)
+        for number, variant in enumerate(variants):
+            self._visit(variant.graph.root, number)
+
+    def _visit(self, block: Block, number: int) -> None:
+        for call in block.members:
+            self._last[block.prefix + call.name][number] = call
+        for call in calls_in(block.body):
+            self._calls[call.path].append((call, self._variants[number]))
+            if isinstance(call, BlockCall) and not call.shared:
+                self._visit(call.block, number)
+
+    def errors(self) -> Iterator[Diagnostic]:
+        seen = set()
+        for call, variant, other, theirs, problem in (
+            self._name_clashes() or self._misfits() or self._settings()
+        ):
+            if call.span not in seen:
+                seen.add(call.span)
+                here, there = describe_inputs(variant.given), describe_inputs(theirs.given)
+                related = (Label(other.span, f"when {there}"),) if other.span != call.span else ()
+                message = f"`{call.path}` {problem} when {here} than when {there}"
+                yield Refusal("E_CONSTRAINT", message, call.span, _ADVICE, related=related).diagnostic
+
+    def _name_clashes(self) -> list[tuple[Call, Variant, Call, Variant, str]]:
+        found = []
+        for calls in self._last.values():
+            (first, other), *rest = calls.items()
+            for number, call in rest:
+                if call.run != other.run:
+                    problem = "is made another number of times"
+                elif (type(call), call.kind, call.shared) != (type(other), other.kind, other.shared):
+                    problem = "is another kind of layer"
+                else:
+                    continue
+                found.append((call, self._variants[number], other, self._variants[first], problem))
+        return found
+
+    def _misfits(self) -> list[tuple[Call, Variant, Call, Variant, str]]:
+        """As for a shared instance, layers that differ are first asked to be built for any input."""
+        pairs = []
+        for calls in self._calls.values():
+            fullest = max(calls, key=lambda each: len(each[0].inputs))
+            pairs += [(*each, *fullest) for each in calls if each is not fullest]
+        while True:
+            modules = Modules({other.shared: other for _, _, other, _ in pairs if other.shared})
+            known: dict[tuple[Operation, Operation], bool] = {}
+            misfits = [pair for pair in pairs if not _agree(pair[0], pair[2], modules, known)]
+            layers = [
+                layer
+                for pair in misfits
+                for call, _ in self._calls[pair[0].path]
+                for layer in layers_of(call)
+            ]
+            if all(layer.args.for_any_input for layer in layers):
+                return [(*pair, "needs other layers or sizes") for pair in misfits]
+            for layer in layers:
+                layer.args.for_any_input = True
+
+    def _settings(self) -> list[tuple[Call, Variant, Call, Variant, str]]:
+        found = []
+        first: dict[str, tuple[object, Variant]] = {}
+        formulas: dict[Hashable, int] = {}
+        has_buffers = any(
+            isinstance(call, OpCall) and OWN_KEY in call.operation.buffers
+            for (call, _), *_ in self._calls.values()
+        )
+        has_settings = has_buffers or any(
+            each.graph.ties or each.graph.inits or each.graph.frozen for each in self._variants
+        )
+        for variant in self._variants if has_settings else ():
+            graph, frozen = variant.graph, set(variant.graph.frozen)
+            starts = _buffer_values(graph.root, formulas) if has_buffers else {}
+            for key in graph.weights() | graph.buffers():
+                setting = graph.ties.get(key), graph.inits.get(key), key in frozen, starts.get(key)
+                earlier, theirs = first.setdefault(key, (setting, variant))
+                if earlier != setting:
+                    call = [call for call in walk(graph.root) if f"{key}.".startswith(f"{call.path}.")][-1]
+                    found.append(
+                        (call, variant, call, theirs, "has another `tie=`, `init=`, `trainable=` or value")
+                    )
+        return found
+
+
+def _agree(call: Call, other: Call, modules: Modules, known: dict[tuple[Operation, Operation], bool]) -> bool:
+    if call.kind != other.kind or type(call) is not type(other):
+        return False
+    if not (isinstance(call, OpCall) and isinstance(other, OpCall)):
+        return not call.shared or modules.agree(call, other)
+    pair = own, theirs = call.operation, other.operation
+    if pair not in known:
+        known[pair] = own.operator is theirs.operator and (
+            (not own.block and _makeup(own) == _makeup(theirs))
+            or (own_weights(call) == own_weights(other) and modules.are_one(call, other))
+        )
+    return known[pair]
+
+
+def _buffer_values(root: Block, formulas: dict[Hashable, int]) -> dict[str, int]:
+    """For each `buffer`, a number that is the same for values that are computed the same way."""
+    across, numbers, found = crossings(root), dict[Value, int](), {}
+    for call in walk(root):
+        if isinstance(call, OpCall):
+            inputs = []
+            for value in call.inputs:
+                while value in across:
+                    value = across[value]
+                inputs.append(numbers.get(value))
+            formula = call.operation.operator, repr(call.operation.arguments), *inputs
+            for at, value in enumerate(call.outputs):
+                numbers[value] = formulas.setdefault((formula, at), len(formulas))
+            if call.operation.operator.is_tensor:
+                found[call.path] = numbers[call.outputs[0]]
+    return found
+
+
+def _makeup(operation: Operation) -> object:
+    return repr(operation.arguments), operation.ports, operation.input_types, operation.args.for_any_input
