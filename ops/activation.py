@@ -208,7 +208,11 @@ class LogSoftmax(Softmax):
 def channel_axis(rules: Rules, x: Port, channels: Dim, version: int) -> int:
     """The axis of size `channels`: axis 1 or the last. If both match, version 1 ignores the features."""
     if not example_axes(x):
-        rules.refuse("the input has only a batch axis, so it has no channels", argument="channels")
+        what = "has only a batch axis" if x.has_batch else "is a scalar"
+        rules.refuse(f"the input {what}, so it has no channels", argument="channels")
+    if x.rank == 1:
+        rules.equal(channels, x.shape[0], "`channels` is {0}, but the vector has {1} entries", "channels")
+        return 0
     if version > 1 and x.features == x.rank - 1 and x.shape[-1] == channels:
         return x.rank - 1
     may_match = is_open(x.shape[1]) and x.features != x.rank - 1 and x.shape[-1] != channels
@@ -271,6 +275,8 @@ class Snake(Elementwise[SnakeArgs]):
 
     def solve(self, a: SnakeArgs, rules: Rules) -> None:
         scalar(rules, "alpha", a.alpha, rules.dtype)
+        if not a.x.rank:
+            rules.rank(a.x, 1)
         a.trailing = (
             0 if a.channels == 1 else a.x.rank - 1 - channel_axis(rules, a.x, a.channels, self.version)
         )

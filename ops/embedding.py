@@ -3,7 +3,6 @@
 from typing import TypeVar
 
 from netdsl.operators.arguments import INFERRED, KEYWORD_ONLY, REQUIRED, Choice, Flag, Float, Size
-from netdsl.operators.axes import example_of
 from netdsl.operators.declaration import Memory, Weights
 from netdsl.operators.lowering import Lowering, Port, call, method, new, subscript
 from netdsl.operators.record import Args
@@ -257,7 +256,7 @@ class SinusoidalEmbed(BuiltIn[SinusoidalEmbedArgs]):
     def solve(self, a: SinusoidalEmbedArgs, rules: Rules) -> None:
         rules.rank(a.x, 2, 1)
         message = "{0} features are not a multiple of {1}, a sine and a cosine for each input number"
-        a.count = rules.quotient(a.F, 2 * product(example_of(a.x)), message, "features")
+        a.count = rules.quotient(a.F, 2 * product(a.x.shape[1:]), message, "features")
 
     def torch(self, a: SinusoidalEmbedArgs) -> Lowering:
         return new("impl/embedding.py:SinusoidalEmbedding", a.count, max_period=a.max_period)

@@ -193,7 +193,8 @@ class Reduction(BuiltIn[ReductionRecord]):
 
     def torch(self, a: ReductionRecord) -> Lowering:
         if a.dim is None and not (a.keepdim and a.x.rank):
-            return method(a.x, self.function)
+            # ONNX has no `amax` or `amin` without axes.
+            return method(a.x, {"amax": "max", "amin": "min"}.get(self.function, self.function))
         dim = a.mixes if a.dim is None else a.dim
         return method(a.x, self.function, dim=dim, keepdim=unless(a.keepdim, False))
 

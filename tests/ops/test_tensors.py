@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import netdsl
 from netdsl.printer.program import print_net
 from netdsl.testing import check_network
+from netdsl.tools.cli import main
 from tests.support import codes
 
 HEAD = "input x: [B, T, 4]\n"
@@ -263,3 +264,22 @@ def test_attention_across_another_axis_is_causal():
     model = netdsl.loads("input: [B, T, 3, 4]\nfeature_axis(-1)\nattention(2)").build(generate=True)
     x, cache = torch.randn(2, 3, 3, 4), model.new_cache()
     close(torch.cat([model.step(x[:, :2], cache), model.step(x[:, 2:], cache)], 1), model(x))
+
+
+def test_freezing_changes_neither_constants_nor_the_model():
+    source = "relu(tensor([1.0, -2, 3, 4])) + relu(weight(4)) + linear(cast(arange(4)), 4) + buffer(2.0) * x"
+    model, x = netdsl.loads(HEAD + source).build().eval(), torch.randn(2, 3, 4)
+    attributes, expected = set(vars(model)), model(x)
+    frozen = netdsl.freeze(model)
+    for each in (frozen, frozen, model):
+        close(each(x), expected)
+    assert set(vars(model)) == attributes
+
+
+@pytest.mark.parametrize("suffix", ["dot", "mmd"])
+def test_pictures_show_them(tmp_path, suffix):
+    blocks = "def made(x):\n    return tensor(2.0) * weight(4)\ndef scaled(x):\n    return made(x) * x\n"
+    (tmp_path / "a.net").write_text(HOLDER.replace("h = h * tensor", blocks + "h = scaled(h) * tensor"))
+    assert main(["graph", str(tmp_path / "a.net"), "-o", str(tmp_path / f"a.{suffix}")]) == 0
+    picture = (tmp_path / f"a.{suffix}").read_text(encoding="utf-8")
+    assert all(word in picture for word in ("arange", "weight", "buffer", "tensor"))

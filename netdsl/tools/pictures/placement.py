@@ -24,8 +24,12 @@ def with_entrances(picture: Picture) -> Picture:
         if not isinstance(item, Cluster):
             return item
         items = list(map(entered, item.items))
-        first = next(boxes_in(items))
-        if first is not items[0] or first.form != "fork":
+        # No arrow leads to a weight or a constant.
+        first = next((box for box in boxes_in(items) if incoming[box]), None)
+        if first is None:
+            items.insert(0, entrance := Box(len(incoming), "entrance", []))
+            incoming[entrance] = []
+        elif first is not items[0] or first.form != "fork":
             entrance = Box(len(incoming), "entrance", [])
             arrow = incoming[first][0]
             incoming[first][0] = Arrow(entrance, first, is_skip=arrow.is_skip)

@@ -135,6 +135,8 @@ def _input_ports(call: Call, box: Box) -> list[str]:
     """The name of each input, unless it is the main one or the order does not matter."""
     if isinstance(call, BlockCall):
         return [(value.name or "") if slot else "" for slot, value in enumerate(call.block.parameters)]
+    if not call.inputs:
+        return []
     ports, first = call.operation.ports, call.operation.operator.declared.inputs[0]
     if box.form == "sign":
         second = {labels.SIGNS["-"]: "subtrahend", labels.SIGNS["/"]: "divisor"}.get(box.lines[0], "")
