@@ -31,6 +31,20 @@ SLICES = (
     "..., 1:4:2",
     ":, :, -3:",
     "..., None",
+    ":, ::-1",
+    "..., -2::-2",
+    "..., [1, 0, -1]",
+)
+#: Of the tensors `{0}` and `{1}`. Steps are far from the values that are common, such as 0.
+NOTATIONS = (
+    "cast({0} > 0.37)",
+    "where(({0} <= {1} + 0.37) | ~({1} != 7), {0}, -1)",
+    "where({0} >= {0}.shape[-1], 0.5, {1})",
+    "{0} ** 2",
+    "0.5 ** tanh({0})",
+    "({0} + 0.37) // 2 + ({1} + 0.37) % 2",
+    "{0}[arange(B), argmax({0} * 0, 1)]",
+    "{0}[..., arange({0}.shape[-1]) // 2]",
 )
 ASSERTIONS = ("{} % 2 != 0", "{} != 3", "not {} < 3", "{} % 4 in (0, 1)", "{0} * B % 2 == 0", "{} >= 2")
 SYMBOLIC_SLICES = ("1 - {}:", ":{} + 1", "-({} // 2):", "{} - 1", "-{} - 2:")
@@ -151,7 +165,9 @@ class Writer:
             return random.choice((self.named, self.asserted, self.pooled, self.aliased))(new, old, shape)
         if kind < 0.55:
             return [self.assignment(new, old, shape), f"{new} = {other} {random.choice('+-*')} {new}"]
-        if kind < 0.62:
+        if kind < 0.58:
+            return [f"{new} = {random.choice(NOTATIONS).format(old, other)}"]
+        if kind < 0.64:
             number = random.choice(("2", "0.5", "-3", f"{old}.shape[-1]", other))
             return [
                 f"{new} = "
