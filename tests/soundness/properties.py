@@ -1,6 +1,7 @@
 """What must hold for every program that passes its check."""
 
 import re
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -16,6 +17,18 @@ from netdsl.shapes.dims import evaluate
 from netdsl.shapes.sampling import sample_sizes
 from netdsl.testing import check_network
 from tests.soundness.stepping import Stepper
+
+
+@contextmanager
+def unless_the_data_is_refused():
+    """Ids that a program computes, as with `argmax`, may be out of range for the layer that reads them."""
+    try:
+        yield
+    except (AssertionError, IndexError, RuntimeError) as error:
+        if not re.search(
+            r"index out of range in self|(index|Target) \S+ is out of bounds|Class values", str(error)
+        ):
+            raise
 
 
 def runs_as_printed(source):

@@ -28,8 +28,9 @@ def test_a_passing_program_keeps_the_promise(batch):
     @given(programs, st.randoms(use_true_random=True))
     def holds(source, random):
         torch.manual_seed(0)
-        properties.runs_as_printed(source)
-        properties.optimizes_to_the_same_values(source)
+        with properties.unless_the_data_is_refused():
+            properties.runs_as_printed(source)
+            properties.optimizes_to_the_same_values(source)
         properties.refuses_other_sizes(source)
         properties.survives_erased_widths(source, random)
 
