@@ -5,7 +5,7 @@ from functools import cached_property
 from types import MappingProxyType
 from typing import Literal, TypeVar
 
-from netdsl.operators.arguments import INFERRED, KEYWORD_ONLY, Choice, Field, Flag, Size, Spatial
+from netdsl.operators.arguments import INFERRED, KEYWORD_ONLY, Choice, Field, Flag, Int, Size, Spatial, when
 from netdsl.operators.declaration import Memory, Operator, Weights
 from netdsl.operators.lowering import Lowering, call, new, unless
 from netdsl.operators.record import Args
@@ -15,7 +15,7 @@ from netdsl.shapes.dims import Dim, Shape, product
 
 from ._base import BuiltIn
 from ._spatial import AXIS_NAMES, PADDING_MODES, Window, compact, halves, pad_module, same_margins, symmetric
-from .dense import SPECTRAL_NORM
+from .dense import SPECTRAL_NORM, WEIGHT_NORM, normed_weights, refuse_with_weight_norm
 
 #: Each policy's kernel size, stride and padding.
 POLICIES = {"down2": (4, 2, 1), "up2": (4, 2, 1), "same3": (3, 1, 1)}
@@ -51,6 +51,10 @@ class ConvolutionalArgs(Args):
     )
     bias = Flag.field(True, "Add a learned bias to each output channel.")
     spectral_norm = SPECTRAL_NORM
+    weight_norm = WEIGHT_NORM
+    weight_norm_dim = Int.field(
+        0, "The axis of the weight that has a length for each slice.", low=0, needs=when(weight_norm=True)
+    )
     policy: Field[str | None]
     #: Only a convolution along a sequence has these as arguments.
     causal: bool = False
@@ -98,6 +102,11 @@ class Convolutional(BuiltIn[Convolved]):
     def solve(self, a: Convolved, rules: Rules) -> None:
         if a.channels_last:
             a.works_on, a.features = "last", -1
+        if a.weight_norm:
+            if a.spectral_norm:
+                refuse_with_weight_norm(rules, "spectral_norm")
+            message = "the last axis of the weight is {0}, but `weight_norm_dim` is {1}"
+            rules.at_least(self.axes + 1, a.weight_norm_dim, message, "weight_norm_dim")
         self.read_geometry(a, rules)
         self.split_channels(a, rules)
         a.out_sizes = self.solve_sizes(a, rules)
@@ -152,21 +161,25 @@ class Convolutional(BuiltIn[Convolved]):
         geometry = {"kernel_size": kernel, "stride": stride, "padding": padding, "dilation": dilation}
         return {**geometry, "groups": a.group_count}
 
-    def weights(self, a: Convolved) -> Weights:
+    def weight_shape(self, a: Convolved) -> Shape:
         channels = (a.C_in, a.group_out) if self.transposed else (a.C_out, a.group_in)
-        weight = (*channels, *[window.kernel for window in a.windows])
-        return {"weight": weight, "bias": (a.C_out,)} if a.bias else {"weight": weight}
+        return (*channels, *[window.kernel for window in a.windows])
+
+    def weights(self, a: Convolved) -> Weights:
+        weight = self.weight_shape(a)
+        weights = {"weight": weight, "bias": (a.C_out,)} if a.bias else {"weight": weight}
+        return normed_weights(weights, a.weight_norm_dim) if a.weight_norm else weights
 
     def buffers(self, a: Convolved) -> Weights:
         return {"weight_u": (a.group_out if self.transposed else a.C_out,)} if a.spectral_norm else {}
 
     def macs(self, a: Convolved) -> Dim:
         positions = self.sizes(a) if self.transposed else a.out_sizes
-        return product((a.B, *positions, *self.weights(a)["weight"]))
+        return product((a.B, *positions, *self.weight_shape(a)))
 
     def is_stock(self, a: Convolved, padding: object) -> bool:
         """Whether one of torch's own layers can do it all."""
-        return padding is not None and not a.spectral_norm and not a.channels_last
+        return padding is not None and not (a.spectral_norm or a.weight_norm or a.channels_last)
 
     def module(self, a: Convolved, padding: object, **extras: object) -> Lowering:
         kernel, stride, dilation = zip(*a.windows, strict=True)
@@ -182,6 +195,9 @@ class Convolutional(BuiltIn[Convolved]):
             return new(self.stock, a.C_in, a.C_out, compact(kernel), **options)
         options["transposed"] = unless(self.transposed, False)
         options["channels_last"] = unless(a.channels_last, False)
+        if a.weight_norm:
+            target = "impl/weight_norm.py:WeightNormConv"
+            return new(target, a.C_in, a.C_out, kernel, dim=a.weight_norm_dim, **options)
         target = "impl/convolution.py:SpectralConv" if a.spectral_norm else "impl/convolution.py:Conv"
         return new(target, a.C_in, a.C_out, kernel, **options)
 

@@ -85,3 +85,58 @@ def test_spectral_norm_survives_copying():
     x = torch.randn(2, 3, 5).double()
     for clone in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert_same(clone, model, x)
+
+
+@pytest.mark.parametrize(
+    ("layer", "stock", "shape", "dim"),
+    [
+        ("linear(4", nn.Linear(3, 4), "B, 5, 3", 0),
+        ("linear(1, bias=False", nn.Linear(3, 1, bias=False), "B, 3", 0),
+        ("conv1d(4, 3, groups=2, weight_norm_dim=2", nn.Conv1d(6, 4, 3, groups=2), "B, 6, 7", 2),
+        (
+            "conv(4, 3, padding=1, padding_mode='reflect'",
+            nn.Conv2d(3, 4, 3, 1, 1, padding_mode="reflect"),
+            "B, 3, 5, 6",
+            0,
+        ),
+        ("deconv1d(4, 4, stride=2, padding=1", nn.ConvTranspose1d(3, 4, 4, 2, 1), "B, 3, 5", 0),
+    ],
+)
+def test_weight_norm_agrees_with_torch(layer, stock, shape, dim):
+    source = f"input: [{shape}]\n{layer}, weight_norm=True)\n2 * relu()"
+    model, stock = build(source), nn.utils.parametrizations.weight_norm(stock.double(), dim=dim)
+    stock.load_state_dict(model.n0.state_dict())
+    x = torch.randn(eval(shape, {"B": 2}), dtype=torch.float64)
+    for each in (
+        model,
+        pickle.loads(pickle.dumps(model)),
+        netdsl.freeze(model),
+        torch.fx.symbolic_trace(model),
+    ):
+        torch.testing.assert_close(each(x), 2 * stock(x).relu())
+    for each in (model.n0, stock):
+        each(x).square().sum().backward()
+    torch.testing.assert_close(
+        *({k: w.grad for k, w in each.named_parameters()} for each in (model.n0, stock))
+    )
+
+    # As in torch, the weight starts as that of the plain layer.
+    model.reset_parameters()
+    weight = model.n0.parametrizations.weight
+    torch.testing.assert_close(weight(), weight.original1)
+    bound = stock.weight[0].numel() ** -0.5
+    assert all(w.abs().max() <= bound for key, w in model.named_parameters() if "original0" not in key)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        "linear(4, weight_norm=True, equalized=True)",
+        "conv1d(4, 1, weight_norm=True, spectral_norm=True)",
+        "conv1d(4, 1, weight_norm=True, weight_norm_dim=3)",
+        "conv1d(4, 1, weight_norm_dim=1)",
+    ],
+)
+def test_weight_norm_refusals(layer):
+    with pytest.raises(netdsl.CheckError, match="weight_norm"):
+        netdsl.loads(f"input: [B, 3, 5]\n{layer}")
