@@ -4,10 +4,10 @@ from typing import TypeVar
 
 from netdsl.operators.arguments import INFERRED, KEYWORD_ONLY, Choice, Flag, Float, Int, Size
 from netdsl.operators.declaration import Memory, Weights
-from netdsl.operators.lowering import Lowering, call, new, subscript, unless
+from netdsl.operators.lowering import Lowering, Port, call, new, subscript, unless
 from netdsl.operators.rules import Advice, Rules
-from netdsl.operators.stepping import CACHE, uncalled
-from netdsl.shapes.dims import Dim, Shape, evaluate, product
+from netdsl.operators.stepping import CACHE, called_with, uncalled
+from netdsl.shapes.dims import Dim, Shape, evaluate, product, show_shape
 
 from ._base import BuiltIn, TokenArgs
 
@@ -25,20 +25,47 @@ class RecurrentArgs(TokenArgs):
         needs=("layers > 1", lambda a: a.layers > 1),
     )
     bias = Flag.field(True, "Give the input and state projections a bias each.")
+    return_state = Flag.field(False, "Also give the state after the last token.")
+    state: Port | None
+    mask: Port | None
     D_out: Dim
+    #: The shape of a state.
+    final_state: Shape
 
 
 RecurrentRecord = TypeVar("RecurrentRecord", bound=RecurrentArgs)
 
 
 class Recurrent(BuiltIn[RecurrentRecord]):
-    ports = "x[B, T, D] -> out[B, T, D_out]"
+    ports = "x[B, T, D], state?[*], mask?[B, T]:bool -> out[B, T, D_out]"
     features = -1
     gates: int
     module: str
+    #: The axes of a state between the batch and the layers.
+    state_parts: Shape = ()
+
+    def pattern(self, a: RecurrentRecord) -> str:
+        return f"{self.ports}, final_state[*]" if a.return_state else self.ports
 
     def solve(self, a: RecurrentRecord, rules: Rules) -> None:
-        a.D_out = a.hidden * (2 if a.bidirectional else 1)
+        directions = 2 if a.bidirectional else 1
+        a.D_out = a.hidden * directions
+        a.final_state = (a.B, *self.state_parts, a.layers * directions, a.hidden)
+        if a.state is not None:
+            self.match_state(a, a.state, rules)
+
+    def match_state(self, a: RecurrentRecord, state: Port, rules: Rules) -> None:
+        axes = ["the batch", *("`h` and `c`" for _ in self.state_parts), "layers * directions", "`hidden`"]
+        if state.rank != len(axes):
+            rules.offer_rank(state, len(axes))
+            message = f"`state` must be {show_shape(a.final_state)}, not {show_shape(state.shape)}"
+            rules.refuse(
+                message, advice=f"its axes are for {', '.join(axes)}, as `return_state=True` gives it"
+            )
+        for axis, (found, wanted) in enumerate(zip(state.shape, a.final_state, strict=True)):
+            rules.equal(
+                found, wanted, f"axis {axis} of `state` is {{0}}, but must be {{1}}, for {axes[axis]}"
+            )
 
     def weights(self, a: RecurrentRecord) -> Weights:
         rows = self.gates * a.hidden
@@ -73,9 +100,10 @@ class Recurrent(BuiltIn[RecurrentRecord]):
         inputs = [a.D, *[a.D_out] * (a.layers - 1)]
         saved = sum(inputs) + directions * sum(self.saved_per_step(a, width) for width in inputs)
         masks = 2 * (a.layers - 1) * a.D_out if a.dropout else 0
-        return Memory(
-            "nothing", saved=tokens * (saved + masks), scratch=tokens * (between + self.gate_scratch(a))
-        )
+        # With a mask, the network runs on a copy, and its result is put back in order.
+        moved = a.D + a.D_out if a.mask else 0
+        scratch = between + self.gate_scratch(a) + moved
+        return Memory("nothing", saved=tokens * (saved + masks + moved), scratch=tokens * scratch)
 
     def saved_per_step(self, a: RecurrentRecord, width: Dim) -> Dim:
         return product((3 * self.gates - 2, a.hidden))
@@ -88,20 +116,39 @@ class Recurrent(BuiltIn[RecurrentRecord]):
         return {} if a.bidirectional else {"hidden": (a.layers, a.B, a.hidden)}
 
     def torch(self, a: RecurrentRecord) -> Lowering:
-        return subscript(self.network(a), 0)
+        network = self.network(a)
+        if a.mask is not None:
+            state = [a.state] if a.state else []
+            if not (a.return_state or a.bidirectional):
+                return call("impl/recurrent.py:run_masked", uncalled(network), a.x, a.mask, *state)
+            both = call("impl/recurrent.py:run_packed", uncalled(network), a.x, a.mask, *state)
+            return both if a.return_state else subscript(both, 0)
+        if a.state is not None:
+            network = called_with(network, a.x, call("impl/recurrent.py:torch_state", a.state))
+        return call("impl/recurrent.py:with_state", network) if a.return_state else subscript(network, 0)
 
     def causal(self, a: RecurrentRecord, time: Dim) -> bool | Advice:
         return Advice("remove `bidirectional=True`", {"bidirectional": None}) if a.bidirectional else True
 
     def cached(self, a: RecurrentRecord, time: Dim) -> Lowering:
-        return call("impl/cached_recurrence.py:recur", uncalled(self.network(a)), a.x, CACHE)
+        network = uncalled(self.network(a))
+        if a.mask is None and a.state is None:
+            return call("impl/cached_recurrence.py:recur", network, a.x, CACHE)
+        return call("impl/recurrent.py:resume", network, a.x, CACHE, mask=a.mask, state=a.state)
 
 
 class LSTM(Recurrent[RecurrentArgs]):
     """A long short-term memory network.
 
-    It starts from a zero state and gives the top layer's state at every position, of width `hidden`, or
-    `2 * hidden` if it is bidirectional. `pool_tokens("last")` keeps only the final position.
+    It gives the top layer's `h` at every position, of width `hidden`, or `2 * hidden` if it is
+    bidirectional. `pool_tokens("last")` keeps only the final position.
+
+    It starts from `state`, or from zeros, and `y, state = lstm(..., return_state=True)` also gives the state
+    at the end. A state is one tensor `[B, 2, layers * directions, hidden]`: `state[:, 0]` is `h` and
+    `state[:, 1]` is `c`, with the layers and directions in torch's order.
+
+    `mask` is a bool `[B, T]` in which True marks a token. Other positions, at either end or in between, are
+    skipped and give zeros, so each row has the results and the state that it would have alone.
 
     Parameters: `4 * hidden * (inputs + hidden + 2)` for each layer and direction, where `inputs` is `D` in
     the first layer and the output's width in the others.
@@ -110,9 +157,12 @@ class LSTM(Recurrent[RecurrentArgs]):
     identity = "lstm@1"
     gates = 4
     module = "nn.LSTM"
+    state_parts = (2,)
     examples = (
         "input: [B, T, 7]\nlstm(5)",
         "input: [B, T, 7]\noutput: [B, T, 22]\nlstm(layers=2, bidirectional=True, dropout=0.1)",
+        "input a: [B, S, 5]\ninput keep: bool[B, S]\ninput b: [B, T, 3]\n"
+        "_, state = lstm(a, 7, mask=keep, return_state=True)\nlstm(b, 7, state=state)",
     )
 
     def saved_per_step(self, a: RecurrentArgs, width: Dim) -> Dim:
@@ -130,7 +180,7 @@ class LSTM(Recurrent[RecurrentArgs]):
 class GRU(Recurrent[RecurrentArgs]):
     """A gated recurrent unit network.
 
-    It starts from a zero state and gives the top layer's state at every position, as `lstm` does.
+    Its results, `state` and `mask` are as in `lstm`, but a state is `[B, layers * directions, hidden]`.
 
     Parameters: `3 * hidden * (inputs + hidden + 2)` for each layer and direction.
     """
@@ -138,7 +188,10 @@ class GRU(Recurrent[RecurrentArgs]):
     identity = "gru@1"
     gates = 3
     module = "nn.GRU"
-    examples = ("input: [B, T, 7]\ngru(5)",)
+    examples = (
+        "input: [B, T, 7]\ngru(5)",
+        "input x: [B, T, 7]\ninput keep: bool[B, T]\ngru(x, 5, mask=keep)",
+    )
 
 
 class RNNArgs(RecurrentArgs):
@@ -149,7 +202,7 @@ class RNNArgs(RecurrentArgs):
 class RNN(Recurrent[RNNArgs]):
     """An Elman network.
 
-    `h[t] = tanh(linear(x[t]) + linear(h[t - 1]))` from a zero state, with the outputs of `lstm`.
+    `h[t] = tanh(linear(x[t]) + linear(h[t - 1]))`, and otherwise as `gru`.
 
     Parameters: `hidden * (inputs + hidden + 2)` for each layer and direction.
     """

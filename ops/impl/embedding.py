@@ -10,6 +10,12 @@ class Embedding(nn.Embedding):
         nn.init.normal_(self.weight, std=0.02)
 
 
+class PaddedEmbedding(Embedding):
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        nn.init.zeros_(self.weight[self.padding_idx])
+
+
 class LearnedTable(nn.Module):
     def __init__(self, *shape: int) -> None:
         super().__init__()

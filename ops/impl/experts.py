@@ -1,4 +1,5 @@
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -33,9 +34,8 @@ class MixtureOfExperts(nn.Module):
         self.experts = nn.ModuleList(expert(width, hidden, activation, bias=bias) for _ in range(experts))
         self.top_k, self.sigmoid, self.scale = top_k, sigmoid, scale
 
-    def route(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    def route(self, scores: Tensor) -> tuple[Tensor, Tensor]:
         """The weights and the numbers of the chosen experts, both [tokens, top_k]."""
-        scores = self.router(tokens)
         logits, chosen = scores.topk(self.top_k)
         if self.top_k == 1:
             # One renormalised score is a constant. This is 1 too, with the gradient of the log-score.
@@ -44,13 +44,37 @@ class MixtureOfExperts(nn.Module):
         # A softmax of the chosen log-scores renormalises them, and cannot divide by zero.
         return (F.logsigmoid(logits) if self.sigmoid else logits).softmax(-1) * self.scale, chosen
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, return_logits: bool = False) -> Any:
         tokens = x.flatten(0, -2)
-        weights, chosen = self.route(tokens)
+        weights, chosen = self.route(logits := self.router(tokens))
         order = chosen.flatten().argsort()
         owners = order // self.top_k
         loads = expert_loads(chosen.flatten(), len(self.experts))
         batches = torch.split(tokens.index_select(0, owners), loads)
         results = torch.cat([expert(batches[i]) for i, expert in enumerate(self.experts)])
         results = results * weights.flatten()[order, None]
-        return results.new_zeros(tokens.shape).index_add(0, owners, results).view_as(x)
+        out = results.new_zeros(tokens.shape).index_add(0, owners, results).view_as(x)
+        return (out, logits.view(x.shape[:-1] + logits.shape[1:])) if return_logits else out
+
+
+class UnnormalizedExperts(MixtureOfExperts):
+    """Weighs the chosen experts by their scores as they are, which need not sum to 1."""
+
+    def route(self, scores: Tensor) -> tuple[Tensor, Tensor]:
+        logits, chosen = scores.topk(self.top_k)
+        weights = logits.sigmoid() if self.sigmoid else scores.softmax(-1).gather(-1, chosen)
+        return weights * self.scale, chosen
+
+
+def balancing_loss(routers: list[Tensor], top_k: int, mask: Tensor | None = None) -> Tensor:
+    """The experts' shares of the choices times their mean probabilities, over the tokens of all routers."""
+    logits = torch.stack(routers)
+    wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    is_token = torch.ones_like(wide[..., :1], dtype=torch.bool)
+    if mask is not None:
+        is_token = is_token & mask[..., None]
+    chances = wide.where(is_token, 0).softmax(-1)
+    choices = torch.zeros_like(chances).scatter(-1, wide.topk(top_k)[1], 1.0)
+    count = is_token.sum().clamp(min=1)
+    shares, means = (x.where(is_token, 0).flatten(0, -2).sum(0) / count for x in (choices, chances))
+    return ((shares * means).sum() * logits.shape[-1]).to(logits.dtype)

@@ -27,6 +27,7 @@ __all__ = [
     "cache",
     "dot_product",
     "experts",
+    "extends",
     "feed_forward",
     "is_copy",
     "latent_attention",
@@ -45,6 +46,11 @@ def is_copy(kind: type, original: type) -> bool:
     Its name would not tell: a plugin or a block may have it, and a pickle may hold an earlier release's code.
     """
     return _fingerprint(kind) == _fingerprint(original)
+
+
+def extends(kind: type, *originals: type) -> bool:
+    """Whether a class, or one of its bases, is a copy of one of these."""
+    return any(is_copy(base, original) for base in kind.__mro__[:-2] for original in originals)
 
 
 def _fingerprint(kind: type) -> object:

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, nn
 
 from netdsl.runtime.decoding import plain
-from netdsl.runtime.decoding.shortcuts import is_plain
 from netdsl.runtime.hooks import is_bare
 
 if TYPE_CHECKING:
@@ -43,7 +42,9 @@ def can_replay(model: nn.Module) -> bool:
         return False
     known = (type(model).__module__, "torch.nn.", "netdsl.")
     return all(weight.device == first.device for weight in model.parameters()) and all(
-        is_bare(layer) and type(layer).__module__.startswith(known) and not is_plain(layer, *_IRREGULAR)
+        is_bare(layer)
+        and type(layer).__module__.startswith(known)
+        and not plain.extends(type(layer), *_IRREGULAR)
         for layer in model.modules()
     )
 

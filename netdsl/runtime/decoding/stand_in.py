@@ -4,7 +4,7 @@ The model itself is not touched, so other threads see no change. Only the module
 """
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -46,7 +46,7 @@ def stand_in(model: nn.Module, may_read_values: bool = True) -> nn.Module:
     """Without `may_read_values`, no shortcut takes a tensor's values into Python."""
     shortcuts, generated = Shortcuts(may_read_values), type(model).__module__
     has_experts: Callable[[type], bool] = cache(
-        partial(plain.is_copy, original=plain.experts.MixtureOfExperts)
+        lambda kind: plain.extends(kind, plain.experts.MixtureOfExperts)
     )
 
     def needs_eval(module: nn.Module) -> bool:

@@ -17,7 +17,7 @@ from torch.export import ExportedProgram
 from netdsl.extras import install_advice
 from netdsl.files import replacing
 from netdsl.network import Network, variant_of
-from netdsl.runtime.exporting.recurrent import kernels_kept_whole, onnx_translations
+from netdsl.runtime.exporting.recurrent import kernels_kept_whole, onnx_translations, without_packing
 from netdsl.runtime.exporting.sizes import (
     admit_axes_of_one,
     broken_assumptions,
@@ -104,7 +104,12 @@ def _program(model: nn.Module, network: Network) -> ExportedProgram:
     if (traced := tracing_sizes(network.graph)) is None:
         raise ExportError(f"found no sizes to trace with that meet {', '.join(network.requires)}; {_FIX_IT}")
     inputs = inputs_at(traced)
-    with _evaluating(model), kernels_kept_whole(), _blaming("with torch.export", model):
+    with (
+        _evaluating(model),
+        kernels_kept_whole(),
+        without_packing(model),
+        _blaming("with torch.export", model),
+    ):
         program = torch.export.export(
             model,
             *inputs,

@@ -1,14 +1,26 @@
 """Exports torch's recurrent kernels at any length. Left to itself, torch unrolls them and so fixes it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from types import FunctionType
+from typing import TYPE_CHECKING, Any, NamedTuple
 from unittest.mock import patch
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch._decomp import decomposition_table
+
+from netdsl.runtime.hooks import is_customized
+
+# In a source checkout, type checkers know `netdsl.ops` only by its folder.
+if TYPE_CHECKING:
+    from ops.impl.recurrent import run_to_lengths
+else:
+    from netdsl.ops.impl.recurrent import run_to_lengths
+
+#: Enough to shut or open a gate fully, and within float16.
+_SATURATING = 3e4
 
 
 class _Cell(NamedTuple):
@@ -47,6 +59,58 @@ def _shapes(x: Tensor, start: Tensor | Sequence[Tensor], *settings: Any) -> tupl
     states = [start] if isinstance(start, Tensor) else start
     out = x.new_empty(*x.shape[:2], states[0].shape[-1] * (1 + bidirectional))
     return out, *(x.new_empty(state.shape) for state in states)
+
+
+@contextmanager
+def without_packing(model: nn.Module) -> Iterator[None]:
+    """A packed sequence has sizes that depend on the data, so the model's copy of that code is replaced."""
+    names, code = type(model).forward.__globals__, run_to_lengths.__code__
+    copies = [
+        name
+        for name, value in names.items()
+        if isinstance(value, FunctionType)
+        and (value.__code__.co_names, value.__code__.co_varnames) == (code.co_names, code.co_varnames)
+    ]
+    with patch.dict(names, dict.fromkeys(copies, _run_unpacked)) if copies else nullcontext():
+        yield
+
+
+def _run_unpacked(network: Any, x: Tensor, lengths: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Runs one layer and direction at a time, each forwards over rows whose padding is at the end."""
+    if not isinstance(network, nn.RNNBase) or is_customized(network):
+        raise NotImplementedError("a recurrent layer with a mask cannot be exported with a hook or a wrapper")
+    steps, lengths = torch.arange(x.shape[1], device=x.device), lengths[:, None]
+    is_token = (steps < lengths)[..., None]
+    backwards = torch.where(is_token, (lengths - 1 - steps)[..., None], steps[:, None])
+    directions, weights, ends = 1 + network.bidirectional, network.all_weights, list[Tensor]()
+    for _ in range(network.num_layers):
+        results = []
+        for direction in range(directions):
+            start = None if state is None else state.select(-2, len(ends))
+            rows = x.gather(1, backwards.expand_as(x)) if direction else x
+            out, cell = _run_layer(network, rows.where(is_token, 0), is_token, start, weights[len(ends)])
+            last = out.gather(1, (lengths - 1)[..., None].expand(-1, 1, out.shape[2]))
+            ends.append(last[:, 0] if cell is None else torch.cat((last, cell.transpose(0, 1)), dim=1))
+            results.append(out.gather(1, backwards.expand_as(out)) if direction else out)
+        x = torch.cat(results, dim=-1)
+    return x, torch.stack(ends, dim=-2)
+
+
+def _run_layer(
+    network: nn.RNNBase, x: Tensor, is_token: Tensor, start: Tensor | None, weights: Sequence[Tensor]
+) -> tuple[Tensor, Tensor | None]:
+    """The results, and an LSTM's cell after the last token."""
+    hidden, settings = network.hidden_size, (network.bias, 1, 0.0, False, False, True)
+    zeros = x.new_zeros(1, x.shape[0], hidden)
+    if network.mode != "LSTM":
+        kernel = getattr(torch, network.mode.lower())
+        return kernel(x, zeros if start is None else start[None], weights, *settings)[0], None
+    # One more feature marks padding. It shuts the input gate and opens the forget gate, so the cell stays.
+    gates = x.new_tensor([-_SATURATING, _SATURATING, 0, 0])[:, None].expand(-1, hidden).reshape(-1, 1)
+    x, widened = torch.cat((x, (~is_token).to(x.dtype)), dim=-1), torch.cat((weights[0], gates), dim=1)
+    starts = [zeros, zeros] if start is None else [start[None, :, 0], start[None, :, 1]]
+    out, _, cell = torch.lstm(x, starts, [widened, *weights[1:]], *settings)
+    return out, cell
 
 
 def onnx_translations() -> dict[Callable[..., Any], Callable[..., Any]]:
