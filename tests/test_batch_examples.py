@@ -19,7 +19,7 @@ def randomized(model):
     return model.eval()
 
 
-@pytest.mark.parametrize(("name", "parameters"), [("swin", 28_288_354)])
+@pytest.mark.parametrize(("name", "parameters"), [("swin", 28_288_354), ("clip", 151_277_313)])
 def test_parameter_counts_are_the_published_ones(name, parameters):
     net = netdsl.load(EXAMPLES / f"{name}.net")
     assert (net.parameter_count, list(net.diagnostics)) == (parameters, [])
@@ -37,3 +37,21 @@ def test_swin_takes_any_size():
     for size in ((24, 24), (17, 29)):
         image = torch.randn(2, 3, *size)
         torch.testing.assert_close(ours(image), theirs(image).logits, rtol=1e-4, atol=1e-5)
+
+
+def test_clip_gives_the_logits_the_loss_and_its_gradients():
+    tower = {"hidden_size": 8, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 2}
+    text = {"vocab_size": 11, "max_position_embeddings": 7, "bos_token_id": 9, "eos_token_id": 10}
+    config = transformers.CLIPConfig(
+        text_config=tower | text, vision_config=tower | {"image_size": 8, "patch_size": 4}, projection_dim=6
+    )
+    theirs = randomized(transformers.CLIPModel(config))
+    params = {"size": 8, "patch": 4, "vocab": 11, "context": 7, "layers": 2, "joint_width": 6}
+    params |= {"image_width": 8, "image_heads": 2, "text_width": 8, "text_heads": 2}
+    ours = netdsl.load(EXAMPLES / "clip.net", params=params).build(weights=theirs.state_dict())
+    image, ids = torch.randn(3, 3, 8, 8), torch.tensor([[9, 1, 2, 10], [9, 3, 10, 10], [9, 10, 0, 0]])
+    found, expected = ours(image, ids), theirs(ids, image, return_loss=True)
+    torch.testing.assert_close(found, {"logits": expected.logits_per_image, "loss": expected.loss})
+    (found["loss"] + expected.loss).backward()
+    torch.testing.assert_close(ours.logit_scale.grad, theirs.logit_scale.grad)
+    torch.testing.assert_close(ours.vision.cls.grad, theirs.vision_model.embeddings.class_embedding.grad)

@@ -61,8 +61,12 @@ class Stepper:
             return slice(part(code.start), part(code.stop), part(code.step))
         if not isinstance(code, Lowering):
             return type(code)(map(part, code)) if type(code) in (tuple, list) else code
+        if code.form == "uncalled":
+            if layer.operator.is_tensor:
+                return self.model.state_dict()[path]
+            return self.loaded(self.value(code.args[0], layer, None, path), path)
         if code.form == "new" and given is not None:
-            return self.module(self.value(code, layer, None, path), layer, given, path)
+            return self.run(self.loaded(self.value(code, layer, None, path), path), layer, given)
         args = list(map(part, code.args))
         keywords = {
             k: part(v) for k, v in code.keywords if not (isinstance(v, Unless) and v.value == v.default)
@@ -70,6 +74,7 @@ class Stepper:
         return {
             "new": lambda: find(code.target)(*args, **keywords),
             "call": lambda: find(code.target)(*args, **keywords),
+            "called_with": lambda: args[0](*args[1:], **keywords),
             "reference": lambda: find(code.target),
             "method": lambda: getattr(args[0], code.target)(*args[1:], **keywords),
             "infix": lambda: getattr(operator, SIGNS[code.target])(*args),
@@ -78,8 +83,11 @@ class Stepper:
             "subscript": lambda: args[0][tuple(args[1:]) if len(args) > 2 else args[1]],
         }[code.form]()
 
-    def module(self, module, layer, given, path):
+    def loaded(self, module, path):
         module.to(self.dtype).eval().load_state_dict(self.model.get_submodule(path).state_dict())
+        return module
+
+    def run(self, module, layer, given):
         ports = {port.name: port for port in layer.operator.declared.inputs}
         named = sorted(zip(layer.ports, given, strict=True), key=lambda pair: list(ports).index(pair[0]))
         optional = {name: tensor for name, tensor in named if ports[name].optional}
