@@ -7,6 +7,7 @@ from netdsl.operators.lowering import Lowering, Port, call, infix, method, new, 
 from netdsl.operators.pattern import DTYPES
 from netdsl.operators.record import Args
 from netdsl.operators.rules import Rules
+from netdsl.operators.stepping import called_with
 from netdsl.shapes.dims import Dim, is_open, product
 
 from ._axes import Axis
@@ -249,6 +250,9 @@ class PReLU(Elementwise[PReLUArgs]):
         return {"weight": (a.channels,)}
 
     def torch(self, a: PReLUArgs) -> Lowering:
+        if a.axis == 0:  # A vector without a batch.
+            module = new("nn.PReLU", a.channels, init=unless(a.init_value, 0.25))
+            return method(called_with(module, method(a.x, "unsqueeze", 0)), "squeeze", 0)
         target = "nn.PReLU" if a.axis == 1 else "impl/activation.py:LastAxisPReLU"
         return new(target, a.channels, init=unless(a.init_value, 0.25))
 

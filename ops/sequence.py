@@ -225,6 +225,8 @@ class MixtureOfExperts(PositionWise[ExpertArgs]):
     )
 
     def solve(self, a: ExpertArgs, rules: Rules) -> None:
+        if a.x.rank == 1:
+            rules.rank(a.x, 2)
         rules.at_least(a.experts, a.top_k, "a token cannot choose {1} of {0} experts", "top_k")
         a.gated = a.expert_kind != "mlp"
         allowed = GATES.get(a.expert_kind, (a.activation,))

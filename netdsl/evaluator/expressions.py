@@ -306,6 +306,8 @@ class Expressions:
         return self.item(node, base, items)
 
     def item(self, node: tree.Index, base: Any, items: tuple[Any, ...]) -> Any:
+        if not items:
+            raise Refusal("E_SYNTAX", "there is nothing between these brackets", node.span)
         if type(base) is Tensor:
             for written, item in zip(node.items, items, strict=True):
                 if problem := _subscript_problem(item):

@@ -211,7 +211,7 @@ class TreeTransformer:
         return tree.Starred(self._cover(children), children[1])
 
     def index(self, children: Children) -> tree.Index:
-        return tree.Index(self._cover(children), children[0], tuple(children[1]))
+        return tree.Index(self._cover(children), children[0], tuple(children[1] or ()))
 
     def slice(self, children: Children) -> tree.Slice:
         return tree.Slice(self._cover(children), (children[0], children[2], children[3]))

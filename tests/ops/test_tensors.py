@@ -28,6 +28,7 @@ PROGRAMS = {
     "x - mean(x, (0, 1), keepdim=True)": lambda x, w: x - x.mean((0, 1)),
     "linear(mean(x, (0, 1)), 3, name='f')": lambda x, w: F.linear(x.mean((0, 1)), w["f.weight"], w["f.bias"]),
     "reshape(permute(mean(x, 0), 1, 0), 2, -1)": lambda x, w: x.mean(0).T.reshape(2, -1),
+    "prelu(mean(x, (0, 1)), 4)": lambda x, w: F.leaky_relu(x.mean((0, 1)), 0.25),
     "flatten(mean(x, 0))[1:]": lambda x, w: x.mean(0).flatten()[1:],
     "(x - tensor([0.4, 0.5, 0.6, 1])) * weight(4, name='g')": (
         lambda x, w: (x - torch.tensor([0.4, 0.5, 0.6, 1])) * w["g"]
@@ -80,6 +81,7 @@ def test_values(program):
 @pytest.mark.parametrize(
     ("program", "code"),
     [
+        ("x[]", "E_SYNTAX"),
         ("x + weight(3)", "E_CONSTRAINT"),
         ("x + weight(1, 1, 1, 4)", "E_CONSTRAINT"),
         ("x + x[:, 0]", "E_CONSTRAINT"),
@@ -116,7 +118,7 @@ def test_positions_must_fit_their_table():
 
 
 def test_a_scalar_input():
-    model = netdsl.loads(HEAD + "input scale: []\nx * exp(scale)").build()
+    model = netdsl.loads(HEAD + "input scale: []\nx * exp(cast(scale))").build()
     close(model(torch.ones(1, 1, 4), torch.tensor(0.0)), torch.ones(1, 1, 4))
     with pytest.raises(ValueError, match=r"scale must have the shape \[\]"):
         model(torch.ones(1, 1, 4), torch.zeros(1))

@@ -69,6 +69,8 @@ def loaded_model(
     for module in model.modules():
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()
+        elif _is_constant(module):
+            module.reset_parameters()  # type: ignore[operator]
     return model
 
 
@@ -105,7 +107,13 @@ def _modules_to_initialize(model: nn.Module, skipped: list[str]) -> set[nn.Modul
 
 def _can_start_empty(model: nn.Module, fresh: set[nn.Module]) -> bool:
     """A plugin's module may hold values that neither a checkpoint nor `reset_parameters` brings."""
-    return not tables_of(model) and all(hasattr(module, "reset_parameters") for module in fresh)
+    holders = (model.get_submodule(key.rpartition(".")[0]) for key in tables_of(model))
+    return all(map(_is_constant, holders)) and all(hasattr(module, "reset_parameters") for module in fresh)
+
+
+def _is_constant(module: nn.Module) -> bool:
+    """Whether it is a `tensor(...)` of the program, which knows its own values."""
+    return type(module).__name__ == "FixedTensor" and hasattr(module, "elements")
 
 
 def tables_of(model: nn.Module) -> dict[str, Tensor]:

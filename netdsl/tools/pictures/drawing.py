@@ -44,7 +44,7 @@ class _Drawing:
         for key in graph.ties:
             for path in _prefixes(key):
                 self.tied.setdefault(path, []).append(key)
-        self.owners = {owner.rpartition(".")[0] for owner in graph.ties.values()}
+        self.owners = {path for owner in graph.ties.values() for path in (owner, owner.rpartition(".")[0])}
         self.weights = graph.weights() if graph.ties else {}
 
     def picture(self) -> Picture:
@@ -196,7 +196,7 @@ class _Drawing:
 
     def _sharing(self, call: Call) -> str:
         keys = [key for twin in self._twins(call) for key in self.tied.get(twin.path, ())]
-        if owners := list(dict.fromkeys(self.graph.ties[key].rpartition(".")[0] for key in keys)):
+        if owners := list(dict.fromkeys(self.graph.ties[key].rsplit(".", 1)[0] for key in keys)):
             return f"tied to {owners[0]}" + (", …" if len(owners) > 1 else "")
         if call.shared or (call.block and call.block.borrowed):
             return "shared" if call.shared else "has shared layers"
@@ -215,5 +215,6 @@ def _is_follower(operation: Operation) -> bool:
 
 
 def _prefixes(key: str) -> Iterator[str]:
-    while key := key.rpartition(".")[0]:
+    while key:
         yield key
+        key = key.rpartition(".")[0]

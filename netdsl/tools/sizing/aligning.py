@@ -111,7 +111,9 @@ class _Comparison:
         for name in _weight_names(new) if any(self._with_settings) else ():
             keys = state_key(old.path, name), state_key(new.path, name)
             if keys[0] in self._with_settings[0] or keys[1] in self._with_settings[1]:
-                details += _differences(*(self._settings(name, key, side) for side, key in enumerate(keys)))
+                details += _differences(
+                    *(self._settings(name or "weight", key, side) for side, key in enumerate(keys))
+                )
         return details
 
     def _settings(self, name: str, key: str, side: int) -> dict[str, str]:
