@@ -107,7 +107,7 @@ class Writer:
         operator = operator or random.choice(OPERATORS)
         model = random.choice(EXAMPLES[operator])
         ports = list(zip(model.operation.ports, model.inputs, strict=True))
-        renamed = {} if fresh else dict(zip(ports[0][1].shape, shape, strict=False))
+        renamed = {} if fresh or not ports else dict(zip(ports[0][1].shape, shape, strict=False))
         words = []
         for index, (port, tensor) in enumerate(ports):
             text = first
