@@ -8,7 +8,7 @@ from netdsl.operators.arguments import IntKind, Spatial
 from netdsl.operators.axes import BATCH, batch_of, example_axes
 from netdsl.operators.lowering import Port
 from netdsl.operators.record import Args
-from netdsl.operators.rules import Rules
+from netdsl.operators.rules import Advice, Rules
 from netdsl.shapes.dims import Shape
 
 Item = TypeVar("Item")
@@ -63,6 +63,12 @@ def take_axes(a: Args, port: Port, order: Sequence[int | None]) -> None:
     """Makes the result hold these axes of `port`, and the features follow theirs. None is a new axis of 1."""
     a.out = tuple(1 if axis is None else port.shape[axis] for axis in order)
     a.features = order.index(port.features) if port.features is not None and port.features in order else None
+
+
+def longer_axis(port: Port) -> Advice | None:
+    """For a layer whose `dim` has size 1: the last axis that has more."""
+    axes = [axis for axis in example_axes(port) if port.shape[axis] != 1]
+    return Advice(f"run it along axis {axes[-1]}", {"dim": axes[-1]}) if axes else None
 
 
 def replaced(items: Sequence[Item], index: int, item: Item) -> tuple[Item, ...]:

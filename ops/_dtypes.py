@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from netdsl.operators.arguments import Field
 from netdsl.operators.lowering import Port
 from netdsl.operators.pattern import FLOATS
-from netdsl.operators.rules import Rules
+from netdsl.operators.rules import Advice, Rules
 from netdsl.shapes.dims import Poly
 
 TORCH_DTYPES = {
@@ -21,6 +21,8 @@ TORCH_DTYPES = {
     "bool": "torch.bool",
 }
 _LARGEST_FLOATS = {"float16": 65504.0, "bfloat16": 3.3895313892515355e38, "float32": 3.4028234663852886e38}
+#: Half of the least positive float16.
+_FLOAT16_ZERO = 2.0**-25
 _RANGES = {
     **{dtype: (-largest, largest) for dtype, largest in _LARGEST_FLOATS.items()},
     **{f"int{bits}": (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) for bits in (8, 16, 32, 64)},
@@ -36,13 +38,36 @@ def scalar(rules: Rules, argument: str, value: float | None, dtype: str) -> floa
     low, high = _RANGES[dtype]
     if not low <= value <= high:
         message = f"{argument}={value:g} is outside the range of {dtype}, {low:g} to {high:g}"
-        rules.refuse(message, code="E_ARGUMENT", argument=argument)
+        advice = _float16_advice(value, "1e4") if dtype == "float16" else None
+        rules.refuse(message, code="E_ARGUMENT", argument=argument, advice=advice)
     if dtype in FLOATS:
+        check_float16(rules, value, dtype)
         return value
     if value != int(value):
         message = f"{argument}={value:g} is not a whole number, but the tensor is {dtype}"
         rules.refuse(message, code="E_ARGUMENT", argument=argument)
     return int(value)
+
+
+def check_float16(rules: Rules, number: float, dtype: str, *, is_divisor: bool = False) -> None:
+    """Warns of a number that is infinite or 0 in float16. A divisor counts as its inverse."""
+    if dtype != "float16" or number == 0:
+        return
+    size = 1 / abs(number) if is_divisor else abs(number)
+    subject = f"1 / {number:g}" if is_divisor else f"{number:g}"
+    if size > _LARGEST_FLOATS[dtype]:
+        message = f"{subject} is infinite in float16, which ends at 65504"
+    elif size <= _FLOAT16_ZERO:
+        message = f"{subject} rounds to 0 in float16, which starts at 6e-08"
+    else:
+        return
+    rules.warn("W_FLOAT16", message, _float16_advice(number, "1e4" if abs(number) > 1 else "1e-4"))
+
+
+def _float16_advice(number: float, magnitude: str) -> Advice:
+    sign = "-" if number < 0 else ""
+    text = f'use {sign}{magnitude}, or do this part in float32 after `cast("float32")`'
+    return Advice(text, number=(number, magnitude))
 
 
 class Element(Field[float | Poly | str]):

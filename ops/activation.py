@@ -1,18 +1,21 @@
 """Activations and other functions that keep their input's shape."""
 
+from collections.abc import Iterator
+
 from netdsl.operators.arguments import KEYWORD_ONLY, REQUIRED, Choice, Float, Size
 from netdsl.operators.axes import example_axes
 from netdsl.operators.declaration import Memory, Record, Weights
 from netdsl.operators.lowering import Lowering, Port, call, infix, method, new, reference, unless
+from netdsl.operators.meanings import Kind, Meaning, Mistake, Need
 from netdsl.operators.pattern import DTYPES
 from netdsl.operators.record import Args
-from netdsl.operators.rules import Rules
+from netdsl.operators.rules import Advice, Rules
 from netdsl.operators.stepping import called_with
-from netdsl.shapes.dims import Dim, is_open, product
+from netdsl.shapes.dims import Dim, is_open, product, show_shape
 
-from ._axes import Axis
+from ._axes import Axis, longer_axis
 from ._base import BuiltIn, declare
-from ._dtypes import TORCH_DTYPES, scalar
+from ._dtypes import TORCH_DTYPES, check_float16, scalar
 
 
 class Elementwise(BuiltIn[Record]):
@@ -35,31 +38,56 @@ class Function(Elementwise[Record]):
         return call(self.function, a.x, **keywords)
 
 
-def _function(name: str, function: str, summary: str, formula: str, **others: object) -> type:
+class Activation(Function[Record]):
+    gives: Kind | None = "bounded"
+
+
+class Logistic(Function[Args]):
+    gives = "probabilities"
+
+    def needs(self, a: Args) -> Iterator[Need]:
+        yield Need(a.x, "unsquashed")
+
+
+def _function(
+    name: str, function: str, summary: str, formula: str, base: type = Function, **others: object
+) -> type:
     """Declares a function without arguments."""
     others.setdefault("examples", (f"input: [B, T, 7]\n{name}()",))
-    return declare(__name__, Function, name, f"{summary}\n\n{formula}", function=function, **others)
+    return declare(__name__, base, name, f"{summary}\n\n{formula}", function=function, **others)
 
 
 FUNCTIONS = [
-    _function("relu", "torch.relu", "The rectified linear unit.", "`out = max(x, 0)`.", keeps="result"),
-    _function("relu6", "F.relu6", "A ReLU that saturates at 6.", "`out = min(max(x, 0), 6)`."),
-    _function("silu", "F.silu", "The sigmoid linear unit, also called swish.", "`out = x * sigmoid(x)`."),
-    _function("mish", "F.mish", "A smooth, self-gated activation.", "`out = x * tanh(softplus(x))`."),
     _function(
-        "hardswish", "F.hardswish", "A piecewise approximation of SiLU.", "`out = x * relu6(x + 3) / 6`."
+        "relu", "torch.relu", "The rectified linear unit.", "`out = max(x, 0)`.", Activation, keeps="result"
+    ),
+    _function("relu6", "F.relu6", "A ReLU that saturates at 6.", "`out = min(max(x, 0), 6)`.", Activation),
+    _function(
+        "silu", "F.silu", "The sigmoid linear unit, also called swish.", "`out = x * sigmoid(x)`.", Activation
+    ),
+    _function(
+        "mish", "F.mish", "A smooth, self-gated activation.", "`out = x * tanh(softplus(x))`.", Activation
+    ),
+    _function(
+        "hardswish",
+        "F.hardswish",
+        "A piecewise approximation of SiLU.",
+        "`out = x * relu6(x + 3) / 6`.",
+        Activation,
     ),
     _function(
         "hardsigmoid",
         "F.hardsigmoid",
         "A piecewise linear approximation of the sigmoid.",
         "`out = relu6(x + 3) / 6`.",
+        Logistic,
     ),
     _function(
         "sigmoid",
         "torch.sigmoid",
         "The logistic function, from 0 to 1.",
         "`out = 1 / (1 + exp(-x))`.",
+        Logistic,
         keeps="result",
     ),
     _function(
@@ -67,6 +95,7 @@ FUNCTIONS = [
         "torch.tanh",
         "The hyperbolic tangent, from -1 to 1.",
         "`out = (exp(x) - exp(-x)) / (exp(x) + exp(-x))`.",
+        Activation,
         keeps="result",
     ),
     _function("exp", "torch.exp", "The exponential function.", "`out = e ** x`.", keeps="result"),
@@ -96,7 +125,7 @@ FUNCTIONS = [
 ]
 
 
-class QuickGELU(Function[Args]):
+class QuickGELU(Activation[Args]):
     """CLIP's sigmoid approximation of GELU.
 
     `out = x * sigmoid(1.702 * x)`.
@@ -115,7 +144,7 @@ class GELUArgs(Args):
     approximate = Choice.field("none", 'GPT-2\'s approximation is "tanh".', ("none", "tanh"))
 
 
-class GELU(Function[GELUArgs]):
+class GELU(Activation[GELUArgs]):
     """The Gaussian error linear unit.
 
     `out = x * (1 + erf(x / sqrt(2))) / 2`.
@@ -137,6 +166,7 @@ class ELU(Function[ELUArgs]):
     """
 
     identity = "elu@1"
+    gives = "activated"
     function = "F.elu"
     examples = ("input: [B, T, 7]\nelu()",)
 
@@ -152,6 +182,7 @@ class LeakyReLU(Function[LeakyReLUArgs]):
     """
 
     identity = "leaky_relu@1"
+    gives = "activated"
     function = "F.leaky_relu"
     examples = ("input: [B, 3, H, W]\nleaky_relu(0.2)",)
 
@@ -162,7 +193,7 @@ class SoftplusArgs(Args):
     threshold = Float.field(20.0, "The result is `x` where `beta * x` is above this.", sample=(5.0,))
 
 
-class Softplus(Function[SoftplusArgs]):
+class Softplus(Activation[SoftplusArgs]):
     """A smooth ReLU whose output is positive.
 
     `out = log(1 + exp(beta * x)) / beta`.
@@ -184,12 +215,28 @@ class Softmax(Elementwise[SoftmaxArgs]):
     """
 
     identity = "softmax@1"
+    gives: Kind = "probabilities"
     function = "softmax"
     examples = ("input: [B, T, 7]\nsoftmax()",)
     keeps = "result"
 
     def solve(self, a: SoftmaxArgs, rules: Rules) -> None:
         a.mixes = (rules.axis(a.x, "dim"),)
+
+    def meaning(self, a: SoftmaxArgs) -> Meaning:
+        return Meaning(self.gives, a.dim % a.x.rank)
+
+    def needs(self, a: SoftmaxArgs) -> Iterator[Need]:
+        yield Need(a.x, "unsquashed", a.dim % a.x.rank)
+
+    def mistakes(self, a: SoftmaxArgs) -> Iterator[Mistake]:
+        if a.x.shape[a.dim] == 1:
+            is_log, where = self.gives != "probabilities", f"axis {a.dim} of {show_shape(a.x.shape)}"
+            message = f"{where} has one element, so `{self.name}` always gives {0 if is_log else 1}"
+            advice = Advice(
+                "for one score of yes or no, use `sigmoid()`", instead=None if is_log else "sigmoid()"
+            )
+            yield Mistake("W_SINGLE", message, longer_axis(a.x) or advice)
 
     def torch(self, a: SoftmaxArgs) -> Lowering:
         return method(a.x, self.function, dim=a.dim)
@@ -202,6 +249,7 @@ class LogSoftmax(Softmax):
     """
 
     identity = "log_softmax@1"
+    gives = "log-probabilities"
     function = "log_softmax"
     examples = ("input: [B, T, 7]\nlog_softmax()",)
 
@@ -240,6 +288,7 @@ class PReLU(Elementwise[PReLUArgs]):
     """
 
     identity = "prelu@2"
+    gives = "activated"
     examples = ("input: [B, 7]\nprelu()", "input: [B, 3, H, W]\nprelu(3)", "input: [B, T, 7]\nprelu(7)")
 
     def solve(self, a: PReLUArgs, rules: Rules) -> None:
@@ -319,8 +368,12 @@ class Scale(Elementwise[ScaleArgs]):
     """
 
     identity = "scale@1"
+    passes = "scaled"
     examples = ("input: [B, T, 7]\nscale(0.5)",)
     keeps = "nothing"
+
+    def solve(self, a: ScaleArgs, rules: Rules) -> None:
+        check_float16(rules, a.factor, a.x.dtype)
 
     def torch(self, a: ScaleArgs) -> Lowering:
         return infix(a.x, "*", a.factor)
@@ -367,6 +420,7 @@ class Clamp(BuiltIn[ClampArgs]):
     """
 
     identity = "clamp@1"
+    passes = "all"
     ports = "x[B, ...]:number -> out[B, ...]"
     examples = ("input: [B, T, 7]\nclamp(-1, 1)", "input: int64[B, T]\nclamp(max=99)")
     mixes = ()
@@ -393,6 +447,7 @@ class Cast(BuiltIn[CastArgs]):
     """
 
     identity = "cast@1"
+    passes = "all"
     ports = "x[B, ...]:any -> out[B, ...]:any"
     examples = ("input: int64[B, 7]\ncast()",)
     mixes = ()
@@ -416,6 +471,7 @@ class Detach(BuiltIn[Args]):
     """
 
     identity = "detach@1"
+    passes = "all"
     ports = "x[B, ...]:any -> out[B, ...]"
     examples = ("input: [B, 7]\nx + detach(tanh(x) - x)",)
     mixes = ()

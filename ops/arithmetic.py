@@ -10,7 +10,7 @@ from netdsl.operators.rules import Advice, Rules
 from netdsl.shapes.dims import Dim, Poly, product
 
 from ._base import BuiltIn, declare
-from ._dtypes import Element, element, scalar
+from ._dtypes import Element, check_float16, element, scalar
 
 _NAMES = {"+": "add", "-": "sub", "*": "mul", "/": "div", "@": "matmul"}
 
@@ -279,6 +279,7 @@ class WithNumber(BuiltIn[WithNumberArgs]):
         a.number = a.operand
         if not isinstance(a.operand, Poly):
             scalar(rules, "operand", a.operand, "float32" if a.x.dtype in FLOATS[1:3] else a.x.dtype)
+            check_float16(rules, a.operand, a.x.dtype, is_divisor=self.notation == "tensor / number")
             # torch converts an int to 64 bits before anything else.
             a.number = float(a.operand) if abs(a.operand) >= 2**63 else a.operand
 
@@ -300,7 +301,7 @@ NOTATIONS = [
     for sign in "+-*/"
     for declaration in (
         _notation(Elementwise, f"tensor {sign} tensor", sign=sign, stretch="some"),
-        _notation(WithNumber, f"tensor {sign} number"),
-        _notation(WithNumber, f"number {sign} tensor"),
+        _notation(WithNumber, f"tensor {sign} number", passes="scaled" if sign in "*/" else None),
+        _notation(WithNumber, f"number {sign} tensor", passes="scaled" if sign == "*" else None),
     )
 ]

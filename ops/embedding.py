@@ -1,12 +1,14 @@
 """From ids, positions and coordinates to features, and from a sequence to one vector."""
 
+from collections.abc import Iterator
 from typing import TypeVar
 
 from netdsl.operators.arguments import INFERRED, KEYWORD_ONLY, REQUIRED, Choice, Flag, Float, Size
 from netdsl.operators.declaration import Memory, Weights
 from netdsl.operators.lowering import Lowering, Port, call, method, new, subscript
+from netdsl.operators.meanings import Need
 from netdsl.operators.record import Args
-from netdsl.operators.rules import Rules
+from netdsl.operators.rules import Advice, Rules
 from netdsl.operators.stepping import CACHE, uncalled
 from netdsl.shapes.dims import Dim, Shape, product
 
@@ -157,9 +159,16 @@ class PoolTokens(BuiltIn[PoolTokensArgs]):
     """
 
     identity = "pool_tokens@1"
+    passes = "averaged"
     ports = "x[B, T, D] -> out[B, D]"
     features = -1
     examples = ("input: [B, T, 7]\npool_tokens()",)
+
+    def needs(self, a: PoolTokensArgs) -> Iterator[Need]:
+        if a.mode == "first":
+            yield Need(a.x, "first step")
+        elif a.mode == "last" and a.x.shape[1] != 1:
+            yield Need(a.x, "last step", advice=Advice('pool all the steps with "mean"', {"mode": "mean"}))
 
     def memory(self, a: PoolTokensArgs) -> Memory:
         return Memory("both" if a.mode == "max" else "nothing", view=a.mode in ("first", "last"))

@@ -206,6 +206,7 @@ class Mean(Reduction[ReductionArgs]):
     """
 
     identity = "mean@1"
+    passes = "averaged"
     function = "mean"
     ports = "x[B, ...] -> out[*]"
     examples = ("input: [B, T, 7]\nmean(1)", "input: [B, 3, H, W]\nmean((2, 3))")
@@ -219,6 +220,7 @@ class Sum(Reduction[ReductionArgs]):
     """
 
     identity = "sum@1"
+    passes = "scaled"
     function = "sum"
     examples = ("input: [B, T, 7]\nsum(-1)", "input: bool[B, T]\nsum(1)")
     keeps = "nothing"
@@ -236,6 +238,7 @@ class Amax(Reduction[ReductionArgs]):
     """
 
     identity = "amax@1"
+    passes = "scaled"
     function = "amax"
     examples = ("input: [B, T, 7]\namax(1)",)
     keeps = "both"

@@ -1,9 +1,12 @@
 """Losses. A target has exactly the shape that its loss needs: it never broadcasts."""
 
+from collections.abc import Iterator
+
 from netdsl.operators.arguments import KEYWORD_ONLY, Choice, Flag, Float, Int
 from netdsl.operators.axes import example_axes, example_of, reduce_axes
 from netdsl.operators.declaration import Memory, Record
 from netdsl.operators.lowering import Lowering, Port, call, method, unless
+from netdsl.operators.meanings import Mistake, Need
 from netdsl.operators.pattern import DTYPE_CLASSES, FLOATS
 from netdsl.operators.record import Args
 from netdsl.operators.rules import Advice, Rules
@@ -52,6 +55,13 @@ def class_axis(rules: Rules, x: Port) -> int:
         advice = "for one score of yes or no, use `binary_cross_entropy_with_logits`"
         rules.refuse(f"{show_shape(x.shape)} has no axis for the classes", advice=advice)
     return x.features if x.features and x.rank > 2 else x.rank - 1
+
+
+def need_distribution(port: Port, axis: int, *, log: bool, is_checked: bool = True) -> Need:
+    """`is_checked` is False for a loss that takes a distribution along any axis."""
+    layer = f"{'log_softmax' if log else 'softmax'}({'' if axis == port.rank - 1 else axis})"
+    advice = Advice(f"apply `{layer}` first", insert=layer, slot=port.slot)
+    return Need(port, "log-probabilities" if log else "probabilities", axis if is_checked else None, advice)
 
 
 def constant(weight: Port | None) -> object:
@@ -116,9 +126,14 @@ class ClassLoss(BuiltIn[Record]):
         )
         return method(loss, "reshape", *a.out) if is_merged and a.out else loss
 
-    def causal(self, a: Record, time: Dim) -> bool:
+    def mistakes(self, a: ClassArgs) -> Iterator[Mistake]:
+        if a.x.shape[a.axis] == 1:
+            message = f"{show_shape(a.x.shape)} has one class, so `{self.name}` has nothing to tell apart"
+            advice = "give it two classes, or use `binary_cross_entropy_with_logits` on the one score"
+            yield Mistake("W_SINGLE", message, advice)
+
+    def causal(self, a: ClassArgs, time: Dim) -> bool:
         """`mixes` cannot say this, as the labels lack the axis of the classes."""
-        assert isinstance(a, ClassArgs)
         return a.x.shape[a.axis] != time
 
 
@@ -157,6 +172,11 @@ class CrossEntropy(ClassLoss[CrossEntropyArgs]):
             rules.refuse(message, code="E_DTYPE", advice=advice)
         self.solve_labels(a, rules)
 
+    def needs(self, a: CrossEntropyArgs) -> Iterator[Need]:
+        yield Need(a.x, "logits", a.axis)
+        if a.target.dtype in FLOATS:
+            yield need_distribution(a.target, a.axis, log=False)
+
     def memory(self, a: CrossEntropyArgs) -> Memory:
         size = product(a.x.shape)
         if a.target.dtype in FLOATS:
@@ -180,6 +200,9 @@ class NLLLoss(ClassLoss[ClassArgs]):
 
     def solve(self, a: ClassArgs, rules: Rules) -> None:
         self.solve_labels(a, rules)
+
+    def needs(self, a: ClassArgs) -> Iterator[Need]:
+        yield need_distribution(a.x, a.axis, log=True)
 
     def torch(self, a: ClassArgs) -> Lowering:
         return self.lower("F.nll_loss", a)
@@ -257,6 +280,11 @@ class BinaryCrossEntropy(ElementwiseLoss[BinaryArgs]):
                     message = f"`{name}` has size {{0}} on axis {axis}, but `x` has {{1}}"
                     rules.equal(weight.shape[axis], a.x.shape[axis], message)
 
+    def needs(self, a: BinaryArgs) -> Iterator[Need]:
+        yield Need(a.x, "logits")
+        advice = Advice("apply `sigmoid()` first", insert="sigmoid()", slot=a.target.slot)
+        yield Need(a.target, "probabilities", advice=advice)
+
     def torch(self, a: BinaryArgs) -> Lowering:
         return call(
             "F.binary_cross_entropy_with_logits",
@@ -286,6 +314,11 @@ class KLDiv(ElementwiseLoss[KLArgs]):
         "input x: [B, 5]\ninput teacher: [B, 3]\n"
         'kl_div(log_softmax(linear(x)), softmax(teacher), reduction="batchmean")',
     )
+
+    def needs(self, a: KLArgs) -> Iterator[Need]:
+        axis = a.x.features or a.x.rank - 1
+        yield need_distribution(a.x, axis, log=True, is_checked=False)
+        yield need_distribution(a.target, axis, log=a.log_target, is_checked=False)
 
     def memory(self, a: KLArgs) -> Memory:
         return Memory(scratch=3 * product(a.x.shape))
@@ -326,6 +359,9 @@ class CTCLoss(BuiltIn[CTCArgs]):
         a.axis, a.mixes = class_axis(rules, a.x), (-1,)
         rules.at_least(a.x.shape[a.axis], a.blank + 1, f"there are {{0}} classes, so none is blank={a.blank}")
         reduce_losses(a, (a.B,))
+
+    def needs(self, a: CTCArgs) -> Iterator[Need]:
+        yield need_distribution(a.x, a.axis, log=True)
 
     def memory(self, a: CTCArgs) -> Memory:
         alignments = a.B * a.x.shape[3 - a.axis] * (2 * a.S + 1)

@@ -1,12 +1,16 @@
 """Layers that standardise or rescale activations."""
 
+from collections.abc import Iterator
+
 from netdsl.operators.arguments import INFERRED, KEYWORD_ONLY, REQUIRED, Field, Flag, Float, Int, Size, when
 from netdsl.operators.declaration import Memory, Weights, linear_weights
 from netdsl.operators.lowering import Lowering, Port, call, new, unless
+from netdsl.operators.meanings import Mistake
 from netdsl.operators.record import Args
-from netdsl.operators.rules import Rules
-from netdsl.shapes.dims import Dim, product
+from netdsl.operators.rules import Advice, Rules
+from netdsl.shapes.dims import Dim, product, show_shape
 
+from ._axes import longer_axis
 from ._base import BuiltIn, ChannelArgs, WidthArgs
 from ._spatial import spatial_sizes
 
@@ -16,6 +20,7 @@ _BATCH_NORMS = {2: "nn.BatchNorm1d", 3: "nn.BatchNorm1d", 4: "nn.BatchNorm2d", 5
 _INSTANCE_NORMS = {3: "nn.InstanceNorm1d", 4: "nn.InstanceNorm2d", 5: "nn.InstanceNorm3d"}
 AFFINE = Flag.field(True, "Learn a gain and a bias for each feature.")
 NEEDS_AFFINE = when(affine=True)
+_REMOVE_IT = Advice("remove it, or put it before the layer that narrows the tensor", instead="")
 
 
 def eps_argument(default: float) -> Field[float]:
@@ -29,6 +34,13 @@ def affine_weights(width: Dim, affine: bool) -> Weights:
 def require_spread(rules: Rules, layer: str, values: Dim) -> None:
     """torch refuses to take the statistics of a single value."""
     rules.at_least(values, 2, f"{layer} needs at least 2 values to take statistics over, but has {{0}}")
+
+
+def single_value(layer: str, x: Port, values: Dim, left: str, advice: Advice | str) -> Iterator[Mistake]:
+    """`left` is what remains of a value that is normalised by itself."""
+    if values == 1:
+        message = f"`{layer}` normalises each value of {show_shape(x.shape)} by itself, which leaves {left}"
+        yield Mistake("W_SINGLE", message, advice)
 
 
 class LayerNormArgs(WidthArgs):
@@ -55,6 +67,9 @@ class LayerNorm(BuiltIn[LayerNormArgs]):
 
     def weights(self, a: LayerNormArgs) -> Weights:
         return {"weight": (a.D,)} if a.affine and not a.bias else affine_weights(a.D, a.affine)
+
+    def mistakes(self, a: LayerNormArgs) -> Iterator[Mistake]:
+        return single_value(self.name, a.x, a.D, "0", _REMOVE_IT)
 
     def memory(self, a: LayerNormArgs) -> Memory:
         statistics = 2 * product(a.x.shape[:-1])
@@ -91,6 +106,9 @@ class RMSNorm(BuiltIn[RMSNormArgs]):
 
     def weights(self, a: RMSNormArgs) -> Weights:
         return {"weight": (a.D,)} if a.affine else {}
+
+    def mistakes(self, a: RMSNormArgs) -> Iterator[Mistake]:
+        return single_value(self.name, a.x, a.D, "only its sign", _REMOVE_IT)
 
     def memory(self, a: RMSNormArgs) -> Memory:
         size, rows = product(a.x.shape), product(a.x.shape[:-1])
@@ -199,6 +217,10 @@ class GroupNorm(BuiltIn[GroupNormArgs]):
         size = rules.quotient(a.C, a.num_groups, "{0} channels do not split into {1} groups", "num_groups")
         require_spread(rules, self.name, product((a.B, size, *a.between)))
 
+    def mistakes(self, a: GroupNormArgs) -> Iterator[Mistake]:
+        advice = _REMOVE_IT if a.C == 1 else Advice("use fewer groups", {"num_groups": 1})
+        return single_value(self.name, a.x, product((a.C // a.num_groups, *a.between)), "0", advice)
+
     def weights(self, a: GroupNormArgs) -> Weights:
         return affine_weights(a.C, a.affine)
 
@@ -265,6 +287,9 @@ class L2Norm(BuiltIn[L2NormArgs]):
     def solve(self, a: L2NormArgs, rules: Rules) -> None:
         a.mixes = (rules.axis(a.x, "dim"),)
 
+    def mistakes(self, a: L2NormArgs) -> Iterator[Mistake]:
+        return single_value(self.name, a.x, a.x.shape[a.dim], "only its sign", longer_axis(a.x) or _REMOVE_IT)
+
     def torch(self, a: L2NormArgs) -> Lowering:
         return call("impl/normalization.py:unit_length", a.x, dim=a.dim, eps=a.eps)
 
@@ -297,6 +322,9 @@ class AdaptiveNorm(BuiltIn[AdaptiveNormArgs]):
         a.works_on, a.mixes = (None, (-1,)) if sequence else ("channels", None)
         message = "params must hold a scale and a shift for each channel, {1} values, but has {0}"
         rules.equal(a.P, 2 * a.x.shape[-1 if sequence else 1], message)
+
+    def mistakes(self, a: AdaptiveNormArgs) -> Iterator[Mistake]:
+        return single_value(self.name, a.x, product(a.x.shape[2:]), "0", _REMOVE_IT.text)
 
     def memory(self, a: AdaptiveNormArgs) -> Memory:
         size = product(a.x.shape)
@@ -339,6 +367,9 @@ class AdaLNZero(BuiltIn[AdaLNZeroArgs]):
 
     def weights(self, a: AdaLNZeroArgs) -> Weights:
         return linear_weights("proj", a.C, (3 if a.gate else 2) * a.D, bias=True)
+
+    def mistakes(self, a: AdaLNZeroArgs) -> Iterator[Mistake]:
+        return single_value(self.name, a.x, a.D, "0", _REMOVE_IT.text)
 
     def macs(self, a: AdaLNZeroArgs) -> Dim:
         return product((a.B, *self.weights(a)["proj.weight"]))

@@ -144,6 +144,7 @@ class AvgPool(Pool[AvgPoolArgs]):
     """
 
     identity = "avg_pool@1"
+    passes = "averaged"
     modules = ("nn.AvgPool1d", "nn.AvgPool2d", "impl/pooling.py:WideAvgPool3d")
     examples = ("input: [B, 3, H, W]\navg_pool(2)", "input: [B, 5, 13]\navg_pool(3, stride=2, padding=1)")
 
@@ -173,6 +174,7 @@ class AdaptiveAvgPool(BuiltIn[AdaptiveAvgPoolArgs]):
     """
 
     identity = "adaptive_avg_pool@1"
+    passes = "averaged"
     modules = ("nn.AdaptiveAvgPool1d", "nn.AdaptiveAvgPool2d", "nn.AdaptiveAvgPool3d")
     functions = ("F.adaptive_avg_pool1d", "F.adaptive_avg_pool2d", "F.adaptive_avg_pool3d")
     ports = "x[B, C, ...] -> out[*]"
@@ -207,6 +209,7 @@ class GlobalAvgPool(BuiltIn[Args]):
     """
 
     identity = "global_avg_pool@1"
+    passes = "averaged"
     ports = "x[B, C, ...] -> out[B, C]"
     examples = ("input: [B, 3, H, W]\nglobal_avg_pool()", "input: [B, 5, L]\nglobal_avg_pool()")
     works_on = "channels"

@@ -5,6 +5,7 @@ from typing import TypeVar
 from netdsl.operators.arguments import INFERRED, KEYWORD_ONLY, Choice, Flag, Float, Int, Size
 from netdsl.operators.declaration import Memory, Weights
 from netdsl.operators.lowering import Lowering, Port, call, new, subscript, unless
+from netdsl.operators.meanings import Meaning
 from netdsl.operators.rules import Advice, Rules
 from netdsl.operators.stepping import CACHE, called_with, uncalled
 from netdsl.shapes.dims import Dim, Shape, evaluate, product, show_shape
@@ -77,6 +78,9 @@ class Recurrent(BuiltIn[RecurrentRecord]):
                 if a.bias:
                     weights[f"bias_ih_{suffix}"] = weights[f"bias_hh_{suffix}"] = (rows,)
         return weights
+
+    def meaning(self, a: RecurrentRecord) -> Meaning:
+        return Meaning("both directions" if a.bidirectional else "scores")
 
     def macs(self, a: RecurrentRecord) -> Dim:
         matrices = [shape for shape in self.weights(a).values() if len(shape) == 2]

@@ -23,6 +23,7 @@ class Dropout(BuiltIn[DropoutArgs]):
     identity = "dropout@1"
     ports = "x[B, ...] -> out[B, ...]"
     examples = ("input: [B, T, 7]\nlinear(11)\ndropout(0.2)",)
+    passes = "all"
     mixes = ()
 
     def memory(self, a: DropoutArgs) -> Memory:
@@ -48,6 +49,7 @@ class DropPath(BuiltIn[DropPathArgs]):
     identity = "drop_path@1"
     ports = "x[B, ...] -> out[B, ...]"
     examples = ("input: [B, T, 7]\nx + drop_path(linear(7), 0.1)",)
+    passes = "all"
     mixes = ()
 
     def memory(self, a: DropPathArgs) -> Memory:

@@ -1,10 +1,13 @@
 """Operators that rearrange or extend one tensor. The batch, if it has one, stays on axis 0."""
 
+from collections.abc import Iterable
+
 from netdsl import limits
 from netdsl.operators.arguments import KEYWORD_ONLY, REQUIRED, Choice, Extents, Float, Ints, Spatial, when
 from netdsl.operators.axes import batch_of, example_axes, example_of, keep_batch
 from netdsl.operators.declaration import Memory, Operator, Record
 from netdsl.operators.lowering import Lowering, Port, call, method, unless
+from netdsl.operators.meanings import Mistake
 from netdsl.operators.record import Args
 from netdsl.operators.rules import Advice, Rules
 from netdsl.operators.stepping import CACHE, axes_of, mentions
@@ -13,6 +16,7 @@ from netdsl.shapes.dims import Dim, Shape, product
 from ._axes import Axes, Axis, distinct_axes, inserted, inserted_axis, open_shape, replaced, take_axes
 from ._base import BuiltIn
 from ._dtypes import scalar
+from ._scrambling import scrambled
 
 
 class Reshaping(BuiltIn[Record]):
@@ -108,6 +112,9 @@ class Reshape(Reshaping[ReshapeArgs]):
             message = "the leading -1 comes to 1, as `reshape` does not list the batch: use `flatten()`"
             rules.at_least(size, 2, message + (", or leave the -1 out" if len(a.shape) > 1 else ""))
         return size
+
+    def mistakes(self, a: ReshapeArgs) -> Iterable[Mistake]:
+        return scrambled(a.x, a.out, a.shape)
 
     def torch(self, a: ReshapeArgs) -> Lowering:
         return method(a.x, "reshape", *a.out)

@@ -1,5 +1,6 @@
 """The notation `x[:, 0]`, `x[..., ::-1]` and `x[index]`."""
 
+from collections.abc import Iterator
 from types import EllipsisType
 from typing import Any, TypeAlias, TypeGuard
 
@@ -8,9 +9,10 @@ from netdsl.operators.arguments import REQUIRED, TENSOR_INDEX, Field
 from netdsl.operators.axes import BATCH, broadcast, keep_batch
 from netdsl.operators.declaration import Memory
 from netdsl.operators.lowering import Lowering, Port, call, method, subscript
+from netdsl.operators.meanings import Need
 from netdsl.operators.pattern import DTYPE_CLASSES
 from netdsl.operators.record import Args
-from netdsl.operators.rules import Rules
+from netdsl.operators.rules import Advice, Rules
 from netdsl.operators.stepping import CACHE, mentions
 from netdsl.shapes.dims import Dim, Poly, Shape, product, show_shape
 
@@ -56,6 +58,7 @@ class Slice(BuiltIn[SliceArgs]):
     identity = "slice@1"
     notation = "tensor[items]"
     ports = "x[B, ...]:any -> out[*]"
+    passes = "all"
     returns_view = True
 
     def solve(self, a: SliceArgs, rules: Rules) -> None:
@@ -154,6 +157,16 @@ class Slice(BuiltIn[SliceArgs]):
             length = (stop - start + step - 1) // step
         rules.at_least(length, 1, f"the slice leaves nothing of axis {axis}, of size {size}")
         return length
+
+    def needs(self, a: SliceArgs) -> Iterator[Need]:
+        """For one step of a sequence. Whoever also cuts the features has thought of both directions."""
+        if a.x.rank != 3 or a.indices or (steps := a.x.shape[1]) == 1:
+            return
+        if a.cuts[1] in (0, slice(1), slice(0, 1)):
+            yield Need(a.x, "first step")
+        elif a.cuts[1] in (-1, steps - 1, slice(-1, None), slice(steps - 1, None)) and a.cuts[2] == _WHOLE:
+            layer = "mean(1, keepdim=True)" if isinstance(a.cuts[1], slice) else 'pool_tokens("mean")'
+            yield Need(a.x, "last step", advice=Advice(f"pool all the steps with `{layer}`", instead=layer))
 
     def memory(self, a: SliceArgs) -> Memory:
         is_copy = a.flipped or any(isinstance(cut, Port | list) for cut in a.cuts)

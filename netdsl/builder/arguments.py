@@ -6,7 +6,7 @@ from typing import Any
 from netdsl.builder.drafts import Tensor
 from netdsl.builder.quoting import describe
 from netdsl.builder.requests import Request
-from netdsl.builder.spelling import argument_respelling
+from netdsl.builder.spelling import keyword_fixes
 from netdsl.builder.state import State
 from netdsl.diagnostics.diagnostic import Diagnostic, Edit, Fix, Refusal
 from netdsl.diagnostics.source import Span
@@ -182,11 +182,12 @@ class Binding:
         written = self.request.site.keyword(keyword)
         if argument is None:
             known = [*operator.by_name, *(port.name for port in operator.declared.inputs), *SETTINGS]
-            fix = written and argument_respelling(
-                written.key, [name for name in known if name not in self.request.keywords]
-            )
+            free = [name for name in known if name not in self.request.keywords]
+            fixes = keyword_fixes(self.request.site, written.key, value, free) if written else []
             message = f"`{operator.name}` has no argument `{keyword}`"
-            self._refuse(message, written and written.key, fix or f"it is `{operator.signature(8)}`")
+            self._refuse(
+                message, written and written.key, *(fixes or [Fix(f"it is `{operator.signature(8)}`")])
+            )
         elif argument.name in self.given:
             self._refuse(
                 f"`{argument.name}` is given twice",

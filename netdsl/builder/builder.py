@@ -7,6 +7,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from netdsl import limits
 from netdsl.analysis.counts import count_parameters, elements
+from netdsl.analysis.mistakes import find_mistakes
 from netdsl.builder.budget import Budget
 from netdsl.builder.completion import Completion
 from netdsl.builder.composites import Composites
@@ -190,6 +191,10 @@ class Builder:
         if reporter.has_errors() or reporter.incomplete:
             return graph
         self.sharing.check_reuse(graph.root, converter.calls)
+        if mistakes := list(find_mistakes(graph, converter.operations.values())):
+            frames = {call: step.frame for step, call in converter.calls.items()}
+            for call, warning in mistakes:
+                reporter.report(warning, frames[call])
         ties = settings.ties
         weights = graph.weights() if ties else {}
         count = count_parameters(graph.root, {}) - sum(elements(weights[key]) for key in ties)

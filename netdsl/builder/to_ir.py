@@ -32,7 +32,7 @@ class Converter:
         self.blocks: dict[DraftBlock, nodes.Block] = {}
         self._values: dict[Tensor, nodes.Value] = {}
         self._types: dict[DraftType, nodes.TensorType] = {}
-        self._operations: dict[DraftOperation, nodes.Operation] = {}
+        self.operations: dict[DraftOperation, nodes.Operation] = {}
 
     def block(self, draft: DraftBlock) -> nodes.Block:
         self.blocks[draft] = block = nodes.Block(
@@ -78,7 +78,7 @@ class Converter:
         target: nodes.Operation | nodes.Block
         if isinstance(step, OpStep):
             draft = step.operation.merged_into or step.operation
-            kind, target = nodes.OpCall, self._operations.get(draft) or self._operation(draft, inputs)
+            kind, target = nodes.OpCall, self.operations.get(draft) or self._operation(draft, inputs)
         else:
             kind, target = nodes.BlockCall, self.block(step.block)
         shared, is_reuse = (_instance(step.shared), step.is_reuse) if step.shared else (None, False)
@@ -98,7 +98,7 @@ class Converter:
         return call
 
     def _operation(self, draft: DraftOperation, inputs: tuple[nodes.Value, ...]) -> nodes.Operation:
-        self._operations[draft] = operation = _new(
+        self.operations[draft] = operation = _new(
             nodes.Operation,
             (
                 draft.operator,

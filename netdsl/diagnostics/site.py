@@ -49,5 +49,20 @@ class Site:
         return ()
 
     def insert_layer(self, layer: str, operand: Span | None) -> tuple[Edit, ...]:
-        """Edits that pass an operand, or else the omitted input, through a layer such as `squeeze(-1)`."""
+        """Edits that pass an operand, or else the omitted input, through a layer such as `squeeze(-1)`.
+
+        The layer may also be `~`.
+        """
+        return ()
+
+    def append_layer(self, layer: str) -> tuple[Edit, ...]:
+        """Edits that pass the result through a layer."""
+        return ()
+
+    def replace_layer(self, layer: str, operand: Span | None) -> tuple[Edit, ...]:
+        """Edits that apply another layer to the operand, or with "" none."""
+        return ()
+
+    def replace_number(self, number: float, magnitude: str) -> tuple[Edit, ...]:
+        """Edits that give another magnitude to a number, where the call spells it out."""
         return ()

@@ -52,8 +52,10 @@ def _run(program: Program, options: Options, builder: Builder) -> Outcome:
         reporter.diagnostics.append(Diagnostic("E_LIMIT", message, span or Span(source, 0, 0)))
     graph = (graph or builder.abandon(source))._replace(params=params.values, imports=imports.sources)
     order = {source: 0}
+    # With `--dim T=1`, a single token is a size that is being tried, and no fault of the program.
+    hidden = "W_SINGLE" if 1 in options.dims.values() else None
     diagnostics = sorted(
-        filter(is_shown, reporter.diagnostics),
+        (found for found in reporter.diagnostics if found.code != hidden and is_shown(found)),
         key=lambda found: (order.setdefault(found.span.source, len(order)), found.span.start),
     )
     return Outcome(graph, diagnostics, state.solver.facts.domains, state.budget.steps_spent)

@@ -1,11 +1,12 @@
 """The site of a layer in a program's text: the spans of its parts, and edits of its call."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from netdsl.builder.quoting import literal
 from netdsl.diagnostics.diagnostic import Edit
 from netdsl.diagnostics.site import KeywordSpans, Site
 from netdsl.diagnostics.source import Span
+from netdsl.operators.rules import Written
 from netdsl.syntax import tree
 
 
@@ -73,7 +74,11 @@ class SyntaxSite(Site):
             elif value is None:
                 edits.append(_removal(node, str(place)))
             elif name == variadic and isinstance(place, int) and isinstance(value, tuple):
-                edits.append(Edit(old.span.to(node.arguments[-1].span), ", ".join(map(literal, value))))
+                written = old.items if isinstance(old, tree.Sequence) else node.arguments[place:]
+                if any(isinstance(item, Written) for item in value) and len(written) != len(value):
+                    return ()
+                texts = [written[v.place].span.text if isinstance(v, Written) else literal(v) for v in value]
+                edits.append(Edit(old.span.to(node.arguments[-1].span), ", ".join(texts)))
             elif is_literal(old):
                 edits.append(Edit(old.span, literal(value)))
             else:
@@ -83,17 +88,67 @@ class SyntaxSite(Site):
         return tuple(edits)
 
     def insert_layer(self, layer: str, operand: Span | None) -> tuple[Edit, ...]:
-        name, _, rest = layer.partition("(")
         node, (source, start, _) = self.node, self.span
         if operand:
-            return (Edit(operand, f"{name}({operand.text}{'' if rest == ')' else ', '}{rest}"),)
-        if not isinstance(node, tree.Call):
+            return (
+                Edit(operand, self._inverted(operand) if layer == "~" else _applied(layer, operand.text)),
+            )
+        if not isinstance(node, tree.Call) or self._is_spread():
             return ()
         before = source.text[source.text.rfind("\n", 0, start) + 1 : start]
         if not before.strip():
             return (Edit(Span(source, start, start), f"{layer}\n{before}"),)
         at = source.text.index("(", node.callee.span.end) + 1
         return (Edit(Span(source, at, at), f"{layer}, " if node.arguments or node.keywords else layer),)
+
+    def append_layer(self, layer: str) -> tuple[Edit, ...]:
+        (source, start, end), (before, after) = self.span, _applied(layer, "\0").split("\0")
+        return Edit(Span(source, start, start), before), Edit(Span(source, end, end), after)
+
+    def replace_layer(self, layer: str, operand: Span | None) -> tuple[Edit, ...]:
+        source, start, end = self.span
+        if self._is_spread():
+            return ()
+        if layer:
+            return (Edit(self.span, _applied(layer, operand.text) if operand else layer),)
+        line_start = source.text.rfind("\n", 0, start) + 1
+        is_statement = source.line_text(self.span.line).strip() == self.span.text
+        if operand is None and is_statement:
+            line_end = source.text.find("\n", end) + 1 or len(source.text)
+            return (Edit(Span(source, line_start, line_end), ""),)
+        if operand is None or (is_statement and isinstance(self._part(operand), tree.Name)):
+            return self.replace_layer("identity()", operand)
+        return (Edit(self.span, self._bracketed(operand)),)
+
+    def replace_number(self, number: float, magnitude: str) -> tuple[Edit, ...]:
+        literals = (found for part in self._parts() for found in _literals(part))
+        return tuple(Edit(found.span, magnitude) for found in literals if found.value == abs(number))
+
+    def _parts(self) -> tuple[tree.Expression, ...]:
+        """The operands and arguments."""
+        node = self.node
+        if isinstance(node, tree.Call):
+            return (*node.arguments, *(keyword.value for keyword in node.keywords))
+        if isinstance(node, tree.Binary):
+            return node.left, node.right
+        return node.operands if isinstance(node, tree.Comparison) else ()
+
+    def _is_spread(self) -> bool:
+        """Whether a `*` hides which of the arguments is the input."""
+        return any(isinstance(part, tree.Starred) for part in self._parts())
+
+    def _part(self, span: Span) -> "tree.Expression | None":
+        return next((part for part in self._parts() if part.span == span), None)
+
+    def _bracketed(self, operand: Span) -> str:
+        binds_tightly = isinstance(self._part(operand), tree.Name | tree.Call | tree.Index | tree.Group)
+        return operand.text if binds_tightly else f"({operand.text})"
+
+    def _inverted(self, operand: Span) -> str:
+        part = self._part(operand)
+        if isinstance(part, tree.Unary) and part.sign == "~":
+            return part.operand.span.text
+        return f"~{self._bracketed(operand)}"
 
     def _keyword_node(self, name: str) -> tree.Keyword | None:
         keywords = self.node.keywords if isinstance(self.node, tree.Call) else ()
@@ -107,6 +162,23 @@ class SyntaxSite(Site):
             is_spread = any(isinstance(argument, tree.Starred) for argument in self.node.arguments[place:])
             return None if is_spread else self.node.arguments[place]
         return None
+
+
+def _applied(layer: str, operand: str) -> str:
+    name, _, rest = layer.partition("(")
+    return f"{name}({operand}{'' if rest == ')' else ', '}{rest}"
+
+
+def _literals(node: tree.Expression) -> Iterator[tree.Literal]:
+    if isinstance(node, tree.Literal):
+        yield node
+    elif isinstance(node, tree.Unary):
+        yield from _literals(node.operand)
+    elif isinstance(node, tree.Group):
+        yield from _literals(node.inner)
+    elif isinstance(node, tree.Sequence):
+        for item in node.items:
+            yield from _literals(item)
 
 
 def appended_arguments(node: tree.Call, text: str) -> Edit:

@@ -41,6 +41,7 @@ def verify_fixes(program: Program, options: Options, outcome: Outcome) -> list[D
 class _Adviser:
     def __init__(self, program: Program, options: Options, outcome: Outcome) -> None:
         self.program, self.options, self.graph = program, options, outcome.graph
+        self.passed = outcome.ok
         self.passes_left = _BUDGET // (outcome.steps + len(program.source.text) + 200)
 
     def _pass(self, edits: tuple[Edit, ...], options: Options) -> Outcome | None:
@@ -80,8 +81,11 @@ class _Adviser:
         return None if remains else after
 
     def tried(self, error: Diagnostic, fix: Fix) -> Fix:
-        """The fix, without its edits unless they are seen to remove the error."""
-        return fix if not fix.edits or self._mended(error, fix.edits, self.options) else Fix(fix.text)
+        """The fix, without its edits unless they remove the problem and keep a passing program passing."""
+        if not fix.edits:
+            return fix
+        after = self._mended(error, fix.edits, self.options)
+        return fix if after and (after.ok or not self.passed) else Fix(fix.text)
 
     def input_sizes(self, error: Diagnostic) -> Iterator[Fix]:
         """Frees the inputs' fixed lengths, and reads the sizes that work off the requirements that result."""

@@ -33,12 +33,18 @@ class Layer(Protocol):
 def fix_for(layer: Layer, advice: Advice | Fix | str | None) -> Fix | None:
     if not isinstance(advice, Advice):
         return Fix(advice) if isinstance(advice, str) else advice
+    site = layer.site
     if advice.insert:
-        return Fix(advice.text, layer.site.insert_layer(advice.insert, operand_spans(layer)[advice.slot]))
-    operation = layer.operation
-    return Fix(
-        advice.text, layer.site.set_arguments(operation.given, advice.arguments or {}, _variadic(layer))
-    )
+        edits = site.insert_layer(advice.insert, operand_spans(layer)[advice.slot])
+    elif advice.instead is not None:
+        edits = () if layer.shared else site.replace_layer(advice.instead, operand_spans(layer)[0])
+    elif advice.number:
+        edits = site.replace_number(*advice.number)
+    else:
+        edits = site.set_arguments(layer.operation.given, advice.arguments or {}, _variadic(layer))
+        if edits and advice.then:
+            edits += site.append_layer(advice.then)
+    return Fix(advice.text, edits)
 
 
 def operand_spans(layer: Layer) -> list[Span | None]:
@@ -47,7 +53,11 @@ def operand_spans(layer: Layer) -> list[Span | None]:
     if layer.shared:
         return [None] * len(operation.ports)
     positional = [place for place in operation.given.values() if isinstance(place, int)]
-    return layer.site.operands(operation.ports, None if _variadic(layer) else positional)
+    if _variadic(layer):
+        # Its items run to the end of the call, unless tensors may stand among them.
+        items = range(min(positional, default=0), 0) if operation.operator.implicit_port else None
+        return layer.site.operands(operation.ports, items)
+    return layer.site.operands(operation.ports, positional)
 
 
 def _variadic(layer: Layer) -> str:

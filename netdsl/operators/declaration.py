@@ -25,6 +25,8 @@ Keeps: TypeAlias = Literal["inputs", "factors", "result", "both", "nothing"]
 if TYPE_CHECKING:
     from typing_extensions import TypeVar
 
+    from netdsl.operators.meanings import Kind, Passes
+
     Record = TypeVar("Record", bound=Args, default=Any)
 else:
     from typing import TypeVar
@@ -112,6 +114,9 @@ class Operator(Generic[Record]):
     ignores_sizes = False
     #: False if only the shape of the input matters.
     reads_values = True
+    #: For warnings: what its result holds, and which meanings of its input it keeps; see `meanings`.
+    gives: "Kind | None" = None
+    passes: "Passes | None" = None
     #: For `optimize=True`: classes to build in place of those that `torch` and `cached` name. Each takes the
     #: same arguments, has the same weights and gives the same values and gradients.
     optimized: Mapping[Target, Target] = MappingProxyType({})

@@ -16,6 +16,18 @@ class Advice(NamedTuple):
     #: A layer to run beforehand, such as `flatten()`, on the input with this `Port.slot`.
     insert: str | None = None
     slot: int = 0
+    #: A layer to run afterwards, together with `arguments`.
+    then: str | None = None
+    #: A layer to run in place of this one. "" removes it.
+    instead: str | None = None
+    #: A number in the call, and what to write for its magnitude.
+    number: tuple[float, str] | None = None
+
+
+class Written(NamedTuple):
+    """In advice for a variadic argument: one of its present items, as the program spells it."""
+
+    place: int
 
 
 class Rules(Protocol):
