@@ -1,4 +1,4 @@
-"""Building Llama 3.1 405B on the meta device, beside transformers. The target is under 3 s."""
+"""Building Llama 3.1 405B on the meta device, beside transformers."""
 
 import torch
 from measuring import EXAMPLES, print_table, race, ratio

@@ -12,7 +12,7 @@ from examples import RESULTS
 MARKS = {
     "freeze": {"marker": "o", "color": "#0b62a4", "s": 46, "zorder": 4},
     "ONNX Runtime": {"marker": "D", "color": "#e08214", "s": 22, "zorder": 3},
-    "torch.compile": {"marker": "^", "color": "#6b6b6b", "s": 30, "zorder": 3},
+    "transformers": {"marker": "^", "color": "#6b6b6b", "s": 30, "zorder": 3},
 }
 
 

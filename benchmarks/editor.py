@@ -75,7 +75,7 @@ def edits(client: Client) -> None:
     timings = race({**contenders, "hndl": process(hndl_check_command())})
     rows = [(name, timings[name], ratio(timings["hndl"], timings[name])) for name in contenders]
     title = f"From an edit to diagnostics and hints. One `hndl check` takes {timings['hndl']}."
-    print_table(title, ("File", "Time", "Faster than `hndl check` (target for gpt2.net: 100x)"), rows)
+    print_table(title, ("File", "Time", "Faster than `hndl check`"), rows)
 
     sizes = race({str(lines): client.editing(long_program(lines)) for lines in (250, 500, 1000, 2000)})
     growth = [
@@ -98,9 +98,7 @@ def formatting_row(name: str, text: str) -> tuple[object, ...]:
 def formatting() -> None:
     programs = {"gpt2.net": (EXAMPLES / "gpt2.net").read_text(), "2000_lines.net": long_program(2000)}
     rows = [formatting_row(name, text) for name, text in programs.items()]
-    print_table(
-        "Formatting, whole process", ("File", "`fmt`", "`check`", "Ratio (target: at most 1.3x)"), rows
-    )
+    print_table("Formatting, whole process", ("File", "`fmt`", "`check`", "Ratio"), rows)
 
 
 def main() -> None:

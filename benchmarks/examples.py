@@ -1,6 +1,6 @@
 """Every example through every path, beside its peers and the floor. Each runs in a process of its own.
 
-Name examples to time only those. --quick leaves out the compilers and ONNX Runtime, which are slow to start.
+Name examples to time only those. --quick times only inference, and leaves out the compilers, which are slow to start.
 """
 
 import argparse
@@ -13,6 +13,7 @@ from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
+from statistics import geometric_mean
 
 import torch
 import torch._inductor.config
@@ -83,11 +84,11 @@ def measure(name: str, quick: bool) -> list[dict[str, object]]:
     if sum(layer.weight.numel() for layer in plain.modules() if isinstance(layer, nn.Linear)) > 2**22:
         inference["int8"] = netdsl.freeze(plain, quantize="int8")
     training = {"Plain": plain, "optimize": network.build(optimize=True)}
+    try:
+        inference["ONNX Runtime"] = onnx_runtime(plain)
+    except ExportError as refusal:
+        print(refusal, file=sys.stderr)
     if not quick:
-        try:
-            inference["ONNX Runtime"] = onnx_runtime(plain)
-        except ExportError as refusal:
-            print(refusal, file=sys.stderr)
         inference["torch.compile"] = torch.compile(deepcopy(plain), dynamic=False)
         training["netdsl.compile"] = netdsl.compile(network.build())
     rows = []
@@ -96,11 +97,12 @@ def measure(name: str, quick: bool) -> list[dict[str, object]]:
         macs = netdsl.profile(path, params=case.params, dims=dims).to_json()["macs"]
         runs = {key: torch.no_grad()(partial(run, *inputs)) for key, run in inference.items()}
         runs |= {key: forward(deepcopy(model), *inputs) for key, model in others.items()}
-        steps = {key: training_step(model, *inputs) for key, model in (training | others).items()}
         # As an option of torch.compile it would come too late, once the weights are traced as inputs.
         with torch._inductor.config.patch(freezing=True):
             tables = {"Inference": with_floor(runs, macs, plain)}
-        tables["Training step"] = with_floor(steps, 3 * macs, plain)
+        if not quick:
+            steps = {key: training_step(model, *inputs) for key, model in (training | others).items()}
+            tables["Training step"] = with_floor(steps, 3 * macs, plain)
         size = " x ".join(map(str, inputs[0].shape))
         if "H" in dims:
             # Convolutions are compiled again for a batch of 1, which would take minutes.
@@ -109,8 +111,21 @@ def measure(name: str, quick: bool) -> list[dict[str, object]]:
     return rows
 
 
+def summarize(rows: list[dict]) -> None:
+    """Over all examples and both sizes, with the losses as well as the wins."""
+    lines = []
+    for name, baseline in (("freeze", "Plain"), ("ONNX Runtime", "Plain"), ("freeze", "ONNX Runtime")):
+        timed = [row["Inference"] for row in rows if {name, baseline} <= row["Inference"].keys()]
+        ratios = [Timing(each[baseline]).median / Timing(each[name]).median for each in timed]
+        figures = [f"{value:.2f}x" for value in (geometric_mean(ratios), min(ratios), max(ratios))]
+        lines.append((f"{name} over {baseline}", *figures, f"{sum(r > 1 for r in ratios)} of {len(ratios)}"))
+    print_table("Inference, in all", ["", "Geometric mean", "Worst", "Best", "Ahead in"], lines)
+
+
 def report(rows: list[dict]) -> None:
     for title, columns in COLUMNS.items():
+        if title not in rows[0]:
+            continue
         lines = []
         for row in rows:
             timings = {name: Timing(rounds) for name, rounds in row[title].items()}
@@ -118,6 +133,7 @@ def report(rows: list[dict]) -> None:
             lines.append((row["example"], row["size"], timings["Plain"], *cells))
         heading = f"{title}: speed-up over the plain build, on {torch.get_num_threads()} threads"
         print_table(heading, ["Example", "Input", "Plain", *columns], lines)
+    summarize(rows)
     print("\nSeconds to freeze:", ", ".join({f"{row['example']} {row['ready']:.2f}": 0 for row in rows}))
 
 
@@ -138,9 +154,8 @@ def main() -> None:
     for name in options.names or CASES:
         print(f"{time.strftime('%X')} {name}", file=sys.stderr)
         path = RESULTS / f"{name}.json"
-        subprocess.run(
-            [sys.executable, __file__, name, "--write", path, *["--quick"] * options.quick], check=True
-        )
+        flags = ["--quick"] if options.quick else []
+        subprocess.run([sys.executable, __file__, name, "--write", path, *flags], check=True)
         rows += json.loads(path.read_text())
     report(rows)
 

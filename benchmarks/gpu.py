@@ -41,7 +41,7 @@ def decoding(device: torch.device) -> None:
         (name, per_token(timing, NEW_TOKENS), ratio(timings["transformers"], timing))
         for name, timing in timings.items()
     ]
-    print_table("Greedy decoding of SmolLM2-135M (target: 3x)", ["", "Per token", "Speed-up"], rows)
+    print_table("Greedy decoding of SmolLM2-135M", ["", "Per token", "Speed-up"], rows)
 
 
 def training(device: torch.device) -> None:
@@ -58,7 +58,7 @@ def training(device: torch.device) -> None:
         saved = saved_bytes(lean, ids) / saved_bytes(plain, ids)
         rows.append((width, shape, before, *(ratio(before, timing) for timing in after), f"{saved:.2f}x"))
     headings = ["Width", "Tokens", "Plain", "optimize", "netdsl.compile", "Saved activations"]
-    print_table("A training step of a 4-layer Llama (target: 1.5x)", headings, rows)
+    print_table("A training step of a 4-layer Llama", headings, rows)
 
 
 if __name__ == "__main__":

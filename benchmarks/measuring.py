@@ -109,7 +109,7 @@ linear(1000)
 
 
 def hndl_check_command() -> list[str]:
-    """`hndl check` on ResNet-18, the yardstick of the whole-process targets."""
+    """`hndl check` on ResNet-18, the yardstick of the whole-process times."""
     path = scratch_folder() / "resnet18.hndl"
     path.write_text(RESNET18_HNDL)
     path.with_suffix(".json").write_text('{"input_shape": ["B", 3, 224, 224], "output_shape": ["B", 1000]}')

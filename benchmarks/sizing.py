@@ -38,24 +38,19 @@ def against_check() -> None:
         times = race({c: process(netdsl_command(c, path, *more)) for c, more in commands.items()}, 15, 0)
         ratios = [ratio(times[command], times["check"]) for command in ("profile", "diff")]
         rows.append([path.name, times["check"], *ratios])
-    print_table("Whole processes (target: at most 1.3x)", ["Program", "check", "profile", "diff"], rows)
+    print_table("Whole processes", ["Program", "check", "profile", "diff"], rows)
 
 
 def against_hndl() -> None:
     grid = ["--set", "width=384..1560:24", "--set", "layers=3..22", "--dim", "B=8", "--dim", "T=1024"]
     commands = {
-        "sweep of 1,000 GPT-2 variants": (netdsl_command("sweep", GPT2, *grid), "under 10x"),
-        "fit of GPT-2's width": (
-            netdsl_command("fit", GPT2, "--vary", "width", "--parameters", "350M"),
-            "under 1x",
-        ),
+        "sweep of 1,000 GPT-2 variants": netdsl_command("sweep", GPT2, *grid),
+        "fit of GPT-2's width": netdsl_command("fit", GPT2, "--vary", "width", "--parameters", "350M"),
     }
-    contenders = {name: process(command) for name, (command, _) in commands.items()}
+    contenders = {name: process(command) for name, command in commands.items()}
     times = race(contenders | {"hndl": process(hndl_check_command())}, 3, 0)
-    rows = [
-        [name, times[name], ratio(times[name], times["hndl"]), goal] for name, (_, goal) in commands.items()
-    ]
-    print_table(f"Against `hndl check` ({times['hndl']})", ["Command", "Time", "Ratio", "Target"], rows)
+    rows = [[name, times[name], ratio(times[name], times["hndl"])] for name in commands]
+    print_table(f"Against `hndl check` ({times['hndl']})", ["Command", "Time", "Ratio"], rows)
 
 
 def accuracy() -> None:

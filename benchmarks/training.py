@@ -1,13 +1,9 @@
 """`optimize=True` beside the plain build: the time of a training step, and the activations that it saves."""
 
-import time
-from typing import Any
-
 import torch
-from measuring import EXAMPLES, Timing, print_table, race, ratio
+from measuring import EXAMPLES, print_table, race, ratio
 from modules import training_step
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import netdsl
 
@@ -64,28 +60,6 @@ def whole_models() -> None:
     )
 
 
-def breakdown() -> None:
-    """What limits the gain. Kernels are timed one by one, as torch's profiler adds page faults."""
-
-    class Timer(TorchDispatchMode):
-        def __torch_dispatch__(self, kernel: Any, types: Any, args: Any = (), keywords: Any = None) -> Any:
-            start, name = time.perf_counter(), kernel.__name__
-            result = kernel(*args, **(keywords or {}))
-            seconds[0 if "mm" in name else 1 if "attention" in name else 2] += time.perf_counter() - start
-            return result
-
-    rows, x = [], torch.randint(256, (16, 128))
-    for optimize in (False, True):
-        step, rounds = training_step(llama(128, 344, 4, 4).build(optimize=optimize), x), []
-        for _ in range(21):
-            seconds = [0.0] * 3
-            with Timer():
-                step()
-            rounds.append(seconds)
-        rows.append((f"optimize={optimize}", *(Timing(list(part)) for part in zip(*rounds, strict=True))))
-    print_table("The kernels of a step at width 128", ["", "Matrix products", "Attention", "The rest"], rows)
-
-
 def gated_blocks() -> None:
     rows = []
     for width in (256, 512):
@@ -104,5 +78,4 @@ def gated_blocks() -> None:
 
 if __name__ == "__main__":
     whole_models()
-    breakdown()
     gated_blocks()

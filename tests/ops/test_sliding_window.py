@@ -48,7 +48,9 @@ def test_masks_and_biases_follow_the_blocks(options, keep):
 
 @pytest.mark.parametrize("options", ["causal=False", "causal=True", "causal=True, alibi=True"])
 def test_memory_is_linear_in_the_length(options):
-    model = build(f"{X}input keep: bool[B, T]\nattention(x, 2, window_size=8, mask=keep, {options})", "float32")
+    model = build(
+        f"{X}input keep: bool[B, T]\nattention(x, 2, window_size=8, mask=keep, {options})", "float32"
+    )
     for measure in (peak_activations, saved_activations):
         short, long = (measure(model, [torch.randn(1, n, 12), torch.ones(1, n).bool()]) for n in (512, 2048))
         assert long < 4.2 * short
