@@ -185,5 +185,8 @@ def _holds(claim: Test | Junction, sizes: dict[str, int]) -> bool:
 def _message(expressions: Expressions, node: tree.Assert) -> str:
     if node.message is None:
         return "the assertion fails"
-    message = expressions.evaluate(node.message)
+    if isinstance(node.message, tree.FormattedString):
+        message = expressions.calls.texts.formatted(node.message.parts, expressions.evaluate, in_message=True)
+    else:
+        message = expressions.evaluate(node.message)
     return f"the assertion fails: {message[:500] if isinstance(message, str) else describe(message)}"

@@ -12,6 +12,7 @@ from netdsl.builder.state import State
 from netdsl.diagnostics.source import Span
 from netdsl.diagnostics.wording import listing
 from netdsl.evaluator import arithmetic
+from netdsl.evaluator.texts import spelled
 from netdsl.evaluator.values import Builtin, holds_tensor
 from netdsl.ir.graph import Init
 from netdsl.operators.arguments import Argument, Choice, Float
@@ -115,8 +116,38 @@ def _extreme(sign: str, context: Context, /, *values: Any) -> Any:
     return best
 
 
-def _int(context: Context, /, value: Any) -> int:
-    return int(context.number(value))
+def _of_number(function: Callable[[Any], float], context: Context, /, value: Any) -> float:
+    return function(context.number(value))
+
+
+def _list(context: Context, /, items: Any = ()) -> list[Any]:
+    return list(context.items(items))
+
+
+def _tuple(context: Context, /, items: Any = ()) -> tuple[Any, ...]:
+    return tuple(context.items(items))
+
+
+def _dict(context: Context, /, items: Any = (), **keywords: Any) -> dict[Any, Any]:
+    made = {}
+    for pair in context.items(list(items.items()) if type(items) is dict else items):
+        if len(pair := context.items(pair)) != 2:
+            raise argument_error(f"`dict` takes pairs, not {describe(pair)}", context.span)
+        made[arithmetic.dict_key(context.state, pair[0], context.span)] = pair[1]
+    return made | keywords
+
+
+def _str(context: Context, /, value: Any = "") -> str | int:
+    """An int is left to the caller, which notes where it stands in a name."""
+    value = arithmetic.number(context.state, value, context.span, "`str`")
+    return value if type(value) in (int, str) else spelled(context.state, value, context.span)
+
+
+def _sorted(context: Context, /, items: Any, reverse: Any = False) -> list[Any]:
+    items = context.items(items)
+    context.state.budget.charge(len(items))
+    values = items if all(type(item) is str for item in items) else map(context.number, items)
+    return sorted(values, reverse=arithmetic.truth(context.state, reverse, context.span))
 
 
 def _round(context: Context, /, value: Any, digits: Any = None) -> Any:
@@ -241,13 +272,21 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "reversed": _reversed,
     "min": partial(_extreme, "<="),
     "max": partial(_extreme, ">="),
-    "int": _int,
+    "int": partial(_of_number, int),
+    "float": partial(_of_number, float),
+    "list": _list,
+    "tuple": _tuple,
+    "dict": _dict,
+    "str": _str,
+    "sorted": _sorted,
     "round": _round,
     "round_to": _round_to,
     "glu_width": _glu_width,
     **dict.fromkeys(_SCHEMES, _scheme),
 }
 BUILTINS = {name: Builtin(name, function) for name, function in _FUNCTIONS.items()}
+STR = BUILTINS["str"]
+CONSTANTS = {"pi": math.pi}
 ITERATORS = frozenset({"enumerate", "zip", "reversed", "keys", "values", "items"})
 _ON_SEVERAL: dict[str, Callable[..., Any]] = {
     "sum": _sum,
@@ -280,6 +319,10 @@ def _pop(items: list[Any], context: Context, /, index: Any = -1) -> Any:
     return items.pop(at)
 
 
+def _get(table: dict[Any, Any], context: Context, key: Any, default: Any = None, /) -> Any:
+    return table.get(arithmetic.dict_key(context.state, key, context.span), default)
+
+
 def _view(view: Iterable[Any], context: Context, /) -> Iterator[Any]:
     return iter(view)
 
@@ -287,6 +330,8 @@ def _view(view: Iterable[Any], context: Context, /) -> Iterator[Any]:
 def method_of(owner: Any, name: str) -> Builtin | None:
     if type(owner) is list and name in ("append", "pop"):
         return Builtin(name, partial(_append if name == "append" else _pop, owner))
+    if type(owner) is dict and name == "get":
+        return Builtin(name, partial(_get, owner))
     if type(owner) is dict and name in ("keys", "values", "items"):
         return Builtin(name, partial(_view, getattr(owner, name)()))
     return None

@@ -13,7 +13,8 @@ from netdsl.builder.spelling import argument_respelling
 from netdsl.diagnostics.diagnostic import Label, Refusal
 from netdsl.diagnostics.source import Span
 from netdsl.diagnostics.wording import count
-from netdsl.evaluator.builtins import SHARED, call_builtin
+from netdsl.evaluator.builtins import SHARED, STR, call_builtin
+from netdsl.evaluator.texts import Texts
 from netdsl.evaluator.values import Builtin, Definition, Instance
 from netdsl.operators.declaration import Operator
 from netdsl.operators.validation import SETTINGS
@@ -45,7 +46,7 @@ class CurrentTensor:
 class Calls:
     def __init__(self, builder: Builder, run_body: Callable[[Definition, dict[str, Any]], Any]) -> None:
         self.builder, self.state, self.run_body = builder, builder.state, run_body
-        self.current = CurrentTensor()
+        self.current, self.texts = CurrentTensor(), Texts(builder.state)
         #: True while an imported file runs. Its own network is no part of this one.
         self.skips_layers = False
 
@@ -56,7 +57,8 @@ class Calls:
 
     def call(self, callee: Any, request: Request) -> Any:
         if type(callee) is Builtin and callee is not SHARED:
-            return call_builtin(self.state, callee, request)
+            result = call_builtin(self.state, callee, request)
+            return self.texts.joined([result]) if callee is STR else result
         if self.skips_layers:
             return POISON
         if callee is SHARED:

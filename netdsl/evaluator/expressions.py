@@ -10,7 +10,14 @@ from netdsl.builder.requests import Request
 from netdsl.diagnostics.diagnostic import Edit, Fix, Refusal
 from netdsl.diagnostics.wording import listing
 from netdsl.evaluator import arithmetic
-from netdsl.evaluator.builtins import BUILTINS, ITERATORS, ON_NUMBERS, call_builtin, method_of
+from netdsl.evaluator.builtins import (
+    BUILTINS,
+    CONSTANTS,
+    ITERATORS,
+    ON_NUMBERS,
+    call_builtin,
+    method_of,
+)
 from netdsl.evaluator.calls import Calls
 from netdsl.evaluator.fixes import other_libraries
 from netdsl.evaluator.sites import SyntaxSite, is_literal
@@ -26,7 +33,9 @@ _MIRRORED = {"==": "==", "!=": "!=", "<": ">", "<=": ">=", ">": "<", ">=": "<="}
 
 
 class Expressions:
-    def __init__(self, calls: Calls, registry: Registry) -> None:
+    def __init__(
+        self, calls: Calls, registry: Registry, comprehend: Callable[[tree.Comprehension], Any]
+    ) -> None:
         self.state, self.calls, self.registry = calls.state, calls, registry
         self.environment = Environment()
         #: Words in lines that did not parse or run, which may have defined them.
@@ -50,6 +59,8 @@ class Expressions:
             tree.Index: self._index,
             tree.Slice: self._slice,
             tree.Attribute: self._attribute,
+            tree.FormattedString: lambda node: calls.texts.formatted(node.parts, self.evaluate, False),
+            tree.Comprehension: comprehend,
         }
 
     def evaluate(self, node: tree.Expression) -> Any:
@@ -92,7 +103,7 @@ class Expressions:
             return owner.values[name]
         if name in self.maybe_defined:
             raise AlreadyReported
-        if found := BUILTINS.get(name) or self.registry.find(name):
+        if found := BUILTINS.get(name) or CONSTANTS.get(name) or self.registry.find(name):
             return found
         fix = other_libraries.name_respelling(node.span, self.environment.names())
         raise Refusal("E_NAME", f"`{node.span.brief}` is not defined", node.span, fix)
@@ -162,6 +173,10 @@ class Expressions:
             return self._notation(f"tensor {node.sign} number", node, left, right)
         if type(right) is Tensor:
             return self._notation(f"number {node.sign} tensor", node, right, left)
+        if type(left) is type(right) is str and node.sign == "+":
+            texts = self.calls.texts
+            if texts.made(left) or texts.made(right):
+                return texts.joined([left, right])
         return arithmetic.arithmetic(self.state, left, node.sign, right, node.span)
 
     def test(self, node: tree.Expression) -> bool:

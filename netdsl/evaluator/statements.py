@@ -18,6 +18,7 @@ from netdsl.evaluator import arithmetic
 from netdsl.evaluator.annotations import check_parameter
 from netdsl.evaluator.assertions import require
 from netdsl.evaluator.calls import NO_RESULT, Calls
+from netdsl.evaluator.comprehensions import Comprehensions
 from netdsl.evaluator.expressions import Expressions
 from netdsl.evaluator.options import Options
 from netdsl.evaluator.values import CALLABLES, Definition, Environment, Instance
@@ -44,7 +45,7 @@ class Interpreter:
     def __init__(self, builder: Builder, options: Options) -> None:
         self.builder, self.state, self.options = builder, builder.state, options
         self.calls = Calls(builder, self._run_block)
-        self.expressions = Expressions(self.calls, options.registry)
+        self.expressions = Expressions(self.calls, options.registry, self._comprehend)
         self.evaluate = self.expressions.evaluate
         #: The names that input shapes introduced, whether or not `--dim` fixed them.
         self.dimension_names: list[str] = []
@@ -89,6 +90,9 @@ class Interpreter:
                 ):
                     return leaving
         return None
+
+    def _comprehend(self, node: tree.Comprehension) -> Any:
+        return Comprehensions(self.expressions, self.store).evaluate(node)
 
     def _evaluate(self, node: tree.Evaluate) -> None:
         self.expressions.standalone = node.value

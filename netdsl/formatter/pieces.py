@@ -33,7 +33,17 @@ class Piece:
 class Brackets(Piece):
     """Once it is spaced, its `text` is its form on one line."""
 
-    __slots__ = ("ends_in_comma", "first", "is_applied", "is_broken", "is_open", "items", "last", "opener")
+    __slots__ = (
+        "ends_in_comma",
+        "first",
+        "is_applied",
+        "is_broken",
+        "is_comprehension",
+        "is_open",
+        "items",
+        "last",
+        "opener",
+    )
 
     def __init__(self, opener: str, is_applied: bool) -> None:
         super().__init__("BRACKETS", opener)
@@ -42,6 +52,8 @@ class Brackets(Piece):
         self.is_applied = is_applied
         self.items: list[list[Piece]] = []
         self.ends_in_comma = False
+        #: A comprehension is one item, whatever commas its targets have.
+        self.is_comprehension = False
         #: The comment after the opening bracket, and those above the closing one.
         self.first = ""
         self.last: list[str] = []
@@ -80,7 +92,7 @@ def pieces_of(tokens: Iterable[Token]) -> list[Piece]:
                 previous[-1].after = tidy_comment(text)
             elif brackets:
                 brackets.first = tidy_comment(text)
-        elif brackets and text == ",":
+        elif brackets and text == "," and not brackets.is_comprehension:
             brackets.items.append(item)
             item = []
         elif brackets and text == CLOSERS[brackets.opener]:
@@ -93,6 +105,8 @@ def pieces_of(tokens: Iterable[Token]) -> list[Piece]:
             piece = Brackets(text, is_applied) if text in CLOSERS else Piece(kind, _tidy(kind, text))
             piece.above, piece.starts_line, comments, starts_line = comments, starts_line, [], False
             item.append(piece)
+            if brackets and text == "for":
+                brackets.is_comprehension = True
             if isinstance(piece, Brackets):
                 enclosing.append((piece, item))
                 item = []
@@ -109,6 +123,9 @@ def _tidy(kind: str, text: str) -> str:
         if text[1] in "xXoObB":
             return text[:2].lower() + text[2:].upper()
         return re.sub(r"\.(?!\d)", ".0", re.sub(r"^\.", "0.", text.lower())).replace("e+", "e")
+    if kind == "STRING" and text[0] in "fF":
+        # Quotes inside a field must stay unlike those around it.
+        return "f" + (text[1:] if "'" in text[1:].strip("'") else _tidy(kind, text[1:]))
     if kind == "STRING" and text[0] == "'" and '"' not in text:
         size = 3 if text.startswith("'''") else 1
         unescaped = re.sub(r"\\(')|(\\.)", r"\1\2", text[size:-size], flags=re.DOTALL)

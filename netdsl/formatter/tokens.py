@@ -9,7 +9,7 @@ from netdsl.diagnostics.source import Span
 from netdsl.syntax import grammar
 
 CONSTANTS = ("True", "False", "None", "...")
-_TERMINALS = ("PINNED", "NAME", "NUMBER", "STRING", "COMMENT", "AUGMENTED")
+_TERMINALS = ("PINNED", "STRING", "NAME", "NUMBER", "COMMENT", "AUGMENTED")
 
 
 class Token(NamedTuple):

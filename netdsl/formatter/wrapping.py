@@ -10,7 +10,7 @@ WIDTH = 110
 INDENT = "    "
 Item = list[Piece]
 #: The operators that a long expression is split at, the loosest first.
-_SPLITS = ("if else", "or", "and", "< > == != <= >= in not is", "+ -", "* / // % @")
+_SPLITS = ("for", "if else", "or", "and", "< > == != <= >= in not is", "+ -", "* / // % @")
 
 
 def wrapped(pieces: Item, indent: str, end: str = "") -> list[str]:
@@ -55,7 +55,7 @@ def _inside(brackets: Brackets, indent: str) -> Iterator[str]:
     # A comma after a single item could turn it into a tuple.
     takes_comma = (
         brackets.ends_in_comma or len(rows) > 1 or (brackets.opener == "{" and len(brackets.items) == 1)
-    )
+    ) and not brackets.is_comprehension
     for row in rows:
         end = "," if takes_comma or row is not rows[-1] else ""
         if len(row) == 1:
@@ -117,9 +117,11 @@ def _item_lines(item: Item, indent: str, end: str) -> Iterator[str]:
 
 def _at_operators(item: Item) -> list[Item]:
     # The value of a keyword or a key reads better in one piece.
-    if not any(piece.text in ("=", ":") for piece in item):
+    if any(piece.text == "for" for piece in item[1:]) or not any(piece.text in ("=", ":") for piece in item):
         for signs in map(str.split, _SPLITS):
             cuts = [at for at, piece in enumerate(item) if at and piece.is_operator and piece.text in signs]
+            if item[0].text == "for":
+                cuts = [at for at in cuts if item[at].text in ("for", "if")]
             if cuts:
                 return [item[start:stop] for start, stop in pairwise([0, *cuts, len(item)])]
     return [item]

@@ -1,13 +1,13 @@
 """The syntax tree."""
 
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from netdsl.diagnostics.source import Span
 
 if TYPE_CHECKING:
     Expression: TypeAlias = (
         "Literal | Name | Group | Sequence | Dictionary | Starred | Unary | Binary | Logical | Comparison"
-        " | Conditional | Call | Index | Slice | Attribute"
+        " | Conditional | Call | Index | Slice | Attribute | FormattedString | Comprehension"
     )
     Statement: TypeAlias = (
         "Evaluate | Assign | Declaration | Param | Import | Return | Assert | Jump | Def | For | If | Broken"
@@ -112,6 +112,37 @@ class Attribute(NamedTuple):
     span: Span
     base: Expression
     member: Name
+
+
+class Field(NamedTuple):
+    """`{value!r:spec}` in an f-string."""
+
+    span: Span
+    value: Expression
+    is_quoted: bool
+    spec: tuple[Any, ...]
+
+
+class FormattedString(NamedTuple):
+    span: Span
+    parts: tuple[str | Field, ...]
+
+
+class Clause(NamedTuple):
+    """`for target in source`, or with no target `if source`."""
+
+    span: Span
+    target: Expression | None
+    source: Expression
+
+
+class Comprehension(NamedTuple):
+    """With a key it makes a dict. Otherwise it makes a list, even if it is written as a generator."""
+
+    span: Span
+    key: Expression | None
+    value: Expression
+    clauses: tuple[Clause, ...]
 
 
 class Evaluate(NamedTuple):

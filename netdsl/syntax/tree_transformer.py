@@ -46,7 +46,7 @@ class TreeTransformer:
     def simple_statements(self, children: Children) -> Children:
         return children
 
-    parameters = arguments = subscripts = simple_statements
+    parameters = arguments = subscripts = clauses = simple_statements
 
     def def_header(self, children: Children) -> tree.Def:
         parameters = tuple(children[3] or ())
@@ -120,7 +120,12 @@ class TreeTransformer:
 
     def import_statement(self, children: Children) -> tree.Import:
         span = self._span(children[0]).to(children[-1][1].span)
-        return tree.Import(span, self.string(children[1:2]), tuple(children[2:]))
+        return tree.Import(span, self._file(children[1]), tuple(children[2:]))
+
+    def _file(self, token: Token) -> tree.Literal:
+        if isinstance(file := self.string((token,)), tree.Literal):
+            return file
+        raise Refusal("E_SYNTAX", "the name of an imported file is a plain string", file.span)
 
     def imported(self, children: Children) -> tuple[tree.Name, tree.Name]:
         return self._name(children[0]), self._name(children[1] or children[0])
@@ -176,10 +181,14 @@ class TreeTransformer:
             raise Refusal("E_LIMIT", f"this number is too large: ints have {limits.INTEGER_BITS} bits", span)
         return tree.Literal(span, value)
 
-    def string(self, children: Children) -> tree.Literal:
+    def string(self, children: Children) -> tree.Literal | tree.FormattedString:
         text, span = children[0][0], self._span(children[0])
         try:
-            return _new(tree.Literal, (span, _unquoted(text)))
+            if text[0] in "fF":
+                from netdsl.syntax.formatted_strings import parse_formatted
+
+                return parse_formatted(span, self)
+            return _new(tree.Literal, (span, unquoted(text)))
         except (SyntaxError, ValueError):
             raise Refusal("E_SYNTAX", "this string holds an invalid escape or character", span) from None
 
@@ -230,11 +239,26 @@ class TreeTransformer:
     def dictionary(self, children: Children) -> tree.Dictionary:
         return tree.Dictionary(self._cover(children), tuple(filter(None, children[1:-1])))
 
+    def comprehension(self, children: Children) -> tree.Comprehension:
+        opening, item, clauses, _ = children
+        key, value = item if opening[0] == "{" else (None, item)
+        return tree.Comprehension(self._cover(children), key, value, tuple(clauses))
+
+    def generator(self, children: Children) -> list[tree.Comprehension]:
+        value, clauses = children
+        return [tree.Comprehension(value.span.to(clauses[-1].span), None, value, tuple(clauses))]
+
+    def for_clause(self, children: Children) -> tree.Clause:
+        return tree.Clause(self._cover(children), children[1], children[3])
+
+    def if_clause(self, children: Children) -> tree.Clause:
+        return tree.Clause(self._cover(children), None, children[1])
+
     def pair(self, children: Children) -> tuple[Any, ...]:
         return tuple(children)
 
 
-def _unquoted(text: str) -> str:
+def unquoted(text: str) -> str:
     inner = text[3:-3] if text.startswith(('"""', "'''")) else text[1:-1]
     if "\\" not in inner and inner.replace("\n", "").isprintable():
         return inner

@@ -12,6 +12,12 @@ FUNCTIONS = {
     "min": ("*values", "The smallest of several values, or of one list."),
     "max": ("*values", "The largest of several values, or of one list."),
     "int": ("value", "A number without its fraction."),
+    "float": ("value", "A number as a float."),
+    "list": ("items=()", "A new list of the items."),
+    "tuple": ("items=()", "A tuple of the items."),
+    "dict": ("items=(), **keywords", "A new dict, from another one or from pairs."),
+    "str": ("value=''", "A plain value as text."),
+    "sorted": ("items, reverse=False", "A list of numbers or strings, in order."),
     "round": ("value, digits=None", "The nearest int, or the nearest number with that many digits."),
     "round_to": ("value, multiple", "The multiple of `multiple` that is nearest to `value`."),
     "glu_width": (
@@ -54,4 +60,4 @@ DECLARATIONS = {
     "weights": "Declares how the keys of a checkpoint map to this network's.",
 }
 
-MEMBERS = ("shape", "append", "pop", "keys", "values", "items")
+MEMBERS = ("shape", "append", "pop", "get", "keys", "values", "items")
