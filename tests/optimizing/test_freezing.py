@@ -296,3 +296,24 @@ def test_a_quantised_model_generates_what_its_rounded_weights_would(batch):
                 layer.weight.copy_(Int8Linear(layer).weight)
     torch.testing.assert_close(frozen(ids), model(ids), atol=2e-3, rtol=0)
     assert torch.equal(frozen.generate(ids, 6), model.generate(ids, 6))
+
+
+def test_what_is_computed_from_a_buffer_follows_it():
+    network = netdsl.loads(IMAGE + "conv(4, 3, spectral_norm=True)")
+    frozen, other = netdsl.freeze(trained(network)), network.build().eval()
+    frozen.load_state_dict(netdsl.freeze(other).state_dict())
+    x = torch.randn(2, 4, 5, 5).double()
+    torch.testing.assert_close(frozen.double()(x), other.double()(x))
+
+
+def test_later_layers_see_an_input_that_a_layer_has_overwritten():
+    model = trained(netdsl.loads(IMAGE + "h = conv(4, 1)\nrelu(h, name='act') + h"))
+    model.act, x = nn.ReLU(inplace=True), torch.randn(2, 4, 5, 5)
+    torch.testing.assert_close(netdsl.freeze(model)(x), model(x), **CLOSE)
+
+
+def test_a_shared_batch_norm_is_folded_only_where_its_axis_is_the_last():
+    source = "input x: [B, 4]\ninput y: [B, 4, 4]\ndef f(x):\n    batch_norm(linear(x, 4))  # allow: W_AXIS\n"
+    model = trained(netdsl.loads(f"{source}g = shared(f)\ng(x) + sum(g(y), 1)"))
+    inputs = torch.randn(2, 4), torch.randn(2, 4, 4)
+    torch.testing.assert_close(netdsl.freeze(model)(*inputs), model(*inputs), **CLOSE)

@@ -27,7 +27,7 @@ class Frozen(nn.Module):
 
     def __init__(self, copy: nn.Module, ranks: dict[str, int], plugins: list[str]) -> None:
         super().__init__()
-        #: By their paths: the rank of each layer's result, and the layers that plugins define.
+        #: By their paths: the highest rank of each layer's result, and the layers that plugins define.
         self._ranks, self._plugins = ranks, plugins
         self._copy = copy
         self.eval()
@@ -151,7 +151,9 @@ def freeze(model: nn.Module, *, quantize: Literal["int8"] | None = None) -> Froz
         copy = _copy_of(unwrapped(model)).eval().requires_grad_(False)
         if quantize:
             _quantize(copy)
-    ranks = {path: len(layer.result_types[0].shape) for path, layer in layers.items()}
+    ranks: dict[str, int] = {}
+    for path, layer in layers_in(origin_of(model).network.graph.root):
+        ranks[path] = max(ranks.get(path, 0), len(layer.result_types[0].shape))
     plugins = [path for path, layer in layers.items() if not layer.operator.is_built_in]
     frozen = Frozen(copy, ranks, plugins)
     frozen._fastest()

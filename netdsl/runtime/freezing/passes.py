@@ -139,7 +139,10 @@ def restore_layout(program: Program) -> None:
         if node.op == "output" or program.is_foreign(node):
             with program.graph.inserting_before(node):
                 for given in node.all_input_nodes:
-                    node.replace_input_with(given, program.graph.call_function(contiguous, (given,)))
+                    copied = program.graph.call_function(contiguous, (given,))
+                    # The user's code may overwrite its input, and later readers must see that.
+                    for user in [user for user in given.users if user > copied]:
+                        user.replace_input_with(given, copied)
 
 
 def _is_arithmetic(node: fx.Node) -> bool:

@@ -70,6 +70,9 @@ class Program:
 
 
 class _Tracer(fx.Tracer):
+    # Otherwise what is computed from a buffer is a constant, which `to` and `load_state_dict` pass over.
+    proxy_buffer_attributes = True
+
     def __init__(self, generated: str, plugins: Collection[str]) -> None:
         super().__init__()
         self.generated, self.plugins = generated, plugins
