@@ -288,6 +288,9 @@ REFUSED = {
     "the model has a hook": lambda m: m.register_forward_pre_hook(lambda *arguments: None),
     "`b.parametrizations` has been added": lambda m: parametrizations.weight_norm(m.b),
     "`c` has a hook": lambda m: prune.l1_unstructured(m.c, "weight", 0.5),
+    "`c.bias` is replaced by a hook": lambda m: m.c.register_state_dict_post_hook(
+        lambda layer, state, prefix, _: state.update({"c.bias": state["c.bias"] * 2})
+    ),
     "merge its adapters": lambda m: peft.get_peft_model(m, peft.LoraConfig(target_modules=["b"])),
 }
 
@@ -313,6 +316,17 @@ def test_what_cannot_be_kept_is_refused_by_name(words, path):
     model = trained(MIXED)
     REFUSED[words](model)
     with pytest.raises(ValueError, match=words):
+        save(model, path)
+
+
+def test_a_hook_on_a_wrapper_and_shared_statistics_are_refused(path):
+    model = netdsl.loads('input: [B, 3]\nbatch_norm(name="a")\nbatch_norm(name="b")').build()
+    wrapped = nn.DataParallel(model)
+    wrapped.register_forward_hook(lambda layer, inputs, out: out * 2)
+    with pytest.raises(ValueError, match="a hook on its DataParallel"):
+        save(wrapped, path)
+    model.b = model.a
+    with pytest.raises(ValueError, match=r"`b\.running_mean` is now shared with `a\.running_mean`"):
         save(model, path)
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from functools import partial
+from itertools import takewhile
 from types import FunctionType, MethodType
 from typing import Any, NoReturn
 
@@ -12,16 +13,18 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 
 from netdsl.checkpoints.saved_format import Changes
 from netdsl.runtime.building.models import factory, instantiate, tables_of
-from netdsl.runtime.origin import Origin
+from netdsl.runtime.hooks import hook_tables
+from netdsl.runtime.origin import Origin, unwrapped
 from netdsl.runtime.weights.reading import dtype_name
 
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _MACHINERY = frozenset(vars(nn.Module()))
 _DEEPEST_ATTRIBUTE = 6
 
 
 def changes_of(model: nn.Module, origin: Origin, dtype: str) -> Changes:
     """Raises `ValueError` for a change that a file cannot hold."""
+    _check_wrappers(model)
+    model = unwrapped(model)
     new = _new_build(model, origin, torch.device("meta"))
     changes = Changes({}, {}, {}, {}, {})
     for path, module, built, outer_mode in _side_by_side("", model, new, model.training):
@@ -33,6 +36,7 @@ def changes_of(model: nn.Module, origin: Origin, dtype: str) -> Changes:
             if buffer.is_floating_point() and dtype_name(buffer.dtype) != dtype:
                 changes.dtypes[_join(path, name)] = dtype_name(buffer.dtype)
     tensors, built_tensors = model.state_dict(keep_vars=True), new.state_dict(keep_vars=True)
+    _check_tensors(model, tensors)
     for key in tensors:
         changes.dtypes.pop(key, None)
     for key in tensors.keys() & built_tensors.keys():
@@ -109,12 +113,30 @@ def _side_by_side(
             _refuse(_join(path, name), "has been removed" if child is None else "has been added")
 
 
+def _check_wrappers(model: nn.Module) -> None:
+    inner = unwrapped(model)
+    for wrapper in takewhile(lambda module: module is not inner, model.modules()):
+        if any(hook_tables(wrapper)):
+            _refuse("", f"has a hook on its {type(wrapper).__name__}", "remove the hook while you save")
+
+
+def _check_tensors(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+    for key, weight in model.named_parameters():
+        if tensors.get(key, weight) is not weight:
+            _refuse(key, "is replaced by a hook on the state dict", "remove the hook while you save")
+    # A file can tie weights, but each layer would go on to gather statistics of its own.
+    owners: dict[int, str] = {}
+    for key, buffer in model.named_buffers(remove_duplicate=False):
+        if key in tensors and (owner := owners.setdefault(id(buffer), key)) != key:
+            _refuse(key, f"is now shared with `{owner}`")
+
+
 def _check_layer(path: str, module: nn.Module, built: nn.Module) -> None:
     kind, built_kind = type_before_parametrizations(module), type_before_parametrizations(built)
     if kind is not built_kind:
         advice = "merge its adapters first" if hasattr(module, "base_layer") else ""
         _refuse(path, f"is now a {kind.__module__}.{kind.__name__}, not a {built_kind.__name__}", advice)
-    if any(len(getattr(module, hooks)) != len(getattr(built, hooks)) for hooks in _HOOKS):
+    if list(map(len, hook_tables(module))) != list(map(len, hook_tables(built))):
         _refuse(path, "has a hook", "remove the hook while you save")
 
 

@@ -28,10 +28,10 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     from safetensors import SafetensorError
     from safetensors.torch import save_file
 
-    origin, model = origin_of(model), unwrapped(model)
-    graph, tensors = origin.network.graph, model.state_dict()
+    origin, inner = origin_of(model), unwrapped(model)
+    graph, tensors = origin.network.graph, inner.state_dict()
     _check_values(tensors)
-    state = State(origin.generate, origin.optimize, _current_dtype(model) or graph.dtype, model.training)
+    state = State(origin.generate, origin.optimize, _current_dtype(inner) or graph.dtype, inner.training)
     changes = changes_of(model, origin, state.dtype)
     graph = graph._replace(ties=ties_after(changes, graph.ties))
     metadata, tensors = to_metadata(origin.recipe, state, changes), _tensors_to_save(tensors, graph)
