@@ -34,22 +34,30 @@ LayerOptions: TypeAlias = Mapping[str, Any]
 #: Builds the block of a composite operator from its values by name, and gives the block's result.
 CompositeRunner: TypeAlias = Callable[["Builder", Operator, dict[str, Any]], Any]
 
-_NO_OPTIONS: LayerOptions = MappingProxyType({})
+NO_OPTIONS: LayerOptions = MappingProxyType({})
 _BLOCK_STEPS = 25
 
 
-def with_builder(front_end: Callable[["Builder"], Result], steps: int = limits.STEPS) -> Result:
-    """Runs a front end on a new builder, and again on another each time that a `reshape` changes its rank."""
+def with_builder(
+    front_end: Callable[["Builder"], Result],
+    steps: int = limits.STEPS,
+    make: Callable[[State], "Builder"] | None = None,
+) -> Result:
+    """Runs a front end on a new builder, and again on another each time that a `reshape` changes its rank.
+
+    Builders that come from `make` stay whole, and are the caller's to discard.
+    """
     ranks: dict[int, list[int]] = {}
     while True:
         budget = Budget(steps)
-        builder = Builder(State(budget, ranks))
+        builder = (make or Builder)(State(budget, ranks))
         try:
             return front_end(builder)
         except NewRank:
             steps -= 3 * budget.steps_spent
         finally:
-            builder.discard()
+            if not make:
+                builder.discard()
 
 
 class Builder:
@@ -90,7 +98,7 @@ class Builder:
         self,
         operator: Operator,
         request: Request,
-        options: LayerOptions = _NO_OPTIONS,
+        options: LayerOptions = NO_OPTIONS,
         instance: SharedLayer | None = None,
     ) -> list[Tensor]:
         step = self.layers.apply(self.scopes, operator, request, options.get("name"), instance)
@@ -104,7 +112,7 @@ class Builder:
         name: str,
         request: Request,
         body: Callable[[dict[str, Any]], Any],
-        options: LayerOptions = _NO_OPTIONS,
+        options: LayerOptions = NO_OPTIONS,
         instance: SharedLayer | None = None,
     ) -> Any:
         """`body` is given the request's keywords as the block sees them. Its result may hold any tensors."""
@@ -166,7 +174,7 @@ class Builder:
         settings.tie_forward()
         report_conflicts(state)
         if not reporter.incomplete:
-            report_unused(state, self.root)
+            self.report_unused()
 
         composites = Composites(state, self.layers)
         completion = Completion(state, self.layers, composites)
@@ -200,6 +208,9 @@ class Builder:
         count = count_parameters(graph.root, {}) - sum(elements(weights[key]) for key in ties)
         frozen = tuple([key for key, trainable in settings.trainable.items() if not trainable])
         return graph._replace(parameter_count=count, ties=ties, inits=settings.inits, frozen=frozen)
+
+    def report_unused(self) -> None:
+        report_unused(self.state, self.root)
 
     def abandon(self, source: Source) -> Graph:
         """The inputs alone, for a network that could not be finished."""

@@ -19,7 +19,10 @@ _ADVICE = (
 def join_variants(variants: Sequence[Variant]) -> tuple[Graph, list[Diagnostic]]:
     """The graph of the first variant, with the count and settings of all, and what keeps them apart."""
     graph, graphs = variants[0].graph._replace(variants=tuple(variants)), [each.graph for each in variants]
-    errors = list(_Joining(variants).errors())
+    joining = _Joining(variants)
+    errors = list(joining.errors())
+    if not joining.adds_state():
+        return graph, errors
     ties = {key: owner for each in graphs for key, owner in each.ties.items()}
     count = sum(elements(shape) for key, shape in graph.weights().items() if key not in ties)
     return graph._replace(
@@ -47,6 +50,12 @@ class _Joining:
             self._calls[call.path].append((call, self._variants[number]))
             if isinstance(call, BlockCall) and not call.shared:
                 self._visit(call.block, number)
+
+    def adds_state(self) -> bool:
+        """Whether a layer that the first variant lacks has weights or buffers."""
+        firsts = (calls[0] for calls in self._calls.values())
+        added = [call for call, variant in firsts if variant is not self._variants[0]]
+        return any(layer.weights or layer.buffers for call in added for layer in layers_of(call))
 
     def errors(self) -> Iterator[Diagnostic]:
         seen = set()
@@ -103,10 +112,8 @@ class _Joining:
             isinstance(call, OpCall) and OWN_KEY in call.operation.buffers
             for (call, _), *_ in self._calls.values()
         )
-        has_settings = has_buffers or any(
-            each.graph.ties or each.graph.inits or each.graph.frozen for each in self._variants
-        )
-        for variant in self._variants if has_settings else ():
+        settings = [(graph.ties, graph.inits, graph.frozen) for _, graph in self._variants]
+        for variant in self._variants if has_buffers or settings != settings[:1] * len(settings) else ():
             graph, frozen = variant.graph, set(variant.graph.frozen)
             starts = _buffer_values(graph.root, formulas) if has_buffers else {}
             for key in graph.weights() | graph.buffers():

@@ -350,6 +350,8 @@ class Expressions:
         elif name in ("shape", "ndim"):
             if base.type.is_unknown:
                 raise AlreadyReported
+            if self.state.optional:
+                self.state.optional.require(base, node.span)
             return self.state.refreshed(base).shape if name == "shape" else len(base.shape)
         elif operator := self.registry.find({"view": "reshape"}.get(name, name)):
             advice = f"layers are functions: write `{operator.name}({node.base.span.brief}, ...)`"

@@ -152,7 +152,10 @@ class _Reader:
         return axes
 
     def warn_of_unknown_names(self, roots: list[Block]) -> None:
-        known = {name for root in roots for name in _names_under(root, set())}
+        known: set[str] = set()
+        for root in roots:
+            if not known.issuperset(self._written):
+                known.update(_names_under(root, set()))
         for name, span in self._written.items():
             if name not in known:
                 fix = None

@@ -1,21 +1,15 @@
-"""One pass over a program, from its syntax tree to its graph and diagnostics."""
+"""From a program's syntax tree to its graph and diagnostics."""
 
 import re
-from functools import partial
 from typing import NamedTuple
 
-from netdsl import limits
-from netdsl.builder.builder import Builder, with_builder
+from netdsl.builder.builder import with_builder
 from netdsl.diagnostics.diagnostic import Diagnostic
-from netdsl.diagnostics.source import Span
-from netdsl.evaluator.composites import CompositeBlocks
-from netdsl.evaluator.declarations import Declarations
-from netdsl.evaluator.imports import Imports
 from netdsl.evaluator.options import Options
-from netdsl.evaluator.params import Params
-from netdsl.evaluator.statements import Interpreter, TopLevel
+from netdsl.evaluator.passes import Pass, run_pass, steps_for, within_limits
 from netdsl.ir.graph import Graph
 from netdsl.shapes.domain import Domain
+from netdsl.syntax import tree
 from netdsl.syntax.parser import Program
 
 
@@ -34,56 +28,30 @@ class Outcome(NamedTuple):
 
 
 def evaluate_program(program: Program, options: Options) -> Outcome:
-    steps = limits.STEPS + limits.STEPS_PER_CHARACTER * len(program.source.text)
-    return with_builder(partial(_run, program, options), steps)
+    if any(type(node) is tree.Declaration and node.is_optional for node in program.body):
+        from netdsl.evaluator.variants import all_variants
+
+        with all_variants(program, options) as result:
+            return _outcome(result)
+    return with_builder(lambda builder: _outcome(run_pass(program, options, builder)), steps_for(program))
 
 
-def _run(program: Program, options: Options, builder: Builder) -> Outcome:
-    state, source = builder.state, program.source
-    reporter, interpreter = state.reporter, Interpreter(builder, options)
-    params, imports = Params(interpreter, program, options.params), Imports(interpreter, source)
-    reporter.diagnostics += program.errors
-    graph = None
-    try:
-        graph = _build(program, interpreter, params, imports)
-    except (limits.LimitExceeded, RecursionError) as error:
-        message = "expressions or values nest too deeply" if isinstance(error, RecursionError) else str(error)
-        span = reporter.composite.span if reporter.composite else interpreter.span
-        reporter.diagnostics.append(Diagnostic("E_LIMIT", message, span or Span(source, 0, 0)))
-    graph = (graph or builder.abandon(source))._replace(params=params.values, imports=imports.sources)
-    order = {source: 0}
+def _outcome(result: Pass) -> Outcome:
+    program, options = result.declarations.program, result.interpreter.options
+    state, graph, mappings = result.state, result.graph, result.declarations.mappings
+    if mappings and result.is_finished:
+        from netdsl.evaluator.key_mappings import read_mappings
+
+        with within_limits(result.interpreter, program):
+            graph = graph._replace(mappings=read_mappings(state, options, mappings, graph))
+    order = {program.source: 0}
     # With `--dim T=1`, a single token is a size that is being tried, and no fault of the program.
     hidden = "W_SINGLE" if 1 in options.dims.values() else None
     diagnostics = sorted(
-        (found for found in reporter.diagnostics if found.code != hidden and is_shown(found)),
+        (found for found in state.reporter.diagnostics if found.code != hidden and is_shown(found)),
         key=lambda found: (order.setdefault(found.span.source, len(order)), found.span.start),
     )
     return Outcome(graph, diagnostics, state.solver.facts.domains, state.budget.steps_spent)
-
-
-def _build(program: Program, interpreter: Interpreter, params: Params, imports: Imports) -> Graph | None:
-    builder, options, reporter = interpreter.builder, interpreter.options, interpreter.state.reporter
-    declarations = Declarations(interpreter, program, params)
-    declarations.set_dtype()
-    body = declarations.body()
-    if missing := declarations.missing_input(body):
-        reporter.fail(missing)
-        return None
-    interpreter.run_file(body, TopLevel(declarations.declare, params.define, imports.run))
-    params.check_overrides()
-    declarations.check_dimensions()
-    declarations.add_outputs()
-    free = [name for name in interpreter.dimension_names if name not in options.dims]
-    graph = builder.finish(program.source, free, CompositeBlocks(options))
-    if reporter.incomplete and not reporter.has_errors():
-        message = "this program uses a value that belongs to the network of an imported file"
-        reporter.diagnostics.append(Diagnostic("E_IMPORT", message, Span(program.source, 0, 0)))
-    if declarations.mappings:
-        from netdsl.evaluator.key_mappings import read_mappings
-
-        graph = graph._replace(params=params.values)
-        return graph._replace(mappings=read_mappings(builder.state, options, declarations.mappings, graph))
-    return graph
 
 
 def is_shown(diagnostic: Diagnostic) -> bool:

@@ -101,6 +101,9 @@ class Operator(Generic[Record]):
     #: For a composite, `file.net:block` relative to the declaring file, in place of `weights`, `macs` and
     #: `torch`. The block's parameters are filled by name from the layer's `Args`, once shapes are solved.
     block: str | None = None
+    #: The optional ports that a layer which was built with them can also be called without, to give what
+    #: one built without them would. An optional input that goes only to such ports makes no variant.
+    omittable: tuple[str, ...] = ()
     #: For an operator that is written as notation and not called by name: `tensor + number`, `-tensor`.
     notation: str | None = None
     #: These two are all that most operators need to say of their `memory`.

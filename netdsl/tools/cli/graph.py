@@ -45,7 +45,7 @@ def _depth(text: str) -> int:
 def run(arguments: argparse.Namespace) -> int:
     format = _format(arguments)
     network = programs.load_network(arguments.file, arguments)
-    graph = (programs.given_variant(network, arguments) if arguments.given else network).graph
+    graph = programs.given_variant(network, arguments).graph
     data = _encoded(draw(graph, expand=arguments.expand, depth=arguments.depth), format, arguments.horizontal)
     if arguments.output == "-":
         sys.stdout.buffer.write(data)
