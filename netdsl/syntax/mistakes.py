@@ -20,8 +20,6 @@ _PYTHON_ONLY = {
         None,
     ),
     r".*\blambda\b[^=]*:": ("there is no `lambda`", "write a block: `def name(x):`"),
-    r".*[\[({].*\sfor\s.*\sin\s": ("there are no comprehensions", "use a `for` loop and `append`"),
-    r""".*\b[fF]["']""": ("there are no f-strings", "a layer in a loop is numbered by itself: `h.0`, `h.1`"),
     r"def\s.*\)\s*->": ("a block's result has no annotation", None),
 }
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}

@@ -1,6 +1,7 @@
 """Compile-time code against Python itself, on seeded random programs."""
 
 import ast
+import math
 import os
 import random
 
@@ -17,6 +18,7 @@ c = [2, 7]
 d = {"p": 1, "q": 5}
 e = {"p": 0}
 rows = [a, c]
+text = "it's"
 def grown(x, items, by=[8]):
     items += by
     by += [len(by)]
@@ -28,6 +30,7 @@ def counted(x, table):
     table["p"] += 1
     return tanh(x), [table]
 """
+# Braces mark the holes, so « and » stand for those of the program.
 STATEMENTS = (
     "{N} = {n}",
     "{N} += {n}",
@@ -57,6 +60,11 @@ STATEMENTS = (
     "for n, v in enumerate({i}, {n}):\n    {guard}\n    {s}\n    m -= v",
     "for n, v in zip({i}, {i}):\n    {guard}\n    if {b}:\n        continue\n    {s}\n    m += v",
     "for key, v in {D}.items():\n    {guard}\n    {s}\n    m += v",
+    "{L} = [v + {n} for v in {i} if {b}] + [1, 2]",
+    "rows = [[m * v for v in row] + [m] for m, row in enumerate(rows)]",
+    "{D} = «key: v - {n} for key, v in {D}.items()»",
+    "text = {t}",
+    "text += {t}",
     "assert {b} or not {b}",
 )
 FORMS = {
@@ -71,21 +79,29 @@ FORMS = {
         *("({n} + {n})", "({n} - {n} * {n})", "({n} // {n})", "({n} % {n})", "-{n} ** 2", "abs({n})"),
         *("sum({i})", "sum({l}, {n})", "max({l})", "min({n}, {n})", "int({n} / 2)", "round({n} / 2)"),
         *("({n} if {b} else {n})", "({n} or {n})", "({n} and {n})", "(({b}) + 1)"),
+        *("sum(n * n for n in {i})", "{D}.get({k}, {n})", "floor({n} / 2)", "ceil({n} * pi)", "len({t})"),
     ),
     "l": (
         *LISTS,
         *LISTS,
         *("rows[0]", "rows[1]", "[{n}, {n}]", "[*{i}, {n}]", "({L} + {l})", "{L}[:]", "{L}[{n}:]"),
         *("{L}[::-1]", "({l} or {l})", "{L} * ({b})"),
+        *("list({i})", "sorted({i})", "[n - m for n in {i} for m in range(n % 3) if n != m]"),
+    ),
+    "t": (
+        *("str({n})", "str({l})", "str({D})", "str(tuple({i}))", "str(float({n}))", "str(dict({D}, r={n}))"),
+        *("f'a«n»b«m * 2:03d»'", "f'«« «a[0] / 3:.2f» »»'", "f'«text!r:>12»|«d»'", "f'«n = »\\t«text=»'"),
+        *("F'«n:«len(c)»d»«n != m»«d[\"p\"]:+»'", "f'«[v for v in c if v]»«a[::2]»«None»«(n,)»'"),
     ),
     "i": ("{l}", "{L}", "{L}", "range({n} % 4)", "reversed({L})", "{D}.values()", "({n}, {n})"),
     "b": (
         *("{n} < {n}", "{n} <= {n} != {n}", "{n} in {l}", "{k} not in {D}", "{l} == {l}", "{L} is {L}"),
         *("{D} is not {D}", "{D} == {D}", "not {l}"),
+        *("any([v > {n} for v in {i}])", "all(v for v in {L})"),
     ),
     "s": STATEMENTS,
 }
-STATE = ("n", "m", "a", "b", "c", "d", "e", "rows", "a is b", "b is c", "d is e", "rows[0] is a")
+STATE = ("n", "m", "a", "b", "c", "d", "e", "rows", "text", "a is b", "b is c", "d is e", "rows[0] is a")
 
 
 def written(rng, kind, depth=0):
@@ -107,7 +123,7 @@ def written(rng, kind, depth=0):
 
 def runs_in_python(source):
     """The final state, or None if Python refuses the program."""
-    variables = {"x": None, "tanh": lambda x: x}
+    variables = {"x": None, "tanh": lambda x: x, "floor": math.floor, "ceil": math.ceil, "pi": math.pi}
     try:
         exec(source, variables)
     except (IndexError, ValueError, ZeroDivisionError, AssertionError, RuntimeError):
@@ -131,6 +147,7 @@ def test_compile_time_code_computes_what_python_would(batch):
     for seed in range(batch, PROGRAMS, 4):
         rng = random.Random(seed)
         source = PRELUDE + "turns = 0\n" + "\n".join(written(rng, "s") for _ in range(rng.randint(2, 6)))
+        source = source.replace("«", "{").replace("»", "}")
         if is_known_difference(source):
             continue
         try:

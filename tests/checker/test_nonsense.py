@@ -74,6 +74,7 @@ FUNCTIONS = (
         "round",
         "sqrt",
     ),
+    *("list", "tuple", "dict", "str", "sorted", "any", "float", "ceil", "log2"),
     *("round_to", "glu_width", "uniform", "a.append", "a.pop", "linear", "reshape", "concat"),
 )
 FORMS = (
@@ -83,6 +84,12 @@ FORMS = (
     ),
     *("(-{})", "(not {})", "[{}, {}]", "({}, *{})", "{{{}: {}}}", "({} if {} else {})"),
     *("({})[{}]", "({})[:, {}]", "({})[..., {}:{}]", "({})[:, ::{}]", "({}).shape"),
+    *(
+        "[{} for a in ({}) if ({})]",
+        "{{{}: {} for b, c in ({})}}",
+        'f"""{{ {} }}"""',
+        'f"""{{a:{{ {} }}}}"""',
+    ),
 )
 STATEMENTS = (
     *(
