@@ -1,6 +1,6 @@
 """Every example through every path, beside its peers and the floor. Each runs in a process of its own.
 
-Name examples to time only those. --quick times only inference, and leaves out the compilers, which are slow to start.
+Name examples to time only those. --quick times only inference, without the compilers, which start slowly.
 """
 
 import argparse
