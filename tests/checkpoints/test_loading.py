@@ -329,6 +329,14 @@ def test_several_state_dicts_need_a_choice(tmp_path):
     )
 
 
+def test_a_state_dict_with_another_inside_it_needs_a_choice(tmp_path):
+    raw, averaged, path = trained(), trained(), tmp_path / "a.pt"
+    torch.save({**raw.state_dict(), "ema": averaged.state_dict()}, path)
+    with pytest.raises(netdsl.CheckError, match="several state dicts: `ema` and `top_level`"):
+        netdsl.loads(CLASSIFIER).build(weights=path)
+    assert_same_state(netdsl.loads(CLASSIFIER).build(weights=path, skip=["ema"]), raw)
+
+
 def test_a_forbidden_class_is_named(tmp_path):
     original = trained()
     torch.save({"model": original.state_dict(), "args": argparse.Namespace(lr=1)}, tmp_path / "a.pt")

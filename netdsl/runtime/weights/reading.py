@@ -61,6 +61,9 @@ class Checkpoint:
         if not isinstance(found, Mapping):
             raise CheckpointError(f"{name} holds a {type(found).__name__}, not a state dict")
         parts = dict(_state_dicts_in(found, _DEEPEST_PLACE))
+        beside = {key: value for key, value in found.items() if isinstance(value, Tensor)}
+        if parts and any(str(key).endswith(".weight") for key in beside):
+            parts["top_level"] = beside
         if len(parts) > 1:
             self._parts = tuple(parts)
             found = {
