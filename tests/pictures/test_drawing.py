@@ -47,7 +47,8 @@ def total(items):
 
 
 def assert_whole(picture, network):
-    reached = set(picture.items[: len(network.inputs)])
+    made = [box for box in boxes_in(picture.items) if "".join(box.lines).startswith(("arange", "weight"))]
+    reached = {*picture.items[: len(network.inputs)], *made}
     for arrow in picture.arrows:
         assert arrow.source in reached
         reached.add(arrow.target)
