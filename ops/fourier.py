@@ -1,15 +1,13 @@
 """Fourier transforms of real tensors. A spectrum is two tensors: its real and its imaginary part."""
 
-from typing import Any
-
 from netdsl.operators.arguments import Choice, Extents
 from netdsl.operators.declaration import Memory
 from netdsl.operators.lowering import Lowering, Port, call
 from netdsl.operators.record import Args
 from netdsl.operators.rules import Rules
-from netdsl.shapes.dims import Shape, product
+from netdsl.shapes.dims import Dim, Shape, product
 
-from ._axes import Axes, distinct_axes
+from ._axes import Axes, distinct_axes, replaced
 from ._base import BuiltIn
 
 
@@ -28,7 +26,7 @@ class FourierArgs(Args):
     )
 
 
-def signal_shape(a: FourierArgs, rules: Rules, port: Port) -> tuple[list[Any], int]:
+def signal_shape(a: FourierArgs, rules: Rules, port: Port) -> tuple[list[Dim], int]:
     """The port's shape with the lengths `n`, and the axis that has half a spectrum."""
     axes, shape = distinct_axes(rules, port, "dim", a.dim), list(port.shape)
     if not 1 <= len(axes) <= 3:
@@ -104,4 +102,13 @@ class InverseRealFFT(BuiltIn[InverseArgs]):
         return Memory("inputs", scratch=2 * product(a.real.shape))
 
     def torch(self, a: InverseArgs) -> Lowering:
-        return call("impl/fourier.py:inverse_real_fft", a.real, a.imag, a.mixes, lengths=a.n, norm=a.norm)
+        assert a.mixes is not None
+        # torch would pad the complex tensor, which ONNX cannot.
+        wanted = replaced(a.out, a.mixes[-1], a.out[a.mixes[-1]] // 2 + 1)
+        missing = [size - given for size, given in zip(wanted, a.real.shape, strict=True)]
+        padding = tuple(amount for size in reversed(missing[min(a.mixes) :]) for amount in (0, size))
+        parts = [
+            call("F.pad", part, padding) if any(size != 0 for size in missing) else part
+            for part in (a.real, a.imag)
+        ]
+        return call("impl/fourier.py:inverse_real_fft", *parts, a.mixes, lengths=a.n, norm=a.norm)

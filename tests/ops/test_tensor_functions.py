@@ -3,12 +3,14 @@
 import math  # noqa: F401
 import random
 
+import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F  # noqa: F401
 
 import netdsl
 from netdsl.printer.program import print_net
+from netdsl.runtime.exporting import ExportError, export
 from tests.support import assert_same, build, diagnostics
 
 INPUTS = {
@@ -231,6 +233,27 @@ def test_messages_in_16_bits_are_added_to_nodes_in_32():
 def test_mistakes(expression, code, message):
     first = diagnostics(program(expression)[1])[0]
     assert first.code == code and message in first.message
+
+
+def test_onnx_runtime_agrees_at_other_sizes(tmp_path):
+    source = """
+input x: [B, T, 6]
+keep = where(x > 0, x < 1, cumsum(x < 0, 1) % 2 == 0)
+h = masked_fill(x[:, ::-1], ~keep, 0) ** 2
+real, imag = rfft(gather(h, 1, argsort(x, 1)), dim=(1, 2), norm="ortho")
+irfft(real[..., :2], imag[..., :2], 7) + h[..., [0]]
+"""
+    model = build(source, "float32")
+    export(model, path := tmp_path / "m.onnx")
+    session = onnxruntime.InferenceSession(path)
+    for x in (torch.randn(1, 1, 6), torch.randn(2, 7, 6)):
+        (found,) = session.run(None, {"x": x.numpy()})
+        torch.testing.assert_close(torch.from_numpy(found), model(x), atol=1e-4, rtol=1e-4)
+
+
+def test_onnx_refuses_an_inverse_transform_of_a_free_length(tmp_path):
+    with pytest.raises(ExportError, match="with a free length"):
+        export(build("input: [B, T]\nirfft(*rfft(), T)", "float32"), tmp_path / "m.onnx")
 
 
 def test_positions_from_a_padding_id_generate_what_the_whole_sequence_gives():

@@ -12,8 +12,11 @@ SMALL = {
     "bert": (_TEXT, _TOKENS),
     "convnext": ({"classes": 10, "width": 8, "depths": (1, 1, 2, 1)}, _IMAGES),
     "dcgan": ({"width": 8}, {"B": 2}),
+    "dinov2": ({"width": 64, "layers": 2, "heads": 4, "patch": 8, "grid": 4}, _IMAGES),
     "dit": ({"classes": 10, "size": 16, "width": 64, "layers": 2, "heads": 4}, {"B": 2}),
     "ffn_ablation/decoder": ({}, _TOKENS),
+    "fno": ({"width": 8, "modes": 4}, _IMAGES),
+    "gcn": ({"features": 16, "hidden": 64}, {"N": 100, "E": 400}),
     "gpt2": (_TEXT, _TOKENS),
     "llama": (_TEXT | {"hidden": 170, "kv_heads": 2}, _TOKENS),
     "lstm_tagger": ({"vocab": 50}, _TOKENS),
@@ -27,6 +30,7 @@ SMALL = {
     "unet": ({"width": 4}, _IMAGES),
     "vae": ({}, {"B": 8}),
     "vit": ({"classes": 10, "size": 48, "patch": 8, "width": 64, "layers": 2, "heads": 4}, {"B": 2}),
+    "vqvae": ({"hidden": 16, "dim": 8, "entries": 32}, _IMAGES),
     "whisper": (_TEXT, _TOKENS | {"Frames": 200}),
 }
 

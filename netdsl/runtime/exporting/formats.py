@@ -176,6 +176,12 @@ def _to_onnx(program: ExportedProgram, network: Network) -> "torch.onnx.ONNXProg
 
     from netdsl.runtime.exporting.onnx_guards import add_guards
 
+    for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten.fft_irfftn.default):
+        if isinstance(node.meta["val"].shape[node.args[2][-1]], torch.SymInt):
+            raise ExportError(
+                f"cannot export {_layer_of(node)} to ONNX with a free length: ONNX Runtime misjudges the "
+                f"size of an inverse transform; {_FIX_IT}, or write a .pt2 file"
+            )
     dtypes = {getattr(node.meta.get("val"), "dtype", None) for node in program.graph.nodes}
     axis_names = [
         {axis: size for axis, size in enumerate(spec.shape) if isinstance(size, str)}
@@ -204,6 +210,7 @@ def _to_onnx(program: ExportedProgram, network: Network) -> "torch.onnx.ONNXProg
         # Stack traces, with this machine's paths, would be most of a small file.
         node.metadata_props.clear()
     _shield_cubic_resizes(graph)
+    _choose_bools_as_ints(graph)
     add_guards(graph, network.graph)
     onnx.model.metadata_props["netdsl.requires"] = ", ".join(network.requires)
     return onnx
@@ -223,6 +230,21 @@ def _shield_cubic_resizes(graph: Any) -> None:
             back = ir.node("Reshape", [flat.outputs[0], shape.outputs[0]])
             graph.insert_before(node, [shape, flat, back])
             node.replace_input_with(0, back.outputs[0])
+
+
+def _choose_bools_as_ints(graph: Any) -> None:
+    """ONNX Runtime has no `Where` for bools, so it gets one for ints."""
+    from onnxscript import ir
+
+    for node in list(graph):
+        if node.op_type == "Where" and node.outputs[0].dtype == ir.DataType.BOOL:
+            cond, *sides = node.inputs
+            casts = [ir.node("Cast", [side], {"to": ir.DataType.INT32}) for side in sides]
+            choice = ir.node("Where", [cond, *(cast.outputs[0] for cast in casts)])
+            graph.insert_before(node, [*casts, choice])
+            node.op_type, node.attributes["to"] = "Cast", ir.AttrInt64("to", ir.DataType.BOOL)
+            node.resize_inputs(1)
+            node.replace_input_with(0, choice.outputs[0])
 
 
 def _validate_onnx(path: str) -> None:
