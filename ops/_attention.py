@@ -17,6 +17,7 @@ from ._rotary import (
     grid_argument,
     partial_argument,
     present,
+    require_rotation,
     solve_grid,
     solve_rotary,
     theta_argument,
@@ -24,12 +25,15 @@ from ._rotary import (
 
 MASK_PORTS = "mask?[*]:bool, score_bias?[*]"
 MASKS = ("mask", "score_bias")
+SELF_ATTENTION_PORTS = f"{MASK_PORTS}, position_ids?[*]:index"
+ZERO_CENTERED = "zero_centered_rms_norm"
+_RMS_NORMS = ("rms_norm", ZERO_CENTERED)
 
 HEADS = Size.field(REQUIRED, "Number of heads.")
 HEAD_DIM = Size.field(None, "Width of a head; by default `D / heads`.", sample=(6,))
 BIAS = Flag.field(True, "False removes every bias.")
-QK_NORM = Choice.field("none", "Normalises each head's queries and keys.", ("none", "rms_norm", "l2_norm"))
-QK_EPS = Float.field(1e-6, "Epsilon of `qk_norm`.", above=0, needs=when(qk_norm=("rms_norm", "l2_norm")))
+QK_NORM = Choice.field("none", "Normalises each head's queries and keys.", ("none", *_RMS_NORMS, "l2_norm"))
+QK_EPS = Float.field(1e-6, "Epsilon of `qk_norm`.", above=0, needs=when(qk_norm=(*_RMS_NORMS, "l2_norm")))
 DROPOUT = Float.field(0.0, "Dropout rate of the attention weights.", low=0, below=1, sample=(0.25,))
 SCALE = Float.field(None, "Multiplies the scores; by default `1 / sqrt(head_dim)`.", above=0, sample=(1.0,))
 SOFTCAP = Float.field(None, "Squashes scores to `cap * tanh(score / cap)`.", above=0, sample=(5.0,))
@@ -204,7 +208,7 @@ class Projections(NamedTuple):
             | linear_weights(f"{prefix}v_proj", context_width, keys, self.qv_bias)
             | linear_weights(f"{prefix}o_proj", queries, width, self.out_bias)
         )
-        if self.qk_norm == "rms_norm":
+        if self.qk_norm in _RMS_NORMS:
             weights[f"{prefix}q_norm.weight"] = weights[f"{prefix}k_norm.weight"] = (self.head_dim,)
         return weights
 
@@ -228,7 +232,9 @@ class Projections(NamedTuple):
         q = product((kernel.batch, self.heads, kernel.queries, self.head_dim))
         k = product((kernel.batch, self.kv_heads, kernel.keys, self.head_dim))
         mixing = kernel.memory(self.head_dim, self.head_dim)
-        saved = mixing.saved + (2 + {"none": 0, "l2_norm": 1, "rms_norm": 2}[self.qk_norm]) * (q + k)
+        saved = mixing.saved + (
+            2 + {"none": 0, "l2_norm": 1, "rms_norm": 2, ZERO_CENTERED: 2}[self.qk_norm]
+        ) * (q + k)
         scratch = mixing.scratch + 2 * (q + k)
         if mixing.scratch != 0:  # Then the peak is in the kernel, before the layer's result exists.
             scratch -= product(x.shape)
@@ -239,8 +245,13 @@ class Projections(NamedTuple):
 
     def module(self, width: Dim, kernel: Kernel, **extras: object) -> Lowering:
         norm = None
-        if self.qk_norm == "rms_norm":
-            norm = new("impl/normalization.py:RMSNorm", self.head_dim, eps=self.eps)
+        if self.qk_norm in _RMS_NORMS:
+            norm = new(
+                "impl/normalization.py:RMSNorm",
+                self.head_dim,
+                eps=self.eps,
+                zero_centered=self.qk_norm == ZERO_CENTERED,
+            )
         elif self.qk_norm == "l2_norm":
             norm = new("impl/attention.py:UnitLength", eps=self.eps)
         linear = reference("impl/dense.py:EqualizedLinear") if self.equalized else None
@@ -291,6 +302,11 @@ def solve_self_attention(a: HeadArgs, positions: PositionArgs, rules: Rules, eps
         rules.refuse(message, code="E_ARGUMENT", argument="alibi")
     solve_heads(a, rules, a.T, eps)
     solve_grid(positions.rotary, rules, positions.spatial_shape, a.T)
+    require_rotation(positions.rotary, rules, positions.rope, "rope=True")
+    if positions.relative_position_bias and (grid := positions.rotary.grid):
+        positions.rotary.grid = tuple(
+            rules.known(size, "the grid of `relative_position_bias`") for size in grid
+        )
     if positions.rope:
         blamed = "heads" if a.head_dim is None else "head_dim"
         solve_rotary(positions.rotary, rules, a.projections.head_dim, blamed, positions.rope_dim)

@@ -13,6 +13,7 @@ from ._base import BuiltIn, TokenArgs
 class MaskArgs(TokenArgs):
     mask: Port | None
     score_bias: Port | None
+    position_ids: Port | None = None
     #: The axes that `B` is the product of. `solve` may set it; by default it is what `...` matched.
     leading: Shape
     #: For each mask that is not as the module takes it: its leading axes, which may be 1, and its others.
@@ -31,6 +32,8 @@ def solve_masks(a: MaskArgs, rules: Rules, heads: Dim, keys: Dim) -> None:
         a.score_bias = _fit_scores(
             a, rules, "score_bias", a.score_bias, [[by_head, queries], [queries]], keys
         )
+    if a.position_ids is not None:
+        a.position_ids = _fit_scores(a, rules, "position_ids", a.position_ids, [[]], keys)
 
 
 def _fit_scores(
@@ -76,16 +79,21 @@ class Attending(BuiltIn[Masked]):
     def is_causal(self, a: Masked, time: Dim) -> bool | Advice:
         raise NotImplementedError
 
+    def derived_inputs(self, a: Masked) -> dict[str, Lowering]:
+        """What the module is called with besides the layer's tensors."""
+        return {}
+
     def pattern(self, a: Masked) -> str:
         return with_leading_axes(self.ports, a.x) if self.is_built_in else self.ports
 
     def torch(self, a: Masked) -> Lowering:
-        if len(a.leading) == 1 and not a.unfolded:
+        derived = self.derived_inputs(a)
+        if len(a.leading) == 1 and not (a.unfolded or derived):
             return self.module(a)
         given = [(port, tensor) for port in self.declared.inputs if (tensor := getattr(a, port.name))]
         required = [self._folded(a, port.name, tensor) for port, tensor in given if not port.optional]
         optional = {port.name: self._folded(a, port.name, tensor) for port, tensor in given if port.optional}
-        result = called_with(self.module(a), *required, **optional)
+        result = called_with(self.module(a), *required, **optional, **derived)
         if len(a.leading) == 1:
             return result
         return method(result, "unflatten", 0, a.leading) if a.leading else method(result, "squeeze", 0)
@@ -110,7 +118,9 @@ class Attending(BuiltIn[Masked]):
         if len(a.leading) != 1:
             return Advice(f"give it one axis before the sequence, not {show_shape(a.leading)}")
         if a.unfolded:
-            return Advice("give its masks a batch axis")
+            return Advice(f"give `{next(iter(a.unfolded))}` a batch axis")
+        if self.derived_inputs(a):
+            return Advice("remove `spatial_shape`: a grid does not grow by one token at a time")
         return self.is_causal(a, time)
 
     def cached(self, a: Masked, time: Dim) -> Lowering | None:

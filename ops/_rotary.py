@@ -1,6 +1,7 @@
 """The options of rotary positions, shared by `rope` and the attention operators."""
 
 from math import log
+from typing import Any
 
 from netdsl.operators.arguments import (
     KEYWORD_ONLY,
@@ -14,10 +15,10 @@ from netdsl.operators.arguments import (
     Spatial,
     when,
 )
-from netdsl.operators.lowering import Lowering, new, reference, unless
+from netdsl.operators.lowering import Lowering, Port, call, new, reference, unless
 from netdsl.operators.record import Args
 from netdsl.operators.rules import Rules
-from netdsl.shapes.dims import Dim, product
+from netdsl.shapes.dims import Dim, Shape, product
 
 _SCALINGS = {
     "linear": "impl/rotary.py:LinearScaling",
@@ -67,7 +68,15 @@ class RotaryArgs(Args):
     rope_mscale_all_dim = Float.field(None, "Goes with `rope_mscale`.", low=0, needs=_YARN)
     #: The number of features that turn, and the grid of the tokens if there is one.
     rotated: Dim
-    grid: tuple[int, ...] | None
+    grid: Shape | None
+    position_ids: Port | None
+
+
+class Grid(Spatial):
+    """Its sizes may depend on free dimensions."""
+
+    symbolic = True
+    runtime = True
 
 
 def theta_argument(needs: Condition | None = None) -> Field[float]:
@@ -79,16 +88,36 @@ def partial_argument(needs: Condition | None = None) -> Field[Dim | None]:
     return Size.field(None, help, low=2, needs=needs, sample=(2,))
 
 
-def grid_argument(needs: Condition | None = None) -> Field[int | tuple[int, ...] | None]:
+def grid_argument(needs: Condition | None = None) -> Field[Any]:
     help = "The grid that the tokens fill in row-major order, such as `(h, w)`. An int is a square."
-    return Spatial.field(None, help, needs=needs)
+    return Grid.field(None, help, needs=needs)
 
 
-def solve_grid(a: RotaryArgs, rules: Rules, spatial_shape: int | tuple[int, ...] | None, tokens: Dim) -> None:
-    a.grid = (spatial_shape,) * 2 if isinstance(spatial_shape, int) else spatial_shape
-    if a.grid:
-        message = f"there are {{0}} tokens, but the grid {a.grid} has {{1}} cells"
-        rules.equal(tokens, product(a.grid), message, "spatial_shape")
+def solve_grid(a: RotaryArgs, rules: Rules, spatial_shape: Dim | Shape | None, tokens: Dim) -> None:
+    a.grid = (
+        spatial_shape if spatial_shape is None or isinstance(spatial_shape, tuple) else (spatial_shape,) * 2
+    )
+    if not a.grid:
+        return
+    if a.position_ids is not None:
+        message = "`position_ids` and `spatial_shape` both say where the tokens are: choose one"
+        rules.refuse(message, code="E_ARGUMENT", argument="spatial_shape")
+    for size in a.grid:
+        rules.at_least(size, 1, "a side of the grid is {0}, but must be at least 1")
+    message = f"there are {{0}} tokens, but the grid ({', '.join(map(str, a.grid))}) has {{1}} cells"
+    rules.equal(tokens, product(a.grid), message, "spatial_shape")
+
+
+def require_rotation(a: RotaryArgs, rules: Rules, rotates: bool, condition: str) -> None:
+    if a.position_ids is not None and not rotates:
+        rules.refuse(f"`position_ids` has no effect without {condition}", code="E_ARGUMENT")
+
+
+def free_grid_positions(a: RotaryArgs) -> Lowering | None:
+    """A grid that depends on free dimensions is not the module's own, so each call passes its positions."""
+    if not a.grid or all(isinstance(size, int) for size in a.grid):
+        return None
+    return call("impl/rotary.py:grid_positions", a.x, a.grid)
 
 
 def solve_rotary(
@@ -150,7 +179,9 @@ def rotary(a: RotaryArgs, head_dim: Dim, theta: float) -> Lowering:
         gain=unless(a.rope_attention_factor or yarn_gain, 1.0),
         rotate=reference("impl/rotary.py:rotate_neighbours") if a.rope_interleaved else None,
     )
-    if a.grid:
+    if a.grid and free_grid_positions(a):
+        whole = new("impl/rotary.py:FreeGridRotary", a.rotated, len(a.grid), **options)
+    elif a.grid:
         whole = new("impl/rotary.py:GridRotary", a.rotated, a.grid, **options)
     else:
         whole = new("impl/rotary.py:Rotary", a.rotated, **options)

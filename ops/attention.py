@@ -6,7 +6,7 @@ from netdsl.operators.declaration import Memory, Weights, linear_weights
 from netdsl.operators.lowering import Lowering, Port, new
 from netdsl.operators.record import Args, Group
 from netdsl.operators.rules import Advice, Rules
-from netdsl.operators.stepping import given_cache
+from netdsl.operators.stepping import called_with, given_cache, mentions
 from netdsl.shapes.dims import Dim, Shape, evaluate, product
 
 from ._attention import (
@@ -20,6 +20,7 @@ from ._attention import (
     QK_EPS,
     QK_NORM,
     SCALE,
+    SELF_ATTENTION_PORTS,
     SOFTCAP,
     WINDOW,
     HeadArgs,
@@ -35,9 +36,11 @@ from ._base import BuiltIn, TokenArgs
 from ._leading import Attending, MaskArgs, solve_masks
 from ._rotary import (
     RotaryArgs,
+    free_grid_positions,
     grid_argument,
     partial_argument,
     present,
+    require_rotation,
     rotary,
     solve_grid,
     solve_rotary,
@@ -45,6 +48,10 @@ from ._rotary import (
     yarn_magnitude,
 )
 from .embedding import Positional
+
+
+def _grid_inputs(a: RotaryArgs) -> dict[str, Lowering]:
+    return {"position_ids": positions} if (positions := free_grid_positions(a)) else {}
 
 
 class AttentionArgs(HeadArgs):
@@ -58,27 +65,32 @@ class Attention(Attending[AttentionArgs]):
 
     `out = o_proj(softmax(q @ k.T * scale + biases) @ v)` for each head, with `q`, `k` and `v` from `q_proj`,
     `k_proj` and `v_proj`. `qk_norm` comes before RoPE, and `logit_softcap` before the biases. After
-    `qk_norm="l2_norm"` the products are cosines, which usually want a larger `scale`.
+    `qk_norm="l2_norm"` the products are cosines, which usually want a larger `scale`. The gains of
+    `qk_norm="zero_centered_rms_norm"` are `1 + weight`, as in Gemma 3.
 
     `mask` is a bool `[B, S]` or `[B, T, S]` in which True keeps a key. `score_bias` is `[B, heads, T, S]` or
-    `[B, T, S]`. In both, any axis but the last may be 1. A query that sees no key mixes to zeros. With
-    `spatial_shape`, RoPE gives each axis of the grid an equal share of the feature pairs.
+    `[B, T, S]`. In both, any axis but the last may be 1. A query that sees no key mixes to zeros.
 
     Any number of axes may stand in place of `B`, in the input and in both of those. Without a batch, those
     broadcast from the right: `mask` against `[B, T, S]`, and `score_bias` against `[B, heads, T, S]`.
 
-    Parameters: `2 * D * (heads + kv_heads) * head_dim`, plus the biases, `2 * head_dim` for
-    `qk_norm="rms_norm"`, and `(2h - 1) * (2w - 1) * heads` for `relative_position_bias`.
+    RoPE turns by `position_ids`, ints `[B, T]`, in place of 0, 1, 2, ... They change nothing else: `causal`,
+    windows and ALiBi go by the order of the tokens. With `spatial_shape`, RoPE gives each axis of the grid an
+    equal share of the feature pairs. That grid may be free, as in `(H // 16, W // 16)`.
+
+    Parameters: `2 * D * (heads + kv_heads) * head_dim`, plus the biases, `2 * head_dim` for an RMS
+    `qk_norm`, and `(2h - 1) * (2w - 1) * heads` for `relative_position_bias`.
     """
 
     identity = "attention@1"
-    ports = f"x[B, T, D], {MASK_PORTS} -> out[B, T, D]"
-    omittable = MASKS
+    ports = f"x[B, T, D], {SELF_ATTENTION_PORTS} -> out[B, T, D]"
+    omittable = (*MASKS, "position_ids")
     works_on = "last"
     examples = (
         "input: [B, T, 24]\nattention(6, kv_heads=2, causal=True, rope=True, bias=False)",
         "input x: [B, T, 12]\ninput keep: bool[B, T]\nattention(x, 3, mask=keep)",
         "input: [B, 15, 14]\nattention(2, relative_position_bias=True, spatial_shape=(3, 5))",
+        "input x: [B, T, 8]\ninput at: int64[B, T]\nattention(x, 2, rope=True, position_ids=at)",
         "input: [B, N, 3, 8]\nfeature_axis(-1)\nattention(2, score_bias=weight(2, 3, 3))",
     )
     ignores_sizes = True
@@ -127,6 +139,9 @@ class Attention(Attending[AttentionArgs]):
             rotary(positions.rotary, a.projections.head_dim, positions.rope_theta) if positions.rope else None
         )
         return a.projections.module(a.D, self.kernel(a), rope=rope)
+
+    def derived_inputs(self, a: AttentionArgs) -> dict[str, Lowering]:
+        return _grid_inputs(a.positions.rotary)
 
     def is_causal(self, a: AttentionArgs, time: Dim) -> bool | Advice:
         return self.kernel(a).looks_only_back(time)
@@ -285,7 +300,7 @@ class LatentAttention(Attending[LatentAttentionArgs]):
     Keys and values expand from one RMS-normalised latent of `kv_lora_rank` features, and with `q_lora_rank`
     the queries do too. Each head's query and key end in `qk_rope_head_dim` rotary features, and all heads
     share that part of the key. The weights have DeepSeek's names; its checkpoints need
-    `rope_interleaved=True`. `mask` and `score_bias` are as in `attention`.
+    `rope_interleaved=True`. `mask`, `score_bias` and `position_ids` are as in `attention`.
 
     DeepSeek's YaRN settings are written as its config gives them: `factor` is `rope_scale`,
     `original_max_position_embeddings` is `rope_original_length`, and the others take the prefix `rope_`. The
@@ -315,6 +330,7 @@ class LatentAttention(Attending[LatentAttentionArgs]):
         solve_masks(a, rules, a.heads, a.T)
         solve_grid(a.rotary, rules, a.spatial_shape, a.T)
         a.rotates = a.rope and a.qk_rope_head_dim != 0
+        require_rotation(a.rotary, rules, a.rotates, _ROTATES[0])
         if a.rotates:
             solve_rotary(a.rotary, rules, a.qk_rope_head_dim, "qk_rope_head_dim")
 
@@ -379,6 +395,9 @@ class LatentAttention(Attending[LatentAttentionArgs]):
             eps=a.eps,
             **present(rope=rotary(a.rotary, a.qk_rope_head_dim, a.rope_theta) if a.rotates else None),
         )
+
+    def derived_inputs(self, a: LatentAttentionArgs) -> dict[str, Lowering]:
+        return _grid_inputs(a.rotary)
 
     def is_causal(self, a: LatentAttentionArgs, time: Dim) -> bool | Advice:
         return self.kernel(a).looks_only_back(time)
@@ -483,6 +502,7 @@ class RopeArgs(TokenArgs):
     theta = theta_argument()
     rotary = Group(RotaryArgs)
     spatial_shape = grid_argument()
+    position_ids: Port | None
     head_dim: Dim
 
 
@@ -490,31 +510,51 @@ class Rope(Positional[RopeArgs]):
     """Rotary position embedding.
 
     In each head, features `i` and `i + d/2` of the token at position `t` turn together by the angle
-    `t * theta ** (-2i / d)`, as in Llama. The input is `[B, T, heads * d]` or `[B, heads, T, d]`. With
-    `spatial_shape`, each axis of the grid turns an equal share of the pairs. Angles are at least float32.
+    `t * theta ** (-2i / d)`, as in Llama. The input is `[B, T, heads * d]` or `[B, heads, T, d]`.
+    `position_ids`, ints `[B, T]`, `[1, T]` or an `arange`, take the place of `t`. With `spatial_shape`, each
+    axis of the grid turns an equal share of the pairs; its sizes may be free. Angles are at least float32.
 
     Parameters: none.
     """
 
     identity = "rope@1"
     ignores_sizes = True
-    ports = "x[B, ..., T, D] -> out[B, ..., T, D]"
-    examples = ("input: [B, T, 12]\nrope(3)", "input: [B, 3, 35, 8]\nrope(spatial_shape=(5, 7))")
+    ports = "x[B, ..., T, D], position_ids?[*]:index -> out[B, ..., T, D]"
+    examples = (
+        "input: [B, T, 12]\nrope(3)",
+        "input: [B, 3, 35, 8]\nrope(spatial_shape=(5, 7))",
+        "input x: [B, T, 12]\ninput at: int64[B, T]\nrope(x, 3, position_ids=at)",
+        'input: [B, 8, H, W]\nrearrange("b c h w -> b (h w) c")\nrope(2, spatial_shape=(H, W))',
+    )
 
     def solve(self, a: RopeArgs, rules: Rules) -> None:
         rules.rank(a.x, 3, 4)
         a.head_dim = even_share(rules, a.D, a.heads) if a.x.rank == 3 else a.D
         if a.x.rank == 4 and a.heads != 1:
             rules.equal(a.x.shape[1], a.heads, "axis 1 holds {0} heads, but `heads` is {1}", "heads")
+        if ids := a.position_ids:
+            rules.rank(ids, *([2] if ids.has_batch else [2, 1]))
+            rules.equal(ids.shape[-1], a.T, "there are {0} `position_ids` in a row, but {1} tokens")
+            if ids.rank == 2 and ids.shape[0] != 1:
+                rules.equal(ids.shape[0], a.B, "axis 0 of `position_ids` is {0}, but the batch is {1}")
         solve_grid(a.rotary, rules, a.spatial_shape, a.T)
         solve_rotary(a.rotary, rules, a.head_dim, "heads", a.rope_dim)
 
     def memory(self, a: RopeArgs) -> Memory:
-        return Memory("nothing", saved=a.T * a.head_dim, scratch=product(a.x.shape))
+        positions = product(a.position_ids.shape) if a.position_ids else a.T
+        return Memory("nothing", saved=positions * a.head_dim, scratch=product(a.x.shape))
 
     def torch(self, a: RopeArgs) -> Lowering:
         head_dim = a.head_dim if a.x.rank == 3 else None
-        return new("impl/rotary.py:RotaryLayer", rotary(a.rotary, a.head_dim, a.theta), head_dim=head_dim)
+        layer = new("impl/rotary.py:RotaryLayer", rotary(a.rotary, a.head_dim, a.theta), head_dim=head_dim)
+        positions = a.position_ids or free_grid_positions(a.rotary)
+        return called_with(layer, a.x, positions) if positions else layer
+
+    def causal(self, a: RopeArgs, time: Dim) -> bool:
+        return time != a.D and not mentions(a.spatial_shape, time)
+
+    def cached(self, a: RopeArgs, time: Dim) -> Lowering | None:
+        return None if a.position_ids else super().cached(a, time)
 
 
 class RelativeBiasArgs(Args):

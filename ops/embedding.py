@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import TypeVar
 
-from netdsl.operators.arguments import INFERRED, KEYWORD_ONLY, REQUIRED, Choice, Flag, Float, Size
+from netdsl.operators.arguments import INFERRED, KEYWORD_ONLY, REQUIRED, Choice, Flag, Float, Int, Size
 from netdsl.operators.declaration import Memory, Weights
 from netdsl.operators.lowering import Lowering, Port, call, method, new, subscript
 from netdsl.operators.meanings import Need
@@ -40,6 +40,10 @@ class Positional(BuiltIn[TokenRecord]):
 class EmbeddingArgs(WidthArgs):
     num_embeddings = Size.field(REQUIRED, "Number of distinct ids.")
     dim = Size.field(INFERRED, "Width of the vectors.", dim="D")
+    _ = KEYWORD_ONLY
+    padding_idx = Int.field(
+        None, "The id of padding; negative counts from the end.", low=-(2**31), sample=(0, -1)
+    )
     ids: Port
 
 
@@ -47,7 +51,8 @@ class Embedding(BuiltIn[EmbeddingArgs]):
     """A learned vector for each id.
 
     `out = weight[ids]`, where every id lies from 0 to `num_embeddings - 1`. The table starts at
-    `normal(std=0.02)`.
+    `normal(std=0.02)`. As in torch, the row `padding_idx` starts at zero and looking it up gives it no
+    gradient. An `init=` or a checkpoint sets it like any other row.
 
     Parameters: `num_embeddings * dim`.
     """
@@ -61,11 +66,17 @@ class Embedding(BuiltIn[EmbeddingArgs]):
 
     def solve(self, a: EmbeddingArgs, rules: Rules) -> None:
         rules.index_within(a.ids, a.num_embeddings)
+        if a.padding_idx is not None:
+            rows = a.padding_idx + 1 if a.padding_idx >= 0 else -a.padding_idx
+            message = f"`padding_idx` is {a.padding_idx}, but the table has only {{0}} rows"
+            rules.at_least(a.num_embeddings, rows, message, "padding_idx")
 
     def weights(self, a: EmbeddingArgs) -> Weights:
         return {"weight": (a.num_embeddings, a.D)}
 
     def torch(self, a: EmbeddingArgs) -> Lowering:
+        if a.padding_idx is not None:
+            return new("impl/embedding.py:PaddedEmbedding", a.num_embeddings, a.D, padding_idx=a.padding_idx)
         return new("impl/embedding.py:Embedding", a.num_embeddings, a.D)
 
 
@@ -148,6 +159,7 @@ class ClsToken(BuiltIn[TokenArgs]):
 
 class PoolTokensArgs(Args):
     mode = Choice.field("mean", "How to reduce.", ("mean", "first", "last", "max"))
+    mask: Port | None
 
 
 class PoolTokens(BuiltIn[PoolTokensArgs]):
@@ -155,14 +167,20 @@ class PoolTokens(BuiltIn[PoolTokensArgs]):
 
     It is the mean or the maximum of each feature over the tokens, or the first or the last token.
 
+    `mask` is a bool `[B, T]` in which True marks a token. The other positions, wherever they are, do not
+    count. A row without a token gives zeros.
+
     Parameters: none.
     """
 
     identity = "pool_tokens@1"
     passes = "averaged"
-    ports = "x[B, T, D] -> out[B, D]"
+    ports = "x[B, T, D], mask?[B, T]:bool -> out[B, D]"
     features = -1
-    examples = ("input: [B, T, 7]\npool_tokens()",)
+    examples = (
+        "input: [B, T, 7]\npool_tokens()",
+        "input x: [B, T, 7]\ninput keep: bool[B, T]\npool_tokens(x, mask=keep)",
+    )
 
     def needs(self, a: PoolTokensArgs) -> Iterator[Need]:
         if a.mode == "first":
@@ -171,9 +189,21 @@ class PoolTokens(BuiltIn[PoolTokensArgs]):
             yield Need(a.x, "last step", advice=Advice('pool all the steps with "mean"', {"mode": "mean"}))
 
     def memory(self, a: PoolTokensArgs) -> Memory:
+        if a.mask is not None:
+            copy = product(a.x.shape) if a.mode in ("mean", "max") else 0
+            return Memory("nothing" if copy else "inputs", saved=copy if a.mode == "max" else 0, scratch=copy)
         return Memory("both" if a.mode == "max" else "nothing", view=a.mode in ("first", "last"))
 
     def torch(self, a: PoolTokensArgs) -> Lowering:
+        if a.mask is not None:
+            if a.mode in ("first", "last"):
+                return call("impl/masked_pooling.py:masked_end", a.x, a.mask, last=a.mode == "last")
+            target = (
+                "impl/masked_pooling.py:masked_mean"
+                if a.mode == "mean"
+                else "impl/masked_pooling.py:masked_max"
+            )
+            return call(target, a.x, a.mask)
         if a.mode in ("first", "last"):
             return subscript(a.x, slice(None), 0 if a.mode == "first" else -1)
         return method(a.x, "mean" if a.mode == "mean" else "amax", dim=1)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from netdsl.operators.arguments import KEYWORD_ONLY, Choice, Flag, Float, Int
+from netdsl.operators.arguments import KEYWORD_ONLY, REQUIRED, Choice, Flag, Float, Int
 from netdsl.operators.axes import example_axes, example_of, reduce_axes
 from netdsl.operators.declaration import Memory, Record
 from netdsl.operators.lowering import Lowering, Port, call, method, unless
@@ -382,3 +382,42 @@ class CTCLoss(BuiltIn[CTCArgs]):
             reduction=a.reduction,
             zero_infinity=a.zero_infinity,
         )
+
+
+class BalancingArgs(Args):
+    top_k = Int.field(REQUIRED, "Experts that each token runs, as in the `moe` layers.", sample=(1,))
+    logits: tuple[Port, ...]
+    mask: Port | None
+    E: Dim
+
+
+class BalancingLoss(BuiltIn[BalancingArgs]):
+    """The Switch Transformer's loss for spreading tokens evenly over the experts, as Mixtral has it.
+
+    It takes the logits of `moe(..., return_logits=True)`, from one layer or a list of them. Over the tokens
+    of all those layers, it is `experts * sum(share * chance)`: `share` is the fraction of the tokens that
+    chose an expert, and `chance` its mean softmax probability. An even load gives `top_k`. Tokens where
+    `mask` is False do not count.
+
+    Parameters: none.
+    """
+
+    identity = "balancing_loss@1"
+    ports = "*logits[B, ..., E], mask?[B, ...]:bool -> out[]"
+    examples = (
+        "input: [B, T, 7]\noutput y\noutput loss\ny, logits = moe(5, 11, return_logits=True)\n"
+        "loss = balancing_loss(logits, 2)",
+        "input a: [B, T, 5]\ninput b: [B, T, 5]\ninput keep: bool[B, T]\n"
+        "balancing_loss([a, b], 2, mask=keep)",
+    )
+
+    def solve(self, a: BalancingArgs, rules: Rules) -> None:
+        rules.at_least(a.E, a.top_k, "a token cannot choose {1} of {0} experts", "top_k")
+        reduce_axes(a, a.logits[0], range(a.logits[0].rank))
+
+    def memory(self, a: BalancingArgs) -> Memory:
+        size = len(a.logits) * product(a.logits[0].shape)
+        return Memory("nothing", saved=size, scratch=4 * size)
+
+    def torch(self, a: BalancingArgs) -> Lowering:
+        return call("impl/experts.py:balancing_loss", list(a.logits), a.top_k, mask=a.mask)

@@ -8,9 +8,18 @@ from netdsl.operators.declaration import Memory, Record, Weights, linear_weights
 from netdsl.operators.lowering import Lowering, new, reference
 from netdsl.operators.record import Group
 from netdsl.operators.rules import Rules
+from netdsl.operators.stepping import called_with
 from netdsl.shapes.dims import Dim, evaluate, product
 
-from ._attention import BIAS, EQUALIZED, MASK_PORTS, MASKS, HeadArgs, PositionArgs, solve_self_attention
+from ._attention import (
+    BIAS,
+    EQUALIZED,
+    MASKS,
+    SELF_ATTENTION_PORTS,
+    HeadArgs,
+    PositionArgs,
+    solve_self_attention,
+)
 from ._base import BuiltIn, WidthArgs
 from ._leading import with_leading_axes
 
@@ -200,7 +209,9 @@ class ExpertArgs(BlockArgs):
     expert_kind = Choice.field("mlp", "The experts' block.", _KINDS)
     bias = Flag.field(True, "Give the experts' projections a bias.")
     scoring = Choice.field("softmax", "Turns the router's logits into scores.", ("softmax", "sigmoid"))
-    routed_scaling_factor = Float.field(1.0, "The sum of a token's weights.", above=0, sample=(2.5,))
+    routed_scaling_factor = Float.field(1.0, "Multiplies a token's weights.", above=0, sample=(2.5,))
+    norm_topk_prob = Flag.field(True, "Rescale the chosen scores to sum to 1. Qwen's and OLMoE's do not.")
+    return_logits = Flag.field(False, "Also give the router's logits, `[B, ..., experts]`.")
     gated: bool
     #: `activation`, or else the one that a gated expert has built in.
     expert_activation: str
@@ -210,9 +221,11 @@ class MixtureOfExperts(PositionWise[ExpertArgs]):
     """A mixture of feed-forward experts, of which each token runs `top_k`.
 
     The bias-free `router` scores the experts by softmax or sigmoid. The `top_k` highest scores are
-    renormalised to sum to `routed_scaling_factor`, and weigh those experts' results. With `top_k=1` that
-    weight is constant, and the router learns from the gradient of the chosen expert's log-score. No token is
-    dropped, and there is no balancing loss.
+    renormalised to sum to 1, unless `norm_topk_prob=False`. Times `routed_scaling_factor`, they weigh those
+    experts' results. One renormalised score is constant, so the router then learns from the gradient of the
+    chosen expert's log-score. No token is dropped.
+
+    `y, logits = moe(..., return_logits=True)` also gives what `balancing_loss` takes.
 
     Parameters: `experts * D`, plus `experts` times those of a `feed_forward` or gated block.
     """
@@ -223,6 +236,9 @@ class MixtureOfExperts(PositionWise[ExpertArgs]):
         "input: [B, T, 7]\nmoe(5, 11)",
         'input: [B, 13]\nmoe(7, 5, 3, expert_kind="swiglu", bias=False, scoring="sigmoid")',
     )
+
+    def pattern(self, a: ExpertArgs) -> str:
+        return f"{self.ports}, logits[B, ..., experts]" if a.return_logits else self.ports
 
     def solve(self, a: ExpertArgs, rules: Rules) -> None:
         if a.x.rank == 1:
@@ -258,8 +274,8 @@ class MixtureOfExperts(PositionWise[ExpertArgs]):
 
     def torch(self, a: ExpertArgs) -> Lowering:
         expert = "impl/feed_forward.py:GatedFeedForward" if a.gated else "impl/feed_forward.py:FeedForward"
-        return new(
-            "impl/experts.py:MixtureOfExperts",
+        module = new(
+            "impl/experts.py:MixtureOfExperts" if a.norm_topk_prob else "impl/experts.py:UnnormalizedExperts",
             a.D,
             a.hidden,
             experts=a.experts,
@@ -270,6 +286,7 @@ class MixtureOfExperts(PositionWise[ExpertArgs]):
             sigmoid=a.scoring == "sigmoid",
             scale=a.routed_scaling_factor,
         )
+        return called_with(module, a.x, return_logits=True) if a.return_logits else module
 
 
 class HopfieldArgs(WidthArgs):
@@ -370,8 +387,8 @@ class TransformerBlock(BuiltIn[TransformerBlockArgs]):
     """
 
     identity = "transformer_block@1"
-    ports = f"x[B, T, D]:compute, {MASK_PORTS} -> out[B, T, D]"
-    omittable = MASKS
+    ports = f"x[B, T, D]:compute, {SELF_ATTENTION_PORTS} -> out[B, T, D]"
+    omittable = (*MASKS, "position_ids")
     block = "sequence.net:transformer_block"
     works_on = "last"
     features = -1

@@ -19,7 +19,9 @@ _ATTENTION = (
     "alibi",
     "rope",
 )
-_EXPERTS = ("top_k", "scoring", "routed_scaling_factor")
+#: By `zero_centered`.
+_QK_NORMS = ("rms_norm", "zero_centered_rms_norm")
+_EXPERTS = ("top_k", "scoring", "routed_scaling_factor", "norm_topk_prob")
 #: The functions that a config may name as its activation. Others, such as `tanh`, serve as gates and poolers.
 _NONLINEARITIES = ("relu", "relu6", "gelu", "gelu_tanh", "silu", "quick_gelu", "mish", "elu", "leaky_relu")
 
@@ -78,11 +80,9 @@ def _difference(claim: _Claim, name: str) -> Difference:
     if setting == "zero_centered" and None in (found, wanted.value):
         kinds = "a layer norm", "an RMS norm"
         setting, ours, advice = "norm", f"is {kinds[found is not None]}", f"use {kinds[found is None]} there"
-    elif setting == "norm_topk_prob" and not hasattr(layer.operation.args, setting):
-        ours, advice = (
-            "rescales the chosen experts' scores",
-            "this layer cannot compute the checkpoint's function",
-        )
+    elif setting == "zero_centered" and hasattr(layer.operation.args, "qk_norm"):
+        ours = f'has qk_norm="{_QK_NORMS[found]}"'
+        advice = f'pass `qk_norm="{_QK_NORMS[bool(wanted.value)]}"`'
     message = f"`{layer.path}` {ours}, but the config.json of {name} {wanted.reason}"
     if not advice and not wanted.reason.endswith(literal(wanted.value)):
         message += f", which means {literal(wanted.value)}"
@@ -135,15 +135,14 @@ def _comparable(layer: Layer) -> dict[str, Any]:
             names.remove("scale")
         if settings.get("qk_norm", "none") != "none":
             names.append("eps")
-        if settings.get("qk_norm") == "rms_norm":
-            settings.setdefault("zero_centered", False)
+        if settings.get("qk_norm") in _QK_NORMS:
+            settings["zero_centered"] = settings["qk_norm"] != "rms_norm"
             names.append("zero_centered")
         if "post_norm" in layer.called.operator.by_name:
             settings["post_norm"] = vars(layer.called.args)["post_norm"]
             names.append("post_norm")
-    elif "top_k" in settings:
-        settings.setdefault("norm_topk_prob", True)
-        names += (*_EXPERTS, "norm_topk_prob")
+    elif "experts" in settings:
+        names += _EXPERTS
     elif "max_distance" in settings:
         names += ("max_distance", "bidirectional")
     elif "affine" in settings and "eps" in settings and operator.works_on == "last":

@@ -24,6 +24,7 @@ _SPELLINGS = {
     "vocab": ("vocab_size",),
     "rope_interleaved": ("rope_interleave",),
     "top_k": ("num_experts_per_tok",),
+    "norm_topk_prob": ("norm_topk_prob",),
     "scoring": ("scoring_func",),
     "routed_scaling_factor": ("routed_scaling_factor",),
     "max_distance": ("relative_attention_max_distance",),
@@ -82,11 +83,11 @@ _GEMMA = _LLAMA | {"zero_centered": True, "activation": "gelu_tanh"}
 #: What the code of each `model_type` does where its config is silent. A layer norm has no `zero_centered`.
 _FAMILIES: dict[str, dict[str, Any]] = {
     **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), _LLAMA),
-    **dict.fromkeys(("qwen2_moe", "qwen3_moe"), _EXPERTS),
+    **dict.fromkeys(("qwen2_moe", "qwen3_moe"), _EXPERTS | {"norm_topk_prob": False}),
     **dict.fromkeys(("bert", "roberta", "xlm-roberta", "distilbert"), _BERT),
     **dict.fromkeys(("t5", "mt5"), _T5),
     "phi3": _LLAMA | {"eps": 1e-5},
-    "mixtral": _EXPERTS | {"eps": 1e-5, "rope_theta": 1e6, "top_k": 2},
+    "mixtral": _EXPERTS | {"eps": 1e-5, "rope_theta": 1e6, "top_k": 2, "norm_topk_prob": True},
     "gemma": _GEMMA,
     "gemma2": _GEMMA | {"logit_softcap": 50.0, "scale": 256**-0.5},
     "gemma3_text": _GEMMA | {"rope_theta": 1e6, "scale": 256**-0.5},
@@ -183,8 +184,6 @@ class _Reader:
             self._read_direction(side)
             if (kind := config.get("position_embedding_type")) in ("alibi", "rotary"):
                 self._set("alibi" if kind == "alibi" else "rope", True, "position_embedding_type")
-        if config.get("norm_topk_prob") is False and "top_k" in self.settings:
-            self._set("norm_topk_prob", False, "norm_topk_prob")
 
     def number(self, key: str, source: Config | None = None) -> Any:
         value: Any = (self.config if source is None else source).get(key)

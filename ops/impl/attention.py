@@ -57,7 +57,7 @@ class Attention(nn.Module):
     def merge(self, heads: Tensor) -> Tensor:
         return merge_heads(heads)
 
-    def forward(self, x: Tensor, context: Tensor | None = None, cache: Any = None, **masks: Tensor) -> Tensor:
+    def forward(self, x: Tensor, context: Tensor | None = None, cache: Any = None, **given: Tensor) -> Tensor:
         q = self.queries(x)
         if cache is not None and context is not None:
             state, cache = cache.state(), None
@@ -65,8 +65,8 @@ class Attention(nn.Module):
         else:
             k, v = self.keys_and_values(x if context is None else context)
         if self.rope is not None:
-            q, k = self.rope(q, k, positions=None if cache is None else cache.positions(x.device))
-        x = self.kernel(q, k, v, **masks) if cache is None else cache.attend(self.kernel, q, k, v, **masks)
+            q, k = self.rope(q, k, positions=given.pop("position_ids", cache and cache.positions(x.device)))
+        x = self.kernel(q, k, v, **given) if cache is None else cache.attend(self.kernel, q, k, v, **given)
         x = self.merge(x)  # This frees the heads before the result is made.
         out: Tensor = self.o_proj(x)
         return out

@@ -64,16 +64,16 @@ class LatentAttention(nn.Module):
     def attend_to_past(self, q: Tensor, past: Tensor, **masks: Tensor) -> Tensor:
         return self.attend(q, past[:, 0, :, : self.kv_rank], past[..., self.kv_rank :], **masks)
 
-    def forward(self, x: Tensor, cache: Any = None, **masks: Tensor) -> Tensor:
+    def forward(self, x: Tensor, cache: Any = None, **given: Tensor) -> Tensor:
         """A `cache` holds only the latents and the shared keys of earlier positions."""
         latent, shared_key = self.compress(x)
-        positions = None if cache is None else cache.positions(x.device)
+        positions = given.pop("position_ids", cache and cache.positions(x.device))
         q, shared_key = self.rotate(self.queries(x), shared_key, positions)
         if cache is None:
-            mixed = self.attend(q, latent, shared_key, **masks)
+            mixed = self.attend(q, latent, shared_key, **given)
         else:
             mixed = cache.attend(
-                self.attend_to_past, q, torch.cat((latent[:, None], shared_key), -1), **masks
+                self.attend_to_past, q, torch.cat((latent[:, None], shared_key), -1), **given
             )
         out: Tensor = self.o_proj(merge_heads(mixed))
         return out

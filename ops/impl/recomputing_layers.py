@@ -93,8 +93,9 @@ class RecomputingRotary(Rotary):
     same_as = Rotary
     is_recomputing = True
 
-    def forward(self, *tensors: Tensor, **keywords: Any) -> list[Tensor]:
-        rotate = partial(super().forward, **keywords)
+    def forward(self, *tensors: Tensor, positions: Tensor | None = None) -> list[Tensor]:
+        # A copy, as the caller may change its positions before the backward pass.
+        rotate = partial(super().forward, positions=None if positions is None else positions.clone())
         return [
             recomputable(out, lambda x: rotate(x)[0], x) if is_recording(x) and is_recomputable(x) else out
             for x, out in zip(tensors, rotate(*tensors), strict=True)

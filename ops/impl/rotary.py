@@ -60,6 +60,25 @@ class GridRotary(Rotary):
         return torch.cat(parts, dim=-1)
 
 
+def grid_positions(x: Tensor, grid: tuple[int, ...]) -> Tensor:
+    """[axes, 1, T]: the coordinates of the tokens of [..., T, D]."""
+    return torch.stack(grid_coordinates(torch.arange(x.shape[-2], device=x.device), grid))[:, None]
+
+
+class FreeGridRotary(Rotary):
+    """As `GridRotary`, for a grid that changes from call to call. It is given the `grid_positions`."""
+
+    def __init__(self, dim: int, axes: int, **options: Any) -> None:
+        super().__init__(dim, **options)
+        self.axes = axes
+
+    def angles(self, positions: Tensor, pairs: int) -> Tensor:
+        parts = []
+        for axis in range(self.axes):
+            parts.append(super().angles(positions[axis], len(range(axis, pairs, self.axes))))
+        return torch.cat(parts, dim=-1)
+
+
 class PartialRotary(nn.Module):
     """Rotates the leading features of each head, and passes the rest through."""
 

@@ -40,7 +40,8 @@ linear(norm(x, name="norm"), 31, bias=False, name="lm_head")
 
 weights: {
     "model": "", "*norm": "*norm.rms", "q_norm.rms": "q_norm", "k_norm.rms": "k_norm",
-    "mlp.*_proj": "mlp.*", "block_sparse_moe.gate": "mlp.router", "block_sparse_moe": "mlp",
+    "mlp.gate": "mlp.router", "gate_proj": "gate", "up_proj": "up", "down_proj": "down",
+    "block_sparse_moe.gate": "mlp.router", "block_sparse_moe": "mlp",
     "w1": "gate", "w3": "up", "w2": "down",
 }
 """
@@ -128,6 +129,11 @@ CASES = {
         ("mixtral", {"num_local_experts": 4, "num_experts_per_tok": 3}),
         {"attention": "rope_theta=1e6", "feed_forward": experts(3)},
         [({"attention": "rope_theta=1e6", "feed_forward": experts("top_k"), "top_k": 2}, "--set top_k=3")],
+    ),
+    "qwen3_moe": (
+        ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}),
+        {"attention": 'qk_norm="rms_norm"', "feed_forward": experts("2, norm_topk_prob=False")},
+        [({"attention": 'qk_norm="rms_norm"', "feed_forward": experts(2)}, "`norm_topk_prob=False`")],
     ),
     "qwen3": (
         ("qwen3", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
@@ -283,15 +289,24 @@ def test_each_layer_of_gemma_3_has_its_own_window_and_base(tmp_path):
     rope = {"sliding_attention": {"rope_type": "default", "rope_theta": 100.0}}
     rope["full_attention"] = {"rope_type": "linear", "rope_theta": 900.0, "factor": 2.0}
     kinds = {"layer_types": list(rope), "sliding_window": 5, "query_pre_attn_scalar": 8}
-    save_theirs(tmp_path, "gemma3_text", rope_parameters=rope, **kinds)
-    common = f'qk_norm="rms_norm", {WINDOW}, rope_theta=100 if slides else 900'
+    theirs, ids = (
+        save_theirs(tmp_path, "gemma3_text", rope_parameters=rope, **kinds),
+        torch.randint(31, (2, 9)),
+    )
+    for name, weight in theirs.named_parameters():
+        if "norm" in name:
+            torch.nn.init.normal_(weight, std=0.3)
+    theirs.save_pretrained(tmp_path)
+    common = f'qk_norm="zero_centered_rms_norm", {WINDOW}, rope_theta=100 if slides else 900'
     scaling = ', rope_scaling="none" if slides else "linear", rope_scale=1.0 if slides else 2'
     old = {"sliding_window_pattern": 2, "rope_local_base_freq": 100.0, "rope_theta": 900.0}
     old |= {"layer_types": None, "rope_parameters": None, "rope_scaling": {"type": "linear", "factor": 2.0}}
     for changes in ({}, old):
         edit_config(tmp_path, lambda config, changes=changes: config | changes)
-        net = decoder(common + scaling, GEGLU, gemma=2)
-        assert "self_attn` has zero_centered=False" in refusal(net, tmp_path)
+        model = decoder(common + scaling, GEGLU, gemma=2).build(weights=tmp_path)
+        torch.testing.assert_close(model(ids), theirs(ids).logits, atol=2e-4, rtol=1e-3)
+        net = decoder(common.replace("zero_centered_", "") + scaling, GEGLU, gemma=2)
+        assert 'pass `qk_norm="zero_centered_rms_norm"`' in refusal(net, tmp_path)
         net.build(weights=tmp_path, may_differ=["zero_centered"])
         assert "`layers.1.self_attn` has rope_scaling" in refusal(decoder(common, GEGLU, gemma=2), tmp_path)
 

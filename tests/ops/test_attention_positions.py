@@ -16,6 +16,8 @@ from transformers.models.qwen3 import modeling_qwen3 as qwen3
 from transformers.models.swin.modeling_swin import SwinAttention, SwinRelativePositionBias
 from transformers.models.t5.modeling_t5 import T5Attention
 
+import netdsl
+from tests.generation.support import build_pair, standalone
 from tests.ops.attention_oracles import (
     FLOAT32,
     causal_bias,
@@ -242,3 +244,105 @@ def test_relative_bias_has_the_buckets_of_t5(bidirectional, buckets, distance):
     torch.testing.assert_close(
         *[torch.autograd.grad(bias.square().sum(), model.n0.weight) for bias in (ours, theirs)]
     )
+
+
+IDS = "input at: int64[B, T]\n"
+
+
+def test_position_ids_turn_as_llamas_do():
+    config = transformers.LlamaConfig(**GROUPED)
+    model, at = build(DECODER.format("position_ids=at").replace(X, X + IDS)), torch.randint(99, (2, 19))
+    theirs, rotary = (
+        filled_from(model.n0, llama.LlamaAttention(config, 0)),
+        llama.LlamaRotaryEmbedding(config),
+    )
+    assert_same(
+        model, lambda x, at: theirs(x, rotary(x, at), causal_bias(19))[0], randn(2, 19, 32), at, **FLOAT32
+    )
+
+    def rotated(x, at):
+        return llama.apply_rotary_pos_emb(x, x, *rotary(x, at))[0]
+
+    heads = "input x: [B, 3, T, 16]\n"
+    assert_same(build(f"{heads}{IDS}rope(x, position_ids=at)"), rotated, randn(2, 3, 19, 16), at, **FLOAT32)
+    model = build(f"{heads}rope(x, position_ids=3 * arange(T))")
+    assert_same(model, lambda x: rotated(x, 3 * torch.arange(19)[None]), randn(2, 3, 19, 16), **FLOAT32)
+
+
+ROTATING = [
+    "attention(x, 4, kv_heads=2, causal=True, rope=True, rope_dim=4, {})",
+    "transformer_block(x, 4, causal=True, rope=True, qk_norm='zero_centered_rms_norm', {})",
+    "latent_attention(x, 2, 5, qk_rope_head_dim=4, {})",
+    "attention(rope(rms_norm(x), 4, {}), 4, causal=True)",
+]
+
+
+@pytest.mark.parametrize("layer", ROTATING)
+def test_position_ids_in_steps_and_in_an_optimized_model(layer):
+    source = X + IDS + layer.format("position_ids=at")
+    plain, model = build_pair(source)
+    x, at = randn(2, 6, 32), torch.randint(99, (2, 6))
+    wanted, default = plain(x, at), build_pair(X + layer.format(""))[0](x)
+    torch.testing.assert_close(plain(x, torch.arange(6).expand(2, -1)), default)
+    assert not torch.allclose(wanted, default)
+    for each in (model, standalone(source, plain)):
+        cache, reused = each.new_cache(), at[:, :1].clone()
+        steps = [each.step(x[:, :2], at[:, :2], cache)]
+        steps += [each.step(x[:, [t]], reused.copy_(at[:, [t]]), cache) for t in range(2, 6)]
+        torch.testing.assert_close(torch.cat(steps, 1), wanted)
+
+    optimized = netdsl.loads(source, dtype="float64").build(optimize=True)
+    optimized.load_state_dict(plain.state_dict())
+    losses = wanted.square().sum(), optimized(x, at).square().sum()
+    at *= 2
+    pairs = zip(losses, (plain, optimized), strict=True)
+    torch.testing.assert_close(*(torch.autograd.grad(loss, each.parameters()) for loss, each in pairs))
+
+
+def test_position_ids_over_leading_axes():
+    layer = "attention(x, 2, rope=True, position_ids=at)"
+    flat = build(f"input x: [B, T, 8]\n{IDS}{layer}")
+    nested = build(f"input x: [B, 3, T, 8]\ninput at: int64[B, 1, T]\nx = feature_axis(x, -1)\n{layer}")
+    x, at = randn(2, 3, 5, 8), torch.randint(99, (2, 1, 5))
+    torch.testing.assert_close(
+        nested(x, at).flatten(0, 1), flat(x.flatten(0, 1), at.expand(2, 3, 5).flatten(0, 1))
+    )
+
+
+@pytest.mark.parametrize("layer", ROTATING)
+def test_a_free_grid_is_each_fixed_one(layer):
+    source = 'input: [B, 32, H, W]\nx = rearrange("b c h w -> b (h w) c")\n' + layer.format(
+        "spatial_shape=(H, W)"
+    )
+    model = build(source)
+    tools = [model, torch.fx.symbolic_trace(model), netdsl.freeze(model)]
+    if layer.startswith("transformer_block"):
+        tools.append(netdsl.exported_program(model).module())
+    for height, width in ((3, 4), (1, 2), (5, 1)):
+        fixed, x = build(source, dims={"H": height, "W": width}), randn(2, 32, height, width)
+        for each in tools:
+            torch.testing.assert_close(each(x), fixed(x))
+
+
+@pytest.mark.parametrize(
+    ("source", "code"),
+    [
+        (X + IDS + "attention(x, 4, position_ids=at)", "E_ARGUMENT"),
+        (X + IDS + "transformer_block(x, 4, position_ids=at)", "E_ARGUMENT"),
+        (X + IDS + "latent_attention(x, 4, 5, position_ids=at)", "E_ARGUMENT"),
+        (X + IDS + "rope(x, 4, position_ids=at, spatial_shape=(T, 1))", "E_ARGUMENT"),
+        (X + "input at: [B, T]\nrope(x, 4, position_ids=at)", "E_DTYPE"),
+        (X + "input at: int64[B]\nrope(x, 4, position_ids=at)", "E_CONSTRAINT"),
+        (X + "attention(x, 4, rope=True, position_ids=arange(T + 1))", "E_CONSTRAINT"),
+        (X + "attention(x, 4, relative_position_bias=True, spatial_shape=(T, 1))", "E_CONSTRAINT"),
+        (X + "rope(x, 4, spatial_shape=(T, 2))", "E_CONSTRAINT"),
+    ],
+)
+def test_positions_that_do_not_fit(source, code):
+    assert codes(source) == [code]
+
+
+@pytest.mark.parametrize("layer", ROTATING)
+def test_a_grid_along_the_sequence_cannot_generate(layer):
+    with pytest.raises(netdsl.CheckError):
+        netdsl.loads(X + layer.format("spatial_shape=(T, 1)")).to_python(generate=True)

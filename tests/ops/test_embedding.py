@@ -126,3 +126,42 @@ def test_widths_are_inferred_backwards():
 )
 def test_refusals(source, code):
     assert codes(source) == [code]
+
+
+@pytest.mark.parametrize("index", [0, 10, -2])
+def test_the_padding_row_starts_at_zero_and_gets_no_gradient(index):
+    model = netdsl.loads(f"input: int64[B, T]\nembedding(11, 3, padding_idx={index})").build()
+    theirs = torch.nn.Embedding(11, 3, padding_idx=index)
+    assert torch.equal(model.n0.weight == 0, theirs.weight == 0)
+    for each in (model, theirs):
+        each(IDS).sum().backward()
+    torch.testing.assert_close(model.n0.weight.grad, theirs.weight.grad)
+
+
+@pytest.mark.parametrize("index", [11, -12])
+def test_the_padding_row_is_in_the_table(index):
+    assert codes(f"input: int64[B, T]\nembedding(11, 3, padding_idx={index})") == ["E_CONSTRAINT"]
+
+
+@pytest.mark.parametrize(
+    ("mode", "pool"),
+    [
+        ("mean", lambda x: x.mean(0)),
+        ("max", lambda x: x.amax(0)),
+        ("first", lambda x: x[0]),
+        ("last", lambda x: x[-1]),
+    ],
+)
+def test_a_masked_row_is_pooled_as_it_would_be_alone(mode, pool):
+    model = build(f'{X}input keep: bool[B, T]\npool_tokens(x, "{mode}", mask=keep)')
+    keep = torch.tensor([[1, 1, 1, 1], [1, 1, 0, 0], [0, 0, 0, 1], [0, 1, 1, 0], [0, 0, 0, 0]]).bool()
+    x = randn(5, 4, 6).where(keep[..., None], torch.nan)
+
+    def oracle(x, keep):
+        return torch.stack(
+            [pool(row[own]) if own.any() else x.new_zeros(6) for row, own in zip(x, keep, strict=True)]
+        )
+
+    for each in (model, torch.fx.symbolic_trace(model), netdsl.exported_program(model).module()):
+        assert_same(each, oracle, x, keep)
+    assert model(x[:0], keep[:0]).shape == (0, 6)

@@ -7,9 +7,11 @@ import transformers
 from torch import nn
 from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3MoE
 from transformers.models.gemma import modeling_gemma as gemma
-from transformers.models.mixtral.modeling_mixtral import MixtralSparseMoeBlock
+from transformers.models.mixtral.modeling_mixtral import MixtralSparseMoeBlock, load_balancing_loss_func
+from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBlock
 
 import netdsl
+from tests.generation.support import build_pair
 from tests.ops.attention_oracles import FLOAT32, causal_bias, filled_from, randn, with_stacked_experts
 from tests.support import assert_same, build, codes
 
@@ -246,3 +248,70 @@ def test_one_expert_has_a_constant_weight_and_the_gradient_of_its_log_score(scor
     ours, theirs = (torch.autograd.grad(loss, layer.router.weight)[0] for loss in losses)
     torch.testing.assert_close(ours, theirs)
     assert ours.any()
+
+
+@pytest.mark.parametrize("top_k", [1, 3])
+def test_moe_without_renormalising_matches_qwen(top_k):
+    model = build(X + f'moe(5, 7, {top_k}, expert_kind="swiglu", bias=False, norm_topk_prob=False)')
+    config = transformers.Qwen3MoeConfig(
+        hidden_size=12,
+        moe_intermediate_size=7,
+        num_experts=5,
+        num_experts_per_tok=top_k,
+        norm_topk_prob=False,
+    )
+    qwen = filled_from(with_stacked_experts(model.n0.state_dict()), Qwen3MoeSparseMoeBlock(config))
+    assert_same(model, qwen, randn(2, 9, 12), **FLOAT32)
+
+
+def test_sigmoid_scores_without_renormalising_match_a_loop_over_tokens():
+    model = build(
+        'input: [B, 12]\nmoe(4, 7, scoring="sigmoid", norm_topk_prob=False, routed_scaling_factor=3)'
+    )
+
+    def one_token(x):
+        scores, chosen = model.n0.router(x).sigmoid().topk(2)
+        return 3 * scores @ torch.stack([model.n0.experts[index](x) for index in chosen])
+
+    assert_same(model, lambda x: torch.stack([one_token(token) for token in x]), randn(3, 12))
+
+
+BALANCED = """
+input x: [B, T, 12]
+input keep: bool[B, T]
+output y
+output loss
+output masked
+routers = []
+for _ in range(2):
+    x, logits = moe(x, 5, 7, return_logits=True, name="moe")
+    routers += [logits]
+y = x
+loss = balancing_loss(routers, 2)
+masked = balancing_loss(routers, 2, mask=keep)
+"""
+
+
+def test_the_balancing_loss_is_mixtrals():
+    model, keep = build(BALANCED), torch.rand(2, 9) < 0.6
+
+    def oracle(x, keep):
+        routers = []
+        for layer in model.moe:
+            routers.append(F.linear(x, layer.router.weight).flatten(0, 1))
+            x = layer(x)
+        return x, *(load_balancing_loss_func(tuple(routers), 5, 2, mask).double() for mask in (None, keep))
+
+    x = randn(2, 9, 12)
+    for each in (model, torch.fx.symbolic_trace(model)):
+        assert_same(each, oracle, x, keep, **FLOAT32)
+    torch.testing.assert_close(netdsl.freeze(model)(x, keep), model(x, keep))
+    assert model(x, torch.zeros_like(keep))["masked"] == 0 == model(x[:0], keep[:0])["loss"]
+
+
+def test_steps_give_the_routers_logits():
+    plain, model = build_pair(
+        X + "output y\noutput z\ny, z = moe(5, 7, norm_topk_prob=False, return_logits=True)"
+    )
+    x = randn(2, 1, 12)
+    torch.testing.assert_close(model.step(x, model.new_cache()), plain(x))

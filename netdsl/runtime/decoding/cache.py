@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from netdsl.runtime.decoding import plain, replaying
 from netdsl.runtime.decoding.history import RingHistory
-from netdsl.runtime.decoding.shortcuts import ignores_key_order
+from netdsl.runtime.decoding.shortcuts import OF_STEP, ignores_key_order
 from netdsl.runtime.decoding.stand_in import Survey, stand_in, survey
 
 
@@ -78,6 +78,7 @@ class FastCache(plain.cache.Cache):
             else:
                 position = self.position[None]
                 self.common[device] = position if self.padding is None else position - self.padding
+            setattr(self.common[device], OF_STEP, True)
         positions: Tensor = self.common[device]
         return positions
 

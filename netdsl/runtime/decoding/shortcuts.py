@@ -18,7 +18,11 @@ from netdsl.runtime.hooks import is_bare
 Function = Callable[..., Any]
 #: By the settings of a rotary layer: the latest positions, and its matrix for them.
 Rotations = dict[object, tuple[Tensor, Tensor]]
+#: The attribute that marks the positions which a cache has made for one step.
+OF_STEP = "of_step"
 
+#: The optional inputs of attention that its shortcuts know.
+_PLAIN_INPUTS = {"mask"}
 _KERNELS = (
     plain.dot_product.DotProduct,
     plain.dot_product.MaskedDotProduct,
@@ -168,7 +172,13 @@ def _rotary(rotations: Rotations, rope: Any) -> Function | None:
     matrix_at = _rotation(rotations, rope)
 
     def run(*tensors: Tensor, positions: Tensor | None = None) -> Any:
-        if matrix_at is None or positions is None or tensors[0].shape[2] > 1:
+        # A program's own position ids may have been changed in place since a matrix was made for them.
+        if (
+            matrix_at is None
+            or positions is None
+            or tensors[0].shape[2] > 1
+            or not hasattr(positions, OF_STEP)
+        ):
             return rope.forward(*tensors, positions=positions)
         matrix = matrix_at(positions, tensors[0])
         return [x @ matrix if matrix.ndim == 2 else (x[:, :, 0] @ matrix)[:, :, None] for x in tensors]
@@ -188,7 +198,7 @@ def _attention(rotations: Rotations, layer: Any) -> Function | None:
 
     def run(x: Tensor, context: Tensor | None = None, cache: Any = None, **masks: Tensor) -> Any:
         is_next_token = cache is not None and cache.count == 1 and cache.length and cache.batch
-        if not is_next_token or context is not None or "score_bias" in masks:
+        if not is_next_token or context is not None or not masks.keys() <= _PLAIN_INPUTS:
             return layer.forward(x, context, cache, **masks)
         q, k, v = inward(x.flatten(1))
         batch, kv_width = k.shape
@@ -228,7 +238,12 @@ def _latent_attention(rotations: Rotations, layer: Any) -> Function | None:
         return F.scaled_dot_product_attention(q, past, past, mask, scale=scale).where(mask.any(-1, True), 0)
 
     def run(x: Tensor, cache: Any = None, **masks: Tensor) -> Any:
-        if cache is None or cache.count > 1 or not (cache.length and cache.batch) or "score_bias" in masks:
+        if (
+            cache is None
+            or cache.count > 1
+            or not (cache.length and cache.batch)
+            or not masks.keys() <= _PLAIN_INPUTS
+        ):
             return layer.forward(x, cache, **masks)
         latent, shared_key = layer.compress(x)
         own, shared = layer.queries(x).squeeze(2).split(widths, dim=-1)
