@@ -76,6 +76,8 @@ class _Writer:
             ports = zip(call.operation.ports, inputs, strict=True)
             arguments = [f"{port}={name}" if port in optional else name for port, name in ports]
             arguments.sort(key=lambda argument: "=" in argument)
-            printer = printer._replace(site=CallSite([made], [[argument] for argument in arguments], None))
+            printer = printer._replace(
+                site=CallSite([made], lambda: [[argument] for argument in arguments], None)
+            )
         parts = printer.print(code).parts
         return "".join(inputs[part.slot] if isinstance(part, Use) else str(part) for part in parts)

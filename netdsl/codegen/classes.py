@@ -1,7 +1,7 @@
 """Writes one `nn.Module` class for a group of block calls that are the same code."""
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import groupby
 from typing import Any
 
@@ -168,7 +168,7 @@ class ModuleClass:
             code = called(module, arguments)
         else:
             assert isinstance(call, OpCall)
-            site = CallSite(module, self._port_arguments(call), self.cache)
+            site = CallSite(module, partial(self._port_arguments, call), self.cache)
             code = self._printer(calls, source, site).print(self._template(call, site).code)
             unpacks |= call.operation.operator.declared.outputs[0].variadic
         if self.cache and stepping and call is stepping.head:

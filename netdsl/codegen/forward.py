@@ -95,7 +95,7 @@ class ForwardWriter:
         return [f"{name}: Tensor = {value}{comment}", f"return {name}"]
 
     def _may_nest(self, inner: Sequence[Call], outer: Sequence[Call]) -> bool:
-        if self.codes[inner[0]].unpacks:
+        if self.codes[inner[0]].unpacks or len(self.codes[inner[0]].code.parts) > _LONGEST_NESTED:
             return False
         if sum(self.codes[call].width - 2 for call in (*inner, *outer)) > _LONGEST_NESTED:
             return False

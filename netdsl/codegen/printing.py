@@ -77,9 +77,9 @@ def called(function: list[Part], arguments: Iterable[list[Part]]) -> Code:
 class CallSite(NamedTuple):
     """Where `forward` runs a layer."""
 
-    #: The layer's submodule, and the tensors to call it with.
+    #: The layer's submodule, and what gives the tensors to call it with.
     module: list[Part]
-    arguments: list[list[Part]]
+    arguments: Callable[[], list[list[Part]]]
     #: The variable that holds the cache, if there is one.
     cache: str | None
 
@@ -100,7 +100,7 @@ class Printer(NamedTuple):
             return self.fill(code, keyword)
         if self.site and code.form in ("new", "with_cache"):
             cache: list[list[Part]] = [[f"cache={self.site.cache}"]] if code.form == "with_cache" else []
-            return called(self.site.module, self.site.arguments + cache)
+            return called(self.site.module, self.site.arguments() + cache)
         if self.site and code.form in ("uncalled", "cache"):
             return Code(self.site.module if code.form == "uncalled" else [str(self.site.cache)])
         if code.form in ("new", "call", "reference"):
