@@ -20,7 +20,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[str]:
         os.path.dirname(target), f".{os.urandom(6).hex()}.{os.path.basename(target)[-100:]}"
     )
     try:
-        with _removed_on_termination(temporary):
+        with removed_on_termination(temporary):
             yield temporary
         with suppress(FileNotFoundError):
             shutil.copymode(target, temporary)
@@ -35,7 +35,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[str]:
 
 
 @contextmanager
-def _removed_on_termination(path: str) -> Iterator[None]:
+def removed_on_termination(path: str) -> Iterator[None]:
     """By default these signals end the process at once, and no `finally` runs."""
     if threading.current_thread() is not threading.main_thread():
         yield
@@ -43,7 +43,7 @@ def _removed_on_termination(path: str) -> Iterator[None]:
 
     def remove_and_end(number: int, frame: object) -> None:
         with suppress(OSError):
-            os.remove(path)
+            shutil.rmtree(path) if os.path.isdir(path) else os.remove(path)
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
 

@@ -363,6 +363,14 @@ netdsl.save(netdsl.loads("input: [B, 2]\\nlinear(2)").build(), sys.argv[1])
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="has no SIGTERM to handle")
+def test_a_terminated_export_leaves_nothing(tmp_path):
+    script = TERMINATED.replace("safetensors.torch.save_file", "torch.export.save")
+    script = script.replace("safetensors.torch", "torch").replace("netdsl.save", "netdsl.export")
+    assert subprocess.run([sys.executable, "-c", script, tmp_path / "m.pt2"]).returncode == -signal.SIGTERM
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="has no SIGTERM to handle")
 def test_termination_leaves_the_old_file_and_no_other(path):
     path.write_bytes(b"old")
     assert subprocess.run([sys.executable, "-c", TERMINATED, path]).returncode == -signal.SIGTERM

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from netdsl.extras import install_advice
-from netdsl.files import replacing
+from netdsl.files import removed_on_termination, replacing
 from netdsl.network import Network, variant_of
 from netdsl.runtime.exporting.recurrent import kernels_kept_whole, onnx_translations, without_packing
 from netdsl.runtime.exporting.sizes import (
@@ -69,7 +69,10 @@ def export(
     folder, name = os.path.split(path)
     network = variant_of(network_of(model), given)
     # An ONNX file names its data file, so both are written under their final names, in a folder aside.
-    with tempfile.TemporaryDirectory(prefix=".netdsl-", dir=folder or ".") as staging:
+    with (
+        tempfile.TemporaryDirectory(prefix=".netdsl-", dir=folder or ".") as staging,
+        removed_on_termination(staging),
+    ):
         program, staged = _program(model, network), os.path.join(staging, name)
         if path.endswith(".onnx"):
             _to_onnx(program, network).save(staged, external_data=external_data)
