@@ -34,7 +34,20 @@ def test_an_unknown_operator_is_the_only_error(form):
 
 @pytest.mark.parametrize(
     "name",
-    ["focal_loss", "list", "sinh", "acos", "fft", "cummax", "selu", "glu", "log10", "map", "huber_loss"],
+    [
+        "focal_loss",
+        "binary_cross_entropy",
+        "list",
+        "sinh",
+        "acos",
+        "fft",
+        "cummax",
+        "selu",
+        "glu",
+        "log10",
+        "map",
+        "huber_loss",
+    ],
 )
 def test_another_function_is_not_corrected_to_one_of_ours(name):
     (error,) = diagnostics(f"{INPUT}{name}(x)")

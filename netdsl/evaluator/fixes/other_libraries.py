@@ -38,6 +38,9 @@ _OPERATORS = {
     "mlp": "feed_forward",
     "zeropadding": "pad",
     "simplernn": "rnn",
+    "crossentropyloss": "cross_entropy",
+    "bcewithlogitsloss": "binary_cross_entropy_with_logits",
+    "kldivloss": "kl_div",
 }
 # torch's classes that start with the input's width, which is never written here.
 _WIDTH_FIRST = (
@@ -54,6 +57,10 @@ _PYTHON_ADVICE = {
     "tuple": "write `(*items,)`",
     "dict": 'write `{"key": value}`',
     "float": "ints and floats mix freely, and `/` always gives a float",
+    **dict.fromkeys(
+        ("binary_cross_entropy", "BCELoss"),
+        "leave out the sigmoid, and use `binary_cross_entropy_with_logits`",
+    ),
     **dict.fromkeys(("rfft2", "rfftn"), "write `rfft(x, dim=(-2, -1))`"),
     **dict.fromkeys(("irfft2", "irfftn"), "write `irfft(real, imag, (H, W), dim=(-2, -1))`"),
 }
