@@ -1,6 +1,7 @@
 """Holds the layers that a checkpoint fills to the `config.json` beside it."""
 
 from collections.abc import Iterator
+from math import isclose
 from typing import Any, NamedTuple
 
 from netdsl.checkpoints.configs import Config, Section, Wanted, section_for
@@ -45,6 +46,7 @@ def config_differences(flat: Flat, fit: Fit, config: Config, name: str) -> Itera
     claims: dict[object, list[_Claim]] = {}
     sources = {key: sources[owner] for key, owner in fit.graph.ties.items() if owner in sources} | sources
     section = None
+    factors = {_factor(layer) for layer in flat.layers} - {1}
     for index, layer in enumerate(flat.layers):
         # A layer without weights goes with the last one that has some.
         if keys := layer.keys:
@@ -55,6 +57,9 @@ def config_differences(flat: Flat, fit: Fit, config: Config, name: str) -> Itera
             message = f"`{layer.path}` gives plain logits, but the config.json of {name} {cap.reason}"
             advice = f"cap them: `{literal(cap.value)} * tanh(logits / {literal(cap.value)})`"
             yield Difference(layer, "final_logit_softcapping", message, advice=advice)
+        if section and keys:
+            yield from _factor_differences(flat, layer, section, factors, name)
+            yield from _position_differences(flat, layer, section, name)
         if section:
             for claim in _claims(layer, section):
                 side = section.side if claim.setting == "heads" else ""
@@ -64,6 +69,55 @@ def config_differences(flat: Flat, fit: Fit, config: Config, name: str) -> Itera
         for claim in group:
             if not claim.holds and (claim.is_binding or not one_agrees):
                 yield _difference(claim, name)
+
+
+def _factor(layer: Layer) -> float:
+    """The constant that a layer multiplies by, or 1."""
+    kind, settings = layer.operation.operator.name, settings_of(layer.operation)
+    number = settings.get("factor" if kind == "scale" else "operand")
+    if kind not in ("mul", "div", "scale") or not isinstance(number, int | float) or not number:
+        return 1
+    return 1 / number if kind == "div" else number
+
+
+def _factor_differences(
+    flat: Flat, layer: Layer, section: Section, factors: set[float], name: str
+) -> Iterator[Difference]:
+    """A factor can be written in many places, so it is enough that the network has it somewhere."""
+    kind, vocab = layer.operation.operator.name, section.settings.get("vocab")
+    has_vocab = vocab and any(shape[:1] == (vocab.value,) for shape in layer.operation.weights.values())
+    if has_vocab and kind in ("embedding", "linear"):
+        setting = "embedding_multiplier" if kind == "embedding" else "logit_scale"
+    else:
+        setting = "residual_multiplier" if kind == "attention" else ""
+    if not (wanted := section.settings.get(setting)):
+        return
+    said = f"the config.json of {name} {wanted.reason}"
+    if wanted.value != 1:
+        # Some models round theirs to bfloat16.
+        if not any(isclose(factor, wanted.value, rel_tol=2**-8) for factor in factors):
+            message = f"the result of `{layer.path}` is not scaled, but {said}"
+            yield Difference(layer, setting, message, advice=f"multiply it by {literal(wanted.value)}")
+    elif setting == "logit_scale" and (before := _before(flat, layer)) and _factor(before) != 1:
+        message = f"the input of `{layer.path}` is scaled, but {said}"
+        yield Difference(layer, setting, message, advice=f"remove the factor in `{before.span.brief}`")
+
+
+def _position_differences(flat: Flat, layer: Layer, section: Section, name: str) -> Iterator[Difference]:
+    first, before = section.settings.get("first_position"), _before(flat, layer)
+    is_shifted = before and before.operation.operator.name in ("pad", "concat")
+    if first and layer.operation.operator.name == "pos_embed" and not is_shifted:
+        message = (
+            f"`{layer.path}` counts positions from 0, but the config.json of {name} {first.reason}, "
+            f"which counts from {first.value}"
+        )
+        advice = f"look them up with `embedding(arange(T) + {first.value}, ...)` in place of `pos_embed`"
+        yield Difference(layer, "first_position", message, advice=advice)
+
+
+def _before(flat: Flat, layer: Layer) -> Layer | None:
+    wire = layer.inputs[0] if layer.inputs else None
+    return None if wire is None else flat.layers[wire[0]]
 
 
 def _lacks_final_cap(flat: Flat, index: int, section: Section) -> bool:
@@ -83,6 +137,8 @@ def _difference(claim: _Claim, name: str) -> Difference:
     elif setting == "zero_centered" and hasattr(layer.operation.args, "qk_norm"):
         ours = f'has qk_norm="{_QK_NORMS[found]}"'
         advice = f'pass `qk_norm="{_QK_NORMS[bool(wanted.value)]}"`'
+    elif wanted.value == "dynamic":
+        advice = f"no layer has that scaling, which starts past {section.context} tokens"
     message = f"`{layer.path}` {ours}, but the config.json of {name} {wanted.reason}"
     if not advice and not wanted.reason.endswith(literal(wanted.value)):
         message += f", which means {literal(wanted.value)}"

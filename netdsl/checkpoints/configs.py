@@ -58,8 +58,12 @@ _OPTIONS_OF_SCALING = {
         *_YARN,
     ),
 }
-#: These turn features as plain RoPE does, for text of the length that the model was trained on.
-_UNSCALED = ("default", "dynamic", "mrope")
+#: For text, these turn features as plain RoPE does.
+_UNSCALED = ("default", "mrope")
+#: The families whose RoPE pairs neighbouring features.
+_INTERLEAVED = ("cohere", "cohere2", "ernie4_5", "ernie4_5_moe", "glm", "glm4", "helium")
+#: The families that leave the first two rows of their table of positions unused.
+_COUNTING_FROM_TWO = ("roberta", "xlm-roberta", "camembert", "mpnet", "longformer", "bart", "mbart", "opt")
 _ACTIVATIONS = {"swish": "silu", "gelu_python": "gelu", "gated-gelu": "gelu_tanh"} | dict.fromkeys(
     ("gelu_new", "gelu_fast", "gelu_accurate", "gelu_pytorch_tanh", "gelu_python_tanh"), "gelu_tanh"
 )
@@ -82,7 +86,7 @@ _EXPERTS = _LLAMA | {"scoring": "softmax", "routed_scaling_factor": 1.0}
 _GEMMA = _LLAMA | {"zero_centered": True, "activation": "gelu_tanh"}
 #: What the code of each `model_type` does where its config is silent. A layer norm has no `zero_centered`.
 _FAMILIES: dict[str, dict[str, Any]] = {
-    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), _LLAMA),
+    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "smollm3"), _LLAMA),
     **dict.fromkeys(("qwen2_moe", "qwen3_moe"), _EXPERTS | {"norm_topk_prob": False}),
     **dict.fromkeys(("bert", "roberta", "xlm-roberta", "distilbert"), _BERT),
     **dict.fromkeys(("t5", "mt5"), _T5),
@@ -180,6 +184,9 @@ class _Reader:
         else:
             self._read_rope(slides)
         self._read_scale()
+        self._read_factors()
+        if family in _COUNTING_FROM_TWO:
+            self.settings["first_position"] = Wanted(2, implied)
         if family in _FAMILIES:
             self._read_direction(side)
             if (kind := config.get("position_embedding_type")) in ("alibi", "rotary"):
@@ -252,6 +259,11 @@ class _Reader:
         if "rope_theta" not in self.settings and not own:
             return
         self.settings.setdefault("rope", Wanted(True, "has rotary positions"))
+        if self.family in _INTERLEAVED:
+            self._set("rope_interleaved", True, "model_type")
+        rotates = config.get("no_rope_layers")
+        if isinstance(rotates, list) and rotates[self.index : self.index + 1] == [0]:
+            self._set("rope", False, "no_rope_layers")
         kind_key = "rope_type" if "rope_type" in own else "type"
         kind = str(own.get(kind_key, "default"))
         if kind in _UNSCALED:
@@ -287,6 +299,19 @@ class _Reader:
         elif self.family in _FAMILIES and "scale" not in self.settings:
             self.settings["relative_scale"] = Wanted(1.0, f"is that of a `{self.family}` model")
 
+    def _read_factors(self) -> None:
+        """The constants that multiply the embeddings, the residual branches and the logits."""
+        for key in ("embedding_multiplier", "residual_multiplier", "logit_scale"):
+            if factor := self.number(key):
+                self._set(key, factor, key)
+        if divisor := self.number("logits_scaling"):
+            self._set("logit_scale", 1 / divisor, "logits_scaling")
+        if self.family.startswith("gemma") and (width := self.number("hidden_size")):
+            self._set("embedding_multiplier", width**0.5, "model_type")
+        if self.family == "t5" and (width := self.number("d_model")):
+            key = "scale_decoder_outputs" if "scale_decoder_outputs" in self.config else "tie_word_embeddings"
+            self._set("logit_scale", 1 if self.config.get(key) is False else width**-0.5, key)
+
     def _read_direction(self, side: str) -> None:
         if "causal" not in self.settings and side:
             reason = f"has this layer in its {side}"
@@ -296,3 +321,5 @@ class _Reader:
             self._set("causal", True, "is_decoder")
         elif self.config.get("use_bidirectional_attention"):
             self._set("causal", False, "use_bidirectional_attention")
+        elif self.config.get("is_causal") is False:
+            self._set("causal", False, "is_causal")

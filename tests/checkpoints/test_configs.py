@@ -119,6 +119,11 @@ CASES = {
         {"attention": 'rope_scaling="yarn", rope_scale=4, rope_original_length=16'},
         [({"attention": 'rope_scaling="yarn", rope_scale=2, rope_original_length=16'}, "`rope_scale=4.0`")],
     ),
+    "helium": (
+        ("helium", {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}}),
+        {"attention": "rope_interleaved=True"},
+        [({}, "`rope_interleaved=True`")],
+    ),
     "mistral": (
         ("mistral", {"sliding_window": 5}),
         {"attention": "window_size=5"},
@@ -195,6 +200,9 @@ def test_only_the_network_with_their_numbers_loads(case, tmp_path):
         (BERT, {"is_decoder": True}, "`causal=True`"),
         (T5, {"feed_forward_proj": "gelu"}, 'activation="gelu"'),
         (T5, {"relative_attention_max_distance": 20}, "`max_distance=20`"),
+        (T5, {"tie_word_embeddings": False}, "remove the factor"),
+        (LLAMA, {"is_causal": False}, "`causal=False`"),
+        (LLAMA, {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, '"rope_type": "dynamic"'),
         (WHISPER, {"decoder_attention_heads": 4}, "`layers.0.attn` has heads=2"),
         (VIT, {"hidden_act": "silu"}, 'activation="silu"'),
         (RESNET18, {"hidden_act": "gelu"}, '"hidden_act": "gelu"'),
@@ -331,3 +339,41 @@ def test_a_partly_rotated_head(config, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert "--set rotated=4" in refusal(netdsl.loads(PARTIAL), tmp_path)
     netdsl.loads(PARTIAL, params={"rotated": 4}).build(weights=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("changes", "old", "new"),
+    [
+        ({"embedding_multiplier": 3.0}, 'name="embed_tokens")', 'name="embed_tokens") * 3'),
+        ({"residual_multiplier": 0.2}, "x + (", "x + 0.2 * ("),
+        ({"logits_scaling": 4.0}, 'name="lm_head")', 'name="lm_head") / 4'),
+    ],
+)
+def test_constant_factors_must_be_there(changes, old, new, tmp_path):
+    theirs = save_theirs(tmp_path, "granite", attention_multiplier=8**-0.5, **changes)
+    net, ids = decoder(), torch.randint(31, (2, 9))
+    assert "is not scaled" in refusal(net, tmp_path)
+    model = netdsl.loads(net.graph.source.text.replace(old, new), params={"heads": 4}).build(weights=tmp_path)
+    torch.testing.assert_close(model(ids), theirs(ids).logits, atol=2e-4, rtol=1e-3)
+
+
+def test_a_layer_that_has_no_rope(tmp_path):
+    rope = {"rope_type": "default", "rope_theta": 1e4}
+    theirs = save_theirs(tmp_path, "smollm3", no_rope_layers=[1, 0], rope_parameters=rope)
+    net, ids = decoder(), torch.randint(31, (2, 9))
+    assert "`layers.1.self_attn` has rope=True" in refusal(net, tmp_path)
+    model = netdsl.loads(
+        net.graph.source.text.replace("rope=True", "rope=slides"), params={"heads": 4}
+    ).build(weights=tmp_path)
+    torch.testing.assert_close(model(ids), theirs(ids).logits, atol=2e-4, rtol=1e-3)
+
+
+def test_roberta_counts_positions_from_two(tmp_path):
+    theirs = hf.RobertaModel(hf.RobertaConfig(**BERT.tiny)).eval()
+    theirs.save_pretrained(tmp_path)
+    assert "arange(T) + 2" in refusal(BERT.network(theirs.config), tmp_path)
+    source = (EXAMPLES / "bert.net").read_text()
+    source = source.replace("\npos_embed(context,", " + embedding(arange(T) + 2, context, width,")
+    model = netdsl.loads(source, params=BERT.params(theirs.config)).build(weights=tmp_path)
+    ids = torch.randint(2, 31, (2, 9))
+    torch.testing.assert_close(model(ids, ids * 0, ids > 0)["states"], theirs(ids).last_hidden_state)
