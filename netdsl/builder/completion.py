@@ -95,12 +95,12 @@ class Completion:
             size = 1
             for dim in shape:
                 if isinstance(dim, Poly):
-                    raise self._not_fixed(step, f"its `{key}` would be {show_shape(shape)}", dim)
+                    raise self._not_fixed(step, f"its `{key or 'weight'}` would be {show_shape(shape)}", dim)
                 size *= dim
             if size > limits.WEIGHT_ELEMENTS:
                 raise Refusal(
                     "E_LIMIT",
-                    f"its `{key}` would be {show_shape(shape)}, more than torch can hold",
+                    f"its `{key or 'weight'}` would be {show_shape(shape)}, more than torch can hold",
                     step.span,
                 )
         # A built-in operator is never built for its batch size.

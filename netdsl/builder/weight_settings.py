@@ -139,5 +139,5 @@ def _no_such_key(setting: Setting, pattern: str, keys: list[str]) -> Refusal:
         else "it has no weights"
     )
     return Refusal(
-        "E_ARGUMENT", f"no weight of this layer matches {describe(pattern)}", span, fix, notes=(has,)
+        "E_ARGUMENT", f"no weight of this layer matches {describe(pattern or '*')}", span, fix, notes=(has,)
     )

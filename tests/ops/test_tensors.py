@@ -118,10 +118,10 @@ def test_positions_must_fit_their_table():
 
 
 def test_a_scalar_input():
-    model = netdsl.loads(HEAD + "input scale: []\nx * exp(cast(scale))").build()
-    close(model(torch.ones(1, 1, 4), torch.tensor(0.0)), torch.ones(1, 1, 4))
+    model = netdsl.loads(HEAD + "input scale: int64[]\nx * exp(cast(scale))").build()
+    close(model(torch.ones(1, 1, 4), torch.tensor(0)), torch.ones(1, 1, 4))
     with pytest.raises(ValueError, match=r"scale must have the shape \[\]"):
-        model(torch.ones(1, 1, 4), torch.zeros(1))
+        model(torch.ones(1, 1, 4), torch.tensor([0]))
 
 
 HOLDER = """
@@ -196,6 +196,9 @@ def test_it_survives_the_tools(tmp_path):
         torch.compile(model, backend="eager", fullgraph=True),
     ):
         close(other(IDS), model(IDS))
+    model.order += 1
+    netdsl.save(model.bfloat16(), tmp_path / "narrow.safetensors")
+    assert netdsl.restore(tmp_path / "narrow.safetensors")(IDS).equal(model(IDS))
 
 
 @pytest.mark.parametrize("positions", ["embedding(arange(1, 2 * T, 2), 40, 8)", "weight(20, 8)[:T]"])
