@@ -130,6 +130,25 @@ def test_a_contrastive_loss_takes_labels_without_a_batch():
     assert_same(model, lambda a, b: F.cross_entropy(a @ b.T, torch.arange(3)), randn(3, 5), randn(3, 5).cos())
 
 
+def test_onnx_keeps_smoothing_soft_targets_and_separate_losses(tmp_path):
+    runtime = pytest.importorskip("onnxruntime")
+    model = build(
+        "input x: [B, T, 3]\ninput y: int64[B, T]\ninput z: [B, T, 3]\n"
+        "image, pixels = unsqueeze(transpose(gru(x, 3), 1, 2), 2), unsqueeze(y, 1)\n"
+        'apart = cross_entropy(x, y, label_smoothing=0.3, reduction="none")\n'
+        'apart + cross_entropy(x, z) + cross_entropy(image, pixels, reduction="sum")',
+        "float32",
+    )
+    (path,) = netdsl.export(model, tmp_path / "loss.onnx")
+    session = runtime.InferenceSession(path)
+    for size in (1, 3):
+        x = randn(size, size, 3).float()
+        inputs = {"x": x, "y": x.argmax(-1), "z": x.cos().softmax(-1)}
+        inputs["y"][1:, 0] = -100
+        (found,) = session.run(None, {name: tensor.numpy() for name, tensor in inputs.items()})
+        torch.testing.assert_close(torch.from_numpy(found), model(**inputs))
+
+
 def test_a_target_decides_an_omitted_width():
     assert netdsl.loads("input x: [B, 5]\ninput y: [B, 3]\nmse_loss(linear(x), y)").parameter_count == 18
 

@@ -192,7 +192,7 @@ def _to_onnx(program: ExportedProgram, network: Network) -> "torch.onnx.ONNXProg
     ]
     with kernels_kept_whole(), _blaming("to ONNX"):
         onnx = torch.onnx.export(
-            program,
+            _with_plain_losses(program),
             input_names=list(network.inputs),
             output_names=[f"{name}_out" if name in network.inputs else name for name in network.outputs],
             dynamic_shapes=axis_names,
@@ -217,6 +217,15 @@ def _to_onnx(program: ExportedProgram, network: Network) -> "torch.onnx.ONNXProg
     add_guards(graph, network.graph)
     onnx.model.metadata_props["netdsl.requires"] = ", ".join(network.requires)
     return onnx
+
+
+def _with_plain_losses(program: ExportedProgram) -> ExportedProgram:
+    """torch's translations of the losses over classes lose their smoothing, reduction and soft targets."""
+    losses = re.compile(r"aten\.(cross_entropy|nll)_loss")
+    if not any(losses.match(str(node.target)) for node in program.graph.nodes):
+        return program
+    table = torch.export.default_decompositions()
+    return program.run_decompositions({op: rule for op, rule in table.items() if losses.match(str(op))})
 
 
 def _shield_cubic_resizes(graph: Any) -> None:
