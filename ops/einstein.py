@@ -84,6 +84,7 @@ class Rearrange(BuiltIn[RearrangeArgs]):
     """
 
     identity = "rearrange@1"
+    passes = "all"
     ports = "x[*]:any -> out[*]"
     examples = (
         'input: [B, 3, H, W]\nrearrange("b c h w -> b (h w) c")',

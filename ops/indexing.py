@@ -86,6 +86,7 @@ class Gather(Indexed[IndexedArgs]):
     """
 
     identity = "gather@1"
+    passes = "all"
     ports = "x[*]:any, index[*]:index -> out[*]"
     examples = (
         "input: [B, T, 7]\ninput index: int64[B, T, 2]\ngather(x, -1, index)",
@@ -207,6 +208,7 @@ class Flip(BuiltIn[FlipArgs]):
     """
 
     identity = "flip@1"
+    passes = "all"
     ports = "x[B, ...]:any -> out[B, ...]"
     examples = ("input: [B, T, 7]\nflip(-1)", "input: [B, 3, H, W]\nflip(2, 3)")
     keeps = "nothing"

@@ -235,6 +235,9 @@ class MSELoss(ElementwiseLoss[LossArgs]):
     function = "F.mse_loss"
     examples = ("input x: [B, 5]\ninput y: [B, 3]\nmse_loss(linear(x), y)",)
 
+    def memory(self, a: LossArgs) -> Memory:
+        return Memory(scratch=0 if a.out else product(a.x.shape))
+
 
 class L1Loss(ElementwiseLoss[LossArgs]):
     """The absolute error.
@@ -321,7 +324,8 @@ class KLDiv(ElementwiseLoss[KLArgs]):
         yield need_distribution(a.target, axis, log=a.log_target, is_checked=False)
 
     def memory(self, a: KLArgs) -> Memory:
-        return Memory(scratch=3 * product(a.x.shape))
+        size = product(a.x.shape)
+        return Memory("nothing", saved=size, scratch=(2 if a.out else 3) * size)
 
     def torch(self, a: KLArgs) -> Lowering:
         # torch prints a warning for its own "mean".

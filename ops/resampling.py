@@ -69,6 +69,7 @@ class Upsample(BuiltIn[UpsampleArgs]):
     """
 
     identity = "upsample@1"
+    passes = "averaged"
     ports = "x[B, C, ...] -> out[*]"
     examples = ("input: [B, 3, H, W]\nupsample(2)", 'input: [B, 5, 7]\nupsample(3, mode="linear")')
     works_on = "channels"
@@ -98,6 +99,7 @@ class Resize(BuiltIn[ResizeArgs]):
     """
 
     identity = "resize@1"
+    passes = "averaged"
     ports = "x[B, C, ...], like[*]:any -> out[*]"
     examples = ('input x: [B, 3, H, W]\nresize(max_pool(2), x, mode="bilinear")',)
     works_on = "channels"
@@ -125,6 +127,7 @@ class Interpolate(BuiltIn[InterpolateArgs]):
     """
 
     identity = "interpolate@1"
+    passes = "averaged"
     ports = "x[B, C, ...] -> out[*]"
     examples = (
         'input: [B, 3, H, W]\ninterpolate((5, 7), mode="bilinear")',

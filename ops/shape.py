@@ -361,6 +361,7 @@ class Repeat(Reshaping[RepeatArgs]):
     """
 
     identity = "repeat@1"
+    passes = "all"
     examples = ("input: [B, 5, 7]\nrepeat(2, 3)", "input: [B, T, 7]\nrepeat(x[:, :1], T, dim=1)")
     keeps = "nothing"
     second_form_with = "equation"
@@ -405,6 +406,7 @@ class Roll(BuiltIn[RollArgs]):
     """
 
     identity = "roll@1"
+    passes = "all"
     ports = "x[B, ...]:any -> out[B, ...]"
     examples = ("input: [B, T, 7]\nroll(1)", "input: [B, 3, H, W]\nroll((-2, 1), (2, 3))")
     keeps = "nothing"

@@ -36,6 +36,16 @@ MISTAKES = {
             "p = softmax(x)\nloss = cross_entropy(p, y)",
             "p = softmax(x)\nloss = cross_entropy(log(p), y)",
         ),
+        (
+            PIXELS,
+            "cross_entropy(interpolate(softmax(x, 1), (H, W)), y)",
+            "cross_entropy(interpolate(x, (H, W)), y)",
+        ),
+        (
+            TOKENS,
+            'softmax(rearrange(softmax(x), "b t c -> (b t) c"))',
+            'softmax(rearrange(x, "b t c -> (b t) c"))',
+        ),
         (PIXELS, "cross_entropy(log_softmax(x), y)", "cross_entropy(x, y)"),
         (SOFT, f"{BCE}(sigmoid(linear(x, 4)), y)", f"{BCE}(linear(x, 4), y)"),
         (SOFT, f"{BCE}(log_softmax(linear(x, 4)), y)", f"{BCE}(linear(x, 4), y)"),

@@ -12,6 +12,10 @@ SEQUENCE = "input: [2, 96, 64]\nlinear(64)\n"
 IMAGE = "input: [2, 8, 16, 16]\nconv(16, 1)\n"
 LAYERS = [
     *(
+        f"input x: [4, 32, 16]\ninput y: [4, 32, 200]\n{loss}(log_softmax(linear(x)), y)"
+        for loss in ("cross_entropy", "mse_loss", "l1_loss", "kl_div")
+    ),
+    *(
         SEQUENCE + line
         for line in (
             "attention(4, dropout=0.1)",
