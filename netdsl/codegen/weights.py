@@ -44,7 +44,18 @@ class WeightLines:
         self._family_sizes = Counter(map(_pattern, graph.weights() if has_settings else ()))
 
     def ties(self) -> list[str]:
-        return [f"{_attribute(key)} = {_attribute(owner)}" for key, owner in self.graph.ties.items()]
+        return [
+            f"{_attribute(key)} = {self._getter(owner) if key in self._tensors else _attribute(owner)}"
+            for key, owner in self.graph.ties.items()
+        ]
+
+    def _getter(self, key: str) -> str:
+        """Unlike an attribute of a submodule, its result has a type that `mypy` accepts."""
+        kind = "buffer" if key in self._tensors and self._tensors[key].buffers else "parameter"
+        return f"self.get_{kind}({literal(key)})"
+
+    def _tensor(self, key: str) -> str:
+        return self._getter(key) if key in self._tensors and "." in key else _attribute(key)
 
     def owner_resets(self) -> list[str]:
         """A tied weight starts as its owner's would, so the owner is reset last."""
@@ -75,7 +86,7 @@ class WeightLines:
         for (*statements, value), keys in by_code.items():
             lines += statements
             if len(keys) == 1:
-                lines.append(f"{_attribute(keys[0])}.copy_({value})")
+                lines.append(f"{self._tensor(keys[0])}.copy_({value})")
             else:
                 names = ", ".join(map(literal, _patterns(keys, family_sizes)))
                 buffers = f"{support(self.library, 'buffers_named')}(self, {names})"
@@ -105,7 +116,7 @@ class WeightLines:
     def _for_each(self, keys: list[str], action: Callable[[str], str]) -> list[str]:
         names = _patterns(keys, self._family_sizes)
         if len(names) <= 3 and not any("*" in name for name in names):
-            return [action(_attribute(name)) for name in names]
+            return [action(self._tensor(name)) for name in names]
         listed = ", ".join(map(literal, names))
         return [
             f"for weight in {support(self.library, 'weights_named')}(self, {listed}):",

@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -66,7 +67,8 @@ class FixedTensor(nn.Module):
         super().__init__()
         self.elements = elements
         self.register_buffer("value", torch.tensor(elements, dtype=dtype), persistent=False)
-        self.register_load_state_dict_post_hook(refill)  # type: ignore[no-untyped-call]
+        after_loading: Callable[..., object] = self.register_load_state_dict_post_hook
+        after_loading(refill)
 
     def reset_parameters(self) -> None:
         self.value = self.value.new_tensor(self.elements)
