@@ -11,6 +11,7 @@ Each row of a batch must also decode as it would alone, so no layer may cross th
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from netdsl.analysis.liveness import liveness
 from netdsl.ir.graph import Graph
 from netdsl.ir.nodes import Block, BlockCall, Call, OpCall, Operation, TensorType, Value
 from netdsl.ir.walking import calls_in, layers_in, producers, walk
@@ -81,7 +82,7 @@ class Proof:
         return len(shape) > 2 and shape[-2:] == (self.time,) * 2 and not mentions(shape[:-2], self.time)
 
     def _objections(self, block: Block, composite: Call | None) -> Iterator[Objection]:
-        for call in calls_in(block.body):
+        for call in liveness(block).times:
             if call.block:
                 yield from self._objections(
                     call.block, composite or (call if isinstance(call, OpCall) else None)
@@ -162,9 +163,15 @@ class Proof:
 
     def stepping(self) -> Stepping:
         root = self.graph.root
-        once = frozenset(call for call in calls_in(root.body) if call.block and not self._meets_time(call))
-        states = len(once) + sum(layer in self._cached for _, layer in layers_in(root))
+        once = frozenset(call for call in liveness(root).times if call.block and not self._meets_time(call))
+        states = len(once) + self._count_states(root)
         return Stepping(self.time, self._cached, self._head(root), once, states)
+
+    def _count_states(self, block: Block) -> int:
+        calls = liveness(block).times
+        return sum(
+            self._count_states(call.block) if call.block else call.target in self._cached for call in calls
+        )
 
     def _meets_time(self, call: Call) -> bool:
         if any(mentions(tensor.shape, self.time) for side in _sides(call) for tensor in side):

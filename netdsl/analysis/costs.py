@@ -7,14 +7,15 @@ from typing import NamedTuple, TypeAlias
 
 from netdsl import limits
 from netdsl.analysis.counts import elements
-from netdsl.analysis.memory import ITEM_BYTES, Run, Sizes, Timeline
+from netdsl.analysis.memory import ITEM_BYTES, Sizes, Timeline
 from netdsl.diagnostics.diagnostic import Diagnostic
 from netdsl.diagnostics.error import CheckError
 from netdsl.diagnostics.source import Span
 from netdsl.diagnostics.wording import listing
 from netdsl.ir.graph import Graph
 from netdsl.ir.names import state_key
-from netdsl.ir.nodes import Call, Operation
+from netdsl.ir.nodes import BlockCall, Call, Operation
+from netdsl.ir.walking import layers_in
 from netdsl.operators import traits
 from netdsl.shapes.dims import Dim, Monomial, Shape, evaluate, from_terms, product, terms_of
 
@@ -82,6 +83,8 @@ class _Owned(NamedTuple):
     trainable: int = 0
     active: int = 0
     buffer_bytes: int = 0
+    #: The trainable ones of a layer that never runs, which get no gradient.
+    idle: int = 0
 
 
 def total(sizes: Iterable[tuple[Dim, int]]) -> Dim:
@@ -107,7 +110,13 @@ class Ledger:
             self._timeline = Timeline(graph, self._frozen)
         self._counts: dict[Operation, dict[str, int]] = {}
         seen: set[str] = set()
-        self._owned = [self._own(run, seen) for run in self._timeline.runs]
+        self._owned = [self._own(run.path, run.operation, seen) for run in self._timeline.runs]
+        #: The layers that never run, by path.
+        self._idle = {
+            path: owned._replace(active=0, idle=owned.trainable)
+            for path, layer in layers_in(graph.root, repeats=False)
+            if any(owned := self._own(path, layer, seen))
+        }
         self._work: dict[Operation, tuple[Dim, Dim]] = {}
         self._unknown: dict[Operation, list[Unknown]] = {}
         with self._within_limits():
@@ -117,11 +126,14 @@ class Ledger:
 
     def whole(self) -> Costs:
         with self._within_limits():
-            return self._of_runs(range(len(self._owned)), self._timeline.ends)
+            return self._of_runs(range(len(self._owned)), self._idle, self._timeline.ends)
 
     def of(self, calls: Iterable[Call]) -> Costs:
+        calls = list(calls)
+        paths = {path for call in calls for path in _paths_in(call)} if self._idle else set()
         with self._within_limits():
-            return self._of_runs([index for call in calls for index in self._timeline.spans[call]])
+            indices = [index for call in calls for index in self._timeline.spans[call]]
+            return self._of_runs(indices, paths & self._idle.keys())
 
     def unknown(self, calls: Iterable[Call] | None = None) -> list[Unknown]:
         """What the costs of these steps, or of the whole network, leave out."""
@@ -152,14 +164,13 @@ class Ledger:
                         Unknown(operation.operator.name, what, fields)
                     )
 
-    def _own(self, run: Run, seen: set[str]) -> _Owned:
-        operation = run.operation
-        if run.path in seen or not (operation.weights or operation.buffers):
+    def _own(self, path: str, operation: Operation, seen: set[str]) -> _Owned:
+        if path in seen or not (operation.weights or operation.buffers):
             return _Owned()
-        seen.add(run.path)
+        seen.add(path)
         if operation not in self._counts:
             self._counts[operation] = {key: elements(shape) for key, shape in operation.weights.items()}
-        counts = {state_key(run.path, key): count for key, count in self._counts[operation].items()}
+        counts = {state_key(path, key): count for key, count in self._counts[operation].items()}
         own = {key: count for key, count in counts.items() if key not in self._graph.ties}
         parameters, active = sum(own.values()), traits.active_parameters(operation.operator, operation.args)
         return _Owned(
@@ -184,14 +195,23 @@ class Ledger:
             self._work[operation] = traits.macs(operator, args) or 0, cache
         return self._work[operation]
 
-    def _of_runs(self, indices: Sequence[int], ends: Sequence[Dim] = ()) -> Costs:
+    def _of_runs(self, indices: Sequence[int], idle: Iterable[str], ends: Sequence[Dim] = ()) -> Costs:
         runs = [self._timeline.runs[index] for index in indices]
-        owned = _Owned(*map(sum, zip(*[self._owned[index] for index in indices], strict=True)))
+        owned = _Owned(
+            *map(
+                sum,
+                zip(
+                    *[self._owned[index] for index in indices],
+                    *map(self._idle.__getitem__, idle),
+                    strict=True,
+                ),
+            )
+        )
         work = Counter([self._work_of(run.operation) for run in runs]).items()
         saved = total(Counter([size for run in runs for size in run.saved]).items())
         peaks = self._peaks(list(dict.fromkeys([run.held for run in runs])))
         weights = owned.parameters * self._item_bytes + owned.buffer_bytes
-        gradients = owned.trainable * self._item_bytes
+        gradients = (owned.trainable - owned.idle) * self._item_bytes
         resident = weights + (1 + _ADAM_MOMENTS) * gradients
         return Costs(
             parameters=owned.parameters,
@@ -221,6 +241,13 @@ class Ledger:
                 self._at_trials[size] = [evaluate(size, trial) for trial in self._trials]
             score = [so_far + times * more for so_far, more in zip(score, self._at_trials[size], strict=True)]
         return score
+
+
+def _paths_in(call: Call) -> list[str]:
+    if call.block is None:
+        return [call.path]
+    prefix = "" if isinstance(call, BlockCall) else f"{call.path}."
+    return [path for path, _ in layers_in(call.block, prefix, repeats=False)]
 
 
 def _trial_sizes(free: Sequence[str]) -> list[dict[str, int]]:

@@ -86,6 +86,12 @@ class Builder:
         self.outputs[name] = self.scopes.consume(tensor)
         return self.outputs[name]
 
+    def keep_unused(self, tensor: Tensor) -> None:
+        """Lets a tensor reach no output. Layers that lead only to it keep their weights, but never run."""
+        link: Tensor | None = tensor
+        while link:
+            link.used, link = True, link.source
+
     def unknown_tensor(self) -> Tensor:
         """Stands for the result of something that failed, so that later layers can still be checked."""
         return Tensor(self.state.unknown_type(), self.scopes.current.block)

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from netdsl.diagnostics.site import Site
 from netdsl.diagnostics.source import Span
+from netdsl.ir.names import labelled
 from netdsl.operators.declaration import Operator, Weights
 from netdsl.operators.record import Args
 from netdsl.shapes.dims import Dim, Shape
@@ -144,7 +145,7 @@ class _Step:
     @property
     def path(self) -> str:
         prefix = (self.shared.owner if self.shared else self.parent).prefix
-        return prefix + self.name if self.run is None else f"{prefix}{self.name}.{self.run}"
+        return prefix + self.name if self.run is None else prefix + labelled(self.name, self.run)
 
     @property
     def is_reuse(self) -> bool:

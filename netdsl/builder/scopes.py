@@ -1,21 +1,16 @@
 """Records layers as they run: names them, nests them in blocks and loops, and keeps each block closed."""
 
-import keyword
-import re
 from typing import Any
 
 from netdsl.builder.drafts import BlockStep, DraftBlock, DraftNode, Shared, Step, Tensor
 from netdsl.builder.failures import POISON
-from netdsl.builder.quoting import describe
+from netdsl.builder.layer_names import Labels, WholeName, name_problem
 from netdsl.builder.requests import SharedLayer
 from netdsl.builder.state import State
 from netdsl.diagnostics.diagnostic import Label, Refusal
 from netdsl.diagnostics.site import Site
 from netdsl.diagnostics.source import Span
-from netdsl.ir.names import MODULE_ATTRIBUTES
-
-_NAME = re.compile(r"[A-Za-z]\w*", re.ASCII)
-_LONGEST_NAME = 200
+from netdsl.ir.names import labelled
 
 
 class _Claim:
@@ -50,6 +45,8 @@ class Scope:
         self.loop: Span | None = None
         self.numbers: dict[Site, str] = {}
         self.claims: dict[str, _Claim] = {}
+        #: Kept only once a name has dots or is whole, as until then `claims` finds every clash.
+        self.labels: Labels | None = None
         #: The numbered name of each `shared(...)` whose variable's name was taken.
         self.renamed: dict[tuple[str, Site], str] = {}
         #: The tensors that stand for others across the edge of this block.
@@ -64,6 +61,7 @@ class Scopes:
         self._of_block = {self.current.block: self.current}
         #: Numbers the statement under way. A front end counts it up, so that generated code keeps its lines.
         self.statement = 0
+        self._valid_names: set[str] = set()
 
     def add(self, step: Step, name: Any, instance: SharedLayer | None) -> None:
         """Names a step, and puts it at the end of the current block."""
@@ -75,27 +73,34 @@ class Scopes:
             self._call_instance(step, instance)
         else:
             is_named = name is not None and name is not POISON and self._is_valid(name, site)
-            step.name = name if is_named else automatic
-            step.run = self._claim(scope, step.name, site, scope.loop is not None)
-            scope.block.members.append(step)
+            self._name(scope, step, name if is_named else automatic, site, scope.loop is not None)
         scope.body.append(step)
 
     def _is_valid(self, name: Any, site: Site) -> bool:
         """Reports a name that no layer can have."""
-        if not isinstance(name, str):
-            code, message, advice = "E_ARGUMENT", f"`name` takes a string, not {describe(name)}", None
-        elif not _NAME.fullmatch(name) or len(name) > _LONGEST_NAME:
-            code, message = "E_NAME", f"{describe(name)} cannot name a layer"
-            advice = "a name is an ASCII letter followed by letters, digits and underscores"
-        elif name in MODULE_ATTRIBUTES or keyword.iskeyword(name):
-            owner = "a Python keyword" if keyword.iskeyword(name) else "an attribute of every built module"
-            code, message = "E_NAME", f"a layer cannot be called `{name}`: that is {owner}"
-            advice = f"call it `{name}_layer`"
-        else:
+        name = name.text if type(name) is WholeName else name
+        if type(name) is str and name in self._valid_names:
             return True
-        reporter = self.state.reporter
-        reporter.report(Refusal(code, message, site.argument("name"), advice).diagnostic, reporter.frame)
-        return False
+        if problem := name_problem(name):
+            (code, message, advice), reporter = problem, self.state.reporter
+            reporter.report(Refusal(code, message, site.argument("name"), advice).diagnostic, reporter.frame)
+            return False
+        self._valid_names.add(name)
+        return True
+
+    def _name(self, scope: Scope, step: Step, name: str | WholeName, site: Site, in_loop: bool) -> None:
+        """Makes a step a member of a block."""
+        if isinstance(name, str):
+            step.name, step.run = name, self._claim(scope, name, site, in_loop)
+        else:
+            step.name, step.run = name.in_loop() if in_loop else (name.text, None)
+        if scope.labels is None and (type(name) is WholeName or "." in name):
+            scope.labels = Labels()
+            for member in scope.block.members:
+                scope.labels.add(labelled(member.name, member.run), member.span)
+        if scope.labels and (clash := scope.labels.add(labelled(step.name, step.run), site.span)):
+            self.state.reporter.report(clash.diagnostic, self.state.reporter.frame)
+        scope.block.members.append(step)
 
     def _claim(self, scope: Scope, name: str, site: Site, in_loop: bool) -> int | None:
         """Takes a name in a block, and returns its run count if it is inside loops."""
@@ -114,12 +119,14 @@ class Scopes:
         claim.runs += 1
         return claim.runs - 1
 
-    def _instance_name(self, instance: SharedLayer, owner: Scope) -> str:
+    def _instance_name(self, instance: SharedLayer, owner: Scope) -> str | WholeName:
         """Its `name=`, or else its variable's name. Instances that pass through one variable are numbered."""
         made = instance.preset
-        name: str | None = made.keywords.get("name", instance.name)
+        name: str | WholeName | None = made.keywords.get("name", instance.name)
         if name is None or not self._is_valid(name, made.site):
             return owner.numbers.setdefault(made.site, f"n{len(owner.numbers)}")
+        if not isinstance(name, str):
+            return name
         free = name
         while "name" not in made.keywords and (claim := owner.claims.get(free)):
             if claim.admits(made.site, owner, instance.in_loop):
@@ -141,10 +148,9 @@ class Scopes:
             )
             owner = self.current
         if instance.shared is None:
-            step.name = self._instance_name(instance, owner)
-            step.run = self._claim(owner, step.name, instance.preset.site, instance.in_loop)
+            name = self._instance_name(instance, owner)
+            self._name(owner, step, name, instance.preset.site, instance.in_loop)
             instance.shared = Shared(owner.block, step)
-            owner.block.members.append(step)
         step.shared = shared = instance.shared
         step.name, step.run = shared.first.name, shared.first.run
         scope: Scope | None = self.current

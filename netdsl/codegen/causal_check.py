@@ -104,9 +104,9 @@ def _shape_errors(proof: Proof, kind: str, tensors: Mapping[str, Value]) -> Iter
 
 def _name_errors(graph: Graph) -> Iterator[Diagnostic]:
     for call in (call for root in graph.roots for call in root.members):
-        if call.name in _METHODS:
-            message = f"a layer cannot be called `{call.name}`: that is a method of a model that generates"
-            yield Diagnostic("E_NAME", message, call.span, fixes=(Fix(f"call it `{call.name}_layer`"),))
+        if (name := call.label.partition(".")[0]) in _METHODS:
+            message = f"a layer cannot be called `{name}`: that is a method of a model that generates"
+            yield Diagnostic("E_NAME", message, call.span, fixes=(Fix(f"call it `{name}_layer`"),))
 
 
 def _declaration(graph: Graph, word: str, name: str = "") -> Span:

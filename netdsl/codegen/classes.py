@@ -1,22 +1,21 @@
 """Writes one `nn.Module` class for a group of block calls that are the same code."""
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property, partial
-from itertools import groupby
+from functools import partial
 from typing import Any
 
 from netdsl.analysis.causality import Stepping
 from netdsl.analysis.likeness import Likeness
 from netdsl.analysis.merging import Merged
 from netdsl.analysis.variables import name_parameters
+from netdsl.codegen.attributes import Constructor, Held
 from netdsl.codegen.branches import branch_lines
 from netdsl.codegen.callees import Callees
 from netdsl.codegen.columns import Column, Columns
 from netdsl.codegen.forward import CallCode, ForwardWriter
 from netdsl.codegen.library import Library
 from netdsl.codegen.printing import CallSite, Code, Member, Part, Printer, Use, called
-from netdsl.codegen.weights import support
-from netdsl.ir.names import MODULE_ATTRIBUTES, Namespace
+from netdsl.ir.names import MODULE_ATTRIBUTES, Namespace, identifier
 from netdsl.ir.nodes import Arm, Block, Call, Instance, OpCall, Operation, Value
 from netdsl.ir.walking import arms_of, calls_in
 from netdsl.operators.templates import Hole, Template, template_of
@@ -41,48 +40,27 @@ class ModuleClass:
             for slot, value in enumerate(block.parameters)
             if (number, slot) in file.optional_inputs or value in file.defaults
         ]
-        self.borrowed = {shared: self.locals.claim(shared.name) for shared in block.borrowed}
+        self.borrowed = {
+            shared: self.locals.claim(identifier(shared.name, "layer")) for shared in block.borrowed
+        }
         #: The variable for the cache of a step, if this code is given one.
         self.cache = self.locals.claim("cache") if has_cache else None
         attributes = Namespace(
-            {*file.library.namespace.taken, *MODULE_ATTRIBUTES, *(s.name for s in block.members)}
+            {
+                *file.library.namespace.taken,
+                *MODULE_ATTRIBUTES,
+                *(s.label.partition(".")[0] for s in block.members),
+            }
         )
         self.columns = Columns(blocks, is_shared, attributes, self.locals, self.tensors)
         self.columns.optional = self._optional
 
     def constructor_lines(self) -> list[str]:
-        built: dict[str, list[str | None]] = {}
-        for calls in zip(*(block.members for block in self.blocks), strict=True):
-            built.setdefault(calls[0].name, []).append(self._construction(calls))
-        looped = {call.name for call in self.block.members if call.run is not None}
-        return [
-            f"self.{name} = {self._module_list(name, modules) if name in looped else modules[0]}"
-            for name, modules in built.items()
-            if any(modules)
+        held = [
+            Held(calls[0].name, calls[0].run, self._construction(calls), _list_class(calls[0]))
+            for calls in zip(*(block.members for block in self.blocks), strict=True)
         ]
-
-    def _list_class(self, name: str) -> str:
-        library, tensors = self.file.library, self._tensor_layers.get(name, ())
-        if any(operation.buffers for operation in tensors):
-            return support(library, "BufferList")
-        return library.stock("nn.ParameterList" if tensors else "nn.ModuleList")
-
-    @cached_property
-    def _tensor_layers(self) -> dict[str, list[Operation]]:
-        """The members that are a parameter or a buffer, by name."""
-        found: dict[str, list[Operation]] = {}
-        for call in self.block.members:
-            if isinstance(call, OpCall) and call.operation.operator.is_tensor:
-                found.setdefault(call.name, []).append(call.operation)
-        return found
-
-    def _module_list(self, name: str, modules: list[str | None]) -> str:
-        stock = self.file.library.stock
-        runs = [(code or f"{stock('nn.Identity')}()", len(list(group))) for code, group in groupby(modules)]
-        items = [code if times == 1 else f"*({code} for _ in range({times}))" for code, times in runs]
-        if len(runs) == 1 and len(modules) > 1:
-            return f"{self._list_class(name)}{items[0][1:]}"
-        return f"{self._list_class(name)}([{', '.join(items)}])"
+        return Constructor(self.file.library, self.columns.init).lines(held)
 
     def _construction(self, calls: Sequence[Call]) -> str | None:
         call = calls[0]
@@ -260,6 +238,12 @@ class FileContext:
                 lowering, operation.operator.optimized if self.optimize else None
             )
         return self._templates[key]
+
+
+def _list_class(call: Call) -> str:
+    if isinstance(call, OpCall) and call.operation.operator.is_tensor:
+        return "BufferList" if call.operation.buffers else "nn.ParameterList"
+    return "nn.ModuleList"
 
 
 def _argument_name(calls: Sequence[Call], column: Column) -> str:

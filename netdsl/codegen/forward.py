@@ -7,9 +7,10 @@ from functools import cached_property
 from netdsl.analysis.liveness import liveness
 from netdsl.analysis.repeats import Repeat, roll
 from netdsl.analysis.variables import Assignment, Copy, Expression, ForLoop, Statement, schedule
+from netdsl.codegen.attributes import attribute
 from netdsl.codegen.printing import Code, Member, Use, literal
 from netdsl.codegen.wrapping import indented
-from netdsl.ir.names import Namespace, identifier
+from netdsl.ir.names import RUN, Namespace, identifier, labelled
 from netdsl.ir.nodes import Block, Call, Value
 from netdsl.operators.lowering import ANY
 
@@ -49,8 +50,11 @@ class ForwardWriter:
         self.block, self.codes, self.namespace, self.kept = block, codes, namespace, kept
         #: For an arm of a branch: the variable that it returns, if the caller has to declare that a tensor.
         self.undeclared: list[str] = []
-        #: The length of each `ModuleList`.
-        self._lengths = Counter(call.name for call in block.members)
+        #: How many layers are in each container.
+        labels = [call.label for call in block.members]
+        self._lengths = Counter(
+            label[:at] for label in labels for at, sign in enumerate(label) if sign == "."
+        )
         self._loop_variables: dict[object, str] = {}
         #: Inside a loop: the text of each submodule that changes, and each call's last counterpart.
         self._modules: dict[tuple[Call, int], str] = {}
@@ -128,8 +132,9 @@ class ForwardWriter:
             if isinstance(part, Use):
                 texts.append(self._text(operand.operands[part.slot], part.precedence))
             elif isinstance(part, Member):
-                index = "" if part.run is None else f"[{part.run}]"
-                texts.append(self._modules.get((call, part.number), f"self.{part.name}{index}"))
+                texts.append(
+                    self._modules.get((call, part.number)) or attribute(labelled(part.name, part.run))
+                )
             else:
                 texts.append(part)
         return "".join(texts)
@@ -157,12 +162,14 @@ class ForwardWriter:
         ]
         if not moving:
             return f"for _ in range({times}):"
-        kinds = {member.name: member.kind for _, member, _ in moving}
-        are_whole = all((m.run, stride, self._lengths[m.name]) == (0, 1, times) for _, m, stride in moving)
+        kinds = {_list_of(member): member.kind for _, member, _ in moving}
+        are_whole = all(
+            (m.run, stride, self._lengths[_list_of(m)]) == (0, 1, times) for _, m, stride in moving
+        )
         if are_whole and len(kinds) <= _MOST_ZIPPED:
             names = {name: self._loop_variable(name, kind, f"{name}_layer") for name, kind in kinds.items()}
-            self._modules = {(call, member.number): names[member.name] for call, member, _ in moving}
-            lists = ", ".join(f"self.{name}" for name in names)
+            self._modules = {(call, member.number): names[_list_of(member)] for call, member, _ in moving}
+            lists = ", ".join(map(attribute, names))
             items = lists if len(names) == 1 else f"zip({lists}, strict=True)"
             return f"for {', '.join(names.values())} in {items}:"
         index = self._loop_variable(None, "i")
@@ -171,7 +178,7 @@ class ForwardWriter:
             (
                 call,
                 member.number,
-            ): f"self.{member.name}[{_position((member.run or 0) - first, stride, index)}]"
+            ): attribute(labelled(member.name, RUN), _position((member.run or 0) - first, stride, index))
             for call, member, stride in moving
         }
         return (
@@ -182,6 +189,11 @@ class ForwardWriter:
         if key not in self._loop_variables:
             self._loop_variables[key] = self.namespace.claim(*map(identifier, wishes))
         return self._loop_variables[key]
+
+
+def _list_of(member: Member) -> str:
+    """The path of its list. If its number is not last in its name, no container has this path."""
+    return member.name.removesuffix(f".{RUN}")
 
 
 def _position(offset: int, stride: int, index: str) -> str:

@@ -19,6 +19,7 @@ STOCK = {
     "nn": Import("torch", "nn", None),
     "Tensor": Import("torch", "Tensor", None),
     "math": Import("math", None, None),
+    "Any": Import("typing", "Any", None),
 }
 
 
@@ -189,3 +190,8 @@ def _defaults_of(node: ast.stmt | None) -> dict[str, Any]:
             if default is not None:
                 defaults[argument.arg] = ast.literal_eval(default)
     return defaults
+
+
+def support(library: Library, name: str) -> str:
+    """Copies a definition of `support.py`, and gives its name."""
+    return library.copy(Place(os.path.join(os.path.dirname(os.path.abspath(__file__)), "support.py"), name))

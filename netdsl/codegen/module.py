@@ -10,10 +10,10 @@ from netdsl.codegen.classes import FileContext, ModuleClass
 from netdsl.codegen.generation import GenerationWriter, copy_helpers
 from netdsl.codegen.guards import FreeSizes, guard_function
 from netdsl.codegen.header import build_flags, docstring, escaped
-from netdsl.codegen.library import STOCK, Library
+from netdsl.codegen.library import STOCK, Library, support
 from netdsl.codegen.recompute import recompute_lines
 from netdsl.codegen.stamp import stamped
-from netdsl.codegen.weights import WeightLines, support
+from netdsl.codegen.weights import WeightLines
 from netdsl.codegen.wrapping import indented, wrapped
 from netdsl.diagnostics.render import plain
 from netdsl.evaluator.options import Options

@@ -80,6 +80,24 @@ def orthogonal_(weight: Tensor, gain: float = 1.0) -> None:
     weight.copy_(nn.init.orthogonal_(wide, gain))
 
 
+class Group(nn.Module):
+    """Holds layers under the names and numbers that their state-dict keys have."""
+
+    def __init__(self, layers: dict[Any, Any]) -> None:
+        super().__init__()
+        for key, layer in layers.items():
+            self[key] = layer
+
+    def __getitem__(self, key: int | str) -> Any:
+        return getattr(self, str(key))
+
+    def __setitem__(self, key: int | str, layer: Any) -> None:
+        setattr(self, str(key), layer)
+
+    def __iter__(self) -> Iterator[nn.Module]:
+        return self.children()
+
+
 class TiedModule(nn.Module):
     """Keeps tied weights tied through `to`, `to_empty` and `load_state_dict(assign=True)`."""
 

@@ -1,26 +1,18 @@
 """Writes what `tie=`, `init=` and `trainable=` do to a built model."""
 
-import os
 import re
 from collections import Counter
 from collections.abc import Callable
+from functools import cached_property
 
+from netdsl.codegen.attributes import assignment, attribute
 from netdsl.codegen.buffers import initial_values
-from netdsl.codegen.library import Library, Place
+from netdsl.codegen.library import Library, support
 from netdsl.codegen.printing import literal
 from netdsl.ir.graph import Graph, Init
-from netdsl.ir.walking import layers_in
+from netdsl.ir.walking import layers_in, walk
 
-_SUPPORT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "support.py")
 _WEIGHT_INIT = Init("normal_", (("std", 0.02),))
-
-
-def support(library: Library, name: str) -> str:
-    return library.copy(Place(_SUPPORT, name))
-
-
-def _attribute(key: str) -> str:
-    return "self." + re.sub(r"\.(\d+)(?=\.|$)", r"[\1]", key)
 
 
 def _pattern(key: str) -> str:
@@ -43,9 +35,18 @@ class WeightLines:
         has_settings = graph.inits or graph.frozen or self._tensors
         self._family_sizes = Counter(map(_pattern, graph.weights() if has_settings else ()))
 
+    @cached_property
+    def _blocks(self) -> set[str]:
+        return {call.path for root in self.graph.roots for call in walk(root) if call.block}
+
+    def _attribute(self, key: str) -> str:
+        return attribute(key, modules=self._blocks)
+
     def ties(self) -> list[str]:
         return [
-            f"{_attribute(key)} = {self._getter(owner) if key in self._tensors else _attribute(owner)}"
+            assignment(
+                key, (self._getter if key in self._tensors else self._attribute)(owner), modules=self._blocks
+            )
             for key, owner in self.graph.ties.items()
         ]
 
@@ -55,14 +56,14 @@ class WeightLines:
         return f"self.get_{kind}({literal(key)})"
 
     def _tensor(self, key: str) -> str:
-        return self._getter(key) if key in self._tensors and "." in key else _attribute(key)
+        return self._getter(key) if key in self._tensors and "." in key else self._attribute(key)
 
     def owner_resets(self) -> list[str]:
         """A tied weight starts as its owner's would, so the owner is reset last."""
         owners = dict.fromkeys(
             owner.rpartition(".")[0] for owner in self.graph.ties.values() if owner not in self._tensors
         )
-        return [f"{_attribute(owner)}.reset_parameters()" for owner in owners]
+        return [f"{self._attribute(owner)}.reset_parameters()" for owner in owners]
 
     def inits(self) -> list[str]:
         by_init: dict[Init, list[str]] = {}

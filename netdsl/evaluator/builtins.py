@@ -298,8 +298,9 @@ _ON_SEVERAL: dict[str, Callable[..., Any]] = {
 ON_NUMBERS = {
     name: Builtin(name, function) for name, function in (dict.fromkeys(_MATH, _math) | _ON_SEVERAL).items()
 }
-#: `shared` takes the place where it is called, so the caller carries it out itself.
+#: These two act on the network, so the caller carries them out itself.
 SHARED = BUILTINS["shared"] = Builtin("shared", NotImplementedError)
+UNUSED = BUILTINS["unused"] = Builtin("unused", NotImplementedError)
 
 
 def _append(items: list[Any], context: Context, /, item: Any) -> None:

@@ -13,7 +13,7 @@ from netdsl.builder.spelling import argument_respelling
 from netdsl.diagnostics.diagnostic import Label, Refusal
 from netdsl.diagnostics.source import Span
 from netdsl.diagnostics.wording import count
-from netdsl.evaluator.builtins import SHARED, STR, call_builtin
+from netdsl.evaluator.builtins import SHARED, STR, UNUSED, call_builtin
 from netdsl.evaluator.texts import Texts
 from netdsl.evaluator.values import Builtin, Definition, Instance
 from netdsl.operators.declaration import Operator
@@ -56,13 +56,15 @@ class Calls:
         self.current.now = self.builder.unknown_tensor()
 
     def call(self, callee: Any, request: Request) -> Any:
-        if type(callee) is Builtin and callee is not SHARED:
+        if type(callee) is Builtin and callee is not SHARED and callee is not UNUSED:
             result = call_builtin(self.state, callee, request)
             return self.texts.joined([result]) if callee is STR else result
         if self.skips_layers:
             return POISON
         if callee is SHARED:
             return self._share(request)
+        if callee is UNUSED:
+            return self._leave_unused(request)
         try:
             if callee is POISON:
                 raise AlreadyReported
@@ -71,6 +73,19 @@ class Calls:
             self.state.poison([request.positional, request.keywords])
             self.lose_current()
             return self.state.reporter.fail(error)
+
+    def _leave_unused(self, request: Request) -> None:
+        """No output needs these tensors, so `forward` leaves out the layers that lead only to them."""
+        self.current.now = self.current.at_statement
+        values = [item for value in request.positional for item in _items(value)]
+        for value in values:
+            if type(value) is Tensor:
+                self.builder.keep_unused(value)
+            elif value is not POISON:
+                raise argument_error(f"`unused` takes tensors, not {describe(value)}", request.site.span)
+        if request.keywords or not request.positional:
+            advice = 'write `unused(linear(1000, name="fc"))`'
+            raise argument_error("`unused` takes tensors and nothing else", request.site.span, advice)
 
     def _share(self, request: Request) -> Instance:
         target = request.positional[0] if request.positional else None
@@ -81,6 +96,8 @@ class Calls:
             raise argument_error(
                 message, request.site.span, "pass it without calling it: `shared(linear, 64)`"
             )
+        if whole := self.texts.made(request.keywords.get("name")):
+            request.keywords["name"] = whole
         return Instance(target, self.builder.share(request._replace(positional=request.positional[1:])))
 
     def _layer(self, callee: Any, request: Request) -> Any:
@@ -93,6 +110,8 @@ class Calls:
             for key in SETTINGS:
                 if key in keywords:
                     options[key] = keywords.pop(key)
+            if whole := self.texts.made(options.get("name")):
+                options["name"] = whole
         current = self.current
         if type(callee) is Definition:
             result = self._block(callee, request, options, shared)
@@ -169,6 +188,10 @@ class Calls:
         if values.get(names[0]) is POISON:
             raise AlreadyReported
         return {key: values[key] if key in values else block.defaults[key] for key in names}
+
+
+def _items(value: Any) -> Any:
+    return value.values() if type(value) is dict else value if type(value) in (list, tuple) else (value,)
 
 
 def _is_tensors(value: Any) -> bool:

@@ -196,7 +196,7 @@ def _check_names(text: str, span: Span, refused: str) -> None:
 def _names_under(block: Block, seen: set[Operation]) -> Iterator[str]:
     """The names that state-dict keys are made of."""
     for call in block.members:
-        yield call.name
+        yield from call.label.split(".")
         if isinstance(call, OpCall):
             operation = call.operation
             if operation in seen:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from netdsl.builder.failures import argument_error
+from netdsl.builder.layer_names import WholeName
 from netdsl.builder.quoting import describe
 from netdsl.builder.state import State
 from netdsl.diagnostics.source import Span
@@ -20,10 +21,10 @@ class Texts:
 
     def __init__(self, state: State) -> None:
         self.state = state
-        #: By identity: each string, and where its last int stands, which may number the layers of a loop.
-        self._made: dict[int, tuple[str, slice | None]] = {}
+        #: By the identity of their strings. The last int that went into one may number the layers of a loop.
+        self._made: dict[int, WholeName] = {}
 
-    def made(self, value: Any) -> tuple[str, slice | None] | None:
+    def made(self, value: Any) -> WholeName | None:
         return self._made.get(id(value))
 
     def formatted(
@@ -51,14 +52,14 @@ class Texts:
             text = str(piece)
             if type(piece) is int and piece >= 0:
                 number = slice(length, length + len(text))
-            elif (inner := self.made(piece)) and inner[1]:
-                number = slice(length + inner[1].start, length + inner[1].stop)
+            elif (inner := self.made(piece)) and inner.number:
+                number = slice(length + inner.number.start, length + inner.number.stop)
             texts.append(text)
             length += len(text)
         arithmetic.allow_items(self.state, length)
         # Two or more pieces join into a new object, never into one that a literal is too.
         whole = "".join([*texts, ""])
-        self._made[id(whole)] = whole, number
+        self._made[id(whole)] = WholeName(whole, number)
         return whole
 
 

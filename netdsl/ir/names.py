@@ -11,6 +11,9 @@ RESERVED = frozenset(
         *keyword.kwlist,
         "self",
         "super",
+        "getattr",
+        "setattr",
+        "str",
         "range",
         "zip",
         "list",
@@ -23,6 +26,8 @@ RESERVED = frozenset(
         "I",
     }
 )
+#: Where the number of a run stands in a name, if that is not after a last dot: `layer*`, `blocks.*.attn`.
+RUN = "*"
 BUILTINS = frozenset(vars(builtins))
 #: What `nn.Module` and the generated class have already, and so no submodule can be called.
 MODULE_ATTRIBUTES = frozenset(
@@ -40,6 +45,13 @@ MODULE_ATTRIBUTES = frozenset(
 def state_key(path: str, key: str) -> str:
     """The state-dict key of a layer's tensor. A layer that is a tensor itself has an empty `key`."""
     return f"{path}.{key}" if key else path
+
+
+def labelled(name: str, run: object) -> str:
+    """The name of one run of a layer. `run` may also be a range's text."""
+    if run is None:
+        return name
+    return name.replace(RUN, str(run)) if RUN in name else f"{name}.{run}"
 
 
 def identifier(text: str, fallback: str = "x") -> str:

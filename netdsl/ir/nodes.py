@@ -10,6 +10,7 @@ from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 from netdsl.diagnostics.site import Site
 from netdsl.diagnostics.source import Span
+from netdsl.ir.names import labelled
 from netdsl.operators.declaration import Operator
 from netdsl.operators.record import Args
 from netdsl.shapes.dims import Shape
@@ -89,7 +90,7 @@ class _Call(NamedTuple, Generic[_Target]):
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     name: str
-    #: Inside loops, how many layers of this name came before it.
+    #: Inside loops, how many layers of this name came before it, or the number for the `RUN` in its name.
     run: int | None
     #: The prefix of its state-dict keys.
     path: str
@@ -102,7 +103,7 @@ class _Call(NamedTuple, Generic[_Target]):
 
     @property
     def label(self) -> str:
-        return self.name if self.run is None else f"{self.name}.{self.run}"
+        return labelled(self.name, self.run)
 
     @property
     def span(self) -> Span:
@@ -139,6 +140,11 @@ class BlockCall(_Call["Block"]):
 
 
 Call: TypeAlias = OpCall | BlockCall
+
+
+def runs_label(first: Call, last: Call) -> str:
+    """`h.0-11`, for the runs of one layer."""
+    return first.label if first.run == last.run else labelled(first.name, f"{first.run}-{last.run}")
 
 
 @_compared_by_identity

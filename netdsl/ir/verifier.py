@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from netdsl.ir.graph import Graph
+from netdsl.ir.names import RUN
 from netdsl.ir.nodes import UNKNOWN_DTYPE, Block, BlockCall, Call, Instance, TensorType, Value
 from netdsl.ir.walking import calls_in
 from netdsl.shapes.dims import Poly, product
@@ -85,13 +86,15 @@ class _Verifier:
 
 
 def _check_names(block: Block) -> None:
-    """A name is one layer's, or that of a list of layers numbered from 0."""
+    """A name is one layer's, or that of a list numbered from 0, unless it has a place for any number."""
     runs: Counter[str] = Counter()
-    single = {call.name for call in block.members if call.run is None}
+    labels = Counter(call.label for call in block.members)
     for call in block.members:
-        is_next = call.run in (None, runs[call.name]) and not (call.name in single and runs[call.name])
+        is_next = (call.run in (None, runs[call.name]) or RUN in call.name) and labels[call.label] == 1
         _expect(is_next, f"`{call.path}` is not the next layer of its name")
         _expect(call.path == block.prefix + call.label, f"`{call.path}` is not under its owner's path")
+        containers = (call.label[:at] for at, sign in enumerate(call.label) if sign == ".")
+        _expect(labels.keys().isdisjoint(containers), f"`{call.path}` is inside another layer")
         runs[call.name] += 1
 
 

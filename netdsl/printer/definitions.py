@@ -7,7 +7,7 @@ from graphlib import CycleError, TopologicalSorter
 
 from netdsl.evaluator.builtins import BUILTINS
 from netdsl.ir.graph import Graph
-from netdsl.ir.names import Namespace, identifier
+from netdsl.ir.names import RUN, Namespace, identifier, labelled
 from netdsl.ir.nodes import Block, BlockCall, Call, Instance, OpCall
 from netdsl.ir.walking import calls_in, walk
 from netdsl.operators.validation import SETTINGS
@@ -128,14 +128,14 @@ class Definitions:
         return list(dict.fromkeys(map(self.variable_of, inner)))
 
     def owner(self, instance: Instance) -> Block:
-        label = instance.name if instance.run is None else f"{instance.name}.{instance.run}"
-        return self._first[instance.path.removesuffix(label)]
+        return self._first[instance.path.removesuffix(labelled(instance.name, instance.run))]
 
     def variable_of(self, instance: Instance) -> str:
         """It holds the instance, or if that has a run count, a list of those of its name."""
-        key = self._family.get(self.owner(instance)), instance.name
+        name = labelled(instance.name, instance.run) if RUN in instance.name else instance.name
+        key = self._family.get(self.owner(instance)), name
         if key not in self._instances:
-            self._instances[key] = self.namespace.claim(instance.name)
+            self._instances[key] = self.namespace.claim(_spelt(name))
         return self._instances[key]
 
     def callee(self, call: Call) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple, TypeAlias
 
 from netdsl.codegen.printing import literal as plain_literal
+from netdsl.ir.names import RUN
 from netdsl.ir.nodes import Call, Loop
 from netdsl.shapes.dims import Poly
 
@@ -50,6 +51,16 @@ Item: TypeAlias = Line | Iterations
 
 def is_automatic(name: str) -> bool:
     return bool(re.fullmatch(r"n\d+", name))
+
+
+def is_listed(call: Call) -> bool:
+    """Whether its run count is its place among the layers of its name."""
+    return call.run is not None and RUN not in call.name
+
+
+def whole_name(call: Call, number: str) -> str:
+    """The f-string that names a layer of a loop, and so keeps it from gaining a run count."""
+    return "f" + literal(call.name).replace(RUN, f"{{{number}}}")
 
 
 def layer_of(call: Call) -> Hashable:

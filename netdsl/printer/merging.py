@@ -21,9 +21,11 @@ from netdsl.printer.lines import (
     Line,
     atom,
     is_automatic,
+    is_listed,
     layer_of,
     literal,
     outline,
+    whole_name,
 )
 
 
@@ -197,7 +199,11 @@ def _line(lines: dict[Run, Line], variables: Variables, named: set[LayerName]) -
                 text += f"{comma}{part.hint}={value}"
         else:
             names.pop()
-            if part.can_be_written and part in named:
+            if part.can_be_written and variables.depth and not (part.is_instance or is_listed(part.call)):
+                runs = [str(each.call.run) for each in parts if isinstance(each, LayerName)]
+                number = variables.expression(dict(zip(lines, runs, strict=True)), "number")
+                text += f"{comma}name={whole_name(part.call, number)}"
+            elif part.can_be_written and part in named:
                 labels = [literal(each.call.name) for each in parts if isinstance(each, LayerName)]
                 text += f"{comma}name={variables.expression(dict(zip(lines, labels, strict=True)), 'label')}"
     return text

@@ -76,6 +76,9 @@ class Plan:
     def is_in_loop(self, call: Call) -> bool:
         return self._homes[call] is not self.block.body
 
+    def is_unused(self, call: Call) -> bool:
+        return bool(call.outputs) and not any(self.live.reads[value] for value in call.outputs)
+
     def _visit(self, body: Body) -> Iterator[Loop]:
         for node in body:
             if not isinstance(node, Loop):
@@ -145,7 +148,8 @@ class Plan:
                 if current and (self.live.reads[current] == 1 if is_input else not current.name):
                     self.reading_current.update(x for x in _calls(step.value) if x.inputs[:1] == (current,))
                 outputs = step.value.call.outputs
-                current = outputs[0] if len(outputs) == 1 else None
+                if not self.is_unused(step.value.call):
+                    current = outputs[0] if len(outputs) == 1 else None
         return current
 
 

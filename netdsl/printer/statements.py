@@ -22,6 +22,7 @@ from netdsl.printer.lines import (
     Line,
     Part,
     is_automatic,
+    is_listed,
     joined,
     literal,
     outline,
@@ -89,6 +90,9 @@ class Statements:
             self._temporaries = [plan.namespace.claim(x) for x in ("layer", "inputs", "options", "result")]
         items = list(self._instances(block))
         items += [Line([f"{name} = []"]) for name in dict.fromkeys(name for name, _ in plan.stored.values())]
+        if block is self.graph.root:
+            inputs = self.graph.inputs.items()
+            items += [Line([f"unused({name})"]) for name, value in inputs if not plan.live.reads[value]]
         results = [self._variable(*pair) for pair in zip(block.results, plan.results, strict=True)]
         last, is_root = plan.steps[-1] if plan.steps else None, block is self.graph.root
         is_assigned = isinstance(last, Assignment) and last.value.call.site in self._assigned
@@ -124,6 +128,9 @@ class Statements:
 
     def _assignment(self, step: Assignment, value: list[Part]) -> list[Part]:
         call, targets = step.value.call, step.targets
+        if self.plan.is_unused(call):
+            self._unset.update(targets)
+            return ["unused(", *value, ")"]
         if call.outputs and call.outputs[0] in self.plan.stored:
             return [f"{self.plan.stored[call.outputs[0]][0]}.append(", *value, ")"]
         if not targets or (not unpacks(call) and call.site not in self._assigned):
@@ -146,7 +153,16 @@ class Statements:
             value = _notation(call, [[f"{inputs}[{at}]"] for at in range(len(operands))])
         else:
             callee, arguments = self._callee(call), self._call_arguments(step.value)
-            arguments += [] if call.shared else [Argument("name", [literal(call.name)])]
+            arguments += (
+                []
+                if call.shared
+                else [
+                    Argument(
+                        "name",
+                        [literal(call.name) if is_listed(call) else Hole(f"f{literal(call.label)}", "label")],
+                    )
+                ]
+            )
             keywords: list[list[Part]] = [
                 [f'"{key}": ', *(_required(part) for part in parts)] for key, parts in arguments if key
             ]
@@ -198,8 +214,8 @@ class Statements:
     def _callee(self, call: Call) -> list[Part]:
         if call.shared:
             name = self.definitions.variable_of(call.shared)
-            is_listed = call.run is not None or is_automatic(call.name)
-            return [f"{name}[", Hole(str(call.run or 0), "index"), "]"] if is_listed else [name]
+            is_in_list = is_listed(call) or is_automatic(call.name)
+            return [f"{name}[", Hole(str(call.run or 0), "index"), "]"] if is_in_list else [name]
         if isinstance(call, OpCall):
             # A plugin may have newer versions than the graph shows.
             operator = call.operation.operator
@@ -286,7 +302,7 @@ class Statements:
             if call.shared:
                 members[self.definitions.variable_of(call.shared)].append(call)
         for variable, calls in members.items():
-            is_list, made = calls[0].run is not None, []
+            is_list, made = is_listed(calls[0]), []
             # One line makes all the instances of a list, so each has every setting that any has.
             settings = [dict(self._settings(call)) for call in calls]
             keys = dict.fromkeys(key for each in settings for key in each)
@@ -297,8 +313,8 @@ class Statements:
                 written = _written(arguments)
                 if is_automatic(call.name):
                     written.append([LayerName(call, True, is_instance=True)])
-                elif is_list or variable != call.name:
-                    written.append([f"name={literal(call.name)}"])
+                elif is_list or variable != call.label:
+                    written.append([f"name={literal(call.name if is_list else call.label)}"])
                 made.append(["shared(", *joined(written), ")"])
             if is_list:
                 yield Line([f"{variable} = []"])

@@ -11,7 +11,7 @@ from netdsl.analysis.variants import all_outputs, all_requirements, condition_te
 from netdsl.diagnostics.render import Styled
 from netdsl.ir.graph import Graph
 from netdsl.ir.names import Namespace
-from netdsl.ir.nodes import Body, Call, Loop, OpCall, Operation, Value
+from netdsl.ir.nodes import Body, Call, Loop, OpCall, Operation, Value, runs_label
 from netdsl.shapes.dims import Shape, show_shape
 
 HEADINGS = ("index", "name", "operation", "input shapes", "output shapes")
@@ -35,7 +35,7 @@ class Row(NamedTuple):
 
     @property
     def name(self) -> str:
-        return self.first.label + (f"-{self.last.run}" if self.last.run != self.first.run else "")
+        return runs_label(self.first, self.last)
 
 
 def rows(graph: Graph, expand: bool = False, likeness: Likeness | None = None) -> list[Row]:

@@ -89,6 +89,6 @@ def test_every_built_in_and_setting_is_described_with_its_real_parameters():
             assert all(
                 real.parameters[key].default == ast.literal_eval(text) for key, text in described.items()
             )
-        elif name != "shared":
+        elif name not in ("shared", "unused"):
             real = list(inspect.signature(BUILTINS[name].function).parameters.values())[1:]
             assert parameters == ", ".join(str(part.replace(annotation=part.empty)) for part in real)

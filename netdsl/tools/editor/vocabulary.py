@@ -28,6 +28,7 @@ FUNCTIONS = {
         "block, *arguments",
         "One instance of a block or operator. All its calls use the same weights.",
     ),
+    "unused": ("*tensors", "Keeps the weights of layers that reach no output. They never run."),
     "normal": ("mean=0.0, std=1.0", "For `init=`: a normal distribution."),
     "uniform": ("a=0.0, b=1.0", "For `init=`: a uniform distribution from `a` to `b`."),
     "truncated_normal": ("mean=0.0, std=1.0, a=-2.0, b=2.0", "For `init=`: a normal one cut to `a`..`b`."),

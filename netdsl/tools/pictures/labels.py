@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from netdsl.diagnostics.source import shorten
-from netdsl.ir.nodes import Block, Call, Operation
+from netdsl.ir.nodes import Block, Call, Operation, runs_label
 from netdsl.operators.arguments import Argument, Spatial, Text
 from netdsl.shapes.dims import Shape
 from netdsl.shapes.requirements import Requirement
@@ -67,7 +67,7 @@ def name(calls: Sequence[Call]) -> str:
     last = [
         call for call in calls if call.path.removesuffix(call.label) == first.path.removesuffix(first.label)
     ][-1]
-    return first.label + (f"-{last.run}" if last.run != first.run else "")
+    return runs_label(first, last)
 
 
 def operation_title(operations: Sequence[Operation]) -> str:

@@ -7,6 +7,7 @@ from netdsl.analysis.costs import Costs, Ledger, Unknown, unknown_notes
 from netdsl.api import LoadOptions
 from netdsl.diagnostics.render import Styled, plain
 from netdsl.diagnostics.wording import listing
+from netdsl.ir.names import labelled
 from netdsl.ir.nodes import Block, BlockCall, Call
 from netdsl.ir.walking import calls_in
 from netdsl.network import Network, variant_of
@@ -169,7 +170,7 @@ def profile(
 
 def _name(calls: list[Call]) -> str:
     runs = [call.run for call in calls if call.run is not None]
-    return f"{calls[0].name}.{spans_text(runs)}" if runs else calls[0].name
+    return labelled(calls[0].name, spans_text(runs)) if runs else calls[0].name
 
 
 def spans_text(numbers: Iterable[int]) -> str:
