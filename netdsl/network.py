@@ -111,6 +111,7 @@ class Network:
         may_differ: Iterable[str] = (),
         mapping: str | None = None,
         device: "Device" = None,
+        modules: "Mapping[str, torch.nn.Module] | None" = None,
         generate: Literal[True],
         optimize: bool = False,
     ) -> "GeneratingModel": ...
@@ -124,6 +125,7 @@ class Network:
         may_differ: Iterable[str] = (),
         mapping: str | None = None,
         device: "Device" = None,
+        modules: "Mapping[str, torch.nn.Module] | None" = None,
         generate: bool = False,
         optimize: bool = False,
     ) -> "torch.nn.Module": ...
@@ -136,6 +138,7 @@ class Network:
         may_differ: Iterable[str] = (),
         mapping: str | None = None,
         device: "Device" = None,
+        modules: "Mapping[str, torch.nn.Module] | None" = None,
         generate: bool = False,
         optimize: bool = False,
     ) -> "torch.nn.Module":
@@ -145,13 +148,14 @@ class Network:
         a state dict. If it does not fit, `CheckError` is raised. `skip` names what is not to be loaded,
         and `may_differ` the settings or layers that need not be as its config or program has them.
         `mapping` names the `weights` declaration to use, or is "own" for none.
+        `modules` has a torch module for each `extern`, which is tried against its declaration.
         """
         from netdsl.checkpoints.choosing import Choices
         from netdsl.runtime.building.models import build
         from netdsl.runtime.origin import Origin
 
         origin = Origin(self, generate=generate, optimize=optimize)
-        return build(origin, device, weights, Choices.of(skip, may_differ, mapping))
+        return build(origin, device, weights, Choices.of(skip, may_differ, mapping), modules)
 
     def _repr_html_(self) -> str:
         from netdsl.reports.html import html_table

@@ -17,6 +17,7 @@ from netdsl.ir.names import state_key
 from netdsl.ir.nodes import BlockCall, Call, Operation
 from netdsl.ir.walking import layers_in
 from netdsl.operators import traits
+from netdsl.operators.extern import Extern
 from netdsl.shapes.dims import Dim, Monomial, Shape, evaluate, from_terms, product, terms_of
 
 #: A number, or the text of a formula of free dimensions.
@@ -56,6 +57,12 @@ class Costs(NamedTuple):
     optimizer_bytes: int
     #: Weights, gradients, Adam's state and saved activations. The total has the inputs and outputs too.
     training_bytes: Quantity
+
+
+_OF_PARAMETERS = (
+    *("parameters", "trainable_parameters", "active_parameters", "weight_bytes", "inference_bytes"),
+    *("gradient_bytes", "optimizer_bytes", "training_bytes"),
+)
 
 
 class Unknown(NamedTuple):
@@ -158,6 +165,8 @@ class Ledger:
 
     def _find_unknown(self) -> None:
         for operation in dict.fromkeys([run.operation for run in self._timeline.runs]):
+            if isinstance(operation.operator, Extern):
+                self._unknown[operation] = [Unknown(operation.operator.name, "parameters", _OF_PARAMETERS)]
             for trait, what, fields in _TRAITS:
                 if trait(operation.operator, operation.args) is None:
                     self._unknown.setdefault(operation, []).append(

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from types import MappingProxyType
-from typing import Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from netdsl import limits
 from netdsl.analysis.counts import count_parameters, elements
@@ -22,11 +22,15 @@ from netdsl.builder.state import NewRank, State
 from netdsl.builder.to_ir import Converter
 from netdsl.builder.unused import report_unused
 from netdsl.builder.weight_settings import WeightSettings
+from netdsl.diagnostics.site import Site
 from netdsl.diagnostics.source import Source, Span
 from netdsl.ir.graph import Graph
 from netdsl.operators import axes
 from netdsl.operators.declaration import Operator
 from netdsl.shapes.dims import Shape
+
+if TYPE_CHECKING:
+    from netdsl.operators.extern import Extern
 
 Result = TypeVar("Result")
 #: `name=`, `init=`, `trainable=` and `tie=`, which every call takes.
@@ -69,6 +73,7 @@ class Builder:
         self.root = self.scopes.current.block
         self.inputs: dict[str, Tensor] = {}
         self.outputs: dict[str, Tensor] = {}
+        self.externs: dict[str, tuple[Extern, SharedLayer]] = {}
 
     def add_input(self, name: str, shape: Shape | None, dtype: str | None, span: Span) -> Tensor:
         """With no dtype it has the compute dtype. With no shape, its declaration has failed."""
@@ -99,6 +104,12 @@ class Builder:
     def share(self, preset: Request) -> SharedLayer:
         scope = self.scopes.current
         return SharedLayer(preset, scope.block, scope.loop is not None)
+
+    def add_extern(self, operator: "Extern", site: Site) -> SharedLayer:
+        """Pass the result to `call_operator`. All its calls run one module, which the whole network holds."""
+        layer = SharedLayer(Request(site, [], {"name": operator.name}), self.root, False)
+        self.externs[operator.name] = operator, layer
+        return layer
 
     def call_operator(
         self,
@@ -201,7 +212,8 @@ class Builder:
         if not reporter.has_errors():
             composites.pass_settings_out(graph.root, settings, converter)
         settings.apply(graph.root, converter.calls, is_whole=not reporter.has_errors())
-        graph = graph._replace(free=tuple(names), requirements=tuple(requirements))
+        externs = {name: operator for name, (operator, layer) in self.externs.items() if layer.shared}
+        graph = graph._replace(free=tuple(names), requirements=tuple(requirements), externs=externs)
         if reporter.has_errors() or reporter.incomplete:
             return graph
         self.sharing.check_reuse(graph.root, converter.calls)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
 from netdsl.analysis.counts import elements
+from netdsl.builder.layer_names import Labels
 from netdsl.builder.sharing import Modules, layers_of
 from netdsl.diagnostics.diagnostic import Diagnostic, Label, Refusal
 from netdsl.ir.graph import Graph, Variant, describe_inputs
@@ -19,6 +20,7 @@ _ADVICE = (
 def join_variants(variants: Sequence[Variant]) -> tuple[Graph, list[Diagnostic]]:
     """The graph of the first variant, with the count and settings of all, and what keeps them apart."""
     graph, graphs = variants[0].graph._replace(variants=tuple(variants)), [each.graph for each in variants]
+    graph = graph._replace(externs={name: extern for each in graphs for name, extern in each.externs.items()})
     joining = _Joining(variants)
     errors = list(joining.errors())
     if not joining.adds_state():
@@ -40,12 +42,15 @@ class _Joining:
         self._calls: defaultdict[str, list[tuple[Call, Variant]]] = defaultdict(list)
         #: For each name in each block: its last call in each variant.
         self._last: defaultdict[str, dict[int, Call]] = defaultdict(dict)
+        #: The members of each block in any variant, by their labels.
+        self._members: defaultdict[str, dict[str, Call]] = defaultdict(dict)
         for number, variant in enumerate(variants):
             self._visit(variant.graph.root, number)
 
     def _visit(self, block: Block, number: int) -> None:
         for call in block.members:
             self._last[block.prefix + call.name][number] = call
+            self._members[block.prefix][call.label] = call
         for call in calls_in(block.body):
             self._calls[call.path].append((call, self._variants[number]))
             if isinstance(call, BlockCall) and not call.shared:
@@ -58,6 +63,12 @@ class _Joining:
         return any(layer.weights or layer.buffers for call in added for layer in layers_of(call))
 
     def errors(self) -> Iterator[Diagnostic]:
+        for members in self._members.values():
+            # Only a dot in a name can make a container of what is a layer in another variant.
+            if any("." in call.name for call in members.values()):
+                labels = Labels()
+                clashes = (labels.add(label, call.span) for label, call in members.items())
+                yield from (clash.diagnostic for clash in clashes if clash)
         seen = set()
         for call, variant, other, theirs, problem in (
             self._name_clashes() or self._misfits() or self._settings()

@@ -56,6 +56,9 @@ class Fit:
         #: The stored tensors that a rule or `skip` leaves out.
         self.ignored: list[str] = []
 
+        #: The keys inside the modules of externs, each with the stored tensor that is to fill it.
+        self.supplied: dict[str, str] = {}
+
         self.missing: list[str] = []
         #: The keys that the network does not have, with the stored tensor that each came from.
         self.unexpected: dict[str, str] = {}
@@ -112,6 +115,9 @@ class Fit:
 
     def _place(self, source: str, route: Route) -> None:
         keys = [None if key in self._left_out else key for key in route.keys]
+        if keys[0] and keys[0].partition(".")[0] in self.graph.externs and route == Route((keys[0],)):
+            self.supplied[keys[0]] = source
+            return
         if all(key is None for key in keys):
             self.ignored.append(source)
         self.unexpected |= {key: source for key in keys if key is not None and key not in self.shapes}

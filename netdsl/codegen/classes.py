@@ -1,6 +1,6 @@
 """Writes one `nn.Module` class for a group of block calls that are the same code."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from functools import partial
 from typing import Any
 
@@ -52,13 +52,16 @@ class ModuleClass:
                 *(s.label.partition(".")[0] for s in block.members),
             }
         )
+        #: The constructor's parameters for the modules of externs.
+        self.supplied: list[str] = []
         self.columns = Columns(blocks, is_shared, attributes, self.locals, self.tensors)
         self.columns.optional = self._optional
 
-    def constructor_lines(self) -> list[str]:
+    def constructor_lines(self, without: Container[str] = ()) -> list[str]:
         held = [
             Held(calls[0].name, calls[0].run, self._construction(calls), _list_class(calls[0]))
             for calls in zip(*(block.members for block in self.blocks), strict=True)
+            if calls[0].name not in without
         ]
         return Constructor(self.file.library, self.columns.init).lines(held)
 
@@ -190,6 +193,7 @@ class ModuleClass:
         """The `def` lines of the constructor and of `forward`, once both have been written."""
         stock = self.file.library.stock
         constructor = ["self", *(parameter.declaration for parameter in self.columns.constructor.values())]
+        constructor += [f"{name}: {stock('nn.Module')}" for name in self.supplied]
         forward = ["self"]
         for value, name in self.tensors.items():
             kind = f"{stock('Tensor')} | None" if value in self._optional else stock("Tensor")

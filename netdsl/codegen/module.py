@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from netdsl.analysis.merging import merge_variants
+from netdsl.codegen.attributes import assignment, attribute
 from netdsl.codegen.causal_check import across_variants, require_causal, stepped_graph
 from netdsl.codegen.classes import FileContext, ModuleClass
 from netdsl.codegen.generation import GenerationWriter, copy_helpers
@@ -18,7 +19,7 @@ from netdsl.codegen.wrapping import indented, wrapped
 from netdsl.diagnostics.render import plain
 from netdsl.evaluator.options import Options
 from netdsl.ir.graph import Graph
-from netdsl.ir.names import BUILTINS, RESERVED, Namespace, camel_case, is_automatic
+from netdsl.ir.names import BUILTINS, RESERVED, Namespace, camel_case, identifier, is_automatic
 from netdsl.ir.nodes import Arm, Block, Branch, Value
 from netdsl.ir.walking import calls_in, layers_in
 from netdsl.operators.lowering import Lowering
@@ -158,18 +159,25 @@ def _model(graph: Graph, stepped: Graph, model: ModuleClass, recompute: list[str
     library = model.file.library
     weights = WeightLines(graph, library)
     inits, freezes = weights.inits(), weights.freezes()
-    reset = [f"{support(library, 'reset_submodules')}(self)", *weights.owner_resets()]
+    reset = [
+        f"{support(library, 'reset_submodules')}({', '.join(['self', *map(attribute, graph.externs)])})",
+        *weights.owner_resets(),
+    ]
     base = support(library, "TiedModule") if graph.ties else library.stock("nn.Module")
     model.columns.free_variables = FreeSizes(
         graph, model.tensors, model.locals, model.columns.sizes.__setitem__
     )
 
-    constructor = model.constructor_lines() + weights.ties()
+    constructor = model.constructor_lines(without=graph.externs) + weights.ties()
     if graph.dtype != "float32":
         constructor.append(f"self.to({library.stock(f'torch.{graph.dtype}')})")
     initialize = ["self._initialize()"] if inits else []
     constructor += initialize + freezes + recompute
     describe = support(library, "describe_layers")
+    # They come last, so that nothing above converts or resets them.
+    arguments = Namespace(library.namespace.taken)
+    model.supplied = [arguments.claim(identifier(name)) for name in graph.externs]
+    constructor += map(assignment, graph.externs, model.supplied)
     constructor.append(f"self._as_built = {describe}(self)")
     optional = [model.tensors[graph.inputs[name]] for name in graph.optional]
     keys = [list(variant.graph.outputs) for variant in graph.variants] or [list(graph.outputs)]

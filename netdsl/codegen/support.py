@@ -10,8 +10,10 @@ import torch
 from torch import Tensor, nn
 
 
-def reset_submodules(model: nn.Module) -> None:
+def reset_submodules(model: nn.Module, *but: nn.Module) -> None:
     for child in model.children():
+        if child in but:
+            continue
         reset_submodules(child)
         if callable(reset := getattr(child, "reset_parameters", None)):
             reset()

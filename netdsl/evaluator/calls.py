@@ -15,7 +15,7 @@ from netdsl.diagnostics.source import Span
 from netdsl.diagnostics.wording import count
 from netdsl.evaluator.builtins import SHARED, STR, UNUSED, call_builtin
 from netdsl.evaluator.texts import Texts
-from netdsl.evaluator.values import Builtin, Definition, Instance
+from netdsl.evaluator.values import Builtin, Definition, Instance, OnDemand
 from netdsl.operators.declaration import Operator
 from netdsl.operators.validation import SETTINGS
 
@@ -141,7 +141,8 @@ class Calls:
         self, block: Definition, request: Request, options: LayerOptions, shared: SharedLayer | None
     ) -> Any:
         bound = Request(request.site, [], self._bind(block, request))
-        return self.builder.call_block(block.name, bound, partial(self.run_block, block), options, shared)
+        result = self.builder.call_block(block.name, bound, partial(self.run_block, block), options, shared)
+        return result.tensors if type(result) is OnDemand else result
 
     def run_block(self, block: Definition, values: dict[str, Any]) -> Any:
         first = values[block.parameter_names[0]]
@@ -206,6 +207,8 @@ def _with_preset(preset: Request, request: Request) -> Request:
     for key in keywords:
         if key in SETTINGS or key in preset.keywords:
             message = f"`{key}` is a matter for the `shared(...)` that made this instance"
+            if preset.site.span.text.startswith("extern"):
+                message = f"an extern takes no `{key}`: it is one module, which the caller supplies"
             raise argument_error(message, site.argument(key))
     tensors = next((at for at, value in enumerate(positional) if not _is_tensors(value)), len(positional))
     return Request(

@@ -264,10 +264,7 @@ class Declarations:
                 continue
             try:
                 tensor = self.builder.add_output(name, self._result(name, output and output.declaration))
-                if output and output.written:
-                    what = f"the output `{name}`" if output.declaration.name else "the output"
-                    for at, axis in annotations.align(state, output.written, tensor, what).items():
-                        annotations.require_size(state, output.written, output.sizes[at], tensor, axis, what)
+                self._check_output(name, tensor)
             except (Refusal, AlreadyReported) as error:
                 state.reporter.incomplete |= name not in results
                 state.poison(results.get(name, self.interpreter.calls.current.now))
@@ -288,6 +285,12 @@ class Declarations:
             self._result(name, self.outputs[name].declaration)
         except (Refusal, AlreadyReported) as error:
             self.state.reporter.fail(error)
+
+    def _check_output(self, name: str, tensor: Tensor) -> None:
+        if (output := self.outputs.get(name)) and output.written:
+            what = f"the output `{name}`" if output.declaration.name else "the output"
+            for at, axis in annotations.align(self.state, output.written, tensor, what).items():
+                annotations.require_size(self.state, output.written, output.sizes[at], tensor, axis, what)
 
     def _names_result(self, name: str, value: Any) -> bool:
         """`out` is also a common name for a width, and for a loop's variable."""

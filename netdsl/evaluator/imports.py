@@ -1,7 +1,9 @@
-"""`from "blocks.net" import name`."""
+"""`from "blocks.net" import name`, and finding the files that imports name."""
 
 import os
-from typing import Any
+from collections.abc import Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from netdsl import limits
 from netdsl.builder.failures import POISON, AlreadyReported
@@ -9,27 +11,47 @@ from netdsl.builder.quoting import describe
 from netdsl.diagnostics.diagnostic import Refusal
 from netdsl.diagnostics.error import CheckError
 from netdsl.diagnostics.source import Source
-from netdsl.diagnostics.wording import respelling
+from netdsl.diagnostics.wording import listing, respelling
+from netdsl.evaluator import arithmetic
 from netdsl.evaluator.params import Params
 from netdsl.evaluator.statements import Interpreter, TopLevel
 from netdsl.evaluator.values import Environment
 from netdsl.syntax import tree
 from netdsl.syntax.parser import Program, parse
 
+if TYPE_CHECKING:
+    from netdsl.evaluator.networks import NetworkCall
+
+
+class Library(NamedTuple):
+    environment: Environment
+    params: Params
+
 
 class Imports:
     def __init__(self, interpreter: Interpreter, main: Source) -> None:
         self.interpreter, self.state = interpreter, interpreter.state
         self.sources: dict[str, Source] = {}
-        self._loaded: dict[str, Environment | None] = {}
+        self._programs: dict[str, Program | None] = {}
+        #: The files that ran with their params' defaults.
+        self._libraries: dict[Source, Library] = {}
+        self.network_calls: list[NetworkCall] = []
+        #: What the main file imports from libraries.
+        self.uses: list[tuple[tree.Import, Library]] = []
         self._under_way = [main]
 
-    def run(self, node: tree.Import) -> None:
-        environment, library = self.interpreter.expressions.environment, None
+    def run(self, params: Params, node: tree.Import) -> None:
+        """`params` are those of the importing file."""
+        environment, library, network = self.interpreter.expressions.environment, None, POISON
         try:
-            library = self._library(node)
+            if node.network:
+                network = self._network(node, node.network)
+            else:
+                library = self._library(params, node)
         except (Refusal, AlreadyReported) as error:
             self.state.reporter.fail(error)
+        if node.network:
+            environment.assign(node.network.name, network)
         for name, alias in node.names:
             value: Any = POISON
             if library and name.name in library.values:
@@ -41,7 +63,44 @@ class Imports:
                 )
             environment.assign(alias.name, value)
 
-    def _library(self, node: tree.Import) -> Environment | None:
+    def _network(self, node: tree.Import, name: tree.Name) -> Any:
+        from netdsl.evaluator.networks import ImportedNetwork
+
+        program = self._program(node)
+
+        def run_import(params: Params, inner: tree.Import) -> None:
+            self._under_way.append(program.source)
+            self.run(params, inner)
+            self._under_way.pop()
+
+        for error in program.errors:
+            self.state.reporter.report(error, None)
+        return ImportedNetwork(self.interpreter, program, run_import, self.network_calls).definition(
+            node, name
+        )
+
+    def _library(self, params: Params, node: tree.Import) -> Environment:
+        program, overrides = self._program(node), {}
+        names = [each.name.name for each in program.body if type(each) is tree.Param]
+        for span, key, written in node.settings:
+            if key.name not in names and not program.errors:
+                advice = respelling(key.span, names) or f"its params are {listing(names) or 'none'}"
+                raise Refusal("E_IMPORT", f"{node.file.value} has no param `{key.name}`", key.span, advice)
+            params.define_those_in(written)
+            overrides[key.name] = arithmetic.number(
+                self.state, self.interpreter.evaluate(written), span, "a param"
+            )
+        if overrides or program.source not in self._libraries:
+            library = self.load(program, overrides)
+            if not overrides:
+                self._libraries[program.source] = library
+        else:
+            library = self._libraries[program.source]
+        if node.span.source is self._under_way[0]:
+            self.uses.append((node, library))
+        return library.environment
+
+    def _program(self, node: tree.Import) -> Program:
         written, span = str(node.file.value), node.file.span
         if not written.endswith(".net") or "\0" in written:
             raise Refusal("E_IMPORT", f"only .net files can be imported, not {describe(written)}", span)
@@ -54,14 +113,14 @@ class Imports:
         if (real := os.path.realpath(path)) in chain:
             cycle = " -> ".join([*(source.name for source in self._under_way[chain.index(real) :]), name])
             raise Refusal("E_IMPORT", f"the imports are circular: {cycle}", span)
-        if path not in self._loaded:
+        if path not in self._programs:
             if len(chain) > limits.IMPORT_DEPTH:
                 raise limits.LimitExceeded(f"imports nest more than {limits.IMPORT_DEPTH} deep")
-            self._loaded[path] = None
+            self._programs[path] = None
             try:
                 source = self.sources[path] = self.interpreter.options.read(path, name)
             except (OSError, ValueError) as error:
-                del self._loaded[path]
+                del self._programs[path]
                 raise Refusal(
                     "E_IMPORT", f"cannot read {name}: {getattr(error, 'strerror', error)}", span
                 ) from None
@@ -69,10 +128,12 @@ class Imports:
                 self.state.reporter.report(error.diagnostics[0], None)
                 raise AlreadyReported from None
             self.state.budget.charge(len(source.text) // 8)
-            self._loaded[path] = self.load(parse(source))
-        return self._loaded[path]
+            self._programs[path] = parse(source)
+        if (program := self._programs[path]) is None:
+            raise AlreadyReported
+        return program
 
-    def load(self, program: Program) -> Environment:
+    def load(self, program: Program, overrides: Mapping[str, Any]) -> "Library":
         """Runs a file for its blocks and values. Its own network, if it has one, is passed over."""
         interpreter, state = self.interpreter, self.state
         expressions, calls = interpreter.expressions, interpreter.calls
@@ -96,9 +157,8 @@ class Imports:
 
         self._under_way.append(program.source)
         errors = len(state.reporter.diagnostics) - len(program.errors)
-        interpreter.run_file(
-            program.body, TopLevel(declare, Params(interpreter, program, {}).define, self.run)
-        )
+        params = Params(interpreter, program, overrides)
+        interpreter.run_file(program.body, TopLevel(declare, params.define, partial(self.run, params)))
         self._under_way.pop()
         expressions.environment, calls.skips_layers, calls.current.now, state.reporter.incomplete = saved
         if len(state.reporter.diagnostics) > errors:
@@ -108,7 +168,7 @@ class Imports:
             library.values = {
                 name: value for name, value in library.values.items() if not _is_poisoned(value)
             }
-        return library
+        return Library(library, params)
 
 
 def _is_poisoned(value: Any) -> bool:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from netdsl.builder.failures import POISON, AlreadyReported, argument_error
 from netdsl.builder.state import State
@@ -12,8 +12,12 @@ from netdsl.diagnostics.wording import listing, nearest, respelling
 from netdsl.evaluator.options import Options
 from netdsl.ir.graph import Graph
 from netdsl.ir.key_rules import KeyMapping, Rule, Split
+from netdsl.ir.names import Namespace, identifier
 from netdsl.ir.nodes import Block, OpCall, Operation
 from netdsl.syntax import tree
+
+if TYPE_CHECKING:
+    from netdsl.evaluator.networks import NetworkCall
 
 _KEYWORDS = {"transpose": ("axes",), "split": ("axis", "groups"), "reshape": ()}
 _ACTIONS = 'write a name such as "attn.o_proj", None, `transpose()`, `split("q", "k", "v")` or `reshape()`'
@@ -41,6 +45,19 @@ def read_mappings(
         if not state.reporter.has_errors() and not options.params:
             reader.warn_of_unknown_names(graph.roots)
     return tuple(mappings.values())
+
+
+def carried_mappings(
+    state: State, calls: "list[NetworkCall]", own: tuple[KeyMapping, ...]
+) -> Iterator[KeyMapping]:
+    """For each imported network, its own keys and its mappings, moved under the name of its call."""
+    names = Namespace({"own", "weights", *(mapping.name for mapping in own)})
+    for call in calls:
+        stem, move = identifier(call.path.replace(".", "_"), "network"), Rule("^*", (f"{call.path}.*",))
+        yield KeyMapping(names.claim(f"{stem}_own"), call.span, (move,))
+        for node in call.mappings:
+            name = names.claim(f"{stem}_{node.name.name}" if node.name else stem)
+            yield KeyMapping(name, call.span, (*_Reader(state, call.params.values).read(node), move))
 
 
 class _Reader:

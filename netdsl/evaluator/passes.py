@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 from netdsl import limits
@@ -22,6 +23,7 @@ from netdsl.syntax.parser import Program
 class Pass(NamedTuple):
     interpreter: Interpreter
     declarations: Declarations
+    imports: Imports
     graph: Graph
     #: False if it stopped early, and the graph has only the inputs.
     is_finished: bool
@@ -57,7 +59,7 @@ def run_pass(program: Program, options: Options, builder: Builder) -> Pass:
         finished = _build(declarations, imports)
     graph = finished or builder.abandon(program.source)
     graph = graph._replace(params=params.values, imports=imports.sources)
-    return Pass(interpreter, declarations, graph, finished is not None)
+    return Pass(interpreter, declarations, imports, graph, finished is not None)
 
 
 def _build(declarations: Declarations, imports: Imports) -> Graph | None:
@@ -68,7 +70,7 @@ def _build(declarations: Declarations, imports: Imports) -> Graph | None:
     if missing := declarations.missing_input(body):
         reporter.fail(missing)
         return None
-    interpreter.run_file(body, TopLevel(declarations.declare, params.define, imports.run))
+    interpreter.run_file(body, TopLevel(declarations.declare, params.define, partial(imports.run, params)))
     params.check_overrides()
     declarations.check_dimensions()
     declarations.add_outputs()
@@ -77,4 +79,8 @@ def _build(declarations: Declarations, imports: Imports) -> Graph | None:
     if reporter.incomplete and not reporter.has_errors():
         message = "this program uses a value that belongs to the network of an imported file"
         reporter.diagnostics.append(Diagnostic("E_IMPORT", message, Span(program.source, 0, 0)))
+    if params.values and imports.sources:
+        from netdsl.evaluator.unpassed_params import warn_of_unpassed_params
+
+        warn_of_unpassed_params(reporter, params, imports)
     return graph

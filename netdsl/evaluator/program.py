@@ -39,11 +39,14 @@ def evaluate_program(program: Program, options: Options) -> Outcome:
 def _outcome(result: Pass) -> Outcome:
     program, options = result.declarations.program, result.interpreter.options
     state, graph, mappings = result.state, result.graph, result.declarations.mappings
-    if mappings and result.is_finished:
-        from netdsl.evaluator.key_mappings import read_mappings
+    if (mappings or result.imports.network_calls) and result.is_finished:
+        from netdsl.evaluator.key_mappings import carried_mappings, read_mappings
 
         with within_limits(result.interpreter, program):
-            graph = graph._replace(mappings=read_mappings(state, options, mappings, graph))
+            own = read_mappings(state, options, mappings, graph)
+            graph = graph._replace(
+                mappings=(*own, *carried_mappings(state, result.imports.network_calls, own))
+            )
     order = {program.source: 0}
     # With `--dim T=1`, a single token is a size that is being tried, and no fault of the program.
     hidden = "W_SINGLE" if 1 in options.dims.values() else None

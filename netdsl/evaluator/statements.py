@@ -58,6 +58,7 @@ class Interpreter:
             tree.Assert: lambda node: require(self.expressions, node),
             tree.Jump: lambda node: None if node.word == "pass" else Exit(node.word),
             tree.Def: self._define,
+            tree.Extern: self._extern,
             tree.For: self._loop,
             tree.If: self._branch,
             tree.Broken: self._skip,
@@ -192,9 +193,19 @@ class Interpreter:
         defaults = {p.name.name: self.evaluate(p.default) for p in node.parameters if p.default}
         environment.assign(node.name.name, Definition(node, environment, defaults))
 
+    def _extern(self, node: tree.Extern) -> None:
+        from netdsl.evaluator.externs import declare_extern
+
+        declare_extern(self.expressions, node, self.dimension_names)
+
     def _run_block(self, block: Definition, values: dict[str, Any]) -> Any:
         expressions = self.expressions
         outer, expressions.environment = expressions.environment, Environment(block.environment)
+        if block.run:
+            try:
+                return block.run(block, values)
+            finally:
+                expressions.environment = outer
         for name, value in values.items():
             expressions.environment.assign(name, value)
         for parameter in block.node.parameters:

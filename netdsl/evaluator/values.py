@@ -47,8 +47,15 @@ class Environment:
 class Definition:
     """A block, with the variables around it and its defaults."""
 
-    def __init__(self, node: tree.Def, environment: Environment, defaults: dict[str, Any]) -> None:
-        self.node, self.environment, self.defaults = node, environment, defaults
+    def __init__(
+        self,
+        node: tree.Def,
+        environment: Environment,
+        defaults: dict[str, Any],
+        run: "Callable[[Definition, dict[str, Any]], Any] | None" = None,
+    ) -> None:
+        """`run` takes the place of its body. It is given the arguments."""
+        self.node, self.environment, self.defaults, self.run = node, environment, defaults, run
         self.name = node.name.name
         self.description = f"`{self.name}` itself"
         self.parameter_names = [parameter.name.name for parameter in node.parameters]
@@ -66,6 +73,13 @@ class Instance:
 
     def __init__(self, target: Operator | Definition, layer: SharedLayer) -> None:
         self.target, self.layer = target, layer
+
+
+class OnDemand:
+    """Results of a block that it computes only if its caller reads them."""
+
+    def __init__(self, tensors: dict[str, Tensor]) -> None:
+        self.tensors = tensors
 
 
 CALLABLES = (Definition, Instance, Operator, Builtin)

@@ -33,7 +33,7 @@ def keywords() -> frozenset[str]:
 def _pattern() -> re.Pattern[str]:
     patterns = grammar.tables().patterns
     named = "|".join(f"(?P<{name}>{patterns[name]})" for name in _TERMINALS)
-    return re.compile(rf"{named}|(?P<NEWLINE>\n)|\\[ \t]*\n|(?P<SIGN>\.\.\.|\*\*|//|[<>=!]=|\S)")
+    return re.compile(rf"{named}|(?P<NEWLINE>\n)|\\[ \t]*\n|(?P<SIGN>->|\.\.\.|\*\*|//|[<>=!]=|\S)")
 
 
 def tokens_in(span: Span) -> Iterator[Token]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import reduce
 from operator import or_
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from netdsl.diagnostics.source import Source
 from netdsl.diagnostics.wording import listing
@@ -14,6 +14,9 @@ from netdsl.ir.nodes import Block, Value
 from netdsl.ir.walking import layers_in, weights_in
 from netdsl.operators.declaration import Weights
 from netdsl.shapes.requirements import Requirement
+
+if TYPE_CHECKING:
+    from netdsl.operators.extern import Extern
 
 
 class Init(NamedTuple):
@@ -64,11 +67,18 @@ class Graph(NamedTuple):
     optional: tuple[str, ...] = ()
     #: Empty unless the program tells several apart. In the first, all that it asked for are absent.
     variants: tuple[Variant, ...] = ()
+    #: The blocks whose modules the caller supplies. Each is a shared member of `root`, and counts no weights.
+    externs: "Mapping[str, Extern]" = MappingProxyType({})
 
     @property
     def roots(self) -> list[Block]:
         """The root of each variant."""
         return [variant.graph.root for variant in self.variants] or [self.root]
+
+    @property
+    def parameter_text(self) -> str:
+        unknown = f" + unknown (extern {', '.join(self.externs)})" if self.externs else ""
+        return f"{self.parameter_count:,}{unknown}"
 
     def weights(self) -> Weights:
         """The shape of every parameter by state-dict key, tied ones under each of their keys."""

@@ -22,6 +22,7 @@ def input_line(graph: Graph, name: str) -> str:
 def signature_lines(graph: Graph) -> Iterator[str]:
     if graph.dtype != FLOATS[0]:
         yield f"dtype: {graph.dtype}"
+    yield from (extern.declaration for extern in graph.externs.values())
     for name in graph.inputs:
         yield input_line(graph, name)
     for name, value in graph.outputs.items():

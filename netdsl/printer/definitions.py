@@ -61,6 +61,7 @@ class Definitions:
         self._first = {block.prefix: block for block in reversed(heights)}
         self._family = {block: at for at, blocks in enumerate(families) for block in blocks}
         self._instances: dict[Hashable, str] = {}
+        self._instances.update({(None, name): name for name in graph.externs})
         for call in self.calls:
             if call.shared:
                 self.variable_of(call.shared)

@@ -64,6 +64,7 @@ def source_of(graph: Graph, options: Options) -> str:
 
 def _registry(graph: Graph) -> Registry:
     operators = {call.operation.operator for call in walk(graph.root) if isinstance(call, OpCall)}
+    operators -= set(graph.externs.values())
     plugin = ModuleType("plugins")
     vars(plugin).update({each.identity: type(each) for each in operators if not each.is_built_in})
     return Registry([plugin])

@@ -299,7 +299,7 @@ class Statements:
     def _instances(self, block: Block) -> Iterator[Item]:
         members: dict[str, list[Call]] = defaultdict(list)
         for call in block.members:
-            if call.shared:
+            if call.shared and call.path not in self.graph.externs:
                 members[self.definitions.variable_of(call.shared)].append(call)
         for variable, calls in members.items():
             is_list, made = is_listed(calls[0]), []

@@ -34,7 +34,7 @@ def html_table(graph: Graph) -> str:
         f"<thead>{head}</thead><tbody>",
         *body,
         "</tbody></table></div>",
-        _fact("Parameters", f"{graph.parameter_count:,}"),
+        _fact("Parameters", graph.parameter_text),
         *([_fact("Requires", requirements)] if requirements else []),
     ]
     return "\n".join(["<div>", *parts, "</div>"])

@@ -183,7 +183,7 @@ def table(graph: Graph, expand: bool = False) -> Styled:
         ]
         pieces += zip(texts, ("bold",) * 5 if line is HEADINGS else _STYLES, strict=False)
     pieces += titles.get(len(lines), ())
-    pieces += [("\nParameters: ", "bold"), (f"{graph.parameter_count:,}", "")]
+    pieces += [("\nParameters: ", "bold"), (graph.parameter_text, "")]
     if requirements := requirement_texts(graph):
         pieces += [("\nRequires: ", "bold"), (", ".join(requirements), "yellow")]
     return pieces
@@ -209,7 +209,7 @@ def table_json(graph: Graph, expand: bool = False) -> dict[str, Any]:
             "shared": row.first.shared is not None,
             "inputs": {name: shape_json(shape) for name, shape in row.inputs},
             "outputs": {name: shape_json(shape) for name, shape in row.outputs},
-            "parameters": row.parameters,
+            "parameters": None if row.first.path in graph.externs else row.parameters,
             "line": row.first.span.line,
         }
         for index, (depth, row) in enumerate(flattened(rows(graph, expand)))
@@ -219,6 +219,7 @@ def table_json(graph: Graph, expand: bool = False) -> dict[str, Any]:
         inputs[name]["optional"] = True
     found = {
         "parameters": graph.parameter_count,
+        **({"externs": list(graph.externs)} if graph.externs else {}),
         "dtype": graph.dtype,
         "requires": requirement_texts(graph),
         "layers": layers,

@@ -11,7 +11,7 @@ from netdsl.syntax.logical_lines import Line
 _PYTHON_ONLY = {
     r"while\s": ("there is no `while` loop", "use `for _ in range(n):`"),
     r"class\s": ("there are no classes", "write a block: `def name(x, width):`"),
-    r"import\s|from\s+\w": (
+    r"(import|from)\s+\w": (
         "only other .net files can be imported",
         'operators need no import; for blocks, write `from "blocks.net" import name`',
     ),
@@ -20,6 +20,7 @@ _PYTHON_ONLY = {
         None,
     ),
     r".*\blambda\b[^=]*:": ("there is no `lambda`", "write a block: `def name(x):`"),
+    r"extern\s+\w+\s*\((?!.*->)": ("an extern declares its results", "add `-> [B, 16]`"),
     r"def\s.*\)\s*->": ("a block's result has no annotation", None),
 }
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}

@@ -52,9 +52,15 @@ def _parse_line(line: Line, transformer: TreeTransformer) -> tuple[Header | None
     raise refusal_of(line, failure)
 
 
+def _parse_formatted(string: Span, transformer: TreeTransformer) -> tree.FormattedString:
+    from netdsl.syntax.formatted_strings import parse_formatted
+
+    return parse_formatted(string, transformer)
+
+
 class _Nesting:
     def __init__(self, source: Source) -> None:
-        self.transformer = TreeTransformer(source)
+        self.transformer = TreeTransformer(source, _parse_formatted)
         self.top: tree.Body = []
         self.errors: list[Diagnostic] = []
         self.levels: list[_Level] = []
@@ -143,5 +149,8 @@ def _check_place(statement: tree.Statement, level: _Level, top: tree.Body) -> No
         raise Refusal("E_SYNTAX", "`return` is outside a block", statement.span, advice)
     if isinstance(statement, tree.Jump) and statement.word != "pass" and not level.in_loop:
         raise Refusal("E_SYNTAX", f"`{statement.word}` is outside a loop", statement.span)
-    if isinstance(statement, tree.Declaration | tree.Param | tree.Import) and level.body is not top:
+    if (
+        isinstance(statement, tree.Declaration | tree.Param | tree.Import | tree.Extern)
+        and level.body is not top
+    ):
         raise Refusal("E_SYNTAX", "declarations and imports belong at the top level", statement.span)

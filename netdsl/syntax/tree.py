@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     )
     Statement: TypeAlias = (
         "Evaluate | Assign | Declaration | Param | Import | Return | Assert | Jump | Def | For | If | Broken"
+        " | Extern"
     )
 else:
     # NamedTuple would compile the strings once for each field, as every command starts.
@@ -181,6 +182,10 @@ class Import(NamedTuple):
     file: Literal
     #: Each name in the other file, with the name that it gets here.
     names: tuple[tuple[Name, Name], ...]
+    #: The values for the other file's params.
+    settings: tuple[Keyword, ...] = ()
+    #: In `import "file.net" as name`, the name that its whole network gets.
+    network: Name | None = None
 
 
 class Return(NamedTuple):
@@ -214,6 +219,13 @@ class Def(NamedTuple):
     name: Name
     parameters: tuple[Parameter, ...]
     body: Body
+
+
+class Extern(NamedTuple):
+    span: Span
+    name: Name
+    parameters: tuple[Parameter, ...]
+    results: tuple[Expression, ...]
 
 
 class For(NamedTuple):
@@ -277,5 +289,5 @@ def is_library(body: Body) -> bool:
         node for node in body if not (isinstance(node, Evaluate) and isinstance(node.value, Literal))
     ]
     return bool(statements) and all(
-        isinstance(node, Def | Assign | Param | Import | Assert) for node in statements
+        isinstance(node, Def | Assign | Param | Import | Assert | Extern) for node in statements
     )

@@ -4,7 +4,7 @@ import math
 import re
 import warnings
 from _thread import allocate_lock
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from netdsl import limits
@@ -23,8 +23,10 @@ _DECLARATIONS = ("input", "output", "param", "dtype", "weights")
 
 
 class TreeTransformer:
-    def __init__(self, source: Source) -> None:
-        self.source = source
+    def __init__(
+        self, source: Source, parse_formatted: "Callable[[Span, TreeTransformer], tree.FormattedString]"
+    ) -> None:
+        self.source, self._parse_formatted = source, parse_formatted
 
     def _span(self, token: Token) -> Span:
         return _new(Span, (self.source, token.start(), token.end()))
@@ -120,7 +122,30 @@ class TreeTransformer:
 
     def import_statement(self, children: Children) -> tree.Import:
         span = self._span(children[0]).to(children[-1][1].span)
-        return tree.Import(span, self._file(children[1]), tuple(children[2:]))
+        file, settings = children[1]
+        return tree.Import(span, file, tuple(children[3:]), settings)
+
+    def network_import(self, children: Children) -> tree.Import:
+        return tree.Import(self._cover(children), self._file(children[1]), (), (), self._name(children[2]))
+
+    def file(self, children: Children) -> tuple[tree.Literal, tuple[tree.Keyword, ...]]:
+        settings = tuple(children[1] or ())
+        for setting in settings:
+            if not isinstance(setting, tree.Keyword) or setting.key.name == "**":
+                raise Refusal("E_SYNTAX", "a file's params are set by name", setting.span, "write `width=64`")
+        _refuse_repeats([setting.key for setting in settings], "argument")
+        return self._file(children[0]), settings
+
+    def extern(self, children: Children) -> tree.Extern:
+        word, name, parameters, results = children
+        span = self._span(word).to(results.span)
+        if word[0] != "extern":
+            raise self._not_a_declaration(word, span)
+        _refuse_repeats([parameter.name for parameter in parameters or ()], "parameter")
+        is_several = isinstance(results, tree.Sequence) and not results.is_list and results.items
+        return tree.Extern(
+            span, self._name(name), tuple(parameters or ()), results.items if is_several else (results,)
+        )
 
     def _file(self, token: Token) -> tree.Literal:
         if isinstance(file := self.string((token,)), tree.Literal):
@@ -185,9 +210,7 @@ class TreeTransformer:
         text, span = children[0][0], self._span(children[0])
         try:
             if text[0] in "fF":
-                from netdsl.syntax.formatted_strings import parse_formatted
-
-                return parse_formatted(span, self)
+                return self._parse_formatted(span, self)
             return _new(tree.Literal, (span, unquoted(text)))
         except (SyntaxError, ValueError):
             raise Refusal("E_SYNTAX", "this string holds an invalid escape or character", span) from None

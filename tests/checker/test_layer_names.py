@@ -93,6 +93,11 @@ def test_a_clash_is_located(names):
     assert (found.code, found.span.line, found.related[0].span.line) == ("E_NAME", 3, 2)
 
 
+def test_names_also_clash_between_variants():
+    inputs = "input x: [B, 4]\ninput y: [B, 4] = None\n"
+    assert codes(inputs + 'linear(4, name="a") if y is None else linear(y, 4, name="a.b")') == ["E_NAME"]
+
+
 def test_an_f_string_gains_no_run_count():
     assert codes('input: [B, 4]\nfor i in range(2):\n    linear(4, name=f"a{1}")') == ["E_NAME"]
 
@@ -104,12 +109,12 @@ def test_names_that_torch_cannot_hold_are_refused(name):
     assert codes(f"input: [B, 4]\nlinear(4, name={name!a})") == ["E_NAME"]
 
 
-def test_every_attribute_of_a_model_is_refused():
+def test_every_private_attribute_of_a_model_is_refused():
     model = netdsl.loads('input: int64[B, T]\nembedding(5, 4, init={"weight": 0})\nlinear(tie="n0")').build(
         generate=True
     )
     private = [name for name in dir(model) if name.startswith("_")]
-    assert [name for name in (*dir(nn.Module()), *private) if not name_problem(name)] == []
+    assert [name for name in private if not name_problem(name)] == []
 
 
 IDLE = """
@@ -150,3 +155,22 @@ def test_unused_layers_do_not_stand_in_the_way_of_generation():
 @pytest.mark.parametrize("call", ["unused()", "unused(3)", "unused(x, name='a')"])
 def test_unused_takes_tensors(call):
     assert codes(f"input: [B, 4]\n{call}\nrelu()") == ["E_ARGUMENT"]
+
+
+def test_weights_and_buffers_take_any_name():
+    model = build(
+        """
+        input: [B, 2]
+        for i in range(3):
+            x = x * weight(2, name=f"a.{i}.scale") + buffer([1.0, 2.0], name=f"{i}")
+            x += weight(2, name=f"w.{2 * i}")
+        unused(weight(5, name="fc.weight"))
+        out = x
+        """
+    )
+    state, x = model.state_dict(), torch.randn(3, 2, dtype=torch.float64)
+    assert len(state) == 10
+    wanted = x
+    for i in range(3):
+        wanted = wanted * state[f"a.{i}.scale"] + torch.tensor([1.0, 2.0]) + state[f"w.{2 * i}"]
+    torch.testing.assert_close((model(x), netdsl.freeze(model)(x)), (wanted, wanted))

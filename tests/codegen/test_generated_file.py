@@ -169,7 +169,8 @@ def test_any_name_works_as_a_variable_a_block_and_an_input(name):
 
 def test_every_name_that_a_layer_cannot_have_is_refused():
     model = netdsl.loads("input: [B, 4]\nlinear(4)").build()
-    assert {name for name in dir(model) if name[0] != "_"} - {"n0"} <= MODULE_ATTRIBUTES
+    # transformers adds `smart_apply` to every module, once it has made a model.
+    assert {name for name in dir(model) if name[0] != "_"} - {"n0", "smart_apply"} <= MODULE_ATTRIBUTES
     for name in [*MODULE_ATTRIBUTES, *keyword.kwlist, "_modules", "a.b", "", "0", "a\\n"]:
         assert codes(f'input: [B, 4]\nlinear(4, name="{name}")') == ["E_NAME"], name
 

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from netdsl.checkpoints.choosing import Choices, find_fit
 from netdsl.checkpoints.fit import Fit
+from netdsl.runtime.building import externs
 from netdsl.runtime.building.adapters import mark_ties
 from netdsl.runtime.building.generated_code import keep_code_of, load_module
 from netdsl.runtime.origin import Origin
@@ -33,15 +34,25 @@ class _NoMetaFills(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def build(origin: Origin, device: Device, weights: WeightSource | None, choices: Choices) -> nn.Module:
+def build(
+    origin: Origin,
+    device: Device,
+    weights: WeightSource | None,
+    choices: Choices,
+    modules: externs.Modules | None = None,
+) -> nn.Module:
+    modules = externs.check_names(origin.network.graph, modules)
+    externs.try_modules(origin.network.graph, modules)
     if weights is None:
         for name, value in choices._asdict().items():
             if value:
                 raise ValueError(f"{name}= is about a checkpoint, so it needs weights=")
-        return factory(origin)(_resolved(device))
+        return externs.attach(factory(origin)(_resolved(device)), modules)
     checkpoint = Checkpoint(weights, with_config=choices.wants_config)
     fit = find_fit(origin.network.graph, origin.network.options, checkpoint.contents, choices)
-    return loaded_model(origin, device, checkpoint, fit)
+    model = loaded_model(origin, device, checkpoint, fit)
+    externs.load_into(modules, checkpoint, fit)
+    return externs.attach(model, modules)
 
 
 def loaded_model(
@@ -80,7 +91,7 @@ def _resolved(device: Device) -> torch.device:
 
 def factory(origin: Origin) -> Callable[[torch.device], nn.Module]:
     def make(device: torch.device) -> nn.Module:
-        model = instantiate(model_class, device)
+        model = instantiate(model_class, device, len(origin.network.graph.externs))
         keep_code_of(model)
         mark_ties(model, origin.network.graph.ties)
         origin.attach_to(model)
@@ -91,9 +102,9 @@ def factory(origin: Origin) -> Callable[[torch.device], nn.Module]:
     return make
 
 
-def instantiate(model_class: type[nn.Module], device: torch.device) -> nn.Module:
+def instantiate(model_class: type[nn.Module], device: torch.device, placeholders: int = 0) -> nn.Module:
     with device, _NoMetaFills() if device == _META else nullcontext():
-        return model_class()
+        return model_class(*[nn.Identity() for _ in range(placeholders)])
 
 
 def _own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:

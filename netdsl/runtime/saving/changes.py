@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
 from netdsl.checkpoints.saved_format import Changes
+from netdsl.runtime.building.externs import with_placeholders
 from netdsl.runtime.building.models import factory, instantiate, tables_of
 from netdsl.runtime.hooks import hook_tables
 from netdsl.runtime.origin import Origin, unwrapped
@@ -24,7 +25,7 @@ _DEEPEST_ATTRIBUTE = 6
 def changes_of(model: nn.Module, origin: Origin, dtype: str) -> Changes:
     """Raises `ValueError` for a change that a file cannot hold."""
     _check_wrappers(model)
-    model = unwrapped(model)
+    model = with_placeholders(unwrapped(model), origin.network.graph)
     new = _new_build(model, origin, torch.device("meta"))
     changes = Changes({}, {}, {}, {}, {})
     for path, module, built, outer_mode in _side_by_side("", model, new, model.training):
@@ -84,7 +85,7 @@ def _new_build(model: nn.Module, origin: Origin, device: torch.device) -> nn.Mod
     return (
         new
         if type(new) is kind or not kind.__module__.startswith("netdsl_generated")
-        else instantiate(kind, device)
+        else instantiate(kind, device, len(origin.network.graph.externs))
     )
 
 

@@ -17,6 +17,7 @@ from netdsl.diagnostics.error import CheckError
 from netdsl.files import replacing
 from netdsl.ir.graph import Graph
 from netdsl.network import Network
+from netdsl.runtime.building import externs
 from netdsl.runtime.building.models import Device, loaded_model
 from netdsl.runtime.origin import Origin, origin_of, unwrapped
 from netdsl.runtime.saving.changes import apply_changes, changes_of, retie, ties_after
@@ -31,6 +32,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     origin, inner = origin_of(model), unwrapped(model)
     graph, tensors = origin.network.graph, inner.state_dict()
     _check_values(tensors)
+    inner = externs.with_placeholders(inner, graph)
     state = State(origin.generate, origin.optimize, _current_dtype(inner) or graph.dtype, inner.training)
     changes = changes_of(model, origin, state.dtype)
     graph = graph._replace(ties=ties_after(changes, graph.ties))
@@ -51,9 +53,16 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
 
 
 def restore(
-    path: str | os.PathLike[str], *, device: Device = None, plugins: Iterable[Plugin] | None = None
+    path: str | os.PathLike[str],
+    *,
+    device: Device = None,
+    plugins: Iterable[Plugin] | None = None,
+    modules: externs.Modules | None = None,
 ) -> nn.Module:
-    """The model that `save` wrote. Nothing that the file names is run, imported or opened."""
+    """The model that `save` wrote. Nothing that the file names is run, imported or opened.
+
+    `modules` are those for its `extern` blocks. They are given the weights that were saved.
+    """
     path = os.fspath(path)
     recipe, state, changes = from_metadata(read_header(path).metadata, path)
     try:
@@ -66,7 +75,7 @@ def restore(
                 for found in error.diagnostics
             ]
         ) from None
-    checkpoint = Checkpoint(path)
+    checkpoint, modules = Checkpoint(path), externs.check_names(network.graph, modules)
     fit = Fit(network.graph._replace(ties=ties_after(changes, network.graph.ties)), checkpoint.stored)
     if fit.faults:
         raise CheckError(list(misfit(fit, path)))
@@ -82,7 +91,13 @@ def restore(
     model = loaded_model(origin, device, checkpoint, fit, prepare=prepare)
     with _recorded_in(path):
         apply_changes(model, state.training, changes)
-    return model
+    for module in modules.values() if state.dtype != network.graph.dtype else ():
+        module.to(getattr(torch, state.dtype))
+    externs.try_modules(network.graph, modules, state.dtype)
+    externs.load_into(modules, checkpoint, fit, required=True)
+    for name, module in modules.items():
+        module.train(model.get_submodule(name).training)
+    return externs.attach(model, modules)
 
 
 @contextmanager

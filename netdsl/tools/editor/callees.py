@@ -54,7 +54,7 @@ def original(document: Document, scopes: Scopes, binding: Binding) -> tuple[Scop
     """Follows imports to where a name is defined, as far as they lead."""
     for _ in range(limits.IMPORT_DEPTH):
         node = binding.statement
-        if not isinstance(node, tree.Import):
+        if not isinstance(node, tree.Import) or node.network:
             break
         name = next(theirs.name for theirs, ours in node.names if ours is binding.name)
         library = document.workspace.imported_by(scopes.source, node.file.value)
@@ -74,7 +74,9 @@ def callee_at(document: Document, name: str, offset: int) -> Callee | None:
     if binding and (call := binding.shared_call):
         name = call.arguments[0].span.text
         binding = scopes.find(name, call.span.start, callable=True)
-    if binding and isinstance(block := original(document, scopes, binding)[1].statement, tree.Def):
+    if binding and isinstance(
+        block := original(document, scopes, binding)[1].statement, tree.Def | tree.Extern
+    ):
         return _of_block(block)
     if function := _of_function(name, vocabulary.FUNCTIONS):
         return function
@@ -93,7 +95,7 @@ def _of_function(name: str, functions: dict[str, tuple[str, str]]) -> Callee | N
     return Callee(name, [Parameter(label.partition("=")[0], label) for label in labels.split(", ")], help)
 
 
-def _of_block(block: tree.Def) -> Callee:
+def _of_block(block: tree.Def | tree.Extern) -> Callee:
     parameters = []
     for name, shape, default in block.parameters:
         label = name.name + (f": {shape.span.brief}" if shape else "")

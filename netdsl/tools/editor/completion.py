@@ -128,7 +128,7 @@ def _of_binding(binding: Binding) -> Item:
 
 def _strings(document: Document, cursor: Cursor) -> list[str]:
     """What a string that opens at the cursor could say."""
-    if [token.text for token in cursor.before] == ["from"]:
+    if [token.text for token in cursor.before] in (["from"], ["import"]):
         return _net_files(document)
     call = cursor.call
     callee = callee_of(document, call)

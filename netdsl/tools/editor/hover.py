@@ -56,7 +56,7 @@ def _parts(document: Document, word: Word) -> list[str]:
         parameter = callee and callee.parameter(name)
         return [fenced(parameter.label), parameter.help] if parameter else []
     statement = document.scopes.statement_before(offset)
-    if isinstance(statement, tree.Declaration | tree.Param) and statement.span.start == offset:
+    if isinstance(statement, tree.Declaration | tree.Param | tree.Extern) and statement.span.start == offset:
         return [vocabulary.DECLARATIONS[name], _network(document) if name in ("input", "output") else ""]
     binding = document.scopes.find(name, offset)
     may_be_callee = word.following == "(" or binding is None or binding.kind in ("block", "import")
@@ -76,7 +76,7 @@ def _network(document: Document) -> str:
     graph = document.analysis.graph
     texts = requirement_texts(graph)
     requirements = f"\nRequires: {', '.join(texts)}" if texts else ""
-    return fenced(f"Parameters: {graph.parameter_count:,}{requirements}", "text")
+    return fenced(f"Parameters: {graph.parameter_text}{requirements}", "text")
 
 
 def _layers(document: Document, calls: list[Call]) -> str:

@@ -103,6 +103,9 @@ def _bindings(body: tree.Body) -> list[Binding]:
             bindings.append(Binding(node.name, "param", node))
         elif isinstance(node, tree.Import):
             bindings += [Binding(alias, "import", node) for _, alias in node.names]
+            bindings += [Binding(node.network, "import", node)] if node.network else []
+        elif isinstance(node, tree.Extern):
+            bindings.append(Binding(node.name, "block", node))
         elif isinstance(node, tree.Assign | tree.For):
             targets = node.targets if isinstance(node, tree.Assign) else (node.target,)
             bindings += [Binding(name, "variable", node) for target in targets for name in _names(target)]

@@ -58,6 +58,7 @@ DECLARATIONS = {
     "output": "Declares a result: `output: [B, 10]`, or `output logits` for a variable's final value.",
     "param": "Declares a value that `--set` can override: `param width = 768`.",
     "dtype": "Declares the compute dtype: `dtype: bfloat16`.",
+    "extern": "Declares a block whose torch module the caller supplies: `extern eye(x: [B, 3]) -> [B, 8]`.",
     "weights": "Declares how the keys of a checkpoint map to this network's.",
 }
 
