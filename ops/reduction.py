@@ -79,7 +79,7 @@ class LogSumExp(Reduction[ReductionArgs]):
 
 
 class OneAxisArgs(ReductionArgs):
-    dim = Axis.field(REQUIRED, "The axis to reduce.", alias="axis")  # type: ignore[assignment]
+    dim = Axis.field(REQUIRED, "The axis to reduce.", alias="axis")
 
 
 class Prod(Reduction[OneAxisArgs]):

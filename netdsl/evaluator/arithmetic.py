@@ -160,7 +160,12 @@ def compare(state: State, left: Any, sign: str, right: Any, span: Span) -> bool:
         return _compare_dims(state, left, _ORDERINGS[sign], right, span)
     if (type(left) in _NUMBERS and type(right) in _NUMBERS) or type(left) is type(right) is str:
         return bool(_ORDERINGS[sign](left, right))
-    raise argument_error(f"`{sign}` cannot compare {describe(left)} and {describe(right)}", span)
+    advice = (
+        "this runs at compile time, when a tensor has no values"
+        if Tensor in (type(left), type(right))
+        else None
+    )
+    raise argument_error(f"`{sign}` cannot compare {describe(left)} and {describe(right)}", span, advice)
 
 
 def _original(value: Any) -> Any:
