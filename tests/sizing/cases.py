@@ -24,6 +24,7 @@ SMALL = {
     "mobilenet_v2": ({"classes": 10}, _IMAGES),
     "resnet18": ({"classes": 10, "width": 8}, _IMAGES),
     "resnet50": ({"classes": 10, "width": 8, "depths": (2, 1, 2, 1)}, _IMAGES),
+    "seq2seq": ({"vocab": 50, "width": 32, "hidden": 64}, _TOKENS | {"S": 80}),
     "siamese": ({}, _IMAGES),
     "swiglu": ({}, {"B": 8}),
     "t5": (_TEXT | {"head_dim": 16}, _TOKENS | {"S": 80}),
