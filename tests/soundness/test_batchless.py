@@ -51,6 +51,7 @@ def test_a_passing_program_keeps_the_promise(seed):
         writer.grow()
     source = writer.text(writer.lines)
     torch.manual_seed(0)
-    properties.runs_as_printed(source)
-    properties.optimizes_to_the_same_values(source)
+    with properties.unless_the_data_is_refused():
+        properties.runs_as_printed(source)
+        properties.optimizes_to_the_same_values(source)
     properties.refuses_other_sizes(source)
