@@ -104,8 +104,8 @@ class Recurrent(BuiltIn[RecurrentRecord]):
         inputs = [a.D, *[a.D_out] * (a.layers - 1)]
         saved = sum(inputs) + directions * sum(self.saved_per_step(a, width) for width in inputs)
         masks = 2 * (a.layers - 1) * a.D_out if a.dropout else 0
-        # With a mask, the network runs on a copy, and its result is put back in order.
-        moved = a.D + a.D_out if a.mask else 0
+        # What moving the tokens of a masked row takes, as measured.
+        moved = a.hidden if a.mask else 0
         scratch = between + self.gate_scratch(a) + moved
         return Memory("nothing", saved=tokens * (saved + masks + moved), scratch=tokens * scratch)
 
