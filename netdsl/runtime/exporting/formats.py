@@ -224,8 +224,10 @@ def _with_plain_losses(program: ExportedProgram) -> ExportedProgram:
     losses = re.compile(r"aten\.(cross_entropy|nll)_loss")
     if not any(losses.match(str(node.target)) for node in program.graph.nodes):
         return program
-    table = torch.export.default_decompositions()
-    return program.run_decompositions({op: rule for op, rule in table.items() if losses.match(str(op))})
+    table: Any = torch.export.default_decompositions()
+    rules = {op: rule for op, rule in table.items() if losses.match(str(op))}
+    decomposed: ExportedProgram = program.run_decompositions(rules)
+    return decomposed
 
 
 def _shield_cubic_resizes(graph: Any) -> None:
