@@ -67,7 +67,7 @@ def with_floor(contenders: Contenders, macs: int, model: nn.Module) -> dict[str,
 def inputs_for(network: netdsl.Network, dims: Dims) -> list[Tensor]:
     """The ids vary, so that a mixture uses all its experts. The two small ids of BERT's segments stay 0."""
     inputs = example_inputs(network, dims)
-    for name, x in zip(network.graph.inputs, inputs, strict=True):
+    for name, x in zip(network.graph.inputs, inputs, strict=False):
         if x.dtype is torch.int64 and name != "segments":
             x.random_(1000)
     return inputs

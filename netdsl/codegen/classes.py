@@ -9,7 +9,7 @@ from netdsl.analysis.likeness import Likeness
 from netdsl.analysis.merging import Merged
 from netdsl.analysis.variables import name_parameters
 from netdsl.codegen.attributes import Constructor, Held
-from netdsl.codegen.branches import branch_lines
+from netdsl.codegen.branches import branch_lines, typed
 from netdsl.codegen.callees import Callees
 from netdsl.codegen.columns import Column, Columns
 from netdsl.codegen.forward import CallCode, ForwardWriter
@@ -122,8 +122,8 @@ class ModuleClass:
             undeclared += writer.undeclared
         if not self.block.branch:
             return lines + arms[arm]
-        lines += [f"{name}: Tensor" for name in dict.fromkeys(undeclared)]
-        return lines + branch_lines(self.block.branch, arms, self.tensors)
+        joined = branch_lines(self.block.branch, arms, self.tensors)
+        return lines + typed(joined, undeclared, self.tensors.values(), self.locals)
 
     def _arms(self) -> list[Arm]:
         return arms_of(self.block.branch or Arm(self.block.body, self.block.results))

@@ -48,7 +48,7 @@ class ForwardWriter:
         self, block: Block, codes: dict[Call, CallCode], namespace: Namespace, kept: Sequence[Value] = ()
     ) -> None:
         self.block, self.codes, self.namespace, self.kept = block, codes, namespace, kept
-        #: For an arm of a branch: the variable that it returns, if the caller has to declare that a tensor.
+        #: For an arm of a branch: the one variable that it returns, which the caller declares a tensor.
         self.undeclared: list[str] = []
         #: How many layers are in each container.
         labels = [call.label for call in block.members]
@@ -69,7 +69,7 @@ class ForwardWriter:
         rolled = roll(self.block.body, live, lambda call: self.codes[call].key)
         statements, results = schedule(needed, rolled, live, parameters, self.namespace, self._may_nest)
         results = results[: len(self.block.results)]
-        if self.block.branch and len(results) == 1 and results[0] not in parameters.values():
+        if self.block.branch and len(results) == 1:
             self.undeclared = results
         last = statements[-1] if statements else None
         if (

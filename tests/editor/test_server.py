@@ -63,7 +63,7 @@ async def test_every_request_is_answered_while_a_program_is_typed(editor):
         for request in (editor.hover, editor.signature, editor.definition):
             await request(marked)
         shown = await editor.with_hints()
-    assert 'layer(name="h")<-> [B, T, 768]>' in shown
+    assert 'layer(keep=keep, name="h")<-> [B, T, 768]>' in shown
     assert not editor.client.messages
 
 

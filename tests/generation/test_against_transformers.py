@@ -32,6 +32,22 @@ def test_greedy_tokens_with_and_without_eos(family, tmp_path):
     )
 
 
+@pytest.mark.parametrize("family", [GPT2, LLAMA], ids=["gpt2", "llama"])
+def test_the_loss_with_a_mask_and_ignored_labels(family, tmp_path):
+    ours, theirs = both(family, tmp_path)
+    ids, keep = torch.randint(1, 31, (3, 6)), torch.ones(3, 6, dtype=torch.bool)
+    keep[0, 4:] = keep[1, 2] = False
+    labels = ids.masked_fill(~keep, -100)
+    labels[2, :3] = -100
+    close = {"rtol": 1e-4, "atol": 1e-4, "check_dtype": False}
+    for mask in (keep, None):
+        expected = theirs.eval()(ids, attention_mask=None if mask is None else mask.long(), labels=labels)
+        torch.testing.assert_close(ours.eval()(ids, keep=mask, labels=labels), expected.loss, **close)
+        torch.testing.assert_close(ours(ids, keep=mask), expected.logits, **close)
+    alone = ours.generate(ids[:1, :4], 5)
+    assert torch.equal(ours.generate(ids, 5, keep=keep)[0, 6:], alone[0, 4:])
+
+
 def test_greedy_tokens_of_an_encoder_and_decoder(tmp_path):
     ours, theirs = both(T5, tmp_path)
     source, start = torch.randint(1, 31, (2, 7)), torch.zeros(2, 1, dtype=torch.int64)

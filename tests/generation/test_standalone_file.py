@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 import netdsl
+from netdsl.network import variant_of
 from tests.generation.support import language_model, with_mask
 
 ROOT = Path(__file__).parents[2]
@@ -46,7 +47,9 @@ def texts():
 
 
 def test_llama_is_short():
-    assert netdsl.load(ROOT / "examples/llama.net").to_python(generate=True).count("\n") <= 550
+    network = netdsl.load(ROOT / "examples/llama.net")
+    assert variant_of(network).to_python(generate=True).count("\n") <= 550
+    assert network.to_python(generate=True).count("\n") <= 710  # With the mask and the loss.
 
 
 def test_every_private_name_is_the_files_own():

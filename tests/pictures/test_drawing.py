@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import netdsl
+from netdsl.network import variant_of
 from netdsl.tools.pictures import labels
 from netdsl.tools.pictures.drawing import draw
 from netdsl.tools.pictures.picture import Cluster, boxes_in
@@ -22,7 +23,7 @@ def drawn(source, shape="[B, 4]", **options):
 
 
 def example(name, **options):
-    return draw(netdsl.load(EXAMPLES / f"{name}.net").graph, **options)
+    return draw(variant_of(netdsl.load(EXAMPLES / f"{name}.net")).graph, **options)
 
 
 def title(box):
@@ -77,7 +78,7 @@ def test_gpt2_is_one_layer_twelve_times_with_two_skips():
     picture = example("gpt2")
     attention, mlp = "attention(heads=12, causal)", "feed_forward(hidden=3072, gelu_tanh)"
     layer = ("layer", 12, [".", "layer_norm", attention, "+", "layer_norm", mlp, "+"])
-    ends = ["ids", "embedding(50257)", "pos_embed(max_len=1024)"], ["layer_norm", "linear", "out"]
+    ends = ["ids", "embedding(50257)", "pos_embed(max_len=1024)"], ["layer_norm", "linear", "logits"]
     assert outline(picture.items) == [*ends[0], layer, *ends[1]]
     assert [(title(a.source), title(a.target)) for a in picture.arrows if a.is_skip] == [
         (".", "+"),

@@ -41,7 +41,7 @@ class AllocationTracker(TorchDispatchMode):
 def random_inputs(network):
     """With varied token ids, so that a mixture of experts spreads its load."""
     torch.manual_seed(0)
-    tensors = dict(zip(network.inputs, example_inputs(network, {}), strict=True))
+    tensors = dict(zip(network.inputs, example_inputs(network, {}), strict=False))
     if "ids" in tensors:
         tensors["ids"].random_(network.params.get("vocab", 1))
     return list(tensors.values())
