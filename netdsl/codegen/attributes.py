@@ -128,8 +128,11 @@ class Constructor:
             for at in range(len(node.children))
             if (child := node.children.get(str(at))) and child.held
         ]
-        if len(items) == len(node.children) and len({item.list_class for item in items}) == 1:
-            return self._list(items) if any(item.code for item in items) else None
+        kinds = {item.list_class for item in items}
+        if len(items) == len(node.children) and (len(kinds) == 1 or "nn.ModuleList" not in kinds):
+            # A list of buffers takes parameters too.
+            kind = kinds.pop() if len(kinds) == 1 else "BufferList"
+            return self._list(kind, items) if any(item.code for item in items) else None
         entries, is_one_loop = [], False
         for key, code, numbers in self._entries(node):
             entry = f"{_key(key, self.index if numbers else '')}: {code}"
@@ -142,13 +145,12 @@ class Constructor:
             f"{self._group}({entries[0][2:]})" if is_one_loop else f"{self._group}({{{', '.join(entries)}}})"
         )
 
-    def _list(self, items: list[Held]) -> str:
+    def _list(self, kind: str, items: list[Held]) -> str:
         groups = groupby(item.code for item in items)
         runs = [
             (code or f"{self.library.stock('nn.Identity')}()", len(list(group))) for code, group in groups
         ]
         texts = [code if times == 1 else f"*({code} for _ in range({times}))" for code, times in runs]
-        kind = items[0].list_class
         kind = self.library.stock(kind) if "." in kind else support(self.library, kind)
         if len(runs) == 1 and len(items) > 1:
             return f"{kind}{texts[0][1:]}"

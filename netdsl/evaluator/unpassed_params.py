@@ -57,7 +57,7 @@ def _read_by(body: tree.Body, names: set[str]) -> set[str]:
 def _words(body: Iterable[tree.Statement | tree.Branch]) -> set[str]:
     words: set[str] = set()
     for node in body:
-        inner = _words(getattr(node, "branches", None) or getattr(node, "body", ()))
+        inner = _words(node.branches if isinstance(node, tree.If) else getattr(node, "body", ()))
         if isinstance(node, tree.Def):
             inner -= {parameter.name.name for parameter in node.parameters}
         words |= inner | set(_variables(node))

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import random
 
 import pytest
 import torch
@@ -174,3 +175,60 @@ def test_weights_and_buffers_take_any_name():
     for i in range(3):
         wanted = wanted * state[f"a.{i}.scale"] + torch.tensor([1.0, 2.0]) + state[f"w.{2 * i}"]
     torch.testing.assert_close((model(x), netdsl.freeze(model)(x)), (wanted, wanted))
+
+
+def test_one_list_may_hold_weights_and_buffers():
+    model = build(
+        """
+        input: [B, 2]
+        for i in range(3):
+            x = x * (buffer([1.0, 2.0], name="w") if i % 2 else weight(2, name="w"))
+        out = x
+        """
+    )
+    state, x = model.state_dict(), torch.randn(3, 2, dtype=torch.float64)
+    torch.testing.assert_close(model(x), x * state["w.0"] * state["w.1"] * state["w.2"])
+
+
+def test_random_names_give_their_keys_and_run_in_order():
+    built = 0
+    for seed in range(60):
+        rng, lines, keys = random.Random(seed), [], []
+        for _ in range(rng.randint(1, 4)):
+            parts = [
+                "a",
+                "b",
+                "0",
+                "1",
+                "01",
+                "x-y",
+                "{i}",
+                "{i}",
+                "a{i}",
+                "{2 * i + 1}",
+                "{5 - i}",
+                "{i:02d}",
+            ]
+            names = [".".join(rng.choices(parts, k=rng.randint(1, 3))) for _ in range(rng.randint(1, 2))]
+            times = rng.randint(1, 4) if all("{" in name for name in names) else 1
+            lines += [
+                f"for i in range({times}):",
+                *(f'    tanh(linear(2, name=f"{name}"))' for name in names),
+            ]
+            keys += [eval(f'f"{name}"', {"i": i}) for i in range(times) for name in names]
+        source, prefix = "\n".join(lines), "inner." if seed % 2 else ""
+        if prefix:
+            source = "def block(x):\n    " + source.replace("\n", "\n    ") + '\nblock(name="inner")'
+        source = f"input: [B, 2]\n{source}"
+        if len(set(keys)) < len(keys) or any(a.startswith(f"{b}.") for a in keys for b in keys):
+            assert set(codes(source)) == {"E_NAME"}, source
+            continue
+        model, x = build(source), torch.randn(3, 2, dtype=torch.float64)
+        state, wanted, built = model.state_dict(), x, built + 1
+        for key in keys:
+            wanted = (wanted @ state.pop(f"{prefix}{key}.weight").T + state.pop(f"{prefix}{key}.bias")).tanh()
+        assert not state, source
+        torch.testing.assert_close(model(x), wanted, msg=source)
+        graph = netdsl.loads(source).graph
+        assert netdsl.loads(print_net(graph)).graph.weights() == graph.weights(), source
+    assert built > 15

@@ -92,3 +92,11 @@ def test_every_built_in_and_setting_is_described_with_its_real_parameters():
         elif name not in ("shared", "unused"):
             real = list(inspect.signature(BUILTINS[name].function).parameters.values())[1:]
             assert parameters == ", ".join(str(part.replace(annotation=part.empty)) for part in real)
+
+
+@in_session
+async def test_externs_and_imported_networks_are_described(editor):
+    program = 'import "gone.net" as other\nextern eye(x: [B, 4]) -> [B, 2]\ninput: [B, 4]\neye()\nother()\n'
+    assert "eye(x: [B, 4])" in await editor.hover(program.replace("eye()", "e|ye()"))
+    assert "supplies" in await editor.hover(program.replace("extern", "ext|ern"))
+    assert "gone.net" in await editor.hover(program.replace("other()", "ot|her()"))

@@ -30,7 +30,7 @@ class Callee(NamedTuple):
     parameters: list[Parameter]
     help: str
     #: An operator, a block, or None for a built-in.
-    origin: Operator | tree.Def | None = None
+    origin: Operator | tree.Def | tree.Extern | None = None
     #: Whether the first parameter is a tensor that may be left out.
     reads_current: bool = False
 
@@ -106,9 +106,9 @@ def _of_block(block: tree.Def | tree.Extern) -> Callee:
     return Callee(block.name.name, parameters, help, block, reads_current=True)
 
 
-def _description(block: tree.Def) -> str:
+def _description(block: tree.Def | tree.Extern) -> str:
     """Its docstring, or else the comment above it."""
-    first = block.body[0] if block.body else None
+    first = block.body[0] if isinstance(block, tree.Def) and block.body else None
     if isinstance(first, tree.Evaluate) and isinstance(first.value, tree.Literal):
         return inspect.cleandoc(str(first.value.value))
     above = (block.span.source.line_text(line).strip() for line in range(block.span.line - 1, 0, -1))

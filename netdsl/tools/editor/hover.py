@@ -41,6 +41,8 @@ def _reference(callee: Callee) -> str:
     if isinstance(callee.origin, Operator):
         return operator_page(callee.origin, examples=False)
     signature = f"{callee.name}({', '.join(parameter.label for parameter in callee.parameters)})"
+    if isinstance(callee.origin, tree.Extern):
+        return f"{fenced(shorten(callee.origin.span.text, 600))}\n\n{callee.help}".rstrip()
     return f"{fenced('def ' + signature if callee.origin else signature)}\n\n{callee.help}".rstrip()
 
 

@@ -129,7 +129,8 @@ def _text(costs: Costs, field: str, unknowns: list[Unknown], zero: str | None = 
 def _summary(costs: Costs, unknowns: list[Unknown]) -> list[tuple[str, str]]:
     parameters = f"{costs.trainable_parameters:,} trainable, {costs.active_parameters:,} active per token"
     totals = [(label, _text(costs, field, unknowns)) for label, field in _TOTALS.items()]
-    return [("Parameters", f"{costs.parameters:,} ({parameters})"), *totals]
+    unknown = " + unknown" if "parameters" in _fields(unknowns) else ""
+    return [("Parameters", f"{costs.parameters:,} ({parameters}){unknown}"), *totals]
 
 
 def profile(
