@@ -99,6 +99,8 @@ class Proof:
         inputs, outputs = ([t.shape for t in side if mentions(t.shape, time)] for side in _sides(call))
         if self._reads_other_rows(operation):
             return "lets one example of the batch read another", Advice("leave axis 0, the batch, alone")
+        if self._reads_batch_size(operation):
+            return "depends on the size of the batch", Advice("use a number in its place")
         if not (inputs or outputs or mentions(vars(operation.args), time)):
             return None
         if not all(self._is_whole(t.type) for t in call.inputs if mentions(t.shape, time)):
@@ -132,9 +134,18 @@ class Proof:
 
     def _reads_other_rows(self, operation: Operation) -> bool:
         """Whether a row could come out otherwise than alone, if only by its place in the batch."""
-        batches = [value.shape[BATCH] for value in self.graph.inputs.values() if value.type.has_batch]
         shapes = [result.shape for result in operation.result_types if not result.has_batch]
-        return operation.args.crosses_batch or any(mentions(shapes, batch) for batch in batches)
+        return operation.args.crosses_batch or self._mentions_batch(shapes)
+
+    def _reads_batch_size(self, operation: Operation) -> bool:
+        """The sizes given to a pattern only shape its result, so they may name the batch."""
+        arguments = {} if operation.operator.category == "einstein" else dict(operation.arguments)
+        examples = [result.shape[BATCH + 1 :] for result in operation.result_types]
+        return self._mentions_batch([arguments, examples])
+
+    def _mentions_batch(self, value: object) -> bool:
+        inputs = self.graph.inputs.values()
+        return any(mentions(value, tensor.shape[BATCH]) for tensor in inputs if tensor.type.has_batch)
 
     def _treats_pairs_well(
         self, operation: Operation, inputs: list[Shape], outputs: list[Shape], has_state: bool

@@ -80,5 +80,9 @@ def running_total(x: Tensor, cache: Cache | None, axis: int) -> Tensor:
     state, is_float = cache.state(), x.is_floating_point()
     wide = torch.promote_types(x.dtype, torch.float32) if is_float else torch.int64
     totals: Tensor = clear_padding(x.to(wide), cache, axis).cumsum(axis) + state.get("total", 0)
+    if cache.padding is not None and not cache.length:
+        # Padding gets the first token's total, as a 0 there could be a divisor or make an index of -1.
+        first = totals.take_along_dim(cache.padding.to(x.device).view(-1, *[1] * (x.ndim - 1)), axis)
+        totals = clear_padding(totals, cache, axis, first)
     state["total"] = totals.narrow(axis, -1, 1).clone()
     return totals.to(x.dtype) if is_float else totals

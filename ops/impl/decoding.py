@@ -78,10 +78,11 @@ def decode_padded(model: Any, step: Any, rows: list[Tensor], sampler: Sampler, c
     """The new tokens. One step reads all prompts, padded on the left. An ended row repeats its last token."""
     if not rows:
         return torch.empty(0, 0 if sampler.stops else sampler.count)
-    ids = pad_sequence(rows, batch_first=True, padding_side="left")
-    cache: Cache = model.new_cache(ids.shape[1] + int(min(sampler.count, 1024)))  # `eos` may come early.
-    if any(len(row) < ids.shape[1] for row in rows):
-        cache.padding = ids.new_tensor([[ids.shape[1] - len(row)] for row in rows], dtype=torch.int64)
+    width = max(map(len, rows))  # A row's first token pads it, as the model may be unable to read id 0.
+    ids = torch.stack([torch.cat((row[:1].expand(width - len(row)), row)) for row in rows])
+    cache: Cache = model.new_cache(width + int(min(sampler.count, 1024)))  # `eos` may come early.
+    if any(len(row) < width for row in rows):
+        cache.padding = ids.new_tensor([[width - len(row)] for row in rows], dtype=torch.int64)
     advance = cache.start_generating(model, step, sampler, cuda_graph)
     parts, stops, ended = [ids], ids.new_tensor(sampler.stops), ids.new_zeros(len(rows), 1, dtype=torch.bool)
     for _ in range(sampler.count):
@@ -92,7 +93,7 @@ def decode_padded(model: Any, step: Any, rows: list[Tensor], sampler: Sampler, c
                 break
             if cache.padding is not None:
                 cache.padding += ended  # An ended row stays in place, so it uses up no table of positions.
-    return torch.cat(parts, dim=1)[:, ids.shape[1] :]
+    return torch.cat(parts, dim=1)[:, width:]
 
 
 @torch.inference_mode()
@@ -107,7 +108,7 @@ def decode_staggered(model: Any, step: Any, rows: list[Tensor], sampler: Sampler
     live = set(range(len(rows)))
     while live:
         start, end = cache.length, min(len(tokens[at]) for at in live)
-        parts = [row[start:end] + [0] * (end - max(len(row), start)) for row in tokens]
+        parts = [row[start:end] + row[-1:] * (end - max(len(row), start)) for row in tokens]
         picked = advance(rows[0].new_tensor(parts)).flatten().tolist()
         for at in [at for at in live if len(tokens[at]) == end]:
             tokens[at].append(picked[at])

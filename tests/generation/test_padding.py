@@ -101,6 +101,14 @@ def test_what_is_computed_at_padding_reaches_no_token(after):
     assert [row.tolist() for row in model.generate(prompts, 4)] == alone(plain, prompts, 4)
 
 
+@pytest.mark.parametrize("index", ["cumsum(keep, 1) - 1", "ids % cumsum(keep, 1)", "ids - 1"])
+def test_an_index_that_is_valid_at_every_token_is_valid_at_padding(index):
+    body = f"x = identity()\nx + embedding({index}, 40, {WIDTH})\n{MASKED[0]}"
+    plain, model = build_pair(with_mask(language_model(body)))
+    prompts = [torch.tensor([5]), torch.tensor([1, 2, 3, 4])]
+    assert [row.tolist() for row in model.generate(prompts, 3)] == alone(all_kept(plain), prompts, 3)
+
+
 @pytest.mark.parametrize("stops", [False, True])
 def test_a_plugin_with_a_state_never_sees_padding(stops, tmp_path):
     (plugin := tmp_path / "total.py").write_text(STATEFUL_PLUGIN)
