@@ -1,6 +1,7 @@
 """Writes the methods that `generate=True` adds to a model."""
 
 import os
+from collections.abc import Iterator
 from importlib import import_module
 from typing import NamedTuple
 
@@ -76,20 +77,27 @@ def _can_pad(graph: Graph, stepping: Stepping) -> bool:
     )
 
 
-def _hides_keys(block: Block, mask: Value) -> bool:
-    """Whether a tensor, or a view of it, is the `mask` of a layer."""
+def _values_that_show(block: Block, showing: dict[Value, bool]) -> Iterator[bool]:
+    """For each layer whose `mask` is made from an input: the value that the input has at a visible key.
+
+    `showing` starts as that input with True, and gains the tensors that are made from it.
+    """
     for call in calls_in(block.body):
-        for at in (at for at, tensor in enumerate(call.inputs) if tensor is mask):
-            if isinstance(call, BlockCall):
-                hides = _hides_keys(call.block, call.block.parameters[at])
-            else:
-                is_view = call.operation.operator.returns_view
-                hides = call.operation.ports[at] == "mask" or (
-                    is_view and _hides_keys(block, call.outputs[0])
-                )
-            if hides:
-                return True
-    return False
+        slots = [at for at, tensor in enumerate(call.inputs) if tensor in showing]
+        if not slots:
+            continue
+        if isinstance(call, BlockCall):
+            inner = {call.block.parameters[at]: showing[call.inputs[at]] for at in slots}
+            yield from _values_that_show(call.block, inner)
+            results = zip(call.outputs, call.block.results, strict=True)
+            showing |= {output: inner[result] for output, result in results if result in inner}
+            continue
+        operator, value = call.operation.operator, showing[call.inputs[slots[0]]]
+        yield from (showing[call.inputs[at]] for at in slots if call.operation.ports[at] == "mask")
+        if operator.name == "bitwise_not":
+            showing[call.outputs[0]] = not value
+        elif operator.returns_view or operator.name in ("cast", "bitwise_and"):
+            showing[call.outputs[0]] = value
 
 
 class _Roles(NamedTuple):
@@ -249,8 +257,10 @@ class GenerationWriter:
         if roles.masks:
             given = ", ".join(f"{literal(others[mask])}: {others[mask]}" for mask in roles.masks)
             padding = literal([others[mask] for mask in self._padding_masks(roles)])
-            side = "" if can_pad else ', side="right"'
-            lines.append(f"{masks} = {helpers['PromptMasks']}(ids, {{{given}}}, padding={padding}{side})")
+            options = "" if can_pad else ', side="right"'
+            if inverted := [others[mask] for mask in roles.masks if self._is_inverted(mask)]:
+                options += f", inverted={literal(inverted)}"
+            lines.append(f"{masks} = {helpers['PromptMasks']}(ids, {{{given}}}, padding={padding}{options})")
             rows = f"{masks}.rows"
         elif self.limits:
             lines.append(f"{rows} = {helpers['prompt_rows']}(ids)")
@@ -289,4 +299,11 @@ class GenerationWriter:
     def _padding_masks(self, roles: _Roles) -> list[Value]:
         """The masks that tell tokens from padding. Any other may mean anything, such as a token's type."""
         named = [mask for mask in roles.masks if mask.name == _PADDING]
-        return named or [mask for mask in roles.masks if _hides_keys(self.graph.root, mask)]
+        return named or [mask for mask in roles.masks if len(self._shown_by(mask)) == 1]
+
+    def _is_inverted(self, mask: Value) -> bool:
+        """Whether it is True at padding, as in `attention(mask=~mask)`."""
+        return mask.name != _PADDING and self._shown_by(mask) == {False}
+
+    def _shown_by(self, mask: Value) -> set[bool]:
+        return set(_values_that_show(self.graph.root, {mask: True}))

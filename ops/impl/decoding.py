@@ -128,12 +128,15 @@ def append_tokens(ids: Prompts, new: Tensor, stops: list[int]) -> Prompts:
 
 
 class PromptMasks:
-    """A model's inputs of bool[B, T]. Where all that are named in `padding` are False, there is no token."""
+    """A model's inputs of bool[B, T]. Where all that are named in `padding` are False, there is no token.
+
+    Those in `inverted` mean the opposite, and are held negated.
+    """
 
     def __init__(
-        self, ids: Tensor | list[Tensor], masks: dict[str, Any], padding: list[str], side: str = "left"
+        self, ids: Any, masks: dict[str, Any], padding: list[str], side: str = "left", inverted: Any = ()
     ) -> None:
-        self.rows = prompt_rows(ids)
+        self.rows, self.inverted = prompt_rows(ids), inverted
         by_row = {name: self.split(name, mask) for name, mask in masks.items()}
         for at, row in enumerate(self.rows if padding else []):
             is_token = torch.stack([by_row[name][at] for name in padding]).any(0)
@@ -152,9 +155,11 @@ class PromptMasks:
             raise ValueError(f"`{name}` must be shaped as `ids` is, with one entry for each token")
         if any(part.dtype != torch.bool and (part != part.bool()).any() for part in parts):
             raise ValueError(f"`{name}` must hold only True and False, or 1 and 0")
-        return [part.to(row.device, torch.bool) for part, row in zip(parts, self.rows, strict=True)]
+        parts = [part.to(row.device, torch.bool) for part, row in zip(parts, self.rows, strict=True)]
+        return [~part for part in parts] if name in self.inverted else parts
 
     def part(self, name: str, ids: Tensor, cache: Cache) -> Tensor:
-        """A mask at the positions of a step. It is True for each new token."""
+        """A mask at the positions of a step. It shows each new token."""
         given = self.masks[name][:, cache.length : cache.length + ids.shape[1]]
-        return F.pad(given, (0, ids.shape[1] - given.shape[1]), value=True)
+        shown = F.pad(given, (0, ids.shape[1] - given.shape[1]), value=True)
+        return ~shown if name in self.inverted else shown

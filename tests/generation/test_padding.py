@@ -154,6 +154,19 @@ def test_neither_padding_nor_an_ended_row_uses_up_a_table(table):
     assert model.generate(ids, 8, keep=keep)[0, 30:].tolist() == going[2:]
 
 
+@pytest.mark.parametrize(
+    ("mask", "shown"), [("flag & (ids != 3)", True), ("~flag", False), ("negated(flag)[:, None]", False)]
+)
+def test_a_padding_mask_is_followed_to_the_layer_that_takes_it(mask, shown):
+    body = f"def negated(m):\n    return ~m\nx = pos_embed(19)\nx + attention(x, 3, causal=True, mask={mask})"
+    plain, model = build_pair(with_mask(language_model(body), "flag"))
+    prompts = random_prompts(random.Random(4))
+    expected = alone(lambda ids: plain(ids, torch.full_like(ids, shown, dtype=torch.bool)), prompts, 5)
+    assert [row.tolist() for row in model.generate(prompts, 5)] == expected
+    ids, keep = padded(prompts, random.Random(4))
+    assert model.generate(ids, 5, flag=keep == shown)[:, 9:].tolist() == [row[-5:] for row in expected]
+
+
 def test_a_mask_that_is_not_padding_stays_with_its_tokens():
     body = "x = identity()\nx + cast(unsqueeze(special, 2), 'float64')\nattention(3, causal=True, mask=real)"
     plain, model = build_pair(with_mask(with_mask(language_model(body), "real"), "special"))
