@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -94,8 +95,9 @@ class RecomputingRotary(Rotary):
     is_recomputing = True
 
     def forward(self, *tensors: Tensor, positions: Tensor | None = None) -> list[Tensor]:
-        # A copy, as the caller may change its positions before the backward pass.
-        rotate = partial(super().forward, positions=None if positions is None else positions.clone())
+        if positions is not None and torch.is_grad_enabled():
+            positions = positions.clone()  # The caller may change its own before the backward pass.
+        rotate = partial(super().forward, positions=positions)
         return [
             recomputable(out, lambda x: rotate(x)[0], x) if is_recording(x) and is_recomputable(x) else out
             for x, out in zip(tensors, rotate(*tensors), strict=True)

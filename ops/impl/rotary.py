@@ -62,7 +62,11 @@ class GridRotary(Rotary):
 
 def grid_positions(x: Tensor, grid: tuple[int, ...]) -> Tensor:
     """[axes, 1, T]: the coordinates of the tokens of [..., T, D]."""
-    return torch.stack(grid_coordinates(torch.arange(x.shape[-2], device=x.device), grid))[:, None]
+    cells = torch.arange(x.shape[-2], device=x.device)
+    # Without `%`, which torch cannot write to ONNX for a free size.
+    wholes = [cells // math.prod(grid[axis + 1 :]) for axis in range(len(grid))]
+    inner = [wholes[axis] - wholes[axis - 1] * grid[axis] for axis in range(1, len(grid))]
+    return torch.stack([wholes[0], *inner])[:, None]
 
 
 class FreeGridRotary(Rotary):

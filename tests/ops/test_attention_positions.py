@@ -346,3 +346,12 @@ def test_positions_that_do_not_fit(source, code):
 def test_a_grid_along_the_sequence_cannot_generate(layer):
     with pytest.raises(netdsl.CheckError):
         netdsl.loads(X + layer.format("spatial_shape=(T, 1)")).to_python(generate=True)
+
+
+def test_a_free_grid_exports_to_onnx(tmp_path):
+    runtime = pytest.importorskip("onnxruntime")
+    source = 'input x: [B, 4, H, W]\nrearrange("b c h w -> b (h w) c")\nrope(spatial_shape=(H, W))'
+    model, x = build(source, "float32"), torch.randn(2, 4, 3, 5)
+    netdsl.export(model, tmp_path / "a.onnx")
+    (found,) = runtime.InferenceSession(tmp_path / "a.onnx").run(None, {"x": x.numpy()})
+    torch.testing.assert_close(torch.from_numpy(found), model(x))
