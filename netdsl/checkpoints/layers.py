@@ -28,6 +28,7 @@ class Layer(NamedTuple):
     path: str
     operation: Operation
     inputs: tuple[Wire, ...]
+    ports: tuple[str, ...]
     #: The call that the program wrote, which may be that of a composite around this layer.
     span: Span
     called: Operation
@@ -60,12 +61,14 @@ def flatten(graph: Graph) -> Flat:
                     call.block, inputs, f"{prefix}{call.path}.", outer or (call.span, call.operation)
                 )
             else:
+                pairs = zip(call.operation.ports, inputs, strict=True)
+                ports = tuple([port for port, wire in pairs if wire != _LEFT_OUT])
                 inputs = tuple([wire for wire in inputs if wire != _LEFT_OUT])
                 index = earlier.get((prefix + call.path, inputs), len(layers))
                 results = [(index, number) for number in range(len(call.outputs))]
                 if index == len(layers):
                     written = outer or (call.span, call.operation)
-                    layers.append(Layer(prefix + call.path, call.operation, inputs, *written))
+                    layers.append(Layer(prefix + call.path, call.operation, inputs, ports, *written))
             wires.update(zip(call.outputs, results, strict=True))
         return [wires[tensor] for tensor in block.results]
 

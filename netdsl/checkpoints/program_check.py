@@ -157,7 +157,7 @@ class _Flow:
 
     def inputs(self, layer: Layer) -> list[int | None]:
         """Masks are left out: a network that gains one computes the same for inputs without padding."""
-        ports = zip(layer.inputs, layer.operation.ports, strict=True)
+        ports = zip(layer.inputs, layer.ports, strict=True)
         return [self.of(wire) for wire, port in ports if port != "mask"]
 
     def source(self, wire: Wire) -> str:

@@ -168,6 +168,14 @@ def test_copies_and_faster_forms_take_the_same_inputs(tmp_path):
             torch.testing.assert_close(other(X, **inputs), model(X, **inputs))
 
 
+def test_weights_saved_before_the_optional_inputs_were_added_still_load(tmp_path):
+    before = build("input x: [B, T, 4]\nattention(2)\nlinear(4)")
+    netdsl.save(before, tmp_path / "model.safetensors")
+    source = f"{HEAD}attention(2, mask=keep)\nh = linear(4)\nout = h if y is None else h - y"
+    after = netdsl.loads(source, dtype="float64").build(weights=tmp_path / "model.safetensors")
+    torch.testing.assert_close(after(X, y=Y), before(X) - Y)
+
+
 def test_an_fx_trace_is_of_the_call_without_optional_inputs():
     model = build(MODEL)
     traced = torch.fx.symbolic_trace(model)
