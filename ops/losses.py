@@ -69,8 +69,9 @@ def constant(weight: Port | None) -> object:
     return unless(weight and method(weight, "detach"), None)
 
 
-def as_int64(ids: Port) -> Port | Lowering:
-    return ids if ids.dtype == "int64" else method(ids, "long")
+def as_int64(ids: Port) -> Lowering:
+    """Also for ids that are declared int64, as a model takes int32 for those. Otherwise it copies nothing."""
+    return method(ids, "long")
 
 
 class ClassArgs(LossArgs):
