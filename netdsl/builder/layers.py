@@ -86,6 +86,8 @@ class Layers:
             return kind, *[self._key(bound, tensors) for bound in (value.start, value.stop, value.step)]
         if value is POISON:
             raise AlreadyReported
+        if kind is float and not value:
+            return kind, repr(value)  # 0.0 equals -0.0, but gives results of another sign.
         # The type keeps 1, 1.0 and True apart. No operator takes a dict, so any new key will do for one.
         return kind, object() if kind is dict else value
 

@@ -106,3 +106,9 @@ def test_no_built_in_module_is_built_for_the_batch_size():
             for _, layer in layers_in(netdsl.loads(example).graph.root):
                 with_dims(template_of(layer.operator.torch(layer.args)).constructor_values, symbolic.append)
     assert symbolic == []
+
+
+def test_a_negative_zero_does_not_take_over_the_layer_of_zero():
+    graph = netdsl.loads("input x: [B, 1]\nconcat(x * 0.0, x * -0.0, axis=1)").graph
+    operands = [repr(layer.arguments.get("operand")) for _, layer in layers_in(graph.root)]
+    assert operands[:2] == ["0.0", "-0.0"]

@@ -58,6 +58,17 @@ def test_a_block_with_the_name_of_a_layer_takes_no_shortcut():
     assert torch.equal(model.generate(random_ids(), 4), recomputed(plain, random_ids(), 4))
 
 
+def test_training_may_resume_while_a_call_decodes():
+    plain, model = build_pair(NOISY)
+
+    def resume(*_):
+        model.train()
+
+    model.embed.register_forward_hook(resume)
+    assert torch.equal(model.generate(random_ids(), 4), recomputed(plain, random_ids(), 4))
+    assert model.norm.num_batches_tracked == 0
+
+
 @pytest.mark.parametrize("alone", [False, True], ids=["built", "standalone"])
 def test_another_thread_goes_on_training(alone):
     plain, model = build_pair(NOISY)

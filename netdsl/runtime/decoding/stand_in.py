@@ -63,7 +63,9 @@ def stand_in(model: nn.Module, may_read_values: bool = True) -> nn.Module:
                 raise ValueError(f"`{path[1:]}` has a patched forward, so call model.eval() before decoding")
         children = {name: child and visit(child, f"{path}.{name}") for name, child in module._modules.items()}
         copy = module
-        if children != module._modules or needs_eval(module):
+        # Another thread may call `train()` meanwhile, so a known layer is copied even in eval mode.
+        may_train = module.training or _is_known(type(module), generated)
+        if children != module._modules or (may_train and _may_read_mode(module, generated)):
             # As attributes, children are found without a call of `nn.Module.__getattr__`.
             copy = _shallow_copy(module, {**children, "_modules": children, "training": False})
         changes = shortcuts.changes_to(copy)
@@ -81,10 +83,14 @@ def _shallow_copy(module: nn.Module, changes: dict[str, Any]) -> nn.Module:
     return copy
 
 
+def _is_known(kind: type, generated: str) -> bool:
+    return kind.__module__.startswith((generated, "torch.nn.modules."))
+
+
 def _may_read_mode(module: nn.Module, generated: str) -> bool:
     """The code of torch's layers and of the generated file is searched. Any other may do anything."""
     kind = type(module)
-    if not kind.__module__.startswith((generated, "torch.nn.modules.")):
+    if not _is_known(kind, generated):
         return True
     if kind not in _reads_mode:
         classes = [base for base in kind.__mro__ if base not in (nn.Module, object)]
