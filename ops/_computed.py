@@ -14,6 +14,9 @@ from ._base import BuiltIn
 from ._dtypes import require_one_dtype
 from ._spatial import AXIS_NAMES, Window, compact, halves
 
+_CONVOLUTIONS = {1: "F.conv1d", 2: "F.conv2d", 3: "F.conv3d"}
+_TRANSPOSED = {1: "F.conv_transpose1d", 2: "F.conv_transpose2d", 3: "F.conv_transpose3d"}
+
 
 class ComputedArgs(Args):
     weight: Port
@@ -149,7 +152,7 @@ class ComputedConvolution(Convolutional[ComputedConvolutionArgs]):
 
     def torch(self, a: ComputedConvolutionArgs) -> Lowering:
         x, *others = self.tensors(a)
-        function, (near, far) = f"F.conv{self.axes}d", zip(*a.margins, strict=True)
+        function, (near, far) = _CONVOLUTIONS[self.axes], zip(*a.margins, strict=True)
         if near == far:
             return call(function, x, *others, **self.options(a, near))
         padded = call("F.pad", x, tuple(amount for pair in reversed(a.margins) for amount in pair))
@@ -178,7 +181,7 @@ class ComputedTransposed(Convolutional[ComputedTransposedArgs]):
 
     def torch(self, a: ComputedTransposedArgs) -> Lowering:
         options = self.options(a, (0,)) | {"padding": unless(a.padding, 0)}
-        function = f"F.conv_transpose{self.axes}d"
+        function = _TRANSPOSED[self.axes]
         return call(function, *self.tensors(a), **options, output_padding=unless(a.output_padding, 0))
 
 

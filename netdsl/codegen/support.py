@@ -11,9 +11,7 @@ from torch import Tensor, nn
 
 
 def reset_submodules(model: nn.Module, *but: nn.Module) -> None:
-    for child in model.children():
-        if child in but:
-            continue
+    for child in [child for child in model.children() if child not in but]:
         reset_submodules(child)
         if callable(reset := getattr(child, "reset_parameters", None)):
             reset()

@@ -78,7 +78,7 @@ def spelled(state: State, value: Any, span: Span, in_message: bool = False) -> s
                 items[-1] += f": {spelled(state, value[item], span, in_message)}"
             length += len(items[-1])
             arithmetic.check_length(length)
-        form = {list: "[{}]", dict: "{{{}}}", tuple: "({},)" if len(items) == 1 else "({})"}
+        form: dict[type, str] = {list: "[{}]", dict: "{{{}}}", tuple: "({},)" if len(items) == 1 else "({})"}
         text = form[type(value)].format(", ".join(items))
     else:
         raise argument_error(f"{describe(value)} cannot be put into a string", span)

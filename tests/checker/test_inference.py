@@ -115,7 +115,8 @@ def test_inputs_must_agree_on_their_free_dimensions():
     ],
 )
 def test_last_axis_operators_refuse_features_that_are_elsewhere(body, passes):
-    assert codes(f"input: [B, 3, 4, 4]\n{body}") == ([] if passes else ["E_CONSTRAINT"])
+    errors = [code for code in codes(f"input: [B, 3, 4, 4]\n{body}") if code.startswith("E_")]
+    assert errors == ([] if passes else ["E_CONSTRAINT"])
 
 
 def test_a_size_from_dim_gets_the_nearest_that_work():

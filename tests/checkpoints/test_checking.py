@@ -92,7 +92,7 @@ def test_only_what_is_needed_is_imported():
 import sys
 from netdsl.tools.cli import main
 assert main(["check", "m.net"]) == 0
-assert [name for name in sys.modules if "netdsl.checkpoints." in name] == ["netdsl.ir.key_rules"]
+assert [name for name in sys.modules if "netdsl.checkpoints." in name] == []
 assert main(["check", "m.net", "--weights", "w.safetensors"]) == 0
 assert not {"torch", "numpy", "safetensors", "huggingface_hub"} & sys.modules.keys()
 """)

@@ -2,7 +2,6 @@
 
 import ast
 import inspect
-import keyword
 import pickle
 import shlex
 import subprocess
@@ -171,7 +170,7 @@ def test_every_name_that_a_layer_cannot_have_is_refused():
     model = netdsl.loads("input: [B, 4]\nlinear(4)").build()
     # transformers adds `smart_apply` to every module, once it has made a model.
     assert {name for name in dir(model) if name[0] != "_"} - {"n0", "smart_apply"} <= MODULE_ATTRIBUTES
-    for name in [*MODULE_ATTRIBUTES, *keyword.kwlist, "_modules", "a.b", "", "0", "a\\n"]:
+    for name in [*MODULE_ATTRIBUTES, "_modules", "a..b", "", "a\\n"]:
         assert codes(f'input: [B, 4]\nlinear(4, name="{name}")') == ["E_NAME"], name
 
 

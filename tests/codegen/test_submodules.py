@@ -19,7 +19,10 @@ from netdsl.shapes.sampling import sample_sizes
 from tests.support import build, codes
 
 OPERATORS = [
-    operator for operator in Registry().operators() if operator.is_built_in and not operator.notation
+    operator
+    for operator in Registry().operators()
+    # `weight` and `buffer` are tensors under their names, not modules.
+    if operator.is_built_in and not operator.notation and not operator.is_tensor
 ]
 
 

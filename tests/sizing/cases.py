@@ -10,6 +10,18 @@ _TOKENS = {"B": 2, "T": 48}
 _IMAGES = {"B": 2, "H": 64, "W": 64}
 SMALL = {
     "bert": (_TEXT, _TOKENS),
+    "clip": (
+        {
+            "size": 32,
+            "patch": 8,
+            "image_width": 64,
+            "image_heads": 4,
+            "vocab": 200,
+            "text_width": 64,
+            "layers": 2,
+        },
+        _TOKENS,
+    ),
     "convnext": ({"classes": 10, "width": 8, "depths": (1, 1, 2, 1)}, _IMAGES),
     "dcgan": ({"width": 8}, {"B": 2}),
     "dinov2": ({"width": 64, "layers": 2, "heads": 4, "patch": 8, "grid": 4}, _IMAGES),
@@ -27,6 +39,7 @@ SMALL = {
     "seq2seq": ({"vocab": 50, "width": 32, "hidden": 64}, _TOKENS | {"S": 80}),
     "siamese": ({}, _IMAGES),
     "swiglu": ({}, {"B": 8}),
+    "swin": ({"classes": 10, "width": 24, "depths": (2, 2), "window": 4, "trained_size": 64}, _IMAGES),
     "t5": (_TEXT | {"head_dim": 16}, _TOKENS | {"S": 80}),
     "unet": ({"width": 4}, _IMAGES),
     "vae": ({}, {"B": 8}),

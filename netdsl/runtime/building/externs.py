@@ -120,7 +120,7 @@ def _left_as_it_was(module: nn.Module, device: torch.device | None) -> Iterator[
         (layer, name, buffer, buffer.clone())
         for layer in modes
         for name, buffer in layer.named_buffers(recurse=False)
-        if not nn.parameter.is_lazy(buffer)  # type: ignore[no-untyped-call]
+        if not nn.parameter.is_lazy(buffer)
     ]
     devices = [device] if device and device.type not in ("cpu", "meta") else []
     with torch.no_grad(), torch.random.fork_rng(devices, device_type=devices[0].type if devices else "cuda"):
