@@ -178,7 +178,8 @@ def _comparable(layer: Layer) -> dict[str, Any]:
     operator = layer.operation.operator
     args: Any = layer.operation.args
     settings = settings_of(layer.operation)
-    names = [name for name in settings if name.startswith("rope_") or name in ("activation", "num_groups")]
+    plain = ("activation", "num_groups", "stride")
+    names = [name for name in settings if name.startswith("rope_") or name in plain]
     if "logit_softcap" in settings or "qk_rope_head_dim" in settings:
         names += _ATTENTION
         if getattr(args, "mask", None) and args.mask.rank > 2:

@@ -97,6 +97,7 @@ _FAMILIES: dict[str, dict[str, Any]] = {
     "gemma3_text": _GEMMA | {"rope_theta": 1e6, "scale": 256**-0.5},
     "gpt2": _ABSOLUTE | {"causal": True, "activation": "gelu_tanh", "heads": 12},
     "vit": _ABSOLUTE | {"causal": False, "eps": 1e-12, "heads": 12},
+    "resnet": {},
     "whisper": _ABSOLUTE,
     "bart": _ABSOLUTE | {"post_norm": True},
 }
@@ -149,6 +150,8 @@ def section_for(config: Config, key: str) -> Section | None:
     family = "" if "auto_map" in own else str(own.get("model_type"))
     index = next((int(name) for name in names if name.isdecimal() and len(name) < 10), 0)
     reader = _Reader(own, family, index, side)
+    if family == "resnet":
+        reader.read_stride(key)
     return Section(
         place, side, family in _FAMILIES, reader.settings, reader.number("max_position_embeddings")
     )
@@ -311,6 +314,19 @@ class _Reader:
         if self.family == "t5" and (width := self.number("d_model")):
             key = "scale_decoder_outputs" if "scale_decoder_outputs" in self.config else "tie_word_embeddings"
             self._set("logit_scale", 1 if self.config.get(key) is False else width**-0.5, key)
+
+    def read_stride(self, key: str) -> None:
+        """A ResNet's config chooses which convolutions halve the image."""
+        if not (found := re.search(r"stages\.(\d+)\.layers\.0\.layer\.(\d+)\.convolution", key)):
+            return
+        config, is_first_stage = self.config, int(found[1]) == 0
+        is_early = config.get("layer_type") == "basic" or config.get("downsample_in_bottleneck")
+        halves = not is_first_stage or config.get("downsample_in_first_stage")
+        stride = 2 if halves and int(found[2]) == (0 if is_early else 1) else 1
+        self._set(
+            "stride", stride, "downsample_in_first_stage" if is_first_stage else "downsample_in_bottleneck"
+        )
+        self.settings["stride"] = self.settings["stride"]._replace(others=((stride, stride),))
 
     def _read_direction(self, side: str) -> None:
         if "causal" not in self.settings and side:

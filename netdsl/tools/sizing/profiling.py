@@ -17,7 +17,10 @@ from netdsl.tools.sizing.variants import Model, RequestError, network_of
 
 DEPTH = 2
 MACS_NOTE = "Multiply-adds count matrix products and convolutions, with full attention scores and no biases."
-_MEMORY_NOTE = "Activations are estimates for eager torch on the CPU, without a loss or kernels' workspaces."
+_MEMORY_NOTE = (
+    "Activations are estimates for eager torch on the CPU, "
+    "without kernels' workspaces or a loss outside the program."
+)
 _WIDEST_FORMULA = 36
 _TOTALS = {
     "Multiply-adds": "macs",
