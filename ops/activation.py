@@ -403,7 +403,9 @@ class LearnedScale(Elementwise[LearnedScaleArgs]):
         return {"weight": (1,)}
 
     def torch(self, a: LearnedScaleArgs) -> Lowering:
-        return new("impl/activation.py:LearnedScale", init_value=a.init_value)
+        scaled = new("impl/activation.py:LearnedScale", init_value=a.init_value)
+        # The weight has one axis, which a scalar would gain.
+        return scaled if a.x.rank else method(scaled, "squeeze", 0)
 
 
 class ClampArgs(Args):

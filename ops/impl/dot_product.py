@@ -69,6 +69,10 @@ class MaskedDotProduct(nn.Module):
     def by_position(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, score_bias: Tensor | None
     ) -> Tensor:
+        if mask is None and score_bias is None and self.position_bias is None and self.cap is None:
+            # Without an optional mask, the kernel needs no T x T tensor.
+            dropout = self.dropout if self.training else 0.0
+            return attend(q, k, v, None, self.causal, self.grouped, dropout_p=dropout, scale=self.scale)
         bias = self.positional(q, *score_positions(q.shape[2], k.shape[2], q.device))
         return self.masked(q, k, v, bias, mask, score_bias)
 

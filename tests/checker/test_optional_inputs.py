@@ -216,3 +216,17 @@ def test_profile_and_diff_see_the_variants():
 def test_the_source_holds_the_options():
     network = netdsl.loads("param n = 3\n" + MODEL.replace("h, 3)", "h, n)"), params={"n": 6}, dims={"B": 2})
     assert str(netdsl.loads(network.source)) == str(network)
+
+
+def test_attention_without_its_optional_mask_makes_no_mask_of_its_own(monkeypatch):
+    source = "input x: [B, T, 8]\ninput keep: bool[B, T] = None\nattention(x, 2, causal=True, mask=keep)"
+    model, x = netdsl.loads(source).build(), torch.randn(2, 5, 8)
+    wanted, kernel, masks = model(x, torch.ones(2, 5, dtype=torch.bool)), F.scaled_dot_product_attention, []
+
+    def noting(q, k, v, mask, **options):
+        masks.append(mask)
+        return kernel(q, k, v, mask, **options)
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", noting)
+    torch.testing.assert_close(model(x), wanted)
+    assert masks == [None]

@@ -117,3 +117,8 @@ def test_cast_follows_the_models_dtype():
 )
 def test_refusals(source, code):
     assert codes(source) == [code]
+
+
+def test_a_learned_scale_keeps_a_scalar_a_scalar():
+    model, x = build("input: [B, 4]\nlearned_scale(mean(x), name='gain')"), torch.randn(2, 4).double()
+    torch.testing.assert_close(model(x), x.mean() * model.gain.weight[0])
