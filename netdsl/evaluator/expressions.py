@@ -9,7 +9,7 @@ from netdsl.builder.quoting import describe
 from netdsl.builder.requests import Request
 from netdsl.diagnostics.diagnostic import Edit, Fix, Refusal
 from netdsl.diagnostics.wording import listing
-from netdsl.evaluator import arithmetic
+from netdsl.evaluator import arithmetic, other_libraries
 from netdsl.evaluator.builtins import (
     BUILTINS,
     CONSTANTS,
@@ -19,7 +19,6 @@ from netdsl.evaluator.builtins import (
     method_of,
 )
 from netdsl.evaluator.calls import Calls
-from netdsl.evaluator.fixes import other_libraries
 from netdsl.evaluator.sites import SyntaxSite, is_literal
 from netdsl.evaluator.values import CALLABLES, Builtin, Environment
 from netdsl.operators.arguments import TENSOR_INDEX

@@ -6,7 +6,7 @@ import sys
 
 from netdsl.diagnostics.source import printable, shorten
 from netdsl.diagnostics.wording import listing, nearest
-from netdsl.evaluator.fixes.other_libraries import operator_for
+from netdsl.evaluator.other_libraries import operator_for
 from netdsl.operators.registry import Registry
 from netdsl.reports.document import Part, Prose, styled
 from netdsl.reports.reference import index, operator_json, page

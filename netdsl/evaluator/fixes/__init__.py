@@ -1,1 +1,0 @@
-"""Works out, once a program has failed, what would mend it."""
