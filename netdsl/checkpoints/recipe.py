@@ -14,7 +14,8 @@ from netdsl.evaluator.program import Outcome
 from netdsl.ir.graph import Graph
 from netdsl.ir.nodes import Block, OpCall
 from netdsl.operators.declaration import Operator
-from netdsl.operators.registry import Registry
+from netdsl.operators.registry import Registry, built_in_versions
+from netdsl.operators.reserved import is_open_to_plugins
 
 # Where a recorded program pretends to lie. It is deep, so that `../` in imports never reaches the root.
 _NOWHERE = os.path.join(os.path.abspath(os.sep), "<recorded>", *"_" * 32)
@@ -39,10 +40,12 @@ class Recipe(NamedTuple):
     output_shapes: list[str]
     #: The version that each operator's bare name stood for.
     operators: dict[str, int]
+    #: Those of them that were built in, of the names that a plugin could have had. Older records lack this.
+    built_in: list[str] = []  # noqa: RUF012
 
     def check(self, plugins: Iterable[Any] = ()) -> tuple[Outcome, Options]:
         """Checks the program again, reading no file. A `Network` is made of the two results."""
-        return self._check(_PinnedRegistry(plugins, self.operators), self.imports.get)
+        return self._check(_PinnedRegistry(plugins, self), self.imports.get)
 
     def param_values(self) -> dict[str, Any]:
         return {name: ast.literal_eval(text) for name, text in self.params.items()}
@@ -63,14 +66,19 @@ class Recipe(NamedTuple):
 
 
 class _PinnedRegistry(Registry):
-    """Hides the versions of operators that came out after a recipe was made."""
+    """Hides the operators, and the versions of them, that came out after a recipe was made."""
 
-    def __init__(self, plugins: Iterable[Any], newest: dict[str, int]) -> None:
+    def __init__(self, plugins: Iterable[Any], recipe: Recipe) -> None:
         super().__init__(plugins)
-        self._newest = newest
+        self._newest, self._built_in = recipe.operators, recipe.built_in
 
     def versions(self, name: str) -> dict[int, Operator]:
-        versions = super().versions(name)
+        if name in self._built_in:
+            versions = built_in_versions(name)
+        elif name in self._newest and is_open_to_plugins(name):
+            versions = self.plugin_versions(name)
+        else:
+            versions = super().versions(name)
         return {number: op for number, op in versions.items() if number <= self._newest.get(name, number)}
 
 
@@ -95,6 +103,7 @@ def recipe_of(graph: Graph, options: Options) -> Recipe:
         list(options.input_shapes),
         list(options.output_shapes),
         {name: max(options.registry.versions(name), default=used[name]) for name in sorted(used)},
+        sorted(filter(is_open_to_plugins, {op.notation or op.name for op in operators if op.is_built_in})),
     )
     by_name = {source.name: source for source in graph.imports.values()}
 

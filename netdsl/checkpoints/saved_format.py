@@ -88,6 +88,7 @@ def from_metadata(metadata: Mapping[str, str], path: str) -> tuple[Recipe, State
 
 
 def _fields(record: type, found: Any) -> dict[str, Any]:
+    found = {**getattr(record, "_field_defaults", {}), **found}
     for name, kind in record.__annotations__.items():
         if not _is_a(found[name], kind):
             raise TypeError(f"`{name}` has the wrong type")

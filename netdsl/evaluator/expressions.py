@@ -23,7 +23,7 @@ from netdsl.evaluator.sites import SyntaxSite, is_literal
 from netdsl.evaluator.values import CALLABLES, Builtin, Environment
 from netdsl.operators.arguments import TENSOR_INDEX
 from netdsl.operators.declaration import Operator
-from netdsl.operators.registry import Registry
+from netdsl.operators.registry import Registry, built_in_versions
 from netdsl.shapes.dims import Poly
 from netdsl.syntax import tree
 
@@ -308,6 +308,9 @@ class Expressions:
             return Refusal(
                 "E_OPERATOR", f"`{name}` has no version {span.brief.partition('@')[2]}", span, advice
             )
+        if built_in_versions(name):
+            message = f"`{name}` may be the operator of a plugin that is not loaded, and not the built-in one"
+            return Refusal("E_OPERATOR", message, span, notes=tuple(registry.failures))
         known = [*(o.name for o in registry.operators()), *BUILTINS, *self.environment.names(callables=True)]
         fix = other_libraries.operator_respelling(call, name, known) or "`netdsl ops` lists the operators"
         return Refusal(

@@ -1,4 +1,4 @@
-"""Finds operators by name: the built-in categories first, then plugins, then installed entry points."""
+"""Finds operators by name: in the given plugins, then the built-in categories, then installed packages."""
 
 import os
 import sys
@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import NamedTuple, TypeAlias
 
 from netdsl.operators.declaration import Operator
+from netdsl.operators.reserved import is_open_to_plugins
 from netdsl.operators.validation import validate
 
 ENTRY_POINT_GROUP = "netdsl.operators"
@@ -39,6 +40,10 @@ def _built_in() -> Iterator[Catalogue]:
     return map(_category, import_module("netdsl.ops").CATEGORIES)
 
 
+def built_in_versions(name: str) -> dict[int, Operator]:
+    return next((catalogue[name] for catalogue in _built_in() if name in catalogue), {})
+
+
 def _third_party(plugin: object) -> Catalogue:
     """The operators of a module, or of what else an entry point names: a class, or a list of them."""
     found = list(_declarations(vars(plugin).values() if isinstance(plugin, ModuleType) else [plugin]))
@@ -52,7 +57,7 @@ def _third_party(plugin: object) -> Catalogue:
         validate(operator)
         if operator.notation:
             raise ValueError(f"{operator.identity}: only a built-in operator can have a `notation`")
-        if any(operator.name in catalogue for catalogue in _built_in()):
+        if not is_open_to_plugins(operator.name):
             raise ValueError(f"`{operator.name}` is the name of a built-in operator")
         if own.setdefault(operator.name, {}).setdefault(operator.version, operator) is not operator:
             raise ValueError(f"it declares {operator.identity} twice")
@@ -145,16 +150,24 @@ class Registry:
 
     @property
     def failures(self) -> list[str]:
-        """Why plugins did not load. This matters only to a program that calls an unknown operator."""
+        """Why plugins did not load. This matters only to a program that calls an operator not found."""
         return self._given.failures + _installed().failures
 
     def _catalogues(self) -> Iterator[Catalogue]:
-        yield from _built_in()
         yield self._given.catalogue
+        yield from _built_in()
         yield _installed().catalogue
 
     def versions(self, name: str) -> dict[int, Operator]:
+        if not is_open_to_plugins(name):
+            return built_in_versions(name)
+        if self._given.failures:
+            # A plugin that failed may declare this name, and a built-in namesake must not stand in for it.
+            return self.plugin_versions(name)
         return next((catalogue[name] for catalogue in self._catalogues() if name in catalogue), {})
+
+    def plugin_versions(self, name: str) -> dict[int, Operator]:
+        return self._given.catalogue.get(name) or _installed().catalogue.get(name, {})
 
     def find(self, spelling: str) -> Operator | None:
         """The operator `name@1`, the newest version of `name`, or the one for a notation."""

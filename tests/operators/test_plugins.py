@@ -5,6 +5,8 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors import safe_open
+from safetensors.torch import save_file
 
 import netdsl
 from netdsl.testing import check_operator
@@ -216,3 +218,35 @@ def test_a_program_cannot_load_a_plugin(folder, line):
     assert not (folder / "ran").exists()
     assert codes(USE, plugins=["adapter.py"]) == []
     assert (folder / "ran").exists()
+
+
+FLIP = "input: [B, 6]\nflip(1)"
+
+
+def test_a_given_plugin_keeps_a_name_that_was_built_in_later(folder):
+    plugin = changed(folder, "adapter@1", "flip@1")
+    model, x = netdsl.loads(FLIP, plugins=[plugin]).build(), torch.randn(2, 6)
+    torch.testing.assert_close(model(x), x + model.n0.up(model.n0.down(x).relu()))
+
+
+def test_a_built_in_operator_does_not_stand_in_for_a_broken_plugin(folder):
+    [error] = diagnostics(FLIP, plugins=[changed(folder, "from torch import nn", "import no_such_package")])
+    assert error.code == "E_OPERATOR" and "no_such_package" in error.notes[0]
+
+
+def test_a_saved_model_keeps_the_operator_that_it_was_made_with(folder):
+    plugins, x = [changed(folder, "adapter@1", "flip@1")], torch.randn(2, 6)
+    netdsl.save(netdsl.loads(FLIP).build(), "built_in.safetensors")
+    torch.testing.assert_close(netdsl.restore("built_in.safetensors", plugins=plugins)(x), x.flip(1))
+
+    model = netdsl.loads(FLIP, plugins=plugins).build()
+    netdsl.save(model, "new.safetensors")
+    with safe_open("new.safetensors", "pt") as file:
+        metadata = file.metadata()
+    recipe = json.loads(metadata["netdsl.network"])
+    del recipe["built_in"]
+    save_file(model.state_dict(), "old.safetensors", metadata | {"netdsl.network": json.dumps(recipe)})
+    for path in ("new.safetensors", "old.safetensors"):
+        torch.testing.assert_close(netdsl.restore(path, plugins=plugins)(x), model(x))
+        with pytest.raises(netdsl.CheckError, match="plugin that is not loaded"):
+            netdsl.restore(path)
