@@ -66,8 +66,9 @@ def _registry(graph: Graph) -> Registry:
     operators = {call.operation.operator for call in walk(graph.root) if isinstance(call, OpCall)}
     operators -= set(graph.externs.values())
     plugin = ModuleType("plugins")
-    vars(plugin).update({each.identity: type(each) for each in operators if not each.is_built_in})
-    return Registry([plugin])
+    declarations = {each.identity: type(each) for each in operators if not each.is_built_in}
+    vars(plugin).update(declarations)
+    return Registry([plugin] if declarations else [])
 
 
 def _print(graph: Graph, options: Options, source: str | None) -> tuple[str, Graph]:
