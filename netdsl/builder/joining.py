@@ -5,11 +5,11 @@ from collections.abc import Hashable, Iterator, Sequence
 
 from netdsl.analysis.counts import elements
 from netdsl.builder.layer_names import Labels
-from netdsl.builder.sharing import Modules, layers_of
+from netdsl.builder.sharing import Modules, buffer_values, layers_of
 from netdsl.diagnostics.diagnostic import Diagnostic, Label, Refusal
 from netdsl.ir.graph import Graph, Variant, describe_inputs
-from netdsl.ir.nodes import Block, BlockCall, Call, OpCall, Operation, Value
-from netdsl.ir.walking import calls_in, crossings, own_weights, walk
+from netdsl.ir.nodes import Block, BlockCall, Call, OpCall, Operation
+from netdsl.ir.walking import calls_in, own_weights, walk
 from netdsl.operators.declaration import OWN_KEY
 
 _ADVICE = (
@@ -126,7 +126,7 @@ class _Joining:
         settings = [(graph.ties, graph.inits, graph.frozen) for _, graph in self._variants]
         for variant in self._variants if has_buffers or settings != settings[:1] * len(settings) else ():
             graph, frozen = variant.graph, set(variant.graph.frozen)
-            starts = _buffer_values(graph.root, formulas) if has_buffers else {}
+            starts = {call.path: n for call, n in buffer_values(graph.root, formulas)} if has_buffers else {}
             for key in graph.weights() | graph.buffers():
                 setting = graph.ties.get(key), graph.inits.get(key), key in frozen, starts.get(key)
                 earlier, theirs = first.setdefault(key, (setting, variant))
@@ -150,24 +150,6 @@ def _agree(call: Call, other: Call, modules: Modules, known: dict[tuple[Operatio
             or (own_weights(call) == own_weights(other) and modules.are_one(call, other))
         )
     return known[pair]
-
-
-def _buffer_values(root: Block, formulas: dict[Hashable, int]) -> dict[str, int]:
-    """For each `buffer`, a number that is the same for values that are computed the same way."""
-    across, numbers, found = crossings(root), dict[Value, int](), {}
-    for call in walk(root):
-        if isinstance(call, OpCall):
-            inputs = []
-            for value in call.inputs:
-                while value in across:
-                    value = across[value]
-                inputs.append(numbers.get(value))
-            formula = call.operation.operator, repr(call.operation.arguments), *inputs
-            for at, value in enumerate(call.outputs):
-                numbers[value] = formulas.setdefault((formula, at), len(formulas))
-            if call.operation.operator.is_tensor:
-                found[call.path] = numbers[call.outputs[0]]
-    return found
 
 
 def _makeup(operation: Operation) -> object:

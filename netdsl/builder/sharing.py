@@ -1,6 +1,6 @@
 """Makes sure that the calls of a shared instance can be one module."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache
 
@@ -11,8 +11,8 @@ from netdsl.builder.conflicts import explain
 from netdsl.builder.drafts import DraftOperation, OpStep, Step
 from netdsl.builder.state import State
 from netdsl.diagnostics.diagnostic import Label, Refusal
-from netdsl.ir.nodes import Block, Call, Instance, OpCall, Operation
-from netdsl.ir.walking import layers_in
+from netdsl.ir.nodes import Block, Call, Instance, OpCall, Operation, Value
+from netdsl.ir.walking import crossings, layers_in, walk
 from netdsl.operators.arguments import INFERRED
 from netdsl.operators.declaration import Weights
 from netdsl.operators.templates import template_of
@@ -78,6 +78,39 @@ class Sharing:
             advice = "a shared instance is one module: its calls must run the same layers, built the same way"
             refusal = Refusal("E_CONSTRAINT", message, call.span, advice, related=related)
             self.state.reporter.report(refusal.diagnostic, step.frame)
+        steps = self._first_at.values() if self._reuses and not misfits else ()
+        if any(isinstance(step, OpStep) and step.operation.operator.is_tensor for step in steps):
+            self._check_buffers(root, calls)
+
+    def _check_buffers(self, root: Block, calls: Mapping[Step, Call]) -> None:
+        first: dict[str, int] = {}
+        frames = {call: step.frame for step, call in calls.items()}
+        for call, value in buffer_values(root, {}):
+            if first.setdefault(call.path, value) != value:
+                message = (
+                    f"`{call.path}` is shared, so it cannot have another value here than in its first call"
+                )
+                advice = "make the value outside the shared block, and pass it in"
+                self.state.reporter.report(
+                    Refusal("E_CONSTRAINT", message, call.span, advice).diagnostic, frames[call]
+                )
+
+
+def buffer_values(root: Block, formulas: dict[Hashable, int]) -> Iterator[tuple[OpCall, int]]:
+    """For each `buffer`, a number that is the same for values that are computed the same way."""
+    across, numbers = crossings(root), dict[Value, int]()
+    for call in walk(root):
+        if isinstance(call, OpCall):
+            inputs = []
+            for value in call.inputs:
+                while value in across:
+                    value = across[value]
+                inputs.append(numbers.get(value))
+            formula = call.operation.operator, repr(call.operation.arguments), *inputs
+            for at, value in enumerate(call.outputs):
+                numbers[value] = formulas.setdefault((formula, at), len(formulas))
+            if call.operation.operator.is_tensor:
+                yield call, numbers[call.outputs[0]]
 
 
 def _first(step: Step, calls: Mapping[Step, Call]) -> Call:

@@ -118,7 +118,8 @@ class WeightSettings:
         largest = 32752 if self.state.dtype == "float16" else 1e38
         if any(isinstance(number, float) and abs(number) > largest for _, number in init.keywords):
             raise argument_error(
-                f"the values for `{key}` are too large for {self.state.dtype}", setting.span_of()
+                f"the values for `{key or setting.step.name}` are too large for {self.state.dtype}",
+                setting.span_of(),
             )
         return init
 

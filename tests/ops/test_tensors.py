@@ -291,3 +291,12 @@ def test_pictures_show_them(tmp_path, suffix):
     assert main(["graph", str(tmp_path / "a.net"), "-o", str(tmp_path / f"a.{suffix}")]) == 0
     picture = (tmp_path / f"a.{suffix}").read_text(encoding="utf-8")
     assert all(word in picture for word in ("arange", "weight", "buffer", "tensor"))
+
+
+@pytest.mark.parametrize("value", ["[k]", "tensor([1.0]) * k"])
+def test_the_calls_of_a_shared_block_agree_on_its_buffer(value):
+    source = f'input: [B, 4]\ndef f(a, k):\n    return a + buffer({value}, name="k")\ng = shared(f)\ng(2.0)\n'
+    x = torch.randn(2, 4)
+    torch.testing.assert_close(netdsl.loads(source + "g(2.0)").build()(x), x + 4)
+    with pytest.raises(netdsl.CheckError, match=r"`g` needs other layers|`g\.k` is shared"):
+        netdsl.loads(source + "g(3.0)")
