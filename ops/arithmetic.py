@@ -282,6 +282,21 @@ class WithNumber(BuiltIn[WithNumberArgs]):
             check_float16(rules, a.operand, a.x.dtype, is_divisor=self.notation == "tensor / number")
             # torch converts an int to 64 bits before anything else.
             a.number = float(a.operand) if abs(a.operand) >= 2**63 else a.operand
+        if (extremes := rules.extremes(a.x)) and not isinstance(a.operand, float):
+            a.out_extremes = self._extremes(*extremes, a.operand)
+
+    def _extremes(self, least: Dim, greatest: Dim, number: Dim) -> tuple[Dim, Dim] | None:
+        """Shifted or scaled positions, such as `arange(T) + 2`, must still fit what they index."""
+        match self.notation:
+            case "tensor + number" | "number + tensor":
+                return least + number, greatest + number
+            case "tensor - number":
+                return least - number, greatest - number
+            case "number - tensor":
+                return number - greatest, number - least
+            case "tensor * number" | "number * tensor" if isinstance(number, int) and number >= 0:
+                return least * number, greatest * number
+        return None
 
     def memory(self, a: WithNumberArgs) -> Memory:
         return Memory("both" if self.notation == "number / tensor" else "nothing")

@@ -135,8 +135,11 @@ class LayerRules:
             self.refuse(message, code="E_ARGUMENT", argument=argument)
         return listed % port.rank
 
+    def extremes(self, port: Port) -> tuple[Dim, Dim] | None:
+        return self.step.inputs[port.slot].type.extremes
+
     def index_within(self, port: Port, size: Dim, *, from_end: bool = False) -> None:
-        if extremes := self.step.inputs[port.slot].type.extremes:
+        if extremes := self.extremes(port):
             least, greatest = extremes
             self.at_least(least, -size if from_end else 0, "the index {0} is out of range: the least is {1}")
             self.at_least(size, greatest + 1, f"the index {greatest} is out of range for {{0}} entries")

@@ -75,6 +75,9 @@ class Rules(Protocol):
     def axis(self, port: Port, argument: str, value: int | None = None, *, batch: bool = False) -> int:
         """An axis argument (or `value`, an item of it) counted from 0. The batch needs `batch=True`."""
 
+    def extremes(self, port: Port) -> tuple[Dim, Dim] | None:
+        """The least and the greatest element of an int tensor, if they are known at compile time."""
+
     def index_within(self, port: Port, size: Dim, *, from_end: bool = False) -> None:
         """Requires indices from an `arange` or a `tensor` to be below `size`. Others are left to torch."""
 

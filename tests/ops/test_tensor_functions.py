@@ -191,6 +191,10 @@ def test_messages_in_16_bits_are_added_to_nodes_in_32():
         ("x[..., [0, 6]]", "E_CONSTRAINT", "index 6 is out of range"),
         ("x[..., [-7]]", "E_CONSTRAINT", "index -7 is out of range"),
         ("x[..., tensor([0, 6])]", "E_CONSTRAINT", "index 6 is out of range"),
+        ("x[..., arange(6) + 1]", "E_CONSTRAINT", "index 6 is out of range"),
+        ("x[..., 2 * arange(4)]", "E_CONSTRAINT", "index 6 is out of range"),
+        ("x[..., arange(3) - 7]", "E_CONSTRAINT", "index -7 is out of range"),
+        ("x[..., 6 - arange(3)]", "E_CONSTRAINT", "index 6 is out of range"),
         ("x[..., arange(7)[None]]", "E_CONSTRAINT", "index 6 is out of range"),
         ("index_add(x, 2, arange(-1, 5), y)", "E_CONSTRAINT", "index -1 is out of range"),
         ("x * cast(one_hot(tensor(6), 6))", "E_CONSTRAINT", "index 6 is out of range"),
@@ -293,3 +297,9 @@ def test_what_reads_later_positions_or_other_examples_does_not_generate(layer):
     net = netdsl.loads(f"input ids: int64[B, T]\nh = embedding(5, 8)\nlinear({layer}, 5)")
     with pytest.raises(netdsl.CheckError):
         net.to_python(generate=True)
+
+
+def test_shifted_positions_must_fit_their_table():
+    network = netdsl.loads("input: [B, T, 4]\nx + embedding(arange(T) + 2, 10, 4)")
+    assert network.requires == ["T <= 8"]
+    assert network.build()(torch.zeros(1, 8, 4)).shape == (1, 8, 4)
