@@ -4,6 +4,7 @@ from netdsl.operators.arguments import KEYWORD_ONLY, Flag, Float
 from netdsl.operators.declaration import Memory
 from netdsl.operators.lowering import Lowering, Port, new
 from netdsl.operators.record import Args
+from netdsl.operators.rules import Rules
 from netdsl.shapes.dims import product
 
 from ._base import BuiltIn
@@ -51,6 +52,10 @@ class DropPath(BuiltIn[DropPathArgs]):
     examples = ("input: [B, T, 7]\nx + drop_path(linear(7), 0.1)",)
     passes = "all"
     mixes = ()
+
+    def solve(self, a: DropPathArgs, rules: Rules) -> None:
+        if not a.x.rank:
+            rules.refuse("`drop_path` drops examples, and a scalar has none", advice="use `dropout`")
 
     def memory(self, a: DropPathArgs) -> Memory:
         return Memory("nothing", view="in_inference" if a.drop_prob else True)

@@ -50,3 +50,7 @@ def test_sample_normal_gives_both_inputs_one_width():
 @pytest.mark.parametrize("layer", ["dropout(1.5)", "drop_path(-0.1)"])
 def test_probabilities_are_bounded(layer):
     assert codes(f"input: [B, 3]\n{layer}") == ["E_ARGUMENT"]
+
+
+def test_drop_path_refuses_a_scalar():
+    assert codes("input: [B, 3]\ndrop_path(mean(x), 0.5)") == ["E_CONSTRAINT"]
