@@ -1,6 +1,5 @@
 """`param` declarations, and the values that callers set for them."""
 
-import ast
 import math
 import warnings
 from collections.abc import Mapping
@@ -86,6 +85,8 @@ class Params:
 def _read(text: str, default: Any) -> Any:
     if text.lower() in ("true", "false") and not isinstance(default, str):
         return text.lower() == "true"
+    import ast  # Only `--set` needs it, and it is slow to import.
+
     try:
         with warnings.catch_warnings(action="ignore"):
             value = ast.literal_eval(text.strip())

@@ -41,7 +41,10 @@ def _built_in() -> Iterator[Catalogue]:
 
 
 def built_in_versions(name: str) -> dict[int, Operator]:
-    return next((catalogue[name] for catalogue in _built_in() if name in catalogue), {})
+    ops = import_module("netdsl.ops")
+    homes = [category for category, names in ops.CATEGORIES.items() if name in names.split()]
+    catalogues = map(_category, homes if name.isidentifier() else ops.WITH_NOTATION)
+    return next((catalogue[name] for catalogue in catalogues if name in catalogue), {})
 
 
 def _third_party(plugin: object) -> Catalogue:
@@ -164,7 +167,8 @@ class Registry:
         if self._given.failures:
             # A plugin that failed may declare this name, and a built-in namesake must not stand in for it.
             return self.plugin_versions(name)
-        return next((catalogue[name] for catalogue in self._catalogues() if name in catalogue), {})
+        given = self._given.catalogue.get(name)
+        return given or built_in_versions(name) or _installed().catalogue.get(name, {})
 
     def plugin_versions(self, name: str) -> dict[int, Operator]:
         return self._given.catalogue.get(name) or _installed().catalogue.get(name, {})

@@ -8,12 +8,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from netdsl.ops import CATEGORIES
 
 import netdsl
 from netdsl.ir.nodes import OpCall
 from netdsl.ir.walking import calls_in
 from netdsl.operators import INFERRED, Args
-from netdsl.operators.registry import Registry
+from netdsl.operators.registry import Registry, _category, built_in_versions
 from netdsl.testing import _variations
 
 OPERATORS = {operator.name: operator for operator in Registry().operators()}
@@ -134,3 +135,10 @@ def test_all_code_that_a_declaration_names_exists():
 def test_no_code_is_named_by_an_assembled_string():
     for file, node in strings_in(ast.JoinedStr | ast.BinOp):
         assert not re.match(f"f?['\"]{TARGET}", ast.unparse(node)), f"{file}, line {node.lineno}"
+
+
+def test_the_index_finds_every_built_in_operator():
+    for category, names in CATEGORIES.items():
+        catalogue = _category(category)
+        assert sorted(names.split()) == sorted(name for name in catalogue if name.isidentifier()), category
+        assert all(built_in_versions(name) is versions for name, versions in catalogue.items()), category

@@ -6,6 +6,7 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from functools import partial
 from importlib import import_module
 from typing import NoReturn
 
@@ -43,17 +44,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
+    # To measure the terminal, argparse imports three compression libraries. Only help needs its width.
+    formatter = partial(argparse.HelpFormatter, width=None if {"-h", "--help"} & set(words) else 100)
     parser = argparse.ArgumentParser(
-        prog="netdsl", description="A shape-checking compiler for neural networks."
+        prog="netdsl", description="A shape-checking compiler for neural networks.", formatter_class=formatter
     )
     parser.add_argument("--version", action="version", version=f"netdsl {VERSION}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     # Only the command that runs is imported and set up.
     chosen = words[0] if words and words[0] in COMMANDS else None
     for name in [chosen] if chosen else COMMANDS:
-        command = commands.add_parser(
-            name, help=COMMANDS[name], description=f"{COMMANDS[name][0].upper()}{COMMANDS[name][1:]}."
-        )
+        summary = COMMANDS[name]
+        description = f"{summary[0].upper()}{summary[1:]}."
+        command = commands.add_parser(name, help=summary, description=description, formatter_class=formatter)
         if chosen:
             module = import_module(f"netdsl.tools.cli.{name}")
             module.configure(command)
