@@ -460,17 +460,20 @@ class ScaledDotProduct(Attending[ScaledDotProductArgs]):
         if a.causal or a.window_size:
             rules.equal(a.T, a.S, "hiding keys by position needs equal lengths, not {0} queries and {1} keys")
         solve_masks(a, rules, a.heads, a.S)
+        if a.q.has_batch:
+            a.B = a.q.shape[0]  # The result has the leading axes unfolded again.
 
     def kernel(self, a: ScaledDotProductArgs) -> Kernel:
+        rows = product(a.leading)
         plain = Kernel(
-            a.B, a.heads, a.kv_heads, a.T, a.S, a.q.dtype, a.dropout, a.mask, a.score_bias, a.causal
+            rows, a.heads, a.kv_heads, a.T, a.S, a.q.dtype, a.dropout, a.mask, a.score_bias, a.causal
         )
         return plain._replace(
             may_be_masked=a.for_any_input, window=a.window_size, scale=a.scale, cap=a.logit_softcap
         )
 
     def macs(self, a: ScaledDotProductArgs) -> Dim:
-        return product((a.B, a.heads, a.T, a.S, a.K + a.V))
+        return product((*a.leading, a.heads, a.T, a.S, a.K + a.V))
 
     def memory(self, a: ScaledDotProductArgs) -> Memory:
         mixing = self.kernel(a).memory(a.K, a.V)
