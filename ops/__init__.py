@@ -1,6 +1,6 @@
 """The built-in operators: a module of declarations for each category, and their torch code in `impl/`."""
 
-#: The operators of each category, so that a program imports only those that it calls.
+#: The operators of each module, so that a program imports only those that it calls.
 CATEGORIES = {
     "dense": "linear",
     "activation": """
@@ -16,9 +16,8 @@ CATEGORIES = {
         embedding pos_embed sinusoidal_positions cls_token pool_tokens gather_token fourier_features
         sinusoidal_embed
     """,
-    "attention": """
-        attention cross_attention joint_attention latent_attention scaled_dot_product rope relative_bias
-    """,
+    "attention": "attention cross_attention joint_attention latent_attention scaled_dot_product",
+    "positions": "rope relative_bias",
     "convolution": "conv conv1d conv3d deconv deconv1d deconv3d",
     "pooling": "max_pool avg_pool adaptive_avg_pool global_avg_pool",
     "shape": "flatten reshape squeeze unsqueeze feature_axis permute transpose pad repeat roll",

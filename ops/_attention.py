@@ -269,10 +269,16 @@ class Projections(NamedTuple):
         )
 
 
+def masked_kernel(a: MaskArgs, heads: Dim, kv_heads: Dim, keys: Dim, dtype: str, dropout: float) -> Kernel:
+    mask, bias = a.folded.get("mask"), a.folded.get("score_bias")
+    return Kernel(
+        a.rows, heads, kv_heads, a.T, keys, dtype, dropout, mask, bias, may_be_masked=a.for_any_input
+    )
+
+
 def head_kernel(a: HeadArgs, keys: Dim) -> Kernel:
     """Without the options of `PositionArgs`."""
-    sizes = a.B, a.heads, a.projections.kv_heads, a.T, keys
-    plain = Kernel(*sizes, a.x.dtype, a.dropout, a.mask, a.score_bias, may_be_masked=a.for_any_input)
+    plain = masked_kernel(a, a.heads, a.projections.kv_heads, keys, a.x.dtype, a.dropout)
     return plain._replace(scale=a.scale, cap=a.logit_softcap)
 
 
@@ -285,7 +291,7 @@ def solve_heads(a: HeadArgs, rules: Rules, keys: Dim, eps: float) -> None:
     if a.kv_heads is not None:
         message = "{0} heads cannot share {1} key and value heads evenly"
         rules.multiple(a.heads, a.kv_heads, message, "kv_heads")
-    solve_masks(a, rules, a.heads, keys)
+    solve_masks(a, rules, a.x.shape[:-2], a.heads, keys)
     k_bias = a.qkv_bias if a.k_bias is None else a.k_bias
     biases = a.bias and a.qkv_bias, a.bias and k_bias, a.bias and a.out_bias
     a.projections = Projections(

@@ -14,26 +14,26 @@ class MaskArgs(TokenArgs):
     mask: Port | None
     score_bias: Port | None
     position_ids: Port | None = None
-    #: The axes that `B` is the product of. `solve` may set it; by default it is what `...` matched.
+    #: The axes before the sequence or the heads, and their product, which is the module's batch.
     leading: Shape
+    rows: Dim
+    #: The masks that are given, as the module sees them.
+    folded: dict[str, Port]
     #: For each mask that is not as the module takes it: its leading axes, which may be 1, and its others.
     unfolded: dict[str, tuple[Shape, Shape]]
 
 
-def solve_masks(a: MaskArgs, rules: Rules, heads: Dim, keys: Dim) -> None:
-    """From here on `B` and the masks are as the module sees them."""
-    if "leading" not in vars(a):
-        a.leading = (a.B,) if "B" in vars(a) else a.between
-    a.B, a.unfolded = product(a.leading), {}
+def solve_masks(a: MaskArgs, rules: Rules, leading: Shape, heads: Dim, keys: Dim) -> None:
+    a.leading, a.rows, a.folded, a.unfolded = leading, product(leading), {}, {}
     queries, by_head = ("the number of queries is", a.T), ("the number of heads is", heads)
     if a.mask is not None:
-        a.mask = _fit_scores(a, rules, "mask", a.mask, [[], [queries]], keys)
+        a.folded["mask"] = _fit_scores(a, rules, "mask", a.mask, [[], [queries]], keys)
     if a.score_bias is not None:
-        a.score_bias = _fit_scores(
+        a.folded["score_bias"] = _fit_scores(
             a, rules, "score_bias", a.score_bias, [[by_head, queries], [queries]], keys
         )
     if a.position_ids is not None:
-        a.position_ids = _fit_scores(a, rules, "position_ids", a.position_ids, [[]], keys)
+        a.folded["position_ids"] = _fit_scores(a, rules, "position_ids", a.position_ids, [[]], keys)
 
 
 def _fit_scores(
@@ -57,7 +57,7 @@ def _fit_scores(
     if count == 1 and not missing:
         return port
     a.unfolded[name] = shape[:count], shape[count:]
-    return port._replace(shape=(1 if product(shape[:count]) == 1 else a.B, *shape[count:]))
+    return port._replace(shape=(1 if product(shape[:count]) == 1 else a.rows, *shape[count:]))
 
 
 Masked = TypeVar("Masked", bound=MaskArgs)
@@ -103,7 +103,7 @@ class Attending(BuiltIn[Masked]):
             own, rest = a.unfolded[name]
             stretches = own != a.leading and product(own) != 1
             whole = method(tensor, "expand", *a.leading, *rest) if stretches else tensor
-            return method(whole, "reshape", *tensor.shape)
+            return method(whole, "reshape", *a.folded[name].shape)
         if len(a.leading) == 1:
             return tensor
         return (

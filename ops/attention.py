@@ -1,12 +1,12 @@
-"""Attention, and the position schemes that belong to it."""
+"""Attention, with and without projections."""
 
-from netdsl.operators.arguments import KEYWORD_ONLY, REQUIRED, Flag, Float, Int, Size
+from netdsl.operators.arguments import KEYWORD_ONLY, REQUIRED, Flag, Float, Size
 from netdsl.operators.axes import Roles
 from netdsl.operators.declaration import Memory, Weights, linear_weights
 from netdsl.operators.lowering import Lowering, Port, new
-from netdsl.operators.record import Args, Group
+from netdsl.operators.record import Group
 from netdsl.operators.rules import Advice, Rules
-from netdsl.operators.stepping import called_with, given_cache, mentions
+from netdsl.operators.stepping import given_cache
 from netdsl.shapes.dims import Dim, Shape, evaluate, product
 
 from ._attention import (
@@ -29,6 +29,7 @@ from ._attention import (
     Projections,
     even_share,
     head_kernel,
+    masked_kernel,
     solve_heads,
     solve_self_attention,
 )
@@ -38,7 +39,6 @@ from ._rotary import (
     RotaryArgs,
     free_grid_positions,
     grid_argument,
-    partial_argument,
     present,
     require_rotation,
     rotary,
@@ -47,7 +47,6 @@ from ._rotary import (
     theta_argument,
     yarn_magnitude,
 )
-from .embedding import Positional
 
 
 def _grid_inputs(a: RotaryArgs) -> dict[str, Lowering]:
@@ -327,7 +326,7 @@ class LatentAttention(Attending[LatentAttentionArgs]):
         else:
             a.value_dim = a.v_head_dim or even_share(rules, a.D, a.heads)
         a.qk = a.nope_dim + a.qk_rope_head_dim
-        solve_masks(a, rules, a.heads, a.T)
+        solve_masks(a, rules, a.x.shape[:-2], a.heads, a.T)
         solve_grid(a.rotary, rules, a.spatial_shape, a.T)
         a.rotates = a.rope and a.qk_rope_head_dim != 0
         require_rotation(a.rotary, rules, a.rotates, _ROTATES[0])
@@ -338,9 +337,8 @@ class LatentAttention(Attending[LatentAttentionArgs]):
         scale = a.softmax_scale
         if scale is None and (strength := a.rotary.rope_mscale_all_dim):
             scale = yarn_magnitude(a.rotary, strength) ** 2 / evaluate(a.qk, {}) ** 0.5
-        sizes = a.B, a.heads, a.heads, a.T, a.T
-        plain = Kernel(*sizes, a.x.dtype, a.dropout, a.mask, a.score_bias, a.causal, scale=scale)
-        return plain._replace(may_be_masked=a.for_any_input)
+        plain = masked_kernel(a, a.heads, a.heads, a.T, a.x.dtype, a.dropout)
+        return plain._replace(causal=a.causal, scale=scale)
 
     def effective_arguments(self, a: LatentAttentionArgs) -> dict[str, object]:
         return {"qk_nope_head_dim": a.nope_dim, "v_head_dim": a.value_dim, "rope": a.rotates}
@@ -363,20 +361,20 @@ class LatentAttention(Attending[LatentAttentionArgs]):
 
     def macs(self, a: LatentAttentionArgs) -> Dim:
         projections = sum(product(shape) for shape in self.weights(a).values() if len(shape) == 2)
-        return product((a.B, a.T, projections + a.heads * a.T * (a.qk + a.value_dim)))
+        return product((a.rows, a.T, projections + a.heads * a.T * (a.qk + a.value_dim)))
 
     def memory(self, a: LatentAttentionArgs) -> Memory:
         mixing = self.kernel(a).memory(a.qk, a.value_dim)
-        heads = product((a.B, a.T, a.heads, 2 * (a.qk + a.value_dim)))
-        latents = product((a.B, a.T, a.kv_lora_rank + (a.q_lora_rank or 0)))
-        expanded = product((a.B, a.T, a.heads, a.nope_dim))
+        heads = product((a.rows, a.T, a.heads, 2 * (a.qk + a.value_dim)))
+        latents = product((a.rows, a.T, a.kv_lora_rank + (a.q_lora_rank or 0)))
+        expanded = product((a.rows, a.T, a.heads, a.nope_dim))
         saved, scratch = mixing.saved + 3 * latents, mixing.scratch + latents
         return mixing._replace(saved=saved + heads + expanded, scratch=scratch + heads + expanded)
 
     def state_shapes(self, a: LatentAttentionArgs) -> dict[str, Shape]:
         shapes: dict[str, Shape] = {
-            "latent": (a.B, a.T, a.kv_lora_rank),
-            "shared_key": (a.B, 1, a.T, a.qk_rope_head_dim),
+            "latent": (a.rows, a.T, a.kv_lora_rank),
+            "shared_key": (a.rows, 1, a.T, a.qk_rope_head_dim),
         }
         return shapes if a.causal else {}
 
@@ -443,10 +441,10 @@ class ScaledDotProduct(Attending[ScaledDotProductArgs]):
         return self.ports if a.q.has_batch else self.ports.replace("[B, ", "[")
 
     def solve(self, a: ScaledDotProductArgs, rules: Rules) -> None:
-        a.leading = a.q.shape[: -3 if a.q.rank > 3 else -2]
+        leading = a.q.shape[: -3 if a.q.rank > 3 else -2]
         for name, port in (("k", a.k), ("v", a.v)):
             rules.rank(port, a.q.rank)
-            for found, wanted in zip(port.shape, a.leading, strict=False):
+            for found, wanted in zip(port.shape, leading, strict=False):
                 rules.equal(found, wanted, f"`{name}` has a batch of {{0}}, but `q` has {{1}}")
             if port.dtype != a.q.dtype:
                 rules.refuse(f"`{name}` is {port.dtype}, but `q` is {a.q.dtype}", code="E_DTYPE")
@@ -459,21 +457,14 @@ class ScaledDotProduct(Attending[ScaledDotProductArgs]):
             rules.multiple(a.heads, a.kv_heads, "{0} heads cannot share {1} key and value heads evenly")
         if a.causal or a.window_size:
             rules.equal(a.T, a.S, "hiding keys by position needs equal lengths, not {0} queries and {1} keys")
-        solve_masks(a, rules, a.heads, a.S)
-        if a.q.has_batch:
-            a.B = a.q.shape[0]  # The result has the leading axes unfolded again.
+        solve_masks(a, rules, leading, a.heads, a.S)
 
     def kernel(self, a: ScaledDotProductArgs) -> Kernel:
-        rows = product(a.leading)
-        plain = Kernel(
-            rows, a.heads, a.kv_heads, a.T, a.S, a.q.dtype, a.dropout, a.mask, a.score_bias, a.causal
-        )
-        return plain._replace(
-            may_be_masked=a.for_any_input, window=a.window_size, scale=a.scale, cap=a.logit_softcap
-        )
+        plain = masked_kernel(a, a.heads, a.kv_heads, a.S, a.q.dtype, a.dropout)
+        return plain._replace(causal=a.causal, window=a.window_size, scale=a.scale, cap=a.logit_softcap)
 
     def macs(self, a: ScaledDotProductArgs) -> Dim:
-        return product((*a.leading, a.heads, a.T, a.S, a.K + a.V))
+        return product((a.rows, a.heads, a.T, a.S, a.K + a.V))
 
     def memory(self, a: ScaledDotProductArgs) -> Memory:
         mixing = self.kernel(a).memory(a.K, a.V)
@@ -496,124 +487,3 @@ class ScaledDotProduct(Attending[ScaledDotProductArgs]):
             return None
         scores = self.kernel(a).module()
         return given_cache(new("impl/dot_product.py:BareAttention", scores, has_heads=a.q.rank > 3))
-
-
-class RopeArgs(TokenArgs):
-    heads = Size.field(1, "Number of heads. A rank-4 input has them on axis 1 already.")
-    _ = KEYWORD_ONLY
-    rope_dim = partial_argument()
-    theta = theta_argument()
-    rotary = Group(RotaryArgs)
-    spatial_shape = grid_argument()
-    position_ids: Port | None
-    head_dim: Dim
-
-
-class Rope(Positional[RopeArgs]):
-    """Rotary position embedding.
-
-    In each head, features `i` and `i + d/2` of the token at position `t` turn together by the angle
-    `t * theta ** (-2i / d)`, as in Llama. The input is `[B, T, heads * d]` or `[B, heads, T, d]`.
-    `position_ids`, ints `[B, T]`, `[1, T]` or an `arange`, take the place of `t`. With `spatial_shape`, each
-    axis of the grid turns an equal share of the pairs; its sizes may be free. Angles are at least float32.
-
-    Parameters: none.
-    """
-
-    identity = "rope@1"
-    ignores_sizes = True
-    ports = "x[B, ..., T, D], position_ids?[*]:index -> out[B, ..., T, D]"
-    examples = (
-        "input: [B, T, 12]\nrope(3)",
-        "input: [B, 3, 35, 8]\nrope(spatial_shape=(5, 7))",
-        "input x: [B, T, 12]\ninput at: int64[B, T]\nrope(x, 3, position_ids=at)",
-        'input: [B, 8, H, W]\nrearrange("b c h w -> b (h w) c")\nrope(2, spatial_shape=(H, W))',
-    )
-
-    def solve(self, a: RopeArgs, rules: Rules) -> None:
-        rules.rank(a.x, 3, 4)
-        a.head_dim = even_share(rules, a.D, a.heads) if a.x.rank == 3 else a.D
-        if a.x.rank == 4 and a.heads != 1:
-            rules.equal(a.x.shape[1], a.heads, "axis 1 holds {0} heads, but `heads` is {1}", "heads")
-        if ids := a.position_ids:
-            rules.rank(ids, *([2] if ids.has_batch else [2, 1]))
-            rules.equal(ids.shape[-1], a.T, "there are {0} `position_ids` in a row, but {1} tokens")
-            if ids.rank == 2 and ids.shape[0] != 1:
-                rules.equal(ids.shape[0], a.B, "axis 0 of `position_ids` is {0}, but the batch is {1}")
-        solve_grid(a.rotary, rules, a.spatial_shape, a.T)
-        solve_rotary(a.rotary, rules, a.head_dim, "heads", a.rope_dim)
-
-    def memory(self, a: RopeArgs) -> Memory:
-        positions = product(a.position_ids.shape) if a.position_ids else a.T
-        return Memory("nothing", saved=positions * a.head_dim, scratch=product(a.x.shape))
-
-    def torch(self, a: RopeArgs) -> Lowering:
-        head_dim = a.head_dim if a.x.rank == 3 else None
-        layer = new("impl/rotary.py:RotaryLayer", rotary(a.rotary, a.head_dim, a.theta), head_dim=head_dim)
-        positions = a.position_ids or free_grid_positions(a.rotary)
-        return called_with(layer, a.x, positions) if positions else layer
-
-    def causal(self, a: RopeArgs, time: Dim) -> bool:
-        return time != a.D and not mentions(a.spatial_shape, time)
-
-    def cached(self, a: RopeArgs, time: Dim) -> Lowering | None:
-        return None if a.position_ids else super().cached(a, time)
-
-
-class RelativeBiasArgs(Args):
-    heads = Size.field(REQUIRED, HEADS.help, dim="N")
-    _ = KEYWORD_ONLY
-    buckets = Int.field(32, "Rows of the table.", low=2, sample=(5,))
-    max_distance = Int.field(128, "Distances from this one up share the last bucket.", sample=(19,))
-    bidirectional = Flag.field(True, "Give later keys their own buckets. Use False with causal attention.")
-    T: Dim
-
-
-class RelativeBias(BuiltIn[RelativeBiasArgs]):
-    """T5's learned bias of attention scores, by bucketed distance.
-
-    It reads `x` only for its length. Pass the result as `score_bias=` to any number of attention layers.
-    Half of a direction's buckets hold one short distance each; the rest widen logarithmically up to
-    `max_distance`.
-
-    Parameters: `buckets * heads`.
-    """
-
-    identity = "relative_bias@1"
-    ports = "x[B, T, ...]:any -> out[1, N, T, T]:compute"
-    examples = ("input: [B, T, 15]\nattention(x, 3, score_bias=relative_bias(x, 3), scale=1.0)",)
-    reads_values = False
-    mixes = (-1,)
-
-    def solve(self, a: RelativeBiasArgs, rules: Rules) -> None:
-        exact = a.buckets // (4 if a.bidirectional else 2)
-        rules.at_least(exact, 1, f"two directions need at least 4 buckets, not {a.buckets}", "buckets")
-        message = (
-            f"`max_distance` is {{0}}, but distances below {exact} have a bucket each: it must be above that"
-        )
-        rules.at_least(a.max_distance, exact + 1, message, "max_distance")
-
-    def weights(self, a: RelativeBiasArgs) -> Weights:
-        return {"weight": (a.buckets, a.heads)}
-
-    def memory(self, a: RelativeBiasArgs) -> Memory:
-        buckets = 8 * a.T * a.T
-        return Memory("nothing", scratch=a.heads * a.T * a.T, saved_bytes=buckets, scratch_bytes=buckets)
-
-    def torch(self, a: RelativeBiasArgs) -> Lowering:
-        return new(
-            "impl/position_bias.py:BucketBias",
-            a.heads,
-            buckets=a.buckets,
-            max_distance=a.max_distance,
-            bidirectional=a.bidirectional,
-        )
-
-    def causal(self, a: RelativeBiasArgs, time: Dim) -> bool:
-        return True
-
-    def state_shapes(self, a: RelativeBiasArgs) -> dict[str, Shape]:
-        return {}
-
-    def cached(self, a: RelativeBiasArgs, time: Dim) -> Lowering | None:
-        return given_cache(self.torch(a)) if time == a.T else None

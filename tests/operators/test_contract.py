@@ -50,6 +50,19 @@ def test_solving_overwrites_no_argument(name):
                 assert getattr(layer.args, key) == argument.default, key
 
 
+@pytest.mark.parametrize(
+    "call",
+    ["attention(x, 2, mask=m)", "latent_attention(x, 2, 3, mask=m)", "scaled_dot_product(q, q, q, mask=m)"],
+)
+def test_folding_leading_axes_overwrites_no_size_or_input(call):
+    lines = "input x: [B, N, T, 4]\ninput m: bool[B, N, T]\nfeature_axis(-1)\n"
+    lines += "q = unsqueeze(2)\n" if "q" in call else "x = identity()\n"
+    layer = netdsl.loads(lines + call).graph.root.body[-1].operation
+    batch, windows, _ = layer.input_types[-1].shape
+    assert layer.args.mask.shape == layer.input_types[-1].shape
+    assert (getattr(layer.args, "B", batch), layer.args.rows) == (batch, batch * windows)
+
+
 @pytest.mark.parametrize("name", [name for name, operator in OPERATORS.items() if operator.by_name])
 def test_a_built_in_operator_declares_its_arguments_in_a_record(name):
     """mypy cannot see into the tests of `needs`, so each is run too."""
