@@ -1,5 +1,6 @@
 """What must hold for every program that passes its check."""
 
+import copy
 import re
 from contextlib import contextmanager
 
@@ -52,13 +53,40 @@ def optimizes_to_the_same_values(source):
     inputs = example_inputs(network, sample_sizes(network.graph.free, network.graph.requirements, 3))
     if "sample_normal" in source:
         return
-    close = {"equal_nan": True, "rtol": 1e-2, "atol": 1e-3}
     for model in (lean, netdsl.freeze(plain)):
-        torch.testing.assert_close(model(*inputs), plain(*inputs), **close)
-    torch.testing.assert_close(_gradients(lean, inputs), _gradients(plain, inputs), **close)
+        _assert_same(_results, model, plain, inputs)
+    _assert_same(_gradients, lean, plain, inputs)
+
+
+def _assert_same(measure, model, plain, inputs):
+    """Some programs magnify rounding. They may differ as much as a change in the last bits makes them."""
+    found, expected = measure(model, inputs), measure(plain, inputs)
+    close = {"equal_nan": True, "rtol": 1e-2}
+    try:
+        torch.testing.assert_close(found, expected, atol=1e-3, **close)
+    except AssertionError:
+        nearby = [measure(*_nudged(plain, inputs)) for _ in range(4)]
+        for own, wanted, *others in zip(found, expected, *nearby, strict=True):
+            changes = [] if wanted is None else [(x.double() - wanted.double()).abs() for x in others]
+            noise = max([change.nan_to_num(0, 0).max().item() for change in changes], default=0)
+            torch.testing.assert_close(own, wanted, atol=1e-3 + 4 * noise, **close)
+
+
+def _nudged(model, inputs):
+    model, inputs = copy.deepcopy(model), [x.clone() for x in inputs]
+    with torch.no_grad():
+        for x in (*model.parameters(), *inputs):
+            if x.is_floating_point():
+                x.mul_(1 + 3e-7 * torch.randn_like(x))
+    return model, inputs
+
+
+def _results(model, inputs):
+    return tree_leaves(model(*inputs))
 
 
 def _gradients(model, inputs):
+    model.zero_grad()
     if losses := [out.mean() for out in tree_leaves(model(*inputs)) if out.requires_grad]:
         sum(losses).backward()
     return [weight.grad for weight in model.parameters()]
