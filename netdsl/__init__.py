@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from netdsl.runtime.exporting import ExportError, export, exported_program
     from netdsl.runtime.freezing import freeze
     from netdsl.runtime.saving.model_file import restore, save
+    from netdsl.runtime.weights.gathering import to_checkpoint
     from netdsl.tools.sizing import diff, fit, profile, sweep
 
 __all__ = [
@@ -44,6 +45,7 @@ __all__ = [
     "restore",
     "save",
     "sweep",
+    "to_checkpoint",
 ]
 
 # Imported on first use, so that each command loads only what it needs.
@@ -57,6 +59,7 @@ _HOMES = {
     "runtime.compiling": ("compile",),
     "runtime.exporting": ("ExportError", "export", "exported_program"),
     "runtime.saving.model_file": ("restore", "save"),
+    "runtime.weights.gathering": ("to_checkpoint",),
     "tools.sizing": ("diff", "fit", "profile", "sweep"),
 }
 

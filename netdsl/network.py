@@ -144,8 +144,8 @@ class Network:
     ) -> "torch.nn.Module":
         """Loads the text of `to_python` and makes its model, in training mode.
 
-        `weights` is a safetensors file, a folder of shards, a `.pt` file, a Hugging Face repository's name or
-        a state dict. If it does not fit, `CheckError` is raised. `skip` names what is not to be loaded,
+        `weights` is a safetensors file, a folder of shards, a `.pt` file, a Hugging Face repository's name,
+        a state dict or a module. A misfit raises `CheckError`. `skip` names what is not to be loaded,
         and `may_differ` the settings or layers that need not be as its config or program has them.
         `mapping` names the `weights` declaration to use, or is "own" for none.
         `modules` has a torch module for each `extern`, which is tried against its declaration.

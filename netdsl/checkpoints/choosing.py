@@ -34,6 +34,8 @@ class Contents(NamedTuple):
     config: Config
     #: If it holds several state dicts, the name that the keys of each start with.
     parts: tuple[str, ...] = ()
+    #: The tensors that need no place in the network: a module's buffers that are not in its state dict.
+    optional: frozenset[str] = frozenset()
 
 
 class Choices(NamedTuple):
@@ -69,14 +71,13 @@ def find_fit(graph: Graph, options: Options, contents: Contents, choices: Choice
     unwrapping = tuple(_unwrapping(contents.stored, parts if len(parts) == 1 else []))
     skip = [glob for glob in choices.skip if glob not in contents.parts]
     fits = []
-    for mapping in _mappings(graph, choices.mapping):
+    for mapping in mappings_called(graph, choices.mapping):
         rules = mapping.rules if mapping else ()
-        fit = Fit(graph, contents.stored, mapping, skip, (*left_out, *rules))
+        fit = Fit(graph, contents.stored, mapping, skip, (*left_out, *rules), contents.optional)
         if fit.faults and unwrapping:
             # A mapping may know the wrappers' names, or may take off another name that lies before them.
-            unwrapped = Fit(
-                graph, contents.stored, mapping, skip, (*left_out, *unwrapping, *rules, *unwrapping)
-            )
+            rules = (*left_out, *unwrapping, *rules, *unwrapping)
+            unwrapped = Fit(graph, contents.stored, mapping, skip, rules, contents.optional)
             fit = min(fit, unwrapped, key=_distance)
         fits.append(fit)
 
@@ -92,7 +93,9 @@ def find_fit(graph: Graph, options: Options, contents: Contents, choices: Choice
     # A saved model has its program to show that the first is right.
     rival = next((fit for fit in right if fit.placement != right[0].placement), None)
     if rival and not holds_program(contents.metadata):
-        raise errors.two_ways(right[0], rival, contents.name, _label(right[0].mapping), _label(rival.mapping))
+        raise errors.two_ways(
+            right[0], rival, contents.name, mapping_label(right[0].mapping), mapping_label(rival.mapping)
+        )
     return right[0]
 
 
@@ -101,15 +104,17 @@ def _distance(fit: Fit) -> tuple[int, int]:
     return len(fit.missing) + len(fit.unexpected), fit.faults
 
 
-def _label(mapping: KeyMapping | None) -> str:
+def mapping_label(mapping: KeyMapping | None) -> str:
     return _OWN if mapping is None else mapping.name or _UNNAMED
 
 
-def _mappings(graph: Graph, wanted: str | None) -> list[KeyMapping | None]:
+def mappings_called(graph: Graph, wanted: str | None) -> list[KeyMapping | None]:
     mappings: list[KeyMapping | None] = [None, *graph.mappings]
-    chosen = [mapping for mapping in mappings if wanted in (None, _label(mapping))]
+    chosen = [mapping for mapping in mappings if wanted in (None, mapping_label(mapping))]
     if not chosen:
-        raise errors.no_such_mapping(graph, wanted, listing(f"`{_label(mapping)}`" for mapping in mappings))
+        raise errors.no_such_mapping(
+            graph, wanted, listing(f"`{mapping_label(mapping)}`" for mapping in mappings)
+        )
     return chosen
 
 

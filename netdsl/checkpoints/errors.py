@@ -151,6 +151,9 @@ class _Report:
         steps = ["transposed"] if route.transpose else []
         if route.split:
             steps.append(f"split in {len(route.keys)}")
+        if any(part.slots for part in route.parts):
+            parts = sum(each.key == transfer.key for each in self.fit.transfers)
+            steps.append(f"joined as one of {count(parts, 'tensor')}")
         source = "the checkpoint's" if transfer.source == transfer.key else f"`{transfer.source}`"
         line = f"`{transfer.key}` is {list(wanted)}, but {source} is {list(stored)}"
         if steps:

@@ -1,18 +1,18 @@
 """Decides which stored tensor fills which weight, from shapes alone."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
 from itertools import accumulate
 from math import prod
 from typing import NamedTuple
 
 from netdsl.checkpoints.headers import DTYPES, Stored
-from netdsl.checkpoints.key_routes import Route, Routing
+from netdsl.checkpoints.key_routes import Route, Routing, Shape
+from netdsl.checkpoints.regions import Region, Regions
+from netdsl.checkpoints.weight_norm import NormPair, norm_pairs
 from netdsl.ir.graph import Graph
 from netdsl.ir.key_rules import KeyMapping, Rule, Split
 from netdsl.shapes.dims import evaluate
-
-Shape = tuple[int, ...]
 
 _LOADABLE = {name for _, name in DTYPES.values()}
 #: Old and converted checkpoints lack a batch norm's count of batches, and torch loads them too.
@@ -28,7 +28,10 @@ class Transfer(NamedTuple):
     #: The shape of the part, after transposing and before reshaping.
     shape: Shape
     #: Where it starts along the split axis, counted within one group.
-    start: int = 0
+    start: int
+    #: What it fills of the weight, which is all of it unless tensors are joined or stacked.
+    region: Region
+    added: float
 
 
 class Fit:
@@ -41,15 +44,20 @@ class Fit:
         mapping: KeyMapping | None = None,
         skip: Iterable[str] = (),
         rules: Iterable[Rule] = (),
+        optional: Collection[str] = (),
     ) -> None:
-        self.graph, self.stored, self.mapping = graph, stored, mapping
+        """The `optional` stored tensors are ignored if the network has no place for them."""
+        self.graph, self.stored, self.mapping, self.rules = graph, dict(stored), mapping, tuple(rules)
         self._parameters = graph.weights()
         self.shapes = {
             key: tuple(evaluate(size, {}) for size in shape)
             for key, shape in (self._parameters | graph.buffers()).items()
         }
-        routing = Routing({key: len(tensor.shape) for key, tensor in stored.items()}, rules)
-        self.routes, self.refused_rules = routing.routes, routing.refused
+        #: The `weight_norm` pairs, by the key of the weight that each is folded into.
+        self.folds: dict[str, NormPair] = {}
+        self.routing = self._route()
+        self.routes, self.refused_rules = self.routing.routes, self.routing.refused
+        self._regions = Regions(self.routing, self.shapes)
         self.transfers: list[Transfer] = []
         #: The weights that keep their usual initial values. Tied ones go by their owner's key.
         self.skipped: list[str] = []
@@ -68,7 +76,11 @@ class Fit:
 
         self._left_out = self._resolve_skip(skip)
         for source, route in self.routes.items():
-            self._place(source, route)
+            if source in optional and not any(map(self._has_place, route.keys)):
+                self.ignored.append(source)
+            else:
+                self._place(source, route)
+        self._check_coverage()
         filled = {self.owner(transfer.key) for transfer in self.transfers}
         for key in self.shapes:
             if key not in filled and key not in graph.ties:
@@ -84,17 +96,46 @@ class Fit:
     def placement(self) -> set[object]:
         """Equal for two fits that give every weight the same values."""
         return {
-            (t.source, self.owner(t.key), t.route.transpose, t.route.split, t.start) for t in self.transfers
+            (t.source, self.owner(t.key), t.route.transpose, t.route.split, t.start, t.region, t.added)
+            for t in self.transfers
         }
 
     @property
     def copies(self) -> list[Transfer]:
         """The transfers to a weight that an earlier one fills. Only loading can tell whether they agree."""
-        first: dict[str, Transfer] = {}
-        return [each for each in self.transfers if first.setdefault(self.owner(each.key), each) is not each]
+        first: dict[object, Transfer] = {}
+        return [t for t in self.transfers if first.setdefault((self.owner(t.key), t.region), t) is not t]
 
     def owner(self, key: str) -> str:
         return self.graph.ties.get(key, key)
+
+    def _has_place(self, key: str | None) -> bool:
+        return key in self.shapes or (key or "").partition(".")[0] in self.graph.externs
+
+    def _route(self) -> Routing:
+        """Adds folded weights and slices to `stored`. A pair whose gain the network takes is not folded."""
+        shapes = {key: tensor.shape for key, tensor in self.stored.items()}
+        routing = Routing(shapes, self.rules)
+        for key, pair in list(norm_pairs(shapes)):
+            route = routing.routes.get(pair.gain)
+            if not route or not any(map(self._has_place, route.keys)):
+                self.folds[key], self.stored[key] = pair, self.stored[pair.direction]
+                shapes[key] = shapes.pop(pair.direction)
+                del shapes[pair.gain]
+        routing = Routing(shapes, self.rules) if self.folds else routing
+        for whole, names in routing.slices.items():
+            self.stored |= {name: Stored(routing.shapes[name], self.stored[whole].dtype) for name in names}
+        return routing
+
+    def _check_coverage(self) -> None:
+        """The tensors that are joined or stacked must fill all of a weight, and each place once."""
+        regions: dict[str, dict[Region, Transfer]] = {}
+        for transfer in self.transfers:
+            regions.setdefault(self.owner(transfer.key), {})[transfer.region] = transfer
+        faulty = {self.owner(transfer.key) for transfer in self.misshapen}
+        for key, parts in regions.items():
+            if key not in faulty and sum(prod(region.shape) for region in parts) != prod(self.shapes[key]):
+                self.misshapen.append(next(iter(parts.values())))
 
     def _resolve_skip(self, globs: Iterable[str]) -> set[str]:
         """A glob that names a weight of the network takes only such stored tensors as have no place."""
@@ -115,24 +156,28 @@ class Fit:
 
     def _place(self, source: str, route: Route) -> None:
         keys = [None if key in self._left_out else key for key in route.keys]
-        if keys[0] and keys[0].partition(".")[0] in self.graph.externs and route == Route((keys[0],)):
+        if keys[0] and keys[0].partition(".")[0] in self.graph.externs and route.only_renames:
             self.supplied[keys[0]] = source
             return
         if all(key is None for key in keys):
             self.ignored.append(source)
         self.unexpected |= {key: source for key in keys if key is not None and key not in self.shapes}
         stored = self.stored[source]
-        shape = tuple(stored.shape[axis] for axis in route.axes(len(stored.shape)))
-        wanted = [self.shapes.get(key or "") for key in keys]
+        shape = self.routing.transposed_shape(source)
+        regions = [
+            self._regions.of(part) if key else None for key, part in zip(keys, route.parts, strict=True)
+        ]
+        wanted = [region.shape if region else None for region in regions]
         parts = _parts(shape, route.split, wanted, route.reshape) if route.split else [(shape, 0)]
-        for index, (key, target) in enumerate(zip(keys, wanted, strict=True)):
-            if key is None or target is None:
+        for index, (key, region) in enumerate(zip(keys, regions, strict=True)):
+            if key is None or key not in self.shapes:
                 continue
-            transfer = Transfer(source, key, route, *(parts[index] if parts else (shape, 0)))
+            size, start = parts[index] if parts else (shape, 0)
+            target = region or Region((), self.shapes[key])
+            transfer = Transfer(source, key, route, size, start, target, route.parts[index].added)
             self.transfers.append(transfer)
-            if not parts or (
-                prod(transfer.shape) != prod(target) if route.reshape else transfer.shape != target
-            ):
+            has_size = prod(size) == prod(target.shape) if route.reshape else size == target.shape
+            if not (parts and region and has_size):
                 self.misshapen.append(transfer)
             elif stored.dtype not in _LOADABLE or (key in self._parameters and "float" not in stored.dtype):
                 self.mistyped.append(transfer)

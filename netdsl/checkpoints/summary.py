@@ -34,5 +34,7 @@ class Summary(NamedTuple):
 
 
 def summary(fit: Fit, name: str) -> Summary:
-    loaded, copies = len(fit.stored) - len(fit.ignored), [copy.source for copy in fit.copies]
+    slices = sum(len(names) - 1 for names in fit.routing.slices.values())
+    loaded = len(fit.routes) - len(fit.ignored) - slices + len(fit.folds)
+    copies = [copy.source for copy in fit.copies]
     return Summary(name, fit.mapping.name if fit.mapping else None, loaded, fit.ignored, fit.skipped, copies)

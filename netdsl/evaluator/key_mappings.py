@@ -11,7 +11,7 @@ from netdsl.diagnostics.source import Span
 from netdsl.diagnostics.wording import listing, nearest, respelling
 from netdsl.evaluator.options import Options
 from netdsl.ir.graph import Graph
-from netdsl.ir.key_rules import KeyMapping, Rule, Split
+from netdsl.ir.key_rules import Join, KeyMapping, Rule, Split
 from netdsl.ir.names import Namespace, identifier
 from netdsl.ir.nodes import Block, OpCall, Operation
 from netdsl.syntax import tree
@@ -19,7 +19,15 @@ from netdsl.syntax import tree
 if TYPE_CHECKING:
     from netdsl.evaluator.networks import NetworkCall
 
-_KEYWORDS = {"transpose": ("axes",), "split": ("axis", "groups"), "reshape": ()}
+_KEYWORDS = {
+    "transpose": ("axes",),
+    "split": ("axis", "groups"),
+    "reshape": ("stored",),
+    "join": ("axis",),
+    "stack": (),
+    "unstack": (),
+    "add": (),
+}
 _ACTIONS = 'write a name such as "attn.o_proj", None, `transpose()`, `split("q", "k", "v")` or `reshape()`'
 
 
@@ -80,8 +88,13 @@ class _Reader:
         for patterns, action in node.value.pairs:
             several = patterns.items if isinstance(patterns, tree.Sequence) else ()
             try:
-                for pattern in several or (patterns,):
+                for position, pattern in enumerate(several or (patterns,)):
                     rule = self._rule(self._pattern(pattern), action)
+                    if rule.join and len(several) < 2:
+                        advice = 'list them in order: `("q", "k", "v"): join("qkv")`'
+                        raise argument_error("`join` needs a pattern for each part", patterns.span, advice)
+                    if rule.join:
+                        rule = rule._replace(join=Join(rule.join.axis, position, len(several)))
                     self.rules.append(rule._replace(span=action.span))
             except (Refusal, AlreadyReported) as error:
                 self.state.reporter.fail(error)
@@ -111,7 +124,8 @@ class _Reader:
             fix = respelling(node.callee.span, _KEYWORDS) or _ACTIONS
             raise Refusal("E_NAME", f"a rule cannot `{node.callee.span.brief}`", node.callee.span, fix)
         keywords = _keywords(action, node)
-        targets = tuple([self._target(pattern, argument) for argument in node.arguments])
+        names = node.arguments[1:] if action == "add" else node.arguments
+        targets = tuple([self._target(pattern, name, unstacks=action == "unstack") for name in names])
         if action == "split":
             if len(targets) < 2:
                 raise argument_error(
@@ -121,9 +135,19 @@ class _Reader:
             return Rule(pattern, targets, split=Split(**numbers))
         if len(targets) > 1 or None in targets:
             raise argument_error(f"`{action}` takes at most one new name", node.span, _ACTIONS)
+        rule = Rule(pattern, targets)
         if action == "reshape":
-            return Rule(pattern, targets, reshape=True)
-        return Rule(pattern, targets, transpose=self._axes(keywords["axes"]) if keywords else ())
+            return rule._replace(reshape=True, stored=self._shape(keywords["stored"]) if keywords else None)
+        if action == "transpose":
+            return rule._replace(transpose=self._axes(keywords["axes"]) if keywords else ())
+        if action == "add":
+            return rule._replace(add=_constant(node))
+        if not targets:
+            raise argument_error(f"`{action}` needs a new name", node.span)
+        if action == "join":
+            return rule._replace(join=Join(self._int(keywords["axis"]) if keywords else 0, 0, 0))
+        _check_index(action, pattern, targets[0] or "", node.span)
+        return rule._replace(stack=action == "stack", unstack=action == "unstack")
 
     def _claim(self, pattern: str, span: Span) -> None:
         first = self._patterns.setdefault(pattern, span)
@@ -131,7 +155,7 @@ class _Reader:
             message = f'an earlier rule has renamed or ignored "{pattern}" already'
             raise Refusal("E_NAME", message, span, related=(Label(first, "first here"),))
 
-    def _target(self, pattern: str, node: tree.Expression) -> str | None:
+    def _target(self, pattern: str, node: tree.Expression, *, unstacks: bool = False) -> str | None:
         if isinstance(node, tree.Call):
             raise argument_error(
                 "actions do not nest",
@@ -145,7 +169,7 @@ class _Reader:
         _check_names(target, node.span, "^?[]\\$|(){}")
         if target.count("*") > pattern.count("*"):
             raise argument_error(f'"{target}" has more `*` than "{pattern}" has to fill them', node.span)
-        if "#" in target and "*" not in pattern:
+        if "#" in target and "*" not in pattern and not unstacks:
             raise argument_error(f'`#` counts what `*` matches, and "{pattern}" has no `*`', node.span)
         self._written |= {name: node.span for name in target.split(".") if name.isidentifier()}
         return target
@@ -168,6 +192,13 @@ class _Reader:
             )
         return axes
 
+    def _shape(self, node: tree.Expression) -> tuple[int, ...]:
+        items = node.items if isinstance(node, tree.Sequence) else None
+        shape = tuple([-1 if item.span.text == "-1" else self._int(item, least=1) for item in items or ()])
+        if items is None or shape.count(-1) > 1:
+            raise argument_error("`stored` is a shape with at most one -1: `stored=(1, -1, 768)`", node.span)
+        return shape
+
     def warn_of_unknown_names(self, roots: list[Block]) -> None:
         known: set[str] = set()
         for root in roots:
@@ -181,6 +212,25 @@ class _Reader:
                     fix = Fix(f"did you mean `{match}`?", (Edit(span, text),))
                 message = f"the network has no layer or weight called `{name}`"
                 self.state.reporter.report(Refusal("W_WEIGHTS", message, span, fix).diagnostic, None)
+
+
+def _constant(call: tree.Call) -> float:
+    node, sign = next(iter(call.arguments), call), 1
+    if isinstance(node, tree.Unary) and node.sign == "-":
+        node, sign = node.operand, -1
+    value = node.value if isinstance(node, tree.Literal) else None
+    if not isinstance(value, int | float) or isinstance(value, bool) or not 0 < abs(value) < 1e30:
+        raise argument_error("`add` takes a number other than 0, and then at most one new name", node.span)
+    return sign * value
+
+
+def _check_index(action: str, pattern: str, target: str, span: Span) -> None:
+    if action == "unstack" and target.count("#") != 1:
+        advice = 'as in `"experts.down": unstack("experts.#.down.weight")`'
+        raise argument_error("the new name of `unstack` needs one `#` for the index", span, advice)
+    if action == "stack" and (target.count("*") >= pattern.count("*") or "#" in target):
+        message = "`stack` takes its index from the pattern's last `*`, which the new name leaves out"
+        raise argument_error(message, span, 'as in `"experts.*": stack("experts")`')
 
 
 def _keywords(action: str, call: tree.Call) -> dict[str, tree.Expression]:

@@ -11,6 +11,14 @@ class Split(NamedTuple):
     groups: int = 1
 
 
+class Join(NamedTuple):
+    """The place of one tensor among those that are concatenated."""
+
+    axis: int
+    position: int
+    parts: int
+
+
 class Rule(NamedTuple):
     pattern: str
     #: What replaces the match, for each part of the tensor. None ignores a part. Empty keeps the key.
@@ -20,6 +28,14 @@ class Rule(NamedTuple):
     split: Split | None = None
     reshape: bool = False
     span: Span | None = None
+    #: The shape before `reshape`, if the rule states it. One size may be -1.
+    stored: tuple[int, ...] | None = None
+    #: Each index of axis 0 becomes a tensor, and the `#` of the target is that index.
+    unstack: bool = False
+    #: The last `*` of the pattern is the tensor's index on a new axis 0.
+    stack: bool = False
+    join: Join | None = None
+    add: float = 0
 
 
 class KeyMapping(NamedTuple):

@@ -1,7 +1,6 @@
 """What stands around the layers: the dtype, inputs and outputs, and the `weights` mappings."""
 
 from collections.abc import Iterator
-from itertools import groupby
 
 from netdsl.formatter.wrapping import INDENT, WIDTH
 from netdsl.ir.graph import Graph
@@ -33,9 +32,8 @@ def mapping_lines(graph: Graph) -> Iterator[str]:
     for mapping in graph.mappings:
         yield f"weights {mapping.name}".strip() + ": {"
         line = ""
-        for action, rules in groupby(mapping.rules, _action):
-            patterns = tuple([rule.pattern for rule in rules])
-            item = f"{literal(patterns if len(patterns) > 1 else patterns[0])}: {action},"
+        for action, patterns in _grouped(mapping.rules):
+            item = f"{literal(tuple(patterns) if len(patterns) > 1 else patterns[0])}: {action},"
             if line and len(f"{line} {item}") > WIDTH:
                 yield line
                 line = ""
@@ -44,12 +42,31 @@ def mapping_lines(graph: Graph) -> Iterator[str]:
         yield "}"
 
 
+def _grouped(rules: tuple[Rule, ...]) -> list[tuple[str, list[str]]]:
+    """Each action with the patterns that share it. Two joins stay apart."""
+    groups: list[tuple[str, list[str]]] = []
+    for rule in rules:
+        action = _action(rule)
+        if not groups or groups[-1][0] != action or (rule.join and not rule.join.position):
+            groups.append((action, []))
+        groups[-1][1].append(rule.pattern)
+    return groups
+
+
 def _action(rule: Rule) -> str:
     words = list(map(literal, rule.targets))
     if rule.split:
         settings = rule.split._asdict().items()
         words += [f"{key}={value}" for key, value in settings if value != Split._field_defaults[key]]
         return f"split({', '.join(words)})"
+    if rule.join:
+        return f"join({words[0]}{f', axis={rule.join.axis}' if rule.join.axis else ''})"
+    if rule.stack or rule.unstack:
+        return f"{'stack' if rule.stack else 'unstack'}({words[0]})"
+    if rule.add:
+        return f"add({', '.join([literal(rule.add), *words])})"
+    if rule.stored is not None:
+        words.append(f"stored={literal(rule.stored)}")
     if rule.transpose:
         words.append(f"axes={literal(rule.transpose)}")
     if rule.transpose is not None or rule.reshape:

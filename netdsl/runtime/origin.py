@@ -9,12 +9,16 @@ from netdsl.pickling import revive
 
 if TYPE_CHECKING:
     from netdsl.network import Network
+    from netdsl.runtime.weights.layout import Layout
 
 _ATTRIBUTE = "_netdsl_origin"
 
 
 class Origin:
     """What a model was built from. It is pickled as plain data, which is checked again only when needed."""
+
+    #: The keys and shapes of the checkpoint that filled the model.
+    layout: "Layout | None" = None
 
     def __init__(self, network: "Network | Record", *, generate: bool, optimize: bool) -> None:
         self.generate, self.optimize, self._network = generate, optimize, network

@@ -149,6 +149,8 @@ def load_into(modules: Modules, checkpoint: Checkpoint, fit: Fit, *, required: b
         if not sources and not required:
             continue
         ours = {key: list(tensor.shape) for key, tensor in module.state_dict().items()}
+        optional = checkpoint.contents.optional
+        sources = {key: source for key, source in sources.items() if key in ours or source not in optional}
         theirs = {key: list(checkpoint.stored[source].shape) for key, source in sources.items()}
         if key := min((key for key in {*ours, *theirs} if ours.get(key) != theirs.get(key)), default=None):
             raise CheckpointError(
@@ -157,12 +159,7 @@ def load_into(modules: Modules, checkpoint: Checkpoint, fit: Fit, *, required: b
             )
         loads.append((module, sources))
     for module, sources in loads:
-        module.load_state_dict({key: _read(checkpoint, source) for key, source in sources.items()})
-
-
-def _read(checkpoint: Checkpoint, source: str) -> Tensor:
-    chunks = [rows.clone() for _, rows in checkpoint.chunks(source)]
-    return (torch.cat(chunks) if chunks else torch.empty(0)).reshape(checkpoint.stored[source].shape)
+        module.load_state_dict({key: checkpoint.read(source) for key, source in sources.items()})
 
 
 def attach(model: nn.Module, modules: Modules) -> nn.Module:

@@ -15,6 +15,7 @@ from netdsl.runtime.building.adapters import mark_ties
 from netdsl.runtime.building.generated_code import keep_code_of, load_module
 from netdsl.runtime.origin import Origin
 from netdsl.runtime.weights.filling import fill
+from netdsl.runtime.weights.layout import layout_of
 from netdsl.runtime.weights.reading import Checkpoint, WeightSource
 
 Device: TypeAlias = str | int | torch.device | None
@@ -52,6 +53,8 @@ def build(
     fit = find_fit(origin.network.graph, origin.network.options, checkpoint.contents, choices)
     model = loaded_model(origin, device, checkpoint, fit)
     externs.load_into(modules, checkpoint, fit)
+    if fit.mapping or fit.folds or not fit.graph.mappings:
+        origin.layout = layout_of(fit, checkpoint.originals)
     return externs.attach(model, modules)
 
 

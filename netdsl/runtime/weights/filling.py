@@ -33,16 +33,23 @@ def fill(model: nn.Module, checkpoint: Checkpoint, fit: Fit) -> None:
     tensors, copies = model.state_dict(keep_vars=True), set(fit.copies)
     for source, group in groupby(fit.transfers, key=lambda transfer: transfer.source):
         transfers = list(group)
+        checkpoint.prepare(source, fit)
         first, shape = transfers[0], checkpoint.stored[source].shape
-        is_plain = first.route.axes(len(shape)) == tuple(range(len(shape))) and not first.route.split
+        if first.added:
+            checkpoint.keep_original(source)
+        is_cut = first.route.split or first.region.cuts
+        is_plain = first.route.axes(len(shape)) == tuple(range(len(shape))) and not is_cut and not first.added
         if is_plain and first not in copies and checkpoint.read_whole(source, tensors[first.key]):
             continue
         # A weight in another memory format, such as channels-last, may have no view of the part's shape.
-        parts = {each: tensors[each.key].reshape(each.shape) for each in transfers}
+        regions = {each: tensors[each.key][each.region.index] for each in transfers}
+        parts = {each: region.reshape(each.shape) for each, region in regions.items()}
         windows = [(each, window) for each in transfers for window in _windows(each, parts[each], shape)]
         for first_row, rows in checkpoint.chunks(source):
             for transfer, window in windows:
                 ours, theirs = window.overlap(first_row, rows)
+                if transfer.added:
+                    theirs = theirs.double() + transfer.added
                 if transfer not in copies:
                     ours.copy_(theirs)
                     if ours.dtype == torch.float16 and _has_overflowed(ours, theirs):
@@ -50,8 +57,8 @@ def fill(model: nn.Module, checkpoint: Checkpoint, fit: Fit) -> None:
                 elif not torch.allclose(ours, theirs.to(ours), rtol=0, atol=0, equal_nan=True):
                     raise disagreement(fit, transfer, checkpoint.name)
         for transfer, part in parts.items():
-            if part.data_ptr() != (weight := tensors[transfer.key]).data_ptr():
-                weight.copy_(part.view(weight.shape))
+            if part.data_ptr() != (region := regions[transfer]).data_ptr():
+                region.copy_(part.view(region.shape))
 
 
 def _has_overflowed(ours: Tensor, theirs: Tensor) -> bool:

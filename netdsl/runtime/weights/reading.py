@@ -9,16 +9,18 @@ from math import prod
 from typing import Any, TypeAlias
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from netdsl.checkpoints.choosing import Contents
+from netdsl.checkpoints.fit import Fit
 from netdsl.checkpoints.folders import is_pickle, merged
 from netdsl.checkpoints.headers import CheckpointError, Stored, read_header
 from netdsl.checkpoints.sources import Location
 
-WeightSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Tensor]
+WeightSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Tensor] | nn.Module
 
 _CHUNK_BYTES = 2**21
+_MOST_BYTES_OF_ORIGINALS = 2**25
 #: The usual places of the state dict in a training script's file.
 _USUAL_PLACES = ("state_dict", "model", "model_state_dict")
 _DEEPEST_PLACE = 3
@@ -28,25 +30,43 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def folded_weight(gain: Tensor, direction: Tensor) -> Tensor:
+    """The weight that torch's `weight_norm` computes from its two tensors."""
+    wide = direction.to(torch.promote_types(direction.dtype, torch.float32))
+    axes = [axis for axis in range(wide.ndim) if not gain.ndim or gain.shape[axis] == 1]
+    return wide * (gain / (torch.linalg.vector_norm(wide, dim=axes, keepdim=True) if axes else wide.abs()))
+
+
 class Checkpoint:
     """Each tensor can be read once. Files are read and not mapped, so the model outlives changes to them."""
 
-    def __init__(self, source: WeightSource, *, with_config: bool = False) -> None:
+    def __init__(self, source: WeightSource, *, with_config: bool = False, needs_values: bool = True) -> None:
+        self._needs_values = needs_values
+        #: Copies of the first few tensors that loading rounds, so that they can be given back exactly.
+        self.originals: dict[str, Tensor] = {}
         self._loaded: dict[str, Tensor] = {}
         #: The storages that nobody else holds, so that a weight may take one over.
         self._spare: set[int] = set()
         self._metadata: dict[str, str] = {}
         self._parts: tuple[str, ...] = ()
-        if isinstance(source, Mapping):
+        config: dict[str, Any] = {}
+        optional: frozenset[str] = frozenset()
+        if isinstance(source, nn.Module):
+            state = {key: value for key, value in source.state_dict().items() if isinstance(value, Tensor)}
+            buffers = source.named_buffers(remove_duplicate=False)
+            others = {key: t for key, t in buffers if key not in state and t.layout == torch.strided}
+            self.name, optional = f"the {type(source).__name__} module", frozenset(others)
+            self.stored = self._hold(self._tensors_in(state | others, self.name))
+        elif isinstance(source, Mapping):
             self.name, self.stored = "the state dict", self._hold(self._tensors_in(source, "weights="))
-            config = {}
         elif isinstance(source, str | os.PathLike):
             location = Location(source)
             self.name, self.stored = location.name, merged(map(self._open, location.files()), location.name)
             config = dict(location.config()) if with_config else {}
         else:
-            raise TypeError(f"weights takes a path, a Hub name or a state dict, not {type(source).__name__}")
-        self.contents = Contents(self.name, self.stored, self._metadata, config, self._parts)
+            kinds = "a path, a Hub name or a state dict, or a torch module"
+            raise TypeError(f"weights takes {kinds}, not {type(source).__name__}")
+        self.contents = Contents(self.name, self.stored, self._metadata, config, self._parts, optional)
 
     def _open(self, path: str) -> dict[str, Stored]:
         if not is_pickle(path):
@@ -74,13 +94,47 @@ class Checkpoint:
         for key, value in found.items():
             if not isinstance(key, str) or not isinstance(value, Tensor):
                 raise CheckpointError(f"{name} is not a state dict: {key!r} holds a {type(value).__name__}")
-            if value.is_meta or value.layout != torch.strided:
+            if (value.is_meta and self._needs_values) or value.layout != torch.strided:
                 raise CheckpointError(f"{name} has no dense values for {key!r}")
         return {key: value.detach() for key, value in found.items()}
 
     def _hold(self, tensors: dict[str, Tensor]) -> dict[str, Stored]:
         self._loaded |= tensors
         return {key: Stored(tuple(t.shape), dtype_name(t.dtype)) for key, t in tensors.items()}
+
+    def prepare(self, key: str, fit: Fit) -> None:
+        """Makes a folded weight or a slice readable like any stored tensor."""
+        if key in self.stored:
+            return
+        if pair := fit.folds.get(key):
+            for name in pair:
+                self.keep_original(name)
+            self.stored |= self._hold({key: folded_weight(*map(self.read, pair))})
+            return
+        whole = key.rpartition("[")[0]
+        self.prepare(whole, fit)
+        names, stored = fit.routing.slices[whole], self.stored[whole]
+        if whole in self._loaded:
+            self.stored |= self._hold(dict(zip(names, self._loaded.pop(whole), strict=True)))
+            return
+        for index, name in enumerate(names):
+            offset = stored.offset + index * _bytes(stored) // len(names)
+            self.stored[name] = stored._replace(shape=stored.shape[1:], offset=offset)
+
+    def keep_original(self, key: str) -> None:
+        kept = sum(tensor.nbytes for tensor in self.originals.values())
+        if key not in self.originals and kept + _bytes(self.stored[key]) <= _MOST_BYTES_OF_ORIGINALS:
+            self._loaded[key] = self.read(key)
+            self.originals[key] = self._loaded[key].to("cpu", copy=True)
+
+    def read(self, key: str) -> Tensor:
+        """The result may be the caller's own tensor, so it must not be changed or kept."""
+        if key in self._loaded:
+            return self._loaded.pop(key)
+        stored = self.stored[key]
+        tensor = torch.empty(stored.shape, dtype=getattr(torch, stored.dtype), device="cpu")
+        _read(stored, 0, tensor)
+        return tensor
 
     def read_whole(self, key: str, target: Tensor) -> bool:
         """Fills a tensor with no copy in between, if it has the stored one's form."""
@@ -116,6 +170,11 @@ class Checkpoint:
         for first in range(0, rows, step):
             _read(stored, first * row_bytes, buffer[: rows - first])
             yield first, buffer[: rows - first]
+
+
+def _bytes(stored: Stored) -> int:
+    dtype: torch.dtype = getattr(torch, stored.dtype)
+    return prod(stored.shape) * dtype.itemsize
 
 
 def _read(stored: Stored, skipped_bytes: int, target: Tensor) -> None:
