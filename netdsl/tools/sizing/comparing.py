@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterable
 from functools import partial
 from typing import Any, NamedTuple, TypeVar, Unpack
 
+from netdsl.analysis.aligning import Change, changed_layers
 from netdsl.analysis.costs import Costs, Ledger, Quantity, quantity, unknown_notes
 from netdsl.api import LoadOptions
 from netdsl.diagnostics.render import Styled, plain
@@ -12,7 +13,6 @@ from netdsl.diagnostics.wording import count
 from netdsl.network import Network, variant_of
 from netdsl.reports.table import shape_json, signature
 from netdsl.shapes.dims import Shape, show_shape
-from netdsl.tools.sizing.aligning import Change, changed_layers
 from netdsl.tools.sizing.profiling import MACS_NOTE, spans_text
 from netdsl.tools.sizing.quantities import columns, percent_text, text_of
 from netdsl.tools.sizing.variants import Model, network_of, sharing_settings, template_of
