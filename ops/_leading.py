@@ -3,6 +3,7 @@
 from typing import TypeVar
 
 from netdsl.operators.lowering import Lowering, Port, method
+from netdsl.operators.positions import Keys
 from netdsl.operators.rules import Advice, Rules
 from netdsl.operators.stepping import called_with, given_cache, mentions
 from netdsl.shapes.dims import Dim, Shape, product, show_shape
@@ -109,6 +110,14 @@ class Attending(BuiltIn[Masked]):
         return (
             method(tensor, "flatten", 0, len(a.leading) - 1) if a.leading else method(tensor, "unsqueeze", 0)
         )
+
+    def keys_read(self, a: Masked, source: Port, causal: bool, packs: bool) -> Keys | None:
+        """The trait `reads`, for a layer whose keys and values come from `source`."""
+        if not self.is_built_in or len(a.leading) != 1 or not (a.x.has_batch and source.has_batch):
+            return None
+        is_by_key = a.mask is not None and "mask" not in a.unfolded and a.mask.shape == source.shape[:2]
+        mask = a.mask.slot if a.mask and is_by_key and a.mask.has_batch else None
+        return Keys(source.slot, mask, causal, packs and not (a.unfolded or self.derived_inputs(a)))
 
     def causal(self, a: Masked, time: Dim) -> bool | Advice:
         if mentions(a.leading, time):

@@ -4,6 +4,7 @@ from netdsl.operators.arguments import KEYWORD_ONLY, REQUIRED, Flag, Float, Size
 from netdsl.operators.axes import Roles
 from netdsl.operators.declaration import Memory, Weights, linear_weights
 from netdsl.operators.lowering import Lowering, Port, new
+from netdsl.operators.positions import Keys
 from netdsl.operators.record import Group
 from netdsl.operators.rules import Advice, Rules
 from netdsl.operators.stepping import given_cache
@@ -142,6 +143,9 @@ class Attention(Attending[AttentionArgs]):
     def derived_inputs(self, a: AttentionArgs) -> dict[str, Lowering]:
         return _grid_inputs(a.positions.rotary)
 
+    def reads(self, a: AttentionArgs) -> Keys | None:
+        return self.keys_read(a, a.x, a.positions.causal, packs=True)
+
     def is_causal(self, a: AttentionArgs, time: Dim) -> bool | Advice:
         return self.kernel(a).looks_only_back(time)
 
@@ -149,6 +153,7 @@ class Attention(Attending[AttentionArgs]):
 class CrossAttentionArgs(HeadArgs):
     _ = KEYWORD_ONLY
     eps = QK_EPS
+    context: Port
     S: Dim
     C: Dim
 
@@ -197,6 +202,9 @@ class CrossAttention(Attending[CrossAttentionArgs]):
 
     def module(self, a: CrossAttentionArgs) -> Lowering:
         return a.projections.module(a.D, head_kernel(a, a.S), context_width=None if a.C == a.D else a.C)
+
+    def reads(self, a: CrossAttentionArgs) -> Keys | None:
+        return self.keys_read(a, a.context, causal=False, packs=True)
 
     def is_causal(self, a: CrossAttentionArgs, time: Dim) -> bool | Advice:
         return time != a.S or Advice("to attend to the sequence itself, use `attention` with `causal=True`")
@@ -396,6 +404,9 @@ class LatentAttention(Attending[LatentAttentionArgs]):
 
     def derived_inputs(self, a: LatentAttentionArgs) -> dict[str, Lowering]:
         return _grid_inputs(a.rotary)
+
+    def reads(self, a: LatentAttentionArgs) -> Keys | None:
+        return self.keys_read(a, a.x, a.causal, packs=False)
 
     def is_causal(self, a: LatentAttentionArgs, time: Dim) -> bool | Advice:
         return self.kernel(a).looks_only_back(time)

@@ -7,6 +7,7 @@ from netdsl.operators.arguments import INFERRED, KEYWORD_ONLY, REQUIRED, Choice,
 from netdsl.operators.declaration import Memory, Weights
 from netdsl.operators.lowering import Lowering, Port, call, method, new, subscript
 from netdsl.operators.meanings import Need
+from netdsl.operators.positions import Cut, Kept, Reads, SamePosition
 from netdsl.operators.record import Args
 from netdsl.operators.rules import Advice, Rules
 from netdsl.operators.stepping import CACHE, uncalled
@@ -30,6 +31,9 @@ class Positional(BuiltIn[TokenRecord]):
 
     def state_shapes(self, a: TokenRecord) -> dict[str, Shape]:
         return {}
+
+    def reads(self, a: TokenRecord) -> Reads | None:
+        return SamePosition(packs=False) if self.is_built_in and a.x.rank == 3 else None
 
     def cached(self, a: TokenRecord, time: Dim) -> Lowering | None:
         if time != a.T:
@@ -187,6 +191,11 @@ class PoolTokens(BuiltIn[PoolTokensArgs]):
             yield Need(a.x, "first step")
         elif a.mode == "last" and a.x.shape[1] != 1:
             yield Need(a.x, "last step", advice=Advice('pool all the steps with "mean"', {"mode": "mean"}))
+
+    def reads(self, a: PoolTokensArgs) -> Reads | None:
+        if a.mask is not None:
+            return Kept(a.mask.slot)
+        return {"first": Cut(0), "last": Cut(-1)}.get(a.mode)
 
     def memory(self, a: PoolTokensArgs) -> Memory:
         if a.mask is not None:

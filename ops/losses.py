@@ -8,6 +8,7 @@ from netdsl.operators.declaration import Memory, Record
 from netdsl.operators.lowering import Lowering, Port, call, method, unless
 from netdsl.operators.meanings import Mistake, Need
 from netdsl.operators.pattern import DTYPE_CLASSES, FLOATS
+from netdsl.operators.positions import Labels
 from netdsl.operators.record import Args
 from netdsl.operators.rules import Advice, Rules
 from netdsl.shapes.dims import Dim, Shape, product, show_shape
@@ -132,6 +133,15 @@ class ClassLoss(BuiltIn[Record]):
             message = f"{show_shape(a.x.shape)} has one class, so `{self.name}` has nothing to tell apart"
             advice = "give it two classes, or use `binary_cross_entropy_with_logits` on the one score"
             yield Mistake("W_SINGLE", message, advice)
+
+    def reads(self, a: Record) -> Labels | None:
+        assert isinstance(a, ClassArgs)
+        if a.target.dtype in FLOATS or a.axis != a.x.rank - 1 or not (a.x.has_batch and self.is_built_in):
+            return None
+        loss = Labels(a.target.slot, a.ignore_index, a.reduction, a.weight and a.weight.slot, False)
+        if isinstance(a, CrossEntropyArgs):
+            return loss._replace(takes_logits=True, label_smoothing=a.label_smoothing)
+        return loss
 
     def causal(self, a: ClassArgs, time: Dim) -> bool:
         """`mixes` cannot say this, as the labels lack the axis of the classes."""

@@ -3,6 +3,7 @@
 from netdsl.operators.arguments import KEYWORD_ONLY, Flag, Float
 from netdsl.operators.declaration import Memory
 from netdsl.operators.lowering import Lowering, Port, new
+from netdsl.operators.positions import SamePosition
 from netdsl.operators.record import Args
 from netdsl.operators.rules import Rules
 from netdsl.shapes.dims import product
@@ -57,6 +58,9 @@ class DropPath(BuiltIn[DropPathArgs]):
         if not a.x.rank:
             rules.refuse("`drop_path` drops examples, and a scalar has none", advice="use `dropout`")
 
+    def reads(self, a: DropPathArgs) -> SamePosition:
+        return SamePosition(packs=False)
+
     def memory(self, a: DropPathArgs) -> Memory:
         return Memory("nothing", view="in_inference" if a.drop_prob else True)
 
@@ -81,6 +85,9 @@ class SampleNormal(BuiltIn[SampleNormalArgs]):
     ports = "mean[B, ...], log_var[B, ...] -> out[B, ...]"
     examples = ("input: [B, 13]\nsample_normal(linear(5), linear())",)
     mixes = ()
+
+    def reads(self, a: SampleNormalArgs) -> SamePosition:
+        return SamePosition(packs=False)
 
     def memory(self, a: SampleNormalArgs) -> Memory:
         size = product(a.mean.shape)

@@ -11,6 +11,7 @@ from netdsl.operators.declaration import Memory
 from netdsl.operators.lowering import Lowering, Port, call, method, subscript
 from netdsl.operators.meanings import Need
 from netdsl.operators.pattern import DTYPE_CLASSES
+from netdsl.operators.positions import Cut
 from netdsl.operators.record import Args
 from netdsl.operators.rules import Advice, Rules
 from netdsl.operators.stepping import CACHE, mentions
@@ -177,6 +178,15 @@ class Slice(BuiltIn[SliceArgs]):
             return subscript(a.x, *a.items)
         flipped = method(a.x, "flip", *a.flipped)
         return flipped if all(item in (_WHOLE, ...) for item in a.items) else subscript(flipped, *a.items)
+
+    def reads(self, a: SliceArgs) -> Cut | None:
+        is_basic = all(type(cut) in (int, slice) for cut in a.cuts) and None not in a.items and not a.flipped
+        if not (is_basic and a.x.has_batch and a.x.rank >= 2):
+            return None
+        cut, is_whole = a.cuts[1], all(other == _WHOLE for other in a.cuts[2:])
+        if isinstance(cut, slice) and not any(isinstance(end, Poly) for end in (cut.start, cut.stop)):
+            return Cut(cut, is_whole)
+        return Cut(cut, is_whole) if isinstance(cut, int) else None
 
     def causal(self, a: SliceArgs, time: Dim) -> bool:
         leading = (_WHOLE,) if a.indices or a.flipped else (_WHOLE, slice(time), slice(0, time))

@@ -13,6 +13,7 @@ from typing import Any, TypeVar, cast
 from netdsl.operators.axes import Roles
 from netdsl.operators.declaration import Memory, Operator
 from netdsl.operators.lowering import Lowering, Port
+from netdsl.operators.positions import Reads
 from netdsl.operators.record import Args
 from netdsl.operators.rules import Advice
 from netdsl.operators.stepping import mentions
@@ -81,6 +82,12 @@ def causal(operator: Operator, a: Args, time: Dim) -> bool | Advice | None:
     inputs = [values[port.name] for port in operator.declared.inputs]
     ports = [port for value in inputs for port in ([value] if isinstance(value, Port) else value or ())]
     return all(port.shape[axis] != time for port in ports for axis in mixed)
+
+
+@trait
+def reads(operator: Operator, a: Args) -> Reads | None:
+    """Which positions of its inputs it reads, in training too. None is any of them."""
+    return None
 
 
 @trait
