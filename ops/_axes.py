@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from netdsl import limits
-from netdsl.operators.arguments import IntKind, Spatial
+from netdsl.operators.arguments import Flag, IntKind, Spatial
 from netdsl.operators.axes import BATCH, batch_of, example_axes
 from netdsl.operators.lowering import Port
 from netdsl.operators.record import Args
@@ -12,6 +12,7 @@ from netdsl.operators.rules import Advice, Rules
 from netdsl.shapes.dims import Shape
 
 Item = TypeVar("Item")
+OVER_BATCH = Flag.field(False, "Let `dim` be the batch, which is otherwise taken for a mistake.")
 
 
 class _AxisKind(IntKind[Item]):
@@ -41,9 +42,9 @@ def distinct_axes(
     return axes
 
 
-def mixed_axis(a: Args, rules: Rules, argument: str) -> int:
+def mixed_axis(a: Args, rules: Rules, argument: str, *, batch: bool = True) -> int:
     """The axis of `x` along which a layer reads other positions, counted from 0. It may be the batch."""
-    axis = rules.axis(a.x, argument, batch=True)
+    axis = rules.axis(a.x, argument, batch=batch)
     a.mixes, a.crosses_batch = (axis,), a.x.has_batch and axis == BATCH
     return axis
 
@@ -79,10 +80,14 @@ def inserted(items: Sequence[Item], index: int, item: Item) -> tuple[Item, ...]:
     return (*items[:index], item, *items[index:])
 
 
-def open_shape(rules: Rules, port: Port, sizes: Shape) -> Shape:
-    """The batch and the argument `shape`, then an inferred size for each further axis that is required."""
+def require_sizes(rules: Rules, sizes: Shape) -> None:
     for size in sizes:
         rules.at_least(size, 1, "a size must be at least 1, but one is {0}")
+
+
+def open_shape(rules: Rules, port: Port, sizes: Shape) -> Shape:
+    """The batch and the argument `shape`, then an inferred size for each further axis that is required."""
+    require_sizes(rules, sizes)
     listed = (*batch_of(port), *sizes)
     rank = rules.open_rank(max(len(listed), len(batch_of(port)) + 1))
     further = [rules.unknown(f"the size of axis {axis}") for axis in range(len(listed), rank)]

@@ -1,6 +1,6 @@
 """Rules about dtypes: which numbers each can hold, and that tensors agree in theirs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from netdsl.operators.arguments import Field
 from netdsl.operators.lowering import Port
@@ -23,7 +23,7 @@ TORCH_DTYPES = {
 _LARGEST_FLOATS = {"float16": 65504.0, "bfloat16": 3.3895313892515355e38, "float32": 3.4028234663852886e38}
 #: Half of the least positive float16.
 _FLOAT16_ZERO = 2.0**-25
-_RANGES = {
+RANGES = {
     **{dtype: (-largest, largest) for dtype, largest in _LARGEST_FLOATS.items()},
     **{f"int{bits}": (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) for bits in (8, 16, 32, 64)},
     "uint8": (0, 255),
@@ -35,7 +35,7 @@ def scalar(rules: Rules, argument: str, value: float | None, dtype: str) -> floa
     """A `Float` argument as a value of `dtype`: an int unless that is a float type. None stays None."""
     if value is None or dtype == "float64":
         return value
-    low, high = _RANGES[dtype]
+    low, high = RANGES[dtype]
     if not low <= value <= high:
         message = f"{argument}={value:g} is outside the range of {dtype}, {low:g} to {high:g}"
         advice = _float16_advice(value, "1e4") if dtype == "float16" else None
@@ -96,7 +96,7 @@ def element(rules: Rules, argument: str, value: float | Poly | str, dtype: str) 
         if dtype == "bool":
             rules.refuse(f"a bool is True or False, not {value}", code="E_ARGUMENT", argument=argument)
         if dtype in ("int16", "int8", "uint8"):
-            low, high = map(int, _RANGES[dtype])
+            low, high = map(int, RANGES[dtype])
             rules.at_least(value, low, f"{dtype} holds nothing below {{1}}, but this is {{0}}")
             rules.at_least(high, value, f"{dtype} holds nothing above {{0}}, but this is {{1}}")
         return value
@@ -107,6 +107,12 @@ def element(rules: Rules, argument: str, value: float | Poly | str, dtype: str) 
     return (
         float(value) if dtype in FLOATS and (isinstance(value, float) or abs(value) >= 2**63) else int(value)
     )
+
+
+def dtype_of(values: Iterable[object], compute: str) -> str:
+    """The dtype that torch gives a tensor of these elements."""
+    kinds = set(map(type, values))
+    return "bool" if kinds == {bool} else compute if kinds & {float, str} else "int64"
 
 
 def require_one_dtype(rules: Rules, ports: Sequence[Port]) -> None:

@@ -12,13 +12,14 @@ from netdsl.operators.arguments import (
     Float,
     Int,
     Size,
-    Spatial,
     when,
 )
 from netdsl.operators.lowering import Lowering, Port, call, new, reference, unless
 from netdsl.operators.record import Args
 from netdsl.operators.rules import Rules
 from netdsl.shapes.dims import Dim, Shape, product
+
+from ._spatial import SpatialExtents
 
 _SCALINGS = {
     "linear": "impl/rotary.py:LinearScaling",
@@ -72,13 +73,6 @@ class RotaryArgs(Args):
     position_ids: Port | None
 
 
-class Grid(Spatial):
-    """Its sizes may depend on free dimensions."""
-
-    symbolic = True
-    runtime = True
-
-
 def theta_argument(needs: Condition | None = None) -> Field[float]:
     return Float.field(10000.0, "Base of the rotary frequencies.", above=1, needs=needs, sample=(500.0,))
 
@@ -90,7 +84,7 @@ def partial_argument(needs: Condition | None = None) -> Field[Dim | None]:
 
 def grid_argument(needs: Condition | None = None) -> Field[Any]:
     help = "The grid that the tokens fill in row-major order, such as `(h, w)`. An int is a square."
-    return Grid.field(None, help, needs=needs)
+    return SpatialExtents.field(None, help, needs=needs)
 
 
 def solve_grid(a: RotaryArgs, rules: Rules, spatial_shape: Dim | Shape | None, tokens: Dim) -> None:

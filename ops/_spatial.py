@@ -1,12 +1,14 @@
 """What convolutions, pools and resizing share: spatial axes, and the geometry of a sliding window."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+from netdsl.operators.arguments import Spatial
 from netdsl.operators.lowering import Lowering, Port, new
 from netdsl.operators.rules import Rules
 from netdsl.shapes.dims import Dim, Shape
 
+Number = TypeVar("Number", bound=float)
 AXIS_NAMES = {1: ("length",), 2: ("height", "width"), 3: ("depth", "height", "width")}
 #: The module for each of torch's padding modes, on 1, 2 and 3 axes.
 PADDING_MODES = {
@@ -17,6 +19,12 @@ PADDING_MODES = {
 }
 
 
+class SpatialExtents(Spatial):
+    """Its sizes may depend on free dimensions."""
+
+    symbolic = runtime = True
+
+
 def spatial_sizes(port: Port, rules: Rules, *per_axis: object) -> Shape:
     """The sizes after the channels. An open rank follows a tuple among `per_axis`, or else is an image's."""
     hinted = [len(value) + 2 for value in per_axis if isinstance(value, tuple) and len(value) in AXIS_NAMES]
@@ -24,7 +32,7 @@ def spatial_sizes(port: Port, rules: Rules, *per_axis: object) -> Shape:
     return port.shape[2:]
 
 
-def compact(values: Sequence[int]) -> int | tuple[int, ...]:
+def compact(values: Sequence[Number]) -> Number | tuple[Number, ...]:
     """Per-axis values as a person writes them: one number if they are all the same."""
     return values[0] if len(set(values)) == 1 else tuple(values)
 

@@ -13,7 +13,7 @@ from netdsl.operators.rules import Advice, Rules
 from netdsl.operators.stepping import called_with
 from netdsl.shapes.dims import Dim, is_open, product, show_shape
 
-from ._axes import Axis, longer_axis
+from ._axes import OVER_BATCH, Axis, longer_axis, mixed_axis
 from ._base import BuiltIn, declare
 from ._dtypes import TORCH_DTYPES, check_float16, scalar
 
@@ -40,6 +40,14 @@ class Function(Elementwise[Record]):
 
 class Activation(Function[Record]):
     gives: Kind | None = "bounded"
+
+
+class Composed(Function[Args]):
+    """It holds one more tensor of its input's size."""
+
+    def memory(self, a: Args) -> Memory:
+        size = product(a.x.shape)
+        return Memory(self.keeps or "nothing", saved=size, scratch=size)
 
 
 class Logistic(Function[Args]):
@@ -97,6 +105,25 @@ FUNCTIONS = [
         "`out = (exp(x) - exp(-x)) / (exp(x) + exp(-x))`.",
         Activation,
         keeps="result",
+    ),
+    _function(
+        "selu",
+        "F.selu",
+        "The self-normalising exponential linear unit.",
+        "`out = 1.0507 * elu(x, alpha=1.6733)`.",
+        gives="activated",
+    ),
+    _function("softsign", "F.softsign", "A slow tanh.", "`out = x / (1 + abs(x))`.", Composed),
+    _function(
+        "tanhshrink",
+        "F.tanhshrink",
+        "What tanh takes away.",
+        "`out = x - tanh(x)`.",
+        Composed,
+        keeps="nothing",
+    ),
+    _function(
+        "logsigmoid", "F.logsigmoid", "The logarithm of the sigmoid.", "`out = -softplus(-x)`.", Composed
     ),
     _function("exp", "torch.exp", "The exponential function.", "`out = e ** x`.", keeps="result"),
     _function(
@@ -171,6 +198,22 @@ class ELU(Function[ELUArgs]):
     examples = ("input: [B, T, 7]\nelu()",)
 
 
+class CELUArgs(Args):
+    alpha = Float.field(1.0, "The output tends to `-alpha` for negative inputs.", above=0, sample=(0.5,))
+
+
+class CELU(Function[CELUArgs]):
+    """An ELU whose slope is continuous for any `alpha`.
+
+    `out = x` above 0, and `alpha * (exp(x / alpha) - 1)` elsewhere.
+    """
+
+    identity = "celu@1"
+    gives = "activated"
+    function = "F.celu"
+    examples = ("input: [B, T, 7]\ncelu()",)
+
+
 class LeakyReLUArgs(Args):
     negative_slope = Float.field(0.01, "The slope below 0.")
 
@@ -205,7 +248,9 @@ class Softplus(Activation[SoftplusArgs]):
 
 
 class SoftmaxArgs(Args):
-    dim = Axis.field(-1, "The axis of the scores. It cannot be the batch.", sample=(1,))
+    dim = Axis.field(-1, "The axis of the scores.", sample=(1,))
+    _ = KEYWORD_ONLY
+    over_batch = OVER_BATCH
 
 
 class Softmax(Elementwise[SoftmaxArgs]):
@@ -221,7 +266,7 @@ class Softmax(Elementwise[SoftmaxArgs]):
     keeps = "result"
 
     def solve(self, a: SoftmaxArgs, rules: Rules) -> None:
-        a.mixes = (rules.axis(a.x, "dim"),)
+        mixed_axis(a, rules, "dim", batch=a.over_batch)
 
     def meaning(self, a: SoftmaxArgs) -> Meaning:
         return Meaning(self.gives, a.dim % a.x.rank)

@@ -10,7 +10,7 @@ from netdsl.operators.rules import Advice, Rules
 from netdsl.shapes.dims import Dim, Poly, product
 
 from ._base import BuiltIn, declare
-from ._dtypes import Element, check_float16, element, scalar
+from ._dtypes import Element, check_float16, dtype_of, element, scalar
 
 _NAMES = {"+": "add", "-": "sub", "*": "mul", "/": "div", "@": "matmul"}
 
@@ -156,9 +156,7 @@ class Where(BuiltIn[WhereArgs]):
     def solve(self, a: WhereArgs, rules: Rules) -> None:
         tensors = [side for side in (a.a, a.b) if side]
         same_rank(rules, a.cond, *tensors)
-        kinds = {type(a.a_value), type(a.b_value)}
-        of_numbers = "bool" if kinds == {bool} else rules.dtype if kinds & {float, str} else "int64"
-        a.out_dtype = tensors[0].dtype if tensors else of_numbers
+        a.out_dtype = tensors[0].dtype if tensors else dtype_of([a.a_value, a.b_value], rules.dtype)
         fit_sides(a, rules, a.out_dtype)
         a.out = broadcast(rules, a.cond, *tensors, stretch="all")
         if a.a and a.b:

@@ -1,6 +1,6 @@
 """Mathematical functions of each element, and choices between elements."""
 
-from netdsl.operators.arguments import REQUIRED
+from netdsl.operators.arguments import REQUIRED, Float
 from netdsl.operators.axes import broadcast
 from netdsl.operators.declaration import Memory
 from netdsl.operators.lowering import Lowering, Port, call, infix, method
@@ -11,7 +11,7 @@ from netdsl.shapes.dims import Poly, product, show_shape
 from ._base import BuiltIn, declare
 from ._dtypes import Element, element
 from .activation import Function
-from .arithmetic import EitherArgs, fit_sides
+from .arithmetic import EitherArgs, PairArgs, fit_sides
 from .notation import check_exponent
 
 _FUNCTIONS = {
@@ -19,13 +19,29 @@ _FUNCTIONS = {
     "cos": ("torch.cos", "inputs", "The cosine.\n\n`x` is in radians."),
     "tan": ("torch.tan", "result", "The tangent.\n\n`x` is in radians."),
     "atan": ("torch.atan", "inputs", "The inverse tangent.\n\nThe result is in radians."),
+    "asin": (
+        "torch.asin",
+        "inputs",
+        "The inverse sine.\n\nThe result is in radians, and NaN outside -1 to 1.",
+    ),
+    "acos": (
+        "torch.acos",
+        "inputs",
+        "The inverse cosine.\n\nThe result is in radians, and NaN outside -1 to 1.",
+    ),
+    "sinh": ("torch.sinh", "inputs", "The hyperbolic sine.\n\n`out = (exp(x) - exp(-x)) / 2`."),
+    "cosh": ("torch.cosh", "inputs", "The hyperbolic cosine.\n\n`out = (exp(x) + exp(-x)) / 2`."),
     "rsqrt": ("torch.rsqrt", "result", "The reciprocal of the square root.\n\n`out = 1 / sqrt(x)`."),
     "erf": ("torch.erf", "inputs", "The error function.\n\nIt rises from -1 to 1."),
     "log2": ("torch.log2", "inputs", "The logarithm to base 2.\n\n`out = log(x) / log(2)`."),
+    "log10": ("torch.log10", "inputs", "The logarithm to base 10.\n\n`out = log(x) / log(10)`."),
+    "exp2": ("torch.exp2", "result", "The power of 2.\n\n`out = 2 ** x`."),
     "log1p": ("torch.log1p", "inputs", "The logarithm of 1 plus a value.\n\nIt stays exact near 0."),
     "expm1": ("torch.expm1", "result", "The exponential function, less 1.\n\nIt stays exact near 0."),
     "floor": ("torch.floor", "nothing", "Rounds down to a whole number.\n\nThe result is still a float."),
     "ceil": ("torch.ceil", "nothing", "Rounds up to a whole number.\n\nThe result is still a float."),
+    "round": ("torch.round", "nothing", "Rounds to the nearest whole number.\n\nHalves go to the even one."),
+    "trunc": ("torch.trunc", "nothing", "Rounds towards 0.\n\nThe result is still a float."),
     "sign": ("torch.sign", "nothing", "The sign of each element.\n\nIt is -1, 0 or 1."),
 }
 FUNCTIONS = [
@@ -36,10 +52,58 @@ FUNCTIONS = [
         doc,
         function=function,
         keeps=keeps,
-        examples=(f"input: [B, T, 7]\n{name}(sigmoid() / 2 + 0.25)",),
+        examples=(f"input: [B, T, 7]\n{name}(sigmoid() / 4 + 0.125)",),
     )
     for name, (function, keeps, doc) in _FUNCTIONS.items()
 ]
+TESTS = [
+    declare(
+        __name__,
+        Function,
+        name,
+        f"Whether each element is {words}.\n\nThe result is bool.",
+        function=f"torch.{name}",
+        ports="x[B, ...]:any -> out[B, ...]:bool",
+        keeps="nothing",
+        examples=(f"input: [B, T, 7]\n{name}()",),
+    )
+    for name, words in (("isnan", "NaN"), ("isinf", "infinite"), ("isfinite", "neither NaN nor infinite"))
+]
+
+
+class NanToNumArgs(Args):
+    nan = Float.field(0.0, "What takes the place of NaN.", sample=(1.0,))
+    posinf = Float.field(None, "For infinity; by default the dtype's greatest number.", sample=(9.0,))
+    neginf = Float.field(None, "For minus infinity; by default its least.", sample=(-9.0,))
+
+
+class NanToNum(Function[NanToNumArgs]):
+    """Replaces NaN and the infinities with numbers.
+
+    The other elements pass unchanged.
+    """
+
+    identity = "nan_to_num@1"
+    function = "torch.nan_to_num"
+    examples = ("input: [B, T, 7]\nnan_to_num()",)
+
+
+class Atan2(BuiltIn[PairArgs]):
+    """The angle of the point whose coordinates are `b` across and `a` up.
+
+    It is in radians, from `-pi` to `pi`. Axes of size 1 stretch on both sides.
+    """
+
+    identity = "atan2@1"
+    ports = "a[*], b[*] -> out[*]"
+    examples = ("input: [B, T, 7]\natan2(x, exp())",)
+    mixes = ()
+
+    def solve(self, a: PairArgs, rules: Rules) -> None:
+        a.out = broadcast(rules, a.a, a.b, stretch="all")
+
+    def torch(self, a: PairArgs) -> Lowering:
+        return call("torch.atan2", a.a, a.b)
 
 
 class PowArgs(Args):

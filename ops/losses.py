@@ -231,9 +231,13 @@ class ElementwiseLoss(BuiltIn[Record]):
         match_target(rules, a.x, a.target, a.x.shape, "a target never broadcasts")
         reduce_losses(a, a.x.shape)
 
+    def memory(self, a: Record) -> Memory:
+        return Memory(scratch=0 if a.out else product(a.x.shape))
+
     def torch(self, a: Record) -> Lowering:
         assert isinstance(a, LossArgs)
-        return call(self.function, a.x, a.target, reduction=unless(a.reduction, "mean"))
+        keywords = {name: unless(vars(a)[name], default) for name, default in self.defaults.items()}
+        return call(self.function, a.x, a.target, **keywords)
 
 
 class MSELoss(ElementwiseLoss[LossArgs]):
@@ -245,9 +249,6 @@ class MSELoss(ElementwiseLoss[LossArgs]):
     identity = "mse_loss@1"
     function = "F.mse_loss"
     examples = ("input x: [B, 5]\ninput y: [B, 3]\nmse_loss(linear(x), y)",)
-
-    def memory(self, a: LossArgs) -> Memory:
-        return Memory(scratch=0 if a.out else product(a.x.shape))
 
 
 class L1Loss(ElementwiseLoss[LossArgs]):
@@ -265,9 +266,52 @@ class L1Loss(ElementwiseLoss[LossArgs]):
         return Memory("nothing", saved=size, scratch=2 * size)
 
 
+class SmoothL1Args(LossArgs):
+    _ = KEYWORD_ONLY
+    beta = Float.field(
+        1.0, "The error at which the loss turns from squared to absolute.", low=0, sample=(0.5,)
+    )
+
+
+class SmoothL1Loss(ElementwiseLoss[SmoothL1Args]):
+    """The absolute error, rounded off near 0.
+
+    With `d = abs(x - target)`, each element's loss is `d ** 2 / (2 * beta)` below `beta`, and `d - beta / 2`
+    from there. The two have one shape.
+    """
+
+    identity = "smooth_l1_loss@1"
+    function = "F.smooth_l1_loss"
+    examples = ("input x: [B, 5]\ninput y: [B, 3]\nsmooth_l1_loss(linear(x), y)",)
+
+
+class HuberArgs(LossArgs):
+    _ = KEYWORD_ONLY
+    delta = Float.field(
+        1.0, "The error at which the loss turns from squared to absolute.", above=0, sample=(0.5,)
+    )
+
+
+class HuberLoss(ElementwiseLoss[HuberArgs]):
+    """The squared error, which grows only linearly for large errors.
+
+    Each element's loss is `delta` times that of `smooth_l1_loss` with `beta=delta`. The two have one shape.
+    """
+
+    identity = "huber_loss@1"
+    function = "F.huber_loss"
+    examples = ("input x: [B, 5]\ninput y: [B, 3]\nhuber_loss(linear(x), y)",)
+
+
 class BinaryArgs(LossArgs):
     weight: Port | None
-    pos_weight: Port | None
+    pos_weight: Port | None = None
+
+
+def _need_probabilities(port: Port) -> Need:
+    return Need(
+        port, "probabilities", advice=Advice("apply `sigmoid()` first", insert="sigmoid()", slot=port.slot)
+    )
 
 
 class BinaryCrossEntropy(ElementwiseLoss[BinaryArgs]):
@@ -296,8 +340,7 @@ class BinaryCrossEntropy(ElementwiseLoss[BinaryArgs]):
 
     def needs(self, a: BinaryArgs) -> Iterator[Need]:
         yield Need(a.x, "logits")
-        advice = Advice("apply `sigmoid()` first", insert="sigmoid()", slot=a.target.slot)
-        yield Need(a.target, "probabilities", advice=advice)
+        yield _need_probabilities(a.target)
 
     def torch(self, a: BinaryArgs) -> Lowering:
         return call(
@@ -308,6 +351,25 @@ class BinaryCrossEntropy(ElementwiseLoss[BinaryArgs]):
             reduction=unless(a.reduction, "mean"),
             pos_weight=constant(a.pos_weight),
         )
+
+
+class BinaryCrossEntropyOfProbabilities(BinaryCrossEntropy):
+    """The loss of independent choices of yes or no, from their probabilities.
+
+    Each element's loss is `-weight * (target * log(x) + (1 - target) * log(1 - x))`. torch refuses values
+    outside 0 to 1. After a sigmoid, `binary_cross_entropy_with_logits` in place of both is more exact.
+    """
+
+    identity = "binary_cross_entropy@1"
+    ports = "x[*], target[*], weight?[*] -> out[*]"
+    examples = ("input x: [B, 5]\ninput y: [B, 3]\nbinary_cross_entropy(sigmoid(linear(x)), sigmoid(y))",)
+
+    def needs(self, a: BinaryArgs) -> Iterator[Need]:
+        return map(_need_probabilities, (a.x, a.target))
+
+    def torch(self, a: BinaryArgs) -> Lowering:
+        function = "impl/losses.py:binary_cross_entropy"
+        return call(function, a.x, a.target, weight=constant(a.weight), reduction=a.reduction)
 
 
 class KLArgs(LossArgs):

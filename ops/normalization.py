@@ -8,9 +8,9 @@ from netdsl.operators.lowering import Lowering, Port, call, new, unless
 from netdsl.operators.meanings import Mistake
 from netdsl.operators.record import Args
 from netdsl.operators.rules import Advice, Rules
-from netdsl.shapes.dims import Dim, product, show_shape
+from netdsl.shapes.dims import Dim, Shape, product, show_shape
 
-from ._axes import longer_axis
+from ._axes import OVER_BATCH, longer_axis, mixed_axis
 from ._base import BuiltIn, ChannelArgs, WidthArgs
 from ._spatial import spatial_sizes
 
@@ -48,6 +48,8 @@ class LayerNormArgs(WidthArgs):
     eps = eps_argument(TORCH_EPS)
     affine = AFFINE
     bias = Flag.field(True, "Learn the bias as well as the gain.", needs=NEEDS_AFFINE)
+    axes = Int.field(1, "How many of the last axes are standardised together.", high=15, sample=(2,))
+    normalized: Shape
 
 
 class LayerNorm(BuiltIn[LayerNormArgs]):
@@ -55,7 +57,8 @@ class LayerNorm(BuiltIn[LayerNormArgs]):
 
     `out = (x - mean) / sqrt(variance + eps) * weight + bias`, with the statistics in at least float32.
 
-    Parameters: `2 * D`, or `D` without the bias, or none with `affine=False`.
+    Parameters: `2 * D`, or `D` without the bias, or none with `affine=False`. With `axes`, `D` is the product
+    of their sizes.
     """
 
     identity = "layer_norm@1"
@@ -65,21 +68,30 @@ class LayerNorm(BuiltIn[LayerNormArgs]):
     works_on = "last"
     mixes = (-1,)
 
+    def pattern(self, a: LayerNormArgs) -> str:
+        return self.ports if a.axes == 1 else "x[*] -> out[*]"
+
+    def solve(self, a: LayerNormArgs, rules: Rules) -> None:
+        a.normalized = a.x.shape[-a.axes :]
+        if a.axes > 1:
+            rules.axis(a.x, "axes", -a.axes)
+            a.out, a.mixes = a.x.shape, tuple(range(-a.axes, 0))
+
     def weights(self, a: LayerNormArgs) -> Weights:
-        return {"weight": (a.D,)} if a.affine and not a.bias else affine_weights(a.D, a.affine)
+        return dict.fromkeys(("weight", "bias") if a.bias else ("weight",), a.normalized) if a.affine else {}
 
     def mistakes(self, a: LayerNormArgs) -> Iterator[Mistake]:
-        return single_value(self.name, a.x, a.D, "0", _REMOVE_IT)
+        return single_value(self.name, a.x, product(a.normalized), "0", _REMOVE_IT)
 
     def memory(self, a: LayerNormArgs) -> Memory:
-        statistics = 2 * product(a.x.shape[:-1])
+        statistics = 2 * product(a.x.shape[: -a.axes])
         return Memory(saved=statistics, scratch=statistics)
 
     def torch(self, a: LayerNormArgs) -> Lowering:
         eps = unless(a.eps, TORCH_EPS)
         if not a.affine:
-            return call("F.layer_norm", a.x, (a.D,), eps=eps)
-        return new("nn.LayerNorm", a.D, eps=eps, bias=unless(a.bias, True))
+            return call("F.layer_norm", a.x, a.normalized, eps=eps)
+        return new("nn.LayerNorm", a.D if a.axes == 1 else a.normalized, eps=eps, bias=unless(a.bias, True))
 
 
 class RMSNormArgs(WidthArgs):
@@ -123,12 +135,22 @@ class RMSNorm(BuiltIn[RMSNormArgs]):
         return new("impl/normalization.py:RMSNorm", a.D, eps=a.eps, zero_centered=a.zero_centered)
 
 
+class Momentum(Float):
+    type = "float or None"
+
+    def accepts(self, value: object) -> bool:
+        return value is None or super().accepts(value)
+
+    def normalize(self, value: float | None) -> float | None:
+        return None if value is None else float(value)
+
+
 class BatchNormArgs(Args):
     _ = KEYWORD_ONLY
     eps = eps_argument(TORCH_EPS)
-    momentum = Float.field(
+    momentum = Momentum.field(
         0.1,
-        "The share of each batch in the running statistics.",
+        "The share of each batch in the running statistics. None gives all batches an equal one.",
         low=0,
         high=1,
         needs=when(track_running_stats=True),
@@ -272,6 +294,7 @@ class L2NormArgs(Args):
     dim = Int.field(-1, "The axis along which the vectors lie.", low=-16, high=15, sample=(1,))
     _ = KEYWORD_ONLY
     eps = eps_argument(1e-6)
+    over_batch = OVER_BATCH
 
 
 class L2Norm(BuiltIn[L2NormArgs]):
@@ -285,13 +308,46 @@ class L2Norm(BuiltIn[L2NormArgs]):
     examples = ("input: [B, T, 7]\nl2_norm()",)
 
     def solve(self, a: L2NormArgs, rules: Rules) -> None:
-        a.mixes = (rules.axis(a.x, "dim"),)
+        mixed_axis(a, rules, "dim", batch=a.over_batch)
 
     def mistakes(self, a: L2NormArgs) -> Iterator[Mistake]:
         return single_value(self.name, a.x, a.x.shape[a.dim], "only its sign", longer_axis(a.x) or _REMOVE_IT)
 
     def torch(self, a: L2NormArgs) -> Lowering:
         return call("impl/normalization.py:unit_length", a.x, dim=a.dim, eps=a.eps)
+
+
+class LocalResponseArgs(Args):
+    size = Int.field(REQUIRED, "How many neighbouring channels are averaged.")
+    alpha = Float.field(1e-4, "Multiplies their mean square.", low=0, sample=(0.5,))
+    beta = Float.field(0.75, "The exponent.", sample=(0.5,))
+    k = Float.field(1.0, "Keeps the divisor away from zero.", above=0, sample=(2.0,))
+
+
+class LocalResponseNorm(BuiltIn[LocalResponseArgs]):
+    """AlexNet's normalisation over neighbouring channels.
+
+    `out = x / (k + alpha * mean(x ** 2)) ** beta`, where channels beyond the ends count as 0. It has no
+    parameters.
+    """
+
+    identity = "local_response_norm@1"
+    ports = "x[B, C, ...] -> out[B, C, ...]"
+    examples = ("input: [B, 7, H, W]\nlocal_response_norm(5)", "input: [B, 3, L]\nlocal_response_norm(2)")
+    works_on = "channels"
+    mixes = (1,)
+
+    def solve(self, a: LocalResponseArgs, rules: Rules) -> None:
+        spatial_sizes(a.x, rules)
+
+    def memory(self, a: LocalResponseArgs) -> Memory:
+        size = product(a.x.shape)
+        return Memory(saved=2 * size, scratch=2 * size)
+
+    def torch(self, a: LocalResponseArgs) -> Lowering:
+        return call(
+            "impl/normalization.py:local_response_norm", a.x, a.size, alpha=a.alpha, beta=a.beta, k=a.k
+        )
 
 
 class AdaptiveNormArgs(Args):

@@ -5,12 +5,23 @@ from typing import TypeVar
 from netdsl.operators.arguments import KEYWORD_ONLY, REQUIRED, Flag, Spatial
 from netdsl.operators.declaration import Memory
 from netdsl.operators.lowering import Lowering, call, method, new, unless
+from netdsl.operators.meanings import Passes
 from netdsl.operators.record import Args
 from netdsl.operators.rules import Advice, Rules
 from netdsl.shapes.dims import Dim, Shape, product
 
+from ._axes import require_sizes
 from ._base import BuiltIn, ChannelArgs
-from ._spatial import AXIS_NAMES, Window, compact, pad_module, same_margins, spatial_sizes, symmetric
+from ._spatial import (
+    AXIS_NAMES,
+    SpatialExtents,
+    Window,
+    compact,
+    pad_module,
+    same_margins,
+    spatial_sizes,
+    symmetric,
+)
 
 
 def overhang(window: Window, padding: int, ceil_mode: bool) -> int:
@@ -18,7 +29,7 @@ def overhang(window: Window, padding: int, ceil_mode: bool) -> int:
     if not ceil_mode:
         return 2 * padding
     # Rounding up allows stride - 1 more, unless that window would start past the input.
-    return 2 * padding + min(window.stride - 1, window.kernel - 1 - padding)
+    return 2 * padding + min(window.stride - 1, window.span - 1 - padding)
 
 
 class PoolArgs(ChannelArgs):
@@ -55,13 +66,16 @@ class Pool(BuiltIn[PoolRecord]):
         sizes = spatial_sizes(a.x, rules, a.kernel_size, a.stride, a.padding)
         kernels = rules.per_axis("kernel_size", len(sizes))
         strides = kernels if a.stride is None else rules.per_axis("stride", len(sizes))
-        a.windows = tuple(map(Window, kernels, strides))
+        a.windows = tuple(map(Window, kernels, strides, self.dilations(a, rules, len(sizes))))
         if a.padding == "same":
             a.out = (a.B, a.C, *map(Window.same_positions, a.windows, sizes))
             return
         a.pads = (0,) * len(sizes) if a.padding == "valid" else rules.per_axis("padding", len(sizes))
         axes = zip(AXIS_NAMES[len(sizes)], sizes, a.windows, a.pads, strict=True)
         a.out = (a.B, a.C, *[self.solve_axis(a, rules, *axis) for axis in axes])
+
+    def dilations(self, a: PoolRecord, rules: Rules, axes: int) -> tuple[int, ...]:
+        return (1,) * axes
 
     def solve_axis(
         self, a: PoolRecord, rules: Rules, name: str, size: Dim, window: Window, padding: int
@@ -70,8 +84,8 @@ class Pool(BuiltIn[PoolRecord]):
             message = f"padding is {padding}, more than half the window of {window.kernel}"
             rules.refuse(message, code="E_ARGUMENT", argument="padding")
         beyond = overhang(window, padding, a.ceil_mode)
-        least = window.kernel if self.needs_whole_window(a) else window.kernel - beyond
-        message = f"a window of {window.kernel} needs a {name} of at least {{1}}, not {{0}}"
+        least = window.span if self.needs_whole_window(a) else window.span - beyond
+        message = f"a window of {window.span} needs a {name} of at least {{1}}, not {{0}}"
         rules.at_least(size, least, message, "kernel_size")
         return window.positions(size + beyond)
 
@@ -88,13 +102,14 @@ class Pool(BuiltIn[PoolRecord]):
         return None if a.for_any_input else same_margins(a.windows, a.x.shape[2:])
 
     def module(self, a: PoolRecord, padding: object, **extras: object) -> Lowering:
-        kernel, stride, _ = map(compact, zip(*a.windows, strict=True))
+        kernel, stride, dilation = map(compact, zip(*a.windows, strict=True))
         return new(
             self.modules[len(a.windows) - 1],
             kernel,
             stride=unless(stride, kernel),
             padding=unless(padding, 0),
             ceil_mode=unless(a.ceil_mode, False),
+            **({} if dilation == 1 else {"dilation": dilation}),
             **extras,
         )
 
@@ -107,7 +122,21 @@ class Pool(BuiltIn[PoolRecord]):
         return Advice(f"ceil_mode={not a.ceil_mode} gives {wanted}", {"ceil_mode": not a.ceil_mode})
 
 
-class MaxPool(Pool[PoolArgs]):
+def _with_indices(result: Shape) -> Memory:
+    return Memory(saved_bytes=8 * product(result), scratch_bytes=8 * product(result))
+
+
+class MaxPoolArgs(PoolArgs):
+    _ = KEYWORD_ONLY
+    dilation = Spatial.field(
+        1,
+        "The distance between the positions of a window.",
+        needs=("a numeric padding", lambda a: a.padding != "same"),
+        sample=(2,),
+    )
+
+
+class MaxPool(Pool[MaxPoolArgs]):
     """The largest value in each window, on 1 to 3 spatial axes.
 
     A size `n` becomes `(n + 2 * padding - kernel_size) // stride + 1`. Padding is never the largest value.
@@ -118,11 +147,22 @@ class MaxPool(Pool[PoolArgs]):
     modules = ("nn.MaxPool1d", "nn.MaxPool2d", "nn.MaxPool3d")
     examples = ("input: [B, 3, H, W]\nmax_pool(2)", "input: [B, 5, 13]\nmax_pool(3, stride=2, padding=1)")
 
-    def memory(self, a: PoolArgs) -> Memory:
-        indices = 8 * product(a.out)
-        return Memory(saved_bytes=indices, scratch_bytes=indices)
+    def dilations(self, a: MaxPoolArgs, rules: Rules, axes: int) -> tuple[int, ...]:
+        return rules.per_axis("dilation", axes)
 
-    def torch(self, a: PoolArgs) -> Lowering:
+    def solve_axis(
+        self, a: MaxPoolArgs, rules: Rules, name: str, size: Dim, window: Window, padding: int
+    ) -> Dim:
+        if padding:
+            # Otherwise a window could straddle the input, and torch's backward pass writes out of bounds.
+            message = f"a padded window with a dilation of {{1}} needs a {name} of at least that, not {{0}}"
+            rules.at_least(size, window.dilation, message)
+        return super().solve_axis(a, rules, name, size, window, padding)
+
+    def memory(self, a: MaxPoolArgs) -> Memory:
+        return _with_indices(a.out)
+
+    def torch(self, a: MaxPoolArgs) -> Lowering:
         if a.padding != "same":
             return self.module(a, compact(a.pads))
         margins = self.margins(a)
@@ -159,14 +199,14 @@ class AvgPool(Pool[AvgPoolArgs]):
         return new(target, pad, self.module(a, 0))
 
 
-class AdaptiveAvgPoolArgs(ChannelArgs):
-    output_size = Spatial.field(
+class AdaptivePoolArgs(ChannelArgs):
+    output_size = SpatialExtents.field(
         None, "Size of the result. If omitted it is inferred, as a square where that is open."
     )
     sizes: Shape
 
 
-class AdaptiveAvgPool(BuiltIn[AdaptiveAvgPoolArgs]):
+class AdaptiveAvgPool(BuiltIn[AdaptivePoolArgs]):
     """Averages an input of any size down to a given one, on 1 to 3 spatial axes.
 
     Of `m` results along an axis of size `n`, result `i` is the mean of the positions from `floor(i * n / m)`
@@ -174,7 +214,7 @@ class AdaptiveAvgPool(BuiltIn[AdaptiveAvgPoolArgs]):
     """
 
     identity = "adaptive_avg_pool@1"
-    passes = "averaged"
+    passes: Passes | None = "averaged"
     modules = ("nn.AdaptiveAvgPool1d", "nn.AdaptiveAvgPool2d", "nn.AdaptiveAvgPool3d")
     functions = ("F.adaptive_avg_pool1d", "F.adaptive_avg_pool2d", "F.adaptive_avg_pool3d")
     ports = "x[B, C, ...] -> out[*]"
@@ -184,7 +224,7 @@ class AdaptiveAvgPool(BuiltIn[AdaptiveAvgPoolArgs]):
     )
     works_on = "channels"
 
-    def solve(self, a: AdaptiveAvgPoolArgs, rules: Rules) -> None:
+    def solve(self, a: AdaptivePoolArgs, rules: Rules) -> None:
         axes = len(spatial_sizes(a.x, rules, a.output_size))
         if a.output_size is None:
             a.sizes = tuple(rules.unknown(f"the pooled {name}") for name in AXIS_NAMES[axes])
@@ -193,13 +233,30 @@ class AdaptiveAvgPool(BuiltIn[AdaptiveAvgPoolArgs]):
             rules.infer("output_size", a.sizes)
         else:
             a.sizes = rules.per_axis("output_size", axes)
+            require_sizes(rules, a.sizes)
         a.out = (a.B, a.C, *a.sizes)
 
-    def torch(self, a: AdaptiveAvgPoolArgs) -> Lowering:
+    def torch(self, a: AdaptivePoolArgs) -> Lowering:
         fixed = [size for size in a.sizes if isinstance(size, int)]
         if len(fixed) == len(a.sizes):
             return new(self.modules[len(a.sizes) - 1], compact(fixed))
         return call(self.functions[len(a.sizes) - 1], a.x, a.sizes)
+
+
+class AdaptiveMaxPool(AdaptiveAvgPool):
+    """The largest value in each of the windows that `adaptive_avg_pool` averages.
+
+    It has no parameters.
+    """
+
+    identity = "adaptive_max_pool@1"
+    passes = None
+    modules = ("nn.AdaptiveMaxPool1d", "nn.AdaptiveMaxPool2d", "nn.AdaptiveMaxPool3d")
+    functions = ("F.adaptive_max_pool1d", "F.adaptive_max_pool2d", "F.adaptive_max_pool3d")
+    examples = ("input: [B, 3, H, W]\nadaptive_max_pool(2)", "input: [B, 3, H, W]\nadaptive_max_pool((1, W))")
+
+    def memory(self, a: AdaptivePoolArgs) -> Memory:
+        return _with_indices(a.out)
 
 
 class GlobalAvgPool(BuiltIn[Args]):

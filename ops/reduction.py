@@ -164,6 +164,29 @@ class Cumsum(BuiltIn[CumsumArgs]):
         return {"total": replaced(a.x.shape, a.axis, 1)}
 
 
+class CumprodArgs(Args):
+    dim = Axis.field(REQUIRED, "The axis to multiply along.", alias="axis", sample=(-1,))
+
+
+class Cumprod(BuiltIn[CumprodArgs]):
+    """The running product along an axis.
+
+    `out[i] = x[0] * ... * x[i]`. Integers and bools give int64.
+    """
+
+    identity = "cumprod@1"
+    ports = "x[B, ...]:any -> out[B, ...]"
+    examples = ("input: [B, T, 7]\ncumprod(sigmoid(), 1)", "input ids: int64[B, T]\ncumprod(ids != 0, 1)")
+    keeps = "both"
+
+    def solve(self, a: CumprodArgs, rules: Rules) -> None:
+        mixed_axis(a, rules, "dim")
+        a.out_dtype = None if a.x.dtype in FLOATS else "int64"
+
+    def torch(self, a: CumprodArgs) -> Lowering:
+        return method(a.x, "cumprod", a.dim)
+
+
 class RankingArgs(Args):
     dim = Axis.field(-1, "The axis to rank along.", alias="axis", sample=(1,))
     values: Shape

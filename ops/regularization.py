@@ -9,10 +9,18 @@ from netdsl.operators.rules import Rules
 from netdsl.shapes.dims import product
 
 from ._base import BuiltIn
+from ._spatial import spatial_sizes
+
+#: By the input's rank.
+_CHANNEL_DROPOUTS = {3: "nn.Dropout1d", 4: "nn.Dropout2d", 5: "nn.Dropout3d"}
 
 
 class DropoutArgs(Args):
     p = Float.field(0.1, "Probability of zeroing an element.", low=0, high=1, sample=(0.0, 1.0))
+    _ = KEYWORD_ONLY
+    channels = Flag.field(
+        False, "Zero whole channels of `[B, C, ...]`, as `nn.Dropout1d` to `nn.Dropout3d` do."
+    )
 
 
 class Dropout(BuiltIn[DropoutArgs]):
@@ -28,12 +36,17 @@ class Dropout(BuiltIn[DropoutArgs]):
     passes = "all"
     mixes = ()
 
+    def solve(self, a: DropoutArgs, rules: Rules) -> None:
+        if a.channels:
+            spatial_sizes(a.x, rules)
+            a.works_on = "channels"
+
     def memory(self, a: DropoutArgs) -> Memory:
-        mask = product(a.x.shape) if a.p else 0
+        mask = product(a.x.shape[:2] if a.channels else a.x.shape) if a.p else 0
         return Memory("nothing", saved=mask, view="in_inference" if a.p else True)
 
     def torch(self, a: DropoutArgs) -> Lowering:
-        return new("nn.Dropout", a.p)
+        return new(_CHANNEL_DROPOUTS[a.x.rank] if a.channels else "nn.Dropout", a.p)
 
 
 class DropPathArgs(Args):

@@ -5,8 +5,9 @@ from netdsl.operators.declaration import Memory
 from netdsl.operators.lowering import Lowering, Port, call, method, new, subscript, unless
 from netdsl.operators.record import Args
 from netdsl.operators.rules import Rules
-from netdsl.shapes.dims import Shape
+from netdsl.shapes.dims import Dim, Shape
 
+from ._axes import require_sizes
 from ._base import BuiltIn, ChannelArgs
 from ._spatial import AXIS_NAMES, compact, spatial_sizes
 
@@ -27,10 +28,17 @@ class InterpolationArgs(ChannelArgs):
         ALIGN_CORNERS_HELP,
         needs=("a linear or bicubic mode", lambda a: a.mode in (*LINEAR_MODES, "bicubic")),
     )
+    antialias = Flag.field(
+        False,
+        "Filter an image before shrinking it, as Pillow does.",
+        needs=("a linear or bicubic mode", lambda a: a.mode in (*LINEAR_MODES, "bicubic")),
+    )
 
 
 def check_mode(a: InterpolationArgs, rules: Rules) -> None:
     axes = a.x.rank - 2
+    if a.antialias and axes != 2:
+        rules.refuse(f"`antialias` needs 2 spatial axes, not {axes}", argument="antialias")
     if a.mode == "bicubic" and axes != 2:
         advice = f'use mode="{LINEAR_MODES[axes - 1]}"'
         rules.refuse(
@@ -44,7 +52,8 @@ def torch_mode(a: InterpolationArgs) -> str:
 
 def interpolate(a: InterpolationArgs, **target: object) -> Lowering:
     mode = unless(torch_mode(a), "nearest")
-    return call("F.interpolate", a.x, **target, mode=mode, align_corners=unless(a.align_corners, False))
+    function = "impl/resampling.py:antialiased" if a.antialias else "F.interpolate"
+    return call(function, a.x, **target, mode=mode, align_corners=unless(a.align_corners, False))
 
 
 class LikeArgs(ChannelArgs):
@@ -57,15 +66,44 @@ def sizes_of_like(a: LikeArgs, rules: Rules) -> Shape:
     return a.like.shape[2:]
 
 
+class Factors(Spatial):
+    type = "number, or tuple of numbers"
+
+    @property
+    def constraints(self) -> str:
+        return f"above 0 and at most {self.high:,}"
+
+    def accepts_number(self, value: object) -> bool:
+        return 0 < value <= self.high if isinstance(value, float) else super().accepts_number(value)
+
+
+def _scaled(rules: Rules, size: Dim, factor: float) -> Dim:
+    """torch rounds the product down, after working it out in floats."""
+    if isinstance(factor, int):
+        return size * factor
+    if isinstance(size, int):
+        return int(size * factor)
+    from fractions import Fraction
+
+    ratio = Fraction(factor).limit_denominator(1024)
+    # A float that is any further below the ratio makes some whole products come out too small.
+    if float(ratio) != factor or Fraction(factor) < ratio * (1 - Fraction(1, 2**54)):
+        return int(
+            rules.known(size, f"a size that is scaled by {factor}, which a float does not hold exactly,")
+            * factor
+        )
+    return size * ratio.numerator // ratio.denominator
+
+
 class UpsampleArgs(InterpolationArgs):
-    scale_factor = Spatial.field(2, "How many times larger each axis becomes.", sample=(3,))
-    factors: tuple[int, ...]
+    scale_factor = Factors.field(2, "How many times larger each axis becomes.", sample=(3, 1.5))
+    factors: tuple[float, ...]
 
 
 class Upsample(BuiltIn[UpsampleArgs]):
-    """Enlarges 1 to 3 spatial axes by a whole factor.
+    """Scales 1 to 3 spatial axes by a factor.
 
-    A size `n` becomes `n * scale_factor`. It has no parameters.
+    A size `n` becomes `n * scale_factor`, rounded down. It has no parameters.
     """
 
     identity = "upsample@1"
@@ -79,7 +117,9 @@ class Upsample(BuiltIn[UpsampleArgs]):
         sizes = spatial_sizes(a.x, rules, a.scale_factor)
         check_mode(a, rules)
         a.factors = rules.per_axis("scale_factor", len(sizes))
-        a.out = (a.B, a.C, *[size * factor for size, factor in zip(sizes, a.factors, strict=True)])
+        a.out = (a.B, a.C, *[_scaled(rules, *pair) for pair in zip(sizes, a.factors, strict=True)])
+        if min(a.factors) < 1:
+            require_sizes(rules, a.out[2:])
 
     def effective_arguments(self, a: UpsampleArgs) -> dict[str, object]:
         return {"scale_factor": compact(a.factors), "mode": torch_mode(a)}
@@ -123,7 +163,7 @@ class InterpolateArgs(InterpolationArgs):
 class Interpolate(BuiltIn[InterpolateArgs]):
     """Interpolates to a given size, on 1 to 3 spatial axes.
 
-    The size may depend on free dimensions. For a whole factor there is `upsample`. It has no parameters.
+    The size may depend on free dimensions. For a factor there is `upsample`. It has no parameters.
     """
 
     identity = "interpolate@1"
@@ -141,8 +181,7 @@ class Interpolate(BuiltIn[InterpolateArgs]):
         check_mode(a, rules)
         if len(a.size) not in (1, axes):
             rules.refuse(f"`size` lists {len(a.size)} axes, not {axes}", code="E_ARGUMENT", argument="size")
-        for size in a.size:
-            rules.at_least(size, 1, "a size must be at least 1, but one is {0}")
+        require_sizes(rules, a.size)
         a.out = (a.B, a.C, *(a.size if len(a.size) == axes else a.size * axes))
 
     def effective_arguments(self, a: InterpolateArgs) -> dict[str, object]:

@@ -13,7 +13,17 @@ from netdsl.operators.rules import Advice, Rules
 from netdsl.operators.stepping import CACHE, axes_of, mentions
 from netdsl.shapes.dims import Dim, Shape, product
 
-from ._axes import Axes, Axis, distinct_axes, inserted, inserted_axis, open_shape, replaced, take_axes
+from ._axes import (
+    Axes,
+    Axis,
+    distinct_axes,
+    inserted,
+    inserted_axis,
+    open_shape,
+    replaced,
+    require_sizes,
+    take_axes,
+)
 from ._base import BuiltIn
 from ._dtypes import scalar
 from ._scrambling import scrambled
@@ -390,6 +400,51 @@ class Repeat(Reshaping[RepeatArgs]):
         return method(a.x, "repeat", *(a.counts or [()]))
 
     def causal(self, a: RepeatArgs, time: Dim) -> bool:
+        return True
+
+
+class ExpandArgs(Args):
+    sizes = Extents.field(REQUIRED, "The size of every axis, the batch too. -1 keeps one.", low=-1)
+
+
+class Expand(Reshaping[ExpandArgs]):
+    """Stretches axes of size 1, without a copy.
+
+    As in torch, all axes are listed: `expand(B, T, -1)` turns `[B, 1, D]` into `[B, T, D]`. A tensor without
+    a batch may gain leading axes, and has the batch if axis 0 is stretched to that of an input.
+    """
+
+    identity = "expand@1"
+    passes = "all"
+    examples = (
+        "input: [B, T, 7]\nexpand(x[:, :1], -1, T, -1)",
+        'input: [B, T, 7]\nconcat(expand(weight(7, name="cls"), B, 1, -1), x)',
+    )
+
+    def solve(self, a: ExpandArgs, rules: Rules) -> None:
+        added = len(a.sizes) - a.x.rank
+        if added < 0 or a.x.has_batch:
+            rules.rank(a.x, len(a.sizes))
+        if 0 in a.sizes or -1 in a.sizes[:added]:
+            message = "sizes are at least 1, and only an axis that exists can be kept with -1"
+            rules.refuse(message, code="E_ARGUMENT", argument="sizes")
+        own = (1,) * added + a.x.shape
+        a.out = tuple(old if size == -1 else size for old, size in zip(own, a.sizes, strict=True))
+        require_sizes(rules, a.out)
+        for axis, (old, size) in enumerate(zip(own, a.out, strict=True)):
+            if old != 1:
+                rules.equal(old, size, f"only a size of 1 stretches, but axis {axis} is {{0}}, not {{1}}")
+        a.has_batch = a.x.has_batch or (own[:1] == (1,) and a.sizes[0] != -1 and rules.is_batch(a.out[0]))
+        a.features = None if a.x.features is None else a.x.features + added
+        a.out_extremes = rules.extremes(a.x)
+
+    def memory(self, a: ExpandArgs) -> Memory:
+        return Memory("nothing", view=True)
+
+    def torch(self, a: ExpandArgs) -> Lowering:
+        return method(a.x, "expand", *(a.sizes or [()]))
+
+    def causal(self, a: ExpandArgs, time: Dim) -> bool:
         return True
 
 

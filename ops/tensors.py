@@ -1,21 +1,22 @@
 """Tensors without a batch axis: ranges, constants, and weights and buffers of the program's own."""
 
 from functools import cached_property
-from math import isfinite
+from math import isfinite, nan
 from typing import Any, TypeAlias
 
 from netdsl import limits
-from netdsl.operators.arguments import REQUIRED, Extents, Field
+from netdsl.operators.arguments import KEYWORD_ONLY, REQUIRED, Choice, Extents, Field
 from netdsl.operators.declaration import OWN_KEY, Memory, Operator, Record, Weights
 from netdsl.operators.lowering import Lowering, Port, call, new, reference
-from netdsl.operators.pattern import FLOATS
+from netdsl.operators.pattern import DTYPES, FLOATS
 from netdsl.operators.record import Args
 from netdsl.operators.rules import Rules
 from netdsl.operators.stepping import CACHE, called_with, mentions, uncalled
 from netdsl.shapes.dims import Dim, Shape
 
+from ._axes import require_sizes
 from ._base import BuiltIn
-from ._dtypes import TORCH_DTYPES, scalar
+from ._dtypes import RANGES, TORCH_DTYPES, dtype_of, scalar
 
 Nested: TypeAlias = float | tuple["Nested", ...]
 
@@ -114,19 +115,19 @@ def _dtype_keywords(a: Args) -> dict[str, Lowering]:
     return {} if a.out_dtype in FLOATS[:3] else {"dtype": reference(TORCH_DTYPES[a.out_dtype])}
 
 
-class Literal(Batchless[NumbersArgs]):
-    def solve(self, a: NumbersArgs, rules: Rules) -> None:
-        a.out, numbers = _levels(a.value)
-        kinds = set(map(type, numbers))
-        a.out_dtype = rules.dtype if float in kinds else "int64" if int in kinds else "bool"
-        finite = [number for number in numbers if type(number) is int or isfinite(number)]
-        for number in (min(finite), max(finite)) if finite else ():
-            if abs(number) > 2**1023:
-                rules.refuse("a number here is too large for any dtype", code="E_ARGUMENT", argument="value")
-            scalar(rules, "value", number, a.out_dtype)
+def _solve_literal(a: Args, rules: Rules, value: Nested) -> None:
+    a.out, numbers = _levels(value)
+    a.out_dtype = dtype_of(numbers, rules.dtype)
+    finite = [number for number in numbers if type(number) is int or isfinite(number)]
+    for number in (min(finite), max(finite)) if finite else ():
+        if abs(number) > 2**1023:
+            rules.refuse("a number here is too large for any dtype", code="E_ARGUMENT", argument="value")
+        scalar(rules, "value", number, a.out_dtype)
+    if a.out_dtype == "int64":
+        a.out_extremes = int(min(numbers)), int(max(numbers))
 
 
-class Tensor(Literal):
+class Tensor(Batchless[NumbersArgs]):
     """A constant with these elements.
 
     It has no batch, and is not in the state dict. As in torch, it is bool or int64 unless an element is a
@@ -140,10 +141,7 @@ class Tensor(Literal):
     )
 
     def solve(self, a: NumbersArgs, rules: Rules) -> None:
-        super().solve(a, rules)
-        if a.out_dtype == "int64":
-            numbers = list(map(int, _levels(a.value)[1]))
-            a.out_extremes = min(numbers), max(numbers)
+        _solve_literal(a, rules, a.value)
 
     def torch(self, a: NumbersArgs) -> Lowering:
         return new("impl/constants.py:FixedTensor", a.value, **_dtype_keywords(a))
@@ -176,17 +174,32 @@ class ComputedBuffer(Stored[ComputedBufferArgs]):
         if a.value.dtype in FLOATS and a.value.dtype != rules.dtype:
             message = f"a buffer of floats has the model's dtype, {rules.dtype}, not {a.value.dtype}"
             rules.refuse(message, code="E_DTYPE", advice="convert it with `cast()`")
-        a.out, a.out_dtype = a.value.shape, a.value.dtype
+        a.out, a.out_dtype, a.out_extremes = a.value.shape, a.value.dtype, rules.extremes(a.value)
 
     def initial_value(self, a: ComputedBufferArgs) -> Port:
         return a.value
 
 
-class Buffer(Literal, Stored[NumbersArgs]):
+class BufferArgs(Args):
+    value = Numbers.field(None, "The elements.", alias="data")
+    _ = KEYWORD_ONLY
+    shape = Extents.field(None, "In place of `value`: the sizes of a buffer that only a checkpoint can fill.")
+    dtype = Choice.field(
+        "compute",
+        "The dtype of such a buffer.",
+        ("compute", *[dtype for dtype in DTYPES if dtype not in FLOATS]),
+        needs=("`shape`", lambda a: a.shape is not None),
+    )
+
+
+class Buffer(Stored[BufferArgs]):
     """A tensor that is saved with the weights, but not learned.
 
     Its key in the state dict is exactly its `name`. It starts as `tensor(value)` would, and has no batch.
     `value` may also be a tensor that is computed from constants, as in `buffer(arange(512), name="ids")`.
+
+    With `shape` in place of `value`, only a checkpoint has its values, and `build` needs `weights=`. In a
+    generated file it holds NaN, the least int or False until one is loaded.
     """
 
     identity = "buffer@1"
@@ -200,8 +213,22 @@ class Buffer(Literal, Stored[NumbersArgs]):
     def second_form(self) -> Operator:
         return ComputedBuffer()
 
-    def initial_value(self, a: NumbersArgs) -> Lowering:
-        return call("torch.tensor", a.value, **_dtype_keywords(a))
+    def solve(self, a: BufferArgs, rules: Rules) -> None:
+        if (a.value is None) == (a.shape is None):
+            rules.refuse("`buffer` takes either a `value` or a `shape`", code="E_ARGUMENT")
+        if a.value is not None:
+            _solve_literal(a, rules, a.value)
+        else:
+            a.out, a.out_dtype = a.shape or (), rules.dtype if a.dtype == "compute" else a.dtype
+            require_sizes(rules, a.out)
+
+    def needs_checkpoint(self, a: BufferArgs) -> bool:
+        return a.value is None
+
+    def initial_value(self, a: BufferArgs) -> Lowering:
+        """Values that were never loaded should be as plainly wrong as their dtype allows."""
+        unset = nan if a.dtype == "compute" else RANGES[a.dtype][0]
+        return call("torch.tensor", unset if a.value is None else a.value, **_dtype_keywords(a))
 
 
 class WeightArgs(Args):
@@ -226,8 +253,7 @@ class Weight(Batchless[WeightArgs]):
     is_tensor = True
 
     def solve(self, a: WeightArgs, rules: Rules) -> None:
-        for size in a.shape:
-            rules.at_least(size, 1, "a size must be at least 1, but one is {0}")
+        require_sizes(rules, a.shape)
         a.out = a.shape
 
     def weights(self, a: WeightArgs) -> Weights:

@@ -137,7 +137,10 @@ class LayerMatch:
         self._check_dtypes()
         for pattern, port in self.ports:
             self._check_rank(pattern, port)
-        if self.operator.works_on == "last":
+        # A layer may have another pattern for a use in which its last axis is not special.
+        if self.operator.works_on == "last" and (
+            self.ports[0][0].axes or self.layout.text == self.operator.ports
+        ):
             self._check_features("last")
         self.layout.place_names(self.inputs)
 

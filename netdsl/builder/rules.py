@@ -135,6 +135,9 @@ class LayerRules:
             self.refuse(message, code="E_ARGUMENT", argument=argument)
         return listed % port.rank
 
+    def is_batch(self, size: Dim) -> bool:
+        return any(x.type.has_batch and x.shape[0] == size for x in self.state.declared_at)
+
     def extremes(self, port: Port) -> tuple[Dim, Dim] | None:
         return self.step.inputs[port.slot].type.extremes
 

@@ -170,6 +170,7 @@ def _sum(context: Context, /, items: Any, start: Any = 0) -> Any:
 _MATH: dict[str, Callable[[Any], Any]] = {
     **{name: getattr(math, name) for name in ("sqrt", "sin", "cos", "tan", "atan", "erf", "floor", "ceil")},
     **{name: getattr(math, name) for name in ("exp", "expm1", "log", "log2", "log1p")},
+    **{name: getattr(math, name) for name in ("sinh", "cosh", "asin", "acos", "trunc", "log10", "exp2")},
     "abs": abs,
     "rsqrt": lambda value: 1 / math.sqrt(value),
     "sign": lambda value: (value > 0) - (value < 0),

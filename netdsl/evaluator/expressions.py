@@ -27,6 +27,7 @@ from netdsl.operators.registry import Registry, built_in_versions
 from netdsl.shapes.dims import Poly
 from netdsl.syntax import tree
 
+_ROUND = BUILTINS["round"]
 #: Each comparison that tensors have, and the one that says the same with its sides swapped.
 _MIRRORED = {"==": "==", "!=": "!=", "<": ">", "<=": ">=", ">": "<", ">=": "<="}
 
@@ -244,6 +245,8 @@ class Expressions:
         request = self._request(node, positional, keywords)
         if lazy:
             return call_builtin(self.state, callee, request, lazy=True)
+        if callee is _ROUND and (not positional or type(positional[0]) is Tensor):
+            callee = self.registry.find("round") or callee
         is_operand = positional and node is not self.standalone
         if is_operand and type(positional[0]) is not Tensor and isinstance(callee, Operator):
             callee = self._layer_or_arithmetic(callee, node, request)

@@ -75,6 +75,9 @@ class Rules(Protocol):
     def axis(self, port: Port, argument: str, value: int | None = None, *, batch: bool = False) -> int:
         """An axis argument (or `value`, an item of it) counted from 0. The batch needs `batch=True`."""
 
+    def is_batch(self, size: Dim) -> bool:
+        """Whether it is the size of an input's batch."""
+
     def extremes(self, port: Port) -> tuple[Dim, Dim] | None:
         """The least and the greatest element of an int tensor, if they are known at compile time."""
 

@@ -58,6 +58,12 @@ def initial_value(operator: Operator, a: Args) -> Lowering | Port | None:
 
 
 @trait
+def needs_checkpoint(operator: Operator, a: Args) -> bool:
+    """Whether it is a buffer whose values the program does not give."""
+    return False
+
+
+@trait
 def weight_roles(operator: Operator, a: Args) -> Roles | None:
     """The axes of the weights that run over heads or hidden features."""
     return None

@@ -54,6 +54,11 @@ class Arange(FollowsDtype):
         return torch.arange(start, end, step, device=self.marker.device)
 
 
+class Filled(FollowsDtype):
+    def forward(self, size: tuple[int, ...], value: float, dtype: torch.dtype | None = None) -> Tensor:
+        return self.marker.new_full(size, value, dtype=dtype)
+
+
 def refill(module: "FixedTensor", _: object) -> None:
     module.reset_parameters()
 

@@ -20,3 +20,15 @@ def ctc_loss(
     exact = log_probs.to(torch.promote_types(log_probs.dtype, torch.float32))
     loss = F.ctc_loss(exact, labels, steps, counts, blank, reduction, zero_infinity)
     return loss if torch.is_autocast_enabled(loss.device.type) else loss.to(log_probs.dtype)
+
+
+@torch.fx.wrap
+def binary_cross_entropy(
+    x: Tensor, target: Tensor, weight: Tensor | None = None, reduction: str = "mean"
+) -> Tensor:
+    """torch's own refuses to run under autocast on a GPU."""
+    if not torch.is_autocast_enabled("cuda"):
+        return F.binary_cross_entropy(x, target, weight, reduction=reduction)
+    with torch.autocast("cuda", enabled=False):
+        weight = None if weight is None else weight.float()
+        return F.binary_cross_entropy(x.float(), target.float(), weight, reduction=reduction)

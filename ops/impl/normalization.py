@@ -35,7 +35,7 @@ class AxisBatchNorm(nn.BatchNorm1d):
         num_features: int,
         axis: int,
         eps: float = 1e-5,
-        momentum: float = 0.1,
+        momentum: float | None = 0.1,
         affine: bool = True,
         track_running_stats: bool = True,
     ) -> None:
@@ -56,6 +56,15 @@ def wide_norm(x: Tensor, dim: int | tuple[int, ...]) -> Tensor:
 
 def unit_length(x: Tensor, dim: int = -1, eps: float = 1e-6) -> Tensor:
     return (x / wide_norm(x, dim).clamp_min(eps)).to(x.dtype)
+
+
+def local_response_norm(
+    x: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
+) -> Tensor:
+    """Unlike torch's, it takes half precision on the CPU."""
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    squares = F.pad(wide.movedim(1, -1).square(), (size // 2, (size - 1) // 2))
+    return (x / (k + alpha * squares.unfold(-1, size, 1).mean(-1).movedim(-1, 1)).pow(beta)).to(x.dtype)
 
 
 def modulated_norm(x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Tensor:

@@ -1,5 +1,15 @@
+from typing import Any
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+
+def antialiased(x: Tensor, **options: Any) -> Tensor:
+    """Works in at least float32, since torch has no half-precision kernel for this on the CPU."""
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    resized: Tensor = F.interpolate(wide, antialias=True, **options)
+    return resized.to(x.dtype)
 
 
 def center_crop(x: Tensor, like: Tensor, axes: int = 2) -> Tensor:

@@ -32,6 +32,8 @@ LAYERS = [
             "h = identity()\na, b = joint_attention(h, h, 4)\na + b",
             "h = identity()\nscaled_dot_product(h, h, h)",
             "rope(4)",
+            "softsign()\ntanhshrink()\nlogsigmoid()\nselu()\ncelu()",
+            "sinh()\nexp2()\natan2(cumprod(1), cosh())\nlayer_norm(axes=2)",
             "feed_forward(256, dropout=0.1)",
             'feed_forward(256, activation="relu", dropout=0.1)',
             'feed_forward(256, activation="quick_gelu")',
@@ -59,6 +61,8 @@ LAYERS = [
         for line in (
             "grn()\ngroup_norm(4)\ninstance_norm()",
             "upsample()\navg_pool(2)\nadaptive_avg_pool(4)",
+            "local_response_norm(5)",
+            "dropout(channels=True)\nadaptive_max_pool(8)",
             "resblock(32, stride=2)\nsqueeze_excite()",
             'conv(16, 4, padding="same")',
         )

@@ -27,9 +27,14 @@ def unless_the_data_is_refused():
         yield
     except (AssertionError, IndexError, RuntimeError) as error:
         if not re.search(
-            r"index out of range in self|(index|Target) \S+ is out of bounds|Class values", str(error)
+            r"index out of range in self|(index|Target) \S+ is out of bounds|Class values|between 0 and 1",
+            str(error),
         ):
             raise
+
+
+def is_noisy(source):
+    return bool(re.search(r"\b(sample_normal|randn?(_like)?)\(", source))
 
 
 def runs_as_printed(source):
@@ -42,7 +47,7 @@ def runs_as_printed(source):
         stepped = Stepper(model, sizes, torch.float32).block(graph.root, inputs)
         results = model(*inputs)
     results = list(results.values()) if isinstance(results, dict) else [results]
-    if "sample_normal" not in source:
+    if not is_noisy(source):
         torch.testing.assert_close(results, stepped, equal_nan=True, rtol=1e-3, atol=1e-3)
 
 
@@ -51,7 +56,7 @@ def optimizes_to_the_same_values(source):
     plain, lean = network.build().eval(), network.build(optimize=True).eval()
     lean.load_state_dict(plain.state_dict())
     inputs = example_inputs(network, sample_sizes(network.graph.free, network.graph.requirements, 3))
-    if "sample_normal" in source:
+    if is_noisy(source):
         return
     for model in (lean, netdsl.freeze(plain)):
         _assert_same(_results, model, plain, inputs)

@@ -15,6 +15,7 @@ from netdsl.network import variant_of
 from netdsl.runtime.inputs import example_inputs
 from netdsl.shapes.dims import evaluate
 from netdsl.shapes.sampling import sample_sizes
+from tests.soundness import properties
 from tests.soundness.programs import OPERATORS, write_program
 from tests.support import build, codes, diagnostics
 
@@ -152,5 +153,5 @@ def test_each_variant_of_any_program_runs_as_printed(seed):
             tuple(evaluate(size, sizes) for size in out.shape) for out in variant.graph.outputs.values()
         ]
         assert [out.shape for out in tree_leaves(results)] == shapes, source
-        if "sample_normal" not in source:
+        if not properties.is_noisy(source):
             torch.testing.assert_close(results, expected(**inputs), equal_nan=True, rtol=1e-3, atol=1e-3)
