@@ -40,6 +40,7 @@ _OPERATORS = {
     "simplernn": "rnn",
     "crossentropyloss": "cross_entropy",
     "bcewithlogitsloss": "binary_cross_entropy_with_logits",
+    "bceloss": "binary_cross_entropy",
     "kldivloss": "kl_div",
 }
 # torch's classes that start with the input's width, which is never written here.
@@ -48,8 +49,8 @@ _WIDTH_FIRST = (
 )
 # Functions of torch that look like a slip for one of ours, and compute something else.
 _LOOKALIKES = (
-    r"[cs]elu|glu|rrelu|(soft|nan|cum)(max|min|mean|sum|prod)|(exp|log)(2|10|it)|[hv]stack"
-    r"|hardtanh|median|randn?|a(sin|cos)h?|(sin|cos|atan)h|atan2|sinc|erf(c|inv)|i?fft[2n]?|msort|fold|sgn"
+    r"glu|rrelu|(soft|nan|cum)(max|min|mean|sum|prod)|expit|logit|[hv]stack"
+    r"|hardtanh|median|randint(_like)?|a(sin|cos|tan)h|sinc|erf(c|inv)|i?fft[2n]?|msort|fold|sgn"
 )
 _CONSTANTS = {"true": "True", "false": "False", "none": "None", "null": "None"}
 _PYTHON_ADVICE = {
@@ -57,10 +58,6 @@ _PYTHON_ADVICE = {
     "tuple": "write `(*items,)`",
     "dict": 'write `{"key": value}`',
     "float": "ints and floats mix freely, and `/` always gives a float",
-    **dict.fromkeys(
-        ("binary_cross_entropy", "BCELoss"),
-        "leave out the sigmoid, and use `binary_cross_entropy_with_logits`",
-    ),
     **dict.fromkeys(("rfft2", "rfftn"), "write `rfft(x, dim=(-2, -1))`"),
     **dict.fromkeys(("irfft2", "irfftn"), "write `irfft(real, imag, (H, W), dim=(-2, -1))`"),
 }

@@ -36,17 +36,17 @@ def test_an_unknown_operator_is_the_only_error(form):
     "name",
     [
         "focal_loss",
-        "binary_cross_entropy",
+        "randint",
         "list",
-        "sinh",
-        "acos",
+        "asinh",
+        "acosh",
         "fft",
         "cummax",
-        "selu",
+        "rrelu",
         "glu",
-        "log10",
+        "logit",
         "map",
-        "huber_loss",
+        "hinge_loss",
     ],
 )
 def test_another_function_is_not_corrected_to_one_of_ours(name):
