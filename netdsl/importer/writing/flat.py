@@ -1,0 +1,92 @@
+"""Writes a trace word for word, with a line for each node. A better text must check to the same network."""
+
+import keyword
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+from netdsl.importer.trace import SIGNS, Node, Trace, Value, substituted
+from netdsl.importer.writing.constants import constant_text
+from netdsl.importer.writing.externs import declaration
+from netdsl.importer.writing.layers import Layer
+from netdsl.ir.names import Namespace, identifier
+from netdsl.operators.pattern import FLOATS
+from netdsl.printer.literals import Code, atom, literal
+
+
+class Flat(NamedTuple):
+    lines: list[str]
+    #: The node that each line makes, by the line's number.
+    nodes: dict[int, Node]
+
+
+def flat_program(trace: Trace, nodes: list[Node], layers: list[Layer]) -> Flat:
+    namespace = Namespace()
+    namespace.taken = {*keyword.kwlist, *trace.free, *trace.externs, "_"}
+    names = {value: Code(namespace.claim(_spelt(name))) for name, value in trace.inputs.items()}
+    lines = [f"dtype: {trace.dtype}"] if trace.dtype != FLOATS[0] else []
+    calls: dict[str, list[Node]] = defaultdict(list)
+    for node in nodes:
+        calls[node.op].append(node)
+    lines += [declaration(name, calls[name], trace.dtype) for name in trace.externs if calls[name]]
+    lines += [f"input {name}: {_type(trace, value)}" for value, name in names.items()]
+    results = Namespace()
+    results.taken = {*keyword.kwlist, *trace.free, *trace.externs, "_"}
+    outputs = {results.claim(_spelt(name)): value for name, value in trace.outputs.items()}
+    lines += [f"output {name}" for name in outputs if list(outputs) != ["out"]]
+    lines += [f"assert {requirement}" for requirement in trace.requirements]
+    read = {*outputs.values(), *(value for node in nodes for value in node.inputs)}
+    lines += [f"unused({name})" for value, name in names.items() if value not in read]
+
+    layer_of = {node: layer for layer in layers for node in layer.nodes}
+    instances: dict[Layer, str] = {}
+    made: dict[int, Node] = {}
+    namespace.taken |= {*outputs, "out"}
+    for node in nodes:
+        layer, callee = layer_of.get(node), node.op
+        options = _options(layer) if layer else []
+        if layer and len(layer.nodes) > 1 and "" in layer.weights:
+            if node is not layer.nodes[0]:
+                names[node.outputs[0]] = names[layer.nodes[0].outputs[0]]
+                continue
+        elif layer and len(layer.nodes) > 1:
+            if layer not in instances:
+                instances[layer] = namespace.claim("layer")
+                lines.append(f"{instances[layer]} = shared({', '.join([callee, *options])})")
+            callee, options = instances[layer], []
+        names.update({value: Code(namespace.claim("h")) for value in node.outputs})
+        targets = ", ".join(names[value] for value in node.outputs)
+        if node.op == "chunk" and len(node.outputs) == 1:
+            targets = f"({targets},)"
+        lines.append(f"{targets} = {_call(trace, node, callee, options, names)}")
+        made[len(lines)] = node
+    lines.append(f"{', '.join(outputs)} = {', '.join(names[value] for value in outputs.values())}")
+    return Flat(lines, made)
+
+
+def _spelt(name: str) -> str:
+    name = name if name.isidentifier() else identifier(name.replace(".", "_"), "out")
+    return f"{name}_" if keyword.iskeyword(name) else name
+
+
+def _type(trace: Trace, value: Value) -> str:
+    return ("" if value.dtype == trace.dtype else value.dtype) + literal(list(value.shape))
+
+
+def _options(layer: Layer) -> list[str]:
+    ties: Any = layer.ties.get("", layer.ties) or None
+    options = {"name": layer.path, "tie": ties, "trainable": layer.trainable}
+    return [f"{key}={literal(value)}" for key, value in options.items() if value is not None]
+
+
+def _call(trace: Trace, node: Node, callee: str, options: list[str], names: dict[Value, Code]) -> str:
+    args, keywords = substituted([node.args, node.keywords], names)
+    if node.op in SIGNS:
+        return f" {node.op} ".join(f"({literal(side)})" for side in args)
+    if node.op in ("neg", "~"):
+        return f"{'-' if node.op == 'neg' else '~'}{args[0]}"
+    if node.op == "[]":
+        return f"{atom(args[0])}[{', '.join(map(literal, args[1]))}]"
+    if node.data is not None and not node.inputs:
+        return constant_text(node.op, node.data, options, trace.dtype)
+    written = [*map(literal, args), *(f"{key}={literal(value)}" for key, value in keywords.items())]
+    return f"{callee}({', '.join([*written, *options])})"

@@ -1,0 +1,157 @@
+"""Finds a short `weights` mapping from the original's keys to the network's, which also runs backwards."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from netdsl.checkpoints.key_routes import compiled, replaced
+from netdsl.importer.trace import Trace, Untranslatable
+from netdsl.importer.writing.layers import Layer, aliases_in
+from netdsl.ir.graph import Graph
+from netdsl.ir.key_rules import Rule, Split
+from netdsl.ir.names import state_key
+
+#: These are folded into `weight` before any rule runs.
+_NORMALIZED = re.compile(r"(weight_[gv]|parametrizations\.weight\.original[01])$")
+
+
+class _Move(NamedTuple):
+    """What is to become of one stored tensor."""
+
+    targets: tuple[str | None, ...]
+    is_transposed: bool = False
+    split: Split | None = None
+    is_reshaped: bool = False
+
+
+def find_rules(trace: Trace, layers: list[Layer], graph: Graph) -> list[Rule]:
+    moves, rules = _moves(trace, layers, graph), list[Rule]()
+    pending = {key: move for key, move in moves.items() if move != _Move((key,))}
+    # Keys to ignore go first, as the rules for the others may then be shorter.
+    for key in sorted(pending, key=lambda key: any(moves[key].targets)):
+        if key not in pending:
+            continue
+        settled = [new for old, move in moves.items() if old not in pending for new in move.targets if new]
+        for rule in _candidates(key, moves[key], trace):
+            if key in (served := _served(rule, pending, settled, trace)):
+                rules.append(rule)
+                pending = {old: move for old, move in pending.items() if old not in served}
+                break
+        else:
+            raise Untranslatable(f"no rule of a `weights` mapping can tell the key {key!r} from the others")
+    return list(_spelt_out(rules))
+
+
+def _moves(trace: Trace, layers: list[Layer], graph: Graph) -> dict[str, _Move]:
+    moves: dict[str, _Move] = {}
+    for layer in layers:
+        for key, stored in layer.weights.items():
+            if key in layer.ties and stored.key in moves:
+                continue
+            split = Split(groups=stored.groups) if stored.parts > 1 else None
+            blank = _Move((None,) * stored.parts, stored.is_transposed, split)
+            move = moves.get(stored.key, blank)
+            if move[1:3] != blank[1:3] or len(move.targets) != stored.parts or move.targets[stored.part]:
+                raise Untranslatable(f"`{stored.key}` is used in two layouts")
+            targets = list(move.targets)
+            targets[stored.part] = state_key(layer.path, key)
+            is_reshaped = move.is_reshaped or stored.is_reshaped
+            moves[stored.key] = move._replace(targets=tuple(targets), is_reshaped=is_reshaped)
+    aliases, ours = aliases_in(trace), {*graph.weights(), *graph.buffers()}
+    ours -= {target for move in moves.values() for target in move.targets}
+    #: Where the state that no node lists goes, such as a batch norm's count of batches.
+    homes = {stored.key.rpartition(".")[0]: x.path for x in layers for stored in x.weights.values()}
+    used = dict(moves)
+    for key in trace.module.state_dict():
+        if key in used or _NORMALIZED.sub("weight", key) in used:
+            continue
+        names = aliases.get(key, [key])
+        inside = [
+            name + each.removeprefix(block.path) if block.path else f"{name}.{each}"
+            for name, block in trace.externs.items()
+            for each in names
+            if not block.path or each.startswith(f"{block.path}.")
+        ]
+        nearby = [f"{homes.get(each.rpartition('.')[0])}.{each.rpartition('.')[2]}" for each in names]
+        target = next((each for each in [*inside, *nearby] if each in ours or each in inside), None)
+        twin = next((used[each] for each in names if each in used), None)
+        moves[key] = twin if twin and not inside else _Move((target,))
+    return moves
+
+
+def _candidates(key: str, move: _Move, trace: Trace) -> Iterator[Rule]:
+    """The most general first. The last is for this key alone."""
+    old, news = key.split("."), [target.split(".") for target in move.targets if target]
+    if not news:
+        ends = [(start, end) for end in range(1, len(old) + 1) for start in reversed(range(end))]
+        for start, end in ends:
+            if not old[start].isdigit() or not start:
+                for pattern in dict.fromkeys([_starred(old[start:end]), ".".join(old[start:end])]):
+                    yield Rule(pattern, (None,))
+        yield from (Rule(f"^{'.'.join(old[:end])}", (None,)) for end in range(1, len(old) + 1))
+        return
+    most = min(map(len, [old, *news])) - 1
+    tail = next((at for at in range(most) if any(new[-1 - at] != old[-1 - at] for new in news)), most)
+    for kept in dict.fromkeys([min(tail, 1), tail, 0]):
+        head = next((at for at in range(most - kept) if any(new[at] != old[at] for new in news)), most - kept)
+        for anchor, start in [*(("", start) for start in range(head, -1, -1)), ("^", 0)]:
+            pieces = [None if not each else each.split(".") for each in (key, *move.targets)]
+            cut = [each and each[start : len(each) - kept] for each in pieces]
+            numbers = {tuple(filter(str.isdigit, each)) for each in cut if each}
+            for spell in (_starred, ".".join) if len(numbers) == 1 else (".".join,):
+                pattern, *targets = [spell(each) if each else None for each in cut]
+                if pattern and not (pattern[0] in "*0123456789" and start):
+                    yield _rule(anchor + pattern, tuple(targets), move, trace, key)
+
+
+def _starred(parts: list[str]) -> str:
+    return ".".join("*" if part.isdigit() else part for part in parts)
+
+
+def _rule(pattern: str, targets: tuple[str | None, ...], move: _Move, trace: Trace, key: str) -> Rule:
+    """One rule with all the actions, which `_spelt_out` takes apart."""
+    shape = tuple(trace.tensors[key].shape) if move.is_reshaped and key in trace.tensors else ()
+    # All but the longest axis, so that a change of width leaves the rule as it is.
+    stored = tuple([-1 if at == shape.index(max(shape)) else size for at, size in enumerate(shape)])
+    is_plain = not (move.is_transposed or move.split)
+    return Rule(
+        pattern,
+        targets,
+        transpose=() if move.is_transposed else None,
+        split=move.split,
+        reshape=move.is_reshaped,
+        stored=stored if stored and is_plain else None,
+    )
+
+
+def _served(rule: Rule, pending: dict[str, _Move], settled: list[str], trace: Trace) -> set[str]:
+    """The keys that a rule moves, if it moves each as it should, and could be undone."""
+    search, served = compiled(rule.pattern).search, set[str]()
+    if any(map(search, settled)):
+        return set()
+    for key, move in pending.items():
+        if match := search(key):
+            is_matrix = key not in trace.tensors or trace.tensors[key].ndim > 1
+            targets = tuple([replaced(match, target, 0) for target in rule.targets])
+            done = _Move(targets, rule.transpose is not None and is_matrix, rule.split, rule.reshape)
+            if done != move:
+                return set()
+            served.add(key)
+    if not rule.pattern.startswith("^"):
+        others = [*settled, *(key for key in pending if key not in served)]
+        others = sorted({*others} - {target for key in served for target in pending[key].targets})
+        if any(compiled(target).search(key) for target in rule.targets if target for key in others):
+            return set()
+    return served
+
+
+def _spelt_out(rules: list[Rule]) -> Iterator[Rule]:
+    """A written rule has one action. Only the last of those for one tensor gives the new names."""
+    for rule in rules:
+        steps = [Rule(rule.pattern, (), transpose=())] if rule.transpose is not None else []
+        steps += [Rule(rule.pattern, (), reshape=True, stored=rule.stored)] if rule.reshape else []
+        steps += [Rule(rule.pattern, (), split=rule.split)] if rule.split else []
+        *earlier, last = steps or [rule]
+        yield from earlier
+        is_kept = steps and rule.targets == (rule.pattern.removeprefix("^"),)
+        yield last._replace(targets=() if is_kept else rule.targets)
