@@ -1,4 +1,4 @@
-"""`freeze` against the model that it was made from."""
+"""`freeze` on torch, against the model that it was made from."""
 
 import copy
 import io
@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tarfile
 import warnings
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 import netdsl
 from netdsl.runtime.freezing.int8 import Int8Linear
 
+freeze = partial(netdsl.freeze, engine="torch")
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SMALL_LLAMA = {"vocab": 64, "width": 32, "hidden": 88, "layers": 2, "heads": 4, "kv_heads": 2}
 IMAGE = "input: [B, 4, H, W]\n"
@@ -63,7 +65,7 @@ def trained(network, **options):
 @pytest.mark.parametrize("body", BODIES)
 def test_the_results_are_the_same_at_every_size(body):
     model = trained(netdsl.loads(IMAGE + body))
-    before, frozen = copy.deepcopy(model.state_dict()), netdsl.freeze(model)
+    before, frozen = copy.deepcopy(model.state_dict()), freeze(model)
     for shape in [(2, 4, 9, 7), (1, 4, 3, 3), (3, 4, 16, 5), (2, 4, 9, 7)]:
         x = torch.randn(shape)
         given = x.clone()
@@ -78,14 +80,14 @@ def test_the_results_are_the_same_at_every_size(body):
 def test_nan_and_infinity_reach_the_same_results(body, value):
     model, x = trained(netdsl.loads(IMAGE + body)), torch.randn(2, 4, 9, 7)
     x[0, 1, 4, 3] = value
-    torch.testing.assert_close(netdsl.freeze(model)(x), model(x), equal_nan=True, **CLOSE)
+    torch.testing.assert_close(freeze(model)(x), model(x), equal_nan=True, **CLOSE)
 
 
 def test_a_factor_that_would_overflow_the_weights_is_not_folded():
     model = trained(netdsl.loads("input: [B, 4]\nlinear(4, bias=False) * 1000 * 1000", dtype="float16"))
     x = torch.full((2, 4), 1e-3, dtype=torch.float16)
     assert model(x).isfinite().all()
-    torch.testing.assert_close(netdsl.freeze(model)(x), model(x), atol=5, rtol=0.01)
+    torch.testing.assert_close(freeze(model)(x), model(x), atol=5, rtol=0.01)
 
 
 @pytest.mark.parametrize("channels", [1, 3, 16])
@@ -93,7 +95,7 @@ def test_a_factor_that_would_overflow_the_weights_is_not_folded():
 def test_narrow_images_in_either_layout(channels, kernel):
     source = f"input: [B, {channels}, H, W]\nrelu(conv(32, {kernel}, stride=(1, 2)))\nconv(8, 1)"
     model = trained(netdsl.loads(source))
-    frozen = netdsl.freeze(model)
+    frozen = freeze(model)
     for width in range(kernel, kernel + 7):
         x = torch.randn(2, 12, width, channels).permute(0, 3, 1, 2)
         for given in (x, x.clone(memory_format=torch.contiguous_format)):
@@ -119,13 +121,13 @@ def calls_of(function, *args):
 
 
 def test_freezing_needs_no_float64():
-    dtypes = calls_of(netdsl.freeze, trained(netdsl.loads(IMAGE + BODIES[0]))).dtypes
+    dtypes = calls_of(freeze, trained(netdsl.loads(IMAGE + BODIES[0]))).dtypes
     assert torch.float32 in dtypes and torch.float64 not in dtypes
 
 
 def test_projections_of_one_tensor_are_one_product():
     model, x = trained(netdsl.loads("input: [B, T, 8]\nattention(2, k_bias=False)")), torch.randn(2, 3, 8)
-    frozen = netdsl.freeze(model)
+    frozen = freeze(model)
     torch.testing.assert_close(frozen(x), model(x), **CLOSE)
     assert calls_of(frozen, x).names.count("linear") == 2
 
@@ -133,14 +135,14 @@ def test_projections_of_one_tensor_are_one_product():
 @pytest.mark.parametrize("name", ["resnet18", "mobilenet_v2"])
 def test_no_norm_is_left_in_a_real_network(name):
     model = trained(netdsl.load(EXAMPLES / f"{name}.net"), optimize=name == "resnet18")
-    frozen, x = netdsl.freeze(model), torch.randn(2, 3, 96, 70)
+    frozen, x = freeze(model), torch.randn(2, 3, 96, 70)
     torch.testing.assert_close(frozen(x), model(x), **CLOSE)
     assert not {"batch_norm", "dropout"} & set(calls_of(frozen, x).names)
 
 
 def test_the_original_and_the_copy_are_independent():
     model = trained(netdsl.loads(IMAGE + BODIES[0])).train()
-    frozen, x = netdsl.freeze(model), torch.randn(2, 4, 5, 5)
+    frozen, x = freeze(model), torch.randn(2, 4, 5, 5)
     assert model.training and all(weight.requires_grad for weight in model.parameters())
     expected = frozen(x)
     with torch.no_grad():
@@ -167,7 +169,7 @@ def test_replaced_layers_and_hooks_are_kept():
     ]
     for change in changes:
         change()
-        torch.testing.assert_close(netdsl.freeze(model)(x), model.eval()(x), **CLOSE)
+        torch.testing.assert_close(freeze(model)(x), model.eval()(x), **CLOSE)
 
 
 class Flattening(nn.Module):
@@ -178,7 +180,7 @@ class Flattening(nn.Module):
 def test_a_replaced_layer_gets_contiguous_tensors():
     model, x = trained(netdsl.loads(IMAGE + "conv(6, 1)\nbatch_norm()\nconv(2, 1)")), torch.randn(2, 4, 5, 5)
     model.n1 = Flattening()
-    torch.testing.assert_close(netdsl.freeze(model)(x), model(x), **CLOSE)
+    torch.testing.assert_close(freeze(model)(x), model(x), **CLOSE)
 
 
 def test_a_layer_that_overwrites_its_input_keeps_its_place():
@@ -186,14 +188,14 @@ def test_a_layer_that_overwrites_its_input_keeps_its_place():
     model, x = trained(netdsl.loads(source)), torch.randn(2, 256)
     model.n2 = nn.ReLU(inplace=True)
     with torch.no_grad():
-        torch.testing.assert_close(netdsl.freeze(model)(x), model(x), **CLOSE)
+        torch.testing.assert_close(freeze(model)(x), model(x), **CLOSE)
 
 
 def test_folded_weights_follow_the_real_ones():
     network, x = netdsl.loads(IMAGE + BODIES[0]), torch.randn(2, 4, 5, 5)
-    frozen, other = netdsl.freeze(trained(network)), network.build().eval()
+    frozen, other = freeze(trained(network)), network.build().eval()
     frozen(x)
-    frozen.load_state_dict(netdsl.freeze(other).state_dict())
+    frozen.load_state_dict(freeze(other).state_dict())
     torch.testing.assert_close(frozen(x), other(x), **CLOSE)
     torch.testing.assert_close(copy.deepcopy(frozen).double()(x.double()).float(), other(x), **CLOSE)
     with torch.autocast("cpu"):
@@ -202,7 +204,7 @@ def test_folded_weights_follow_the_real_ones():
 
 def test_a_frozen_model_opens_in_another_process(tmp_path):
     model, x = trained(netdsl.loads(IMAGE + BODIES[5])), torch.randn(2, 4, 5, 5)
-    frozen = netdsl.freeze(model)
+    frozen = freeze(model)
     torch.save((frozen, x, frozen(x)), tmp_path / "frozen.pt")
     script = (
         "import sys, torch; f, x, y = torch.load(sys.argv[1], weights_only=False); assert f(x).allclose(y)"
@@ -213,7 +215,7 @@ def test_a_frozen_model_opens_in_another_process(tmp_path):
 @pytest.mark.parametrize("quantize", [None, "int8"])
 def test_a_pickle_names_only_the_stable_entry_point(quantize):
     model = trained(netdsl.load(EXAMPLES / "llama.net", params=SMALL_LLAMA), generate=True)
-    frozen, ids = netdsl.freeze(model, quantize=quantize), torch.randint(64, (2, 4))
+    frozen, ids = freeze(model, quantize=quantize), torch.randint(64, (2, 4))
     expected, data = frozen(ids), pickle.dumps(frozen, protocol=2)
     names = {name for opcode, name, _ in pickletools.genops(data) if opcode.name == "GLOBAL"}
     assert {name for name in names if name.startswith("netdsl.")} == {"netdsl.pickling revive"}
@@ -222,7 +224,7 @@ def test_a_pickle_names_only_the_stable_entry_point(quantize):
 
 def test_the_format_that_reads_its_weights_last():
     model, x, file = trained(netdsl.loads(IMAGE + BODIES[0])), torch.randn(2, 4, 5, 5), io.BytesIO()
-    torch.save(netdsl.freeze(model), file, _use_new_zipfile_serialization=False)
+    torch.save(freeze(model), file, _use_new_zipfile_serialization=False)
     torch.testing.assert_close(
         torch.load(io.BytesIO(file.getvalue()), weights_only=False)(x), model(x), **CLOSE
     )
@@ -246,13 +248,13 @@ def test_the_frozen_models_of_earlier_releases_open(release, suffix, name):
 def test_what_cannot_be_frozen_is_refused():
     network = netdsl.loads(IMAGE + "conv(2, 1)")
     with pytest.raises(TypeError, match="not a model that netdsl built"):
-        netdsl.freeze(nn.Linear(2, 2))
+        freeze(nn.Linear(2, 2))
     with pytest.raises(ValueError, match="meta device"):
-        netdsl.freeze(network.build(device="meta"))
+        freeze(network.build(device="meta"))
     with pytest.raises(ValueError, match="int8"):
-        netdsl.freeze(network.build(), quantize="int4")
+        freeze(network.build(), quantize="int4")
     with pytest.raises(AttributeError, match="generate=True"):
-        _ = netdsl.freeze(network.build()).generate
+        _ = freeze(network.build()).generate
 
 
 @pytest.mark.parametrize("shape", [(1, 64), (1, 1, 64), (5, 64), (2, 3, 64), (0, 64), (4, 20, 64)])
@@ -288,7 +290,7 @@ def test_int8_weights_turn_back_into_floats_a_slab_at_a_time():
 @pytest.mark.parametrize("batch", [1, 3])
 def test_a_quantised_model_generates_what_its_rounded_weights_would(batch):
     model = trained(netdsl.load(EXAMPLES / "llama.net", params=SMALL_LLAMA | {"tied": False}), generate=True)
-    frozen, ids = netdsl.freeze(model, quantize="int8"), torch.randint(64, (batch, 4))
+    frozen, ids = freeze(model, quantize="int8"), torch.randint(64, (batch, 4))
     assert not any(type(layer) is nn.Linear for layer in frozen.modules())
     with torch.no_grad():
         for layer in model.modules():
@@ -300,8 +302,8 @@ def test_a_quantised_model_generates_what_its_rounded_weights_would(batch):
 
 def test_what_is_computed_from_a_buffer_follows_it():
     network = netdsl.loads(IMAGE + "conv(4, 3, spectral_norm=True)")
-    frozen, other = netdsl.freeze(trained(network)), network.build().eval()
-    frozen.load_state_dict(netdsl.freeze(other).state_dict())
+    frozen, other = freeze(trained(network)), network.build().eval()
+    frozen.load_state_dict(freeze(other).state_dict())
     x = torch.randn(2, 4, 5, 5).double()
     torch.testing.assert_close(frozen.double()(x), other.double()(x))
 
@@ -309,11 +311,11 @@ def test_what_is_computed_from_a_buffer_follows_it():
 def test_later_layers_see_an_input_that_a_layer_has_overwritten():
     model = trained(netdsl.loads(IMAGE + "h = conv(4, 1)\nrelu(h, name='act') + h"))
     model.act, x = nn.ReLU(inplace=True), torch.randn(2, 4, 5, 5)
-    torch.testing.assert_close(netdsl.freeze(model)(x), model(x), **CLOSE)
+    torch.testing.assert_close(freeze(model)(x), model(x), **CLOSE)
 
 
 def test_a_shared_batch_norm_is_folded_only_where_its_axis_is_the_last():
     source = "input x: [B, 4]\ninput y: [B, 4, 4]\ndef f(x):\n    batch_norm(linear(x, 4))  # allow: W_AXIS\n"
     model = trained(netdsl.loads(f"{source}g = shared(f)\ng(x) + sum(g(y), 1)"))
     inputs = torch.randn(2, 4), torch.randn(2, 4, 4)
-    torch.testing.assert_close(netdsl.freeze(model)(*inputs), model(*inputs), **CLOSE)
+    torch.testing.assert_close(freeze(model)(*inputs), model(*inputs), **CLOSE)

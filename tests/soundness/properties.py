@@ -58,7 +58,7 @@ def optimizes_to_the_same_values(source):
     inputs = example_inputs(network, sample_sizes(network.graph.free, network.graph.requirements, 3))
     if is_noisy(source):
         return
-    for model in (lean, netdsl.freeze(plain)):
+    for model in (lean, netdsl.freeze(plain, engine="torch")):
         _assert_same(_results, model, plain, inputs)
     _assert_same(_gradients, lean, plain, inputs)
 

@@ -75,11 +75,11 @@ def export(
     ):
         program, staged = _program(model, network), os.path.join(staging, name)
         if path.endswith(".onnx"):
-            _to_onnx(program, network).save(staged, external_data=external_data)
+            _guarded(_to_onnx(program, network), network).save(staged, external_data=external_data)
             _validate_onnx(staged)
         else:
             _drop_stack_traces(program)
-            with _blaming("as an archive"), open(staged, "wb") as file:
+            with blaming("as an archive"), open(staged, "wb") as file:
                 torch.export.save(program, file)
         names = sorted(os.listdir(staging))
         for each in reversed(names):
@@ -111,7 +111,7 @@ def _program(model: nn.Module, network: Network) -> ExportedProgram:
         _evaluating(model),
         kernels_kept_whole(),
         without_packing(model),
-        _blaming("with torch.export", model),
+        blaming("with torch.export", model),
     ):
         program = torch.export.export(
             model,
@@ -174,10 +174,15 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
             module.training = mode
 
 
-def _to_onnx(program: ExportedProgram, network: Network) -> "torch.onnx.ONNXProgram":
-    from onnxscript import ir
+def onnx_model(model: nn.Module, network: Network) -> Any:
+    """The ONNX graph of one variant, for a caller that checks the sizes itself."""
+    return _to_onnx(_program(model, network), network, keep_weights=True).model
 
-    from netdsl.runtime.exporting.onnx_guards import add_guards
+
+def _to_onnx(
+    program: ExportedProgram, network: Network, keep_weights: bool = False
+) -> "torch.onnx.ONNXProgram":
+    from onnxscript import ir
 
     for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten.fft_irfftn.default):
         if isinstance(node.meta["val"].shape[node.args[2][-1]], torch.SymInt):
@@ -185,36 +190,63 @@ def _to_onnx(program: ExportedProgram, network: Network) -> "torch.onnx.ONNXProg
                 f"cannot export {_layer_of(node)} to ONNX with a free length: ONNX Runtime misjudges the "
                 f"size of an inverse transform; {_FIX_IT}, or write a .pt2 file"
             )
-    dtypes = {getattr(node.meta.get("val"), "dtype", None) for node in program.graph.nodes}
-    axis_names = [
-        {axis: size for axis, size in enumerate(spec.shape) if isinstance(size, str)}
-        for spec in network.inputs.values()
-    ]
-    with kernels_kept_whole(), _blaming("to ONNX"):
-        onnx = torch.onnx.export(
-            _with_plain_losses(program),
-            input_names=list(network.inputs),
-            output_names=[f"{name}_out" if name in network.inputs else name for name in network.outputs],
-            dynamic_shapes=axis_names,
-            custom_translation_table=onnx_translations(),
-            opset_version=_BFLOAT16_OPSET if torch.bfloat16 in dtypes else _OPSET,
-            verbose=False,
-        )
-    assert onnx is not None
+    onnx = translate(
+        program,
+        keep_weights,
+        input_names=list(network.inputs),
+        output_names=[f"{name}_out" if name in network.inputs else name for name in network.outputs],
+        dynamic_shapes=[
+            {axis: size for axis, size in enumerate(spec.shape) if isinstance(size, str)}
+            for spec in network.inputs.values()
+        ],
+    )
     if fixed := pinned_axes(program, network.graph):
         raise ExportError(
             f"cannot export the model to ONNX for every size of {', '.join(fixed)}: torch translates one of "
             f"its layers, such as an adaptive pooling, for one size only; {_FIX_IT}, or write a .pt2 file"
         )
-    graph = onnx.model.graph
-    for value, spec in zip(graph.outputs, network.outputs.values(), strict=True):
+    for value, spec in zip(onnx.model.graph.outputs, network.outputs.values(), strict=True):
         value.shape = ir.Shape(spec.shape)
-    for node in graph.all_nodes():
+    return onnx
+
+
+def translate(program: ExportedProgram, keep_weights: bool, **names: Any) -> "torch.onnx.ONNXProgram":
+    """To the operators that runtimes get right. The keywords go to `torch.onnx.export`.
+
+    With `keep_weights` no matrix is transposed or cast ahead, which would only copy what an engine packs.
+    """
+    from onnxscript import optimizer
+
+    def should_fold(node: Any) -> bool | None:
+        is_weight = node.op_type in ("Transpose", "Cast") and len(node.inputs[0].shape or ()) > 1
+        return False if is_weight else None
+
+    dtypes = {getattr(node.meta.get("val"), "dtype", None) for node in program.graph.nodes}
+    with kernels_kept_whole(), blaming("to ONNX"):
+        onnx = torch.onnx.export(
+            _with_plain_losses(program),
+            custom_translation_table=onnx_translations(),
+            opset_version=_BFLOAT16_OPSET if torch.bfloat16 in dtypes else _OPSET,
+            optimize=not keep_weights,
+            verbose=False,
+            **names,
+        )
+        assert onnx is not None
+        if keep_weights:
+            optimizer.optimize_ir(onnx.model, should_fold=should_fold)
+    _shield_cubic_resizes(onnx.model.graph)
+    _choose_bools_as_ints(onnx.model.graph)
+    return onnx
+
+
+def _guarded(onnx: "torch.onnx.ONNXProgram", network: Network) -> "torch.onnx.ONNXProgram":
+    """As a file has it, which must refuse wrong sizes by itself."""
+    from netdsl.runtime.exporting.onnx_guards import add_guards
+
+    for node in onnx.model.graph.all_nodes():
         # Stack traces, with this machine's paths, would be most of a small file.
         node.metadata_props.clear()
-    _shield_cubic_resizes(graph)
-    _choose_bools_as_ints(graph)
-    add_guards(graph, network.graph)
+    add_guards(onnx.model.graph, network.graph)
     onnx.model.metadata_props["netdsl.requires"] = ", ".join(network.requires)
     return onnx
 
@@ -275,7 +307,7 @@ def _validate_onnx(path: str) -> None:
 
 
 @contextmanager
-def _blaming(how: str, model: nn.Module | None = None) -> Iterator[None]:
+def blaming(how: str, model: nn.Module | None = None) -> Iterator[None]:
     """Turns torch's pages of advice into the layer and the first cause."""
     try:
         yield

@@ -1,49 +1,85 @@
-"""Copies a model, and runs an optimised program over the copy's layers."""
+"""Copies a model, and runs the copy on an engine, or as an optimised program in torch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from functools import cache
 from inspect import signature
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from netdsl.extras import install_advice
 from netdsl.ir.walking import layers_in
 from netdsl.pickling import revive
+from netdsl.runtime.engines.loading import FORKED, TITLES, Engine, Unsupported, is_installed
+from netdsl.runtime.engines.preparing import LOCK
+from netdsl.runtime.engines.runner import Runner, Settings
+from netdsl.runtime.engines.sessions import SESSIONS
 from netdsl.runtime.freezing import passes
 from netdsl.runtime.freezing.int8 import Int8Linear
 from netdsl.runtime.freezing.tracing import Program, trace
 from netdsl.runtime.hooks import GLOBAL_HOOKS, hook_tables, is_customized
-from netdsl.runtime.origin import origin_of, unwrapped
+from netdsl.runtime.origin import network_of, unwrapped
+
+Made = TypeVar("Made")
+#: How far an engine's results may be from torch's by rounding alone.
+_TOLERANCE = 2e-4
 
 
 class Frozen(nn.Module):
     """It takes the inputs of the model that it was made from, and records no gradients.
 
-    Only the copy is state. The program is derived from it, so it is never stored, and it gives way to the
-    copy while there is a hook that it does not know of.
+    Only the copy and the settings are state. What runs is derived from them, so it is never stored, and it
+    gives way to the copy while there is a hook that it does not know of.
     """
 
-    def __init__(self, copy: nn.Module, ranks: dict[str, int], plugins: list[str]) -> None:
+    def __init__(self, copy: nn.Module, engine: str | None) -> None:
         super().__init__()
+        root = network_of(copy).graph.root
         #: By their paths: the highest rank of each layer's result, and the layers that plugins define.
-        self._ranks, self._plugins = ranks, plugins
-        self._copy = copy
+        self._ranks: dict[str, int] = {}
+        for path, layer in layers_in(root):
+            self._ranks[path] = max(self._ranks.get(path, 0), len(layer.result_types[0].shape))
+        self._plugins = [path for path, layer in layers_in(root) if not layer.operator.is_built_in]
+        self._copy, self._engine = copy, engine
         self.eval()
         self._trace()
 
     def _trace(self) -> None:
         self._graph = trace(self._copy, self._plugins)
-        self._program: Callable[..., Any] | None = None
-        parameters = signature(self._copy.forward).parameters.values()
-        #: The program is that of a call without optional inputs. This counts the others, if there are any.
-        self._required = next((at for at, each in enumerate(parameters) if each.default is None), None)
+        self._signature = signature(self._copy.forward)
+        self._required = sum(each.default is not None for each in self._signature.parameters.values())
         layers = [layer for layer in self._copy.modules() if not is_customized(layer)]
         self._later_hooks = [*GLOBAL_HOOKS, *(table for layer in layers for table in hook_tables(layer))]
+        self._forget()
 
-    def _fastest(self, inputs: int = 0) -> Callable[..., Any]:
-        if self._graph is None or any(self._later_hooks) or inputs > (self._required or inputs):
+    def _forget(self) -> None:
+        """Drops all that holds weights of its own."""
+        #: For torch, and a call without optional inputs.
+        self._program: Callable[..., Any] | None = None
+        #: By the places of the optional inputs that a call has. A text says why torch runs such calls.
+        self._runners: dict[tuple[int, ...], Runner | str] = {}
+
+    def _runner(self, given: tuple[int, ...]) -> Runner | str:
+        with LOCK:
+            if given not in self._runners:
+                names = list(network_of(self._copy).inputs)
+                self._runners[given] = self._on_an_engine(Runner, [names[at] for at in given])
+        return self._runners[given]
+
+    def _on_an_engine(self, make: Callable[..., Made], *arguments: Any) -> Made | str:
+        if self._engine == "torch":
+            return "it was asked for"
+        if not any(map(is_installed, [self._engine] if self._engine else SESSIONS)):
+            return f"the engines are not installed; {install_advice('engines')}"
+        try:
+            return make(self._copy, *arguments, Settings(self._engine, False, _TOLERANCE))
+        except Unsupported as reason:
+            return str(reason)
+
+    def _in_torch(self, has_optional_inputs: bool) -> Callable[..., Any]:
+        if self._graph is None or any(self._later_hooks) or has_optional_inputs:
             # A global hook is to see the model once, so only one of the two is called as a module.
             return self._copy.forward if is_customized(self) and not is_customized(self._copy) else self._copy
         if self._program is None and not torch.compiler.is_compiling():
@@ -54,17 +90,33 @@ class Frozen(nn.Module):
         return self._program or self._copy
 
     def forward(self, *args: Any, **keywords: Any) -> Any:
-        inputs = sum(x is not None for x in (*args, *keywords.values())) if self._required else 0
+        inputs: Sequence[Any] = args
+        given: tuple[int, ...] = ()
+        if keywords or len(args) != self._required:
+            bound = self._signature.bind(*args, **keywords)
+            bound.apply_defaults()
+            given = tuple(at for at, x in enumerate(bound.args) if at >= self._required and x is not None)
+            inputs = [*bound.args[: self._required], *(bound.args[at] for at in given)]
+        if not (_needs_torch() or FORKED or any(self._later_hooks)):
+            runner = self._runners.get(given) or self._runner(given)
+            if not isinstance(runner, str) and (result := runner(inputs)) is not None:
+                return result
         # A tiny model takes tens of microseconds, so even entering `no_grad` shows.
         if not torch.is_grad_enabled():
-            return self._fastest(inputs)(*args, **keywords)
+            return self._in_torch(bool(given))(*args, **keywords)
         with torch.no_grad():
-            return self._fastest(inputs)(*args, **keywords)
+            return self._in_torch(bool(given))(*args, **keywords)
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
-        if any(GLOBAL_HOOKS) and not is_customized(self):
-            return self.forward(*args, **keywords)
-        return super().__call__(*args, **keywords)
+        if is_customized(self):
+            return super().__call__(*args, **keywords)
+        return self.forward(*args, **keywords)
+
+    @property
+    def engine(self) -> str:
+        """What runs a call without optional inputs: "openvino", "onnxruntime" or "torch"."""
+        runner = "" if any(self._later_hooks) or FORKED else self._runner(())
+        return "torch" if isinstance(runner, str) else runner.engine
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("generate", "step", "new_cache"):
@@ -79,31 +131,48 @@ class Frozen(nn.Module):
         return super().train(False)
 
     def _apply(self, *args: Any, **keywords: Any) -> Any:
-        self._program = None
+        self._forget()
         return super()._apply(*args, **keywords)  # type: ignore[no-untyped-call]
 
     def _load_from_state_dict(self, *args: Any, **keywords: Any) -> None:
-        self._program = None
+        self._forget()
         super()._load_from_state_dict(*args, **keywords)
 
     def _replicate_for_data_parallel(self) -> Any:
         """The program holds the weights of the first device."""
         replica = super()._replicate_for_data_parallel()  # type: ignore[no-untyped-call]
-        replica._graph = None
+        replica._graph, replica._engine, replica._runners = None, "torch", {}
         return replica
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         state = self.__getstate__()  # type: ignore[no-untyped-call]
-        del state["_graph"], state["_program"], state["_later_hooks"]
+        for derived in ("_graph", "_signature", "_later_hooks", "_program", "_runners"):
+            del state[derived]
         return revive, ("frozen",), state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """The passes wait for the first call, as `torch.load` may not have read the weights yet."""
+        """Preparing waits for the first call, as `torch.load` may not have read the weights yet."""
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._trace()
 
     def __repr__(self) -> str:
-        return f"Frozen {self._copy!r}"
+        return "\n".join([f"Frozen {self._copy!r}", *self._what_runs()])
+
+    def _what_runs(self) -> list[str]:
+        if any(self._later_hooks) or FORKED:
+            return [f"Runs on torch: {'this process is a fork' if FORKED else 'there is a hook'}"]
+        lines, names = [], list(self._signature.parameters)
+        for given, runner in sorted(self._runners.items()):
+            runs = f"With {', '.join(names[at] for at in given)}, runs" if given else "Runs"
+            engine = f"torch: {runner}" if isinstance(runner, str) else TITLES[runner.engine]
+            lines.append(f"{runs} on {engine}")
+        return lines if () in self._runners else ["Gets its engine at the first call", *lines]
+
+
+def _needs_torch() -> bool:
+    """Tracers and autocast would not see what an engine does."""
+    is_traced = torch.compiler.is_dynamo_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    return bool(is_traced or torch.is_autocast_enabled("cpu"))
 
 
 def blank_model() -> Frozen:
@@ -135,26 +204,29 @@ def _quantize(model: nn.Module) -> None:
                     setattr(parent, name, converted(child))
 
 
-def freeze(model: nn.Module, *, quantize: Literal["int8"] | None = None) -> Frozen:
+def freeze(
+    model: nn.Module, quantize: Literal["int8"] | None = None, *, engine: Engine | None = None
+) -> Frozen:
     """A copy for inference that gives the results of `model.eval()`, within rounding.
 
     It works from the layers that the model holds now, so replaced layers and hooks are kept. The model is
     left as it is, and later changes to it do not reach the copy. `quantize="int8"` stores the weights of
-    linear layers in 8 bits.
+    linear layers in 8 bits. On the CPU an engine is chosen by rule, unless `engine` names one.
     """
     if quantize not in (None, "int8"):
         raise ValueError(f'quantize must be None or "int8", not {quantize!r}')
-    layers = dict(layers_in(origin_of(model).network.graph.root, repeats=False))
+    if engine not in (None, *TITLES):
+        raise ValueError(f'engine must be None, "openvino", "onnxruntime" or "torch", not {engine!r}')
+    if engine in SESSIONS and not is_installed(engine):
+        raise ImportError(f"{TITLES[engine]} or what it needs is not installed; {install_advice('engines')}")
+    network_of(model)
     if any(weight.is_meta for weight in model.parameters()):
         raise ValueError("a model on the meta device has no weights to freeze")
     with torch.inference_mode(False), torch.no_grad():
         copy = _copy_of(unwrapped(model)).eval().requires_grad_(False)
         if quantize:
             _quantize(copy)
-    ranks: dict[str, int] = {}
-    for path, layer in layers_in(origin_of(model).network.graph.root):
-        ranks[path] = max(ranks.get(path, 0), len(layer.result_types[0].shape))
-    plugins = [path for path, layer in layers.items() if not layer.operator.is_built_in]
-    frozen = Frozen(copy, ranks, plugins)
-    frozen._fastest()
+    frozen = Frozen(copy, engine)
+    if frozen.engine == "torch":
+        frozen._in_torch(has_optional_inputs=False)
     return frozen

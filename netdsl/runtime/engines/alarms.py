@@ -1,0 +1,140 @@
+"""Makes a graph tell when its results may not be torch's.
+
+Engines turn NaN into a number in a ReLU, a pooling or a clamp, and take indices that torch refuses. So the
+graph gets one more output, which is not finite if an input or an operator that can make NaN gave no finite
+values, or an index was out of range. Such a call is run again by torch.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from onnxscript import ir
+
+from netdsl.runtime.engines.choosing import reading_values
+
+#: These can make NaN or an infinity of finite numbers.
+_PARTIAL = {"Log", "Sqrt", "Reciprocal", "Div", "Mod", "Pow", "Exp", "Tan", "Sinh", "Cosh", "ReduceProd"}
+_PARTIAL |= {"Acos", "Asin", "Acosh", "Atanh"}
+#: An infinity that masks a score passes through the first unharmed, and ends at the second.
+_KEEP_INFINITY = {"Where", "Add", "Cast", "Identity", "ReduceMax", "ReduceMin", "MaxPool", "Pad", "Trilu"}
+_KEEP_INFINITY |= {"Reshape", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Concat", "Slice", "Max", "Min"}
+_END_INFINITY = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Clip", "Shape"}
+_LOOKUPS = ("Gather", "GatherElements", "GatherND")
+#: OpenVINO starts these from the largest finite number of this sign.
+_EXTREMES = {"ReduceMax": -1, "MaxPool": -1, "ReduceMin": 1}
+
+
+def add_alarm(graph: Any) -> None:
+    readers = list(_readers_of_infinity(graph))
+    nodes, tape = list(reading_values(graph)), ir.tape.Tape()
+    varying = {*graph.inputs, *(value for node in nodes for value in node.outputs)}
+
+    def op(name: str, *inputs: Any, **attributes: Any) -> Any:
+        return tape.op(name, list(inputs), attributes)
+
+    def as_float(value: Any) -> Any:
+        return value if value.dtype == ir.DataType.FLOAT else op("Cast", value, to=ir.DataType.FLOAT)
+
+    def outside(indices: Any, low: Any, end: Any) -> Any:
+        below = op("Less", as_float(op("ReduceMin", indices, keepdims=0)), low)
+        above = op("GreaterOrEqual", as_float(op("ReduceMax", indices, keepdims=0)), end)
+        return op("Where", op("Or", below, above), number(np.inf), number(0))
+
+    def number(value: float) -> Any:
+        return op("Constant", value=ir.tensor(np.array(value, np.float32)))
+
+    watched = [value for value in graph.inputs if value.dtype.is_floating_point()]
+    watched += [node.outputs[0] for node in nodes if _may_leave_the_numbers(node, varying)]
+    for node, value in readers:
+        if node.op_type in _EXTREMES:
+            continue
+        if node.op_type in ("Softmax", "LogSoftmax"):
+            axes = op("Constant", value_ints=[node.attributes.get_int("axis", -1)])
+            value = op("ReduceMax", value, axes)
+        watched.append(value)
+    # Squares also overflow for inputs so large that the layers' own sums might.
+    alarms = [op("ReduceSumSquare", as_float(value), keepdims=0) for value in dict.fromkeys(watched)]
+    for node in nodes:
+        if node.op_type in _LOOKUPS and node.inputs[1] in varying:
+            table, indices = node.inputs
+            axes = [node.attributes.get_int("axis", 0)]
+            columns = [indices]
+            if node.op_type == "GatherND":
+                axes = list(range(indices.shape[-1]))
+                columns = [op("Gather", indices, op("Constant", value_int=at), axis=-1) for at in axes]
+            for axis, column in zip(axes, columns, strict=True):
+                size = op("Gather", op("Shape", table), op("Constant", value_int=axis))
+                alarms.append(outside(column, number(0), as_float(size)))
+    total = alarms[0] if len(alarms) == 1 else op("Sum", *alarms, number(0))
+    total.name, total.type, total.shape = "netdsl.alarm", ir.TensorType(ir.DataType.FLOAT), ir.Shape([])
+    graph.extend(tape.nodes)
+    graph.outputs.append(total)
+    for node in (node for node, _ in readers if node.op_type in _EXTREMES):
+        _restore_infinity(graph, node)
+
+
+def _constant(value: Any) -> Any:
+    tensor = ir.convenience.get_const_tensor(value)
+    return None if tensor is None else tensor.numpy()
+
+
+def _may_leave_the_numbers(node: Any, varying: set[Any]) -> bool:
+    """The roots and quotients of a norm cannot, and watching them would keep engines from fusing it."""
+    if node.op_type not in _PARTIAL:
+        return False
+    if node.op_type == "Pow":
+        exponent = _constant(node.inputs[1])
+        return not (exponent is not None and np.isin(exponent, (1, 2, 3)).all())
+    if node.op_type in ("Div", "Mod") and node.inputs[1] not in varying:
+        divisor = _constant(node.inputs[1])
+        return divisor is not None and not divisor.all()
+    return node.op_type not in ("Sqrt", "Reciprocal", "Div", "Log") or not _is_positive(node.inputs[-1])
+
+
+def _is_positive(value: Any, or_zero: bool = False) -> bool:
+    if (constant := _constant(value)) is not None:
+        return bool((constant >= 0 if or_zero else constant > 0).all())
+    node = value.producer()
+    kind, inputs = (node.op_type, [each for each in node.inputs if each is not None]) if node else ("", [])
+    if kind in ("Sqrt", "ReduceMean", "ReduceSum", "Expand", "Reshape"):
+        return _is_positive(inputs[0], or_zero)
+    if kind == "Add":
+        is_signed = not all(_is_positive(each, or_zero=True) for each in inputs)
+        return not is_signed and (or_zero or any(map(_is_positive, inputs)))
+    if kind in ("Max", "Clip"):
+        return len(inputs) == 2 and node.inputs[1] is not None and _is_positive(inputs[1], or_zero)
+    is_square = kind == "Pow" and np.array_equal(_constant(inputs[1]), 2)
+    return or_zero and (is_square or kind in ("Abs", "ReduceL2"))
+
+
+def _readers_of_infinity(graph: Any) -> Iterator[tuple[Any, Any]]:
+    """The nodes that may compute with a constant which is not finite, each with the value that holds it."""
+    holders = {value for value in graph.initializers.values() if not _is_finite(value.const_value)}
+    for node in graph:
+        held = [value for value in node.inputs if value in holders]
+        if not held or node.op_type in _END_INFINITY:
+            continue
+        has_nan = any(np.isnan(each).any() for each in map(_constant, held) if each is not None)
+        if node.op_type in _KEEP_INFINITY and not has_nan:
+            holders.update(node.outputs)
+            if node.op_type in _EXTREMES:
+                yield node, held[0]
+        # An attention layer opens the rows whose keys are all hidden.
+        elif "scaled_dot_product_attention" not in node.metadata_props.get("pkg.torch.onnx.fx_node", ""):
+            yield from ((node, value) for value in held)
+
+
+def _restore_infinity(graph: Any, node: Any) -> None:
+    """Attention finds a row with no keys by its maximum of -inf."""
+    tape, result, sign = ir.tape.Tape(), node.outputs[0], _EXTREMES[node.op_type]
+    found = tape.op(node.op_type, node.inputs, dict(node.attributes))
+    largest, infinity = (
+        tape.op("Constant", [], {"value_float": sign * each}) for each in (float(np.finfo("f").max), np.inf)
+    )
+    restored = tape.op("Where", [tape.op("Equal", [found, largest]), infinity, found])
+    ir.convenience.replace_nodes_and_values(graph, node, [node], tape.nodes, [result], [restored])
+
+
+def _is_finite(tensor: Any) -> bool:
+    return not tensor.dtype.is_floating_point() or bool(np.isfinite(tensor.numpy()).all())

@@ -1,0 +1,51 @@
+"""The rule by which a graph gets its engine. Nothing is timed, so the choice is the same on every run."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from netdsl.runtime.engines.loading import Unsupported
+
+#: Below this, a call is so short that OpenVINO's greater cost of starting one shows.
+_MANY_WEIGHTS = 2**20
+#: What convolutional networks and transformers are made of. OpenVINO is the faster on these.
+_OPENVINOS_BEST = {
+    *("Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", "Gather", "Resize", "Pad"),
+    *("MaxPool", "AveragePool", "GlobalAveragePool", "ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin"),
+    *("BatchNormalization", "InstanceNormalization", "GroupNormalization", "LayerNormalization", "ReduceL2"),
+    *("Relu", "LeakyRelu", "PRelu", "Elu", "Gelu", "Erf", "Sigmoid", "HardSigmoid", "HardSwish", "Tanh"),
+    *("Softmax", "LogSoftmax", "Clip", "Abs", "Neg", "Exp", "Sqrt", "Reciprocal", "Sin", "Cos"),
+    *("Add", "Sub", "Mul", "Div", "Pow", "Max", "Min", "CumSum", "ArgMax", "GatherND", "Cast", "Where"),
+    *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Not", "And", "Or", "IsNaN"),
+    *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile", "Identity"),
+    *("Concat", "Split", "Slice", "DepthToSpace", "SpaceToDepth", "QuantizeLinear", "DequantizeLinear"),
+}
+
+
+def reading_values(graph: Any) -> Iterator[Any]:
+    """The nodes whose results depend on the values of the inputs, rather than on their sizes alone."""
+    values = set(graph.inputs)
+    for node in graph:
+        has_body = any(attribute.type.name == "GRAPH" for attribute in node.attributes.values())
+        if has_body or (node.op_type not in ("Shape", "Size") and not values.isdisjoint(node.inputs)):
+            values.update(node.outputs)
+            yield node
+
+
+def engines_for(graph: Any, is_quantized: bool) -> list[str]:
+    """The best first."""
+    if any(node.op_type.startswith(("Random", "Bernoulli", "Multinomial")) for node in graph.all_nodes()):
+        raise Unsupported("it draws random numbers, which are to follow torch's seed")
+    weights = sum(math.prod(value.shape) for value in graph.initializers.values())
+    is_usual = all(node.op_type in _OPENVINOS_BEST for node in reading_values(graph))
+    if is_usual and (is_quantized or weights >= _MANY_WEIGHTS):
+        return ["openvino", "onnxruntime"]
+    return ["onnxruntime", "openvino"]
+
+
+def require_exact_integers(graph: Any) -> None:
+    """OpenVINO holds integers in 32 bits and computes with them as floats. Small sums are still exact."""
+    for node in reading_values(graph):
+        dtype = node.outputs[0].dtype
+        if node.op_type in ("Mul", "Div", "Mod", "Pow") and dtype is not None and dtype.is_integer():
+            raise Unsupported(f"OpenVINO has no exact {node.op_type} for integers")

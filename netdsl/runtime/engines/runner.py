@@ -1,0 +1,195 @@
+"""One variant of a model on an engine, with tensors in and out."""
+
+from collections.abc import Callable, Mapping, Sequence
+from inspect import signature
+from math import isfinite
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from netdsl.codegen.guards import size_requirements
+from netdsl.ir.walking import layers_in
+from netdsl.network import Network, variant_of
+from netdsl.runtime.engines.checking import distance, random_calls, tensors_of
+from netdsl.runtime.engines.choosing import engines_for, require_exact_integers
+from netdsl.runtime.engines.loading import TITLES, Unsupported, is_installed, refusals_of
+from netdsl.runtime.engines.preparing import LOCK, exporting, require_exportable, show_progress, twin_of
+from netdsl.runtime.engines.sessions import SESSIONS, Arrays, Run, Session, Shapes
+from netdsl.runtime.exporting.formats import onnx_model
+from netdsl.runtime.origin import network_of
+from netdsl.shapes.dims import Dim, evaluate
+from netdsl.shapes.recovery import recover_sizes
+
+#: OpenVINO gets a program of their own for the first sizes that it sees. Each holds the weights again.
+_MOST_FIXED_SIZES, _MOST_FIXED_WEIGHTS = 2, 2**28
+_MOST_PLANS = 512
+#: An engine's attention takes memory by the square of the length, and gains nothing by a window.
+_LONGEST, _LONGEST_IN_WINDOWS = 4096, 8
+
+
+class Settings(NamedTuple):
+    #: None leaves the choice to the rule.
+    engine: str | None
+    is_quantized: bool
+    #: How far an engine's results may be from torch's.
+    tolerance: float
+
+
+class Runner:
+    """Raises `Unsupported` if no engine gives the model's results. `given` names the optional inputs."""
+
+    def __init__(self, model: nn.Module, given: Sequence[str], settings: Settings) -> None:
+        from netdsl.runtime.engines.alarms import add_alarm
+
+        require_exportable(model)
+        whole = network_of(model)
+        self.model, self.tolerance, self.network = model, settings.tolerance, variant_of(whole, given)
+        parameters = dict(zip(whole.inputs, signature(model.forward).parameters, strict=False))
+        self.parameters = [parameters[name] for name in self.network.inputs]
+        graph = self.network.graph
+        self.readings = recover_sizes({name: value.shape for name, value in graph.inputs.items()})
+        self.dtypes = [getattr(torch, value.type.dtype) for value in graph.inputs.values()]
+        self.requirements, self.limits = size_requirements(graph), _attention_limits(model, self.network)
+        #: By the shapes and dtypes of the inputs. None is for a call that torch takes.
+        self.plans: dict[object, Run | None] = {}
+        self.fixed: dict[object, Run | None] = {}
+        with exporting(model, "the model"):
+            onnx = onnx_model(twin_of(model), self.network)
+        engines = engines_for(onnx.graph, settings.is_quantized)
+        add_alarm(onnx.graph)
+        calls = random_calls(self.network, self.reference)
+        self.names = list(calls[0][1]) if isinstance(calls[0][1], Mapping) else None
+        refusals = []
+        for engine in [settings.engine] if settings.engine else filter(is_installed, engines):
+            show_progress(model, f"compiling it for {TITLES[engine]}")
+            try:
+                self.engine, self.session = engine, self._checked_session(engine, onnx, calls)
+                return
+            except Unsupported as refusal:
+                refusals.append(str(refusal))
+        raise Unsupported("; ".join(refusals))
+
+    def reference(self, inputs: Sequence[Tensor]) -> Any:
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            return self.model.forward(**dict(zip(self.parameters, inputs, strict=True)))
+
+    def _checked_session(self, engine: str, onnx: Any, calls: list[tuple[list[Tensor], Any]]) -> Session:
+        if engine == "openvino":
+            require_exact_integers(onnx.graph)
+        with refusals_of(engine):
+            session = SESSIONS[engine](onnx)
+            errors = []
+            for inputs, result in calls:
+                expected = tensors_of(result)
+                run = session.runner([*(tuple(x.shape) for x in expected), ()])
+                errors.append(_error_of(run, inputs, expected))
+        measured = [error for error in errors if error is not None]
+        if not measured:
+            raise Unsupported("it computes NaN or infinities, which engines do not keep")
+        if max(measured) > self.tolerance:
+            raise Unsupported(f"the results of {TITLES[engine]} were off by {max(measured):.1e}")
+        return session
+
+    def __call__(self, inputs: Sequence[Tensor]) -> Any:
+        """None if torch is to take this call, and so raise its own error for a wrong input."""
+        # A tiny model takes microseconds, so this does as little as it can.
+        key, arrays = [], []
+        for x in inputs:
+            if type(x) is not Tensor:
+                return None
+            try:
+                array = x.numpy() if not x.requires_grad else x.detach().numpy()
+            except (RuntimeError, TypeError):
+                return None
+            arrays.append(array)
+            key.append((array.shape, array.dtype))
+        try:
+            run = self.plans[tuple(key)]
+        except KeyError:
+            run = self._plan(tuple(key), inputs)
+        if run is None:
+            return None
+        try:
+            *outputs, alarm = run(arrays)
+        except Exception:
+            return None
+        if not isfinite(alarm):
+            return None
+        if self.names is None:
+            return torch.from_numpy(outputs[0])
+        return dict(zip(self.names, map(torch.from_numpy, outputs), strict=True))
+
+    def _plan(self, key: object, inputs: Sequence[Tensor]) -> Run | None:
+        sizes = self.sizes_of(inputs)
+        run = None if sizes is None else self._run_at(sizes, inputs)
+        if run and [x.dtype for x in inputs] != self.dtypes:
+            run = _widening_ids(run)
+        if len(self.plans) >= _MOST_PLANS:
+            self.plans = {}
+        self.plans[key] = run
+        return run
+
+    def sizes_of(self, inputs: Sequence[Tensor]) -> dict[str, int] | None:
+        """The free dimensions, if the inputs are valid and suit an engine."""
+        declared = self.network.graph.inputs
+        for x, value, dtype in zip(inputs, declared.values(), self.dtypes, strict=True):
+            is_typed = x.dtype is dtype or (x.dtype, dtype) == (torch.int32, torch.int64)
+            if not is_typed or x.ndim != len(value.shape) or not x.numel():
+                return None
+        sizes: dict[str, int] = {}
+        shapes = {name: x.shape for name, x in zip(declared, inputs, strict=True)}
+        for free, (name, axis, factor, offset) in self.readings.items():
+            sizes[free] = (shapes[name][axis] - evaluate(offset, sizes)) // factor
+        is_valid = list(shapes.values()) == _shapes(declared, sizes)
+        if not is_valid or not all(requirement.holds(sizes) for requirement in self.requirements):
+            return None
+        return sizes if all(evaluate(length, sizes) <= limit for length, limit in self.limits) else None
+
+    def _run_at(self, sizes: dict[str, int], inputs: Sequence[Tensor]) -> Run:
+        """A size keeps the program that it first got, so that its results never change."""
+        shapes = tuple(_shapes(self.network.graph.inputs, sizes))
+        outputs = [*_shapes(self.network.graph.outputs, sizes), ()]
+        is_small = self.network.graph.parameter_count <= _MOST_FIXED_WEIGHTS
+        if self.session.gains_by_fixed_sizes and is_small and len(self.fixed) < _MOST_FIXED_SIZES:
+            with LOCK:
+                if shapes not in self.fixed and len(self.fixed) < _MOST_FIXED_SIZES:
+                    self.fixed[shapes] = self._compiled_for(shapes, outputs, inputs)
+        return self.fixed.get(shapes) or self.session.runner(outputs)
+
+    def _compiled_for(self, shapes: Shapes, outputs: Shapes, inputs: Sequence[Tensor]) -> Run | None:
+        """It is checked as well, since the engine fuses other operators once it knows the sizes."""
+        inputs = [x.detach().to(dtype) for x, dtype in zip(inputs, self.dtypes, strict=True)]
+        try:
+            with refusals_of(self.engine):
+                run = self.session.compiled_for(shapes, outputs)
+                error = _error_of(run, inputs, tensors_of(self.reference(inputs)))
+        except Unsupported:
+            return None
+        return run if error is not None and error <= self.tolerance else None
+
+
+def _error_of(run: Run, inputs: Sequence[Tensor], expected: Sequence[Tensor]) -> float | None:
+    """None if the alarm went off."""
+    *outputs, alarm = run([x.numpy() for x in inputs])
+    return distance(list(map(torch.from_numpy, outputs)), expected) if isfinite(alarm) else None
+
+
+def _shapes(values: Mapping[str, Any], sizes: Mapping[str, int]) -> list[tuple[int, ...]]:
+    return [tuple(evaluate(dim, sizes) for dim in value.shape) for value in values.values()]
+
+
+def _widening_ids(run: Run) -> Callable[[Arrays], Arrays]:
+    return lambda arrays: run([x.astype("int64") if x.dtype == "int32" else x for x in arrays])
+
+
+def _attention_limits(model: nn.Module, network: Network) -> set[tuple[Dim, int]]:
+    """Each attention layer's number of queries, and the number beyond which torch's kernels do better."""
+    modules, limits = dict(model.named_modules(remove_duplicate=False)), set()
+    for path, layer in layers_in(network.graph.root):
+        for part in modules[path].modules() if path in modules else ():
+            if isinstance(kernel := getattr(part, "kernel", None), nn.Module):
+                window = getattr(kernel, "window", _LONGEST)
+                limit = min(_LONGEST, _LONGEST_IN_WINDOWS * max(window, 64))
+                limits.add((layer.result_types[0].shape[-2], limit))
+    return limits

@@ -1,0 +1,143 @@
+"""The two engines behind one interface: arrays in, arrays out, from any thread."""
+
+import os
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from netdsl.runtime.engines.loading import as_file, load
+
+Arrays = list[np.ndarray[Any, Any]]
+Shapes = Sequence[tuple[int, ...]]
+Run = Callable[[Arrays], Arrays]
+#: The integers that a float holds exactly.
+_EXACT = 2**24
+
+
+class Session(Protocol):
+    #: Whether `compiled_for` gives anything faster than `runner`.
+    gains_by_fixed_sizes: bool
+
+    def runner(self, outputs: Shapes) -> Run:
+        """For inputs of any size that give outputs of these shapes."""
+
+    def compiled_for(self, inputs: Shapes, outputs: Shapes) -> Run:
+        """For inputs of exactly these shapes. It may hold another copy of the weights."""
+
+
+class OnnxRuntime:
+    gains_by_fixed_sizes = False
+
+    def __init__(self, onnx: Any) -> None:
+        runtime = load("onnxruntime")
+        options = runtime.SessionOptions()
+        options.intra_op_num_threads = torch.get_num_threads()
+        # Errors are raised anyway, and most are answered by running torch instead.
+        options.log_severity_level = 4
+        # It would keep a plan of memory for every size that it has seen.
+        options.enable_mem_pattern = False
+        # Threads that spin on after a call would take the cores from the caller's own work.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        with as_file(onnx) as path:
+            self.session = runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        self.inputs = [value.name for value in onnx.graph.inputs]
+        self.outputs = [value.name for value in onnx.graph.outputs]
+
+    def runner(self, outputs: Shapes) -> Run:
+        run, inputs, names = self.session.run, self.inputs, self.outputs
+        return lambda arrays: run(names, dict(zip(inputs, arrays, strict=True)))
+
+    def compiled_for(self, inputs: Shapes, outputs: Shapes) -> Run:
+        return self.runner(outputs)
+
+
+class OpenVino:
+    gains_by_fixed_sizes = True
+
+    def __init__(self, onnx: Any) -> None:
+        self.model = read_with_openvino(onnx)
+        self.dtypes = [value.dtype.numpy() for value in onnx.graph.outputs]
+        self.any_size = Requests(self.model)
+
+    def runner(self, outputs: Shapes) -> Run:
+        return self._runner(self.any_size, outputs)
+
+    def compiled_for(self, inputs: Shapes, outputs: Shapes) -> Run:
+        fixed = self.model.clone()
+        fixed.reshape({at: list(shape) for at, shape in enumerate(inputs)})
+        return self._runner(Requests(fixed), outputs)
+
+    def _runner(self, requests: "Requests", shapes: Shapes) -> Run:
+        layouts = list(zip(shapes, self.dtypes, strict=True))
+
+        def run(inputs: Arrays) -> Arrays:
+            if any(x.dtype.kind == "i" and not -_EXACT < x.min() <= x.max() < _EXACT for x in inputs):
+                raise OverflowError("OpenVINO would round these integers, or drop their high bits")
+            outputs = [np.empty(*layout) for layout in layouts]
+            request = requests.take()
+            infer(request, inputs, outputs)
+            requests.give_back(request)
+            return outputs
+
+        return run
+
+
+class Requests:
+    """A compiled OpenVINO model. A request serves one thread at a time, and is then used again."""
+
+    def __init__(self, model: Any) -> None:
+        openvino = load("openvino")
+        has_bfloat16 = any(op.get_output_element_type(0) == openvino.Type.bf16 for op in _constants(model))
+        settings = {
+            # By default it would compute in bfloat16 and keep keys and values in 8 bits.
+            "INFERENCE_PRECISION_HINT": openvino.Type.dynamic if has_bfloat16 else openvino.Type.f32,
+            "KV_CACHE_PRECISION": openvino.Type.f32,
+            "PERFORMANCE_HINT": "LATENCY",
+            "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+            "ENABLE_CPU_PINNING": False,
+            # It keeps this many kernels for the sizes that it has seen.
+            "CPU_RUNTIME_CACHE_CAPACITY": 1024,
+        }
+        self.compiled = _core().compile_model(model, "CPU", settings)
+        self.idle: list[Any] = []
+        self.give_back = self.idle.append
+
+    def take(self) -> Any:
+        try:
+            return self.idle.pop()
+        except IndexError:
+            return self.compiled.create_infer_request()
+
+
+def _constants(model: Any) -> list[Any]:
+    return [op for op in model.get_ops() if op.get_type_name() == "Constant"]
+
+
+def infer(request: Any, inputs: Arrays, outputs: Arrays) -> None:
+    """The engine reads and writes the arrays themselves."""
+    tensor = load("openvino").Tensor
+    for at, array in enumerate(outputs):
+        request.set_output_tensor(at, tensor(array, shared_memory=True))
+    request.infer(inputs, share_inputs=True, share_outputs=True)
+
+
+@cache
+def _core() -> Any:
+    core = load("openvino").Core()
+    # Windows cannot remove a file that is mapped.
+    core.set_property({"ENABLE_MMAP": os.name == "posix"})
+    return core
+
+
+def read_with_openvino(onnx: Any, extensions: Sequence[Any] = ()) -> Any:
+    core = load("openvino").Core() if extensions else _core()
+    for extension in extensions:
+        core.add_extension(extension)
+    with as_file(onnx) as path:
+        return core.read_model(path)
+
+
+SESSIONS: dict[str, Callable[[Any], Session]] = {"onnxruntime": OnnxRuntime, "openvino": OpenVino}

@@ -1,0 +1,267 @@
+"""`freeze` on ONNX Runtime and OpenVINO, against the plain build. Each export takes a second or two."""
+
+import copy
+import multiprocessing
+import os
+import pickle
+import platform
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
+import pytest
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+import netdsl
+from netdsl.runtime.engines import loading, runner, sessions
+
+CLOSE = {"atol": 1e-4, "rtol": 1e-4}
+IMAGES = """
+input: [B, 3, H, W]
+h = relu(batch_norm(conv(8, 3, padding=1)))
+max_pool(2)
+deconv(8, 2, stride=2) + h
+relu(log(conv(4, 1) + 9))
+"""
+TEXT = """
+input ids: int64[B, T]
+input keep: bool[B, T] = None
+output states
+output mean
+embedding(ids, 50, 16)
+pos_embed(700)
+states = transformer_block(2, mask=keep, window_size=4)
+mean = mean(states, 1)
+"""
+TINY = "input: [B, 4]\nlinear(4)\nrelu()"
+both = pytest.mark.parametrize("engine", ["onnxruntime", "openvino"])
+
+
+@cache
+def pair(source, engine=None):
+    torch.manual_seed(0)
+    model = netdsl.loads(source).build().eval().requires_grad_(False)
+    return model, netdsl.freeze(model, engine=engine)
+
+
+class Layers(TorchFunctionMode):
+    """Counts the products that torch runs."""
+
+    count = 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.count += func.__name__ in ("linear", "conv2d")
+        return func(*args, **kwargs or {})
+
+
+def on_the_engine(frozen, *args, **keywords):
+    frozen(*args, **keywords)
+    with Layers() as layers:
+        result = frozen(*args, **keywords)
+    assert layers.count == 0
+    return result
+
+
+@both
+def test_every_valid_size_and_layout_runs_on_the_engine(engine):
+    model, frozen = pair(IMAGES, engine)
+    assert frozen.engine == engine and str(frozen).endswith(f"Runs on {loading.TITLES[engine]}")
+    inputs = [torch.randn(shape) for shape in [(2, 3, 8, 6), (1, 3, 2, 2), (3, 3, 4, 30), (1, 3, 18, 2)]]
+    inputs += [inputs[0].mT, inputs[0][:1].expand(2, -1, -1, -1), inputs[2].clone().requires_grad_()]
+    inputs.append(inputs[0].contiguous(memory_format=torch.channels_last))
+    given = copy.deepcopy(inputs)
+    results = [on_the_engine(frozen, x) for x in inputs]
+    for x, result in zip(inputs, results, strict=True):
+        torch.testing.assert_close(result, model(x), **CLOSE)
+        assert torch.equal(frozen(x=x), result) and result.is_contiguous() and not result.requires_grad
+    torch.testing.assert_close(inputs, given, atol=0, rtol=0)
+    assert frozen(torch.randn(0, 3, 2, 2)).shape == (0, 4, 2, 2)
+
+
+@both
+def test_wrong_inputs_get_the_errors_of_the_plain_build(engine):
+    ids = torch.ones(2, 5, dtype=torch.int64)
+    wrong = {
+        IMAGES: [torch.randn(1, 3, 3, 4), torch.randn(1, 4, 2, 2), torch.randn(3, 2, 2), "text"],
+        TEXT: [ids * 50, -ids, ids * 2**32, ids.float(), ids.repeat(1, 141), ids[:, :0]],
+    }
+    wrong[IMAGES].append(torch.randn(1, 3, 2, 2).double())
+    for source, inputs in wrong.items():
+        model, frozen = pair(source, engine)
+        for x in inputs:
+            with pytest.raises((ValueError, IndexError, RuntimeError, AttributeError)) as expected:
+                model(x)
+            with pytest.raises(expected.type) as found:
+                frozen(x)
+            assert str(found.value) == str(expected.value)
+
+
+@both
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf, 1e4, -1e4])
+def test_nan_stays_nan(engine, value):
+    """The last two are finite, and make the logarithm's argument negative."""
+    (model, frozen), x = pair(IMAGES, engine), torch.randn(2, 3, 8, 6)
+    x[0, :, 4:6, 2:4] = value
+    assert model(x)[0].isnan().any()
+    torch.testing.assert_close(frozen(x), model(x), equal_nan=True, **CLOSE)
+
+
+@both
+def test_a_softmax_of_nothing_stays_nan(engine):
+    source = 'input x: [B, 4]\ninput keep: bool[B, 4]\nrelu(softmax(where(keep, linear(x, 4), "-inf")))'
+    model, frozen = pair(source, engine)
+    x, keep = torch.randn(2, 4), torch.tensor([[True, False, True, True]] * 2)
+    torch.testing.assert_close(on_the_engine(frozen, x, keep), model(x, keep))
+    keep[1] = False
+    assert frozen(x, keep)[1].isnan().all()
+
+
+@both
+def test_optional_inputs_named_outputs_and_int32(engine):
+    model, frozen = pair(TEXT, engine)
+    ids, keep = torch.randint(50, (3, 9)), torch.rand(3, 9) < 0.6
+    keep[1] = False
+    for args, keywords in [
+        ((ids,), {}),
+        ((ids.int(), None), {}),
+        ((ids, keep), {}),
+        ((ids,), {"keep": keep}),
+    ]:
+        torch.testing.assert_close(
+            on_the_engine(frozen, *args, **keywords), model(*args, **keywords), **CLOSE
+        )
+    assert f"With keep, runs on {loading.TITLES[engine]}" in str(frozen)
+
+
+def test_a_long_sequence_keeps_the_linear_memory_of_its_window():
+    (model, frozen), ids = pair(TEXT, "onnxruntime"), torch.randint(50, (1, 600))
+    with Layers() as layers:
+        result = frozen(ids)
+    assert layers.count
+    torch.testing.assert_close(result, model(ids), **CLOSE)
+
+
+@both
+def test_many_threads_and_sizes(engine, monkeypatch):
+    monkeypatch.setattr(runner, "_MOST_PLANS", 8)
+    model, frozen = pair(IMAGES, engine)
+    inputs = [torch.randn(1 + at % 3, 3, 2 + at // 3 * 2, 4) for at in range(30)]
+    with ThreadPoolExecutor(6) as pool:
+        results = list(pool.map(frozen, inputs * 3))
+    torch.testing.assert_close(results[:30], list(map(model, inputs)), **CLOSE)
+    torch.testing.assert_close(results[:30], results[60:], atol=0, rtol=0)
+    assert len(frozen._runners[()].fixed) <= 2 and len(frozen._runners[()].plans) <= 8 + 6
+
+
+def test_the_engine_follows_pickles_weights_dtypes_hooks_and_tracers():
+    (model, frozen), x = pair(TINY), torch.randn(3, 4)
+    loaded = pickle.loads(pickle.dumps(frozen))
+    with ThreadPoolExecutor(3) as pool:
+        assert all(torch.equal(each, frozen(x)) for each in pool.map(loaded, [x] * 3))
+    assert loaded.engine == frozen.engine == "onnxruntime"
+    other = netdsl.loads(TINY).build()
+    loaded.load_state_dict(netdsl.freeze(other, engine="torch").state_dict())
+    torch.testing.assert_close(on_the_engine(loaded, x), other(x))
+    torch.testing.assert_close(loaded.double()(x.double()).float(), other(x))
+    assert str(loaded).endswith("Runs on torch: the model is in float64")
+    with torch.autocast("cpu"):
+        assert frozen(x).dtype is torch.bfloat16
+    torch.testing.assert_close(torch.vmap(frozen)(x[None])[0], model(x))
+    with next(m for m in frozen.modules() if type(m) is nn.Linear).register_forward_hook(lambda *_: x):
+        assert torch.equal(frozen(x), x.relu()) and frozen.engine == "torch"
+    assert frozen.engine == "onnxruntime"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+def test_a_forked_process_does_not_wait_for_threads_that_it_lacks():
+    (model, frozen), x = pair(IMAGES, "openvino"), torch.randn(1, 3, 2, 2)
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: sys.exit(frozen.engine != "torch" or not frozen(x).allclose(model(x), atol=1e-4))
+    )
+    child.start()
+    child.join()
+    assert child.exitcode == 0
+
+
+@pytest.mark.parametrize(
+    ("body", "engine"), [("linear(1024)", "openvino"), ("linear(1024)\ngru(4)", "onnxruntime")]
+)
+def test_the_rule(body, engine):
+    model, frozen = pair(f"input: [B, T, 1024]\n{body}")
+    x = torch.randn(2, 3, 1024)
+    assert frozen.engine == engine
+    # bfloat16, which OpenVINO prefers where it can, would be off by 1e-2.
+    torch.testing.assert_close(on_the_engine(frozen, x), model(x), atol=2e-5, rtol=0)
+
+
+class Own(nn.ReLU):
+    pass
+
+
+def test_the_printed_model_says_why_torch_runs(monkeypatch):
+    def reason(model, **options):
+        frozen = netdsl.freeze(model, **options)
+        assert frozen.engine == "torch"
+        return str(frozen).rpartition("Runs on torch: ")[2]
+
+    network = netdsl.loads(TINY)
+    hooked, replaced, infinite = network.build(), network.build(), network.build().requires_grad_(False)
+    hooked.n0.register_forward_hook(lambda *_: None)
+    replaced.n0, infinite.n0.bias[0] = Own(), torch.nan
+    assert reason(hooked) == "`n0` has a hook"
+    assert reason(replaced) == "`n0` is a layer of your own"
+    assert "NaN" in reason(infinite, engine="onnxruntime")
+    assert "random" in reason(netdsl.loads("input: [B, 4]\nsample_normal(x, x, in_eval=True)").build())
+    squares = netdsl.loads("input: int64[B, 4]\nx * x").build()
+    assert reason(squares, engine="openvino") == "OpenVINO has no exact Mul for integers"
+    monkeypatch.setattr(sessions.OnnxRuntime, "runner", lambda _, shapes: lambda arrays: [arrays[0], 0.0])
+    assert reason(network.build(), engine="onnxruntime").startswith("the results of ONNX Runtime were off")
+    monkeypatch.setattr(loading, "find_spec", lambda name: None)
+    assert 'pip install ".[engines]"' in reason(network.build())
+    with pytest.raises(ImportError, match=r"OpenVINO.*\[engines\]"):
+        netdsl.freeze(network.build(), engine="openvino")
+    with pytest.raises(ValueError, match="onnxruntime"):
+        netdsl.freeze(network.build(), engine="tensorrt")
+
+
+# ONNX Runtime reports from native code, which no mock in Python would stop. So the process has the kernel end
+# it at its first attempt to make an internet socket, and refuse it any other socket.
+WITHOUT_SOCKETS = """
+import ctypes, struct
+LOAD, IF_EQUAL, RETURN = 0x20, 0x15, 0x06
+SOCKET, INET, INET6, KILL, REFUSE, ALLOW = 41, 2, 10, 0x80000000, 0x0005000D, 0x7FFF0000
+rules = [
+    (LOAD, 0, 0, 0), (IF_EQUAL, 0, 5, SOCKET), (LOAD, 0, 0, 16), (IF_EQUAL, 2, 0, INET),
+    (IF_EQUAL, 1, 0, INET6), (RETURN, 0, 0, REFUSE), (RETURN, 0, 0, KILL), (RETURN, 0, 0, ALLOW),
+]
+code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *rule) for rule in rules))
+prctl, word = ctypes.CDLL(None).prctl, ctypes.c_ulong
+assert prctl(38, word(1), word(0), word(0), word(0)) == 0
+assert prctl(22, word(2), struct.pack("HP", len(rules), ctypes.addressof(code))) == 0
+"""
+FREEZING = f"""
+import os, torch, netdsl
+for engine in ("openvino", "onnxruntime"):
+    frozen = netdsl.freeze(netdsl.loads({TINY!r}).build(), engine=engine)
+    frozen(torch.randn(2, 4))
+    assert frozen.engine == engine
+assert not any("TELEMETRY" in name for name in os.environ)
+"""
+
+
+@pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="needs seccomp")
+def test_nothing_is_sent_or_stored_for_a_user_who_has_not_opted_out(tmp_path):
+    def status(script):
+        # Without `CI` and the like, in which the engines keep quiet anyway.
+        fresh = {name: os.environ[name] for name in ("PATH", "PYTHONPATH") if name in os.environ}
+        command = [sys.executable, "-c", WITHOUT_SOCKETS + script]
+        return subprocess.run(command, env=fresh | {"HOME": str(tmp_path), "USER": "user"}).returncode
+
+    assert status("import socket; socket.socket()") == -signal.SIGSYS
+    assert status(FREEZING) == 0
+    # An engine that reports writes an id for the machine first.
+    assert {path.name for path in (*tmp_path.glob("*"), *tmp_path.glob("*/*"))} <= {".cache", "netdsl"}
