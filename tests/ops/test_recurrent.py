@@ -115,7 +115,11 @@ def test_a_masked_layer_works_with_torchs_tools(name, has_more):
     wanted = model(*inputs)
     sum(y.sum() for y in (wanted.values() if has_more else [wanted])).backward()
     assert all(weight.grad.isfinite().all() for weight in model.parameters())
-    for other in (torch.fx.symbolic_trace(model), netdsl.freeze(model), exported_program(model).module()):
+    for other in (
+        torch.fx.symbolic_trace(model),
+        netdsl.freeze(model, engine="torch"),
+        exported_program(model).module(),
+    ):
         torch.testing.assert_close(other(*inputs), wanted)
     with torch.autocast("cpu", torch.bfloat16), torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
         torch.testing.assert_close(model(*inputs), wanted, atol=0.1, rtol=0.1, check_dtype=False)

@@ -123,7 +123,7 @@ def test_a_compiled_model_still_generates_freezes_and_copies(backend):
     plain = netdsl.load(LLAMA, params=SMALL).build(generate=True).eval()
     model, ids = netdsl.compile(copy.deepcopy(plain), backend=backend), torch.randint(64, (2, 3))
     assert torch.equal(model.generate(ids, 4), plain.generate(ids, 4))
-    torch.testing.assert_close(netdsl.freeze(model)(ids), plain(ids))
+    torch.testing.assert_close(netdsl.freeze(model, engine="torch")(ids), plain(ids))
     assert backend.graphs == 0
 
 

@@ -47,5 +47,5 @@ def test_every_path_agrees_with_the_plain_build(name, dtype, device):
     assert (
         distance(results(netdsl.compile(copy.deepcopy(plain), backend="aot_eager"), x), expected) < tolerance
     )
-    assert distance([netdsl.freeze(lean)(x)], expected[:1]) < tolerance
-    assert distance([netdsl.freeze(plain, quantize="int8")(x)], expected[:1]) < 0.05
+    assert distance([netdsl.freeze(lean, engine="torch")(x)], expected[:1]) < tolerance
+    assert distance([netdsl.freeze(plain, quantize="int8", engine="torch")(x)], expected[:1]) < 0.05

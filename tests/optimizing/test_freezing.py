@@ -98,8 +98,10 @@ def test_narrow_images_in_either_layout(channels, kernel):
     frozen = freeze(model)
     for width in range(kernel, kernel + 7):
         x = torch.randn(2, 12, width, channels).permute(0, 3, 1, 2)
-        for given in (x, x.clone(memory_format=torch.contiguous_format)):
-            torch.testing.assert_close(frozen(given), model(given), **CLOSE)
+        # torch itself can be wrong on one channel in the other layout.
+        contiguous = x.clone(memory_format=torch.contiguous_format)
+        for given in (x, contiguous):
+            torch.testing.assert_close(frozen(given), model(contiguous), **CLOSE)
 
 
 class Calls(TorchFunctionMode):
