@@ -108,6 +108,7 @@ class Network:
         *,
         weights: "WeightSource | None" = None,
         skip: Iterable[str] = (),
+        resize: Iterable[str] = (),
         may_differ: Iterable[str] = (),
         mapping: str | None = None,
         device: "Device" = None,
@@ -122,6 +123,7 @@ class Network:
         *,
         weights: "WeightSource | None" = None,
         skip: Iterable[str] = (),
+        resize: Iterable[str] = (),
         may_differ: Iterable[str] = (),
         mapping: str | None = None,
         device: "Device" = None,
@@ -135,6 +137,7 @@ class Network:
         *,
         weights: "WeightSource | None" = None,
         skip: Iterable[str] = (),
+        resize: Iterable[str] = (),
         may_differ: Iterable[str] = (),
         mapping: str | None = None,
         device: "Device" = None,
@@ -146,6 +149,7 @@ class Network:
 
         `weights` is a safetensors file, a folder of shards, a `.pt` file, a Hugging Face repository's name,
         a state dict or a module. A misfit raises `CheckError`. `skip` names what is not to be loaded,
+        `resize` what is to be adapted to the network's shapes,
         and `may_differ` the settings or layers that need not be as its config or program has them.
         `mapping` names the `weights` declaration to use, or is "own" for none.
         `modules` has a torch module for each `extern`, which is tried against its declaration.
@@ -155,7 +159,7 @@ class Network:
         from netdsl.runtime.origin import Origin
 
         origin = Origin(self, generate=generate, optimize=optimize)
-        return build(origin, device, weights, Choices.of(skip, may_differ, mapping), modules)
+        return build(origin, device, weights, Choices.of(skip, may_differ, mapping, resize), modules)
 
     def _repr_html_(self) -> str:
         from netdsl.reports.html import html_table

@@ -8,7 +8,7 @@ from netdsl.analysis.variants import condition_text
 from netdsl.ir.graph import Graph
 from netdsl.ir.names import state_key
 from netdsl.ir.nodes import Block, BlockCall, Call, OpCall, Operation, Value
-from netdsl.ir.walking import calls_in, own_weights, producers
+from netdsl.ir.walking import calls_in, own_buffers, own_weights, producers
 from netdsl.operators import traits
 from netdsl.shapes.dims import Poly, show_shape
 
@@ -32,6 +32,37 @@ def changed_layers(before: Graph, after: Graph) -> list[Change]:
             layers += [*_changed_interface(old, new), *_Comparison(old, new).of_blocks(old.root, new.root)]
     # Every call of a shared block reports the changes inside it.
     return list(dict.fromkeys([*_changed_interface(before, after), *layers]))
+
+
+def paired_layers(before: Graph, after: Graph, is_new: Callable[[Call], bool]) -> Iterator[tuple[Call, Call]]:
+    """The layers that `changed_layers` takes to be the same, inside blocks too. New ones have no partner."""
+
+    def inside(old_block: Block, new_block: Block) -> Iterator[tuple[Call, Call]]:
+        news = [call for call in calls_in(new_block.body) if not is_new(call)]
+        olds = list(calls_in(old_block.body))
+        pairs = _pairs_with_weights(olds, news)
+        # A long run of like layers without weights must not cost a layer its partner.
+        alone = _pairs_with_weights([*filter(own_keys, olds)], [*filter(own_keys, news)])
+        for old, new in max(pairs, alone, key=len):
+            if isinstance(old, BlockCall) and isinstance(new, BlockCall):
+                yield from inside(old.block, new.block)
+            else:
+                yield old, new
+
+    for roots in zip(before.roots, after.roots, strict=False):
+        yield from inside(*roots)
+
+
+def own_keys(call: Call) -> list[str]:
+    """Those of its weights and buffers, without its path."""
+    if isinstance(call, OpCall) and not call.block:
+        return [*call.operation.weights, *call.operation.buffers]
+    return [*own_weights(call), *own_buffers(call)]
+
+
+def _pairs_with_weights(olds: list[Call], news: list[Call]) -> list[tuple[Call, Call]]:
+    pairs = _paired(olds, news, _PAIRING_KEYS)
+    return [(old, new) for old, new in pairs if old and new and own_keys(old)]
 
 
 def _changed_interface(before: Graph, after: Graph) -> Iterator[Change]:
@@ -67,13 +98,7 @@ class _Comparison:
         self._partners: dict[str, str] = {}
 
     def of_blocks(self, before: Block, after: Block) -> Iterator[Change]:
-        keys = (
-            lambda call: (_role(call), *_arguments(call).items()),
-            _role,
-            lambda call: call.label,
-            lambda call: call.kind,
-        )
-        pairs = list(_paired(list(calls_in(before.body)), list(calls_in(after.body)), keys))
+        pairs = list(_paired(list(calls_in(before.body)), list(calls_in(after.body)), _PAIRING_KEYS))
         wiring = _Wiring(before, after, pairs)
         for old, new in pairs:
             if old and new:
@@ -233,6 +258,14 @@ def _text(value: Any) -> str:
     if isinstance(value, dict):
         return ", ".join(f"{name}={_text(item)}" for name, item in value.items())
     return str(value) if isinstance(value, Poly | str) else repr(value)
+
+
+_PAIRING_KEYS: Sequence[Callable[[Call], Hashable]] = (
+    lambda call: (_role(call), *_arguments(call).items()),
+    _role,
+    lambda call: call.label,
+    lambda call: call.kind,
+)
 
 
 def _paired(olds: list[Call], news: list[Call], keys: Sequence[Callable[[Call], Hashable]]) -> Iterator[Pair]:

@@ -1,7 +1,7 @@
 """Finds the one way in which a checkpoint fits a network, or says why there is none."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from netdsl.checkpoints import errors
@@ -9,6 +9,8 @@ from netdsl.checkpoints.config_check import config_differences
 from netdsl.checkpoints.configs import Config
 from netdsl.checkpoints.differences import WIRING, Difference, report
 from netdsl.checkpoints.fit import Fit
+from netdsl.checkpoints.fitting_params import fitting_params
+from netdsl.checkpoints.following import is_edited, moves_between
 from netdsl.checkpoints.headers import Stored
 from netdsl.checkpoints.layers import flatten
 from netdsl.checkpoints.program_check import ambiguous_positions, program_differences
@@ -36,6 +38,8 @@ class Contents(NamedTuple):
     parts: tuple[str, ...] = ()
     #: The tensors that need no place in the network: a module's buffers that are not in its state dict.
     optional: frozenset[str] = frozenset()
+    #: The network of a built model that serves as a checkpoint.
+    program: Graph | None = None
 
 
 class Choices(NamedTuple):
@@ -44,13 +48,17 @@ class Choices(NamedTuple):
     skip: tuple[str, ...] = ()
     may_differ: tuple[str, ...] = ()
     mapping: str | None = None
+    resize: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, skip: Iterable[str], may_differ: Iterable[str], mapping: str | None) -> "Choices":
+    def of(
+        cls, skip: Iterable[str], may_differ: Iterable[str], mapping: str | None, resize: Iterable[str] = ()
+    ) -> "Choices":
         return cls(
             _names(skip, "skip takes names of layers or weights, such as ['head']"),
             _names(may_differ, "may_differ takes names of settings or layers, such as ['rope_theta']"),
             mapping,
+            _names(resize, "resize takes names of layers or weights, such as ['embed']"),
         )
 
     @property
@@ -66,37 +74,78 @@ def _names(given: Any, usage: str) -> tuple[str, ...]:
 
 
 def find_fit(graph: Graph, options: Options, contents: Contents, choices: Choices) -> Fit:
+    fits = list(_fits(graph, contents, choices))
+    function = _FunctionCheck(graph, options, contents, choices)
+    right = [fit for fit in fits if not fit.faults and not function.differences(fit)]
+    if not right:
+        nearest = min(fits, key=_distance)
+        followed = _followed(graph, function.saved_graph, contents, choices)
+        if followed and not followed.faults and not function.differences(followed):
+            return followed
+        raise _refusal(min(nearest, followed or nearest, key=_distance), function)
+    # A saved model has its program to show that the first is right.
+    rival = next((fit for fit in right if fit.placement != right[0].placement), None)
+    if rival and not holds_program(contents.metadata):
+        labels = mapping_label(right[0].mapping), mapping_label(rival.mapping)
+        raise errors.two_ways(right[0], rival, contents.name, *labels)
+    return right[0]
+
+
+def _fits(graph: Graph, contents: Contents, choices: Choices) -> Iterator[Fit]:
+    """One for the network's own keys, and one for each mapping."""
     parts = [part for part in contents.parts if part not in choices.skip]
     left_out = tuple(Rule(f"^{part}", (None,)) for part in contents.parts if part not in parts)
     unwrapping = tuple(_unwrapping(contents.stored, parts if len(parts) == 1 else []))
     skip = [glob for glob in choices.skip if glob not in contents.parts]
-    fits = []
     for mapping in mappings_called(graph, choices.mapping):
         rules = mapping.rules if mapping else ()
-        fit = Fit(graph, contents.stored, mapping, skip, (*left_out, *rules), contents.optional)
+        under = partial(
+            Fit, graph, contents.stored, mapping, skip, optional=contents.optional, resize=choices.resize
+        )
+        fit = under((*left_out, *rules))
         if fit.faults and unwrapping:
             # A mapping may know the wrappers' names, or may take off another name that lies before them.
-            rules = (*left_out, *unwrapping, *rules, *unwrapping)
-            unwrapped = Fit(graph, contents.stored, mapping, skip, rules, contents.optional)
-            fit = min(fit, unwrapped, key=_distance)
-        fits.append(fit)
+            fit = min(fit, under((*left_out, *unwrapping, *rules, *unwrapping)), key=_distance)
+        yield fit
 
-    function = _FunctionCheck(graph, options, contents, choices)
-    whole = [fit for fit in fits if not fit.faults]
-    right = [fit for fit in whole if not function.differences(fit)]
-    if not right:
-        nearest = min(fits, key=_distance)
-        if nearest.faults and len(parts) > 1:
-            raise errors.several_state_dicts(graph, contents.name, parts)
-        differences = [d for d in function.differences(nearest) if not nearest.faults or d.setting != WIRING]
-        raise CheckError([*report(differences, graph, options), *errors.misfit(nearest, contents.name)])
-    # A saved model has its program to show that the first is right.
-    rival = next((fit for fit in right if fit.placement != right[0].placement), None)
-    if rival and not holds_program(contents.metadata):
-        raise errors.two_ways(
-            right[0], rival, contents.name, mapping_label(right[0].mapping), mapping_label(rival.mapping)
+
+def _followed(graph: Graph, saved: Graph | None, contents: Contents, choices: Choices) -> Fit | None:
+    """The fit in which a saved model's weights follow their layers, if the program was edited and any do."""
+    if saved is None or choices.mapping or not is_edited(saved, graph):
+        return None
+    moves, stored = moves_between(saved, graph, choices.skip), dict(contents.stored)
+    for key, owner in saved.ties.items():
+        if moves[key] and moves[key] not in graph.ties and owner in stored:
+            stored.setdefault(key, stored[owner])
+    if not choices.skip or any(key != new for key, new in moves.items() if new):
+        fit = Fit(graph, stored, None, choices.skip, (), contents.optional, choices.resize, moves)
+        return fit if fit.transfers else None
+    return None
+
+
+def _refusal(fit: Fit, function: "_FunctionCheck") -> CheckError:
+    graph, options, contents, choices = fit.graph, function.options, function.contents, function.choices
+    parts = [part for part in contents.parts if part not in choices.skip]
+    if fit.faults and len(parts) > 1:
+        return errors.several_state_dicts(graph, contents.name, parts)
+
+    def refit(other: Graph) -> Fit:
+        skip = [glob for glob in choices.skip if glob not in contents.parts]
+        return Fit(
+            other,
+            fit.stored if fit.moves else contents.stored,
+            fit.mapping,
+            skip,
+            fit.rules,
+            contents.optional,
+            choices.resize,
+            fit.moves,
         )
-    return right[0]
+
+    saved = function.saved_graph
+    params = fitting_params(fit, options, refit, saved.params if saved else {}) if fit.faults else {}
+    differences = [each for each in function.differences(fit) if not fit.faults or each.setting != WIRING]
+    return CheckError([*report(differences, graph, options), *errors.misfit(fit, contents.name, params)])
 
 
 def _distance(fit: Fit) -> tuple[int, int]:
@@ -139,11 +188,19 @@ class _FunctionCheck:
         if not self.choices.wants_config:
             return []
         contents, found = self.contents, list(ambiguous_positions(self._flat, fit))
-        if not holds_program(contents.metadata):
+        if fit.moves and contents.program:
+            found += program_differences(self._flat, fit, contents.program, {}, contents.name)
+        elif not holds_program(contents.metadata):
             found += config_differences(self._flat, fit, contents.config, contents.name)
         elif self._saved:
             found += program_differences(self._flat, fit, *self._saved, contents.name)
-        return [each for each in found if not each.is_allowed(self.choices.may_differ)]
+        allowed = self.choices.may_differ
+        return [each for each in found if not each.is_allowed(allowed) and not _is_resizing(each, fit)]
+
+    @property
+    def saved_graph(self) -> Graph | None:
+        saved = self._saved if holds_program(self.contents.metadata) else None
+        return saved[0] if saved else self.contents.program
 
     @cached_property
     def _saved(self) -> tuple[Graph, dict[str, Any]] | None:
@@ -151,6 +208,12 @@ class _FunctionCheck:
         analysis, _ = recipe.check(self.options.registry.plugins)
         if analysis.ok:
             return analysis.graph, changes.setting_values()
-        if WIRING in self.choices.may_differ:
+        if WIRING in self.choices.may_differ or not self.choices.wants_config:
             return None
         raise errors.unreadable_program(self.graph, self.contents.name, analysis.diagnostics)
+
+
+def _is_resizing(difference: Difference, fit: Fit) -> bool:
+    """A size may differ in a layer that is resized."""
+    is_size = type(difference.found) is int or difference.setting == "scale"
+    return is_size and any(fit.owner(key) in fit.resized for key in difference.layer.keys)

@@ -72,6 +72,12 @@ def literal(value: Any) -> str:
     return f'"{value[:60]}"' if isinstance(value, str) else str(value)[:60]
 
 
+def params_advice(params: Mapping[str, Any]) -> str:
+    flags = " ".join("--set " + f"{name}={value}".replace(" ", "")[:100] for name, value in params.items())
+    items = ", ".join(f'"{name}": {literal(value)}' for name, value in params.items())
+    return f"use `{flags}`, or `params={{{items}}}`"
+
+
 def report(differences: Iterable[Difference], graph: Graph, options: Options) -> Iterator[Diagnostic]:
     """One error for all the layers that a call of the program gets wrong in one way."""
     groups: dict[object, list[Difference]] = {}
@@ -87,8 +93,7 @@ def report(differences: Iterable[Difference], graph: Graph, options: Options) ->
 def _mend(difference: Difference, graph: Graph, options: Options) -> str:
     value, called = literal(difference.wanted), difference.layer.called
     if param := _param_behind(difference, graph, options):
-        flag = f"{param}={difference.wanted}".replace(" ", "")[:100]
-        return f'use `--set {flag}`, or `params={{"{param}": {value}}}`'
+        return params_advice({param: difference.wanted})
     name = argument_name(called, difference.setting)
     if name is None:
         return f"use a layer whose {difference.setting} is {value} in place of `{called.operator.name}`"

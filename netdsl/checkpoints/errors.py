@@ -1,11 +1,12 @@
 """The errors for a checkpoint whose keys, shapes or values do not fit a network."""
 
 import re
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from difflib import get_close_matches
 
+from netdsl.checkpoints.differences import params_advice
 from netdsl.checkpoints.fit import Fit, Transfer
+from netdsl.checkpoints.fitting_params import run_counts
 from netdsl.checkpoints.layers import flatten
 from netdsl.diagnostics.diagnostic import Diagnostic, Fix
 from netdsl.diagnostics.error import CheckError
@@ -19,8 +20,12 @@ _LONGEST_KEY = 200
 _SKIP = "name it in `skip=[...]` or `--skip`"
 
 
-def misfit(fit: Fit, name: str) -> Iterator[Diagnostic]:
-    return _Report(fit, name).diagnostics()
+def misfit(fit: Fit, name: str, params: Mapping[str, object] | None = None) -> Iterator[Diagnostic]:
+    """`params` are values with which it would fit."""
+    mend = (Fix(f"it fits with other params: {params_advice(params)}"),) if params else ()
+    for found in _Report(fit, name).diagnostics():
+        yield found._replace(fixes=(*mend, *found.fixes))
+        mend = ()
 
 
 def _error(message: str, span: Span, advice: str) -> CheckError:
@@ -82,10 +87,10 @@ class _Report:
         for rule, (source, reason) in fit.refused_rules.items():
             message = f'the rule "{rule.pattern}" fails on `{shorten(source, _LONGEST_KEY)}`: {reason}'
             yield Diagnostic("E_WEIGHTS", message, rule.span or self.mapping_span)
-        for glob in fit.idle_globs:
+        for glob, action in fit.idle_globs.items():
             layers = {key.rpartition(".")[0] for key in (*fit.shapes, *fit.stored)}
             fixes = tuple(Fix(f"did you mean `{name}`?") for name in _nearest(glob, sorted(layers)))
-            message = f"`{glob}` is to be skipped, but matches nothing in the network or in {self.name}"
+            message = f"`{glob}` is to be {action}, but matches nothing in the network or in {self.name}"
             yield Diagnostic("E_WEIGHTS", message, Span(fit.graph.source, 0, 0), fixes=fixes)
         misshapen, mistyped = ({each.key: each for each in kind} for kind in (fit.misshapen, fit.mistyped))
         depths = self._depths()
@@ -93,7 +98,8 @@ class _Report:
             misshapen,
             "has another shape for {}",
             lambda key: self._misshapen(misshapen[key]),
-            f"set the params to the checkpoint's sizes; to start a layer afresh, {_SKIP}",
+            "set the params to the checkpoint's sizes; to adapt a layer, name it in `resize=[...]` or "
+            f"`--resize`; to start it afresh, {_SKIP}",
         )
         yield from self._listed(
             mistyped,
@@ -136,8 +142,8 @@ class _Report:
 
     def _depths(self) -> str:
         """Advice for a checkpoint whose loops ran another number of times."""
-        ours = _run_counts(self.fit.shapes)
-        theirs = _run_counts(key for route in self.fit.routes.values() for key in route.keys if key)
+        ours = run_counts(self.fit.shapes)
+        theirs = run_counts(key for route in self.fit.routes.values() for key in route.keys if key)
         unequal = (
             f"the checkpoint has {theirs[name]} of `{name}` and the network {ours[name]}; match the depth"
             for name in ours
@@ -156,6 +162,8 @@ class _Report:
             steps.append(f"joined as one of {count(parts, 'tensor')}")
         source = "the checkpoint's" if transfer.source == transfer.key else f"`{transfer.source}`"
         line = f"`{transfer.key}` is {list(wanted)}, but {source} is {list(stored)}"
+        if self.fit.owner(transfer.key) in self.fit.resizable:
+            line = f"{line}, which `resize` cannot adapt"
         if steps:
             return f"{line} before it is {' and '.join(steps)}"
         return f"{line}, its transpose" if len(wanted) == 2 and stored == wanted[::-1] else line
@@ -174,11 +182,6 @@ class _Report:
             side, names = "checkpoint", [unexpected[n] for n in _nearest(key, unexpected) if key in missing]
         quoted = (f"`{shorten(name, _LONGEST_KEY)}`" for name in dict.fromkeys(names))
         return f"; nearest in the {side}: {', '.join(quoted)}" if names else ""
-
-
-def _run_counts(keys: Iterable[str]) -> Counter[str]:
-    runs = {match.groups() for key in keys if (match := re.match(r"(.+?)\.(\d+)\.", key))}
-    return Counter(name for name, _ in sorted(runs))
 
 
 def _families(keys: Iterable[str]) -> dict[str, list[str]]:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from netdsl.checkpoints.headers import DTYPES, Stored
 from netdsl.checkpoints.key_routes import Route, Routing, Shape
 from netdsl.checkpoints.regions import Region, Regions
+from netdsl.checkpoints.resizing import Resizing, resizings
 from netdsl.checkpoints.weight_norm import NormPair, norm_pairs
 from netdsl.ir.graph import Graph
 from netdsl.ir.key_rules import KeyMapping, Rule, Split
@@ -45,8 +46,14 @@ class Fit:
         skip: Iterable[str] = (),
         rules: Iterable[Rule] = (),
         optional: Collection[str] = (),
+        resize: Collection[str] = (),
+        moves: Mapping[str, str | None] | None = None,
     ) -> None:
-        """The `optional` stored tensors are ignored if the network has no place for them."""
+        """The `optional` stored tensors are ignored if the network has no place for them.
+
+        `moves` gives the keys of a saved model in an edited program, whose other weights are new.
+        """
+        self.moves = moves or {}
         self.graph, self.stored, self.mapping, self.rules = graph, dict(stored), mapping, tuple(rules)
         self._parameters = graph.weights()
         self.shapes = {
@@ -72,19 +79,26 @@ class Fit:
         self.unexpected: dict[str, str] = {}
         self.misshapen: list[Transfer] = []
         self.mistyped: list[Transfer] = []
-        self.idle_globs: list[str] = []
+        #: The globs that match nothing, each with what was to be done to it.
+        self.idle_globs: dict[str, str] = {}
 
-        self._left_out = self._resolve_skip(skip)
+        self.left_out = self._resolve_skip(skip)
+        if self.moves:
+            moved = {self.owner(key) for key in self.moves.values() if key}
+            self.left_out |= {key for key in self.shapes if self.owner(key) not in moved}
+        self.resizable = self._resolve_resize(resize)
         for source, route in self.routes.items():
             if source in optional and not any(map(self._has_place, route.keys)):
                 self.ignored.append(source)
             else:
                 self._place(source, route)
+        #: How the weights that take a tensor of another shape are made. Tied ones go by their owner's key.
+        self.resized = self._adapt() if self.resizable else {}
         self._check_coverage()
         filled = {self.owner(transfer.key) for transfer in self.transfers}
         for key in self.shapes:
             if key not in filled and key not in graph.ties:
-                is_optional = key in self._left_out or key.endswith(_COUNTER)
+                is_optional = key in self.left_out or key.endswith(_COUNTER)
                 (self.skipped if is_optional else self.missing).append(key)
 
     @property
@@ -115,14 +129,14 @@ class Fit:
     def _route(self) -> Routing:
         """Adds folded weights and slices to `stored`. A pair whose gain the network takes is not folded."""
         shapes = {key: tensor.shape for key, tensor in self.stored.items()}
-        routing = Routing(shapes, self.rules)
+        routing = Routing(shapes, self.rules, self.moves)
         for key, pair in list(norm_pairs(shapes)):
             route = routing.routes.get(pair.gain)
             if not route or not any(map(self._has_place, route.keys)):
                 self.folds[key], self.stored[key] = pair, self.stored[pair.direction]
                 shapes[key] = shapes.pop(pair.direction)
                 del shapes[pair.gain]
-        routing = Routing(shapes, self.rules) if self.folds else routing
+        routing = Routing(shapes, self.rules, self.moves) if self.folds else routing
         for whole, names in routing.slices.items():
             self.stored |= {name: Stored(routing.shapes[name], self.stored[whole].dtype) for name in names}
         return routing
@@ -137,6 +151,37 @@ class Fit:
             if key not in faulty and sum(prod(region.shape) for region in parts) != prod(self.shapes[key]):
                 self.misshapen.append(next(iter(parts.values())))
 
+    def _resolve_resize(self, globs: Iterable[str]) -> set[str]:
+        owners: set[str] = set()
+        for glob in globs:
+            named = {self.owner(key) for key in self.shapes if covers(glob, key)}
+            if not named:
+                self.idle_globs[glob] = "resized"
+            owners |= named
+        return owners
+
+    def _adapt(self) -> dict[str, Resizing]:
+        """Takes the transfers that `resize` can mend out of `misshapen`."""
+        shapes: dict[Transfer, Shape] = {}
+        for each in self.misshapen:
+            rank, is_whole = len(self.shapes[each.key]), not any(part.slots for part in each.route.parts)
+            is_cut = not each.route.split or each.shape != self.routing.transposed_shape(each.source)
+            if self.owner(each.key) in self.resizable and is_whole and is_cut and prod(each.shape):
+                shape = _with_rank(each.shape, rank) if each.route.reshape else each.shape
+                if len(shape) == rank and "float" in self.stored[each.source].dtype:
+                    shapes[each] = shape
+        found = resizings(
+            self.graph, {self.owner(t.key): (old, self.shapes[t.key]) for t, old in shapes.items()}
+        )
+        # The copies of a tied weight must all have had one shape.
+        odd = {
+            self.owner(t.key)
+            for t in self.transfers
+            if self.owner(t.key) in found and shapes.get(t) != found[self.owner(t.key)].old
+        }
+        self.misshapen = [t for t in self.misshapen if self.owner(t.key) not in found.keys() - odd]
+        return {key: resizing for key, resizing in found.items() if key not in odd}
+
     def _resolve_skip(self, globs: Iterable[str]) -> set[str]:
         """A glob that names a weight of the network takes only such stored tensors as have no place."""
         keys: set[str] = set()
@@ -150,12 +195,12 @@ class Fit:
                 if covers(glob, source) or covers(glob, key or "")
             }
             if not own and not theirs:
-                self.idle_globs.append(glob)
+                self.idle_globs[glob] = "skipped"
             keys |= own | {key for key in theirs if key is not None}
         return keys | {key for key, owner in self.graph.ties.items() if owner in keys}
 
     def _place(self, source: str, route: Route) -> None:
-        keys = [None if key in self._left_out else key for key in route.keys]
+        keys = [None if key in self.left_out else key for key in route.keys]
         if keys[0] and keys[0].partition(".")[0] in self.graph.externs and route.only_renames:
             self.supplied[keys[0]] = source
             return
@@ -169,6 +214,8 @@ class Fit:
         ]
         wanted = [region.shape if region else None for region in regions]
         parts = _parts(shape, route.split, wanted, route.reshape) if route.split else [(shape, 0)]
+        if route.split and not parts and all(self.owner(key or "") in self.resizable for key in keys):
+            parts = _parts(shape, route.split, _in_proportion(shape, route.split.axis, wanted), False)
         for index, (key, region) in enumerate(zip(keys, regions, strict=True)):
             if key is None or key not in self.shapes:
                 continue
@@ -200,6 +247,21 @@ def _parts(shape: Shape, split: Split, wanted: list[Shape | None], reshape: bool
         return []
     starts = accumulate((size // groups for size in sizes), initial=0)
     return [((*shape[:axis], size, *shape[axis + 1 :]), next(starts)) for size in sizes]
+
+
+def _in_proportion(shape: Shape, axis: int, wanted: list[Shape | None]) -> list[Shape | None]:
+    """The parts of a fused tensor whose layer has been widened."""
+    sizes = [target[axis] for target in wanted if target and len(target) == len(shape) > axis]
+    if len(sizes) < len(wanted):
+        return wanted
+    return [(*shape[:axis], size * shape[axis] // sum(sizes), *shape[axis + 1 :]) for size in sizes]
+
+
+def _with_rank(shape: Shape, rank: int) -> Shape:
+    """With leading ones added or taken off."""
+    while len(shape) > rank and shape[0] == 1:
+        shape = shape[1:]
+    return (*[1] * (rank - len(shape)), *shape)
 
 
 def covers(glob: str, key: str) -> bool:

@@ -46,9 +46,15 @@ class Route(NamedTuple):
 class Routing:
     """The route of each stored tensor. One that is unstacked gives way to its slices, such as `key[0]`."""
 
-    def __init__(self, shapes: Mapping[str, Shape], rules: Iterable[Rule]) -> None:
+    def __init__(
+        self,
+        shapes: Mapping[str, Shape],
+        rules: Iterable[Rule],
+        moves: Mapping[str, str | None] | None = None,
+    ) -> None:
+        """`moves` renames whole keys before any rule runs."""
         self.shapes = dict(shapes)
-        self.routes = {key: Route((Part(key),)) for key in shapes}
+        self.routes = {key: Route((Part((moves or {}).get(key, key)),)) for key in shapes}
         #: The slices of each tensor that is unstacked.
         self.slices: dict[str, list[str]] = {}
         #: The rules that cannot be carried out, each with a stored tensor that shows it, and the reason.

@@ -26,7 +26,7 @@ def ambiguous_positions(flat: Flat, fit: Fit) -> Iterator[Difference]:
     has_grown = any(key not in stored for layer in fresh for key in layer.keys)
     # A mapping that moves a numbered layer shows that the user has seen to this.
     is_mapped = any(not sources.get(key, key).endswith(key) for layer in numbered for key in layer.keys)
-    if not has_grown or is_mapped:
+    if not has_grown or is_mapped or fit.moves:
         return
     filled: dict[object, Layer] = {}
     for layer in numbered:
@@ -73,7 +73,9 @@ def program_differences(
     old = {layer.path for layer in theirs.layers if layer.keys} - set(filled.values())
     skipped = {layer.path: layer.path for layer in flat.layers if layer.path in old}
     # Only the first counts, since all that comes after it differs too.
-    first = _rewired_layer(*flows(skipped | filled), filled, name) or _rewired_output(*flows(filled), name)
+    first = _rewired_layer(*flows(skipped | filled), filled, name) or _rewired_output(
+        *flows(filled), name, has_same_inputs=len(sizes[0]) == len(sizes[1])
+    )
     if first:
         yield first
 
@@ -205,15 +207,35 @@ def _rewired_layer(new: _Flow, old: _Flow, pairs: dict[str, str], name: str) -> 
     return None
 
 
-def _rewired_output(new: _Flow, old: _Flow, name: str) -> Difference | None:
+def _rewired_output(new: _Flow, old: _Flow, name: str, *, has_same_inputs: bool) -> Difference | None:
     """A network may go on after the saved one's outputs, or leave some of them out."""
     if None in new.outputs or None in old.outputs or set(new.outputs) <= set(old.outputs):
         return None
     computed = {*new.outputs, *(number for layer in new.flat.layers for number in new.inputs(layer))}
-    if computed.issuperset(old.outputs) or not new.flat.layers:
+    if not new.flat.layers or (computed.issuperset(old.outputs) and not _bypasses(new, old, has_same_inputs)):
         return None
     ends = (new, tuple(new.flat.outputs)), (old, tuple(old.flat.outputs))
     return _rewired(new.flat.layers[-1], "the output", *ends, name)
+
+
+def _bypasses(new: _Flow, old: _Flow, has_same_inputs: bool) -> bool:
+    """Whether what follows the saved outputs also reads a tensor from before them, as a residual does."""
+    if set(old.outputs) <= set(new.outputs):
+        return False
+    sources = zip(old.numbers, old.flat.layers, strict=True)
+    earlier = {number for number, layer in sources if layer.inputs} - set(old.outputs)
+    seen, wires = set(), [wire for wire in new.flat.outputs if new.of(wire) not in earlier]
+    while wires:
+        wire = wires.pop()
+        if wire in seen or new.of(wire) in old.outputs:
+            continue
+        seen.add(wire)
+        if new.of(wire) in earlier or (wire is None and has_same_inputs):
+            return True
+        if wire is not None:
+            layer = new.flat.layers[wire[0]]
+            wires += [each for each, port in zip(layer.inputs, layer.ports, strict=True) if port != "mask"]
+    return False
 
 
 def _rewired(

@@ -1,5 +1,6 @@
 """Makes a network's model, with fresh weights or with those of a checkpoint."""
 
+import logging
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import nullcontext
 from typing import Any, TypeAlias
@@ -10,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from netdsl.checkpoints.choosing import Choices, find_fit
 from netdsl.checkpoints.fit import Fit
+from netdsl.checkpoints.summary import summary
 from netdsl.runtime.building import externs
 from netdsl.runtime.building.adapters import mark_ties
 from netdsl.runtime.building.generated_code import keep_code_of, load_module
@@ -53,7 +55,9 @@ def build(
     fit = find_fit(origin.network.graph, origin.network.options, checkpoint.contents, choices)
     model = loaded_model(origin, device, checkpoint, fit)
     externs.load_into(modules, checkpoint, fit)
-    if fit.mapping or fit.folds or not fit.graph.mappings:
+    if changes := list(summary(fit, checkpoint.name).changes()):
+        logging.getLogger("netdsl").warning("\n".join([f"Weights from {checkpoint.name}:", *changes]))
+    if fit.mapping or fit.folds or not (fit.graph.mappings or fit.moves):
         origin.layout = layout_of(fit, checkpoint.originals)
     return externs.attach(model, modules)
 
@@ -71,7 +75,7 @@ def loaded_model(
     if device.type == "meta":
         raise ValueError("the meta device holds no values, so weights cannot be loaded onto it")
     model = make(_META)
-    fresh = _modules_to_initialize(model, fit.skipped)
+    fresh = _modules_to_initialize(model, [*fit.skipped, *fit.resized])
     if not _can_start_empty(model, fresh):
         model = make(device)
     elif fresh:

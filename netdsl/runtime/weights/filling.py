@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from netdsl.checkpoints.errors import disagreement, overflow
 from netdsl.checkpoints.fit import Fit, Transfer
+from netdsl.runtime.weights.adapting import adapt, space_for
 from netdsl.runtime.weights.reading import Checkpoint
 
 
@@ -30,14 +31,23 @@ class Window(NamedTuple):
 
 @torch.no_grad()
 def fill(model: nn.Module, checkpoint: Checkpoint, fit: Fit) -> None:
-    tensors, copies = model.state_dict(keep_vars=True), set(fit.copies)
+    weights = model.state_dict(keep_vars=True)
+    stored = {key: space_for(weights[key], resizing.old) for key, resizing in fit.resized.items()}
+    _transfer({key: stored.get(fit.owner(key), weight) for key, weight in weights.items()}, checkpoint, fit)
+    for key, old in stored.items():
+        layer = model.get_submodule(key.rpartition(".")[0])
+        adapt(weights[key], old, fit.resized[key], is_transposed=getattr(layer, "transposed", False) is True)
+
+
+def _transfer(tensors: dict[str, Tensor], checkpoint: Checkpoint, fit: Fit) -> None:
+    copies = set(fit.copies)
     for source, group in groupby(fit.transfers, key=lambda transfer: transfer.source):
         transfers = list(group)
         checkpoint.prepare(source, fit)
         first, shape = transfers[0], checkpoint.stored[source].shape
         if first.added:
             checkpoint.keep_original(source)
-        is_cut = first.route.split or first.region.cuts
+        is_cut = first.route.split or first.region.cuts or fit.owner(first.key) in fit.resized
         is_plain = first.route.axes(len(shape)) == tuple(range(len(shape))) and not is_cut and not first.added
         if is_plain and first not in copies and checkpoint.read_whole(source, tensors[first.key]):
             continue

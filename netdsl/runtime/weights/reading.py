@@ -5,6 +5,7 @@ import pickle
 import re
 import sys
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from math import prod
 from typing import Any, TypeAlias
 
@@ -16,6 +17,7 @@ from netdsl.checkpoints.fit import Fit
 from netdsl.checkpoints.folders import is_pickle, merged
 from netdsl.checkpoints.headers import CheckpointError, Stored, read_header
 from netdsl.checkpoints.sources import Location
+from netdsl.runtime.origin import network_of, unwrapped
 
 WeightSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Tensor] | nn.Module
 
@@ -51,12 +53,15 @@ class Checkpoint:
         self._parts: tuple[str, ...] = ()
         config: dict[str, Any] = {}
         optional: frozenset[str] = frozenset()
+        program = None
         if isinstance(source, nn.Module):
             state = {key: value for key, value in source.state_dict().items() if isinstance(value, Tensor)}
             buffers = source.named_buffers(remove_duplicate=False)
             others = {key: t for key, t in buffers if key not in state and t.layout == torch.strided}
             self.name, optional = f"the {type(source).__name__} module", frozenset(others)
             self.stored = self._hold(self._tensors_in(state | others, self.name))
+            with suppress(TypeError):
+                program = network_of(source).graph if unwrapped(source) is source else None
         elif isinstance(source, Mapping):
             self.name, self.stored = "the state dict", self._hold(self._tensors_in(source, "weights="))
         elif isinstance(source, str | os.PathLike):
@@ -66,7 +71,9 @@ class Checkpoint:
         else:
             kinds = "a path, a Hub name or a state dict, or a torch module"
             raise TypeError(f"weights takes {kinds}, not {type(source).__name__}")
-        self.contents = Contents(self.name, self.stored, self._metadata, config, self._parts, optional)
+        self.contents = Contents(
+            self.name, self.stored, self._metadata, config, self._parts, optional, program
+        )
 
     def _open(self, path: str) -> dict[str, Stored]:
         if not is_pickle(path):
@@ -110,6 +117,10 @@ class Checkpoint:
             for name in pair:
                 self.keep_original(name)
             self.stored |= self._hold({key: folded_weight(*map(self.read, pair))})
+            return
+        if fit.stored[key].file:
+            # A saved tie that the program has undone.
+            self.stored[key] = fit.stored[key]
             return
         whole = key.rpartition("[")[0]
         self.prepare(whole, fit)

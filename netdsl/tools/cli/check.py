@@ -118,7 +118,8 @@ def _check(path: str, arguments: argparse.Namespace, options: Options) -> int:
         if not arguments.quiet:
             show(table(network.graph, arguments.expand))
             if weights:
-                show([(printable(str(weights)), "")])
+                for line in (str(weights), *weights.changes()):
+                    show([(printable(line), "")])
         show_diagnostics(network.diagnostics)
     return int(fails)
 
@@ -128,7 +129,7 @@ def _check_weights(network: Network, arguments: argparse.Namespace) -> "Summary"
     from netdsl.checkpoints.sources import Location
     from netdsl.checkpoints.summary import summary
 
-    choices = Choices.of(arguments.skip, arguments.may_differ, arguments.mapping)
+    choices = Choices.of(arguments.skip, arguments.may_differ, arguments.mapping, arguments.resize)
     contents = Location(arguments.weights).contents(choices.wants_config)
     try:
         return summary(find_fit(network.graph, network.options, contents, choices), contents.name)

@@ -54,6 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
         model = network.build(
             weights=arguments.weights,
             skip=arguments.skip,
+            resize=arguments.resize,
             may_differ=arguments.may_differ,
             mapping=arguments.mapping,
         )

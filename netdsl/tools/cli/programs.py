@@ -59,6 +59,13 @@ def add_weights_flags(parser: argparse.ArgumentParser, help: str) -> None:
         help="a layer or weight that is not to be loaded",
     )
     parser.add_argument(
+        "--resize",
+        action="append",
+        default=[],
+        metavar="GLOB",
+        help="a layer or weight that is to be adapted to the network's shape",
+    )
+    parser.add_argument(
         "--may-differ",
         action="append",
         default=[],
@@ -71,7 +78,7 @@ def add_weights_flags(parser: argparse.ArgumentParser, help: str) -> None:
 
 
 def check_weights_flags(arguments: argparse.Namespace) -> None:
-    for name in ("skip", "may_differ", "mapping"):
+    for name in ("skip", "resize", "may_differ", "mapping"):
         if getattr(arguments, name) and arguments.weights is None:
             raise UsageError(f"--{name.replace('_', '-')} is about a checkpoint, so it needs --weights")
 
