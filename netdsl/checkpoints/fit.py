@@ -166,7 +166,7 @@ class Fit:
         for each in self.misshapen:
             rank, is_whole = len(self.shapes[each.key]), not any(part.slots for part in each.route.parts)
             is_cut = not each.route.split or each.shape != self.routing.transposed_shape(each.source)
-            if self.owner(each.key) in self.resizable and is_whole and is_cut and prod(each.shape):
+            if self.owner(each.key) in self.resizable and is_whole and is_cut and 0 not in each.shape:
                 shape = _with_rank(each.shape, rank) if each.route.reshape else each.shape
                 if len(shape) == rank and "float" in self.stored[each.source].dtype:
                     shapes[each] = shape

@@ -13,7 +13,7 @@ class Region(NamedTuple):
     shape: Shape
 
     @property
-    def index(self) -> tuple[int | slice, ...]:
+    def subscript(self) -> tuple[int | slice, ...]:
         return tuple([cut if isinstance(cut, int) else slice(*cut) for cut in self.cuts])
 
 

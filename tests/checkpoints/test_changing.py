@@ -81,7 +81,7 @@ def test_a_first_convolution_gives_the_same_for_a_grey_image(before, after, path
 @pytest.mark.parametrize(
     "layers",
     [
-        "flatten()\nlinear(n)\nrelu()\nlinear(n)\nrelu()\nlinear(2)",
+        "flatten()\nlinear(n)\ntanh()\nlinear(n)\ntanh()\nlinear(2)",
         "conv(n, 3)\nbatch_norm()\ndeconv(n, 3)\nflatten()\nlinear(2)",
         "flatten()\nswiglu(n)",
     ],

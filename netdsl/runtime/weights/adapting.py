@@ -34,7 +34,7 @@ def adapt(weight: Tensor, old: Tensor, resizing: Resizing, *, is_transposed: boo
 
 def _mean_row(table: Tensor) -> Tensor:
     """In runs of rows, since a float32 copy of a whole table would be large."""
-    return torch.stack([rows.float().sum(0) for rows in table.split(1024)]).sum(0) / len(table)
+    return torch.stack([rows.float().sum(0) for rows in torch.split(table, 1024)]).sum(0) / len(table)
 
 
 def _interpolated(table: Tensor, resizing: Resizing) -> Tensor:
@@ -43,7 +43,7 @@ def _interpolated(table: Tensor, resizing: Resizing) -> Tensor:
     if resizing.grids:
         old, new = resizing.grids
         leading = features.shape[-1] - old[0] * old[1]
-        grid = F.interpolate(features[..., leading:].unflatten(-1, old), new, mode="bicubic")
+        grid = F.interpolate(torch.unflatten(features[..., leading:], -1, old), new, mode="bicubic")
         features = torch.cat([features[..., :leading], grid.flatten(-2)], -1)
     else:
         features = F.interpolate(features, resizing.new[-2], mode="linear", align_corners=True)

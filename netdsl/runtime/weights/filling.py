@@ -52,7 +52,7 @@ def _transfer(tensors: dict[str, Tensor], checkpoint: Checkpoint, fit: Fit) -> N
         if is_plain and first not in copies and checkpoint.read_whole(source, tensors[first.key]):
             continue
         # A weight in another memory format, such as channels-last, may have no view of the part's shape.
-        regions = {each: tensors[each.key][each.region.index] for each in transfers}
+        regions = {each: tensors[each.key][each.region.subscript] for each in transfers}
         parts = {each: region.reshape(each.shape) for each, region in regions.items()}
         windows = [(each, window) for each in transfers for window in _windows(each, parts[each], shape)]
         for first_row, rows in checkpoint.chunks(source):

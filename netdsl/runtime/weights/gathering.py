@@ -123,7 +123,7 @@ class Gathering:
             axis, groups = route.split
             if route.reshape:
                 parts = [part.reshape(*shape[:axis], -1, *shape[axis + 1 :]) for part in parts]
-            runs = [part.unflatten(axis, (groups, -1)) for part in parts]
+            runs = [torch.unflatten(part, axis, (groups, -1)) for part in parts]
             whole = torch.cat(runs, axis + 1).flatten(axis, axis + 1)
         else:
             whole = parts[0].reshape(_resized(shape, parts[0])) if route.reshape else parts[0]
@@ -135,7 +135,7 @@ class Gathering:
         if not part.key or (region := self._regions.of(part)) is None:
             raise ValueError(f"`{source}` cannot be put together again: the mapping ignores a part of it")
         # safetensors refuses to write tensors that overlap in memory.
-        return self.tensors[part.key][region.index].clone() if region.cuts else self.tensors[part.key]
+        return self.tensors[part.key][region.subscript].clone() if region.cuts else self.tensors[part.key]
 
     def _gain(self, source: str) -> Tensor:
         weight, name = self._gathered(source), self._layout.folds[source].gain
@@ -145,7 +145,8 @@ class Gathering:
         axes = [axis for axis in range(weight.ndim) if not shape or shape[axis] == 1]
         if not axes:
             return weight.abs()
-        return torch.linalg.vector_norm(weight, dim=axes, keepdim=bool(shape))
+        norm: Tensor = torch.linalg.vector_norm(weight, dim=axes, keepdim=bool(shape))
+        return norm
 
     def _direction(self, source: str) -> Tensor:
         weight, name = self._gathered(source), self._layout.folds[source].direction
