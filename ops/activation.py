@@ -16,6 +16,7 @@ from netdsl.shapes.dims import Dim, is_open, product, show_shape
 from ._axes import OVER_BATCH, Axis, longer_axis, mixed_axis
 from ._base import BuiltIn, declare
 from ._dtypes import TORCH_DTYPES, check_float16, scalar
+from ._extremes import clamped, mapped
 
 
 class Elementwise(BuiltIn[Record]):
@@ -48,6 +49,13 @@ class Composed(Function[Args]):
     def memory(self, a: Args) -> Memory:
         size = product(a.x.shape)
         return Memory(self.keeps or "nothing", saved=size, scratch=size)
+
+
+class Absolute(Function[Args]):
+    def solve(self, a: Args, rules: Rules) -> None:
+        a.out_extremes = mapped(
+            rules, a.x, lambda n: n if rules.proves(n, 0) else -n if rules.proves(0, n) else None
+        )
 
 
 class Logistic(Function[Args]):
@@ -146,6 +154,7 @@ FUNCTIONS = [
         "torch.abs",
         "The absolute value.",
         "`out = max(x, -x)`.",
+        Absolute,
         ports="x[B, ...]:number -> out[B, ...]",
         examples=("input left: [B, 7]\ninput right: [B, 7]\nabs(left - right)",),
     ),
@@ -478,6 +487,7 @@ class Clamp(BuiltIn[ClampArgs]):
         if a.min is not None and a.max is not None and a.min > a.max:
             rules.refuse(f"min={a.min:g} is above max={a.max:g}", code="E_ARGUMENT", argument="min")
         a.low, a.high = scalar(rules, "min", a.min, a.x.dtype), scalar(rules, "max", a.max, a.x.dtype)
+        a.out_extremes = mapped(rules, a.x, lambda element: clamped(rules, element, a.low, a.high))
 
     def torch(self, a: ClampArgs) -> Lowering:
         return method(a.x, "clamp", min=unless(a.low, None), max=unless(a.high, None))
@@ -501,6 +511,7 @@ class Cast(BuiltIn[CastArgs]):
 
     def solve(self, a: CastArgs, rules: Rules) -> None:
         a.out_dtype = rules.dtype if a.dtype == "compute" else a.dtype
+        a.out_extremes = rules.extremes(a.x)
 
     def memory(self, a: CastArgs) -> Memory:
         return Memory("nothing", view=a.out_dtype == a.x.dtype)
@@ -522,6 +533,9 @@ class Detach(BuiltIn[Args]):
     ports = "x[B, ...]:any -> out[B, ...]"
     examples = ("input: [B, 7]\nx + detach(tanh(x) - x)",)
     mixes = ()
+
+    def solve(self, a: Args, rules: Rules) -> None:
+        a.out_extremes = rules.extremes(a.x)
 
     def memory(self, a: Args) -> Memory:
         return Memory("nothing", view=True, differentiable=False)

@@ -1,5 +1,7 @@
 """Arithmetic on tensors, as operators and in the notation `+ - * / @`."""
 
+import operator
+
 from netdsl.operators.arguments import KEYWORD_ONLY, REQUIRED, Field
 from netdsl.operators.axes import Stretch, broadcast, example_axes, same_rank
 from netdsl.operators.declaration import Memory, Operator
@@ -11,8 +13,10 @@ from netdsl.shapes.dims import Dim, Poly, product
 
 from ._base import BuiltIn, declare
 from ._dtypes import Element, check_float16, dtype_of, element, scalar
+from ._extremes import mapped, paired
 
 _NAMES = {"+": "add", "-": "sub", "*": "mul", "/": "div", "@": "matmul"}
+_ON_INTS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 
 
 def same_dtype(rules: Rules, a: Port, b: Port) -> None:
@@ -40,6 +44,8 @@ class Elementwise(BuiltIn[PairArgs]):
         if self.sign == "/":
             floats_only(rules, a.a, "`/`")
         a.out = broadcast(rules, a.a, a.b, stretch=self.stretch)
+        if a.a.dtype not in FLOATS:
+            a.out_extremes = paired(rules, a.a, a.b, _ON_INTS[self.sign])
 
     def memory(self, a: PairArgs) -> Memory:
         return Memory("nothing" if self.sign in "+-" else "factors" if self.sign == "*" else "inputs")
@@ -190,11 +196,12 @@ class Matmul(BuiltIn[MatmulArgs]):
     """
 
     identity = "matmul@1"
-    ports = "a[B, ..., N, K], b[B, ..., K, M] -> out[B, ..., N, M]"
+    ports = "a[B, ..., N, K]:number, b[B, ..., K, M]:number -> out[B, ..., N, M]"
     examples = ("input: [B, T, 7]\nmatmul(x, transpose(linear(), 1, 2))",)
     keeps = "factors"
 
     def solve(self, a: MatmulArgs, rules: Rules) -> None:
+        same_dtype(rules, a.a, a.b)
         a.features = self.feature_axis(a)
         a.out = (a.B, *a.between, a.N, a.M)
 
@@ -205,7 +212,7 @@ class Matmul(BuiltIn[MatmulArgs]):
         return product((*a.out, a.a.shape[-1]))
 
     def torch(self, a: MatmulArgs) -> Lowering:
-        return infix(a.a, "@", a.b)
+        return infix(a.a, "@", a.b) if a.a.dtype in FLOATS else call("impl/dense.py:integer_matmul", a.a, a.b)
 
     def causal(self, a: MatmulArgs, time: Dim) -> bool:
         return a.a.shape[-1] != time
@@ -214,10 +221,11 @@ class Matmul(BuiltIn[MatmulArgs]):
 class MatmulNotation(Matmul):
     identity = "matmul@1"
     notation = "tensor @ tensor"
-    ports = "a[*], b[*] -> out[*]"
+    ports = "a[*]:number, b[*]:number -> out[*]"
 
     def solve(self, a: MatmulArgs, rules: Rules) -> None:
         left, right = a.a, a.b
+        same_dtype(rules, left, right)
         if left.has_batch and right.has_batch:
             same_rank(rules, left, right)
         # The batch may be the rows of the left side, if one matrix or vector serves all of them.
@@ -246,6 +254,9 @@ class Negate(BuiltIn[Args]):
     ports = "x[B, ...]:number -> out[B, ...]"
     mixes = ()
     keeps = "nothing"
+
+    def solve(self, a: Args, rules: Rules) -> None:
+        a.out_extremes = mapped(rules, a.x, operator.neg)
 
     def torch(self, a: Args) -> Lowering:
         return negate(a.x)
@@ -280,21 +291,12 @@ class WithNumber(BuiltIn[WithNumberArgs]):
             check_float16(rules, a.operand, a.x.dtype, is_divisor=self.notation == "tensor / number")
             # torch converts an int to 64 bits before anything else.
             a.number = float(a.operand) if abs(a.operand) >= 2**63 else a.operand
-        if (extremes := rules.extremes(a.x)) and not isinstance(a.operand, float):
-            a.out_extremes = self._extremes(*extremes, a.operand)
-
-    def _extremes(self, least: Dim, greatest: Dim, number: Dim) -> tuple[Dim, Dim] | None:
-        """Shifted or scaled positions, such as `arange(T) + 2`, must still fit what they index."""
-        match self.notation:
-            case "tensor + number" | "number + tensor":
-                return least + number, greatest + number
-            case "tensor - number":
-                return least - number, greatest - number
-            case "number - tensor":
-                return number - greatest, number - least
-            case "tensor * number" | "number * tensor" if isinstance(number, int) and number >= 0:
-                return least * number, greatest * number
-        return None
+        if a.x.dtype not in FLOATS:
+            left, sign, _ = self.notation.split()
+            function = _ON_INTS[sign]
+            a.out_extremes = mapped(
+                rules, a.x, lambda n: function(n, a.operand) if left == "tensor" else function(a.operand, n)
+            )
 
     def memory(self, a: WithNumberArgs) -> Memory:
         return Memory("both" if self.notation == "number / tensor" else "nothing")

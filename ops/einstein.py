@@ -118,6 +118,7 @@ class Rearrange(BuiltIn[RearrangeArgs]):
         a.expanded = tuple(sizes[name] for name in names_in(after)) if added else None
         a.order = tuple(names.index(name) for name in names_in(after))
         a.out = tuple(product(sizes[name] for name in group) for group in after)
+        a.out_extremes = rules.extremes(a.x)
         a.splits, a.merges = (any(len(group) != 1 for group in side) for side in (before, after))
         if a.x.has_batch:
             a.has_batch, a.crosses_batch = bool(before[BATCH]), before[:1] != after[:1]

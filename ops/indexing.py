@@ -216,6 +216,7 @@ class Flip(BuiltIn[FlipArgs]):
     def solve(self, a: FlipArgs, rules: Rules) -> None:
         a.mixes = tuple(distinct_axes(rules, a.x, "dims", a.dims, batch=True))
         a.crosses_batch = a.x.has_batch and BATCH in a.mixes
+        a.out_extremes = rules.extremes(a.x)
 
     def torch(self, a: FlipArgs) -> Lowering:
         return method(a.x, "flip", a.dims)

@@ -13,6 +13,7 @@ from netdsl.shapes.dims import Shape
 from ._axes import Axes, Axis, distinct_axes, inserted, inserted_axis, replaced, take_axes
 from ._base import BuiltIn
 from ._dtypes import require_one_dtype
+from ._extremes import joined
 
 
 class JoinArgs(Args):
@@ -35,6 +36,8 @@ class Join(BuiltIn[JoinRecord]):
             if len(x.shape) != rank:
                 rules.rank(x, rank)
         require_one_dtype(rules, a.xs)
+        if first.dtype not in FLOATS:
+            a.out_extremes = joined(rules, a.xs)
         return first
 
     def match_sizes(self, a: JoinRecord, rules: Rules, *, but: int | None = None) -> None:

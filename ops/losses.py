@@ -99,6 +99,7 @@ class ClassLoss(BuiltIn[Record]):
         if x.features is None and x.rank > 2:
             why += ", unless `feature_axis` names another"
         match_target(rules, x, a.target, x.shape if a.target.dtype in FLOATS else positions, why)
+        rules.index_within(a.target, x.shape[axis], but=a.ignore_index)
         if a.weight:
             rules.equal(x.shape[axis], a.weight.shape[0], "there are {0} classes, but `weight` has {1}")
         a.axis, a.mixes, a.features = axis, (axis,), None

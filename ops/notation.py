@@ -1,5 +1,6 @@
 """The notation for comparisons, logic, powers and whole division."""
 
+from functools import partial
 from typing import Any
 
 from netdsl.operators.arguments import REQUIRED
@@ -9,10 +10,11 @@ from netdsl.operators.lowering import Lowering, Port, infix, invert, method
 from netdsl.operators.pattern import FLOATS
 from netdsl.operators.record import Args
 from netdsl.operators.rules import Rules
-from netdsl.shapes.dims import Poly
+from netdsl.shapes.dims import Dim, Poly
 
 from ._base import BuiltIn, declare
 from ._dtypes import Element, element
+from ._extremes import mapped
 from .arithmetic import PairArgs, floats_only, same_dtype
 
 _COMPARISONS = {"==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge"}
@@ -100,6 +102,13 @@ class WithNumber(Sign[WithNumberArgs]):
             a.out_dtype = "bool"
         elif self.sign in _ARITHMETIC and not self.number_is_first:
             self.check_right_side(rules, a.x, a.number)
+            if self.sign != "**" and isinstance(a.number, int):
+                a.out_extremes = mapped(rules, a.x, partial(self.divided, a.number))
+
+    def divided(self, divisor: int, element: Dim) -> Dim | None:
+        if isinstance(element, int):
+            return element // divisor if self.sign == "//" else element % divisor
+        return element // divisor if self.sign == "//" and divisor > 0 else None
 
     def check_right_side(self, rules: Rules, x: Port, number: float | Poly) -> None:
         if self.sign == "**":

@@ -26,6 +26,7 @@ from ._axes import (
 )
 from ._base import BuiltIn
 from ._dtypes import scalar
+from ._extremes import among
 from ._scrambling import scrambled
 
 
@@ -303,6 +304,9 @@ class Pad(Reshaping[PadArgs]):
         for axis, pair in zip(reversed(range(a.x.rank)), pairs, strict=False):
             self.check_amounts(a, rules, axis, pair)
             a.out = replaced(a.out, axis, a.out[axis] + sum(pair))
+        if (kept := rules.extremes(a.x)) and all(rules.proves(amount, 0) for amount in a.padding):
+            is_filled = a.mode == "constant" and rules.proves(sum(a.padding), 1)
+            a.out_extremes = among(rules, [*kept, int(a.value) if is_filled else None])
 
     def check_amounts(self, a: PadArgs, rules: Rules, axis: int, pair: tuple[Dim, Dim]) -> None:
         size = a.x.shape[axis]
@@ -395,6 +399,7 @@ class Repeat(Reshaping[RepeatArgs]):
         for count in a.times:
             rules.at_least(count, 1, "a count must be at least 1, but one is {0}")
         a.out = tuple(size * count for size, count in zip(a.x.shape, a.counts, strict=True))
+        a.out_extremes = rules.extremes(a.x)
 
     def torch(self, a: RepeatArgs) -> Lowering:
         return method(a.x, "repeat", *(a.counts or [()]))
@@ -470,6 +475,7 @@ class Roll(BuiltIn[RollArgs]):
         a.mixes = tuple(distinct_axes(rules, a.x, "dims", a.dims))
         shifts = rules.per_axis("shifts", len(a.mixes))
         a.amounts = shifts if isinstance(a.dims, tuple) else shifts[0]
+        a.out_extremes = rules.extremes(a.x)
 
     def torch(self, a: RollArgs) -> Lowering:
         return method(a.x, "roll", a.amounts, dims=a.dims)

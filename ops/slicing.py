@@ -18,6 +18,7 @@ from netdsl.operators.stepping import CACHE, mentions
 from netdsl.shapes.dims import Dim, Poly, Shape, product, show_shape
 
 from ._base import BuiltIn
+from ._extremes import among, cut_from, of_table
 
 Item: TypeAlias = Dim | slice | list[int] | Port | None
 _WHOLE = slice(None)
@@ -25,6 +26,10 @@ _WHOLE = slice(None)
 
 def _is_position(value: object) -> bool:
     return isinstance(value, Poly) or (type(value) is int and abs(value) < 2**63)
+
+
+def _is_mask(item: object) -> TypeGuard[list[bool]]:
+    return isinstance(item, list) and all(type(flag) is bool for flag in item)
 
 
 class Items(Field[tuple[Item | EllipsisType | str, ...]]):
@@ -36,7 +41,7 @@ class Items(Field[tuple[Item | EllipsisType | str, ...]]):
 
     def accepts_item(self, item: object) -> bool:
         if isinstance(item, list):
-            return all(map(_is_position, item))
+            return all(map(_is_position, item)) or _is_mask(item)
         if not isinstance(item, slice):
             return item in (None, ..., TENSOR_INDEX) or _is_position(item)
         has_step = item.step is None or (type(item.step) is int and 0 < abs(item.step) <= limits.SIZE)
@@ -68,7 +73,7 @@ class Slice(BuiltIn[SliceArgs]):
         items = self.every_axis(a, rules, written)
         a.cuts = tuple(item for item in items if item is not None)
         a.flipped = tuple(axis for axis, cut in enumerate(a.cuts) if _runs_backwards(cut))
-        a.items = tuple(_mirrored(item) if _runs_backwards(item) else item for item in written)
+        a.items = tuple(map(_for_torch, written))
         changed = [axis for axis, item in enumerate(items) if item != _WHOLE and not isinstance(item, Port)]
         advice = "start it with `:`, as in `x[:, 0]`"
         keep_batch(rules, a.x, changed, "a slice leaves axis 0, the batch, whole", advice=advice)
@@ -88,14 +93,37 @@ class Slice(BuiltIn[SliceArgs]):
                 shape.append(size if cut == _WHOLE else self.length(rules, cut, size, axis))
             elif isinstance(item, Port):
                 _check_index(rules, item, size)
-                picks.append((item, len(shape)))
+                if item.rank:
+                    picks.append((item, len(shape)))
             elif isinstance(item, list):
-                self.check_range(rules, min(item), size, axis)
-                self.check_range(rules, max(item), size, axis)
-                picks.append((Port((len(item),), "int64", None, 0, has_batch=False), len(shape)))
+                picks.append((self.listed(rules, item, size, axis), len(shape)))
             else:
                 self.check_range(rules, item, size, axis)
         a.out = self.with_picks(a, rules, shape, picks) if picks else tuple(shape)
+        if not picks and a.x.has_batch and a.cuts[BATCH] != _WHOLE:
+            a.has_batch, a.crosses_batch = False, True
+        if not picks and not a.indices and (table := rules.table(a.x)) is not None:
+            self.follow_table(a, rules, table, items)
+
+    def listed(self, rules: Rules, item: list[int], size: Dim, axis: int) -> Port:
+        """The tensor of positions that a list stands for."""
+        count = len(item)
+        if _is_mask(item):
+            rules.equal(count, size, f"the mask has {{0}} entries, but axis {axis} has size {{1}}")
+            rules.at_least(count := sum(item), 1, f"the mask leaves nothing of axis {axis}")
+        else:
+            self.check_range(rules, min(item), size, axis)
+            self.check_range(rules, max(item), size, axis)
+        return Port((count,), "int64", None, 0, has_batch=False)
+
+    def follow_table(self, a: SliceArgs, rules: Rules, table: object, items: list[Any]) -> None:
+        if not any(isinstance(item, Poly) or _has_formula(item) for item in items):
+            a.out_table = cut_from(table, items)
+            a.out_extremes = of_table(a.out_table)
+        elif isinstance(table, range) and isinstance(cut := a.cuts[0], slice) and not a.flipped:
+            first, step = table.start + table.step * (cut.start or 0), table.step * (cut.step or 1)
+            if rules.proves(cut.start or 0, 0):
+                a.out_extremes = among(rules, [first, first + step * (product(a.out) - 1)])
 
     def check_range(self, rules: Rules, index: Dim, size: Dim, axis: int) -> None:
         least = -index if _counts_from_end(rules, index) else self.position(rules, index, 0) + 1
@@ -144,8 +172,7 @@ class Slice(BuiltIn[SliceArgs]):
 
     def length(self, rules: Rules, item: slice, size: Dim, axis: int) -> Dim:
         step = item.step or 1
-        if not any(isinstance(part, Poly) for part in (size, item.start, item.stop)):
-            assert isinstance(size, int)
+        if isinstance(size, int) and not _has_formula(item):
             length: Dim = len(range(size)[item])
         else:
             start = self.position(rules, item.start or 0, size)
@@ -173,11 +200,14 @@ class Slice(BuiltIn[SliceArgs]):
         is_copy = a.flipped or any(isinstance(cut, Port | list) for cut in a.cuts)
         return Memory("nothing", saved_bytes=sum(8 * product(x.shape) for x in a.indices), view=not is_copy)
 
-    def torch(self, a: SliceArgs) -> Lowering:
-        if not a.flipped:
-            return subscript(a.x, *a.items)
-        flipped = method(a.x, "flip", *a.flipped)
-        return flipped if all(item in (_WHOLE, ...) for item in a.items) else subscript(flipped, *a.items)
+    def torch(self, a: SliceArgs) -> Lowering | Port:
+        x = method(a.x, "flip", *a.flipped) if a.flipped else a.x
+        for axis, cut in enumerate(a.cuts):
+            if isinstance(cut, Port) and not cut.rank:
+                # torch would read a scalar into Python, which waits for the GPU and cannot be exported.
+                x = subscript(x, *[_WHOLE] * axis, method(cut, "unsqueeze", 0))
+        is_done = isinstance(x, Lowering) and all(item in (_WHOLE, ...) for item in a.items)
+        return x if is_done else subscript(x, *a.items)
 
     def reads(self, a: SliceArgs) -> Cut | None:
         is_basic = all(type(cut) in (int, slice) for cut in a.cuts) and None not in a.items and not a.flipped
@@ -218,11 +248,25 @@ def _check_index(rules: Rules, index: Port, size: Dim) -> None:
     if index.dtype not in DTYPE_CLASSES["index"]:
         advice = 'convert it with `cast("int64")`'
         if index.dtype == "bool":
-            advice = "a mask would make the shape depend on the data: use `where` or `masked_fill`"
+            advice = (
+                "a mask would make the shape depend on the data: use `where` or `masked_fill`, "
+                "or for a loss `where(mask, labels, -100)`"
+            )
         rules.refuse(f"an index is int64 or int32, not {index.dtype}", code="E_DTYPE", advice=advice)
-    if not index.rank:
-        rules.refuse("an index has at least one axis", advice="give it one with `unsqueeze(0)`")
     rules.index_within(index, size, from_end=True)
+
+
+def _has_formula(item: object) -> bool:
+    return isinstance(item, slice) and Poly in (type(item.start), type(item.stop))
+
+
+def _for_torch(item: Item | EllipsisType) -> Item | EllipsisType:
+    """An item, for a tensor whose axes have been reversed and cut down to what scalars pick."""
+    if _is_mask(item):
+        return [at for at, flag in enumerate(item) if flag]
+    if isinstance(item, Port) and not item.rank:
+        return 0
+    return _mirrored(item) if _runs_backwards(item) else item
 
 
 def _runs_backwards(item: object) -> TypeGuard[slice]:

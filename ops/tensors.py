@@ -17,6 +17,7 @@ from netdsl.shapes.dims import Dim, Shape
 from ._axes import require_sizes
 from ._base import BuiltIn
 from ._dtypes import RANGES, TORCH_DTYPES, dtype_of, scalar
+from ._extremes import of_table
 
 Nested: TypeAlias = float | tuple["Nested", ...]
 
@@ -63,6 +64,8 @@ class Arange(Batchless[ArangeArgs]):
         a.out = ((distance + abs(a.step) - 1) // abs(a.step),)
         last = a.start + a.step * (a.out[0] - 1)
         a.out_extremes = (a.start, last) if a.step > 0 else (last, a.start)
+        if isinstance(a.start, int) and isinstance(end, int):
+            a.out_table = range(a.start, end, a.step)
 
     def memory(self, a: ArangeArgs) -> Memory:
         return Memory("nothing", differentiable=False)
@@ -124,7 +127,7 @@ def _solve_literal(a: Args, rules: Rules, value: Nested) -> None:
             rules.refuse("a number here is too large for any dtype", code="E_ARGUMENT", argument="value")
         scalar(rules, "value", number, a.out_dtype)
     if a.out_dtype == "int64":
-        a.out_extremes = int(min(numbers)), int(max(numbers))
+        a.out_table, a.out_extremes = value, of_table(value)
 
 
 class Tensor(Batchless[NumbersArgs]):
@@ -174,7 +177,8 @@ class ComputedBuffer(Stored[ComputedBufferArgs]):
         if a.value.dtype in FLOATS and a.value.dtype != rules.dtype:
             message = f"a buffer of floats has the model's dtype, {rules.dtype}, not {a.value.dtype}"
             rules.refuse(message, code="E_DTYPE", advice="convert it with `cast()`")
-        a.out, a.out_dtype, a.out_extremes = a.value.shape, a.value.dtype, rules.extremes(a.value)
+        a.out, a.out_dtype = a.value.shape, a.value.dtype
+        a.out_table, a.out_extremes = rules.table(a.value), rules.extremes(a.value)
 
     def initial_value(self, a: ComputedBufferArgs) -> Port:
         return a.value

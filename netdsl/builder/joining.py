@@ -8,6 +8,7 @@ from netdsl.builder.layer_names import Labels
 from netdsl.builder.sharing import Modules, buffer_values, layers_of
 from netdsl.diagnostics.diagnostic import Diagnostic, Label, Refusal
 from netdsl.ir.graph import Graph, Variant, describe_inputs
+from netdsl.ir.names import RUN
 from netdsl.ir.nodes import Block, BlockCall, Call, OpCall, Operation
 from netdsl.ir.walking import calls_in, own_weights, walk
 from netdsl.operators.declaration import OWN_KEY
@@ -15,6 +16,7 @@ from netdsl.operators.declaration import OWN_KEY
 _ADVICE = (
     "one module serves every variant: build the layer the same way in each, or give each its own `name=`"
 )
+_LOOP_ADVICE = 'name each run after what it is for, as in `name=f"proj{i}"`, so that it keeps its weights'
 
 
 def join_variants(variants: Sequence[Variant]) -> tuple[Graph, list[Diagnostic]]:
@@ -40,7 +42,7 @@ class _Joining:
         self._variants = variants
         #: The calls of each module, with their variants. A shared block stands for all that is inside it.
         self._calls: defaultdict[str, list[tuple[Call, Variant]]] = defaultdict(list)
-        #: For each name in each block: its last call in each variant.
+        #: For each name in each block: its last call in each variant. Numbers in a name count as part of it.
         self._last: defaultdict[str, dict[int, Call]] = defaultdict(dict)
         #: The members of each block in any variant, by their labels.
         self._members: defaultdict[str, dict[str, Call]] = defaultdict(dict)
@@ -49,7 +51,7 @@ class _Joining:
 
     def _visit(self, block: Block, number: int) -> None:
         for call in block.members:
-            self._last[block.prefix + call.name][number] = call
+            self._last[block.prefix + (call.label if RUN in call.name else call.name)][number] = call
             self._members[block.prefix][call.label] = call
         for call in calls_in(block.body):
             self._calls[call.path].append((call, self._variants[number]))
@@ -78,7 +80,8 @@ class _Joining:
                 here, there = describe_inputs(variant.given), describe_inputs(theirs.given)
                 related = (Label(other.span, f"when {there}"),) if other.span != call.span else ()
                 message = f"`{call.path}` {problem} when {here} than when {there}"
-                yield Refusal("E_CONSTRAINT", message, call.span, _ADVICE, related=related).diagnostic
+                advice = _ADVICE if call.run == other.run else _LOOP_ADVICE
+                yield Refusal("E_CONSTRAINT", message, call.span, advice, related=related).diagnostic
 
     def _name_clashes(self) -> list[tuple[Call, Variant, Call, Variant, str]]:
         found = []
@@ -86,6 +89,9 @@ class _Joining:
             (first, other), *rest = calls.items()
             for number, call in rest:
                 if call.run != other.run:
+                    # Which input a run count stands for would differ, and that matters only to weights.
+                    if not self._has_state(call.path.removesuffix(str(call.run))):
+                        continue
                     problem = "is made another number of times"
                 elif (type(call), call.kind, call.shared) != (type(other), other.kind, other.shared):
                     problem = "is another kind of layer"
@@ -93,6 +99,10 @@ class _Joining:
                     continue
                 found.append((call, self._variants[number], other, self._variants[first], problem))
         return found
+
+    def _has_state(self, prefix: str) -> bool:
+        calls = (call for path, each in self._calls.items() if path.startswith(prefix) for call, _ in each)
+        return any(layer.weights or layer.buffers for call in calls for layer in layers_of(call))
 
     def _misfits(self) -> list[tuple[Call, Variant, Call, Variant, str]]:
         """As for a shared instance, layers that differ are first asked to be built for any input."""

@@ -341,7 +341,7 @@ class LayerMatch:
                 self._rank_choice(pattern, rank),
             )
         result = self.state.type(shape, *traits)
-        if not result.has_batch and (extremes := self._extremes(shape)):
+        if result.dtype not in FLOATS and (extremes := self._extremes(shape)):
             result = DraftType(shape, *traits, False)
             result.extremes = extremes
         self.declared_types.append(result)
@@ -352,10 +352,10 @@ class LayerMatch:
 
     def _extremes(self, shape: Shape) -> tuple[Dim, Dim] | None:
         """They hold for a view too, unless it leaves elements out."""
-        if not self.operator.returns_view:
+        if self.a.out_extremes or not self.operator.returns_view:
             return self.a.out_extremes
-        viewed = self.step.inputs[0].type
-        return viewed.extremes if viewed.extremes and product(viewed.shape) == product(shape) else None
+        extremes = self.rules.extremes(self.inputs[0])
+        return extremes if extremes and product(self.inputs[0].shape) == product(shape) else None
 
     def _has_batch(self, rank: int) -> bool:
         if self.a.has_batch is None:

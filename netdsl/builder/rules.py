@@ -15,6 +15,7 @@ from netdsl.diagnostics.wording import count, listing
 from netdsl.ir.advice import fix_for
 from netdsl.operators.axes import example_axes, example_of
 from netdsl.operators.lowering import Port
+from netdsl.operators.pattern import DTYPE_CLASSES
 from netdsl.operators.rules import Advice
 from netdsl.shapes.dims import Dim, Poly, is_open, show_shape
 from netdsl.shapes.solver import Relation
@@ -139,13 +140,22 @@ class LayerRules:
         return any(x.type.has_batch and x.shape[0] == size for x in self.state.declared_at)
 
     def extremes(self, port: Port) -> tuple[Dim, Dim] | None:
+        if port.dtype not in DTYPE_CLASSES["index"]:
+            return None
+        self.depends_on_state = True  # Tensors of one shape differ in this.
         return self.step.inputs[port.slot].type.extremes
 
-    def index_within(self, port: Port, size: Dim, *, from_end: bool = False) -> None:
-        if extremes := self.extremes(port):
-            least, greatest = extremes
-            self.at_least(least, -size if from_end else 0, "the index {0} is out of range: the least is {1}")
-            self.at_least(size, greatest + 1, f"the index {greatest} is out of range for {{0}} entries")
+    def table(self, port: Port) -> object:
+        step = self.step.inputs[port.slot].original.step
+        return step.operation.args.out_table if self.extremes(port) and isinstance(step, OpStep) else None
+
+    def index_within(self, port: Port, size: Dim, *, from_end: bool = False, but: int | None = None) -> None:
+        for index in self.extremes(port) or ():
+            if index != but:
+                self.at_least(
+                    index, -size if from_end else 0, "the index {0} is out of range: the least is {1}"
+                )
+                self.at_least(size, index + 1, f"the index {index} is out of range for {{0}} entries")
 
     def constant(self, port: Port) -> None:
         self.is_reusable, self.depends_on_state = False, True

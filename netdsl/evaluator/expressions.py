@@ -370,7 +370,11 @@ def _subscript_problem(item: Any) -> str | None:
     if type(item) is not slice:
         if item is None or item is ... or item is POISON or type(item) in (int, Poly, Tensor):
             return None
-        if type(item) is list and item and all(type(at) is int or at is POISON for at in item):
+        if (
+            type(item) is list
+            and item
+            and any(all(type(x) is kind or x is POISON for x in item) for kind in (int, bool))
+        ):
             return None
         return f"an index is an int, a slice, a tensor, a list of ints, None or `...`, not {describe(item)}"
     for bound in (item.start, item.stop):

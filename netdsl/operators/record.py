@@ -28,6 +28,8 @@ class Args:
     out_dtype: str | None = None
     #: The least and greatest element of an int result, if they are known; see `Rules.index_within`.
     out_extremes: tuple[Dim, Dim] | None = None
+    #: All its elements, as nested tuples or ranges, if the program lists them.
+    out_table: object = None
     features: int | None
     works_on: Literal["last", "channels"] | None
     mixes: tuple[int, ...] | None

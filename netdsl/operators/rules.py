@@ -81,8 +81,11 @@ class Rules(Protocol):
     def extremes(self, port: Port) -> tuple[Dim, Dim] | None:
         """The least and the greatest element of an int tensor, if they are known at compile time."""
 
-    def index_within(self, port: Port, size: Dim, *, from_end: bool = False) -> None:
-        """Requires indices from an `arange` or a `tensor` to be below `size`. Others are left to torch."""
+    def table(self, port: Port) -> object:
+        """The `out_table` of the layer that gave this tensor."""
+
+    def index_within(self, port: Port, size: Dim, *, from_end: bool = False, but: int | None = None) -> None:
+        """Requires the `extremes` of indices to be below `size`, or to be `but`. Others are left to torch."""
 
     def constant(self, port: Port) -> None:
         """Requires a tensor that reads no input, weight or free dimension."""

@@ -1,3 +1,4 @@
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -34,3 +35,9 @@ class SpectralLinear(nn.Linear):
 
 class EqualizedSpectralLinear(SpectralLinear, EqualizedLinear):
     """Starts from N(0, 1) weights. Spectral normalisation cancels their 1/sqrt(fan-in) scale."""
+
+
+@torch.fx.wrap
+def integer_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """Only the CPU has a kernel for this, and floats would not be exact."""
+    return a @ b if a.is_meta else (a.cpu() @ b.cpu()).to(a.device)

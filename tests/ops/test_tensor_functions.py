@@ -99,6 +99,10 @@ CASES = {
     "x[arange(B), argmax(i[..., 0], 1)]": "x[torch.arange(3), i[..., 0].argmax(1)]",
     "tensor([0.1, 0.2, 0.3, 0.4, 0.5])[i]": "(i + 1).double() / 10",
     "masked_fill(x, triu(arange(T)[:, None] < arange(6)), 0)": "x.tril()",
+    "x[:, amax(e), ::-1] + y[amin(e), tensor(3)]": "x[:, int(e.max())].flip(1) + y[int(e.min()), 3]",
+    "x[amax(e), [1, 0], None, amin(e) - 3]": "x[int(e.max()), [1, 0], None, int(e.min()) - 3]",
+    "x[..., [True, False, False] * 2]": "x[..., ::3]",
+    "(i + 2**30) @ transpose(i, 1, 2) * 2**20": "((i + 2**30)[:, :, None] * i[:, None]).sum(-1) * 2**20",
     "x[e, 1:, e]": "x[e, 1:, e]",
 }
 
@@ -131,7 +135,8 @@ def test_an_empty_batch(expression):
 def test_random_subscripts_are_those_of_torch():
     rng, x, passed = random.Random(0), torch.rand(3, 4, 5, 3), 0
     indices = {"i": torch.tensor([2, 0]), "j": torch.tensor([-1, 1]), "k": torch.tensor([[0, 1], [2, 2]])}
-    items = [":", ":", ":", "1:", "::2", "0", "-1", "None", "...", "[1, 0]", "[-1]", "i", "i", "j", "k"]
+    indices["s"] = torch.tensor(-2)
+    items = [":", ":", ":", "1:", "::2", "0", "-1", "None", "...", "[1, 0]", "[-1]", "i", "i", "j", "k", "s"]
     for _ in range(250):
         text = f"x[{', '.join(rng.choices(items, k=rng.randint(1, 4)))}]"
         names = [name for name in indices if name in text]
@@ -203,7 +208,12 @@ def test_messages_in_16_bits_are_added_to_nodes_in_32():
         ("x[:, ::0]", "E_ARGUMENT", "other than 0"),
         ("x[::-1]", "E_CONSTRAINT", "the batch"),
         ("x[e, i]", "E_CONSTRAINT", "differ in rank"),
-        ("x[sum(e)]", "E_CONSTRAINT", "at least one axis"),
+        ("x[..., tensor(6)]", "E_CONSTRAINT", "index 6 is out of range"),
+        ("x[..., [True, False]]", "E_CONSTRAINT", "the mask has 2 entries"),
+        ("x[..., [False] * 6]", "E_CONSTRAINT", "leaves nothing"),
+        ("x[..., [True, 1]]", "E_ARGUMENT", "an index is an int"),
+        ("i @ x", "E_DTYPE", "one dtype"),
+        ("cross_entropy(x[:, 0], full(B, 6))", "E_CONSTRAINT", "index 6 is out of range"),
         ("image[:, e, :, e]", "E_CONSTRAINT", "before the batch"),
         ("x[:, i]", "W_AXIS", "every example"),
         ("gather(x, 1, y)", "E_DTYPE", "int64 or int32"),

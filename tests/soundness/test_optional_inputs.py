@@ -50,11 +50,25 @@ class Writer:
             ["if memory is not None:", f"    x = cross_attention(x, memory, 2, {name}) * S"],
             [pick(["x = once(x)", "x = once_masked(x)", "x = once_masked(x, keep)"])],
             [f"x = scaled(x, {pick(['gain', 'None', 'None if keep is None else x'])}, {name})"],
+            [
+                "for e in (gain, memory, x):",
+                "    if e is not None:",
+                "        x = x + dropout(tanh(mean(e, 1)))[:, None]",
+            ],
+            [
+                "for e in [e for e in (memory, gain) if e is not None]:",
+                "    x = x * softmax(e[:, :1]) + once(x)",
+            ],
+            [
+                "for i, e in enumerate((memory, x, gain)):",
+                "    if e is not None:",
+                f'        x = x + linear(e[:, :1], 4, name=f"each{self.serial}{pick("._")}{{i}}")',
+            ],
             [f"x = (linear(x, 4, {name}) if {tested} is None else linear(tanh(x), 4, {name}))"],
         ]
         kind = self.random.random()
         if not depth or kind < 0.5:
-            return pick(forms[:-1] if in_loop else forms)
+            return pick(forms[:-2] if in_loop else forms)
         if kind < 0.7:
             arms = [indented(self.body(depth - 1, in_loop)) for _ in range(2)]
             return [f"if {tested} is {pick(['None', 'not None'])}:", *arms[0], "else:", *arms[1]]
