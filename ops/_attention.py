@@ -106,11 +106,11 @@ class Kernel(NamedTuple):
             "causal": unless(self.causal, False),
             "scale": unless(self.scale, None),
             "dropout": unless(self.dropout, 0.0),
-            "grouped": unless(self.kv_heads != self.heads, False),
         }
         if self.window is not None:
             return new("impl/sliding_window.py:WindowedDotProduct", self.window, **options)
-        if extras or self.is_masked or self.may_be_masked:
+        masks_only_keys = self.score_bias is None and (self.mask is None or self.mask.rank == 2)
+        if extras or self.may_be_masked or not masks_only_keys:
             return new("impl/dot_product.py:MaskedDotProduct", **options)
         return new("impl/dot_product.py:DotProduct", **options)
 
@@ -262,9 +262,9 @@ class Projections(NamedTuple):
             kernel.module(),
             kv_heads=None if self.kv_heads == self.heads else self.kv_heads,
             head_dim=None if self.head_dim * self.heads == width else self.head_dim,
-            qkv_bias=self.qv_bias,
+            bias=self.qv_bias,
             k_bias=None if self.k_bias == self.qv_bias else self.k_bias,
-            out_bias=self.out_bias,
+            out_bias=None if self.out_bias == self.qv_bias else self.out_bias,
             **present(linear=linear, q_norm=norm, k_norm=norm, **extras),
         )
 

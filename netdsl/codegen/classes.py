@@ -170,7 +170,7 @@ class ModuleClass:
                 if name.partition("[")[0] != port.name:
                     continue
                 argument: list[Part] = [f"{port.name}=", Use(slot)] if port.optional else [Use(slot)]
-                if port.optional and call.inputs[slot] in self._optional:
+                if call.inputs[slot] in self._optional and must_be_left_out(call.operation, name):
                     argument = [f"**{self.file.helpers['without_none']}(", *argument, ")"]
                 arguments.append(argument)
         return arguments
@@ -242,6 +242,12 @@ class FileContext:
                 lowering, operation.operator.optimized if self.optimize else None
             )
         return self._templates[key]
+
+
+def must_be_left_out(operation: Operation, port: str) -> bool:
+    """Whether an absent input cannot be passed as None. Every built-in module takes that for its mask."""
+    is_optional = any(each.optional and each.name == port for each in operation.operator.declared.inputs)
+    return is_optional and not (port == "mask" and operation.operator.is_built_in)
 
 
 def _list_class(call: Call) -> str:

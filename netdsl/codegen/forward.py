@@ -71,6 +71,9 @@ class ForwardWriter:
         results = results[: len(self.block.results)]
         if self.block.branch and len(results) == 1:
             self.undeclared = results
+        # After a loop, a type checker still allows for the parameter, in case the loop never ran.
+        assigned = {name for each in statements if not isinstance(each, ForLoop) for name in each.targets}
+        known = set(parameters.values()) - assigned
         last = statements[-1] if statements else None
         if (
             isinstance(last, Assignment)
@@ -79,7 +82,7 @@ class ForwardWriter:
             and not self.codes[last.value.call].unpacks
         ):
             lines = self._lines_of(statements[:-1])
-            return [*lines, *self._return(self._text(last.value), self._comment(last.value.call), parameters)]
+            return [*lines, *self._return(self._text(last.value), self._comment(last.value.call), known)]
         pairs = zip(self.block.results, results, strict=True)
         results = [f"{name}.contiguous()" if value in contiguous else name for value, name in pairs]
         returned = ", ".join(results)
@@ -88,12 +91,12 @@ class ForwardWriter:
             returned = f"{{{', '.join(items)}}}"
         lines = self._lines_of(statements)
         if len(results) == 1:
-            return [*lines, *self._return(returned, "", parameters)]
+            return [*lines, *self._return(returned, "", known)]
         return [*lines, f"return {returned}" if results else "pass"]
 
-    def _return(self, value: str, comment: str, parameters: dict[Value, str]) -> list[str]:
-        """To a type checker, a module's result is `Any`. Only a parameter is known to be a tensor."""
-        if value in parameters.values() or self.block.branch:
+    def _return(self, value: str, comment: str, known: set[str]) -> list[str]:
+        """To a type checker, a module's result is `Any`. It takes only the `known` variables for tensors."""
+        if value in known or self.block.branch:
             return [f"return {value}{comment}"]
         name = self.namespace.claim("out", "result")
         return [f"{name}: Tensor = {value}{comment}", f"return {name}"]

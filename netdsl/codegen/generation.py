@@ -29,19 +29,22 @@ _SAMPLING = {
 _PADDING = "keep"
 
 
-def copy_helpers(library: Library, graph: Graph, stepping: Stepping) -> dict[str, str]:
-    """Copies the torch code that the model's own lines may use. Gives its names in the generated file."""
+def copy_helpers(library: Library, whole: Graph, graph: Graph, stepping: Stepping) -> dict[str, str]:
+    """Copies the torch code that the model's own lines may use. Gives its names in the generated file.
+
+    `graph` is the variant of the `whole` network that a step runs.
+    """
     cache, decoding = ["Cache", "stepping", "select_positions"], []
     if stepping.once:
         cache.append("once")
     if any(stepping.time not in tensor.shape for tensor in graph.inputs.values()):
         cache.append("require_unchanged")
-    if graph.optional:
-        cache.append("require_given_alike")
     if _requirements_on(graph, stepping.time):
         cache.append("require_room")
-    if roles := _roles(graph, stepping):
-        decoding += ["Prompts", "Sampler", "append_tokens", "PromptMasks" if roles.masks else "prompt_rows"]
+    if roles := _roles(whole, graph, stepping):
+        decoding += ["Prompts", "Sampler", "prompt_rows"]
+        if roles.masks:
+            decoding.append("without_padding" if roles.only_tells_padding else "PromptMasks")
         decoding.append("decode_padded" if _can_pad(graph, stepping) else "decode_staggered")
         if _limits(graph, stepping.time):
             decoding.append("require_room_to_generate")
@@ -100,15 +103,53 @@ def _values_that_show(block: Block, showing: dict[Value, bool]) -> Iterator[bool
             showing[call.outputs[0]] = value
 
 
+class _Mask(NamedTuple):
+    """An input of bool[B, T]."""
+
+    name: str
+    #: It is False at padding, or True if it is inverted. Any other mask may mean anything.
+    is_padding: bool
+    is_inverted: bool
+    #: Whether a step takes it. The prompts lose their padding, so a mask that tells only that can be absent.
+    is_passed: bool = True
+
+
 class _Roles(NamedTuple):
     """What a language model's inputs and outputs are for."""
 
     ids: Value
-    masks: list[Value]
+    masks: list[_Mask]
     logits: str
 
+    @property
+    def only_tells_padding(self) -> bool:
+        return len(self.masks) == 1 and not (self.masks[0].is_passed or self.masks[0].is_inverted)
 
-def _roles(graph: Graph, stepping: Stepping) -> _Roles | None:
+
+def _masks(whole: Graph, graph: Graph, time: Poly) -> list[_Mask]:
+    """A step does not take a mask that the program tests, so `generate` has one only to tell the padding."""
+    variants = [variant.graph for variant in whole.variants] or [whole]
+    shown = {
+        name: {
+            value for each in variants for value in _values_that_show(each.root, {each.inputs[name]: True})
+        }
+        for name, tensor in whole.inputs.items()
+        if tensor.type.dtype == "bool" and len(tensor.shape) == 2 and time in tensor.shape
+    }
+    padding = [_PADDING] if _PADDING in shown else [name for name in shown if len(shown[name]) == 1]
+    return [
+        _Mask(
+            name,
+            is_padding=name in padding,
+            is_inverted=name != _PADDING and shown[name] == {False},
+            is_passed=name in graph.inputs and not (name in graph.optional and padding == [name]),
+        )
+        for name in shown
+        if name in graph.inputs or name in padding
+    ]
+
+
+def _roles(whole: Graph, graph: Graph, stepping: Stepping) -> _Roles | None:
     stepped = [tensor for tensor in graph.inputs.values() if stepping.time in tensor.shape]
     ids = [t for t in stepped if t.type.dtype in DTYPE_CLASSES["index"] and len(t.shape) == 2]
     masks = [t for t in stepped if t.type.dtype == "bool" and len(t.shape) == 2]
@@ -122,13 +163,16 @@ def _roles(graph: Graph, stepping: Stepping) -> _Roles | None:
         and [type(size) for size in tensor.shape[1:] if size != stepping.time] == [int]
     ]
     scores = ["logits"] if "logits" in scores else scores
-    return _Roles(ids[0], masks, scores[0]) if len(scores) == 1 else None
+    return _Roles(ids[0], _masks(whole, graph, stepping.time), scores[0]) if len(scores) == 1 else None
 
 
 class GenerationWriter:
-    def __init__(self, graph: Graph, stepping: Stepping, model: ModuleClass, guard: str) -> None:
+    def __init__(
+        self, whole: Graph, graph: Graph, stepping: Stepping, model: ModuleClass, guard: str
+    ) -> None:
         self.graph, self.stepping, self.helpers = graph, stepping, model.file.helpers
-        self.library = model.file.library
+        self.library, self.roles = model.file.library, _roles(whole, graph, stepping)
+        self.variables = {name: model.tensors[tensor] for name, tensor in whole.inputs.items()}
         block = model.block
         if block.branch:
             block = block._replace(**arms_of(block.branch)[0]._asdict(), branch=None)
@@ -167,7 +211,7 @@ class GenerationWriter:
         absent = [name for value, name in self.body.tensors.items() if value in read - self.tensors.keys()]
         return {
             f"new_cache(self, capacity: int = 0) -> {cache}": [
-                '"""An empty cache for `step`, with room for `capacity` positions. It grows as needed."""',
+                '"""An empty cache for `step`. It grows as needed, also past `capacity` positions."""',
                 f"return {cache}(self, capacity{longest})",
             ],
             **step,
@@ -185,7 +229,8 @@ class GenerationWriter:
         cache, last_only, model, result = map(own.claim, ("cache", "last_only", "model", "result"))
         helpers, time = self.helpers, self.stepping.time
         first, name = next(item for item in self.tensors.items() if time in item[0].shape)
-        batch, count = f"{name}.shape[0]", f"{name}.shape[{first.shape.index(time)}]"
+        count = f"{name}.shape[{first.shape.index(time)}]"
+        size = f"{name}.shape[:2]" if first.shape[1] == time else f"({name}.shape[0], {count})"
 
         def ordinary(value: str, tensor: Value) -> str:
             axis = "" if tensor.shape[1] == time else f", {tensor.shape.index(time)}"
@@ -195,8 +240,6 @@ class GenerationWriter:
         items = (f"{literal(key)}: {ordinary(f'{result}[{literal(key)}]', t)}" for key, t in outputs.items())
         returned = f"{{{', '.join(items)}}}" if len(outputs) > 1 else ordinary(result, *outputs.values())
         checks = [f"{self.guard}({self.required}{self.keywords})"]
-        if self.optional:
-            checks.append(f"{helpers['require_given_alike']}({cache}{self.keywords})")
         if constant := [name for tensor, name in self.tensors.items() if time not in tensor.shape]:
             named = ", ".join(f"{name}={name}" for name in constant)
             checks.insert(0, f"{helpers['require_unchanged']}({cache}, {named})")
@@ -205,7 +248,7 @@ class GenerationWriter:
         parameters = (
             f"{self.parameters}, {cache}: {helpers['Cache']}{self.defaults}, *, {last_only}: bool = False"
         )
-        arguments = f"{cache}, {batch}, {count}, {last_only}, states={self.stepping.states}"
+        arguments = f"{cache}, {size}, {last_only}, {self.stepping.states}{self.keywords}"
         return {
             f"step(self, {parameters}) -> {self.returns}": [
                 '"""The results at the next positions of the sequence whose start the cache has read."""',
@@ -218,8 +261,7 @@ class GenerationWriter:
         }, last_only
 
     def _generate(self, last_only: str) -> dict[str, list[str]]:
-        roles = _roles(self.graph, self.stepping)
-        if roles is None:
+        if (roles := self.roles) is None:
             message = (
                 "generate needs one input of ids [B, T] and one output of logits [B, T, vocab]; use step"
             )
@@ -230,9 +272,14 @@ class GenerationWriter:
         names = Namespace(
             {*self.library.namespace.taken, *_SAMPLING, "ids", "generator", "cache", "last_only"}
         )
-        others = {t: names.claim(name) for t, name in self.tensors.items() if t is not roles.ids}
-        cuda_graph, step, masks, rows, sampler, new = map(
-            names.claim, ("cuda_graph", "step", "masks", "rows", "sampler", "new")
+        masks = {mask.name: mask for mask in roles.masks}
+        others = {
+            name: names.claim(variable)
+            for name, variable in self.variables.items()
+            if name in masks or self.graph.inputs.get(name, roles.ids) is not roles.ids
+        }
+        cuda_graph, options, step, held, rows, sampler = map(
+            names.claim, ("cuda_graph", "extras", "step", "masks", "rows", "sampler")
         )
         # A replay would skip whatever a plugin does in Python.
         are_built_in = all(layer.operator.is_built_in for _, layer in layers_in(self.graph.root))
@@ -242,42 +289,38 @@ class GenerationWriter:
             *(f"{name}: {declaration}" for name, declaration in _SAMPLING.items()),
             "*",
             *(
-                f"{name}: {helpers['Prompts']} | None = None" if tensor in roles.masks else f"{name}: Tensor"
-                for tensor, name in others.items()
+                f"{variable}: {helpers['Prompts']} | None = None" if name in masks else f"{variable}: Tensor"
+                for name, variable in others.items()
             ),
             f"generator: {stock('torch.Generator')} | None = None",
             f"{cuda_graph}: bool = {are_built_in}",
+            f"**{options}: {stock('Any')}",
         ]
-        vocab = next(size for size in self.graph.outputs[roles.logits].shape[1:] if isinstance(size, int))
-        can_pad = "decode_padded" in helpers
         lines = [
-            '"""The prompts, [B, T] or a list, and their continuations. A temperature of 0 is greedy."""',
-            f"{sampler} = {helpers['Sampler']}({', '.join(_SAMPLING)}, {vocab}, generator)",
+            f'"""The prompts, [B, T] or a list, and their continuations. `{options}` are for the runtime."""'
         ]
-        if roles.masks:
-            given = ", ".join(f"{literal(others[mask])}: {others[mask]}" for mask in roles.masks)
-            padding = literal([others[mask] for mask in self._padding_masks(roles)])
-            options = "" if can_pad else ', side="right"'
-            if inverted := [others[mask] for mask in roles.masks if self._is_inverted(mask)]:
-                options += f", inverted={literal(inverted)}"
-            lines.append(f"{masks} = {helpers['PromptMasks']}(ids, {{{given}}}, padding={padding}{options})")
-            rows = f"{masks}.rows"
-        elif self.limits:
-            lines.append(f"{rows} = {helpers['prompt_rows']}(ids)")
+        if roles.only_tells_padding:
+            keep = others[roles.masks[0].name]
+            unpadded = f"{helpers['without_padding']}({helpers['prompt_rows']}(ids), {literal(keep)}, {keep})"
+            lines.append(f"{rows} = {unpadded}")
+        elif masks:
+            lines.append(f"{held} = {self._prompt_masks({others[name]: masks[name] for name in masks})}")
+            rows = f"{held}.rows"
         else:
-            rows = f"{helpers['prompt_rows']}(ids)"
+            lines.append(f"{rows} = {helpers['prompt_rows']}(ids)")
+        vocab = next(size for size in self.graph.outputs[roles.logits].shape[1:] if isinstance(size, int))
+        sampling = f"{rows}, {vocab}, {', '.join(_SAMPLING)}, generator, **{options}"
+        lines.append(f"{sampler} = {helpers['Sampler']}({sampling})")
         if self.limits:
-            lines.append(f"{helpers['require_room_to_generate']}({rows}, {sampler}, {min(self.limits)})")
-        parts = {mask: f"{masks}.part({literal(others[mask])}, ids, cache)" for mask in roles.masks}
-        inputs = [
-            (others | parts).get(t, "ids") for t, name in self.tensors.items() if name not in self.optional
-        ]
-        # The prompts have been rid of their padding, so a mask that tells only that has nothing left to hide.
-        keywords = [
-            f"{self.tensors[mask]}=None if {others[mask]} is None else {parts[mask]}"
-            for mask in roles.masks
-            if self.tensors[mask] in self.optional and self._padding_masks(roles) != [mask]
-        ]
+            lines.append(f"{helpers['require_room_to_generate']}({sampler}, {min(self.limits)})")
+        inputs, keywords = [], []
+        for name, tensor in self.graph.inputs.items():
+            given = others.get(name, "ids")
+            part = f"{held}.part({literal(given)}, ids, cache)"
+            if name not in self.graph.optional:
+                inputs.append(part if name in masks else given)
+            elif masks[name].is_passed:
+                keywords.append(f"{self.tensors[tensor]}=None if {given} is None else {part}")
         if len(inputs) > 1 or keywords or len(self.graph.outputs) > 1 or last_only != "last_only":
             arguments = ", ".join([*inputs, "cache", *keywords, f"{last_only}=last_only"])
             key = f"[{literal(roles.logits)}]" if len(self.graph.outputs) > 1 else ""
@@ -289,21 +332,19 @@ class GenerationWriter:
             ]
         else:
             step = "self.step"
-        if can_pad:
-            lines.append(f"{new} = {helpers['decode_padded']}(self, {step}, {rows}, {sampler}, {cuda_graph})")
+        if "decode_padded" in helpers:
+            new = f"{helpers['decode_padded']}(self, {step}, {sampler}, {cuda_graph})"
         else:
-            lines.append(f"{new} = {helpers['decode_staggered']}(self, {step}, {rows}, {sampler})")
-        lines.append(f"return {helpers['append_tokens']}(ids, {new}, {sampler}.stops)")
+            new = f"{helpers['decode_staggered']}(self, {step}, {sampler})"
+        lines.append(f"return {sampler}.append(ids, {new})")
         return {f"generate({', '.join(parameters)}) -> {helpers['Prompts']}": lines}
 
-    def _padding_masks(self, roles: _Roles) -> list[Value]:
-        """The masks that tell tokens from padding. Any other may mean anything, such as a token's type."""
-        named = [mask for mask in roles.masks if mask.name == _PADDING]
-        return named or [mask for mask in roles.masks if len(self._shown_by(mask)) == 1]
-
-    def _is_inverted(self, mask: Value) -> bool:
-        """Whether it is True at padding, as in `attention(mask=~mask)`."""
-        return mask.name != _PADDING and self._shown_by(mask) == {False}
-
-    def _shown_by(self, mask: Value) -> set[bool]:
-        return set(_values_that_show(self.graph.root, {mask: True}))
+    def _prompt_masks(self, masks: dict[str, _Mask]) -> str:
+        """The call that reads the masks, which are given by their variables."""
+        given = ", ".join(f"{literal(name)}: {name}" for name in masks)
+        options = f"padding={literal([name for name, mask in masks.items() if mask.is_padding])}"
+        if "decode_padded" not in self.helpers:
+            options += ', side="right"'
+        if inverted := [name for name, mask in masks.items() if mask.is_inverted]:
+            options += f", inverted={literal(inverted)}"
+        return f"{self.helpers['PromptMasks']}(ids, {{{given}}}, {options})"

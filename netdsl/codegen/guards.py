@@ -72,17 +72,18 @@ def guard_function(graph: Graph, name: str, tensors: dict[Value, str], globals: 
         grouped = f"({condition})" if " or " in condition else condition
         return f"{tensors[tensor]} is not None and {grouped}" if tensor in optional else condition
 
-    def refuse(condition: str, requirement: str, found: str) -> None:
+    def refuse(condition: str, requirement: str, found: str, wanted: str = "") -> None:
         message = literal(requirement.replace("{", "{{").replace("}", "}}"))[:-1]
-        lines.extend([f"if {condition}:", f'    raise ValueError(f{message}, but {found}")'])
+        lines.extend([f"if {condition}:", f'    raise ValueError(f{message}{wanted}, but {found}")'])
 
-    def refuse_shape(tensor: Value, conditions: list[str], context: str = "") -> None:
+    def refuse_shape(tensor: Value, conditions: list[str], context: str = "", wanted: str = "") -> None:
         if conditions:
             found = f"it is {{list({tensors[tensor]}.shape)}}{context}"
             refuse(
                 if_given(tensor, " or ".join(conditions)),
                 f"{tensor.name} must have the shape {show_shape(tensor.shape)}",
                 found,
+                wanted,
             )
 
     def bindings(names: list[str]) -> str:
@@ -90,13 +91,21 @@ def guard_function(graph: Graph, name: str, tensors: dict[Value, str], globals: 
 
     namespace = Namespace({*globals, *tensors.values()})
     sizes = FreeSizes(graph, tensors, namespace, lambda text, variable: lines.append(f"{variable} = {text}"))
+    readings = [
+        *sizes.readings.values(),
+        *(each for found in sizes.optional_readings.values() for each in found),
+    ]
+    #: Other inputs give all their free sizes, so their whole shape is compared at once.
+    determined = {tensor for tensor in graph.inputs.values() if _symbols(tensor)}
+    determined -= {tensor for tensor in determined if any(each.input == tensors[tensor] for each in readings)}
     for tensor in graph.inputs.values():
         fixed = [
             f"{tensors[tensor]}.shape[{axis}] != {dim}"
             for axis, dim in enumerate(tensor.shape)
             if isinstance(dim, int)
         ]
-        refuse_shape(tensor, [f"{tensors[tensor]}.ndim != {len(tensor.shape)}", *fixed])
+        if tensor not in determined:
+            refuse_shape(tensor, [f"{tensors[tensor]}.ndim != {len(tensor.shape)}", *fixed])
         condition, wanted = _dtype_test(tensors[tensor], tensor.type.dtype)
         refuse(
             if_given(tensor, condition),
@@ -104,6 +113,14 @@ def guard_function(graph: Graph, name: str, tensors: dict[Value, str], globals: 
             f"it is {{{tensors[tensor]}.dtype}}",
         )
     for tensor in graph.inputs.values():
+        if tensor in determined:
+            names = {free: sizes(free) for free in _symbols(tensor)}
+            shape = ", ".join(show(dim, names) for dim in tensor.shape) + (
+                "," if len(tensor.shape) == 1 else ""
+            )
+            wanted = f" = {{[{shape.rstrip(',')}]}}"
+            refuse_shape(tensor, [f"{tensors[tensor]}.shape != ({shape})"], wanted=wanted)
+            continue
         conditions, involved = [], set[str]()
         for axis, dim in enumerate(tensor.shape):
             if isinstance(dim, Poly):
@@ -132,6 +149,10 @@ def guard_function(graph: Graph, name: str, tensors: dict[Value, str], globals: 
         for tensor, variable in tensors.items()
     )
     return [f"def {name}({parameters}) -> None:", *indented(lines)]
+
+
+def _symbols(tensor: Value) -> list[str]:
+    return sorted({name for dim in tensor.shape if isinstance(dim, Poly) for name in dim.symbols})
 
 
 def _dtype_test(variable: str, dtype: str) -> tuple[str, str]:

@@ -7,7 +7,7 @@ from typing import Any
 from netdsl.analysis.merging import merge_variants
 from netdsl.codegen.attributes import assignment, attribute
 from netdsl.codegen.causal_check import across_variants, require_causal, stepped_graph
-from netdsl.codegen.classes import FileContext, ModuleClass
+from netdsl.codegen.classes import FileContext, ModuleClass, must_be_left_out
 from netdsl.codegen.generation import GenerationWriter, copy_helpers
 from netdsl.codegen.guards import FreeSizes, guard_function
 from netdsl.codegen.header import build_flags, docstring, escaped
@@ -40,7 +40,16 @@ def check_class_name(name: str) -> None:
         raise ValueError(f"{name!a} cannot be the name of the generated class")
 
 
-def python_source(graph: Graph, options: Options, class_name: str, *, generate: bool, optimize: bool) -> str:
+def python_source(
+    graph: Graph,
+    options: Options,
+    class_name: str,
+    *,
+    generate: bool,
+    optimize: bool,
+    traceable: bool = False,
+) -> str:
+    """If `traceable`, `torch.fx` leaves the optional inputs out by itself, without `concrete_args`."""
     check_class_name(class_name)
     library = Library(Namespace({class_name, _GUARD, _TABLE}))
     merged = merge_variants(graph)
@@ -50,18 +59,21 @@ def python_source(graph: Graph, options: Options, class_name: str, *, generate: 
     file.defaults = {graph.inputs[name] for name in graph.optional}
     # Copied code keeps its names, so it takes them before the program's blocks and variables do.
     targets = []
-    for operation in dict.fromkeys(layer for _, layer in layers_in(merged.root)):
+    operations = dict.fromkeys(layer for _, layer in layers_in(merged.root))
+    for operation in operations:
         for target in _targets(file.template(operation).code):
             library.name(target, operation.operator.folder)
             targets.append(target)
     recompute = recompute_lines(library, targets) if optimize else []
-    file.helpers = copy_helpers(library, stepped, stepping) if stepping else {}
+    file.helpers = copy_helpers(library, graph, stepped, stepping) if stepping else {}
     groups: dict[int, dict[Block, bool]] = {}
     _group(merged.root, merged.root, False, file, groups)
     if file.defaults:
         _hand_on_none(merged.root, file.defaults, file)
+    if file.defaults and traceable:
         file.helpers["unless_traced"] = support(library, "unless_traced")
-    if file.optional_inputs or file.defaults:
+    may_be_none = file.optional_inputs or file.defaults
+    if may_be_none and any(must_be_left_out(layer, port) for layer in operations for port in layer.ports):
         file.helpers["without_none"] = support(library, "without_none")
     names = _class_names(groups, library.namespace)
     sections = []
@@ -181,21 +193,21 @@ def _model(graph: Graph, stepped: Graph, model: ModuleClass, recompute: list[str
     constructor.append(f"self._as_built = {describe}(self)")
     optional = [model.tensors[graph.inputs[name]] for name in graph.optional]
     keys = [list(variant.graph.outputs) for variant in graph.variants] or [list(graph.outputs)]
-    forward = [f"{name} = {model.file.helpers['unless_traced']}({name})" for name in optional]
+    unless_traced = model.file.helpers.get("unless_traced")
+    forward = [f"{name} = {unless_traced}({name})" for name in optional if unless_traced]
     forward += [f"{_GUARD}({', '.join(model.tensors.values())})", *model.forward_lines(keys)]
     returns = dict.fromkeys("dict[str, Tensor]" if len(names) > 1 else "Tensor" for names in keys)
     lines = _class(model, base, constructor, forward, " | ".join(returns))
     stepping = model.file.stepping
-    generation = GenerationWriter(stepped, stepping, model, _GUARD) if stepping else None
+    generation = GenerationWriter(graph, stepped, stepping, model, _GUARD) if stepping else None
     methods = {
         **(generation.methods() if generation else {}),
         "reset_parameters(self) -> None": reset + initialize,
         "_initialize(self) -> None": inits,
         "__repr__(self) -> str": [
-            f"if {describe}(self) == self._as_built:",
-            f"    return {_TABLE}",
             'dtypes = ", ".join(sorted({str(weight.dtype) for weight in self.parameters()}))',
-            'return f"{super().__repr__()}  {dtypes}".rstrip()',
+            f"return {_TABLE} if {describe}(self) == self._as_built else "
+            + 'f"{super().__repr__()}  {dtypes}"',
         ],
     }
     for signature, body in methods.items():

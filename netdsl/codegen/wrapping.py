@@ -3,7 +3,8 @@
 import re
 from itertools import pairwise
 
-WIDTH = 100
+#: That of the torch code which is copied into the same file.
+WIDTH = 110
 INDENT = "    "
 _MARKS = re.compile(r'"(?:[^"\\]|\\.)*"|[()\[\]{},]')
 

@@ -29,9 +29,9 @@ class Attention(nn.Module):
         kv_heads: int | None = None,
         head_dim: int | None = None,
         context_width: int | None = None,
-        qkv_bias: bool = True,
+        bias: bool = True,
         k_bias: bool | None = None,
-        out_bias: bool = True,
+        out_bias: bool | None = None,
         linear: Callable[..., nn.Module] = nn.Linear,
         q_norm: nn.Module | None = None,
         k_norm: nn.Module | None = None,
@@ -40,10 +40,10 @@ class Attention(nn.Module):
         super().__init__()
         self.head_dim = head_dim or width // heads
         kv_width = (kv_heads or heads) * self.head_dim
-        self.q_proj = linear(width, heads * self.head_dim, bias=qkv_bias)
-        self.k_proj = linear(context_width or width, kv_width, bias=qkv_bias if k_bias is None else k_bias)
-        self.v_proj = linear(context_width or width, kv_width, bias=qkv_bias)
-        self.o_proj = linear(heads * self.head_dim, width, bias=out_bias)
+        self.q_proj = linear(width, heads * self.head_dim, bias=bias)
+        self.k_proj = linear(context_width or width, kv_width, bias=bias if k_bias is None else k_bias)
+        self.v_proj = linear(context_width or width, kv_width, bias=bias)
+        self.o_proj = linear(heads * self.head_dim, width, bias=bias if out_bias is None else out_bias)
         self.q_norm, self.k_norm, self.rope, self.kernel = q_norm, k_norm, rope, kernel
 
     def queries(self, x: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 import math
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,82 +8,53 @@ import torch
 from torch import Tensor, nn
 
 
-class History:
-    """Tensors [..., T, d], written one after another. With a `window`, only that many positions are kept."""
-
-    def __init__(self, like: Tensor, capacity: int, window: int | None) -> None:
-        self.buffer, self.end = like.new_empty(*like.shape[:-2], 0, like.shape[-1]), 0
-        self.capacity, self.window = capacity, window
-
-    def extend(self, new: Tensor) -> Tensor:
-        """Adds positions, and gives all that the new ones can see."""
-        start, end = self.end, self.end + new.shape[-2]
-        if self.window and end > self.window:
-            seen = torch.cat((self.buffer[..., max(start - self.window + 1, 0) : start, :], new), dim=-2)
-            self.buffer, self.end = seen[..., -self.window :, :].clone(), self.window
-            return seen
-        if end > self.buffer.shape[-2]:
-            size, old = max(self.capacity, start + end), self.buffer[..., :start, :]
-            self.buffer = new.new_empty(*new.shape[:-2], min(size, self.window or size), new.shape[-1])
-            self.buffer[..., :start, :] = old
-        self.buffer.narrow(-2, start, end - start).copy_(new)
-        self.end = end
-        return self.buffer.narrow(-2, 0, end)
-
-
 class Cache:
-    """What a model remembers of one batch of sequences. `capacity` is the length to make room for."""
-
-    history = History
+    """What a model remembers of one batch of sequences. `capacity` is the length to expect."""
 
     def __init__(self, model: nn.Module, capacity: int = 0, longest: float = math.inf) -> None:
-        if not isinstance(capacity, int) or capacity < 0:
-            raise ValueError(f"capacity must be an int of at least 0, not {capacity!r}")
         self.model = weakref.ref(model)  # Weak, so that a deep copy belongs to the same model.
-        self.capacity, self.longest = int(min(capacity, longest)), longest
+        self.capacity, self.longest = capacity, longest
         self.length = self.batch = 0  # Of what earlier steps have read.
-        self.states: list[dict[Any, Any]] = []  # One for each run of a layer, in order.
-        self.inputs: dict[str, Tensor] = {}  # Those that must not change from step to step.
-        self.given: set[str] = set()  # The optional inputs that the first step had.
+        self.states: dict[int, dict[Any, Any]] = {}  # One for each run of a layer, by its turn.
+        self.inputs: dict[str, Any] = {}  # What later steps must agree with, by the name of the input.
         self.padding: Tensor | None = None  # [B, 1]: how many places come before each row's first token.
         self.decoder: nn.Module | None = None  # What runs the steps of `generate`.
-        # Of the step under way: the states that it has taken, and its number of positions.
-        self.taken: int | None = None
-        self.count, self.last_only = 0, False
+        self.count, self.taken, self.last_only = 0, 0, False  # Of the step under way: positions and states.
 
     def state(self) -> dict[Any, Any]:
         """The calling layer's own state, empty at first. A layer takes it exactly once in each run."""
-        assert self.taken is not None
-        if self.taken == len(self.states):
-            self.states.append({})
         self.taken += 1
-        return self.states[self.taken - 1]
+        return self.states.setdefault(self.taken - 1, {})
 
     def positions(self, device: torch.device) -> Tensor:
         """[1 or B, T]: where the step's tokens are in their rows. Padding is negative."""
         columns = torch.arange(self.length, self.length + self.count, device=device)[None]
         return columns if self.padding is None else columns - self.padding.to(device)
 
-    def attend(self, kernel: Callable[..., Tensor], q: Tensor, *new: Tensor, **masks: Tensor) -> Tensor:
+    def extend(self, *new: Tensor, window: int | None) -> list[Tensor]:
+        """Adds positions to the calling layer's tensors [..., T, d], and gives all that they can see."""
+        state = self.state()
+        past = state.get("past", [x[..., :0, :] for x in new])
+        seen = [torch.cat(pair, dim=-2) for pair in zip(past, new, strict=True)]
+        state["past"] = [x[..., -window:, :].clone() for x in seen] if window else seen
+        return seen
+
+    def attend(self, kernel: Any, q: Tensor, *new: Tensor, mask: Tensor | None = None, **given: Any) -> Any:
         """Runs `kernel` on the keys and values of all steps so far, with a mask that covers the same keys."""
         if self.padding is not None:
             is_token = self.positions(q.device) >= 0
             new = tuple(x.where(is_token.view(self.batch, *[1] * (x.ndim - 3), -1, 1), 0) for x in new)
-            masks["mask"] = is_token & masks.get("mask", is_token).flatten(1)
-        if "mask" in masks:
-            new = (*new, masks["mask"].flatten(1)[..., None])
-        if not (state := self.state()):
-            state["past"] = [self.history(x, self.capacity, getattr(kernel, "window", None)) for x in new]
-        past = [history.extend(x) for history, x in zip(state["past"], new, strict=True)]
-        if "mask" in masks:
-            masks["mask"] = past.pop()[..., 0]
-        return kernel(q, *past, **masks)
+            mask = is_token if mask is None else is_token & mask.flatten(1)
+        masks = [] if mask is None else [mask.flatten(1)[..., None]]
+        seen = self.extend(*new, *masks, window=getattr(kernel, "window", None))
+        return kernel(q, *seen[: len(new)], mask=seen[-1][..., 0] if masks else None, **given)
 
     def in_eval_mode(self, module: nn.Module, path: str = "") -> nn.Module:
-        """The module or a stand-in with its weights and hooks, so that other threads see no change."""
-        if not any(part.training for part in module.modules()):
+        """A stand-in with the same weights and hooks, whose mode is apart from that of other threads."""
+        is_patched, hooks = "forward" in vars(module), [v for k, v in vars(module).items() if "hooks" in k]
+        if path and (is_patched or any(hooks)) and not any(part.training for part in module.modules()):
             return module
-        if path and "forward" in vars(module):
+        if path and is_patched:
             raise ValueError(f"`{path[1:]}` has a patched forward, so call model.eval() before decoding")
         stand_in = object.__new__(type(module))
         attributes: Callable[[nn.Module], dict[str, Any]] = nn.Module.__getstate__  # Never compiled.
@@ -101,21 +72,24 @@ class Cache:
 
 
 @contextmanager
-def stepping(model: Any, cache: Cache, batch: int, count: int, last_only: bool, states: int) -> Iterator[Any]:
-    """Gives the model in eval mode, for a step of `count` positions whose layers take `states` states."""
+def stepping(model: Any, cache: Cache, size: Any, last_only: bool, states: int, /, **optional: Any) -> Any:
+    """Gives the model in eval mode, for a step of [B, T] positions whose layers take `states` states."""
     if not isinstance(cache, Cache) or cache.model() != model:
         raise ValueError("the cache must come from this model's new_cache()")
-    if cache.taken is not None:
+    if cache.count:
         raise ValueError("the cache is in use, or a step failed half way through it: make a new one")
-    if cache.length and batch != cache.batch:
-        raise ValueError(f"the cache holds a batch of {cache.batch}, but this one is {batch}")
+    if cache.length and size[0] != cache.batch:
+        raise ValueError(f"the cache holds a batch of {cache.batch}, but this one is {size[0]}")
+    for name, tensor in optional.items():
+        if cache.inputs.setdefault(name, tensor is None) != (tensor is None):
+            raise ValueError(f"`{name}` must be given in every step on one cache, or in none")
     decoder = cache.decoder or cache.in_eval_mode(model)
-    cache.taken, cache.batch, cache.count, cache.last_only = 0, batch, count, last_only
+    (cache.batch, cache.count), cache.taken, cache.last_only = size, 0, last_only
     with torch.inference_mode():
         yield decoder
     if cache.taken != states:
         raise RuntimeError("a wrapper, a hook or a replaced layer does not pass its `cache` argument on")
-    cache.taken, cache.length = None, cache.length + count
+    cache.length, cache.count = cache.length + cache.count, 0
 
 
 def room_left(cache: Cache) -> float:
@@ -137,20 +111,11 @@ def require_unchanged(cache: Cache, /, **inputs: Tensor) -> None:
     if not isinstance(cache, Cache) or cache.decoder is not None:
         return
     if not cache.length:
-        cache.inputs = {name: tensor.detach().clone() for name, tensor in inputs.items()}
+        cache.inputs |= {name: tensor.detach().clone() for name, tensor in inputs.items()}
     for name, tensor in inputs.items():
         first = cache.inputs.get(name, tensor)
         if first.shape != tensor.shape or not ((first == tensor) | (first.isnan() & tensor.isnan())).all():
             raise ValueError(f"`{name}` is not the one that filled the cache: make a new cache for it")
-
-
-def require_given_alike(cache: Cache, /, **inputs: Tensor | None) -> None:
-    """The layers keep an optional input of all positions, or of none."""
-    given = {name for name, tensor in inputs.items() if tensor is not None}
-    if isinstance(cache, Cache) and not cache.length:
-        cache.given = given
-    elif isinstance(cache, Cache) and given != cache.given:
-        raise ValueError(f"`{min(given ^ cache.given)}` must be given in every step on one cache, or in none")
 
 
 def once(layer: nn.Module, cache: Cache, *inputs: Any) -> Any:

@@ -7,9 +7,10 @@ from torch import Tensor, nn
 
 
 @torch.fx.wrap
-def attend(q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, grouped: bool, **options: Any) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, **options: Any) -> Tensor:
     """torch's fused attention. With `causal`, the queries are at the positions of the last keys."""
-    queries, keys = q.shape[2], k.shape[2]
+    queries, keys, grouped = q.shape[2], k.shape[2], bool(q.shape[1] > k.shape[1])
+    may_hide_all = mask is not None and mask.dtype == torch.bool
     if causal and (mask is not None or queries != keys):
         earlier = q.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
         mask, causal = earlier if mask is None else earlier & mask, False
@@ -17,22 +18,24 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, grouped: bo
         # On a GPU, only a kernel of quadratic memory would share the key heads here.
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
         grouped = False
-    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=grouped, **options)
+    if not may_hide_all:
+        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=grouped, **options)
+    blind = ~mask.any(-1, keepdim=True)  # A query that sees no key gives 0, where some back ends give NaN.
+    out = F.scaled_dot_product_attention(q, k, v, mask | blind, enable_gqa=grouped, **options)
+    return torch.where(blind, 0.0, out)
 
 
 class DotProduct(nn.Module):
-    """softmax(q @ k.T * scale) @ v over the keys that `mask` keeps. `grouped` heads share their keys."""
+    """softmax(q @ k.T * scale) @ v over the keys that `mask` [B, S] keeps. Heads may share their keys."""
 
-    def __init__(
-        self, causal: bool = False, scale: float | None = None, dropout: float = 0.0, grouped: bool = False
-    ) -> None:
+    def __init__(self, causal: bool = False, scale: float | None = None, dropout: float = 0.0) -> None:
         super().__init__()
-        self.causal, self.scale, self.dropout, self.grouped = causal, scale, dropout, grouped
+        self.causal, self.scale, self.dropout = causal, scale, dropout
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
         mask = None if mask is None else mask[:, None, None]
         dropout = self.dropout if self.training else 0.0
-        return attend(q, k, v, mask, self.causal, self.grouped, dropout_p=dropout, scale=self.scale)
+        return attend(q, k, v, mask, self.causal, dropout_p=dropout, scale=self.scale)
 
 
 def score_positions(queries: int, keys: int, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -40,20 +43,19 @@ def score_positions(queries: int, keys: int, device: torch.device) -> tuple[Tens
     return torch.arange(keys - queries, keys, device=device)[:, None], torch.arange(keys, device=device)
 
 
-class MaskedDotProduct(nn.Module):
-    """`DotProduct` with any mask, biases and a soft cap of the scores. A query that sees no key gives 0."""
+@torch.fx.wrap
+def for_each_head(x: Tensor, q: Tensor) -> Tensor:
+    """Repeats the keys or values that heads share."""
+    return x if x.shape[1] == q.shape[1] else x.repeat_interleave(q.shape[1] // x.shape[1], dim=1)
+
+
+class MaskedDotProduct(DotProduct):
+    """With any mask, biases and a soft cap of the scores."""
 
     def __init__(
-        self,
-        causal: bool = False,
-        scale: float | None = None,
-        dropout: float = 0.0,
-        grouped: bool = False,
-        cap: float | None = None,
-        position_bias: nn.Module | None = None,
+        self, cap: float | None = None, position_bias: nn.Module | None = None, **options: Any
     ) -> None:
-        super().__init__()
-        self.causal, self.scale, self.dropout, self.grouped = causal, scale, dropout, grouped
+        super().__init__(**options)
         self.cap, self.position_bias = cap, position_bias
 
     def forward(
@@ -71,8 +73,7 @@ class MaskedDotProduct(nn.Module):
     ) -> Tensor:
         if mask is None and score_bias is None and self.position_bias is None and self.cap is None:
             # Without an optional mask, the kernel needs no T x T tensor.
-            dropout = self.dropout if self.training else 0.0
-            return attend(q, k, v, None, self.causal, self.grouped, dropout_p=dropout, scale=self.scale)
+            return DotProduct.forward(self, q, k, v)
         bias = self.positional(q, *score_positions(q.shape[2], k.shape[2], q.device))
         return self.masked(q, k, v, bias, mask, score_bias)
 
@@ -101,9 +102,8 @@ class MaskedDotProduct(nn.Module):
     def mix(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
         dropout = self.dropout if self.training else 0.0
         if self.cap is None:
-            return attend(q, k, v, bias, False, self.grouped, dropout_p=dropout, scale=self.scale)
-        if self.grouped:
-            k, v = [x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v)]
+            return attend(q, k, v, bias, False, dropout_p=dropout, scale=self.scale)
+        k, v = for_each_head(k, q), for_each_head(v, q)
         scale = q.shape[-1] ** -0.5 if self.scale is None else self.scale
         scores = torch.add(bias, torch.tanh((q * (scale / self.cap)) @ k.mT), alpha=self.cap)
         return F.dropout(scores.softmax(-1), dropout) @ v

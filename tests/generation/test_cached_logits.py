@@ -179,7 +179,7 @@ def test_a_copy_of_a_cache_continues_by_itself():
 
 
 def stored_elements(cache):
-    return sum(history.buffer.numel() for state in cache.states for history in state["past"])
+    return sum(history.buffer.numel() for state in cache.states.values() for history in state["past"])
 
 
 @pytest.mark.parametrize(

@@ -167,6 +167,19 @@ def test_a_padding_mask_is_followed_to_the_layer_that_takes_it(mask, shown):
     assert model.generate(ids, 5, flag=keep == shown)[:, 9:].tolist() == [row[-5:] for row in expected]
 
 
+@pytest.mark.parametrize(("name", "mask"), [("keep", "keep"), ("real", "real"), ("is_pad", "~is_pad")])
+def test_a_padding_mask_that_the_program_tests(name, mask):
+    body = f"if {name} is not None:\n    attention(3, causal=True, mask={mask}, name='mix')\nelse:\n"
+    source = language_model(f"pos_embed(19)\n{body}    attention(3, causal=True, name='mix')")
+    source = source.replace("\n", f"\ninput {name}: bool[B, T] = None\n", 1)
+    plain, model = build_pair(source)
+    prompts = random_prompts(random.Random(5))
+    ids, keep = padded(prompts, random.Random(5))
+    for each in (model, standalone(source, plain)):
+        generated = each.generate(ids, 5, **{name: keep if name == mask else ~keep})
+        assert generated[:, 9:].tolist() == [row[-5:] for row in alone(plain, prompts, 5)]
+
+
 def test_a_mask_that_is_not_padding_stays_with_its_tokens():
     body = "x = identity()\nx + cast(unsqueeze(special, 2), 'float64')\nattention(3, causal=True, mask=real)"
     plain, model = build_pair(with_mask(with_mask(language_model(body), "real"), "special"))

@@ -6,6 +6,7 @@ import threading
 
 import pytest
 import torch
+from torch.nn.utils import prune
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import netdsl
@@ -58,8 +59,13 @@ def test_a_block_with_the_name_of_a_layer_takes_no_shortcut():
     assert torch.equal(model.generate(random_ids(), 4), recomputed(plain, random_ids(), 4))
 
 
-def test_training_may_resume_while_a_call_decodes():
+@pytest.mark.parametrize("case", ["built", "hooked", "standalone"])
+def test_training_may_resume_while_a_call_decodes(case):
     plain, model = build_pair(NOISY)
+    if case == "standalone":
+        model = standalone(NOISY, plain).eval()
+    for layer in (model.noisy, model.noisy.n1, model.norm) if case == "hooked" else ():
+        layer.register_forward_hook(lambda *_: None)
 
     def resume(*_):
         model.train()
@@ -97,6 +103,23 @@ def test_a_hook_gets_its_own_module_or_one_in_eval_mode():
     assert seen["steady"] is model.steady and not seen["noisy"].training
     model.eval().generate(random_ids(), 1)
     assert seen["noisy"] is model.noisy
+
+
+def test_a_standalone_file_in_eval_mode_gives_a_hook_its_own_module():
+    model, seen = standalone(NOISY, build_pair(NOISY)[0]).eval(), []
+    model.noisy.register_forward_hook(lambda module, *_: seen.append(module))
+    model.generate(random_ids(), 2)
+    assert seen == [model.noisy] * 2
+
+
+def test_a_hook_may_set_a_weight_or_remove_itself():
+    pair, calls = build_pair(NOISY), []
+    for each in pair:
+        prune.l1_unstructured(each.norm, "weight", 0.5)
+        each.norm.weight_orig.detach().neg_()  # Only the hook brings this into `weight`.
+    handle = pair[1].noisy.register_forward_hook(lambda *_: calls.append(handle.remove()))
+    assert torch.equal(pair[1].generate(random_ids(), 4), recomputed(pair[0], random_ids(), 4))
+    assert len(calls) == 1
 
 
 def test_a_patched_layer_never_decodes_in_training_mode():
@@ -152,6 +175,7 @@ def test_a_windows_cache_holds_what_the_profile_says():
         cache, logits = each.new_cache(130), []
         for part in ids.split([100, 1, 1, 1, 5, *[1] * 22], dim=1):
             logits.append(each.step(part, cache=cache))
-            held = sum(history.buffer.untyped_storage().nbytes() for history in cache.states[0]["past"])
+            tensors = [past.buffer if each is model else past for past in cache.states[0]["past"]]
+            held = sum(tensor.untyped_storage().nbytes() for tensor in tensors)
             assert held == expected.total.kv_cache_bytes
         torch.testing.assert_close(torch.cat(logits, dim=1), plain(ids))

@@ -8,7 +8,6 @@ from pathlib import Path
 import torch
 
 import netdsl
-from netdsl.network import variant_of
 from tests.generation.support import language_model, with_mask
 
 ROOT = Path(__file__).parents[2]
@@ -22,6 +21,24 @@ mamba2(d_state=5, heads=3)
 gated_delta_attention(3)
 batch_norm(axis=-1)
 moe(4, 8, 1)"""
+# Each `forward` ends with a module's result in the variable of its parameter.
+REASSIGNED = """\
+input x: [B, 4]
+input y: [B, 4] = None
+def stack(x):
+    for _ in range(3):
+        x = linear(x, 4)
+def pair(x):
+    x = linear(x, 4)
+    return x, linear(x, 4)
+def first(x):
+    rest, x = pair(x)
+    return x
+def chosen(x, y):
+    x = first(stack(x))
+    return x if y is None else linear(x + y, 4)
+for _ in range(2):
+    x = chosen(x, y)"""
 USE = """\
 import torch
 
@@ -29,7 +46,7 @@ import netdsl
 from llama import Model
 
 built, ids = netdsl.load("llama.net").build(generate=True), torch.tensor([[1, 2]])
-whole: torch.Tensor = built.generate(ids, 3, temperature=0.5, top_k=2)
+whole: torch.Tensor = built.generate(ids, 3, temperature=0.5, top_k=2, min_p=0.1, stop=[[1, 2]])
 rows: list[torch.Tensor] = built.generate([ids[0]], 3) + Model().generate([ids[0]], 3)
 cache = built.new_cache(8)
 logits: torch.Tensor = built.step(ids, cache, last_only=True)
@@ -42,14 +59,13 @@ def texts():
     examples = {name: netdsl.load(ROOT / f"examples/{name}.net") for name in ("llama", "gpt2", "t5")}
     networks = examples | {"mixed": netdsl.loads(with_mask(language_model(MIXED)))}
     plain = {name: netdsl.load(ROOT / f"examples/{name}.net").to_python() for name in ("resnet18", "unet")}
+    plain["reassigned"] = netdsl.loads(REASSIGNED).to_python()
     plain["optimized"] = examples["llama"].to_python(generate=True, optimize=True)
     return plain | {name: network.to_python(generate=True) for name, network in networks.items()}
 
 
 def test_llama_is_short():
-    network = netdsl.load(ROOT / "examples/llama.net")
-    assert variant_of(network).to_python(generate=True).count("\n") <= 550
-    assert network.to_python(generate=True).count("\n") <= 710  # With the mask and the loss.
+    assert netdsl.load(ROOT / "examples/llama.net").to_python(generate=True).count("\n") <= 550
 
 
 def test_every_private_name_is_the_files_own():

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from netdsl.checkpoints.choosing import Choices, find_fit
 from netdsl.checkpoints.fit import Fit
 from netdsl.checkpoints.summary import summary
+from netdsl.codegen.module import python_source
 from netdsl.runtime.building import externs
 from netdsl.runtime.building.adapters import mark_ties
 from netdsl.runtime.building.generated_code import keep_code_of, load_module
@@ -104,7 +105,10 @@ def factory(origin: Origin) -> Callable[[torch.device], nn.Module]:
         origin.attach_to(model)
         return model
 
-    text = origin.network.to_python(generate=origin.generate, optimize=origin.optimize)
+    graph, options = origin.network.graph, origin.network.options
+    text = python_source(
+        graph, options, "Model", generate=origin.generate, optimize=origin.optimize, traceable=True
+    )
     model_class = load_module(text, user=make).Model
     return make
 

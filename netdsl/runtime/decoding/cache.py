@@ -1,6 +1,6 @@
 """The cache that takes the place of a generated file's own."""
 
-from collections.abc import Callable
+import math
 from contextlib import nullcontext
 from types import ModuleType
 from typing import Any
@@ -10,27 +10,31 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from netdsl.runtime.decoding import plain, replaying
-from netdsl.runtime.decoding.history import RingHistory
+from netdsl.runtime.decoding.history import History
+from netdsl.runtime.decoding.sampler import FullSampler
 from netdsl.runtime.decoding.shortcuts import OF_STEP, ignores_key_order
 from netdsl.runtime.decoding.stand_in import Survey, stand_in, survey
 
 
 def speed_up_decoding(generated: ModuleType) -> None:
-    """Code from an earlier release, as a pickle holds it, keeps its own cache."""
-    own = vars(generated).get("Cache")
-    if isinstance(own, type) and plain.is_copy(own, plain.cache.Cache):
-        vars(generated)["Cache"] = FastCache
+    """Code from an earlier release, as a pickle holds it, keeps its own cache and sampler."""
+    for name, own in list(vars(generated).items()):
+        if isinstance(own, type) and own.__module__ == generated.__name__:
+            for ours in (FastCache, FullSampler):
+                if plain.is_copy(own, ours.__mro__[1]):
+                    setattr(generated, name, ours)
 
 
 class FastCache(plain.cache.Cache):
     """Runs the steps on a stand-in with shortcuts, and on a GPU from a CUDA graph."""
 
-    history = RingHistory
     #: While the cache is fixed, no tensor moves or grows, and this tensor [1] stands for `length`.
     position: Tensor | None = None
 
-    def __init__(self, *args: Any, **keywords: Any) -> None:
-        super().__init__(*args, **keywords)
+    def __init__(self, model: nn.Module, capacity: int = 0, longest: float = math.inf) -> None:
+        if not isinstance(capacity, int) or capacity < 0:
+            raise ValueError(f"capacity must be an int of at least 0, not {capacity!r}")
+        super().__init__(model, int(min(capacity, longest)), longest)
         self.survey: Survey | None = None
         self.stand_in: nn.Module | None = None
         #: What the layers of the step under way have in common.
@@ -82,29 +86,34 @@ class FastCache(plain.cache.Cache):
         positions: Tensor = self.common[device]
         return positions
 
-    def attend(self, kernel: Callable[..., Tensor], q: Tensor, *new: Tensor, **masks: Tensor) -> Tensor:
-        if self.count == 1 and self.length and self.batch and "score_bias" not in masks:
+    def extend(self, *new: Tensor, window: int | None) -> list[Tensor]:
+        if not (state := self.state()):
+            state["past"] = [History(x, self.capacity, window) for x in new]
+        return [history.extend(x) for history, x in zip(state["past"], new, strict=True)]
+
+    def attend(self, kernel: Any, q: Tensor, *new: Tensor, mask: Tensor | None = None, **given: Any) -> Any:
+        if self.count == 1 and self.length and self.batch and not given:
             if kernel not in self.unordered:
                 self.unordered[kernel] = ignores_key_order(kernel)
             if self.unordered[kernel]:
                 batch, heads, _, width = q.shape
                 k, v = new
                 rows = q.reshape(batch, k.shape[1], -1, width)
-                return self.attend_to_all(kernel, rows, k, v, masks.get("mask")).reshape(batch, heads, 1, -1)
-        return super().attend(kernel, q, *new, **masks)
+                return self.attend_to_all(kernel, rows, k, v, mask).reshape(batch, heads, 1, -1)
+        return super().attend(kernel, q, *new, mask=mask, **given)
 
     def attend_to_all(self, kernel: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         """One token. The heads of a group act as several queries [B, kv_heads, group, d] of the same keys."""
         keys, values, *masks = self.state()["past"]
         seen = None
         if self.position is None:
-            append = RingHistory.append
+            append = History.replace_oldest if keys.end == keys.window else History.extend
         else:
             if (key := (keys.first, keys.buffer.shape[-2])) not in self.common:
                 self.common[key] = keys.place_and_seen(self.position)
             place, seen = self.common[key]
 
-            def append(self: RingHistory, new: Tensor) -> Tensor:
+            def append(self: History, new: Tensor) -> Tensor:
                 return self.buffer.index_copy_(-2, place, new.to(self.buffer.dtype))
 
         k, v = append(keys, k), append(values, v)
@@ -113,7 +122,7 @@ class FastCache(plain.cache.Cache):
             shape = (len(history.buffer), 1, 1)
             new = history.buffer.new_ones(shape) if mask is None else mask.reshape(-1, 1, 1).expand(shape)
             seen = append(history, new).view(shape[0], 1, 1, -1)
-        if getattr(kernel, "cap", None) is not None:
+        if vars(kernel).get("cap") is not None:
             out: Tensor = kernel.masked(q, k, v, q.new_zeros(1, 1), seen, None)
             return out
         out = F.scaled_dot_product_attention(q, k, v, seen, scale=kernel.scale)
@@ -121,10 +130,10 @@ class FastCache(plain.cache.Cache):
 
     def can_fix(self) -> bool:
         """Whether the layers keep nothing but keys and values, and what the first step made once."""
-        return self.length > 0 and all(state.keys() <= {"past", "once"} for state in self.states)
+        return self.length > 0 and all(state.keys() <= {"past", "once"} for state in self.states.values())
 
-    def histories(self) -> list[RingHistory]:
-        return [history for state in self.states for history in state.get("past", ())]
+    def histories(self) -> list[History]:
+        return [history for state in self.states.values() for history in state.get("past", ())]
 
     def fix(self, room: int, device: torch.device) -> None:
         """For `room` steps of one token, no kernel depends on `length`."""

@@ -1,30 +1,44 @@
-"""Keys and values that a step of one token writes in place, without moving the others."""
+"""Keys and values that a step writes in place, without moving the others."""
 
 import torch
 from torch import Tensor
 
-from netdsl.runtime.decoding import plain
 
+class History:
+    """Tensors [..., T, d], written one after another. With a `window`, only that many positions are kept.
 
-class RingHistory(plain.cache.History):
-    """A full window is a ring, in which each token replaces the oldest. One query needs no order of keys."""
+    A full window is a ring, in which each token replaces the oldest. One query needs no order of keys.
+    """
 
-    oldest = 0
-    #: While the history is fixed, the step's position when its first place was written.
-    first = 0
+    def __init__(self, like: Tensor, capacity: int, window: int | None) -> None:
+        self.buffer = like.new_empty(*like.shape[:-2], 0, like.shape[-1])
+        self.capacity, self.window = capacity, window
+        self.end = self.oldest = 0
+        #: While the history is fixed, the step's position when its first place was written.
+        self.first = 0
 
     def extend(self, new: Tensor) -> Tensor:
+        """Adds positions, and gives all that the new ones can see, in order."""
         if self.oldest:
             self.buffer, self.oldest = self.buffer.roll(-self.oldest, -2), 0
-        return super().extend(new)
+        start, end = self.end, self.end + new.shape[-2]
+        if self.window and end > self.window:
+            seen = torch.cat((self.buffer[..., max(start - self.window + 1, 0) : start, :], new), dim=-2)
+            self.buffer, self.end = seen[..., -self.window :, :].clone(), self.window
+            return seen
+        if end > self.buffer.shape[-2]:
+            size, old = max(self.capacity, start + end), self.buffer[..., :start, :]
+            self.buffer = new.new_empty(*new.shape[:-2], min(size, self.window or size), new.shape[-1])
+            self.buffer[..., :start, :] = old
+        self.buffer.narrow(-2, start, end - start).copy_(new)
+        self.end = end
+        return self.buffer.narrow(-2, 0, end)
 
-    def append(self, new: Tensor) -> Tensor:
-        """Adds one position, and gives all that it can see, in any order."""
-        if self.end == self.window:
-            self.buffer.narrow(-2, self.oldest, 1).copy_(new)
-            self.oldest = (self.oldest + 1) % self.end
-            return self.buffer
-        return plain.cache.History.extend(self, new)
+    def replace_oldest(self, new: Tensor) -> Tensor:
+        """Adds one position to a full window, and gives all that it can see, in any order."""
+        self.buffer.narrow(-2, self.oldest, 1).copy_(new)
+        self.oldest = (self.oldest + 1) % self.end
+        return self.buffer
 
     def fix(self, room: int, length: int) -> None:
         """Makes room for that many tokens after the first `length`."""

@@ -1,14 +1,13 @@
 """What type checkers are told about a model that was built with `generate=True`."""
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from netdsl.runtime.decoding.cache import FastCache
-
-Prompts = TypeVar("Prompts", Tensor, list[Tensor])
+from netdsl.runtime.decoding.sampler import Prompts, Streamer
 
 
 class GeneratingModel(nn.Module):
@@ -29,6 +28,10 @@ class GeneratingModel(nn.Module):
         top_p: float | None = None,
         eos: int | Sequence[int] | None = None,
         *,
+        min_p: float | None = None,
+        repetition_penalty: float = 1.0,
+        stop: Sequence[Sequence[int]] | None = None,
+        streamer: Streamer | None = None,
         generator: torch.Generator | None = None,
         cuda_graph: bool = True,
         **inputs: Tensor | list[Tensor] | None,

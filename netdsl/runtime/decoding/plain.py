@@ -6,12 +6,13 @@ from weakref import WeakKeyDictionary
 
 # In a source checkout, type checkers know `netdsl.ops` only by its folder.
 if TYPE_CHECKING:
-    from ops.impl import attention, cache, dot_product, experts, feed_forward, latent_attention, normalization
-    from ops.impl import position_bias, rotary, sliding_window  # isort: skip
+    from ops.impl import attention, cache, decoding, dot_product, experts, feed_forward, latent_attention
+    from ops.impl import normalization, position_bias, rotary, sliding_window  # isort: skip
 else:
     from netdsl.ops.impl import (
         attention,
         cache,
+        decoding,
         dot_product,
         experts,
         feed_forward,
@@ -25,6 +26,7 @@ else:
 __all__ = [
     "attention",
     "cache",
+    "decoding",
     "dot_product",
     "experts",
     "extends",

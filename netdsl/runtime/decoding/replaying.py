@@ -113,7 +113,7 @@ class Replayer:
             try:
                 return self.step(self.ids, cache)
             finally:
-                cache.length, cache.taken = length, None
+                cache.length, cache.count = length, 0
 
         try:
             expected, self.replay, self.result = captured(run, ids.device)

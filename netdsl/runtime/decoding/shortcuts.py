@@ -73,7 +73,12 @@ class Shortcuts:
             self.by_class[kind] = next(found, None)
         make = self.by_class[kind]
         forward = make(layer) if make and is_bare(layer) else None
-        return {"forward": forward, "_without_shortcut": layer} if forward else {}
+        # The layer has no hooks, so a call skips torch's search for them, as that of a compiled layer does.
+        return (
+            {"forward": forward, "_compiled_call_impl": forward, "_without_shortcut": layer}
+            if forward
+            else {}
+        )
 
 
 def _on_rows(layer: Any) -> Function:

@@ -4,7 +4,7 @@ The model itself is not touched, so other threads see no change. Only the module
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -16,6 +16,9 @@ from netdsl.runtime.decoding import plain
 from netdsl.runtime.decoding.shortcuts import Shortcuts
 from netdsl.runtime.hooks import is_bare
 
+_FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+#: They leave out a compiled `forward`, which would run the module itself.
+_attributes: Callable[[nn.Module], dict[str, Any]] = nn.Module.__getstate__
 _reads_mode: WeakKeyDictionary[type, bool] = WeakKeyDictionary()
 
 
@@ -49,34 +52,55 @@ def stand_in(model: nn.Module, may_read_values: bool = True) -> nn.Module:
         lambda kind: plain.extends(kind, plain.experts.MixtureOfExperts)
     )
 
-    def needs_eval(module: nn.Module) -> bool:
-        return module.training and _may_read_mode(module, generated)
-
-    def visit(module: nn.Module, path: str) -> nn.Module:
-        # Experts are too many to visit, and each sees few of the tokens.
-        if (path and not is_bare(module)) or has_experts(type(module)):
-            # Where it can be, a hook is called with the very module that it was put on.
-            if not any(map(needs_eval, module.modules())):
-                return module
-            patch = vars(module).get("forward")
-            if patch and getattr(patch, "__self__", None) is not module:
-                raise ValueError(f"`{path[1:]}` has a patched forward, so call model.eval() before decoding")
-        children = {name: child and visit(child, f"{path}.{name}") for name, child in module._modules.items()}
-        copy = module
+    def needs_copy(module: nn.Module) -> bool:
         # Another thread may call `train()` meanwhile, so a known layer is copied even in eval mode.
-        may_train = module.training or _is_known(type(module), generated)
-        if children != module._modules or (may_train and _may_read_mode(module, generated)):
+        return (module.training or _is_known(type(module), generated)) and _may_read_mode(module, generated)
+
+    def is_training(module: nn.Module) -> bool:
+        return any(part.training and _may_read_mode(part, generated) for part in module.modules())
+
+    def visit(module: nn.Module, path: str, is_hooked: bool) -> nn.Module:
+        """`is_hooked` holds for all inside a layer with a hook, which may swap their weights at each call."""
+        has_hooks = bool(path) and not is_bare(module)
+        # Experts are too many to visit, and each sees few of the tokens.
+        if (has_hooks or has_experts(type(module))) and not any(map(needs_copy, module.modules())):
+            return module
+        patch = has_hooks and vars(module).get("forward")
+        if patch and getattr(patch, "__self__", None) is not module:
+            if is_training(module):
+                raise ValueError(f"`{path[1:]}` has a patched forward, so call model.eval() before decoding")
+            return module
+        is_hooked, copy, own = is_hooked or has_hooks, module, module._modules
+        children = {name: child and visit(child, f"{path}.{name}", is_hooked) for name, child in own.items()}
+        if children != own or needs_copy(module):
             # As attributes, children are found without a call of `nn.Module.__getattr__`.
-            copy = _shallow_copy(module, {**children, "_modules": children, "training": False})
-        changes = shortcuts.changes_to(copy)
+            changes = {**children, "_modules": children, "training": False}
+            copy = _shallow_copy(module, changes)
+            if has_hooks and not is_training(module):
+                _relay_hooks(module, copy, kept=[*changes, "forward", *_FORWARD_HOOKS])
+        changes = {} if is_hooked else shortcuts.changes_to(copy)
         return _shallow_copy(copy, changes) if changes else copy
 
-    return visit(model, "")
+    return visit(model, "", False)
+
+
+def _relay_hooks(module: nn.Module, copy: nn.Module, kept: list[str]) -> None:
+    """The copy's hooks are called with the very module that they were put on."""
+
+    def relay(hooks: dict[int, Any], key: int, called: nn.Module, *arguments: Any) -> Any:
+        result = hooks[key](module, *arguments) if key in hooks else None
+        # A hook may set an attribute, as pruning does.
+        vars(called).update({name: value for name, value in _attributes(module).items() if name not in kept})
+        return result
+
+    for table in _FORWARD_HOOKS:
+        hooks = vars(module)[table]
+        vars(copy)[table] = {key: partial(relay, hooks, key) for key in hooks}
 
 
 def _shallow_copy(module: nn.Module, changes: dict[str, Any]) -> nn.Module:
     copy = object.__new__(type(module))
-    vars(copy).update(nn.Module.__getstate__(module))  # type: ignore[no-untyped-call]
+    vars(copy).update(_attributes(module))
     if getattr(patch := vars(copy).get("forward"), "__self__", None) is module:
         vars(copy)["forward"] = MethodType(patch.__func__, copy)  # type: ignore[union-attr]
     vars(copy).update(changes)
