@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from netdsl.runtime.compiling import compile
     from netdsl.runtime.exporting import ExportError, export, exported_program
     from netdsl.runtime.freezing import freeze
+    from netdsl.runtime.pretrained import from_pretrained
     from netdsl.runtime.saving.model_file import restore, save
     from netdsl.runtime.weights.gathering import to_checkpoint
     from netdsl.tools.sizing import diff, fit, profile, sweep
@@ -39,6 +40,7 @@ __all__ = [
     "exported_program",
     "fit",
     "freeze",
+    "from_pretrained",
     "load",
     "loads",
     "profile",
@@ -58,6 +60,7 @@ _HOMES = {
     "network": ("Network",),
     "runtime.compiling": ("compile",),
     "runtime.exporting": ("ExportError", "export", "exported_program"),
+    "runtime.pretrained": ("from_pretrained",),
     "runtime.saving.model_file": ("restore", "save"),
     "runtime.weights.gathering": ("to_checkpoint",),
     "tools.sizing": ("diff", "fit", "profile", "sweep"),

@@ -1,5 +1,6 @@
 """Checking programs from Python."""
 
+import errno
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, Unpack
 from netdsl import limits
 from netdsl.diagnostics.source import Source, printable
 from netdsl.evaluator.check import check
-from netdsl.evaluator.options import Options
+from netdsl.evaluator.options import GivenConfig, Options
 from netdsl.network import Network
 from netdsl.operators.registry import Plugin as Plugin
 from netdsl.operators.registry import Registry
@@ -30,6 +31,8 @@ class LoadOptions(TypedDict, total=False):
     output_shape: Shapes | None
     #: Values for `param` declarations.
     params: Mapping[str, Any] | None
+    #: A `config.json`, its folder, its Hugging Face repository or its dict. It sets the other params.
+    config: str | os.PathLike[str] | Mapping[str, Any] | None
     #: Fixed sizes for free dimensions.
     dims: Mapping[str, int] | None
     #: The compute dtype.
@@ -76,7 +79,26 @@ def make_options(**options: Unpack[LoadOptions]) -> Options:
         _plain(dict(options.get("params") or {})),
         _plain(dict(options.get("dims") or {})),
         None if dtype is None else str(dtype).removeprefix("torch."),
+        config=given_config(options.get("config")),
     )
+
+
+def given_config(config: str | os.PathLike[str] | Mapping[str, Any] | None) -> GivenConfig | None:
+    if config is None:
+        return None
+    if isinstance(config, Mapping):
+        return GivenConfig("the config", _plain(dict(config)))
+    if not isinstance(config, str | os.PathLike):
+        raise TypeError(f"config takes a path, a Hub name or a dict, not {type(config).__name__}")
+    from netdsl.checkpoints.configs import read_config
+    from netdsl.checkpoints.sources import Location
+
+    name = os.fspath(config)
+    if name.endswith(".json") and not name.startswith("hf://"):
+        return GivenConfig(name, read_config(name))
+    if not (values := Location(name.removesuffix("/config.json")).config()):
+        raise FileNotFoundError(errno.ENOENT, "No config.json there", name)
+    return GivenConfig(f"the config.json of {name}", values)
 
 
 def _plain(value: Any) -> Any:

@@ -19,6 +19,7 @@ from netdsl.reports.table import requirement_texts, shape_json, table, table_jso
 if TYPE_CHECKING:
     import torch
 
+    from netdsl.checkpoints.choosing import Choices, Contents
     from netdsl.runtime.building.models import Device
     from netdsl.runtime.decoding.interface import GeneratingModel
     from netdsl.runtime.weights.reading import WeightSource
@@ -37,7 +38,8 @@ class Network:
     def __init__(self, analysis: Outcome, options: Options) -> None:
         if not analysis.ok:
             raise CheckError(analysis.diagnostics)
-        self.graph, self.options = analysis.graph, options
+        self.graph = analysis.graph
+        self.options = options._replace(params={**self.graph.configured, **options.params}, config=None)
         #: The warnings.
         self.diagnostics: tuple[Diagnostic, ...] = tuple(analysis.diagnostics)
 
@@ -160,6 +162,13 @@ class Network:
 
         origin = Origin(self, generate=generate, optimize=optimize)
         return build(origin, device, weights, Choices.of(skip, may_differ, mapping, resize), modules)
+
+    def for_checkpoint(self, contents: "Contents", choices: "Choices") -> "Network":
+        """This program with the params that a checkpoint's config sets."""
+        from netdsl.checkpoints.config_following import follow_config
+
+        followed = follow_config(self.graph, self.options, contents, choices)
+        return Network(*followed) if followed else self
 
     def _repr_html_(self) -> str:
         from netdsl.reports.html import html_table

@@ -17,6 +17,7 @@ def test_an_installed_copy_is_whole_and_works(tmp_path):
     source, target = tmp_path / "source", tmp_path / "installed"
     for folder in FOLDERS:
         shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(ROOT / "examples", source / "examples")
     for file in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / file, source)
     wanted = [
@@ -35,6 +36,8 @@ def test_an_installed_copy_is_whole_and_works(tmp_path):
     output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment, text=True)
     assert output.startswith(str(target))
     assert "class Model(" in output
+    command = [sys.executable, "-m", "netdsl", "check", "netdsl:qwen3.net"]
+    assert "596,049,920" in subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
 
 
 @pytest.mark.parametrize("call", ["netdsl.loads('input: [B, 4]; relu()').build()", "netdsl.restore('m')"])

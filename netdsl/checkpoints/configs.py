@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from netdsl.checkpoints.headers import CheckpointError
 from netdsl.checkpoints.layers import yarn_gain
-
-Config = Mapping[str, Any]
+from netdsl.evaluator import config_spellings as spellings
+from netdsl.evaluator.config_spellings import Config as Config
 
 _LONGEST_CONFIG = 2**24
 #: The keys under which configs give a setting. The first that is there counts.
@@ -17,7 +17,7 @@ _SPELLINGS = {
     "kv_heads": ("num_key_value_heads",),
     "head_dim": ("head_dim", "d_kv"),
     "eps": ("rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon", "norm_eps", "norm_epsilon"),
-    "activation": ("hidden_activation", "hidden_act", "activation_function", "dense_act_fn", "activation"),
+    "activation": spellings.ACTIVATION_KEYS,
     "hidden": ("intermediate_size", "d_ff", "n_inner", "ffn_dim", "hidden_dim"),
     "logit_softcap": ("attn_logit_softcapping",),
     "final_logit_softcapping": ("final_logit_softcapping",),
@@ -31,42 +31,11 @@ _SPELLINGS = {
     "num_groups": ("norm_num_groups",),
     "scale": ("attention_multiplier",),
 }
-#: The same for the keys inside `rope_parameters` and `rope_scaling`.
-_ROPE_SPELLINGS = {
-    "rope_theta": ("rope_theta", "rotary_emb_base"),
-    "rope_scale": ("factor",),
-    "rope_original_length": ("original_max_position_embeddings", "max_position_embeddings"),
-    "rope_low_freq_factor": ("low_freq_factor",),
-    "rope_high_freq_factor": ("high_freq_factor",),
-    "rope_beta_slow": ("beta_slow",),
-    "rope_beta_fast": ("beta_fast",),
-    "rope_truncate": ("truncate",),
-    "rope_attention_factor": ("attention_factor",),
-    "rope_mscale": ("mscale",),
-    "rope_mscale_all_dim": ("mscale_all_dim",),
-}
 _YARN = {"rope_beta_slow": 1.0, "rope_beta_fast": 32.0, "rope_truncate": True}
-_OPTIONS_OF_SCALING = {
-    "linear": ("rope_scale",),
-    "llama3": ("rope_scale", "rope_original_length", "rope_low_freq_factor", "rope_high_freq_factor"),
-    "yarn": (
-        "rope_scale",
-        "rope_original_length",
-        "rope_attention_factor",
-        "rope_mscale",
-        "rope_mscale_all_dim",
-        *_YARN,
-    ),
-}
-#: For text, these turn features as plain RoPE does.
-_UNSCALED = ("default", "mrope")
 #: The families whose RoPE pairs neighbouring features.
 _INTERLEAVED = ("cohere", "cohere2", "ernie4_5", "ernie4_5_moe", "glm", "glm4", "helium")
 #: The families that leave the first two rows of their table of positions unused.
 _COUNTING_FROM_TWO = ("roberta", "xlm-roberta", "camembert", "mpnet", "longformer", "bart", "mbart", "opt")
-_ACTIVATIONS = {"swish": "silu", "gelu_python": "gelu", "gated-gelu": "gelu_tanh"} | dict.fromkeys(
-    ("gelu_new", "gelu_fast", "gelu_accurate", "gelu_pytorch_tanh", "gelu_python_tanh"), "gelu_tanh"
-)
 #: The names in a key that show which nested config it belongs to, besides that config's own name.
 _PARTS = {"vision": ("visual",), "text": ("language",)}
 
@@ -132,7 +101,7 @@ def read_config(path: str) -> Config:
         try:
             config = json.loads(file.read(_LONGEST_CONFIG))
         except (ValueError, RecursionError) as error:
-            raise CheckpointError(f"{path} lies beside the weights, but is not JSON: {error}") from None
+            raise CheckpointError(f"{path} is not JSON: {error}") from None
     return config if isinstance(config, dict) else {}
 
 
@@ -203,8 +172,8 @@ class _Reader:
         given = (self.config if source is None else source).get(key)
         self.settings[setting] = Wanted(value, f'has "{key}": {json.dumps(given)[:60]}')
 
-    def _copy(self, source: Config, spellings: Mapping[str, tuple[str, ...]]) -> None:
-        for setting, keys in spellings.items():
+    def _copy(self, source: Config, keys_of: Mapping[str, tuple[str, ...]]) -> None:
+        for setting, keys in keys_of.items():
             key = next((key for key in keys if source.get(key) is not None), None)
             if key is None:
                 if setting == "logit_softcap" and keys[0] in source:
@@ -221,9 +190,10 @@ class _Reader:
             isinstance(kind := self.config.get("feed_forward_proj"), str)
             and "dense_act_fn" not in self.config
         ):
-            self._set("activation", _ACTIVATIONS.get(kind, kind.removeprefix("gated-")), "feed_forward_proj")
+            activation = "gelu_tanh" if kind == "gated-gelu" else kind.removeprefix("gated-")
+            self._set("activation", activation, "feed_forward_proj")
         if wanted := self.settings.get("activation"):
-            name = _ACTIVATIONS.get(str(wanted.value), wanted.value)
+            name = spellings.ACTIVATIONS.get(str(wanted.value), wanted.value)
             # The first Gemma configs say "gelu" of a model that was trained with the tanh form.
             others = ("gelu_tanh",) if (self.family, name) == ("gemma", "gelu") else ()
             self.settings["activation"] = Wanted(name, wanted.reason, others)
@@ -235,6 +205,9 @@ class _Reader:
             slides = kinds[index] == "sliding_attention"
         elif pattern := self.number("sliding_window_pattern") or _WINDOW_PATTERNS.get(self.family):
             slides = (index + 1) % pattern != 0
+        elif self.family == "qwen2_moe":
+            is_early = index < (self.number("max_window_layers") or 0)
+            slides = bool(config.get("use_sliding_window")) and index % 2 == 0 and is_early
         elif "use_sliding_window" in config or self.family.startswith("qwen"):
             first = 0 if self.family.endswith("_moe") else self.number("max_window_layers") or 0
             slides = bool(config.get("use_sliding_window")) and index >= first
@@ -251,15 +224,13 @@ class _Reader:
 
     def _read_rope(self, slides: bool) -> None:
         config = self.config
-        given = config.get("rope_scaling") or config.get("rope_parameters")
-        own = given if isinstance(given, dict) else {}
-        if isinstance(by_kind := own.get("sliding_attention" if slides else "full_attention"), dict):
-            own = by_kind
-        elif slides and self.family == "gemma3_text":
-            own = {"rope_theta": config.get("rope_local_base_freq", 1e4)}
-        source = {**config, **own}
-        self._copy(source, {"rope_theta": _ROPE_SPELLINGS["rope_theta"]})
-        if "rope_theta" not in self.settings and not own:
+        given, layer_type = config.get("rope_parameters"), spellings.SLIDING if slides else spellings.FULL
+        has_several = self.family == "gemma3_text" or (isinstance(given, dict) and layer_type in given)
+        source = {**config, **spellings.rope_of(config, layer_type if has_several else "")}
+        if slides and has_several:
+            source["rope_theta"] = spellings.rope_of(config, layer_type).get("rope_theta", 1e4)
+        self._copy(source, {"rope_theta": ("rope_theta", "rotary_emb_base")})
+        if "rope_theta" not in self.settings and not (given or config.get("rope_scaling")):
             return
         self.settings.setdefault("rope", Wanted(True, "has rotary positions"))
         if self.family in _INTERLEAVED:
@@ -267,16 +238,13 @@ class _Reader:
         rotates = config.get("no_rope_layers")
         if isinstance(rotates, list) and rotates[self.index : self.index + 1] == [0]:
             self._set("rope", False, "no_rope_layers")
-        kind_key = "rope_type" if "rope_type" in own else "type"
-        kind = str(own.get(kind_key, "default"))
-        if kind in _UNSCALED:
+        if (kind := source["rope_type"]) in spellings.UNSCALED:
             self.settings["rope_scaling"] = Wanted("none", "has no RoPE scaling")
         else:
-            self._set("rope_scaling", kind, kind_key, own)
+            self._set("rope_scaling", kind, "rope_type", source)
         if kind == "yarn":
             self._imply_yarn(source)
-        options = _OPTIONS_OF_SCALING.get(kind, ())
-        self._copy(source, {name: _ROPE_SPELLINGS[name] for name in options})
+        self._copy(source, {name: (key,) for name, key in spellings.SCALINGS.get(kind, {}).items()})
         share_key = "rotary_pct" if "rotary_pct" in source else "partial_rotary_factor"
         if share := self.number(share_key, source):
             self._set("rotary_share", share, share_key, source)

@@ -1,10 +1,11 @@
 """Checkpoints on the Hugging Face Hub."""
 
 import posixpath
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 from netdsl.checkpoints.folders import (
     CONFIG,
@@ -64,6 +65,25 @@ class Repository:
                     f"the {CONFIG} of {self.name} is not in the cache, and could not be had from the "
                     'Hugging Face Hub; to load without it, pass `may_differ=["*"]` or `--may-differ "*"`'
                 ) from error
+
+    def address(self) -> str:
+        commit = f"@{quote(self._commit, safe='')}" if self._commit else ""
+        return f"hf://{self.name}{commit}/{self._folder}".removesuffix("/")
+
+    def beside(self, names: Iterable[str]) -> list[str]:
+        """Fetches those of these files that it has. Without a connection, those in the cache serve."""
+        paths, unreachable = [], None
+        with self._client() as hub:
+            for name in names:
+                try:
+                    paths.append(self._fetch(hub, name, cached_only=unreachable is not None))
+                except hub.errors.EntryNotFoundError as error:
+                    known = hub.try_to_load_from_cache(self.name, self._path(name), revision=self._commit)
+                    if not known and not _is_not_found(error):
+                        unreachable = unreachable or error
+            if unreachable and not paths:
+                raise unreachable
+        return paths
 
     def _each_file(self, hub: Any, usual: tuple[str, ...], get: Callable[[str], T]) -> list[T]:
         names, unreachable = (self._file,) if self._file else usual, None

@@ -16,6 +16,7 @@ from netdsl.ir.nodes import Block, OpCall
 from netdsl.operators.declaration import Operator
 from netdsl.operators.registry import Registry, built_in_versions
 from netdsl.operators.reserved import is_open_to_plugins
+from netdsl.syntax.reading import located
 
 # Where a recorded program pretends to lie. It is deep, so that `../` in imports never reaches the root.
 _NOWHERE = os.path.join(os.path.abspath(os.sep), "<recorded>", *"_" * 32)
@@ -108,7 +109,7 @@ def recipe_of(graph: Graph, options: Options) -> Recipe:
     by_name = {source.name: source for source in graph.imports.values()}
 
     def record(name: str) -> str:
-        path = os.path.abspath(os.path.join(os.path.dirname(graph.source.path or ""), name))
+        path = located(name, os.path.dirname(graph.source.path or ""))
         known = by_name.get(os.path.normpath(name)) if graph.source.path is None else None
         recipe.imports[name] = (known or graph.imports[path]).text
         return recipe.imports[name]

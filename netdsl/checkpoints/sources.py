@@ -3,6 +3,7 @@
 import errno
 import os
 import re
+from collections.abc import Iterable
 from urllib.parse import unquote
 
 from netdsl.checkpoints.choosing import Contents
@@ -31,11 +32,20 @@ class Location:
         return self._repository.download() if self._repository else local_files(self.name)
 
     def config(self) -> Config:
-        if self._repository:
-            path = self._repository.config_file()
-        else:
-            path = os.path.join(self.name if os.path.isdir(self.name) else os.path.dirname(self.name), CONFIG)
+        path = self._repository.config_file() if self._repository else os.path.join(self.folder(), CONFIG)
         return read_config(path) if path and os.path.isfile(path) else {}
+
+    def folder(self) -> str:
+        """A name for its folder that means the same later: an absolute path, or an address with a commit."""
+        if self._repository:
+            return self._repository.address()
+        return os.path.abspath(self.name if os.path.isdir(self.name) else os.path.dirname(self.name))
+
+    def beside(self, names: Iterable[str]) -> list[str]:
+        """The paths of those of these files that its folder has."""
+        if self._repository:
+            return self._repository.beside(names)
+        return [path for name in names if os.path.isfile(path := os.path.join(self.folder(), name))]
 
     def contents(self, with_config: bool) -> Contents:
         """Neither reads nor downloads the weights."""

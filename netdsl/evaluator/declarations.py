@@ -17,6 +17,7 @@ from netdsl.evaluator.annotations import WrittenShape
 from netdsl.evaluator.params import Params
 from netdsl.evaluator.statements import Interpreter
 from netdsl.evaluator.values import CALLABLES, holds_tensor
+from netdsl.ir.config_entries import ConfigEntry
 from netdsl.operators.pattern import FLOATS
 from netdsl.shapes.dims import Dim, Poly, symbol
 from netdsl.shapes.recovery import recover_sizes
@@ -62,6 +63,7 @@ class Declarations:
         self.outputs: dict[str, Output] = {}
         #: The `weights` declarations, which are read once the keys are known.
         self.mappings: list[tree.Declaration] = []
+        self.config: tuple[ConfigEntry, ...] = ()
         self._introduced_at: dict[str, Span] = {}
         self._seen: dict[tuple[str, str], Span] = {}
 
@@ -120,7 +122,7 @@ class Declarations:
     def _claim(self, node: tree.Declaration) -> None:
         earlier = self._seen.setdefault((node.kind, name_of(node)), node.span)
         if earlier is not node.span:
-            what = f"the {node.kind} `{name_of(node)}`" if node.kind != "dtype" else "the dtype"
+            what = f"the {node.kind} `{name_of(node)}`" if name_of(node) else f"the {node.kind}"
             raise Refusal(
                 "E_NAME", f"{what} is declared twice", node.span, related=(Label(earlier, "first here"),)
             )
@@ -129,9 +131,14 @@ class Declarations:
         if node.kind == "dtype":
             return
         if node.kind == "weights":
-            self.mappings.append(node)
+            self.mappings.append(self.decided(node))
             return
         self._claim(node)
+        if node.kind == "config":
+            from netdsl.evaluator.config_entries import evaluated_entries
+
+            self.config = evaluated_entries(node, self.params)
+            return
         self.params.define_those_in(node.value)
         if node.kind == "input":
             self._declare_input(node)
@@ -143,6 +150,19 @@ class Declarations:
             if not annotations.is_wildcard(axis) and not annotations.is_ellipsis(axis)
         }
         self.outputs[name_of(node)] = Output(node, written, sizes)
+
+    def decided(self, node: tree.Declaration) -> tree.Declaration:
+        """A `weights` declaration with the branch that holds in place of each `a if condition else b`."""
+        if not isinstance(node.value, tree.Dictionary):
+            return node
+        pairs = []
+        for pattern, action in node.value.pairs:
+            while type(action) is tree.Conditional:
+                self.params.define_those_in(action.condition)
+                holds = self.interpreter.expressions.test(action.condition)
+                action = action.then if holds else action.otherwise
+            pairs.append((pattern, action))
+        return node._replace(value=node.value._replace(pairs=tuple(pairs)))
 
     def _declare_input(self, node: tree.Declaration) -> None:
         assert node.value is not None
@@ -260,7 +280,8 @@ class Declarations:
         state, results = self.state, self.builder.outputs
         for name in self.outputs or ["out"]:
             output = self.outputs.get(name)
-            if state.optional and output and output.declaration.name and self._is_unassigned(name):
+            is_named = output and output.declaration.name
+            if is_named and self._is_unassigned(name) and (state.optional or self.is_conditional(name)):
                 continue
             try:
                 tensor = self.builder.add_output(name, self._result(name, output and output.declaration))
@@ -279,8 +300,19 @@ class Declarations:
         expressions = self.interpreter.expressions
         return expressions.environment.values.get(name) is None and name not in expressions.maybe_defined
 
+    def is_conditional(self, name: str) -> bool:
+        """Whether an `if` on a param assigns this output, so that some settings may do without it."""
+        return any(
+            tree.assigns([node], name)
+            for node in self.program.body
+            if type(node) is tree.If
+            and not self.params.nodes.keys().isdisjoint(tree.names_in(node.branches[0].condition))
+        )
+
     def report_unassigned(self, name: str) -> None:
         """For an output that no variant has."""
+        if self.is_conditional(name):
+            return
         try:
             self._result(name, self.outputs[name].declaration)
         except (Refusal, AlreadyReported) as error:

@@ -18,6 +18,7 @@ from netdsl.evaluator.statements import Interpreter, TopLevel
 from netdsl.evaluator.values import Environment
 from netdsl.syntax import tree
 from netdsl.syntax.parser import Program, parse
+from netdsl.syntax.reading import SHIPPED, located
 
 if TYPE_CHECKING:
     from netdsl.evaluator.networks import NetworkCall
@@ -105,10 +106,9 @@ class Imports:
         if not written.endswith(".net") or "\0" in written:
             raise Refusal("E_IMPORT", f"only .net files can be imported, not {describe(written)}", span)
         importer = span.source
-        path = os.path.abspath(os.path.join(os.path.dirname(importer.path or ""), written))
-        name = os.path.normpath(
-            os.path.join(os.path.dirname(importer.name) if importer.path else "", written)
-        )
+        path = located(written, os.path.dirname(importer.path or ""))
+        is_relative = importer.path and not written.startswith(SHIPPED)
+        name = os.path.normpath(os.path.join(os.path.dirname(importer.name) if is_relative else "", written))
         chain = [source.path and os.path.realpath(source.path) for source in self._under_way]
         if (real := os.path.realpath(path)) in chain:
             cycle = " -> ".join([*(source.name for source in self._under_way[chain.index(real) :]), name])

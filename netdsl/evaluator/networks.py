@@ -99,9 +99,8 @@ class ImportedNetwork:
             ]
             self.interpreter.run_file(constants, top_level)
         if not step.is_reuse:
-            self.calls.append(
-                NetworkCall(step.path, step.span, params, body, _declared(self.program.body, "weights"))
-            )
+            mappings = list(map(declarations.decided, _declared(self.program.body, "weights")))
+            self.calls.append(NetworkCall(step.path, step.span, params, body, mappings))
         return result
 
     def _run_until(self, until: Any, body: tree.Body, top_level: TopLevel, span: Span) -> tuple[Any, int]:
@@ -172,7 +171,10 @@ class _Declarations(Declarations):
         results = {}
         is_bound = self.interpreter.expressions.environment.values.__contains__
         has_variants = any(node.is_optional for node in _declared(self.program.body, "input"))
-        for name in (list(filter(is_bound, self.outputs)) if has_variants else []) or self.outputs or ["out"]:
+        present = [
+            name for name in self.outputs if is_bound(name) or not (has_variants or self.is_conditional(name))
+        ]
+        for name in present or self.outputs or ["out"]:
             results[name] = self._result(name, self.outputs[name].declaration if self.outputs else None)
             self._check_output(name, results[name])
         if len(results) == 1:

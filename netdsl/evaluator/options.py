@@ -13,6 +13,18 @@ class Typed(str):
     """A param's value as it was typed on a command line. The param's default tells how to read it."""
 
 
+class GivenConfig(NamedTuple):
+    """A `config.json` that is to set a program's params."""
+
+    #: What to call it in an error.
+    name: str
+    values: Mapping[str, Any]
+    #: Globs of the keys, params and settings that need not agree with it, and of those that it must not set.
+    may_differ: Sequence[str] = ()
+    unread: Sequence[str] = ()
+    has_weights: bool = False
+
+
 class Options(NamedTuple):
     registry: Registry
     #: In declaration syntax, with or without a name, a dtype and brackets: `B,16`, `ids: int64[B, T]`.
@@ -25,3 +37,5 @@ class Options(NamedTuple):
     read: Callable[[str, str], Source] = read_file
     #: For tools that run one variant: the graph has these optional inputs as required ones, and no other.
     given: Sequence[str] | None = None
+    #: It sets the params that `params` leaves.
+    config: GivenConfig | None = None

@@ -61,7 +61,7 @@ class Params:
         kind = _KINDS.get(type(default))
         if kind == "a list" and type(value) in (int, float):
             value = [value]
-        if not _is_plain(value) or (kind and value is not None and _KINDS.get(type(value)) != kind):
+        if not is_plain(value) or (kind and value is not None and _KINDS.get(type(value)) != kind):
             message = f"the param `{node.name.name}` takes {kind or 'a plain value'}, not {describe(value)}"
             raise argument_error(message, node.span, self._accepted())
         return _copy(value, {})
@@ -95,9 +95,9 @@ def _read(text: str, default: Any) -> Any:
     return text if isinstance(default, str) and not isinstance(value, str) else value
 
 
-def _is_plain(value: Any) -> bool:
+def is_plain(value: Any) -> bool:
     if type(value) in (list, tuple, dict):
-        return all(map(_is_plain, [*value, *value.values()] if type(value) is dict else value))
+        return all(map(is_plain, [*value, *value.values()] if type(value) is dict else value))
     if type(value) in (int, float):
         return value.bit_length() <= limits.INTEGER_BITS if type(value) is int else math.isfinite(value)
     return value is None or type(value) in (bool, str)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from netdsl.builder.builder import with_builder
 from netdsl.diagnostics.diagnostic import Diagnostic
-from netdsl.evaluator.options import Options
+from netdsl.evaluator.options import GivenConfig, Options
 from netdsl.evaluator.passes import Pass, run_pass, steps_for, within_limits
 from netdsl.ir.graph import Graph
 from netdsl.shapes.domain import Domain
@@ -28,12 +28,26 @@ class Outcome(NamedTuple):
 
 
 def evaluate_program(program: Program, options: Options) -> Outcome:
+    if options.config:
+        return _configured(program, options, options.config)
     if any(type(node) is tree.Declaration and node.is_optional for node in program.body):
         from netdsl.evaluator.variants import all_variants
 
         with all_variants(program, options) as result:
             return _outcome(result)
     return with_builder(lambda builder: _outcome(run_pass(program, options, builder)), steps_for(program))
+
+
+def _configured(program: Program, options: Options, config: GivenConfig) -> Outcome:
+    from netdsl.evaluator.config_params import Configuring
+
+    configuring = Configuring(program, config)
+    params = {name: value for name, value in configuring.params.items() if name not in options.params}
+    outcome = evaluate_program(program, options._replace(params={**params, **options.params}, config=None))
+    note = f"with the params that {config.name} sets"
+    found = [each._replace(notes=(*each.notes, note)) if params else each for each in outcome.diagnostics]
+    errors = [] if program.errors else list(configuring.errors(outcome.graph.config))
+    return outcome._replace(graph=outcome.graph._replace(configured=params), diagnostics=errors or found)
 
 
 def _outcome(result: Pass) -> Outcome:
@@ -47,6 +61,7 @@ def _outcome(result: Pass) -> Outcome:
             graph = graph._replace(
                 mappings=(*own, *carried_mappings(state, result.imports.network_calls, own))
             )
+    graph = graph._replace(config=result.declarations.config)
     order = {program.source: 0}
     # With `--dim T=1`, a single token is a size that is being tried, and no fault of the program.
     hidden = "W_SINGLE" if 1 in options.dims.values() else None

@@ -32,7 +32,9 @@ def warn_of_unpassed_params(reporter: Reporter, ours: Params, imports: Imports) 
         if call.span.source is ours.program.source:
             # An output's declared shape may lie beyond `until=`.
             read = _words(
-                node for node in call.body if getattr(node, "kind", None) not in ("output", "weights")
+                node
+                for node in call.body
+                if getattr(node, "kind", None) not in ("output", "weights", "config")
             )
             warn(call.params, read, call.span, call.span.text.partition("(")[0])
 

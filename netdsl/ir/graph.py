@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from netdsl.diagnostics.source import Source
 from netdsl.diagnostics.wording import listing
+from netdsl.ir.config_entries import ConfigEntry
 from netdsl.ir.key_rules import KeyMapping
 from netdsl.ir.names import state_key
 from netdsl.ir.nodes import Block, Value
@@ -69,6 +70,9 @@ class Graph(NamedTuple):
     variants: tuple[Variant, ...] = ()
     #: The blocks whose modules the caller supplies. Each is a shared member of `root`, and counts no weights.
     externs: "Mapping[str, Extern]" = MappingProxyType({})
+    #: The entries of its `config` declaration, and the values that a config gave to params by them.
+    config: tuple[ConfigEntry, ...] = ()
+    configured: Mapping[str, Any] = MappingProxyType({})
 
     @property
     def roots(self) -> list[Block]:

@@ -1,9 +1,11 @@
 """The way back from a built model to its network."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from netdsl.checkpoints.config_origin import Pretrained
 from netdsl.checkpoints.recipe import Recipe, Record, recipe_of, record_of
 from netdsl.pickling import revive
 
@@ -19,6 +21,9 @@ class Origin:
 
     #: The keys and shapes of the checkpoint that filled the model.
     layout: "Layout | None" = None
+    #: That checkpoint's config and place, and the keys of its tensors that were passed over.
+    pretrained: Pretrained | None = None
+    ignored: Sequence[str] = ()
 
     def __init__(self, network: "Network | Record", *, generate: bool, optimize: bool) -> None:
         self.generate, self.optimize, self._network = generate, optimize, network
@@ -30,6 +35,10 @@ class Origin:
             self._network = network
         return self._network
 
+    @network.setter
+    def network(self, network: "Network") -> None:
+        self._network = network
+
     @property
     def recipe(self) -> Recipe:
         return recipe_of(self.network.graph, self.network.options)
@@ -40,7 +49,8 @@ class Origin:
     def __reduce__(self) -> tuple[Any, ...]:
         network = self._network
         record = network if isinstance(network, tuple) else record_of(network.graph, network.options)
-        return revive, ("origin", record, self.generate, self.optimize)
+        pretrained = self.pretrained and tuple(self.pretrained)
+        return revive, ("origin", record, self.generate, self.optimize, pretrained)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Releases up to e045ea0 pickled these attributes, and named this class and `Recipe`."""
@@ -51,8 +61,10 @@ class Origin:
         return self
 
 
-def from_record(record: Record, generate: bool, optimize: bool) -> Origin:
-    return Origin(record, generate=generate, optimize=optimize)
+def from_record(record: Record, generate: bool, optimize: bool, pretrained: Any = None) -> Origin:
+    origin = Origin(record, generate=generate, optimize=optimize)
+    origin.pretrained = pretrained and Pretrained(*pretrained)
+    return origin
 
 
 def unwrapped(model: nn.Module) -> nn.Module:

@@ -3,15 +3,27 @@
 import os
 from typing import BinaryIO
 
+import netdsl
 from netdsl import limits
 from netdsl.diagnostics.diagnostic import Diagnostic
 from netdsl.diagnostics.error import CheckError
 from netdsl.diagnostics.source import Source, Span
 
+#: What the name of a network that ships in the package starts with: `netdsl:llama.net`.
+SHIPPED = "netdsl:"
+
+
+def located(name: str, folder: str = "") -> str:
+    """The absolute path of a shipped file, or of one that is named from `folder`."""
+    if name.startswith(SHIPPED):
+        # In a source checkout `examples/` lies beside the package, as `ops/` does.
+        name, folder = name.removeprefix(SHIPPED), os.path.join(netdsl.__path__[-1], "examples")
+    return os.path.abspath(os.path.join(folder, name))
+
 
 def read_file(path: str, name: str | None = None) -> Source:
-    with open(path, "rb") as file:
-        return read_stream(file, name or path, os.path.abspath(path))
+    with open(located(path) if path.startswith(SHIPPED) else path, "rb") as file:
+        return read_stream(file, name or path, located(path))
 
 
 def read_stream(stream: BinaryIO, name: str, path: str | None = None) -> Source:

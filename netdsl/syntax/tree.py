@@ -161,7 +161,7 @@ class Assign(NamedTuple):
 
 
 class Declaration(NamedTuple):
-    """An `input`, `output`, `dtype` or `weights` line."""
+    """An `input`, `output`, `dtype`, `weights` or `config` line."""
 
     span: Span
     kind: str

@@ -19,7 +19,7 @@ Children = Sequence[Any]
 _new = tuple.__new__
 _FILTERS_IN_USE = allocate_lock()
 _CONSTANTS = {"True": True, "False": False, "None": None, "...": ...}
-_DECLARATIONS = ("input", "output", "param", "dtype", "weights")
+_DECLARATIONS = ("input", "output", "param", "dtype", "weights", "config")
 
 
 class TreeTransformer:
@@ -72,7 +72,7 @@ class TreeTransformer:
             raise Refusal(
                 "E_SYNTAX", "a param is given its default with `=`", span, "write `param width = 768`"
             )
-        if word not in _DECLARATIONS or (word == "dtype" and name):
+        if word not in _DECLARATIONS or (word in ("dtype", "config") and name):
             raise self._not_a_declaration(first, span)
         return tree.Declaration(span, word, name and self._name(name), value)
 

@@ -1,6 +1,7 @@
 """A `config.json` is held against the network: it loads if, and only if, it gives `transformers`' numbers."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -194,23 +195,26 @@ def test_only_the_network_with_their_numbers_loads(case, tmp_path):
     ("family", "changes", "words"),
     [
         (GPT2, {"n_head": 2}, "--set heads=2"),
-        (GPT2, {"activation_function": "relu"}, 'activation="relu"'),
+        (GPT2, {"activation_function": "relu"}, "--set activation=relu"),
         (GPT2, {"scale_attn_by_inverse_layer_idx": True}, "`scale=0.25`"),
-        (BERT, {"layer_norm_eps": 0.1}, "`eps=0.1`"),
+        (BERT, {"layer_norm_eps": 0.1}, "--set eps=0.1"),
         (BERT, {"is_decoder": True}, "`causal=True`"),
-        (T5, {"feed_forward_proj": "gelu"}, 'activation="gelu"'),
-        (T5, {"relative_attention_max_distance": 20}, "`max_distance=20`"),
+        (T5, {"feed_forward_proj": "gelu"}, "--set ffn_kind=gelu"),
+        (T5, {"relative_attention_max_distance": 20}, "--set max_distance=20"),
         (T5, {"tie_word_embeddings": False}, "remove the factor"),
         (LLAMA, {"is_causal": False}, "`causal=False`"),
         (LLAMA, {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, '"rope_type": "dynamic"'),
         (WHISPER, {"decoder_attention_heads": 4}, "`layers.0.attn` has heads=2"),
-        (VIT, {"hidden_act": "silu"}, 'activation="silu"'),
+        (VIT, {"hidden_act": "silu"}, "--set activation=silu"),
         (RESNET18, {"hidden_act": "gelu"}, '"hidden_act": "gelu"'),
     ],
 )
 def test_the_spellings_of_other_families(family, changes, words, tmp_path):
     family.random_oracle(**changes).save_pretrained(tmp_path)
-    assert words in refusal(family.network(family.random_oracle().config), tmp_path)
+    # Without its `config` declaration, a file keeps its own settings.
+    source = re.sub(r"(?ms)^config:.*?^}", "", (EXAMPLES / f"{family.example}.net").read_text())
+    network = netdsl.loads(source, params=family.params(family.random_oracle().config))
+    assert words in refusal(network, tmp_path)
 
 
 def test_what_may_differ_is_named_on_the_command_line_too(tmp_path, capsys):
@@ -232,11 +236,9 @@ def test_layers_that_it_does_not_fill_are_free(tmp_path):
     theirs = BERT.random_oracle()
     theirs.save_pretrained(tmp_path)
     source = (EXAMPLES / "bert.net").read_text()
-    head = (
-        'states = gelu(transformer_block(states, 1, activation="relu", name="extra"), "tanh")\npooled = tanh'
-    )
-    source = source.replace('name="pooler"))', 'name="pooler"))\npooled = relu(pooled)')
-    net = netdsl.loads(source.replace("pooled = tanh", head), params=BERT.params(theirs.config))
+    extra = 'x = gelu(transformer_block(x, 1, activation="relu", name="extra"), "tanh")\n    states = x'
+    source = source.replace('name="pooler"))\n', 'name="pooler"))\n    pooled = relu(pooled)\n')
+    net = netdsl.loads(source.replace("states = x", extra), params=BERT.params(theirs.config))
     assert torch.equal(net.build(weights=tmp_path, skip=["extra"]).pooler.bias, theirs.pooler.dense.bias)
 
 

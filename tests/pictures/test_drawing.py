@@ -49,7 +49,9 @@ def total(items):
 
 def assert_whole(picture, network):
     made = [box for box in boxes_in(picture.items) if "".join(box.lines).startswith(("arange", "weight"))]
-    reached = {*picture.items[: len(network.inputs)], *made}
+    # An optional input that this variant does not read has no box.
+    inputs = [item for item in picture.items[: len(network.inputs)] if not isinstance(item, Cluster)]
+    reached = {*inputs, *made}
     for arrow in picture.arrows:
         assert arrow.source in reached
         reached.add(arrow.target)

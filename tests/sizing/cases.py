@@ -6,6 +6,8 @@ import netdsl
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 _TEXT = {"vocab": 200, "width": 64, "layers": 2, "heads": 4}
+_GROUPED = _TEXT | {"hidden": 170, "kv_heads": 2, "head_dim": 16}
+_EXPERTS = {"experts": 6, "top_k": 2, "expert_hidden": 48}
 _TOKENS = {"B": 2, "T": 48}
 _IMAGES = {"B": 2, "H": 64, "W": 64}
 SMALL = {
@@ -29,13 +31,22 @@ SMALL = {
     "ffn_ablation/decoder": ({}, _TOKENS),
     "fno": ({"width": 8, "modes": 4}, _IMAGES),
     "gcn": ({"features": 16, "hidden": 64}, {"N": 100, "E": 400}),
+    "gemma2": (_GROUPED | {"window": None, "attn_cap": None}, _TOKENS),
+    "gemma3": (_GROUPED | {"window": None}, _TOKENS),
     "gpt2": (_TEXT, _TOKENS),
     "llama": (_TEXT | {"hidden": 170, "kv_heads": 2}, _TOKENS),
     "lstm_tagger": ({"vocab": 50}, _TOKENS),
+    "mistral": (_GROUPED | {"window": None}, _TOKENS),
     "mixtral": (_TEXT | {"hidden": 224, "kv_heads": 1}, _TOKENS),
     "mobilenet_v2": ({"classes": 10}, _IMAGES),
+    "phi3": (_GROUPED | {"window": None}, _TOKENS),
+    "qwen2": (_GROUPED, _TOKENS),
+    "qwen2_moe": (_GROUPED | _EXPERTS | {"shared_hidden": 96}, _TOKENS),
+    "qwen3": (_GROUPED, _TOKENS),
+    "qwen3_moe": (_GROUPED | _EXPERTS, _TOKENS),
     "resnet18": ({"classes": 10, "width": 8}, _IMAGES),
     "resnet50": ({"classes": 10, "width": 8, "depths": (2, 1, 2, 1)}, _IMAGES),
+    "roberta": (_TEXT, _TOKENS),
     "seq2seq": ({"vocab": 50, "width": 32, "hidden": 64}, _TOKENS | {"S": 80}),
     "siamese": ({}, _IMAGES),
     "swiglu": ({}, {"B": 8}),

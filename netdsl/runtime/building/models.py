@@ -53,9 +53,12 @@ def build(
                 raise ValueError(f"{name}= is about a checkpoint, so it needs weights=")
         return externs.attach(factory(origin)(_resolved(device)), modules)
     checkpoint = Checkpoint(weights, with_config=choices.wants_config)
+    origin.network = origin.network.for_checkpoint(checkpoint.contents, choices)
+    origin.pretrained = checkpoint.pretrained
     fit = find_fit(origin.network.graph, origin.network.options, checkpoint.contents, choices)
     model = loaded_model(origin, device, checkpoint, fit)
     externs.load_into(modules, checkpoint, fit)
+    origin.ignored = fit.ignored
     if changes := list(summary(fit, checkpoint.name).changes()):
         logging.getLogger("netdsl").warning("\n".join([f"Weights from {checkpoint.name}:", *changes]))
     if fit.mapping or fit.folds or not (fit.graph.mappings or fit.moves):

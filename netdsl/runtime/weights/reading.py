@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from netdsl.checkpoints.choosing import Contents
+from netdsl.checkpoints.config_origin import Pretrained
 from netdsl.checkpoints.fit import Fit
 from netdsl.checkpoints.folders import is_pickle, merged
 from netdsl.checkpoints.headers import CheckpointError, Stored, read_header
@@ -51,6 +52,7 @@ class Checkpoint:
         self._spare: set[int] = set()
         self._metadata: dict[str, str] = {}
         self._parts: tuple[str, ...] = ()
+        self.pretrained: Pretrained | None = None
         config: dict[str, Any] = {}
         optional: frozenset[str] = frozenset()
         program = None
@@ -68,6 +70,7 @@ class Checkpoint:
             location = Location(source)
             self.name, self.stored = location.name, merged(map(self._open, location.files()), location.name)
             config = dict(location.config()) if with_config else {}
+            self.pretrained = Pretrained(config, location.folder()) if config else None
         else:
             kinds = "a path, a Hub name or a state dict, or a torch module"
             raise TypeError(f"weights takes {kinds}, not {type(source).__name__}")

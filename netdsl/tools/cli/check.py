@@ -95,7 +95,9 @@ def _check(path: str, arguments: argparse.Namespace, options: Options) -> int:
                 print("No network: the file only defines blocks and values.")
             return 0
         network = Network(check(program, options), options)
-        weights = None if arguments.weights is None else _check_weights(network, arguments)
+        weights = None
+        if arguments.weights is not None:
+            network, weights = _check_weights(network, arguments)
     except OSError as error:
         if is_json:
             show_json(failure_json(path, ()) | {"error": describe(error)})
@@ -124,7 +126,7 @@ def _check(path: str, arguments: argparse.Namespace, options: Options) -> int:
     return int(fails)
 
 
-def _check_weights(network: Network, arguments: argparse.Namespace) -> "Summary":
+def _check_weights(network: Network, arguments: argparse.Namespace) -> "tuple[Network, Summary]":
     from netdsl.checkpoints.choosing import Choices, find_fit
     from netdsl.checkpoints.sources import Location
     from netdsl.checkpoints.summary import summary
@@ -132,6 +134,8 @@ def _check_weights(network: Network, arguments: argparse.Namespace) -> "Summary"
     choices = Choices.of(arguments.skip, arguments.may_differ, arguments.mapping, arguments.resize)
     contents = Location(arguments.weights).contents(choices.wants_config)
     try:
-        return summary(find_fit(network.graph, network.options, contents, choices), contents.name)
+        sized = network.for_checkpoint(contents, choices)
+        sized.diagnostics = network.diagnostics
+        return sized, summary(find_fit(sized.graph, sized.options, contents, choices), contents.name)
     except CheckError as error:
         raise CheckError([*network.diagnostics, *error.diagnostics]) from None

@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
     output = arguments.output or f"{arguments.file.removesuffix('.net')}.onnx"
     programs.check_weights_flags(arguments)
     network = programs.load_network(arguments.file, arguments)
-    variant = programs.given_variant(network, arguments)
+    programs.given_variant(network, arguments)
     if not find_spec("torch"):
         extra = "onnx" if output.endswith(".onnx") else "torch"
         raise UsageError(f"exporting needs torch; {install_advice(extra)}")
@@ -46,10 +46,13 @@ def run(arguments: argparse.Namespace) -> int:
     import torch
 
     from netdsl.runtime.exporting import ExportError, check_destination, export
+    from netdsl.runtime.origin import network_of
 
     try:
         check_destination(output, external_data=arguments.external_data)
-        _check_memory(network, getattr(torch, network.graph.dtype).itemsize)
+        # A checkpoint's config may set other sizes.
+        if not (arguments.weights and network.graph.config):
+            _check_memory(network, getattr(torch, network.graph.dtype).itemsize)
         torch.manual_seed(0)
         model = network.build(
             weights=arguments.weights,
@@ -67,6 +70,7 @@ def run(arguments: argparse.Namespace) -> int:
         complain(error)
         return 1
     if not arguments.quiet:
+        variant = programs.given_variant(network_of(model), arguments)
         print(*map(printable, _summary(variant, written)), sep="\n", flush=True)
     if network.parameter_count and arguments.weights is None:
         show([("warning", "bold yellow"), (": the weights are random; --weights loads some", "")], sys.stderr)

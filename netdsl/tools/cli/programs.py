@@ -4,7 +4,7 @@ import argparse
 import os
 import sys
 
-from netdsl.api import check_source
+from netdsl.api import check_source, given_config
 from netdsl.diagnostics.diagnostic import Refusal
 from netdsl.diagnostics.source import Source
 from netdsl.evaluator.declarations import shape_option
@@ -25,6 +25,11 @@ def add_program_flags(parser: argparse.ArgumentParser) -> None:
         )
     group.add_argument(
         "--set", action="append", default=[], type=setting, metavar="NAME=VALUE", help="set a param"
+    )
+    group.add_argument(
+        "--config",
+        metavar="SOURCE",
+        help="set params from a config.json, its folder or its Hugging Face repository",
     )
     group.add_argument(
         "--dim",
@@ -119,7 +124,8 @@ def _plugin(path: str) -> str:
 
 def options_from(arguments: argparse.Namespace) -> Options:
     registry, shapes = Registry(arguments.plugin), (arguments.input_shape, arguments.output_shape)
-    return Options(registry, *shapes, dict(arguments.set), dict(arguments.dim), arguments.dtype)
+    options = Options(registry, *shapes, dict(arguments.set), dict(arguments.dim), arguments.dtype)
+    return options._replace(config=given_config(arguments.config))
 
 
 def read_source(path: str) -> Source:

@@ -69,5 +69,8 @@ def read_pair(
     if os.path.realpath(paths[0]) != os.path.realpath(paths[1]):
         baseline, subject = sharing_settings(read_template(paths[0], arguments), subject)
     else:
-        baseline = subject if any(own) else subject._replace(options=subject.options._replace(params={}))
+        # With both --config and --set, it is the config's model that the settings change.
+        config = subject.options.config if subject.options.params else None
+        as_written = subject.options._replace(params={}, config=config)
+        baseline = subject if any(own) else subject._replace(options=as_written)
     return baseline.setting(dict(own[0])), subject.setting(dict(own[1]))

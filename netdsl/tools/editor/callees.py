@@ -68,7 +68,9 @@ def original(document: Document, scopes: Scopes, binding: Binding) -> tuple[Scop
 def callee_at(document: Document, name: str, offset: int) -> Callee | None:
     """As in the checker, a variable that holds a tensor or a number hides no operator."""
     scopes = document.scopes
-    if scopes.is_in_weights(offset):
+    if scopes.is_in("config", offset) and name in vocabulary.CONFIG_FORMS:
+        return _of_function(name, vocabulary.CONFIG_FORMS)
+    if scopes.is_in("weights", offset):
         return _of_function(name, vocabulary.WEIGHT_ACTIONS)
     binding = scopes.find(name, offset, callable=True)
     if binding and (call := binding.shared_call):

@@ -77,7 +77,10 @@ def _items(document: Document, cursor: Cursor) -> Iterable[Item]:
             return [_of_binding(b) for b in found if b.kind not in ("input", "dimension")]
         case ["def" | "param" | "input" | "for" | "from"] | ["def", _, "("] | [*_, "as"]:
             return []
-    if document.scopes.is_in_weights(cursor.offset):
+    if document.scopes.is_in("config", cursor.offset):
+        params = [binding for binding in document.scopes.top if binding.kind == "param"]
+        return [*map(_of_binding, params), *_functions(vocabulary.CONFIG_FORMS)]
+    if document.scopes.is_in("weights", cursor.offset):
         return [*_arguments(document, cursor), *_functions(vocabulary.WEIGHT_ACTIONS), Item("None")]
     return [*_arguments(document, cursor), *_names(document, cursor)]
 

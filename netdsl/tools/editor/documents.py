@@ -17,7 +17,7 @@ from netdsl.evaluator.program import Outcome
 from netdsl.operators.registry import Registry
 from netdsl.syntax import tree
 from netdsl.syntax.parser import Program, parse
-from netdsl.syntax.reading import read_file, too_large
+from netdsl.syntax.reading import located, read_file, too_large
 from netdsl.tools.editor.layers import Layers
 from netdsl.tools.editor.positions import Positions
 from netdsl.tools.editor.scopes import Scopes
@@ -171,7 +171,7 @@ class Workspace:
         """The names of the file that an import names, if it can be read."""
         if not (isinstance(written, str) and written.endswith(".net")):
             return None
-        path = os.path.abspath(os.path.join(os.path.dirname(importer.path or ""), written))
+        path = located(written, os.path.dirname(importer.path or ""))
         try:
             return Scopes(parse(self.read(path, written)))
         except (OSError, ValueError, CheckError):

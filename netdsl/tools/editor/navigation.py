@@ -46,7 +46,8 @@ def _target(document: Document, word: Word) -> Span | Operator | None:
         callee = callee_of(document, call)
         parameters = callee.origin.parameters if callee and isinstance(callee.origin, tree.Def) else ()
         return next((parameter.name.span for parameter in parameters if parameter.name.name == name), None)
-    operator = None if scopes.is_in_weights(offset) else document.registry.find(name)
+    is_declaration = scopes.is_in("weights", offset) or scopes.is_in("config", offset)
+    operator = None if is_declaration else document.registry.find(name)
     binding = scopes.find(name, offset, callable=word.following == "(")
     binding = binding or (None if operator else scopes.find(name, offset))
     return original(document, scopes, binding)[1].name.span if binding else operator

@@ -51,10 +51,10 @@ class Scopes:
         at = bisect_right(self._starts, offset)
         return self.statements[at - 1] if at else None
 
-    def is_in_weights(self, offset: int) -> bool:
-        """Whether an offset is in a `weights` declaration, which need not parse."""
+    def is_in(self, kind: str, offset: int) -> bool:
+        """Whether an offset is in a `weights` or `config` declaration, which need not parse."""
         node = self.statement_before(offset)
-        return bool(node and offset <= node.span.end and re.match(r"weights\b\s*\w*\s*:", node.span.text))
+        return bool(node and offset <= node.span.end and re.match(rf"{kind}\b\s*\w*\s*:", node.span.text))
 
     def _indent(self, offset: int) -> int:
         return self.source.position(offset)[1]

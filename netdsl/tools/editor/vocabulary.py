@@ -46,6 +46,13 @@ WEIGHT_ACTIONS = {
     "reshape": ("*name", "Gives a stored weight this network's shape, and renames it if a name is given."),
 }
 
+#: The same for a `config` declaration.
+CONFIG_FORMS = {
+    "default": ("param, value", "The key sets the param, and a config without the key means `value`."),
+    "choice": ("param, values", "The key sets the param, by a dict from the config's values to the param's."),
+    "rope": ("theta, scaling, base", "RoPE's settings, in any spelling, set these two params."),
+}
+
 SETTINGS = {
     "name": "The layer's name in the table and in state-dict keys.",
     "init": 'How its weights start, by key or glob: `init={"weight": normal(std=0.02), "bias": 0}`.',
@@ -60,6 +67,7 @@ DECLARATIONS = {
     "dtype": "Declares the compute dtype: `dtype: bfloat16`.",
     "extern": "Declares a block whose torch module the caller supplies: `extern eye(x: [B, 3]) -> [B, 8]`.",
     "weights": "Declares how the keys of a checkpoint map to this network's.",
+    "config": 'Declares how a `config.json` sets the params: `config: {"hidden_size": width}`.',
 }
 
 MEMBERS = ("shape", "append", "pop", "get", "keys", "values", "items")

@@ -1,0 +1,286 @@
+"""Every shipped family against `transformers`, on tiny random models with unusual settings."""
+
+import copy
+import json
+import pickle
+import subprocess
+import sys
+import warnings
+
+import pytest
+import torch
+import transformers as hf
+
+import netdsl
+from netdsl.checkpoints.config_writing import config_of
+from netdsl.runtime.origin import network_of, origin_of
+
+SIZES = {"vocab_size": 31, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 3}
+SIZES |= {"num_attention_heads": 4, "bos_token_id": 0, "eos_token_id": None, "pad_token_id": 1}
+DECODER = SIZES | {"num_key_value_heads": 2, "rms_norm_eps": 0.02, "max_position_embeddings": 64}
+ENCODER = SIZES | {"layer_norm_eps": 0.02, "max_position_embeddings": 14, "type_vocab_size": 3}
+ENCODER |= {"num_labels": 5, "hidden_act": "gelu_new"}
+STRETCH = {"factor": 4.0, "original_max_position_embeddings": 16}
+WINDOWS = {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 2}
+GEMMA = DECODER | {"head_dim": 6, "sliding_window": 3, "query_pre_attn_scalar": 5, "attention_bias": True}
+EXPERTS = DECODER | WINDOWS | {"num_experts": 4, "num_experts_per_tok": 3, "moe_intermediate_size": 12}
+T5 = {"vocab_size": 31, "d_model": 12, "d_ff": 20, "num_layers": 2, "num_heads": 3, "d_kv": 5}
+T5 |= {"num_decoder_layers": 1, "relative_attention_num_buckets": 8, "relative_attention_max_distance": 9}
+WHISPER = {"vocab_size": 31, "d_model": 8, "num_mel_bins": 5, "activation_function": "relu"}
+WHISPER |= {"max_source_positions": 6, "max_target_positions": 13, "encoder_layers": 2, "decoder_layers": 1}
+WHISPER |= {"encoder_attention_heads": 2, "decoder_attention_heads": 4, "decoder_ffn_dim": 12}
+WHISPER |= dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id"), 0)
+VIT = {"hidden_size": 12, "num_hidden_layers": 2, "num_attention_heads": 3, "intermediate_size": 20}
+VIT |= {"image_size": 8, "patch_size": 4, "num_channels": 2, "qkv_bias": False, "hidden_act": "relu"}
+
+
+def rope(kind="default", theta=50.0, **more):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": theta, **more}}
+
+
+CASES = {
+    "llama": ("LlamaForCausalLM", DECODER | {"head_dim": 6, "attention_bias": True, "mlp_bias": True}),
+    "llama linear": (
+        "LlamaForCausalLM",
+        DECODER | rope("linear", factor=3.0) | {"tie_word_embeddings": True},
+    ),
+    "llama 3": (
+        "LlamaForCausalLM",
+        DECODER | rope("llama3", **STRETCH, low_freq_factor=0.2, high_freq_factor=3.0),
+    ),
+    "llama yarn": ("LlamaForCausalLM", DECODER | rope("yarn", **STRETCH, beta_fast=2.0, mscale=2.0)),
+    "mistral": ("MistralForCausalLM", DECODER | rope() | {"sliding_window": 3, "head_dim": 6}),
+    "mistral without a window": ("MistralForCausalLM", DECODER | {"sliding_window": None}),
+    "qwen2": ("Qwen2ForCausalLM", DECODER | WINDOWS | rope("yarn", **STRETCH, attention_factor=1.5)),
+    "qwen3": ("Qwen3ForCausalLM", DECODER | WINDOWS | rope() | {"head_dim": 6, "attention_bias": True}),
+    "gemma2": (
+        "Gemma2ForCausalLM",
+        GEMMA | rope() | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
+    ),
+    "gemma3": (
+        "Gemma3ForCausalLM",
+        GEMMA
+        | {"final_logit_softcapping": 2.0, "sliding_window_pattern": 2, "rope_local_base_freq": 20.0}
+        | {"rope_theta": 90.0, "rope_scaling": {"rope_type": "linear", "factor": 2.0}},
+    ),
+    "phi3": ("Phi3ForCausalLM", DECODER | rope(partial_rotary_factor=0.5) | {"sliding_window": 3}),
+    "mixtral": (
+        "MixtralForCausalLM",
+        DECODER | rope() | {"sliding_window": 3, "num_local_experts": 4, "num_experts_per_tok": 3},
+    ),
+    "qwen2_moe": (
+        "Qwen2MoeForCausalLM",
+        EXPERTS | {"shared_expert_intermediate_size": 6, "mlp_only_layers": [1], "qkv_bias": False},
+    ),
+    "qwen3_moe": ("Qwen3MoeForCausalLM", EXPERTS | {"decoder_sparse_step": 2, "norm_topk_prob": True}),
+    "gpt2": (
+        "GPT2LMHeadModel",
+        {"vocab_size": 31, "n_embd": 12, "n_layer": 2, "n_head": 3, "n_inner": 20, "n_positions": 20}
+        | {"activation_function": "relu", "layer_norm_epsilon": 0.02, "tie_word_embeddings": False}
+        | {"bos_token_id": 0, "eos_token_id": None},
+    ),
+    **{
+        f"{family}{head}": (f"{family}{head}", ENCODER | {"num_hidden_layers": 1})
+        for family in ("Bert", "Roberta")
+        for head in ("Model", "ForMaskedLM", "ForSequenceClassification", "ForTokenClassification")
+    },
+    "bert spans": ("BertForQuestionAnswering", ENCODER | {"num_labels": 2}),
+    "bert untied": ("BertForMaskedLM", ENCODER | {"tie_word_embeddings": False, "hidden_act": "silu"}),
+    "xlm-roberta": ("XLMRobertaForMaskedLM", ENCODER | {"pad_token_id": 0}),
+    "t5": ("T5ForConditionalGeneration", T5 | {"layer_norm_epsilon": 0.02}),
+    "t5 1.1": (
+        "T5ForConditionalGeneration",
+        T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False},
+    ),
+    "whisper": ("WhisperForConditionalGeneration", WHISPER | {"encoder_ffn_dim": 20}),
+    "vit": ("ViTForImageClassification", VIT | {"num_labels": 5}),
+    "vit encoder": ("ViTModel", VIT),
+}
+
+
+def saved(folder, case, **keywords):
+    """Every tensor is random, so that no two can be swapped unnoticed."""
+    torch.manual_seed(0)
+    name, settings = CASES[case]
+    oracle = getattr(hf, name)
+    theirs = oracle(oracle.config_class(**copy.deepcopy(settings), attn_implementation="eager"), **keywords)
+    with torch.no_grad():
+        for weight in theirs.parameters():
+            weight.add_(0.3 * torch.randn_like(weight))
+    theirs.save_pretrained(folder)
+    return theirs.eval()
+
+
+@torch.no_grad()
+def results(ours, theirs):
+    """Pairs of what must be equal, with padding on the right in one row."""
+    torch.manual_seed(1)
+    config, names = theirs.config, list(network_of(ours).inputs)
+    keep = torch.arange(12) < torch.tensor([[12], [7]])
+    ids, target = torch.randint(2, 31, (2, 2, 12))
+    ids = ids.where(keep, getattr(config, "pad_token_id", 0) or 0)
+    labels = target.where(keep, -100)
+    if names[0] == "image":
+        given = (torch.randn(2, config.num_channels, config.image_size, config.image_size),)
+        keep, expected = slice(None), theirs(*given)
+    elif names[0] == "audio":
+        given = torch.randn(2, config.num_mel_bins, 2 * config.max_source_positions), target
+        expected = theirs(given[0], decoder_input_ids=target, labels=labels)
+    elif names[0] == "source":
+        given, expected = (ids, keep, target), theirs(ids, keep, decoder_input_ids=target, labels=labels)
+    elif "segments" in names:
+        given = ids, target % config.type_vocab_size, keep
+        expected = theirs(ids, keep.long(), given[1])
+    else:
+        given, expected = (ids, keep), theirs(ids, attention_mask=keep.long(), labels=labels)
+    if "labels" in names:
+        yield ours(*given, labels=labels), expected.loss
+    if "start_logits" in expected:
+        expected["logits"] = torch.stack((expected.start_logits, expected.end_logits), -1)
+    found = ours(*given)
+    if not isinstance(found, dict):
+        found = {"logits" if "logits" in expected else "states": found}
+    for name, value in found.items():
+        wanted = expected[{"states": "last_hidden_state", "pooled": "pooler_output"}.get(name, name)]
+        yield (value[keep], wanted[keep]) if value.ndim == 3 else (value, wanted)
+
+
+def assert_same(ours, theirs):
+    for found, wanted in results(ours, theirs):
+        torch.testing.assert_close(found, wanted, atol=1e-3, rtol=0)
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    config = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: value for key, value in config.items() if value is not ...}))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_there_and_back(case, tmp_path):
+    theirs = saved(tmp_path, case)
+    with warnings.catch_warnings(action="error"):
+        ours = netdsl.from_pretrained(tmp_path)
+    assert not ours.training
+    assert_same(ours, theirs)
+    # The config that the network alone gives is that of the same model, whose own keys load too.
+    network = network_of(ours)
+    config = config_of(network.graph)
+    assert config["model_type"] in (theirs.config.model_type, "roberta")
+    tokens = {key: value for key, value in CASES[case][1].items() if key.endswith("token_id")}
+    again = type(theirs)(type(theirs.config).from_dict(tokens | config, attn_implementation="eager")).eval()
+    again.load_state_dict(theirs.state_dict())
+    assert_same(network.build(weights=theirs.state_dict()).eval(), again)
+
+
+@pytest.mark.parametrize("case", ["qwen3", "gemma3", "qwen2_moe", "phi3"])
+def test_generating_past_the_window(case, tmp_path):
+    theirs, prompt = saved(tmp_path, case), torch.tensor([[5, 9, 4, 17]])
+    expected = theirs.generate(prompt, max_new_tokens=8, do_sample=False)
+    assert torch.equal(netdsl.from_pretrained(tmp_path).generate(prompt, 8), expected)
+
+
+@pytest.mark.parametrize("case", ["llama 3", "qwen2", "gemma3", "phi3", "qwen2_moe"])
+def test_the_spellings_of_transformers_4(case, tmp_path):
+    theirs = saved(tmp_path, case)
+    new = copy.deepcopy(theirs.config.rope_parameters)
+    old = {"rope_parameters": ..., "layer_types": ...}
+    if case == "gemma3":
+        old |= {"rope_local_base_freq": 20.0, "sliding_window_pattern": 2}
+        new = new["full_attention"]
+    old |= {key: new.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in new}
+    kind = new.pop("rope_type")
+    edit_config(tmp_path, **old, rope_scaling=None if kind == "default" else new | {"type": kind})
+    ours = netdsl.from_pretrained(tmp_path)
+    assert_same(ours, theirs)
+    (tmp_path / "config.json").write_text(
+        json.dumps(config_of(network_of(ours).graph, origin_of(ours).pretrained.config))
+    )
+    assert_same(ours, type(theirs).from_pretrained(tmp_path, attn_implementation="eager"))
+
+
+@pytest.mark.parametrize(
+    ("case", "changes", "words"),
+    [
+        ("llama", {"hidden_act": "gelu"}, '"hidden_act": "gelu"'),
+        ("llama", rope("dynamic", factor=2.0), '"rope_type": "dynamic"'),
+        ("llama", rope(partial_rotary_factor=0.5), '"partial_rotary_factor": 0.5'),
+        ("llama", {"is_causal": False}, '"is_causal": false'),
+        ("mistral", {"layer_types": ["full_attention"] * 3}, '"layer_types"'),
+        ("qwen3", {"layer_types": ["chunked_attention"] * 3}, "chunked_attention"),
+        ("phi3", rope("longrope"), '"rope_type": "longrope"'),
+        ("phi3", rope("yarn", **STRETCH), "LongRoPE"),
+        ("gemma3", {"use_bidirectional_attention": True}, '"use_bidirectional_attention": true'),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+        ("BertModel", {"position_embedding_type": "relative_key"}, "relative_key"),
+        ("BertModel", {"hidden_act": "mish"}, "mish"),
+        ("t5", {"dense_act_fn": "gelu"}, '"dense_act_fn": "gelu"'),
+    ],
+)
+def test_a_setting_that_is_not_computed_is_an_error(case, changes, words, tmp_path):
+    name, settings = CASES[case]
+    getattr(hf, name).config_class(**copy.deepcopy(settings)).save_pretrained(tmp_path)
+    edit_config(tmp_path, **changes)
+    with pytest.raises(netdsl.CheckError) as caught:
+        netdsl.from_pretrained(tmp_path)
+    assert words in str(caught.value)
+
+
+def test_an_encoder_may_lack_its_pooler(tmp_path):
+    theirs = saved(tmp_path, "RobertaModel", add_pooling_layer=False)
+    assert_same(netdsl.from_pretrained(tmp_path), theirs)
+
+
+def test_a_head_that_differs_from_the_embeddings_is_not_tied(tmp_path):
+    theirs = saved(tmp_path, "llama")
+    edit_config(tmp_path, tie_word_embeddings=True)
+    assert_same(netdsl.from_pretrained(tmp_path), theirs)
+
+
+def test_weights_that_the_head_leaves_over_are_named(tmp_path):
+    theirs = saved(tmp_path, "BertModel")
+    hf.BertForPreTraining(theirs.config).save_pretrained(tmp_path)
+    edit_config(tmp_path, architectures=["BertForMaskedLM"])
+    with pytest.warns(UserWarning, match=r"no use for bert\.pooler\.dense and cls\.seq_relationship"):
+        model = netdsl.from_pretrained(tmp_path)
+    assert model(torch.tensor([[3, 4]])).shape == (1, 2, 31)
+
+
+def test_a_new_head_on_a_pretrained_encoder(tmp_path):
+    theirs = saved(tmp_path, "BertModel")
+    model = netdsl.from_pretrained(tmp_path, params={"task": "classifier", "classes": 3}, skip=["classifier"])
+    assert model(torch.tensor([[3, 4]])).shape == (1, 3)
+    assert torch.equal(model.pooler.weight, theirs.pooler.dense.weight)
+    config = config_of(network_of(model).graph, origin_of(model).pretrained.config)
+    assert (config["architectures"], len(config["id2label"])) == (["BertForSequenceClassification"], 3)
+
+
+def test_it_is_saved_and_pickled_with_what_it_imports(tmp_path):
+    theirs = saved(tmp_path, "qwen3_moe")
+    (tmp_path / "tokenizer.json").write_text("{}")
+    ours = netdsl.from_pretrained(tmp_path)
+    netdsl.save(ours, tmp_path / "own.safetensors")
+    assert_same(netdsl.restore(tmp_path / "own.safetensors"), theirs)
+    again = pickle.loads(pickle.dumps(ours))
+    assert_same(again, theirs)
+    assert [path.name for path in origin_of(again).pretrained.companions()] == [
+        "tokenizer.json",
+        "generation_config.json",
+    ]
+
+
+def test_it_imports_neither_transformers_nor_the_repository_s_code(tmp_path):
+    saved(tmp_path, "phi3")
+    (tmp_path / "own.py").write_text("raise SystemExit('this ran')")
+    edit_config(tmp_path, auto_map={"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"})
+    script = "import sys, netdsl, torch; netdsl.from_pretrained(sys.argv[1])(torch.tensor([[1]]))"
+    script += "; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True).split()
+    assert not {"transformers", "huggingface_hub", "torch._dynamo", "sympy"}.intersection(modules)
+
+
+def test_a_folder_without_a_config_says_what_to_use(tmp_path):
+    saved(tmp_path, "gpt2")
+    (tmp_path / "config.json").unlink()
+    with pytest.raises(FileNotFoundError, match=r"No config\.json.*weights="):
+        netdsl.from_pretrained(tmp_path)
