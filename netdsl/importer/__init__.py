@@ -1,0 +1,1 @@
+"""The second front end: from a torch module to a program. It starts at `importing.py`."""

@@ -1,0 +1,205 @@
+"""Runs a module on an example until it has a trace that holds for other sizes too.
+
+Every dimension starts free. When a run finds that one is not, it starts again with that one fixed. When it meets
+something that cannot be translated, it starts again with the module around it as an `extern` block.
+"""
+
+import builtins
+import inspect
+import math
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import wraps
+from types import MappingProxyType
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import torch
+from torch import nn
+
+from netdsl.diagnostics.source import Span
+from netdsl.importer import lifting  # noqa: F401
+from netdsl.importer.copies import copied
+from netdsl.importer.example import Example, Shapes, leaves, with_usual_names
+from netdsl.importer.externs import call_extern
+from netdsl.importer.lifting.table import dtype_name
+from netdsl.importer.places import TORCH_FOLDER, Place, users_place
+from netdsl.importer.recording import Crash, DataTest, Recorder, Unsupported
+from netdsl.importer.sizes import Decision, Ratio, Restart, Size, Sizes, Unhashable
+from netdsl.importer.trace import NOWHERE, ExternBlock, ModuleCall, Note, Trace
+from netdsl.ir.names import Namespace, identifier
+from netdsl.shapes.dims import Poly, substitute
+
+
+class Plan(NamedTuple):
+    """All that one run must know beforehand."""
+
+    shapes: Shapes
+    #: Whether the user named the free dimensions.
+    has_own_names: bool = False
+    #: The answers that the comparisons at some places get.
+    forced: Mapping[Place | None, bool] = MappingProxyType({})
+    #: By the path of the module.
+    externs: Mapping[str, ExternBlock] = MappingProxyType({})
+    #: Why sizes were fixed.
+    restarts: tuple[Restart, ...] = ()
+
+    def after(self, restart: Restart) -> "Plan":
+        shapes: Shapes = {
+            name: tuple(substitute(size, restart.values) for size in shape) for name, shape in self.shapes.items()
+        }
+        restart.axes = [
+            (name, axis)
+            for name, shape in shapes.items()
+            for axis, size in enumerate(shape)
+            if isinstance(size, int) and isinstance(self.shapes[name][axis], Poly)
+        ]
+        shapes = shapes if self.has_own_names else with_usual_names(shapes)
+        return self._replace(shapes=shapes, restarts=(*self.restarts, restart))
+
+
+class Capture(NamedTuple):
+    plan: Plan
+    trace: Trace
+    #: The comparisons of sizes that led to a requirement or were forced, and the tests of data.
+    decisions: list[Decision]
+    data_tests: Mapping[Place | None, DataTest]
+
+
+class ModuleFailed(Exception):
+    """The module itself raised an error, which is the `__cause__`."""
+
+    def __init__(self, plan: Plan, call: ModuleCall, crash: Crash | None, unmet: Decision | None) -> None:
+        super().__init__(f"`{call.path}` failed")
+        self.plan, self.call, self.crash, self.unmet = plan, call, crash, unmet
+
+
+def settle(module: nn.Module, example: Example, plan: Plan) -> Capture:
+    """The capture in the module's present mode, with as few dimensions fixed as it allows."""
+    while True:
+        try:
+            return capture(module, example, plan)
+        except Restart as restart:
+            plan = plan.after(restart)
+
+
+def capture(module: nn.Module, example: Example, plan: Plan) -> Capture:
+    # Nothing may change a parameter during a capture, so those need no memory of their own.
+    module = copied(module, lambda tensor: tensor)
+    batches = [shape[0].lone_symbol or "" for shape in plan.shapes.values() if shape and isinstance(shape[0], Poly)]
+    sizes = Sizes(example.sizes(plan.shapes), batches, plan.forced)
+    floats = [x.dtype for x in (*module.parameters(), *example.tensors.values()) if x.is_floating_point()]
+    trace = Trace(module, dtype_name(floats[0] if floats else torch.float32), sizes)
+    recorder = Recorder(trace)
+    tensors = {name: tensor.clone() for name, tensor in example.tensors.items()}
+    for name, tensor in tensors.items():
+        recorder.bind(tensor, trace.add_input(name, plan.shapes[name], dtype_name(tensor.dtype)))
+    for path, part in module.named_modules():
+        _watch(recorder, path, part, plan.externs.get(path))
+    try:
+        with _traceable(module), recorder:
+            result = example.call(module, tensors)
+    except Unhashable as error:
+        sizes.fix(error.dim, "the code looks it up")
+        raise
+    except Exception as error:
+        crash = recorder.crash if recorder.crash and recorder.crash.error is error else None
+        latest = sizes.latest and sizes.latest._replace(answer=not sizes.latest.answer)
+        raise ModuleFailed(plan, trace.call, crash, crash.unmet if crash else latest) from error
+    _take_outputs(recorder, result)
+    for requirement in trace.requirements:
+        if not requirement.holds(sizes.example):
+            sizes.fix(requirement.left, "a layer needs it")
+    return Capture(plan, trace, sizes.decisions, recorder.data_tests)
+
+
+def _take_outputs(recorder: Recorder, result: Any) -> None:
+    trace, namespace = recorder.trace, Namespace()
+    for name, leaf in leaves(result):
+        if isinstance(leaf, torch.Tensor):
+            name = namespace.claim(name if name.isidentifier() else identifier(name))
+            trace.outputs[name] = recorder.value_of(leaf)
+        elif leaf is not None:
+            trace.notes.append(Note(f"The result `{name}` is a {type(leaf).__name__}, not a tensor, and is left out."))
+    for node in trace.nodes():
+        if node.op == "empty":
+            raise Unsupported("it gives a tensor without elements", node.call, node.span)
+        recorder.need_translated(node.outputs[0])
+
+
+def _watch(recorder: Recorder, path: str, module: nn.Module, extern: ExternBlock | None) -> None:
+    """Wraps `forward` itself, since code that calls it directly passes by the hooks."""
+    forward, trace = module.forward, recorder.trace
+
+    @wraps(forward)
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        if recorder.is_paused:
+            return forward(*args, **kwargs)
+        outer, place = trace.call, users_place()
+        if module is not outer.module:
+            trace.call = ModuleCall(path, module, outer, span=place.span if place else NOWHERE)
+        if extern:
+            result = call_extern(recorder, extern, forward, args, kwargs)
+        elif isinstance(module, torch.jit.ScriptModule):
+            raise Unsupported("it is TorchScript, which cannot be followed", trace.call, trace.call.span)
+        else:
+            named = dict(zip(_argument_names(forward), args, strict=False)) | kwargs
+            trace.call.arguments = recorder.known_values(named)
+            result = forward(*args, **kwargs)
+        # After an error it stays as it is, to show where that was.
+        trace.call = outer
+        return result
+
+    vars(module)["forward"] = watched
+
+
+def _argument_names(forward: Callable[..., Any]) -> list[str]:
+    code = getattr(inspect.unwrap(forward), "__code__", None)
+    return list(code.co_varnames[1 : code.co_argcount]) if code else []
+
+
+class _IntKind(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, int | Size)
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        return math.trunc(args[0]) if args and isinstance(args[0], Size | Ratio) else int(*args, **kwargs)
+
+    def __eq__(cls, other: object) -> bool:
+        return other in (int, Size) if other is not cls else True
+
+    def __hash__(cls) -> int:
+        return hash(int)
+
+
+class _Int(int, metaclass=_IntKind):
+    """Python's `int`, except that a free size stays free."""
+
+
+def _len(sized: Any) -> Any:
+    return sized.shape[0] if isinstance(sized, torch.Tensor) and sized.ndim else builtins.len(sized)
+
+
+@contextmanager
+def _traceable(module: nn.Module) -> Iterator[None]:
+    """Libraries take their path without tests of the data when torch says that it is compiling.
+
+    Python's own `int` and `len` can give nothing but a plain int, so the module's files get ours for the while.
+    """
+    files = {sys.modules.get(kind.__module__) for part in module.modules() for kind in type(part).__mro__}
+    scopes = [vars(file) for file in files if file and not getattr(file, "__file__", TORCH_FOLDER).startswith(TORCH_FOLDER)]
+    scopes += [part.__class__.forward.__globals__ for part in module.modules() if part.__module__ == "__main__"]
+    with ExitStack() as stack, torch.enable_grad(), warnings.catch_warnings(action="ignore"):
+        stack.enter_context(patch("torch.compiler.is_compiling", lambda: True))
+        for scope in scopes:
+            for name, stand_in in {"int": _Int, "len": _len}.items():
+                if name not in scope:
+                    scope[name] = stand_in
+                    stack.callback(scope.pop, name, None)
+        yield
+
+
+def where(span: Span | None) -> str:
+    return f"{span.source.name}:{span.line}" if span and span is not NOWHERE else ""
