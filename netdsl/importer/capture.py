@@ -39,6 +39,9 @@ class Plan(NamedTuple):
     shapes: Shapes
     #: Whether the user named the free dimensions.
     has_own_names: bool = False
+    #: Libraries take their path without tests of the data when torch says that it is compiling. Some then
+    #: skip their checks of sizes too, so this is for those that need it.
+    is_compiling: bool = False
     #: The answers that the comparisons at some places get.
     forced: Mapping[Place | None, bool] = MappingProxyType({})
     #: By the path of the module.
@@ -48,7 +51,8 @@ class Plan(NamedTuple):
 
     def after(self, restart: Restart) -> "Plan":
         shapes: Shapes = {
-            name: tuple(substitute(size, restart.values) for size in shape) for name, shape in self.shapes.items()
+            name: tuple(substitute(size, restart.values) for size in shape)
+            for name, shape in self.shapes.items()
         }
         restart.axes = [
             (name, axis)
@@ -88,7 +92,9 @@ def settle(module: nn.Module, example: Example, plan: Plan) -> Capture:
 def capture(module: nn.Module, example: Example, plan: Plan) -> Capture:
     # Nothing may change a parameter during a capture, so those need no memory of their own.
     module = copied(module, lambda tensor: tensor)
-    batches = [shape[0].lone_symbol or "" for shape in plan.shapes.values() if shape and isinstance(shape[0], Poly)]
+    batches = [
+        shape[0].lone_symbol or "" for shape in plan.shapes.values() if shape and isinstance(shape[0], Poly)
+    ]
     sizes = Sizes(example.sizes(plan.shapes), batches, plan.forced)
     floats = [x.dtype for x in (*module.parameters(), *example.tensors.values()) if x.is_floating_point()]
     trace = Trace(module, dtype_name(floats[0] if floats else torch.float32), sizes)
@@ -99,7 +105,7 @@ def capture(module: nn.Module, example: Example, plan: Plan) -> Capture:
     for path, part in module.named_modules():
         _watch(recorder, path, part, plan.externs.get(path))
     try:
-        with _traceable(module), recorder:
+        with _traceable(module, plan.is_compiling), recorder:
             result = example.call(module, tensors)
     except Unhashable as error:
         sizes.fix(error.dim, "the code looks it up")
@@ -122,7 +128,9 @@ def _take_outputs(recorder: Recorder, result: Any) -> None:
             name = namespace.claim(name if name.isidentifier() else identifier(name))
             trace.outputs[name] = recorder.value_of(leaf)
         elif leaf is not None:
-            trace.notes.append(Note(f"The result `{name}` is a {type(leaf).__name__}, not a tensor, and is left out."))
+            trace.notes.append(
+                Note(f"The result `{name}` is a {type(leaf).__name__}, not a tensor, and is left out.")
+            )
     for node in trace.nodes():
         if node.op == "empty":
             raise Unsupported("it gives a tensor without elements", node.call, node.span)
@@ -183,16 +191,20 @@ def _len(sized: Any) -> Any:
 
 
 @contextmanager
-def _traceable(module: nn.Module) -> Iterator[None]:
-    """Libraries take their path without tests of the data when torch says that it is compiling.
-
-    Python's own `int` and `len` can give nothing but a plain int, so the module's files get ours for the while.
-    """
+def _traceable(module: nn.Module, is_compiling: bool) -> Iterator[None]:
+    """Python's own `int` and `len` can give nothing but a plain int, so the module's files get ours meanwhile."""
     files = {sys.modules.get(kind.__module__) for part in module.modules() for kind in type(part).__mro__}
-    scopes = [vars(file) for file in files if file and not getattr(file, "__file__", TORCH_FOLDER).startswith(TORCH_FOLDER)]
-    scopes += [part.__class__.forward.__globals__ for part in module.modules() if part.__module__ == "__main__"]
+    scopes = [
+        vars(file)
+        for file in files
+        if file and not getattr(file, "__file__", TORCH_FOLDER).startswith(TORCH_FOLDER)
+    ]
+    scopes += [
+        part.__class__.forward.__globals__ for part in module.modules() if part.__module__ == "__main__"
+    ]
     with ExitStack() as stack, torch.enable_grad(), warnings.catch_warnings(action="ignore"):
-        stack.enter_context(patch("torch.compiler.is_compiling", lambda: True))
+        if is_compiling:
+            stack.enter_context(patch("torch.compiler.is_compiling", lambda: True))
         for scope in scopes:
             for name, stand_in in {"int": _Int, "len": _len}.items():
                 if name not in scope:

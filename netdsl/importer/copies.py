@@ -17,6 +17,8 @@ def copied(module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -
         memo[id(buffer)] = convert(buffer.detach())
     for part in module.modules():
         # torch cannot copy a tensor that has a history, such as the weight that `weight_norm` leaves behind.
-        computed = [value for value in vars(part).values() if isinstance(value, torch.Tensor) and not value.is_leaf]
+        computed = [
+            value for value in vars(part).values() if isinstance(value, torch.Tensor) and not value.is_leaf
+        ]
         memo.update({id(value): value.detach().clone() for value in computed})
     return copy.deepcopy(module, memo)

@@ -60,13 +60,17 @@ class Example(NamedTuple):
         return cls(tensors, bound.args[: len(args)], {key: by_name[key] for key in kwargs}, constants)
 
     def call(self, module: Callable[..., Any], tensors: Mapping[str, torch.Tensor]) -> Any:
-        args, kwargs = _replaced((tuple(self.args), dict(self.kwargs)), "", lambda slot, _: tensors[slot.name])
+        args, kwargs = _replaced(
+            (tuple(self.args), dict(self.kwargs)), "", lambda slot, _: tensors[slot.name]
+        )
         return module(*args, **kwargs)
 
     def free_shapes(self) -> Shapes:
         """Every axis is free at first, except that a size of 1 may be there to stretch."""
         shapes = {
-            name: tuple(size if size == 1 else symbol(f"{name}.{axis}") for axis, size in enumerate(tensor.shape))
+            name: tuple(
+                size if size == 1 else symbol(f"{name}.{axis}") for axis, size in enumerate(tensor.shape)
+            )
             for name, tensor in self.tensors.items()
         }
         return with_usual_names(shapes)
@@ -82,7 +86,10 @@ class Example(NamedTuple):
 
     def resized(self, shapes: Shapes, sizes: Mapping[str, int]) -> "Example":
         """With data like its own."""
-        tensors = {name: alike(self.tensors[name], [evaluate(size, sizes) for size in shapes[name]]) for name in shapes}
+        tensors = {
+            name: alike(self.tensors[name], [evaluate(size, sizes) for size in shapes[name]])
+            for name in shapes
+        }
         return self._replace(tensors=tensors)
 
 
@@ -102,10 +109,20 @@ def with_usual_names(shapes: Shapes) -> Shapes:
     """`B` for the batch, `H` and `W` for the sides of an image, `T` for a length."""
     names: dict[str, str] = {}
     for shape in shapes.values():
-        free = [(axis, size.lone_symbol) for axis, size in enumerate(shape) if not isinstance(size, int) and size.lone_symbol]
+        free = [
+            (axis, size.lone_symbol)
+            for axis, size in enumerate(shape)
+            if not isinstance(size, int) and size.lone_symbol
+        ]
         sides = [name for axis, name in free if axis][-2:] if len(shape) > 3 else []
         for axis, name in free:
-            usual = "BNM" if axis == 0 else "HW"[sides.index(name)] if len(sides) == 2 and name in sides else "TSL"
+            usual = (
+                "BNM"
+                if axis == 0
+                else "HW"[sides.index(name)]
+                if len(sides) == 2 and name in sides
+                else "TSL"
+            )
             choices = (f"{letter}{number}" for number in ("", *range(2, 1000)) for letter in usual)
             names.setdefault(name, next(choice for choice in choices if choice not in names.values()))
     renamed = {old: symbol(new) for old, new in names.items()}

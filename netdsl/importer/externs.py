@@ -25,7 +25,11 @@ class CannotBeExtern(Unsupported):
 
 
 def call_extern(
-    recorder: Recorder, block: ExternBlock, forward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    recorder: Recorder,
+    block: ExternBlock,
+    forward: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
 ) -> Any:
     trace = recorder.trace
     outside = CannotBeExtern(block.reason, trace.call, block.span)
@@ -43,7 +47,10 @@ def call_extern(
             trials = [(recorder.sizes.example, [each.shape for each in results])]
             trials += _trials(recorder, forward, tensors, values)
         shapes = [
-            tuple(_formula(values, [(sizes, found[at][axis]) for sizes, found in trials]) for axis in range(each.ndim))
+            tuple(
+                _formula(values, [(sizes, found[at][axis]) for sizes, found in trials])
+                for axis in range(each.ndim)
+            )
             for at, each in enumerate(results)
         ]
         if any(None in shape for shape in shapes):
@@ -62,7 +69,9 @@ def call_extern(
     return tuple(results) if type(result) is tuple else results[0]
 
 
-def _positional_tensors(forward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
+def _positional_tensors(
+    forward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> list[torch.Tensor]:
     """The arguments, if they can be passed as tensors alone and in order."""
     if kwargs or not all(isinstance(each, torch.Tensor) for each in args):
         bound = inspect.signature(forward).bind(*args, **kwargs)
@@ -78,7 +87,9 @@ def _trials(
 ) -> Iterator[Trial]:
     """Changes one free dimension at a time, and fixes one that the module does not let change."""
     example, requirements = recorder.sizes.example, recorder.trace.requirements
-    free = {name for value in values for size in value.shape if isinstance(size, Poly) for name in size.symbols}
+    free = {
+        name for value in values for size in value.shape if isinstance(size, Poly) for name in size.symbols
+    }
     for name in [None, *sorted(free)]:
         for step in (2 * example[name], example[name] + 1, 3 * example[name] + 1) if name else (0, 0):
             sizes = nearest_sizes({**example, name: step} if name else example, requirements) or example
@@ -105,6 +116,8 @@ def _name(trace: Trace, block: ExternBlock) -> str:
         if known.path == block.path:
             return name
     name = identifier(block.path.replace(".", "_") or "module")
-    name = Namespace({*trace.externs, *trace.inputs}).claim(f"{name}_module" if built_in_versions(name) else name)
+    name = Namespace({*trace.externs, *trace.inputs}).claim(
+        f"{name}_module" if built_in_versions(name) else name
+    )
     trace.externs[name] = block
     return name

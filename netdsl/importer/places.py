@@ -77,6 +77,8 @@ def _span(place: Place) -> Span:
         return Span(Source("\n" * first, source.name), first - 1, first - 1)
 
     def offset(line: int, column: int | None) -> int:
-        return source.line_starts[line - 1] + len(source.line_text(line).encode()[:column].decode(errors="ignore"))
+        return source.line_starts[line - 1] + len(
+            source.line_text(line).encode()[:column].decode(errors="ignore")
+        )
 
     return Span(source, offset(first, start or 0), offset(last or first, end))

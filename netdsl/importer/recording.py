@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode, redispatch_function
 from torch.utils.weak import WeakIdKeyDictionary
 
+from netdsl.diagnostics.source import Span
 from netdsl.importer.aliases import Alias
 from netdsl.importer.lifting.creation import normal
 from netdsl.importer.lifting.indexing import setitem
@@ -18,21 +19,36 @@ from netdsl.importer.lifting.layout import permuted, reshaped
 from netdsl.importer.lifting.table import RULES, Rule, cast, dtype_name, sizes_of
 from netdsl.importer.places import TORCH_FOLDER, Place, callers, users_place
 from netdsl.importer.sizes import Decision, Ratio, Restart, Size
-from netdsl.importer.trace import NOWHERE, ModuleCall, Stored, Trace, Untranslatable, Value, sizes_in, values_in
-from netdsl.diagnostics.source import Span
+from netdsl.importer.trace import (
+    NOWHERE,
+    ModuleCall,
+    Stored,
+    Trace,
+    Untranslatable,
+    Value,
+    sizes_in,
+    values_in,
+)
 from netdsl.shapes.dims import product
 
 #: These read nothing that can differ between two calls.
 _QUERIES = frozenset(
-    """
-    dtype device ndim dim ndimension layout names requires_grad grad grad_fn is_leaf is_cuda is_cpu is_meta is_mps
-    is_xpu is_xla is_sparse is_nested is_quantized is_mkldnn is_floating_point is_complex is_contiguous is_inference
-    is_signed element_size itemsize get_device has_names data_ptr base version retain_grad register_hook
-    repr format str dir set_grad_enabled result_type promote_types parse_to
-    """.split()
+    ["dtype", "device", "ndim", "dim", "ndimension", "layout", "names", "requires_grad", "grad", "grad_fn", "is_leaf", "is_cuda", "is_cpu", "is_meta", "is_mps", "is_xpu", "is_xla", "is_sparse", "is_nested", "is_quantized", "is_mkldnn", "is_floating_point", "is_complex", "is_contiguous", "is_inference", "is_signed", "element_size", "itemsize", "get_device", "has_names", "data_ptr", "base", "version", "retain_grad", "register_hook", "repr", "format", "str", "dir", "set_grad_enabled", "result_type", "promote_types", "parse_to"]
 )
 _SIZE_QUERIES = ("shape", "size", "numel", "nelement")
-_READS = ("bool", "is_nonzero", "item", "tolist", "int", "float", "index", "numpy", "array", "equal", "allclose")
+_READS = (
+    "bool",
+    "is_nonzero",
+    "item",
+    "tolist",
+    "int",
+    "float",
+    "index",
+    "numpy",
+    "array",
+    "equal",
+    "allclose",
+)
 _KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 
 
@@ -97,11 +113,15 @@ class Recorder(TorchFunctionMode):
         self.crash: Crash | None = None
         #: While it is set, torch's functions only run.
         self.is_paused = False
+        #: A method that calls its namesake in the C++ core comes here twice.
+        self._entered: list[object] = []
         self._keys = {id(tensor): key for key, tensor in reversed(trace.tensors.items())}
         self._saved = trace.module.state_dict(keep_vars=True).keys()
         self._aliases = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
         self._owners: WeakKeyDictionary[Any, Alias] = WeakKeyDictionary()
-        self._state_storages = {id(x.untyped_storage()): key for key, x in trace.tensors.items() if not x.is_sparse}
+        self._state_storages = {
+            id(x.untyped_storage()): key for key, x in trace.tensors.items() if not x.is_sparse
+        }
         self._state: dict[tuple[str, ModuleCall], Value] = {}
         #: Values that were computed with gradients off, each with its detached self once that is needed.
         self._cut: dict[Value, Value | None] = {}
@@ -131,11 +151,15 @@ class Recorder(TorchFunctionMode):
             if not is_weight and key not in self._saved and not tensor.is_meta:
                 value = trace.add_constant(tensor)
             elif is_weight and dtype_name(tensor.dtype) != trace.dtype:
-                value = self.untranslated(f"the weight `{key}` is not {trace.dtype}, as the others are", tensor)
+                value = self.untranslated(
+                    f"the weight `{key}` is not {trace.dtype}, as the others are", tensor
+                )
             else:
                 kind = "weight" if is_weight else "buffer"
                 shape = tuple(tensor.shape)
-                node = trace.add_typed(kind, [(shape, dtype_name(tensor.dtype))], *(shape if is_weight else ()))
+                node = trace.add_typed(
+                    kind, [(shape, dtype_name(tensor.dtype))], *(shape if is_weight else ())
+                )
                 node.own({"": Stored(key)})
                 node.data, value = None if is_weight else tensor, node.outputs[0]
             self._state[key, trace.call] = value
@@ -178,9 +202,8 @@ class Recorder(TorchFunctionMode):
             return func(*mapped(plain, args), **mapped(plain, kwargs))
         if name in _SIZE_QUERIES:
             return self._size(name, *args, **kwargs)
-        if inspect.isfunction(func) and func not in RULES and name != "array":
-            with self:
-                return redispatch_function(func, types, args, kwargs)
+        if inspect.isfunction(func) and func not in RULES and func not in self._entered and name != "array":
+            return self._follow(func, types, args, kwargs)
         place = users_place()
         self.trace.span = place.span if place else NOWHERE
         if name in _READS and spelling not in ("int", "float", "bool"):
@@ -189,6 +212,15 @@ class Recorder(TorchFunctionMode):
         if spelling.startswith("__i") and name[1:] in RULES and name != "invert":
             name, is_in_place = name[1:], True
         return self._compute(func, name, is_in_place and name != "requires_grad", args, kwargs)
+
+    def _follow(self, func: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Records the calls inside one of torch's Python functions."""
+        self._entered.append(func)
+        try:
+            with self:
+                return redispatch_function(func, types, args, kwargs)  # type: ignore[no-untyped-call]
+        finally:
+            self._entered.pop()
 
     def _size(self, name: str, tensor: torch.Tensor, dim: int | None = None) -> Any:
         if (alias := self._aliases.get(tensor)) is None:
@@ -205,9 +237,17 @@ class Recorder(TorchFunctionMode):
         if self._is_counter(tensors) or all(self.value_of(x).is_constant and not x.is_meta for x in tensors):
             return func(*args, **kwargs)
         node = self.value_of(tensors[0]).node
-        if name in ("item", "tolist") and node and node.op == "full" and not node.args[0] and any(sizes_in(node.keywords)):
+        if (
+            name in ("item", "tolist")
+            and node
+            and node.op == "full"
+            and not node.args[0]
+            and any(sizes_in(node.keywords))
+        ):
             return self.sizes.wrap(node.keywords["value"])
-        is_condition = name in ("bool", "is_nonzero", "equal", "allclose") or (name == "item" and tensors[0].dtype is torch.bool)
+        is_condition = name in ("bool", "is_nonzero", "equal", "allclose") or (
+            name == "item" and tensors[0].dtype is torch.bool
+        )
         if not is_condition:
             self.refuse("it reads the values of a tensor into Python")
         answer = self.sizes.forced.get(place)
@@ -235,7 +275,9 @@ class Recorder(TorchFunctionMode):
         has_gradients = self._has_gradients()
         lifted_args, lifted_kwargs = mapped(partial(self._lifted, has_gradients), (args, kwargs))
         values = list(values_in([lifted_args, list(lifted_kwargs.values())]))
-        rule = partial(normal, in_place=is_in_place) if name == "normal" else RULES.get(func) or RULES.get(name)
+        rule = (
+            partial(normal, in_place=is_in_place) if name == "normal" else RULES.get(func) or RULES.get(name)
+        )
         apply = partial(self._apply, rule, name, lifted_args, lifted_kwargs)
         random_state = torch.get_rng_state() if rule is None else None
         try:
@@ -244,7 +286,9 @@ class Recorder(TorchFunctionMode):
             self.crash = self._crash(error, name, values, apply)
             raise
         results = list(tensors_in(result if target is None else target))
-        is_fixed = all(value.is_constant for value in values) and not any(sizes_in([lifted_args, lifted_kwargs]))
+        is_fixed = all(value.is_constant for value in values) and not any(
+            sizes_in([lifted_args, lifted_kwargs])
+        )
         if not results:
             if values and not is_fixed:
                 self.refuse(f"the language has no `{name}`")
@@ -259,7 +303,9 @@ class Recorder(TorchFunctionMode):
             else:
                 found = [blocked or self.untranslated(str(problem), x) for x in results]
         if not has_gradients:
-            self._cut.update(dict.fromkeys(value for value in found if value.has_gradient and value not in values))
+            self._cut.update(
+                dict.fromkeys(value for value in found if value.has_gradient and value not in values)
+            )
         if target is not None:
             for tensor, value in zip(results, found, strict=True):
                 self._aliases[tensor].change(value)
@@ -270,7 +316,9 @@ class Recorder(TorchFunctionMode):
         """torch turns them off inside an autograd function, which then has a backward pass of its own."""
         if torch.is_grad_enabled():
             return True
-        files = [frame.f_code.co_filename.removeprefix(TORCH_FOLDER).replace("\\", "/") for frame in callers()]
+        files = [
+            frame.f_code.co_filename.removeprefix(TORCH_FOLDER).replace("\\", "/") for frame in callers()
+        ]
         if "autograd/function.py" not in files:
             return False
         if files[files.index("autograd/function.py") - 1] != "utils/checkpoint.py":
@@ -284,11 +332,20 @@ class Recorder(TorchFunctionMode):
             return self.sizes.final(item.dim) if isinstance(item, Size) else item.quotient
         return item.item() if hasattr(item, "item") and getattr(item, "ndim", None) == 0 else plain(item)
 
-    def _apply(self, rule: Rule | None, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], first: Value | None = None) -> Any:
+    def _apply(
+        self,
+        rule: Rule | None,
+        name: str,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        first: Value | None = None,
+    ) -> Any:
         """`first` takes the place of the first argument."""
         named = {_KEYWORDS.get(key, key): value for key, value in kwargs.items() if key != "out"}
         args = [*([named.pop("input")] if "input" in named else []), *args]
-        if rule is None or any(value.op == "untranslated" for value in values_in([args, list(named.values())])):
+        if rule is None or any(
+            value.op == "untranslated" for value in values_in([args, list(named.values())])
+        ):
             raise Untranslatable(f"the language has no `{name}`")
         args[:1] = [first] if first else args[:1]
         try:
@@ -305,12 +362,20 @@ class Recorder(TorchFunctionMode):
         ):
             raise Untranslatable(f"this use of `{name}` has no translation")
         return [
-            self.trace.add_typed("empty", [(tuple(x.shape), value.dtype)]).outputs[0] if value.op == "empty" else cast(value, x.dtype)
+            self.trace.add_typed("empty", [(tuple(x.shape), value.dtype)]).outputs[0]
+            if value.op == "empty"
+            else cast(value, x.dtype)
             for value, x in zip(found, results, strict=True)
         ]
 
     def _bound(
-        self, result: Any, results: list[torch.Tensor], found: list[Value], tensors: list[torch.Tensor], apply: Any, name: str
+        self,
+        result: Any,
+        results: list[torch.Tensor],
+        found: list[Value],
+        tensors: list[torch.Tensor],
+        apply: Any,
+        name: str,
     ) -> Any:
         source = tensors[0] if tensors and not tensors[0].is_sparse else None
         base = self._aliases.get(source) if source is not None else None
@@ -321,9 +386,16 @@ class Recorder(TorchFunctionMode):
                 # As after dropout in eval mode, where torch gives the very same tensor.
                 with torch.no_grad():
                     result = tensor = tensor.clone()
-            if base and not tensor.is_sparse and source is not None and tensor.untyped_storage() is source.untyped_storage():
+            if (
+                base
+                and not tensor.is_sparse
+                and source is not None
+                and tensor.untyped_storage() is source.untyped_storage()
+            ):
                 replay = partial(self._replayed, apply, at, value)
-                self._aliases[tensor] = base.view(value, replay, partial(self._written_back, base.value, value))
+                self._aliases[tensor] = base.view(
+                    value, replay, partial(self._written_back, base.value, value)
+                )
             elif tensor.is_sparse:
                 self._aliases[tensor] = Alias(value)
             else:
@@ -331,7 +403,13 @@ class Recorder(TorchFunctionMode):
         return result
 
     def _replayed(self, apply: Any, at: int, view: Value, base: Value) -> Value:
-        return base if base.op == "untranslated" else view if view.op == "untranslated" else list(values_in(apply(base)))[at]
+        return (
+            base
+            if base.op == "untranslated"
+            else view
+            if view.op == "untranslated"
+            else list(values_in(apply(base)))[at]
+        )
 
     def _written_back(self, source: Value, view: Value, base: Value, new: Value) -> Value:
         """`view` was made from `source`, which is now `base`. Undoes each step of that for its `new` value."""
@@ -342,10 +420,16 @@ class Recorder(TorchFunctionMode):
         if blocked := next((value for value in (new, base) if value.op == "untranslated"), None):
             return blocked
         if view is not source:
-            return self.trace.add_typed("untranslated", [(base.shape, base.dtype)], "it changes a view in place").outputs[0]
+            return self.trace.add_typed(
+                "untranslated", [(base.shape, base.dtype)], "it changes a view in place"
+            ).outputs[0]
         bases = [base]
         for step in steps[:0:-1]:
-            bases.append(self.trace.add_typed(step.op, [(step.outputs[0].shape, base.dtype)], bases[-1], *step.args[1:]).outputs[0])
+            bases.append(
+                self.trace.add_typed(
+                    step.op, [(step.outputs[0].shape, base.dtype)], bases[-1], *step.args[1:]
+                ).outputs[0]
+            )
         for step, whole in zip(steps, reversed(bases), strict=False):
             if step.op == "[]":
                 new = setitem(self.trace, whole, step.args[1], new)

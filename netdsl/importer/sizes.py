@@ -81,7 +81,9 @@ class Sizes(Solver):
         raise self._fixing(dim, reason)
 
     def _fixing(self, dim: Poly, reason: str) -> Restart:
-        return Restart({name: self.example[name] for name in dim.symbols - self.batches or dim.symbols}, reason)
+        return Restart(
+            {name: self.example[name] for name in dim.symbols - self.batches or dim.symbols}, reason
+        )
 
     def require(self, left: Dim, relation: Relation, right: Dim, blame: Any) -> Conflict | None:
         """Where the checker would refuse to tie free dimensions down, this does so."""
@@ -254,7 +256,13 @@ class _Number:
         return -(-self).__floor__()
 
     def __trunc__(self) -> Any:
-        return self if isinstance(self, Size) else self.__floor__() if self._compared(0, ">=") else self.__ceil__()
+        return (
+            self
+            if isinstance(self, Size)
+            else self.__floor__()
+            if self._compared(0, ">=")
+            else self.__ceil__()
+        )
 
     def __round__(self, digits: int | None = None) -> Any:
         return self if isinstance(self, Size) else round(self._plain("the code rounds it"), digits)
@@ -286,7 +294,14 @@ def _add_operators() -> None:
             return lambda self, other: self._combined(other, sign, self)
         return lambda self, other: self._combined(self, sign, other)
 
-    for name, sign in {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%"}.items():
+    for name, sign in {
+        "add": "+",
+        "sub": "-",
+        "mul": "*",
+        "truediv": "/",
+        "floordiv": "//",
+        "mod": "%",
+    }.items():
         setattr(_Number, f"__{name}__", method(sign, False))
         setattr(_Number, f"__r{name}__", method(sign, True))
     for name, sign in {"lt": "<", "le": "<=", "gt": ">", "ge": ">="}.items():

@@ -18,6 +18,7 @@ Each computation has one spelling, so that a rewrite has few forms to match:
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, NamedTuple
@@ -43,6 +44,7 @@ from netdsl.shapes.requirements import Requirement
 from netdsl.shapes.solver import Solver
 
 SIGNS = ("+", "-", "*", "/", "//", "%", "**", "@", "==", "!=", "<", "<=", ">", ">=", "&", "|", "^")
+LAYOUT = ("reshape", "permute", "expand")
 NOWHERE = Span(Source("", "<module>"), 0, 0)
 _UNARY = {"neg": "-tensor", "~": "~tensor"}
 _NEVER_CONSTANT = ("buffer", "rand", "randn", "untranslated")
@@ -196,7 +198,9 @@ class Trace:
     @property
     def free(self) -> list[str]:
         sizes = (size for value in self.inputs.values() for size in value.tensor.shape)
-        return list(dict.fromkeys(name for size in sizes if isinstance(size, Poly) for name in sorted(size.symbols)))
+        return list(
+            dict.fromkeys(name for size in sizes if isinstance(size, Poly) for name in sorted(size.symbols))
+        )
 
     @property
     def requirements(self) -> list[Requirement]:
@@ -239,6 +243,9 @@ class Trace:
         has_batch = self.has_batch and any(value.tensor.type.has_batch for value in node.inputs)
         for shape, dtype in types:
             type = self._builder.state.type(shape, dtype, None, has_batch and bool(shape))
+            if op in LAYOUT and (extremes := args[0].tensor.type.extremes):
+                type = copy(type)
+                type.extremes = extremes
             node.outputs.append(Value(self, Tensor(type, self._builder.root), node))
         return node
 
@@ -366,5 +373,7 @@ def upstream(*values: Value, known: Mapping[Node, object] | None = None) -> list
                 done[node] = None
         else:
             entered.add(node)
-            pending += [value.node for value in reversed(node.inputs) if value.node and value.node not in entered]
+            pending += [
+                value.node for value in reversed(node.inputs) if value.node and value.node not in entered
+            ]
     return list(done)

@@ -28,7 +28,13 @@ def filled(t: Trace, shape: Sequence[Dim], number: Any, dtype: Any) -> Value:
 def _own_dtype(number: Any) -> Any:
     if isinstance(number, Value):
         return number.dtype
-    return torch.get_default_dtype() if isinstance(number, float | Quotient) else bool if isinstance(number, bool) else int
+    return (
+        torch.get_default_dtype()
+        if isinstance(number, float | Quotient)
+        else bool
+        if isinstance(number, bool)
+        else int
+    )
 
 
 def _make(t: Trace, fill: Any, shape: Sequence[Dim], dtype: Any) -> Value:
@@ -73,7 +79,9 @@ def zero(t: Trace, x: Value) -> Value:
 
 
 @lifts("new_full")
-def new_full(t: Trace, x: Value, size: Sequence[Dim], fill_value: Any, dtype: Any = None, **placement: Any) -> Value:
+def new_full(
+    t: Trace, x: Value, size: Sequence[Dim], fill_value: Any, dtype: Any = None, **placement: Any
+) -> Value:
     return filled(t, size, fill_value, dtype or x.dtype)
 
 
@@ -101,7 +109,9 @@ def tensor(t: Trace, data: Any, dtype: Any = None, **placement: Any) -> Value:
     if isinstance(data, Poly | Quotient) or type(data) in (bool, int, float):
         return filled(t, (), data, dtype or _own_dtype(data))
     if not any(sizes_in(data)) and not any(values_in(data)):
-        return t.add_constant(torch.as_tensor(data, dtype=dtype and getattr(torch, dtype_name(dtype)), device="cpu"))
+        return t.add_constant(
+            torch.as_tensor(data, dtype=dtype and getattr(torch, dtype_name(dtype)), device="cpu")
+        )
     return stack(t, [tensor(t, each, dtype) for each in data])
 
 
@@ -112,12 +122,22 @@ def new_tensor(t: Trace, x: Value, data: Any, dtype: Any = None, **placement: An
 
 @lifts("arange")
 def arange(t: Trace, *bounds: Any, dtype: Any = None, **named: Any) -> Value:
-    given = dict(zip(("end",) if len(bounds) == 1 and "end" not in named else ("start", "end", "step"), bounds, strict=False))
-    start, end, step = ((given | named).get(name, default) for name, default in (("start", 0), ("end", 0), ("step", 1)))
+    given = dict(
+        zip(
+            ("end",) if len(bounds) == 1 and "end" not in named else ("start", "end", "step"),
+            bounds,
+            strict=False,
+        )
+    )
+    start, end, step = (
+        (given | named).get(name, default) for name, default in (("start", 0), ("end", 0), ("step", 1))
+    )
     if any(isinstance(bound, float | Quotient) for bound in (start, end, step)):
         dtype = dtype or torch.get_default_dtype()
     start, end, step = (_whole(t, bound) for bound in (start, end, fixed(t, step)))
-    return cast(t.add("arange", *((start, end, step) if step != 1 else (start, end) if start != 0 else (end,))), dtype)
+    return cast(
+        t.add("arange", *((start, end, step) if step != 1 else (start, end) if start != 0 else (end,))), dtype
+    )
 
 
 def _whole(t: Trace, bound: Any) -> Dim:
@@ -156,7 +176,13 @@ def to(t: Trace, x: Value, *targets: Any, **named: Any) -> Value:
     return x
 
 
-_CONVERSIONS = {"float": "float32", "double": "float64", "half": "float16", "bfloat16": "bfloat16", "bool": "bool"}
+_CONVERSIONS = {
+    "float": "float32",
+    "double": "float64",
+    "half": "float16",
+    "bfloat16": "bfloat16",
+    "bool": "bool",
+}
 _CONVERSIONS |= {"long": "int64", "int": "int32", "short": "int16", "char": "int8", "byte": "uint8"}
 for _name, _dtype in _CONVERSIONS.items():
     RULES[_name] = lambda t, x, dtype=_dtype, **placement: cast(x, dtype)

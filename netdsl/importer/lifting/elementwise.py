@@ -20,12 +20,22 @@ _ON_BOOLS = {"+": "|", "*": "&"}
 def _plain(side: Any) -> Any:
     """A scalar that only holds a number is that number."""
     is_number = isinstance(side, Value) and side.node and side.op == "full" and side.rank == 0
-    return float(value) if is_number and isinstance(value := side.node.keywords["value"], str) else value if is_number else side
+    return (
+        float(value)
+        if is_number and isinstance(value := side.node.keywords["value"], str)
+        else value
+        if is_number
+        else side
+    )
 
 
 def _operands(t: Trace, left: Any, right: Any, dtype: str) -> list[Any]:
     """In this dtype, and with at least one tensor."""
-    sides = [left, _plain(right)] if isinstance(left, Value) and (left.rank or _plain(left) is left) else [_plain(left), right]
+    sides = (
+        [left, _plain(right)]
+        if isinstance(left, Value) and (left.rank or _plain(left) is left)
+        else [_plain(left), right]
+    )
     for at, side in enumerate(sides):
         if isinstance(side, Value):
             sides[at] = cast(side, dtype)
@@ -50,7 +60,10 @@ def binary(t: Trace, sign: str, left: Any, right: Any) -> Value:
         if not isinstance(left, Value):
             left, sign, right = right, _MIRRORED[sign], left
         return t.add(sign, left, element(right))
-    left, right = (filled(t, (), side, dtype) if isinstance(side, float) and isinf(side) else side for side in (left, right))
+    left, right = (
+        filled(t, (), side, dtype) if isinstance(side, float) and isinf(side) else side
+        for side in (left, right)
+    )
     return t.add(_ON_BOOLS.get(sign, sign) if dtype == "bool" else sign, left, right)
 
 
@@ -100,8 +113,15 @@ def div(t: Trace, x: Any, other: Any, rounding_mode: str | None = None) -> Value
         return binary(t, "//" if rounding_mode else "/", x, other)
     if is_float(x) or isinstance(other, float) or (isinstance(other, Value) and is_float(other)):
         return binary(t, "/", x, other).then("trunc")
-    signs = binary(t, "*", x.then("sign"), other.then("sign") if isinstance(other, Value) else 1 if other > 0 else -1)
-    return binary(t, "*", binary(t, "//", x.then("abs"), other.then("abs") if isinstance(other, Value) else abs(other)), signs)
+    signs = binary(
+        t, "*", x.then("sign"), other.then("sign") if isinstance(other, Value) else 1 if other > 0 else -1
+    )
+    return binary(
+        t,
+        "*",
+        binary(t, "//", x.then("abs"), other.then("abs") if isinstance(other, Value) else abs(other)),
+        signs,
+    )
 
 
 def _function(name: str, t: Trace, x: Value) -> Value:
@@ -112,16 +132,18 @@ def _rounding(name: str, t: Trace, x: Value) -> Value:
     return x.then(name) if is_float(x) else x
 
 
-for _name in """
-    exp exp2 expm1 log log2 log10 log1p sqrt rsqrt sin cos tan asin acos atan sinh cosh tanh erf sigmoid
-    silu mish relu6 hardswish hardsigmoid selu isnan isinf
-""".split():
+for _name in ["exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "erf", "sigmoid", "silu", "mish", "relu6", "hardswish", "hardsigmoid", "selu", "isnan", "isinf"]:
     RULES[_name] = partial(_function, _name)
 for _name in ("floor", "ceil", "round", "trunc"):
     RULES[_name] = partial(_rounding, _name)
 RULES["log_sigmoid"], RULES["expit"] = partial(_function, "logsigmoid"), RULES["sigmoid"]
 RULES[F.softsign], RULES[F.tanhshrink] = partial(_function, "softsign"), partial(_function, "tanhshrink")
-for _names, _operator in {"neg negative": "neg", "abs absolute": "abs", "sign sgn": "sign", "invert bitwise_not": "~"}.items():
+for _names, _operator in {
+    "neg negative": "neg",
+    "abs absolute": "abs",
+    "sign sgn": "sign",
+    "invert bitwise_not": "~",
+}.items():
     lifts(_names)(lambda t, x, operator=_operator: x.then(operator))
 
 
@@ -262,6 +284,8 @@ def masked_fill(t: Trace, x: Value, mask: Value, value: Any) -> Value:
     if not isinstance(value, Poly):
         value = float(value) if is_float(x) else bool(value) if x.dtype == "bool" else int(value)
     # The mask may stretch the tensor too.
-    if mask.rank > x.rank or any(a == 1 and b != 1 for a, b in zip(x.shape[::-1], mask.shape[::-1], strict=False)):
+    if mask.rank > x.rank or any(
+        a == 1 and b != 1 for a, b in zip(x.shape[::-1], mask.shape[::-1], strict=False)
+    ):
         return t.add("where", mask, element(value), x)
     return x.then("masked_fill", mask, element(value))

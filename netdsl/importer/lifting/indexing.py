@@ -6,7 +6,16 @@ from typing import Any
 
 from netdsl.importer.lifting.creation import filled
 from netdsl.importer.lifting.elementwise import binary, masked_fill, where
-from netdsl.importer.lifting.layout import WHOLE, along, concat, expand, expanded, flatten, reshaped, unsqueeze
+from netdsl.importer.lifting.layout import (
+    WHOLE,
+    along,
+    concat,
+    expand,
+    expanded,
+    flatten,
+    reshaped,
+    unsqueeze,
+)
 from netdsl.importer.lifting.table import axis_of, cast, fixed, lifts, require_equal, sizes_of
 from netdsl.importer.trace import Trace, Untranslatable, Value
 from netdsl.shapes.dims import Dim, Poly
@@ -62,7 +71,9 @@ def getitem(t: Trace, x: Value, index: Any) -> Value:
     cuts = [item for item in items if item is not None]
     if any(isinstance(item, Value) for item in items):
         return _picked(t, x, items)
-    cuts = [_cut(t, cut, size) if isinstance(cut, slice) else cut for cut, size in zip(cuts, x.shape, strict=True)]
+    cuts = [
+        _cut(t, cut, size) if isinstance(cut, slice) else cut for cut, size in zip(cuts, x.shape, strict=True)
+    ]
     if None in cuts:
         kept = [0 if cut is None else 1 for cut in cuts if cut is None or isinstance(cut, slice)]
         return t.add_typed("empty", [(tuple(kept), x.dtype)]).outputs[0]
@@ -71,13 +82,17 @@ def getitem(t: Trace, x: Value, index: Any) -> Value:
     else:
         x = x.then("[]", tuple(cuts))
         lengths = iter(x.shape)
-    return reshaped(x, [1 if item is None else next(lengths) for item in items if not isinstance(item, int | Poly)])
+    return reshaped(
+        x, [1 if item is None else next(lengths) for item in items if not isinstance(item, int | Poly)]
+    )
 
 
 def _picked(t: Trace, x: Value, items: list[Any]) -> Value:
     """As torch does, it applies all else first, and then the tensors."""
     x = getitem(t, x, tuple(WHOLE if isinstance(item, Value) else item for item in items))
-    indices = [item if isinstance(item, Value) else WHOLE for item in items if not isinstance(item, int | Poly)]
+    indices = [
+        item if isinstance(item, Value) else WHOLE for item in items if not isinstance(item, int | Poly)
+    ]
     for axis in reversed(range(len(indices))):
         if isinstance(index := indices[axis], Value) and index.rank == 0:
             picked = along(x, axis, unsqueeze(t, indices.pop(axis), 0))
@@ -96,7 +111,9 @@ def setitem(t: Trace, x: Value, index: Any, new: Any) -> Value:
         raise Untranslatable("it assigns to positions that a tensor lists")
     if 0 in (part := getitem(t, x, index)).shape:
         return x
-    items = [item if isinstance(item, slice) else slice(item, None if item == -1 else item + 1) for item in items]
+    items = [
+        item if isinstance(item, slice) else slice(item, None if item == -1 else item + 1) for item in items
+    ]
     if not isinstance(new, Value):
         inside = [_inside(t, x, axis, item) for axis, item in enumerate(items) if item != WHOLE]
         for each in inside[1:]:
@@ -181,6 +198,15 @@ def chunk(t: Trace, x: Value, chunks: int, dim: int = 0) -> list[Value]:
     return split(t, x, (x.shape[dim] + chunks - 1) // chunks, dim)
 
 
+@lifts("tensor_split")
+def tensor_split(t: Trace, x: Value, indices: Any, dim: int = 0) -> list[Value]:
+    if isinstance(indices, int):
+        require_equal(t, x.shape[dim] % indices, 0)
+        return chunk(t, x, indices, dim)
+    ends = pairwise([None, *indices, None])
+    return [getitem(t, x, (*[WHOLE] * axis_of(x, dim), slice(start, stop))) for start, stop in ends]
+
+
 @lifts("diff")
 def diff(t: Trace, x: Value, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None) -> Value:
     x, axis = concat(t, [each for each in (prepend, x, append) if each is not None], dim), axis_of(x, dim)
@@ -195,21 +221,30 @@ def gather(t: Trace, x: Value, dim: int, index: Value, sparse_grad: bool = False
     axis = axis_of(x, dim)
     # torch lets the index be smaller on the other axes.
     cuts = [WHOLE if at == axis else slice(size) for at, size in enumerate(index.shape)]
-    for size, wanted in zip(x.shape[:axis] + x.shape[axis + 1 :], index.shape[:axis] + index.shape[axis + 1 :], strict=True):
+    for size, wanted in zip(
+        x.shape[:axis] + x.shape[axis + 1 :], index.shape[:axis] + index.shape[axis + 1 :], strict=True
+    ):
         sizes_of(t).holds(size, ">=", wanted)
     return getitem(t, x, tuple(cuts)).then("gather", axis, index)
 
 
 @lifts("take_along_dim")
 def take_along_dim(t: Trace, x: Value, indices: Value, dim: int) -> Value:
-    shape = [index if at == axis_of(x, dim) else size for at, (size, index) in enumerate(zip(x.shape, indices.shape, strict=True))]
+    shape = [
+        index if at == axis_of(x, dim) else size
+        for at, (size, index) in enumerate(zip(x.shape, indices.shape, strict=True))
+    ]
     return gather(t, x, dim, expand(t, indices, shape))
 
 
 def _source(t: Trace, x: Value, index: Value, source: Any) -> Value:
     if isinstance(source, Value) and source.rank:
         return getitem(t, source, tuple(map(slice, index.shape)))
-    return expanded(source, index.shape) if isinstance(source, Value) else filled(t, index.shape, source, x.dtype)
+    return (
+        expanded(source, index.shape)
+        if isinstance(source, Value)
+        else filled(t, index.shape, source, x.dtype)
+    )
 
 
 @lifts("scatter")
@@ -224,7 +259,9 @@ def scatter_add(t: Trace, x: Value, dim: int, index: Value, src: Value) -> Value
 
 @lifts("index_add")
 def index_add(t: Trace, x: Value, dim: int, index: Value, source: Value, alpha: float = 1) -> Value:
-    return x.then("index_add", axis_of(x, dim), index, source if alpha == 1 else binary(t, "*", source, alpha))
+    return x.then(
+        "index_add", axis_of(x, dim), index, source if alpha == 1 else binary(t, "*", source, alpha)
+    )
 
 
 @lifts("one_hot")

@@ -2,18 +2,17 @@
 
 from collections.abc import Sequence
 from functools import partial
-from math import sqrt
+from math import inf, sqrt
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from netdsl.importer.lifting.elementwise import binary, clamp, where
+from netdsl.importer.lifting.elementwise import binary, where
 from netdsl.importer.lifting.indexing import getitem
 from netdsl.importer.lifting.layout import expanded, reshaped, unsqueeze, with_rank
 from netdsl.importer.lifting.reductions import einsum
 from netdsl.importer.lifting.table import RULES, cast, fixed, lifts, owned, per_axis, require_equal, sizes_of
-from netdsl.importer.sizes import Quotient
 from netdsl.importer.trace import Stored, Trace, Untranslatable, Value
 from netdsl.shapes.dims import Dim, Poly
 
@@ -51,7 +50,9 @@ def _convolution(name: str, t: Trace, x: Value, weight: Value, bias: Value | Non
     whole, grouped = weight.shape[0], weight.shape[1] * options["groups"]
     outputs, inputs = (grouped, whole) if name.startswith("deconv") else (whole, grouped)
     kernel = per_axis(t, weight.shape[2:])
-    return t.add_layer(name, weights, x, outputs, kernel, in_channels=inputs, **options, bias=bias is not None)
+    return t.add_layer(
+        name, weights, x, outputs, kernel, in_channels=inputs, **options, bias=bias is not None
+    )
 
 
 @lifts("conv1d conv2d conv3d")
@@ -65,7 +66,9 @@ def conv(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Value:
-    return _convolution("conv", t, x, weight, bias, stride=stride, padding=padding, dilation=dilation, groups=groups)
+    return _convolution(
+        "conv", t, x, weight, bias, stride=stride, padding=padding, dilation=dilation, groups=groups
+    )
 
 
 @lifts("conv_transpose1d conv_transpose2d conv_transpose3d")
@@ -130,7 +133,9 @@ def _channel_norm(
     if weights and weight:
         options["num_channels" if name == "group_norm" else "num_features"] = weight.shape[0]
         return t.add_layer(name, weights | statistics, x, *args, **options, affine=True)
-    return _scaled(t, t.add_layer(name, statistics, x, *args, **options, affine=False), weight, bias, channels=True)
+    return _scaled(
+        t, t.add_layer(name, statistics, x, *args, **options, affine=False), weight, bias, channels=True
+    )
 
 
 @lifts(F.batch_norm)
@@ -148,7 +153,9 @@ def batch_norm(
     if not (running_mean and running_var):
         return _channel_norm("batch_norm", t, x, weight, bias, eps=eps, track_running_stats=False)
     named = {"running_mean": running_mean, "running_var": running_var}
-    statistics = {name: value.node.weights[""] for name, value in named.items() if value.node and value.op == "buffer"}
+    statistics = {
+        name: value.node.weights[""] for name, value in named.items() if value.node and value.op == "buffer"
+    }
     if len(statistics) < 2 or (t.module.training and not training):
         if training:
             raise Untranslatable("a batch norm updates statistics that are not buffers")
@@ -198,7 +205,13 @@ def _fit_last_axes(t: Trace, x: Value, normalized_shape: Sequence[Dim]) -> dict[
 
 @lifts("layer_norm")
 def layer_norm(
-    t: Trace, x: Value, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, *flags: bool
+    t: Trace,
+    x: Value,
+    normalized_shape: Any,
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
+    *flags: bool,
 ) -> Value:
     axes = _fit_last_axes(t, x, normalized_shape)
     if weight and (weights := owned(weight=weight, bias=bias)):
@@ -207,10 +220,14 @@ def layer_norm(
 
 
 @lifts("rms_norm")
-def rms_norm(t: Trace, x: Value, normalized_shape: Any, weight: Any = None, eps: float | None = None) -> Value:
+def rms_norm(
+    t: Trace, x: Value, normalized_shape: Any, weight: Any = None, eps: float | None = None
+) -> Value:
     eps = torch.finfo(getattr(torch, x.dtype)).eps if eps is None else eps
     if _fit_last_axes(t, x, normalized_shape):
-        squares = binary(t, "**", x, 2).then("mean", dim=tuple(range(x.rank))[-len(normalized_shape) :], keepdim=True)
+        squares = binary(t, "**", x, 2).then(
+            "mean", dim=tuple(range(x.rank))[-len(normalized_shape) :], keepdim=True
+        )
         return _scaled(t, binary(t, "*", x, binary(t, "+", squares, eps).then("rsqrt")), weight, None)
     if weight and (weights := owned(weight=weight)):
         return t.add_layer("rms_norm", weights, x, eps=eps)
@@ -218,7 +235,9 @@ def rms_norm(t: Trace, x: Value, normalized_shape: Any, weight: Any = None, eps:
 
 
 @lifts(F.local_response_norm)
-def local_response_norm(t: Trace, x: Value, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1) -> Value:
+def local_response_norm(
+    t: Trace, x: Value, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1
+) -> Value:
     return x.then("local_response_norm", size, alpha=alpha, beta=beta, k=float(k))
 
 
@@ -230,7 +249,9 @@ def _pooled(name: str, axes: int, t: Trace, x: Value, *args: Any, **options: Any
     return reshaped(result, result.shape[:1] + result.shape[2:])
 
 
-def _windows(name: str, axes: int, t: Trace, x: Value, kernel: Any, stride: Any, padding: Any, **options: Any) -> Value:
+def _windows(
+    name: str, axes: int, t: Trace, x: Value, kernel: Any, stride: Any, padding: Any, **options: Any
+) -> Value:
     window = tuple(kernel) if isinstance(kernel, Sequence) else (kernel,)
     window *= axes // len(window)
     if any(isinstance(size, Poly) for size in window) and per_axis(t, padding) == 0:
@@ -273,19 +294,26 @@ def avg_pool(
     return _windows("avg_pool", axes, t, x, kernel_size, stride, padding, **options)
 
 
-def adaptive_pool(kind: str, axes: int, t: Trace, x: Value, output_size: Any, return_indices: bool = False) -> Value:
+def adaptive_pool(
+    kind: str, axes: int, t: Trace, x: Value, output_size: Any, return_indices: bool = False
+) -> Value:
     if return_indices:
         raise Untranslatable("a pool gives no indices")
     wanted = list(output_size) if isinstance(output_size, Sequence) else [output_size] * axes
     sizes = tuple(old if new is None else new for old, new in zip(x.shape[-axes:], wanted, strict=True))
     if set(sizes) == {1}:
-        return x.then("mean" if kind == "avg" else "amax", dim=tuple(range(x.rank - axes, x.rank)), keepdim=True)
+        return x.then(
+            "mean" if kind == "avg" else "amax", dim=tuple(range(x.rank - axes, x.rank)), keepdim=True
+        )
     is_square = len(set(sizes)) == 1 and isinstance(sizes[0], int)
     return _pooled(f"adaptive_{kind}_pool", axes, t, x, sizes[0] if is_square else sizes)
 
 
 for _axes in (1, 2, 3):
-    RULES[f"max_pool{_axes}d"], RULES[f"avg_pool{_axes}d"] = partial(max_pool, _axes), partial(avg_pool, _axes)
+    RULES[f"max_pool{_axes}d"], RULES[f"avg_pool{_axes}d"] = (
+        partial(max_pool, _axes),
+        partial(avg_pool, _axes),
+    )
     for _kind in ("avg", "max"):
         RULES[getattr(F, f"adaptive_{_kind}_pool{_axes}d")] = partial(adaptive_pool, _kind, _axes)
         RULES[f"adaptive_{_kind}_pool{_axes}d"] = partial(adaptive_pool, _kind, _axes)
@@ -302,9 +330,13 @@ def interpolate(
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
 ) -> Value:
-    options = {"mode": mode} | {name: True for name, on in (("align_corners", align_corners), ("antialias", antialias)) if on}
+    options = {"mode": mode} | {
+        name: True for name, on in (("align_corners", align_corners), ("antialias", antialias)) if on
+    }
     if size is None:
-        factors = fixed(t, scale_factor if isinstance(scale_factor, Sequence) else [scale_factor] * (x.rank - 2))
+        factors = fixed(
+            t, scale_factor if isinstance(scale_factor, Sequence) else [scale_factor] * (x.rank - 2)
+        )
         if not recompute_scale_factor:
             whole = [int(factor) if factor == int(factor) else factor for factor in factors]
             return x.then("upsample", per_axis(t, whole), **options)
@@ -315,15 +347,24 @@ def interpolate(
 
 @lifts(F.grid_sample)
 def grid_sample(
-    t: Trace, x: Value, grid: Value, mode: str = "bilinear", padding_mode: str = "zeros", align_corners: Any = None
+    t: Trace,
+    x: Value,
+    grid: Value,
+    mode: str = "bilinear",
+    padding_mode: str = "zeros",
+    align_corners: Any = None,
 ) -> Value:
-    return x.then("grid_sample", grid, mode=mode, padding_mode=padding_mode, align_corners=bool(align_corners))
+    return x.then(
+        "grid_sample", grid, mode=mode, padding_mode=padding_mode, align_corners=bool(align_corners)
+    )
 
 
 def rate_in_training(t: Trace, rate: float, is_on: bool) -> float:
     """Ours follows the model's mode."""
     if rate and is_on and not t.module.training:
-        raise Untranslatable("its dropout stays on in eval mode; pass `training=self.training` if that is not meant")
+        raise Untranslatable(
+            "its dropout stays on in eval mode; pass `training=self.training` if that is not meant"
+        )
     return float(rate) if is_on or not t.module.training else 0.0
 
 
@@ -349,15 +390,24 @@ def scaled_dot_product(
     scale: Any = None,
     enable_gqa: bool = False,
 ) -> Value:
+    if attn_mask and query.rank < 4:
+        q, k, v, mask = (unsqueeze(t, with_rank(x, 3), 1) for x in (query, key, value, attn_mask))
+        result = scaled_dot_product(t, q, k, v, mask, dropout_p, is_causal, scale)
+        return reshaped(result, query.shape[:-1] + result.shape[-1:])
     rank = max(query.rank, 3)
     q, k, v = (with_rank(x, rank) for x in (query, key, value))
     options: dict[str, Any] = {}
-    if is_causal and q.shape[-2] == k.shape[-2]:
+    if is_causal:
+        require_equal(t, q.shape[-2], k.shape[-2])
         options["causal"] = True
-    elif is_causal:
-        attn_mask = t.add("full", (q.shape[-2], k.shape[-2]), value=True).then("tril")
     if attn_mask:
-        options["mask" if attn_mask.dtype == "bool" else "score_bias"] = with_rank(attn_mask, rank)
+        mask = expanded(attn_mask, (*with_rank(attn_mask, rank).shape[:-1], k.shape[-2]))
+        if mask.dtype != "bool":
+            options["score_bias"] = mask
+        elif mask.shape[-3] == 1:
+            options["mask"] = reshaped(mask, mask.shape[:-3] + mask.shape[-2:])
+        else:
+            options["score_bias"] = cast(where(t, mask, 0.0, -inf), q.dtype)
     if scale is not None and abs((scale := fixed(t, scale)) * sqrt(fixed(t, q.shape[-1])) - 1) > 1e-12:
         options["scale"] = float(scale)
     if dropout_p:

@@ -31,7 +31,9 @@ def reshaped(x: Value, shape: Sequence[Dim]) -> Value:
 def permuted(x: Value, order: Sequence[int]) -> Value:
     if list(order) == list(range(x.rank)):
         return x
-    return x.trace.add_typed("permute", [(tuple(x.shape[axis] for axis in order), x.dtype)], x, *order).outputs[0]
+    return x.trace.add_typed(
+        "permute", [(tuple(x.shape[axis] for axis in order), x.dtype)], x, *order
+    ).outputs[0]
 
 
 def expanded(x: Value, shape: Sequence[Dim]) -> Value:
@@ -55,7 +57,9 @@ def reshape(t: Trace, x: Value, *shape: Any, size: Any = None, **named: Any) -> 
     if not all(isinstance(each, int | Poly) for each in wanted):
         raise Untranslatable("a shape comes from a tensor, or a view has another dtype")
     known = product(each for each in wanted if each != -1)
-    if sizes.value(count) % sizes.value(known) or (-1 not in wanted and sizes.value(count) != sizes.value(known)):
+    if sizes.value(count) % sizes.value(known) or (
+        -1 not in wanted and sizes.value(count) != sizes.value(known)
+    ):
         raise Untranslatable(f"{show_shape(x.shape)} cannot be reshaped to {show_shape(wanted)}")
     if -1 not in wanted:
         require_equal(t, count, known)
@@ -96,7 +100,12 @@ def unsqueeze(t: Trace, x: Value, dim: int) -> Value:
 def squeeze(t: Trace, x: Value, dim: Any = None) -> Value:
     axes = axes_of(x, dim)
     return reshaped(
-        x, [size for axis, size in enumerate(x.shape) if axis not in axes or not sizes_of(t).holds(size, "==", 1)]
+        x,
+        [
+            size
+            for axis, size in enumerate(x.shape)
+            if axis not in axes or not sizes_of(t).holds(size, "==", 1)
+        ],
     )
 
 
@@ -123,7 +132,10 @@ def matrix_transpose(t: Trace, x: Value) -> Value:
 
 @lifts("movedim moveaxis")
 def movedim(t: Trace, x: Value, source: Any, destination: Any) -> Value:
-    moved = {axis_of(x, to): axis_of(x, start) for start, to in zip(listed([source]), listed([destination]), strict=True)}
+    moved = {
+        axis_of(x, to): axis_of(x, start)
+        for start, to in zip(listed([source]), listed([destination]), strict=True)
+    }
     rest = (axis for axis in range(x.rank) if axis not in moved.values())
     return permuted(x, [moved[axis] if axis in moved else next(rest) for axis in range(x.rank)])
 
@@ -177,7 +189,9 @@ def repeat(t: Trace, x: Value, *times: Any, dims: Any = None, repeats: Any = Non
 
 
 @lifts("repeat_interleave")
-def repeat_interleave(t: Trace, x: Value, repeats: Dim, dim: int | None = None, output_size: Any = None) -> Value:
+def repeat_interleave(
+    t: Trace, x: Value, repeats: Dim, dim: int | None = None, output_size: Any = None
+) -> Value:
     if isinstance(repeats, Value):
         raise Untranslatable("the counts of `repeat_interleave` are a tensor")
     x, axis = (flatten(t, x), 0) if dim is None else (x, axis_of(x, dim))

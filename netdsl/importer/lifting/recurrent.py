@@ -71,7 +71,11 @@ def _projections(t: Trace, x: Value, hidden: Value, weights: Sequence[Any]) -> t
 @lifts("lstm_cell")
 def lstm_cell(t: Trace, x: Value, state: Sequence[Value], *weights: Any) -> list[Value]:
     admit, forget, new, emit = chunk(t, binary(t, "+", *_projections(t, x, state[0], weights)), 4, -1)
-    cell = forget.then("sigmoid").then("*", state[1]).then("+", admit.then("sigmoid").then("*", new.then("tanh")))
+    cell = (
+        forget.then("sigmoid")
+        .then("*", state[1])
+        .then("+", admit.then("sigmoid").then("*", new.then("tanh")))
+    )
     return [emit.then("sigmoid").then("*", cell.then("tanh")), cell]
 
 

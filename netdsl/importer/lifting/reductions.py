@@ -13,7 +13,9 @@ from netdsl.importer.lifting.table import RULES, axes_of, axis_of, cast, fixed, 
 from netdsl.importer.trace import Trace, Untranslatable, Value, is_float
 
 
-def _reduction(name: str, t: Trace, x: Value, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Value:
+def _reduction(
+    name: str, t: Trace, x: Value, dim: Any = None, keepdim: bool = False, dtype: Any = None
+) -> Value:
     if name in ("any", "all"):
         dtype = bool
     elif name == "sum" and not is_float(x):
@@ -41,7 +43,9 @@ def _greatest(end: str, t: Trace, x: Value, dim: Any = None, keepdim: bool = Fal
     """`max` and `min` have three meanings."""
     if isinstance(dim, Value) or other is not None:
         return extreme(f"{end}imum", t, x, other or dim)
-    values = _reduction({"max": "any", "min": "all"}[end] if x.dtype == "bool" else f"a{end}", t, x, dim, keepdim)
+    values = _reduction(
+        {"max": "any", "min": "all"}[end] if x.dtype == "bool" else f"a{end}", t, x, dim, keepdim
+    )
     return values if dim is None else [values, _along_one(f"arg{end}", t, x, dim, keepdim)]
 
 
@@ -49,7 +53,13 @@ RULES["max"], RULES["min"] = partial(_greatest, "max"), partial(_greatest, "min"
 
 
 def _spread(
-    name: str, t: Trace, x: Value, dim: Any = None, unbiased: bool = True, keepdim: bool = False, correction: Any = None
+    name: str,
+    t: Trace,
+    x: Value,
+    dim: Any = None,
+    unbiased: bool = True,
+    keepdim: bool = False,
+    correction: Any = None,
 ) -> Value:
     dim, unbiased = (None, dim) if isinstance(dim, bool) else (dim, unbiased)
     correction = int(unbiased) if correction is None else correction
@@ -67,14 +77,18 @@ for _name in ("var", "std"):
 
 
 @lifts("vector_norm")
-def vector_norm(t: Trace, x: Value, ord: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Value:
+def vector_norm(
+    t: Trace, x: Value, ord: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
+) -> Value:
     if ord == float("inf"):
         return _reduction("amax", t, cast(x, dtype).then("abs"), dim, keepdim)
     return cast(x, dtype).then("norm", float(ord), dim=axes_of(x, dim), keepdim=keepdim)
 
 
 @lifts("norm")
-def norm(t: Trace, x: Value, ord: Any = None, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Value:
+def norm(
+    t: Trace, x: Value, ord: Any = None, dim: Any = None, keepdim: bool = False, dtype: Any = None
+) -> Value:
     if ord not in (None, "fro") and len(axes_of(x, dim)) != 1:
         raise Untranslatable("the language has no matrix norms")
     return vector_norm(t, x, 2 if ord in (None, "fro") else ord, dim, keepdim, dtype)
@@ -94,7 +108,9 @@ def cosine_similarity(t: Trace, x1: Value, x2: Value, dim: int = 1, eps: float =
 
 
 @lifts("pairwise_distance")
-def pairwise_distance(t: Trace, x1: Value, x2: Value, p: float = 2, eps: float = 1e-6, keepdim: bool = False) -> Value:
+def pairwise_distance(
+    t: Trace, x1: Value, x2: Value, p: float = 2, eps: float = 1e-6, keepdim: bool = False
+) -> Value:
     return vector_norm(t, binary(t, "+", binary(t, "-", x1, x2), eps), p, -1, keepdim)
 
 
@@ -153,16 +169,23 @@ def einsum(t: Trace, equation: str, *operands: Any, path: Any = None) -> Value:
     tensors = list(listed(operands))
     left, arrow, result = equation.replace(" ", "").partition("->")
     if not arrow:
-        result = "..." * ("..." in left) + "".join(sorted(c for c in left if c.isalpha() and left.count(c) == 1))
+        result = "..." * ("..." in left) + "".join(
+            sorted(c for c in left if c.isalpha() and left.count(c) == 1)
+        )
     terms = left.split(",")
     counts = [x.rank - len(term) + 3 if "..." in term else 0 for term, x in zip(terms, tensors, strict=True)]
     hidden = "".join(letter for letter in string.ascii_letters if letter not in equation)[: max(counts)]
-    terms = [term.replace("...", hidden[len(hidden) - count :]) for term, count in zip(terms, counts, strict=True)]
+    terms = [
+        term.replace("...", hidden[len(hidden) - count :]) for term, count in zip(terms, counts, strict=True)
+    ]
     axes = [list(zip(term, x.shape, strict=True)) for term, x in zip(terms, tensors, strict=True)]
     lengths = {letter: size for pairs in axes for letter, size in pairs if size != 1}
     for at, pairs in enumerate(axes):
         kept = [(letter, size) for letter, size in pairs if size != 1 or letter not in lengths]
         for letter, size in kept:
             require_equal(t, size, lengths.get(letter, 1))
-        terms[at], tensors[at] = "".join(pair[0] for pair in kept), reshaped(tensors[at], [pair[1] for pair in kept])
+        terms[at], tensors[at] = (
+            "".join(pair[0] for pair in kept),
+            reshaped(tensors[at], [pair[1] for pair in kept]),
+        )
     return t.add("einsum", *tensors, f"{','.join(terms)}->{result.replace('...', hidden)}")

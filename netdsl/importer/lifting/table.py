@@ -73,7 +73,9 @@ def require_equal(trace: Trace, size: Dim, wanted: Dim) -> None:
 
 
 def dtype_name(dtype: Any) -> str:
-    name = str({float: torch.float64, int: torch.int64, bool: torch.bool}.get(dtype, dtype)).removeprefix("torch.")
+    name = str({float: torch.float64, int: torch.int64, bool: torch.bool}.get(dtype, dtype)).removeprefix(
+        "torch."
+    )
     if name not in DTYPES:
         raise Untranslatable(f"the language has no {name} tensors")
     return name
