@@ -1,9 +1,9 @@
-"""Finds operators by name: in the given plugins, then the built-in categories, then installed packages."""
+"""Finds operators by name: in the given plugins, then installed packages, then the built-in categories."""
 
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from functools import cache, cached_property, partial
 from importlib import import_module
 from types import ModuleType
@@ -97,11 +97,13 @@ def _imported(plugin: Plugin) -> object:
 class _Plugins(NamedTuple):
     catalogue: Catalogue
     failures: list[str]
+    #: The names that plugins may have meant to declare, and for which no built-in operator must stand in.
+    unavailable: set[str]
 
 
 def _load(plugins: Iterable[tuple[str, Callable[[], object]]]) -> _Plugins:
     """Loads plugins of equal standing, each given by its name and the function that imports it."""
-    loaded = _Plugins({}, [])
+    loaded = _Plugins({}, [], set())
     owners: dict[str, tuple[str, set[type]]] = {}
     for plugin, load in plugins:
         try:
@@ -117,6 +119,7 @@ def _load(plugins: Iterable[tuple[str, Callable[[], object]]]) -> _Plugins:
                 owners[name], loaded.catalogue[name] = (plugin, declarations), versions
             elif not declarations <= owners[name][1]:
                 loaded.catalogue.pop(name, None)
+                loaded.unavailable.add(name)
                 loaded.failures.append(f"the plugins {owners[name][0]} and {plugin} both declare `{name}`")
     return loaded
 
@@ -129,6 +132,24 @@ def _describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}{'' if isinstance(error, SyntaxError) else where}"
 
 
+def _entry_point_files() -> Iterator[bytes]:
+    for folder in sys.path:
+        with suppress(OSError):
+            for name in os.listdir(folder or "."):
+                if name.endswith((".dist-info", ".egg-info")):
+                    with (
+                        suppress(OSError),
+                        open(os.path.join(folder, name, "entry_points.txt"), "rb") as file,
+                    ):
+                        yield file.read()
+
+
+@cache
+def _may_be_installed() -> bool:
+    """Most checks need no more than this, and importing `importlib.metadata` is slow."""
+    return any(ENTRY_POINT_GROUP.encode() in text for text in _entry_point_files())
+
+
 @cache
 def _installed() -> _Plugins:
     from importlib.metadata import entry_points
@@ -136,8 +157,12 @@ def _installed() -> _Plugins:
     try:
         entries = entry_points(group=ENTRY_POINT_GROUP)
     except (OSError, TypeError, ValueError) as error:
-        return _Plugins({}, [f"the entry points of an installed package cannot be read: {error}"])
-    return _load(sorted([(f"{e.name} ({e.value})", e.load) for e in entries], key=lambda entry: entry[0]))
+        return _Plugins({}, [f"the entry points of an installed package cannot be read: {error}"], set())
+    loaded = _load(sorted([(f"{e.name} ({e.value})", e.load) for e in entries], key=lambda entry: entry[0]))
+    for entry in entries:
+        if any(failure.startswith(f"the plugin {entry.name} (") for failure in loaded.failures):
+            loaded.unavailable.add(entry.name)
+    return loaded
 
 
 class Registry:
@@ -158,8 +183,8 @@ class Registry:
 
     def _catalogues(self) -> Iterator[Catalogue]:
         yield self._given.catalogue
-        yield from _built_in()
         yield _installed().catalogue
+        yield from _built_in()
 
     def versions(self, name: str) -> dict[int, Operator]:
         if not is_open_to_plugins(name):
@@ -167,8 +192,12 @@ class Registry:
         if self._given.failures:
             # A plugin that failed may declare this name, and a built-in namesake must not stand in for it.
             return self.plugin_versions(name)
-        given = self._given.catalogue.get(name)
-        return given or built_in_versions(name) or _installed().catalogue.get(name, {})
+        if given := self._given.catalogue.get(name):
+            return given
+        built_in = built_in_versions(name)
+        if built_in and not _may_be_installed():
+            return built_in
+        return _installed().catalogue.get(name, {} if name in _installed().unavailable else built_in)
 
     def plugin_versions(self, name: str) -> dict[int, Operator]:
         return self._given.catalogue.get(name) or _installed().catalogue.get(name, {})
