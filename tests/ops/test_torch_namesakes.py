@@ -1,5 +1,7 @@
 """Fills, noise, pools, norms and losses that have torch's names, against torch."""
 
+import pickle
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -117,12 +119,17 @@ def test_the_sizes_of_a_dilated_pool(kernel, stride, padding, dilation, ceil_mod
         assert eval(str(net.outputs["out"].shape[-1]), {"L": size}) == expected.shape[-1]
 
 
-def test_a_buffer_of_a_given_shape_is_filled_by_a_checkpoint():
+def test_a_buffer_of_a_given_shape_is_filled_by_a_checkpoint(tmp_path):
     source = (
         'input: [B, 3]\nx[:, buffer(shape=2, dtype="int64", name="at")] * buffer(shape=(1, 2), name="by")'
     )
     model = netdsl.loads(source).build(weights={"at": torch.tensor([2, 0]), "by": torch.tensor([[2.0, 3.0]])})
-    assert model(torch.tensor([[1.0, 2.0, 3.0]])).tolist() == [[6, 3]]
+    netdsl.save(model, path := tmp_path / "model.safetensors")
+    for each in (model, netdsl.restore(path), pickle.loads(pickle.dumps(model))):
+        assert each(torch.tensor([[1.0, 2.0, 3.0]])).tolist() == [[6, 3]]
+    for options in ({}, {"weights": path, "skip": ["at"]}):
+        with pytest.raises(ValueError, match="the buffer `at` has no values"):
+            netdsl.loads(source).build(**options)
 
 
 @pytest.mark.parametrize(

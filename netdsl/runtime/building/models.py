@@ -13,6 +13,9 @@ from netdsl.checkpoints.choosing import Choices, find_fit
 from netdsl.checkpoints.fit import Fit
 from netdsl.checkpoints.summary import summary
 from netdsl.codegen.module import python_source
+from netdsl.ir.graph import Graph
+from netdsl.ir.walking import layers_in
+from netdsl.operators import traits
 from netdsl.runtime.building import externs
 from netdsl.runtime.building.adapters import mark_ties
 from netdsl.runtime.building.generated_code import keep_code_of, load_module
@@ -51,11 +54,14 @@ def build(
         for name, value in choices._asdict().items():
             if value:
                 raise ValueError(f"{name}= is about a checkpoint, so it needs weights=")
+        if _resolved(device) != _META:
+            _require_values(origin.network.graph, None)
         return externs.attach(factory(origin)(_resolved(device)), modules)
     checkpoint = Checkpoint(weights, with_config=choices.wants_config)
     origin.network = origin.network.for_checkpoint(checkpoint.contents, choices)
     origin.pretrained = checkpoint.pretrained
     fit = find_fit(origin.network.graph, origin.network.options, checkpoint.contents, choices)
+    _require_values(origin.network.graph, fit.skipped)
     model = loaded_model(origin, device, checkpoint, fit)
     externs.load_into(modules, checkpoint, fit)
     origin.ignored = fit.ignored
@@ -64,6 +70,15 @@ def build(
     if fit.mapping or fit.folds or not (fit.graph.mappings or fit.moves):
         origin.layout = layout_of(fit, checkpoint.originals)
     return externs.attach(model, modules)
+
+
+def _require_values(graph: Graph, skipped: Collection[str] | None) -> None:
+    """Refuses to leave unfilled a buffer that only a checkpoint has the values of. None skips everything."""
+    for root in graph.roots if skipped is None or skipped else ():
+        for path, layer in layers_in(root, repeats=False):
+            is_left = layer.buffers and (skipped is None or path in skipped)
+            if is_left and traits.needs_checkpoint(layer.operator, layer.args):
+                raise ValueError(f"the buffer `{path}` has no values of its own, so weights= must give them")
 
 
 def loaded_model(
