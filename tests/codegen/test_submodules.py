@@ -42,7 +42,11 @@ def test_every_named_layer_is_called_and_computes_the_same(operator):
     seen = []
     named.probe.register_forward_hook(lambda layer, inputs, out: seen.append(out))
     inputs = example_inputs(network, sample_sizes(network.graph.free, network.graph.requirements))
-    assert_close(named(*inputs), plain(*inputs), equal_nan=True)
+    results = []
+    for model in (named, plain):
+        torch.manual_seed(0)
+        results.append(model(*inputs))
+    assert_close(*results, equal_nan=True)
     assert len(seen) == 1
 
 

@@ -2,7 +2,6 @@
 
 import copy
 import re
-from contextlib import contextmanager
 
 import pytest
 import torch
@@ -19,18 +18,101 @@ from netdsl.shapes.sampling import sample_sizes
 from netdsl.testing import check_network
 from tests.soundness.stepping import Stepper
 
+_REFUSALS = r"index out of range in self|(index|Target) \S+ is out of bounds|Class values|between 0 and 1"
 
-@contextmanager
-def unless_the_data_is_refused():
+
+def is_refusal_of_the_data(error):
     """Ids that a program computes, as with `argmax`, may be out of range for the layer that reads them."""
+    return bool(re.search(_REFUSALS, str(error)))
+
+
+def keeps_the_promise(source):
+    """False if torch refused the data, so that not all of it could be tried."""
+    torch.manual_seed(0)
+    refuses_other_sizes(source)
     try:
-        yield
+        runs_as_printed(source)
+        optimizes_to_the_same_values(source)
     except (AssertionError, IndexError, RuntimeError) as error:
-        if not re.search(
-            r"index out of range in self|(index|Target) \S+ is out of bounds|Class values|between 0 and 1",
-            str(error),
-        ):
+        if not is_refusal_of_the_data(error):
             raise
+        assert not _fails_on_constants(source), f"a constant index is out of range in:\n{source}"
+        return False
+    return True
+
+
+def _fails_on_constants(source):
+    network = netdsl.loads(source)
+    graph, model = network.graph, network.build().eval()
+    for start in (1, 2, 3, 6):
+        stepper = Stepper(model, sample_sizes(graph.free, graph.requirements, start), torch.float32)
+        try:
+            stepper.block(graph.root, example_inputs(network, stepper.sizes))
+        except (IndexError, RuntimeError):
+            if stepper.indices_are_constant:
+                return True
+    return False
+
+
+def holds_alone_and_reused(source, folder):
+    if keeps_the_promise(source) and not is_noisy(source):
+        network = netdsl.loads(source)
+        graph, model = network.graph, network.build().eval()
+        inputs = example_inputs(network, sample_sizes(graph.free, graph.requirements, 3))
+        for reused in (_imported(network, model, folder), _as_extern(network, model)):
+            if reused is not None:
+                close = {"equal_nan": True, "rtol": 0, "atol": 0}
+                torch.testing.assert_close(_results(reused.eval(), inputs), _results(model, inputs), **close)
+
+
+def _declarations(network):
+    lines = re.findall(r"^input .*", network.source, re.MULTILINE)
+    return [*lines, *(f"output {name}" for name in network.outputs)]
+
+
+def _imported(network, model, folder):
+    """The network as a block of another, which has nothing else."""
+    (folder / "inner.net").write_text(network.source)
+    lines = ['import "inner.net" as inner', *_declarations(network)]
+    lines.append(f'results = inner({", ".join(network.inputs)}, name="inner")')
+    is_dict = len(network.outputs) > 1
+    lines += [f"{name} = results" + (f'["{name}"]' if is_dict else "") for name in network.outputs]
+    (folder / "outer.net").write_text("\n".join(lines))
+    outer = netdsl.load(folder / "outer.net")
+    assert (outer.outputs, outer.parameter_count) == (network.outputs, network.parameter_count)
+    assert sorted(outer.requires) == sorted(network.requires)
+    built = outer.build()
+    built.load_state_dict({f"inner.{key}": value for key, value in model.state_dict().items()})
+    return built
+
+
+class _AsTuple(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, *inputs):
+        results = _results(self.model, inputs)
+        return tuple(results) if len(results) > 1 else results[0]
+
+
+def _as_extern(network, model):
+    """None if an extern cannot declare its inputs."""
+    sizes = {str(size) for spec in network.inputs.values() for size in spec.shape}
+    if not sizes.issuperset(network.graph.free):
+        return None
+
+    def declared(spec):
+        return f"{spec.dtype}[{', '.join(map(str, spec.shape))}]"
+
+    ports = ", ".join(f"{name}: {declared(spec)}" for name, spec in network.inputs.items())
+    lines = [f"extern inner({ports}) -> {', '.join(map(declared, network.outputs.values()))}"]
+    lines += [*_declarations(network), *(f"assert {each}" for each in network.requires)]
+    outer = netdsl.loads(
+        "\n".join([*lines, f"{', '.join(network.outputs)} = inner({', '.join(network.inputs)})"])
+    )
+    assert outer.outputs == network.outputs
+    return outer.build(modules={"inner": _AsTuple(model)})
 
 
 def is_noisy(source):

@@ -28,6 +28,8 @@ def find(target):
 class Stepper:
     def __init__(self, model, sizes, dtype):
         self.model, self.sizes, self.dtype = model, sizes, dtype
+        #: The tensors that no input, weight or noise went into, and whether the last layer indexed by those.
+        self.constants, self.indices_are_constant = set(), False
 
     def block(self, block, inputs, prefix=""):
         values = dict(zip(block.parameters, inputs, strict=True))
@@ -39,8 +41,15 @@ class Stepper:
                 )
             else:
                 layer = step.operation
+                ints = [x for x in given if not x.is_floating_point() and x.dtype != torch.bool]
+                indices = [x for x, port in zip(given, layer.ports, strict=True) if "ind" in port] or ints[
+                    -1:
+                ]
+                self.indices_are_constant = bool(indices) and self.constants.issuperset(indices)
                 results = self.value(layer.operator.torch(layer.args), layer, given, prefix + step.path)
                 results = [results] if isinstance(results, torch.Tensor) else results
+                if self.constants.issuperset(given) and not (layer.weights or "rand" in step.kind):
+                    self.constants.update(results)
             for tensor, result in zip(step.outputs, results, strict=True):
                 assert list(result.shape) == [evaluate(dim, self.sizes) for dim in tensor.shape], step.path
                 assert result.dtype == getattr(torch, tensor.type.dtype), step.path

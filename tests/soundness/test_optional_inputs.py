@@ -161,7 +161,11 @@ def test_each_variant_of_any_program_runs_as_printed(seed):
         variant = variant_of(network, given)
         sizes = sample_sizes(variant.graph.free, variant.graph.requirements, 2)
         inputs = dict(zip(variant.inputs, example_inputs(variant, sizes), strict=True))
-        results, expected = model(**inputs), variant.build().eval()
+        try:
+            results, expected = model(**inputs), variant.build().eval()
+        except (IndexError, RuntimeError) as error:
+            assert properties.is_refusal_of_the_data(error), source
+            continue
         assert not expected.load_state_dict(model.state_dict(), strict=False).missing_keys
         shapes = [
             tuple(evaluate(size, sizes) for size in out.shape) for out in variant.graph.outputs.values()

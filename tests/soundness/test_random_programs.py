@@ -3,7 +3,6 @@
 import os
 
 import pytest
-import torch
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
@@ -27,11 +26,7 @@ def test_a_passing_program_keeps_the_promise(batch):
     @QUICK
     @given(programs, st.randoms(use_true_random=True))
     def holds(source, random):
-        torch.manual_seed(0)
-        with properties.unless_the_data_is_refused():
-            properties.runs_as_printed(source)
-            properties.optimizes_to_the_same_values(source)
-        properties.refuses_other_sizes(source)
+        properties.keeps_the_promise(source)
         properties.survives_erased_widths(source, random)
 
     holds()
