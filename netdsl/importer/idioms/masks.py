@@ -1,0 +1,196 @@
+"""Reads what the masks and biases of an attention kernel say, and says it with the kernel's own options."""
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from functools import reduce
+from math import inf, isclose
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from netdsl.importer.idioms.elements import Case, Element, Index, Reader, Term
+from netdsl.importer.idioms.matching import depends_on_input, given, is_number, made_by, on
+from netdsl.importer.lifting.layout import reshaped, with_rank
+from netdsl.importer.rewriting import Readers
+from netdsl.importer.trace import Node, Value
+from netdsl.shapes.dims import Poly, Shape, terms_of
+
+if TYPE_CHECKING:
+    from ops.impl import position_bias
+else:
+    from netdsl.ops.impl import position_bias
+
+#: A score that is lowered by this much gets no weight beside one that is not.
+LOW = -1e4
+
+
+class Visible(NamedTuple):
+    """The keys from `nearest` to `farthest` positions before a query, where some bools are as in `truths`."""
+
+    nearest: float = -inf
+    farthest: float = inf
+    truths: dict[Element, bool] = {}  # noqa: RUF012
+
+    def __and__(self, other: "Visible") -> "Visible":
+        truths = self.truths | other.truths
+        return Visible(max(self.nearest, other.nearest), min(self.farthest, other.farthest), truths)
+
+
+class _Reading(NamedTuple):
+    visible: Visible
+    #: What it adds to the scores of the visible keys, and whether it only lowers the others by a finite number.
+    bias: Value | None
+    is_finite: bool
+
+
+def scores_shape(kernel: Node) -> Shape:
+    """With an axis for the heads, which a `score_bias` always has and a `mask` never."""
+    q, k, _ = kernel.args
+    leading = q.shape[:-2] if q.rank > 3 else (q.shape[0], 1)
+    return (*leading, q.shape[-2], k.shape[-2])
+
+
+def with_heads(value: Value) -> Value:
+    return reshaped(value, (*value.shape[:-2], 1, *value.shape[-2:]))
+
+
+def without_heads(value: Value) -> Value:
+    return reshaped(value, value.shape[:-3] + value.shape[-2:])
+
+
+def summands(bias: Value | None, depth: int = 4) -> Iterator[Value]:
+    if depth and (plus := made_by(bias, "+")) and len(plus.inputs) == 2:
+        for side in plus.args:
+            yield from summands(side, depth - 1)
+    elif bias is not None:
+        yield bias
+
+
+def total(op: str, terms: list[Value], rank: int) -> Value | None:
+    return with_rank(reduce(lambda left, right: left.then(op, right), terms), rank) if terms else None
+
+
+class _Scores:
+    def __init__(self, kernel: Node) -> None:
+        self.shape = scores_shape(kernel)
+        self.reader = Reader(kernel.outputs[0].trace)
+        self.index: Index = self.reader.index(self.shape)
+        self.distance: Term = self.index[-2] - self.index[-1]
+
+    def _region(self, case: Case) -> Visible:
+        return Visible(*case.bounds.get(self.distance, (-inf, inf)), case.truths)
+
+    def reading(self, value: Value) -> _Reading | None:
+        """Of a bool mask or a bias, if the kernel's options can say it."""
+        shown, hidden, is_finite = [], [], False
+        for case, term in self.reader.cases(value, self.index):
+            level = (0 if term else -inf) if value.dtype == "bool" else terms_of(term).get((), 0)
+            if level <= LOW:
+                hidden.append(self._region(case))
+                is_finite |= level > -inf
+            else:
+                shown.append((self._region(case), term))
+        if len({term for _, term in shown}) != 1:
+            return None
+        regions, term = [region for region, _ in shown], shown[0][1]
+        common = reduce(set.intersection, [set(region.truths.items()) for region in regions])
+        visible = Visible(
+            min(region.nearest for region in regions),
+            max(region.farthest for region in regions),
+            {element: truth for element, truth in regions[0].truths.items() if (element, truth) in common},
+        )
+        if not all(_are_apart(region, visible) for region in hidden) or not self._can_say(visible):
+            return None
+        if is_number(term):  # The softmax does not see it.
+            return _Reading(visible, None, is_finite)
+        element = self.reader.element(term)
+        bias = self.reader.spread(element, self.index) if element and hidden else None
+        return _Reading(visible, bias, is_finite) if bias and bias.dtype == value.dtype else None
+
+    def _can_say(self, visible: Visible) -> bool:
+        nearest, farthest, truths = visible
+        if (nearest, farthest) != (-inf, inf) and self.shape[-1] != self.shape[-2]:
+            return False
+        masks = [self.reader.spread(element, self.index) for element in truths]
+        if not all(mask and mask.shape[-3] == 1 and mask.shape[-1] == self.shape[-1] for mask in masks):
+            return False
+        return farthest >= 0 and nearest in (0, -farthest)
+
+    def mask(self, element: Element, truth: bool) -> Value:
+        """It is made where its bools are, so that all layers can share it."""
+        trace, origin = element.value.trace, element.value.node
+        with trace.at(origin) if origin else nullcontext():
+            value = element.value if truth else element.value.then("~")
+        mask = self.reader.spread(Element(value, element.at), self.index)
+        assert mask
+        return mask
+
+
+def _are_apart(first: Visible, second: Visible) -> bool:
+    both = first & second
+    return both.nearest > both.farthest or any(
+        both.truths[each] != truth for each, truth in first.truths.items()
+    )
+
+
+@on("scaled_dot_product")
+def plain_masks(node: Node, readers: Readers) -> Value | None:
+    keywords = dict(node.keywords)
+    mask, bias = keywords.pop("mask", None), keywords.pop("score_bias", None)
+    if not (mask or bias) or "window_size" in keywords:
+        return None
+    scores, mask = _Scores(node), mask and with_heads(mask)
+    readings = [(term, scores.reading(term)) for term in [*([mask] if mask else []), *summands(bias)]]
+    # With a finite fill, a query that sees no key attends to all of them, where ours gives zeros.
+    may_be_blind = any(
+        bool(found.visible.truths) if found else term is mask or depends_on_input(term)
+        for term, found in readings
+    )
+    visible = Visible(0 if keywords.pop("causal", False) else -inf)
+    masks, biases, has_changed = [], [], False
+    for term, found in readings:
+        if found is None or (found.is_finite and may_be_blind) or _are_apart(visible, found.visible):
+            (masks if term is mask else biases).append(term)
+            continue
+        visible, has_changed = visible & found.visible, True
+        biases += [found.bias] if found.bias else []
+    if not has_changed:
+        return None
+    masks += [scores.mask(*each) for each in visible.truths.items()]
+    rank = len(scores.shape)
+    mask = total("&", masks, rank)
+    keywords |= given(
+        causal=visible.nearest == 0 or None,
+        window_size=None if visible.farthest == inf else int(visible.farthest) + 1,
+        mask=mask and without_heads(mask),
+        score_bias=total("+", biases, rank),
+    )
+    return node.outputs[0].trace.add(node.op, *node.args, **keywords)
+
+
+def is_alibi(bias: Value, shape: Shape, is_causal: bool) -> bool:
+    """Whether a bias differs from ALiBi's only by a number for each query."""
+    heads = shape[-3]
+    if not isinstance(heads, int) or shape[-1] != shape[-2] or depends_on_input(bias):
+        return False
+    reader = Reader(bias.trace)
+    index = reader.index(shape)
+    query, key = index[-2:]
+    for head, slope in enumerate(position_bias.Alibi(heads).slopes):
+        cases = reader.cases(bias, (*index[:-3], head, query, key))
+        rests = set()
+        for case, term in cases:
+            nearest, farthest = case.bounds.get(query - key, (-inf, inf))
+            if is_causal and farthest < 0:
+                continue
+            if not (isinstance(term, Poly) and isinstance(key, Poly)) or (
+                nearest < 0 < farthest and not is_causal
+            ):
+                return False
+            own: Any = slope if farthest > 0 else -slope
+            found: Any = term.terms.get(tuple(key.symbols), 0)
+            rest = term - found * (key - query)
+            if not isclose(found, own, rel_tol=1e-5) or getattr(rest, "symbols", set()) - query.symbols:
+                return False
+            rests.add(rest)
+        if len(rests) != 1:
+            return False
+    return True

@@ -1,0 +1,163 @@
+"""Norms and gains that are written out."""
+
+from collections import Counter
+from math import isclose
+from typing import Any
+
+from netdsl.importer.idioms.layouts import Layout, View, is_move
+from netdsl.importer.idioms.matching import (
+    add_layer,
+    cast_like,
+    depends_on_input,
+    either_order,
+    is_number,
+    is_private,
+    made_by,
+    on,
+    options,
+    uncast,
+)
+from netdsl.importer.idioms.projections import vector
+from netdsl.importer.lifting.layout import permuted
+from netdsl.importer.rewriting import Readers
+from netdsl.importer.trace import Node, Value, is_float
+
+_ROOTS = {"sqrt": 0.5, "rsqrt": -0.5}
+
+
+def _factors(item: Any, depth: int = 6) -> tuple[float, dict[Value, float]]:
+    """A product as a number and the powers of tensors. The norms fix the signs that a root would lose."""
+    if not isinstance(item, Value):
+        return (item, {}) if is_number(item) and item > 0 else (float("nan"), {})
+    item = uncast(item)
+    node = made_by(item, "*", "/", "**", "pow", *_ROOTS) if depth else None
+    if node is None:
+        return 1.0, {item: 1}
+    parts: list[tuple[Any, Any]]
+    if node.op in ("*", "/"):
+        parts = [(node.args[0], 1), (node.args[1], 1 if node.op == "*" else -1)]
+    elif node.op in _ROOTS:
+        parts = [(node.args[0], _ROOTS[node.op])]
+    else:
+        parts = [(node.args[0], node.args[1] if node.op == "**" else options(node)["exponent"])]
+    if not is_number(parts[0][1]) or abs(parts[0][1]) > 2:
+        return 1.0, {item: 1}
+    number, powers = 1.0, Counter[Value]()
+    for part, power in parts:
+        own_number, own = _factors(part, depth - 1)
+        if power % 1 and any(exponent % 2 == 0 for exponent in own.values()):
+            return 1.0, {item: 1}  # The root of a square is not the number itself.
+        number *= own_number**power
+        powers.update({value: exponent * power for value, exponent in own.items()})
+    return number, dict(powers)
+
+
+def _reduction(value: Value, *ops: str) -> tuple[Node, int] | None:
+    """The node and the axis of a statistic that keeps its one axis."""
+    node = made_by(uncast(value), *ops)
+    given = options(node) if node else {}
+    if node and given["keepdim"] and given["dim"] is not None and len(given["dim"]) == 1:
+        return node, given["dim"][0]
+    return None
+
+
+def _uncentred(value: Value, axis: int) -> Value | None:
+    """The x of `x - mean(x)`."""
+    minus = made_by(value, "-")
+    if minus and len(minus.inputs) == 2 and (mean := _reduction(minus.args[1], "mean")):
+        x = uncast(minus.args[0])
+        if uncast(mean[0].args[0]) is x and mean[1] == axis:
+            return x
+    return None
+
+
+def _mean_square(value: Value) -> tuple[Value, int, bool] | None:
+    """The tensor and the axis of a mean of squares, and whether the tensor is centred first."""
+    number, powers = _factors(value)
+    if len(powers) != 1:
+        return None
+    ((statistic, power),) = powers.items()
+    if (found := _reduction(statistic, "mean", "sum", "var", "std", "norm")) is None:
+        return None
+    node, axis = found
+    x, size = uncast(node.args[0]), node.args[0].shape[axis]
+    if not isinstance(size, int) or power != (2 if node.op in ("std", "norm") else 1):
+        return None
+    if not isclose(number, 1 / size if node.op in ("sum", "norm") else 1):
+        return None
+    if node.op in ("var", "std"):
+        return (x, axis, True) if options(node)["correction"] == 0 else None
+    if node.op == "norm":
+        return (x, axis, False) if options(node)["p"] == 2 else None
+    for depth in (1, 2):
+        number, squares = _factors(x, depth)
+        if number == 1 and list(squares.values()) == [2]:
+            (x,) = squares
+            source = _uncentred(x, axis)
+            return source or x, axis, source is not None
+    return None
+
+
+def _deviation(value: Value) -> tuple[Value, int, bool, float] | None:
+    """`_mean_square` plus an epsilon, with that epsilon."""
+    for statistic, eps in either_order(node) if (node := made_by(value, "+")) else ():
+        if is_number(eps) and eps > 0 and (found := _mean_square(statistic)):
+            return *found, eps
+    return None
+
+
+@on("*", "/")
+def norm_by_hand(node: Node, readers: Readers) -> Value | None:
+    """Gives a norm without weights, times the gain if that was in the same product."""
+    result = node.outputs[0]
+    for depth in range(2, 5) if is_float(result) and len(node.inputs) == 2 else ():
+        number, powers = _factors(result, depth)
+        divisors = [value for value, power in powers.items() if power == -0.5]
+        if number != 1 or len(divisors) != 1 or (found := _deviation(divisors[0])) is None:
+            continue
+        x, axis, is_centred, eps = found
+        rest = [value for value, power in powers.items() if power == 1]
+        tops = [value for value in rest if (_uncentred(value, axis) if is_centred else value) is x]
+        if len(tops) != 1 or len(rest) != len(powers) - 1 or x.dtype != x.trace.dtype or axis == 0:
+            continue
+        rest.remove(tops[0])
+        if not is_private(node, readers, x, *rest):
+            continue
+        order = [*range(axis), *range(axis + 1, x.rank), axis]
+        normed = permuted(x, order).then("layer_norm" if is_centred else "rms_norm", eps=eps, affine=False)
+        normed = cast_like(permuted(normed, [order.index(at) for at in range(x.rank)]), result)
+        for gain in rest:
+            normed = normed.then("*", cast_like(gain, result))
+        return normed
+    return None
+
+
+@on("*")
+def gain_of_norm(node: Node, readers: Readers) -> Value | None:
+    result = node.outputs[0]
+    for x, other in either_order(node) if len(node.inputs) == 2 else ():
+        view = View.of(x, is_move)
+        norm = made_by(view.source, "rms_norm", "layer_norm")
+        if norm is None or norm.weights or "axes" in norm.keywords or x.shape != result.shape:
+            continue
+        gain, keywords = vector(other), {"bias": False} if norm.op == "layer_norm" else {}
+        if (plus := made_by(uncast(other), "+")) and norm.op == "rms_norm" and 1 in plus.args:
+            gain, keywords = vector(plus.inputs[0]), {"zero_centered": True}
+        layout = view.layout
+        if gain is None or layout is None or not is_private(node, readers, norm.args[0], other):
+            continue
+        if layout.axes[gain.axis] == Layout.whole(view.source.shape).axes[-1]:
+            eps = options(norm)["eps"]
+            normed = add_layer(node, norm.op, {"weight": gain.stored}, norm.args[0], eps=eps, **keywords)
+            return cast_like(view.of_another(normed), result)
+    return None
+
+
+@on("*")
+def feature_scale(node: Node, readers: Readers) -> Value | None:
+    for x, other in either_order(node):
+        gain = vector(other)
+        if gain and gain.axis == -1 and isinstance(x, Value) and x.shape == node.outputs[0].shape:
+            if x.rank > 1 and x.dtype == x.trace.dtype and depends_on_input(x):
+                return add_layer(node, "feature_scale", {"weight": gain.stored}, x)
+    return None
