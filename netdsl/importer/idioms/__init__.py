@@ -38,7 +38,7 @@ _PASSES: tuple[tuple[Rewrite, ...], ...] = (
 
 
 def recognise(trace: Trace) -> None:
-    """A weight with several uses must stay one tensor. If it does not, this starts again and leaves it alone."""
+    """A weight with several uses must stay one tensor. If it does not, this starts again without it."""
     tidy(trace)
     calls = {node: (node.args, node.keywords) for node in trace.nodes()}
     outputs, kept = trace.outputs, set[str]()
@@ -55,7 +55,7 @@ def recognise(trace: Trace) -> None:
 
 
 def _guarded(rule: Rewrite, kept: set[str]) -> Rewrite:
-    """The rule, except where it takes a weight that is to be kept, or where the checker refuses its result."""
+    """The rule, except where it takes a weight that is to be kept, or the checker refuses its result."""
 
     def attempt(node: Node, readers: Readers) -> Value | None:
         try:

@@ -119,11 +119,11 @@ def _as_matrices(node: Node, left_letters: str | None = None) -> tuple[Value, Va
     for (left, left_term), (right, right_term) in permutations(zip(node.inputs, terms, strict=True)):
         columns = "".join(set(result) - set(left_term))
         wanted = leading + row + inner, leading + inner + columns
-        if [sorted(left_term), sorted(right_term)] == [sorted(term) for term in wanted]:
-            if left_letters in (None, wanted[0]) and len(set(left_term)) == len(left_term):
-                left = permuted(left, [left_term.index(letter) for letter in wanted[0]])
-                right = permuted(right, [right_term.index(letter) for letter in wanted[1]])
-                return left, right, [(leading + row + columns).index(letter) for letter in result]
+        fits = [sorted(left_term), sorted(right_term)] == [sorted(term) for term in wanted]
+        if fits and left_letters in (None, wanted[0]) and len(set(left_term)) == len(left_term):
+            left = permuted(left, [left_term.index(letter) for letter in wanted[0]])
+            right = permuted(right, [right_term.index(letter) for letter in wanted[1]])
+            return left, right, [(leading + row + columns).index(letter) for letter in result]
     return None
 
 

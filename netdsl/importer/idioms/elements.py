@@ -161,6 +161,13 @@ class Reader:
                 return self._operand(node.args[0], self._before_reshape(node, index))
             case "[]":
                 return self._operand(node.args[0], self._before_indexing(node, index))
+            case "repeat":
+                x, axis = node.args[0], node.keywords["dim"]
+                _, at = self._divided(index[axis], x.shape[axis])
+                return self._operand(x, _with(index, axis, at))
+            case "gather":
+                x, axis, places = node.args
+                return self._operand(x, _with(index, axis, self._position(self._operand(places, index))))
             case "concat":
                 return self._joined(node, index)
             case "tril" | "triu":
@@ -320,10 +327,14 @@ class Reader:
             else:
                 start, step = start_and_step(item, size)
                 at = start + step * kept.pop(0) if isinstance(item, slice) else start
-            if not (self.element(at) or self._always_holds(at)):
-                raise _Unreadable
-            found.append(at)
+            found.append(self._position(at))
         return tuple(found)
+
+    def _position(self, at: Term) -> Term:
+        """A negative one would count from the end."""
+        if not (self.element(at) or self._always_holds(at)):
+            raise _Unreadable
+        return at
 
     def _joined(self, node: Node, index: Index) -> Term:
         axis = node.keywords["axis"]
@@ -334,10 +345,10 @@ class Reader:
                 part = each
                 break
             at -= each.shape[axis]
-        return self._operand(part, (*index[:axis], at, *index[axis + 1 :]))
+        return self._operand(part, _with(index, axis, at))
 
     def _running_total(self, x: Value, axis: int, index: Index) -> Term:
-        step = self.read(x, (*index[:axis], self.variable(x.shape[axis]), *index[axis + 1 :]))
+        step = self.read(x, _with(index, axis, self.variable(x.shape[axis])))
         if not is_number(step):
             raise _Unreadable
         return (index[axis] + 1) * step
@@ -366,6 +377,10 @@ class Reader:
                 if end == len(table) or not self._holds(free[0] - free[1] - end):
                     return number
         raise _Unreadable
+
+
+def _with(index: Index, axis: int, at: Term) -> Index:
+    return (*index[:axis], at, *index[axis + 1 :])
 
 
 def _operands(node: Node) -> list[Any]:

@@ -18,7 +18,7 @@ GATED: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 def _block_weights(node: Node, readers: Readers, **branches: Value) -> tuple[Value, dict[str, Stored]] | None:
-    """The input and the weights, if the branches are projections of one tensor that has the result's shape."""
+    """The input and the weights, if the branches are projections of one tensor of the result's shape."""
     found = [each for name, branch in branches.items() if (each := sliced_projection(name, branch))]
     if len(found) < len(branches) or len({x for x, _ in found}) > 1:
         return None

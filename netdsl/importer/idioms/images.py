@@ -44,7 +44,7 @@ def global_avg_pool(node: Node, readers: Readers) -> Value | None:
 
 
 def _channel_map(value: Value, name: str) -> tuple[Value, dict[str, Stored]] | None:
-    """The input and the weights of a `linear`, or of a convolution that is one, with one row for each example."""
+    """The input and the weights of a `linear`, or of a convolution that is one, on a vector per example."""
     layer = made_by(_unreshaped(value), "linear", *_CONVOLUTIONS)
     if layer is None or list(layer.weights) != ["weight", "bias"]:
         return None

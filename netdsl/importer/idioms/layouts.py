@@ -24,7 +24,7 @@ Axis = tuple[Piece, ...]
 
 
 class Layout(NamedTuple):
-    """Each axis is made of pieces, the outermost first. `offsets` has one entry for each axis of the source."""
+    """Each axis is made of pieces, the outermost first. There is an offset for each axis of the source."""
 
     axes: tuple[Axis, ...]
     offsets: Shape

@@ -36,7 +36,7 @@ class Visible(NamedTuple):
 
 class _Reading(NamedTuple):
     visible: Visible
-    #: What it adds to the scores of the visible keys, and whether it only lowers the others by a finite number.
+    #: What it adds to the scores of the visible keys, and whether it lowers the others by a finite number.
     bias: Value | None
     is_finite: bool
 

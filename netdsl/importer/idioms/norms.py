@@ -1,6 +1,7 @@
 """Norms and gains that are written out."""
 
 from collections import Counter
+from collections.abc import Collection
 from math import isclose
 from typing import Any
 
@@ -25,12 +26,12 @@ from netdsl.importer.trace import Node, Value, is_float
 _ROOTS = {"sqrt": 0.5, "rsqrt": -0.5}
 
 
-def _factors(item: Any, depth: int = 6) -> tuple[float, dict[Value, float]]:
-    """A product as a number and the powers of tensors. The norms fix the signs that a root would lose."""
+def _factors(item: Any, depth: int = 6, whole: Collection[Value] = ()) -> tuple[float, dict[Value, float]]:
+    """A product as a number and the powers of tensors. Those in `whole` are not taken apart."""
     if not isinstance(item, Value):
         return (item, {}) if is_number(item) and item > 0 else (float("nan"), {})
     item = uncast(item)
-    node = made_by(item, "*", "/", "**", "pow", *_ROOTS) if depth else None
+    node = made_by(item, "*", "/", "**", "pow", *_ROOTS) if depth and item not in whole else None
     if node is None:
         return 1.0, {item: 1}
     parts: list[tuple[Any, Any]]
@@ -44,7 +45,7 @@ def _factors(item: Any, depth: int = 6) -> tuple[float, dict[Value, float]]:
         return 1.0, {item: 1}
     number, powers = 1.0, Counter[Value]()
     for part, power in parts:
-        own_number, own = _factors(part, depth - 1)
+        own_number, own = _factors(part, depth - 1, whole)
         if power % 1 and any(exponent % 2 == 0 for exponent in own.values()):
             return 1.0, {item: 1}  # The root of a square is not the number itself.
         number *= own_number**power
@@ -111,17 +112,17 @@ def norm_by_hand(node: Node, readers: Readers) -> Value | None:
     """Gives a norm without weights, times the gain if that was in the same product."""
     result = node.outputs[0]
     for depth in range(2, 5) if is_float(result) and len(node.inputs) == 2 else ():
-        number, powers = _factors(result, depth)
-        divisors = [value for value, power in powers.items() if power == -0.5]
-        if number != 1 or len(divisors) != 1 or (found := _deviation(divisors[0])) is None:
+        divisors = [value for value, power in _factors(result, depth)[1].items() if power == -0.5]
+        if len(divisors) != 1 or (found := _deviation(divisors[0])) is None:
             continue
         x, axis, is_centred, eps = found
+        number, powers = _factors(result, depth, whole=[x])
         rest = [value for value, power in powers.items() if power == 1]
         tops = [value for value in rest if (_uncentred(value, axis) if is_centred else value) is x]
         if len(tops) != 1 or len(rest) != len(powers) - 1 or x.dtype != x.trace.dtype or axis == 0:
             continue
         rest.remove(tops[0])
-        if not is_private(node, readers, x, *rest):
+        if number != 1 or powers.get(divisors[0]) != -0.5 or not is_private(node, readers, x, *rest):
             continue
         order = [*range(axis), *range(axis + 1, x.rank), axis]
         normed = permuted(x, order).then("layer_norm" if is_centred else "rms_norm", eps=eps, affine=False)
@@ -157,7 +158,8 @@ def gain_of_norm(node: Node, readers: Readers) -> Value | None:
 def feature_scale(node: Node, readers: Readers) -> Value | None:
     for x, other in either_order(node):
         gain = vector(other)
-        if gain and gain.axis == -1 and isinstance(x, Value) and x.shape == node.outputs[0].shape:
-            if x.rank > 1 and x.dtype == x.trace.dtype and depends_on_input(x):
-                return add_layer(node, "feature_scale", {"weight": gain.stored}, x)
+        if not (gain and gain.axis == -1 and isinstance(x, Value) and x.shape == node.outputs[0].shape):
+            continue
+        if x.rank > 1 and x.dtype == x.trace.dtype and depends_on_input(x):
+            return add_layer(node, "feature_scale", {"weight": gain.stored}, x)
     return None

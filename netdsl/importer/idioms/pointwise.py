@@ -38,7 +38,9 @@ _CURVES: dict[str, Callable[..., Any]] = {
 }
 _STEPS: dict[str, Callable[..., Any]] = {
     **{name: getattr(torch, name) for name in ["ceil", "floor", "maximum", "minimum", "where"]},
-    "&": operator.and_, "|": operator.or_, "~": operator.invert,
+    "&": operator.and_,
+    "|": operator.or_,
+    "~": operator.invert,
     "cast": lambda x, dtype="compute": x.to(getattr(torch, "float32" if dtype == "compute" else dtype)),
 }
 FUNCTIONS = ARITHMETIC | COMPARISONS | _CURVES | _STEPS

@@ -1,4 +1,4 @@
-"""Finds the original's weights behind linear maps and gains, and says which rows of them a new layer takes."""
+"""Finds the original's weights behind linear maps and gains, and which of their rows a new layer takes."""
 
 from collections import defaultdict
 from typing import NamedTuple

@@ -35,6 +35,8 @@ def _passed_on(node: Node) -> object:
         orders = either_order(node)[: 2 if node.op in "+*" else 1]
         return next((x for x, number in orders if is_number(number) and number == _NEUTRAL[node.op]), None)
     match node.op:
+        case "&" | "|" if node.outputs[0].dtype == "bool":
+            return next((x for x, other in either_order(node) if other is (node.op == "&")), None)
         case "cast" | "expand" | "reshape" | "identity":
             does_nothing = True
         case "concat":
@@ -91,9 +93,9 @@ def _number_for_tensor(node: Node, readers: Readers) -> Value | None:
 def _needless_expand(node: Node, readers: Readers) -> Value | None:
     for wide, other in either_order(node):
         expand = made_by(wide, "expand")
-        if expand and expand.call is node.call and isinstance(other, Value) and other is not wide:
-            if other.shape == node.outputs[0].shape:
-                return again(node, {wide: expand.args[0]})
+        fills_result = isinstance(other, Value) and other is not wide and other.shape == node.outputs[0].shape
+        if expand and expand.call is node.call and fills_result:
+            return again(node, {wide: expand.args[0]})
     return None
 
 
