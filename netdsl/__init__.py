@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 if not os.path.isdir(os.path.join(__path__[0], "ops")):
     __path__.append(os.path.dirname(__path__[0]))
 
+from netdsl.gc_pause import gc_paused
 from netdsl.pickling import serve_moved_modules
 from netdsl.version import VERSION as __version__
 
@@ -70,7 +71,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     for home, names in _HOMES.items():
         if name in names:
-            return globals().setdefault(name, getattr(import_module(f"netdsl.{home}"), name))
+            with gc_paused():
+                return globals().setdefault(name, getattr(import_module(f"netdsl.{home}"), name))
     raise AttributeError(f"module 'netdsl' has no attribute {name!r}")
 
 

@@ -1,19 +1,16 @@
 """The checker's entry point."""
 
-import gc
-
 from netdsl.diagnostics.source import Source
 from netdsl.evaluator.options import Options
 from netdsl.evaluator.program import Outcome, evaluate_program
+from netdsl.gc_pause import gc_paused
 from netdsl.syntax.parser import Program, parse
 
 
 def check(source: Source | Program, options: Options, *, advise: bool = True) -> Outcome:
     """Checks a program. `advise=False` skips advice that takes further passes, and leaves fixes untried."""
     # Nearly everything made here stays alive, so collecting is wasted, and makes large checks superlinear.
-    was_collecting = gc.isenabled()
-    gc.disable()
-    try:
+    with gc_paused():
         program = parse(source) if isinstance(source, Source) else source
         outcome = evaluate_program(program, options)
         if advise and outcome.diagnostics:
@@ -21,6 +18,3 @@ def check(source: Source | Program, options: Options, *, advise: bool = True) ->
 
             return outcome._replace(diagnostics=verify_fixes(program, options, outcome))
         return outcome
-    finally:
-        if was_collecting:
-            gc.enable()

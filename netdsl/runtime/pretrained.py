@@ -20,6 +20,7 @@ from netdsl.diagnostics.source import printable
 from netdsl.diagnostics.wording import listing
 from netdsl.evaluator.config_spellings import Config, value_of
 from netdsl.evaluator.options import GivenConfig
+from netdsl.gc_pause import gc_paused
 from netdsl.network import Network
 from netdsl.runtime.building.models import Device
 from netdsl.runtime.origin import origin_of
@@ -30,6 +31,7 @@ from netdsl.syntax.reading import read_file
 _UNSAID = ("pooler", "tied")
 
 
+@gc_paused()
 def from_pretrained(
     source: str | os.PathLike[str],
     *,
@@ -96,7 +98,7 @@ def _warn_of_unused(ignored: Iterable[str], name: str, config: Config) -> None:
     layers = [key.rpartition(".")[0] for key in ignored if key.endswith((".weight", ".gamma"))]
     if layers:
         message = f"a {_kind(config)} has no use for {listing(layers)}, so those of {name} are not loaded"
-        warnings.warn(printable(message), stacklevel=3)
+        warnings.warn(printable(message), stacklevel=4)
 
 
 def _kind(config: Config) -> str:

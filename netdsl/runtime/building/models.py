@@ -57,7 +57,9 @@ def build(
         if _resolved(device) != _META:
             _require_values(origin.network.graph, None)
         return externs.attach(factory(origin)(_resolved(device)), modules)
-    checkpoint = Checkpoint(weights, with_config=choices.wants_config)
+    # A module's config is for programs that declare one. One that was imported from it may compute anything.
+    is_declared = bool(origin.network.graph.config) or not isinstance(weights, nn.Module)
+    checkpoint = Checkpoint(weights, with_config=choices.wants_config and is_declared)
     origin.network = origin.network.for_checkpoint(checkpoint.contents, choices)
     origin.pretrained = checkpoint.pretrained
     fit = find_fit(origin.network.graph, origin.network.options, checkpoint.contents, choices)

@@ -1,8 +1,9 @@
 """Moves a checkpoint's values into a model's tensors."""
 
 from collections.abc import Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,8 @@ from netdsl.checkpoints.errors import disagreement, overflow
 from netdsl.checkpoints.fit import Fit, Transfer
 from netdsl.runtime.weights.adapting import adapt, space_for
 from netdsl.runtime.weights.reading import Checkpoint
+
+_MOST_READERS = 4
 
 
 class Window(NamedTuple):
@@ -33,14 +36,28 @@ class Window(NamedTuple):
 def fill(model: nn.Module, checkpoint: Checkpoint, fit: Fit) -> None:
     weights = model.state_dict(keep_vars=True)
     stored = {key: space_for(weights[key], resizing.old) for key, resizing in fit.resized.items()}
-    _transfer({key: stored.get(fit.owner(key), weight) for key, weight in weights.items()}, checkpoint, fit)
+    targets = {key: stored.get(fit.owner(key), weight) for key, weight in weights.items()}
+    # Most of a read is the system mapping fresh pages, which threads do side by side.
+    readers = ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_READERS))
+    try:
+        _transfer(targets, checkpoint, fit, readers)
+    finally:
+        readers.shutdown(cancel_futures=True)
     for key, old in stored.items():
         layer = model.get_submodule(key.rpartition(".")[0])
         adapt(weights[key], old, fit.resized[key], is_transposed=getattr(layer, "transposed", False) is True)
 
 
-def _transfer(tensors: dict[str, Tensor], checkpoint: Checkpoint, fit: Fit) -> None:
-    copies = set(fit.copies)
+def _transfer(tensors: dict[str, Tensor], checkpoint: Checkpoint, fit: Fit, readers: Executor) -> None:
+    copies, reads = set(fit.copies), list[Future[None]]()
+
+    def submit(*call: Any) -> None:
+        reads.append(readers.submit(*call))
+
+    def finish_reads() -> None:
+        while reads:
+            reads.pop().result()
+
     for source, group in groupby(fit.transfers, key=lambda transfer: transfer.source):
         transfers = list(group)
         checkpoint.prepare(source, fit)
@@ -49,8 +66,10 @@ def _transfer(tensors: dict[str, Tensor], checkpoint: Checkpoint, fit: Fit) -> N
             checkpoint.keep_original(source)
         is_cut = first.route.split or first.region.cuts or fit.owner(first.key) in fit.resized
         is_plain = first.route.axes(len(shape)) == tuple(range(len(shape))) and not is_cut and not first.added
-        if is_plain and first not in copies and checkpoint.read_whole(source, tensors[first.key]):
+        if is_plain and first not in copies and checkpoint.read_whole(source, tensors[first.key], submit):
             continue
+        if not copies.isdisjoint(transfers):
+            finish_reads()
         # A weight in another memory format, such as channels-last, may have no view of the part's shape.
         regions = {each: tensors[each.key][each.region.subscript] for each in transfers}
         parts = {each: region.reshape(each.shape) for each, region in regions.items()}
@@ -61,7 +80,7 @@ def _transfer(tensors: dict[str, Tensor], checkpoint: Checkpoint, fit: Fit) -> N
                 if transfer.added:
                     theirs = theirs.double() + transfer.added
                 if transfer not in copies:
-                    ours.copy_(theirs)
+                    _copy(ours, theirs)
                     if ours.dtype == torch.float16 and _has_overflowed(ours, theirs):
                         raise overflow(fit, transfer, checkpoint.name)
                 elif not torch.allclose(ours, theirs.to(ours), rtol=0, atol=0, equal_nan=True):
@@ -69,6 +88,14 @@ def _transfer(tensors: dict[str, Tensor], checkpoint: Checkpoint, fit: Fit) -> N
         for transfer, part in parts.items():
             if part.data_ptr() != (region := regions[transfer]).data_ptr():
                 region.copy_(part.view(region.shape))
+    finish_reads()
+
+
+def _copy(ours: Tensor, theirs: Tensor) -> None:
+    if ours.ndim == 2 and ours.stride(0) == 1 and ours.stride(1) > 1:
+        # torch transposes in cache-sized blocks only into a contiguous tensor, which is worth a second copy.
+        ours, theirs = ours.t(), theirs.contiguous().t().contiguous()
+    ours.copy_(theirs)
 
 
 def _has_overflowed(ours: Tensor, theirs: Tensor) -> bool:

@@ -4,10 +4,10 @@ import os
 import pickle
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from math import prod
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import torch
 from torch import Tensor, nn
@@ -62,6 +62,9 @@ class Checkpoint:
             others = {key: t for key, t in buffers if key not in state and t.layout == torch.strided}
             self.name, optional = f"the {type(source).__name__} module", frozenset(others)
             self.stored = self._hold(self._tensors_in(state | others, self.name))
+            if with_config and hasattr(source, "config_class"):
+                # A model of `transformers`.
+                config = cast(Any, source).config.to_dict()
             with suppress(TypeError):
                 program = network_of(source).graph if unwrapped(source) is source else None
         elif isinstance(source, Mapping):
@@ -150,12 +153,12 @@ class Checkpoint:
         _read(stored, 0, tensor)
         return tensor
 
-    def read_whole(self, key: str, target: Tensor) -> bool:
-        """Fills a tensor with no copy in between, if it has the stored one's form."""
+    def read_whole(self, key: str, target: Tensor, submit: Callable[..., object]) -> bool:
+        """Fills a tensor with no copy in between, if it has the stored one's form. `submit` runs a read."""
         stored = self.stored[key]
         has_form = target.is_cpu and target.is_contiguous() and dtype_name(target.dtype) == stored.dtype
         if has_form and key not in self._loaded:
-            _read(stored, 0, target)
+            submit(_read, stored, 0, target)
             return True
         if not has_form or not self._is_spare(self._loaded[key]):
             return False
