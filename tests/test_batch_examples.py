@@ -34,7 +34,8 @@ def test_swin_takes_any_size():
     net = netdsl.load(EXAMPLES / "swin.net", params=params)
     ours = net.build(weights=theirs.state_dict()).eval()
     assert not net.requires
-    for size in ((24, 24), (17, 29)):
+    # At the last two sizes the second stage is one window high. That changes the reference for good.
+    for size in ((24, 24), (17, 29), (12, 20), (11, 12)):
         image = torch.randn(2, 3, *size)
         torch.testing.assert_close(ours(image), theirs(image).logits, rtol=1e-4, atol=1e-5)
 

@@ -50,7 +50,7 @@ SMALL = {
     "seq2seq": ({"vocab": 50, "width": 32, "hidden": 64}, _TOKENS | {"S": 80}),
     "siamese": ({}, _IMAGES),
     "swiglu": ({}, {"B": 8}),
-    "swin": ({"classes": 10, "width": 24, "depths": (2, 2), "window": 4, "trained_size": 64}, _IMAGES),
+    "swin": ({"classes": 10, "width": 24, "depths": (2, 2), "window": 4}, _IMAGES),
     "t5": (_TEXT | {"head_dim": 16}, _TOKENS | {"S": 80}),
     "unet": ({"width": 4}, _IMAGES),
     "vae": ({}, {"B": 8}),
