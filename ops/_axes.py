@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from netdsl import limits
-from netdsl.operators.arguments import Flag, IntKind, Spatial
+from netdsl.operators.arguments import Extents, Flag, IntKind, Spatial
 from netdsl.operators.axes import BATCH, batch_of, example_axes
 from netdsl.operators.lowering import Port
 from netdsl.operators.record import Args
@@ -26,6 +26,13 @@ class Axis(_AxisKind[int]):
 
 class Axes(_AxisKind[int | tuple[int, ...]], Spatial):
     """One axis, or a tuple of them."""
+
+
+class Sizes(Extents):
+    """One int, or a tuple of them, that other positional arguments may follow."""
+
+    type = "int or tuple of ints"
+    variadic = False
 
 
 def distinct_axes(

@@ -11,20 +11,13 @@ from netdsl.operators.rules import Rules
 from netdsl.operators.stepping import called_with, mentions
 from netdsl.shapes.dims import Dim, Poly
 
-from ._axes import require_sizes
+from ._axes import Sizes, require_sizes
 from ._base import declare
 from ._dtypes import TORCH_DTYPES, Element, dtype_of, element
 from .activation import Function
 from .tensors import Batchless
 
 _SIZE_HELP = "Sizes of its axes, which may depend on free dimensions."
-
-
-class Sizes(Extents):
-    """One int, or a tuple of them, that other positional arguments may follow."""
-
-    type = "int or tuple of ints"
-    variadic = False
 
 
 class SizeArgs(Args):

@@ -1,23 +1,18 @@
 """Fourier transforms of real tensors. A spectrum is two tensors: its real and its imaginary part."""
 
-from netdsl.operators.arguments import Choice, Extents
+from netdsl.operators.arguments import Choice
 from netdsl.operators.declaration import Memory
 from netdsl.operators.lowering import Lowering, Port, call
 from netdsl.operators.record import Args
 from netdsl.operators.rules import Rules
 from netdsl.shapes.dims import Dim, Shape, product
 
-from ._axes import Axes, distinct_axes, replaced
+from ._axes import Axes, Sizes, distinct_axes, replaced
 from ._base import BuiltIn
 
 
-class Lengths(Extents):
-    type = "int or tuple of ints"
-    variadic = False
-
-
 class FourierArgs(Args):
-    n = Lengths.field(
+    n = Sizes.field(
         None, "The length of the signal on each axis. Zeros are added, or the end is cut.", alias="s"
     )
     dim = Axes.field(-1, "The axis or axes to transform. The last of them has half a spectrum.")
@@ -103,12 +98,9 @@ class InverseRealFFT(BuiltIn[InverseArgs]):
 
     def torch(self, a: InverseArgs) -> Lowering:
         assert a.mixes is not None
-        # torch would pad the complex tensor, which ONNX cannot.
         wanted = replaced(a.out, a.mixes[-1], a.out[a.mixes[-1]] // 2 + 1)
         missing = [size - given for size, given in zip(wanted, a.real.shape, strict=True)]
         padding = tuple(amount for size in reversed(missing[min(a.mixes) :]) for amount in (0, size))
-        parts = [
-            call("F.pad", part, padding) if any(size != 0 for size in missing) else part
-            for part in (a.real, a.imag)
-        ]
-        return call("impl/fourier.py:inverse_real_fft", *parts, a.mixes, lengths=a.n, norm=a.norm)
+        options = {"padding": padding} if any(size != 0 for size in missing) else {}
+        function = "impl/fourier.py:inverse_real_fft"
+        return call(function, a.real, a.imag, a.mixes, lengths=a.n, norm=a.norm, **options)

@@ -1,4 +1,5 @@
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -6,8 +7,8 @@ def real_fft(
     x: Tensor, axes: tuple[int, ...], lengths: tuple[int, ...] | None = None, norm: str = "backward"
 ) -> tuple[Tensor, Tensor]:
     spectrum = torch.fft.rfftn(fit_for_fft(x), lengths, axes, norm)
-    parts = torch.view_as_real(spectrum)[: x.size(0) if 0 not in axes else None].to(x.dtype)
-    return parts[..., 0], parts[..., 1]
+    parts = like_input(torch.view_as_real(spectrum), x).unbind(-1)
+    return parts[0], parts[1]
 
 
 def inverse_real_fft(
@@ -16,10 +17,12 @@ def inverse_real_fft(
     axes: tuple[int, ...],
     lengths: tuple[int, ...] | None = None,
     norm: str = "backward",
+    padding: tuple[int, ...] = (),
 ) -> Tensor:
     parts = fit_for_fft(torch.stack((real, imag), dim=-1))
-    signal: Tensor = torch.fft.irfftn(torch.view_as_complex(parts), lengths, axes, norm)
-    return signal[: real.size(0) if 0 not in axes else None].to(real.dtype)
+    if padding:  # torch would pad the complex tensor, which ONNX cannot.
+        parts = F.pad(parts, (0, 0, *padding))
+    return like_input(torch.fft.irfftn(torch.view_as_complex(parts), lengths, axes, norm), real)
 
 
 def fit_for_fft(x: Tensor) -> Tensor:
@@ -27,3 +30,8 @@ def fit_for_fft(x: Tensor) -> Tensor:
     if isinstance(x, Tensor) and x.size(0) == 0:
         x = torch.cat((x, x.new_zeros(1, *x.shape[1:])))
     return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def like_input(result: Tensor, x: Tensor) -> Tensor:
+    """Undoes `fit_for_fft`."""
+    return (result[:0] if isinstance(x, Tensor) and x.size(0) == 0 else result).to(x.dtype)
