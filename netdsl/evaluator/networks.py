@@ -17,6 +17,7 @@ from netdsl.evaluator.statements import Interpreter, TopLevel
 from netdsl.evaluator.values import Definition, Environment, OnDemand
 from netdsl.ir.names import labelled
 from netdsl.operators.validation import SETTINGS
+from netdsl.shapes.dims import Dim, Poly
 from netdsl.syntax import tree
 from netdsl.syntax.parser import Program
 
@@ -163,8 +164,38 @@ class _Declarations(Declarations):
     def _declare_input(self, node: tree.Declaration) -> None:
         expressions, name = self.interpreter.expressions, name_of(node)
         expressions.environment.assign(name, self.values[name])
+        for axis, size in self._axes(node):
+            if type(axis) is not tree.Name:
+                self._bind_dimensions(axis, size)
         parameter = tree.Parameter(tree.Name(node.span, name), node.value, None)
         annotations.check_parameter(expressions, self.block, parameter, [])
+
+    def _axes(self, node: tree.Declaration) -> list[tuple[tree.Expression, Dim]]:
+        """The written axes of an input with their sizes, if it is given a tensor of that rank."""
+        written, tensor = getattr(node.value, "items", ()), self.values[name_of(node)]
+        fits = type(tensor) is Tensor and len(tensor.shape) == len(written)
+        return list(zip(written, tensor.shape, strict=True)) if fits else []
+
+    def _bind_dimensions(self, formula: tree.Expression, size: Dim) -> None:
+        """Those in a formula come from any input that has them alone, or else by solving it."""
+        expressions = self.interpreter.expressions
+        environment = expressions.environment
+        new = {name for name in tree.names_in(formula) if name[0].isupper() and not environment.owner(name)}
+        for node in _declared(self.program.body, "input") if new else ():
+            for axis, found in self._axes(node):
+                if type(axis) is tree.Name and axis.name in new:
+                    environment.assign(axis.name, found)
+                    new.remove(axis.name)
+        if len(new) == 1:
+            name, sizes = new.pop(), []
+            for trial in (1, 2):
+                environment.assign(name, trial)
+                sizes.append(expressions.evaluate(formula))
+            # The annotation then checks that nothing was rounded.
+            is_linear = (
+                all(type(each) in (int, Poly) for each in sizes) and type(step := sizes[1] - sizes[0]) is int
+            )
+            environment.assign(name, (size - sizes[0]) // step + 1 if is_linear and step else size)
 
     def results(self) -> Any:
         """One tensor, or a dict of several, of which the caller may read only some."""

@@ -20,3 +20,9 @@ def test_a_constant_index_that_the_check_missed_is_no_refusal_of_the_data():
     with pytest.raises(AssertionError, match="a constant index"):
         properties.keeps_the_promise(source.format("arange(3)"))
     properties.keeps_the_promise(source.format("argsort(sum(x, 0)) + 5"))
+
+
+@pytest.mark.parametrize("shapes", [("[B, H // 2]", "[B, H]"), ("[B, 2 * H + 1]", "[B, H + S]")])
+def test_a_network_whose_inputs_have_formulas_can_be_imported(shapes, tmp_path):
+    source = "input a: {}\ninput b: {}\noutput y\ny = concat(a, b) * H".format(*shapes)
+    properties.holds_alone_and_reused(source, tmp_path)
