@@ -201,6 +201,14 @@ class EinsumArgs(Args):
     sizes: dict[str, Dim]
 
 
+def stacked_first(names: Names, x: Lowering | Port, stacked: Sequence[str]) -> tuple[Names, Lowering | Port]:
+    """Copies a stack of matrices whose last axis counts them. torch would copy them one at a time."""
+    if not names or names[-1] not in stacked:
+        return names, x
+    order = sorted(range(len(names)), key=lambda axis: names[axis] not in stacked)
+    return tuple([names[axis] for axis in order]), method(method(x, "permute", *order), "contiguous")
+
+
 class Einsum(BuiltIn[EinsumArgs]):
     """Multiplies tensors and sums over the axes that the result does not name.
 
@@ -296,8 +304,14 @@ class Einsum(BuiltIn[EinsumArgs]):
         if len(a.xs) == 1:
             return call("torch.einsum", equation(*a.terms, a.result), *a.xs)
         left: Lowering | Port = a.xs[0]
-        for step, right in zip(self.steps(a), a.xs[1:], strict=True):
-            left = call("torch.einsum", equation(*step), left, right)
+        for (own, other, kept), x in zip(self.steps(a), a.xs[1:], strict=True):
+            stacked = [name for name in own if name in other and name in kept]
+            is_product = all(set(one) - set(two) for one, two in ((own, other), (other, own), (own, kept)))
+            (own, left), (other, right) = (
+                stacked_first(names, tensor, stacked if is_product else ())
+                for names, tensor in ((own, left), (other, x))
+            )
+            left = call("torch.einsum", equation(own, other, kept), left, right)
         return left
 
     def causal(self, a: EinsumArgs, time: Dim) -> bool:

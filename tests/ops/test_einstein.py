@@ -105,3 +105,12 @@ def test_einsum_takes_letters_and_infers_backwards():
 )
 def test_refusals(layer, code):
     assert set(codes(f"input: [B, 3, 4]\n{layer}")) == {code}
+
+
+def test_matrices_whose_last_axis_counts_them_are_copied_at_once():
+    model = build('input x: [B, 9, 40]\ninput w: [9, 8, 40]\neinsum(x, w, "b i n, i o n -> b o n")')
+    x, w = torch.randn(8, 9, 40).double(), torch.randn(9, 8, 40).double()
+    assert_same(model, lambda x, w: (x[:, :, None] * w).sum(1), x, w)
+    with torch.profiler.profile() as profile:
+        model(x, w)
+    assert sum(event.count for event in profile.key_averages() if event.key == "aten::copy_") < 10
