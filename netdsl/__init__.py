@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from netdsl.checkpoints.headers import CheckpointError
     from netdsl.diagnostics.diagnostic import Diagnostic
     from netdsl.diagnostics.error import CheckError
+    from netdsl.importer.importing import from_torch
     from netdsl.network import Network
     from netdsl.runtime.compiling import compile
     from netdsl.runtime.exporting import ExportError, export, exported_program
@@ -42,6 +43,7 @@ __all__ = [
     "fit",
     "freeze",
     "from_pretrained",
+    "from_torch",
     "load",
     "loads",
     "profile",
@@ -58,6 +60,7 @@ _HOMES = {
     "diagnostics.diagnostic": ("Diagnostic",),
     "diagnostics.error": ("CheckError",),
     "runtime.freezing": ("freeze",),
+    "importer.importing": ("from_torch",),
     "network": ("Network",),
     "runtime.compiling": ("compile",),
     "runtime.exporting": ("ExportError", "export", "exported_program"),

@@ -5,26 +5,30 @@ something that cannot be translated, it starts again with the module around it a
 """
 
 import builtins
+import dis
 import inspect
 import math
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import wraps
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 from unittest.mock import patch
 
 import torch
 from torch import nn
+from torch.autograd import Function
+from torch.utils.checkpoint import CheckpointFunction
 
-from netdsl.diagnostics.source import Span
 from netdsl.importer import lifting  # noqa: F401
 from netdsl.importer.copies import copied
 from netdsl.importer.example import Example, Shapes, leaves, with_usual_names
 from netdsl.importer.externs import call_extern
 from netdsl.importer.lifting.table import dtype_name
+from netdsl.importer.own_gradients import follow
 from netdsl.importer.places import TORCH_FOLDER, Place, users_place
 from netdsl.importer.recording import Crash, DataTest, Recorder, Unsupported
 from netdsl.importer.sizes import Decision, Ratio, Restart, Size, Sizes, Unhashable
@@ -65,6 +69,7 @@ class Plan(NamedTuple):
 
 
 class Capture(NamedTuple):
+    example: Example
     plan: Plan
     trace: Trace
     #: The comparisons of sizes that led to a requirement or were forced, and the tests of data.
@@ -79,6 +84,18 @@ class ModuleFailed(Exception):
         super().__init__(f"`{call.path}` failed")
         self.plan, self.call, self.crash, self.unmet = plan, call, crash, unmet
 
+    @property
+    def is_deliberate(self) -> bool:
+        """Whether it comes from the module's own `assert` or `raise`."""
+        link = self.__cause__ and self.__cause__.__traceback__
+        while link and link.tb_next:
+            link = link.tb_next
+        return (
+            link is not None
+            and dis.opname[link.tb_frame.f_code.co_code[link.tb_lasti]] == "RAISE_VARARGS"
+            and not self.crash
+        )
+
 
 def settle(module: nn.Module, example: Example, plan: Plan) -> Capture:
     """The capture in the module's present mode, with as few dimensions fixed as it allows."""
@@ -92,6 +109,10 @@ def settle(module: nn.Module, example: Example, plan: Plan) -> Capture:
 def capture(module: nn.Module, example: Example, plan: Plan) -> Capture:
     # Nothing may change a parameter during a capture, so those need no memory of their own.
     module = copied(module, lambda tensor: tensor)
+    if plan.is_compiling and hasattr(module, "set_experts_implementation"):
+        # Of transformers' ways to run experts, this one has shapes that do not depend on the routing.
+        with suppress(ValueError):
+            cast(Any, module).set_experts_implementation("batched_mm")
     batches = [
         shape[0].lone_symbol or "" for shape in plan.shapes.values() if shape and isinstance(shape[0], Poly)
     ]
@@ -104,21 +125,22 @@ def capture(module: nn.Module, example: Example, plan: Plan) -> Capture:
         recorder.bind(tensor, trace.add_input(name, plan.shapes[name], dtype_name(tensor.dtype)))
     for path, part in module.named_modules():
         _watch(recorder, path, part, plan.externs.get(path))
-    try:
-        with _traceable(module, plan.is_compiling), recorder:
-            result = example.call(module, tensors)
-    except Unhashable as error:
-        sizes.fix(error.dim, "the code looks it up")
-        raise
-    except Exception as error:
-        crash = recorder.crash if recorder.crash and recorder.crash.error is error else None
-        latest = sizes.latest and sizes.latest._replace(answer=not sizes.latest.answer)
-        raise ModuleFailed(plan, trace.call, crash, crash.unmet if crash else latest) from error
+    with _traceable(recorder, plan.is_compiling):
+        try:
+            with recorder:
+                result = example.call(module, tensors)
+        except Unhashable as error:
+            sizes.fix(error.dim, "the code looks it up")
+            raise
+        except Exception as error:
+            crash = recorder.crash if recorder.crash and recorder.crash.error is error else None
+            latest = sizes.latest and sizes.latest._replace(answer=not sizes.latest.answer)
+            raise ModuleFailed(plan, trace.call, crash, crash.unmet if crash else latest) from error
     _take_outputs(recorder, result)
     for requirement in trace.requirements:
         if not requirement.holds(sizes.example):
             sizes.fix(requirement.left, "a layer needs it")
-    return Capture(plan, trace, sizes.decisions, recorder.data_tests)
+    return Capture(example, plan, trace, sizes.decisions, recorder.data_tests)
 
 
 def _take_outputs(recorder: Recorder, result: Any) -> None:
@@ -191,8 +213,19 @@ def _len(sized: Any) -> Any:
 
 
 @contextmanager
-def _traceable(module: nn.Module, is_compiling: bool) -> Iterator[None]:
+def _traceable(recorder: Recorder, is_compiling: bool) -> Iterator[None]:
     """Python's own `int` and `len` can give nothing but a plain int, so the module's files get ours meanwhile."""
+    module, thread = recorder.trace.module, threading.get_ident()
+    was_compiling, torch_apply = torch.compiler.is_compiling, vars(Function)["apply"].__get__
+
+    def is_recorded() -> bool:
+        return threading.get_ident() == thread and not recorder.is_paused
+
+    def apply(function: type[Function], *args: Any, **kwargs: Any) -> Any:
+        if kwargs or function is CheckpointFunction or not is_recorded():
+            return torch_apply(None, function)(*args, **kwargs)
+        return follow(recorder, function, torch_apply(None, function), args)
+
     files = {sys.modules.get(kind.__module__) for part in module.modules() for kind in type(part).__mro__}
     scopes = [
         vars(file)
@@ -204,14 +237,13 @@ def _traceable(module: nn.Module, is_compiling: bool) -> Iterator[None]:
     ]
     with ExitStack() as stack, torch.enable_grad(), warnings.catch_warnings(action="ignore"):
         if is_compiling:
-            stack.enter_context(patch("torch.compiler.is_compiling", lambda: True))
+            stack.enter_context(
+                patch("torch.compiler.is_compiling", lambda: is_recorded() or was_compiling())
+            )
+        stack.enter_context(patch.object(Function, "apply", classmethod(apply)))
         for scope in scopes:
             for name, stand_in in {"int": _Int, "len": _len}.items():
                 if name not in scope:
                     scope[name] = stand_in
                     stack.callback(scope.pop, name, None)
         yield
-
-
-def where(span: Span | None) -> str:
-    return f"{span.source.name}:{span.line}" if span and span is not NOWHERE else ""

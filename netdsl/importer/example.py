@@ -9,6 +9,7 @@ import torch
 
 from netdsl.ir.names import Namespace, identifier
 from netdsl.shapes.dims import Shape, evaluate, substitute, symbol
+from netdsl.shapes.requirements import Requirement
 
 Shapes = Mapping[str, Shape]
 
@@ -83,6 +84,20 @@ class Example(NamedTuple):
             for size, value in zip(shape, self.tensors[name].shape, strict=True)
             if not isinstance(size, int) and size.lone_symbol
         }
+
+    def doubled(self) -> "Example | None":
+        """With two examples in place of one. None unless it has one."""
+        single = [name for name, tensor in self.tensors.items() if tensor.shape[:1] == (1,)]
+        tensors = {name: torch.cat([x, x]) if name in single else x for name, x in self.tensors.items()}
+        return self._replace(tensors=tensors) if single else None
+
+    def fits(self, shapes: Shapes, requirements: Sequence[Requirement]) -> bool:
+        sizes = self.sizes(shapes)
+        is_alike = all(
+            tuple(evaluate(size, sizes) for size in shapes[name]) == x.shape
+            for name, x in self.tensors.items()
+        )
+        return is_alike and all(each.holds(sizes) for each in requirements)
 
     def resized(self, shapes: Shapes, sizes: Mapping[str, int]) -> "Example":
         """With data like its own."""

@@ -37,8 +37,7 @@ def call_extern(
     if not tensors:
         raise outside
     values = [recorder.need_translated(recorder.value_of(tensor)) for tensor in tensors]
-    recorder.is_paused = True
-    try:
+    with recorder.paused():
         with torch.no_grad():
             result = forward(*tensors)
             results = list(result) if type(result) is tuple else [result]
@@ -64,8 +63,6 @@ def call_extern(
         for tensor, value in zip(results, node.outputs, strict=True):
             value.is_constant = False
             recorder.bind(tensor, value)
-    finally:
-        recorder.is_paused = False
     return tuple(results) if type(result) is tuple else results[0]
 
 

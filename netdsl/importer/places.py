@@ -14,8 +14,7 @@ import torch
 from netdsl.diagnostics.source import Source, Span
 
 TORCH_FOLDER = str(Path(torch.__file__).parent) + os.sep
-_OWN_FOLDER = str(Path(__file__).parent) + os.sep
-_ENTRY = str(Path(__file__).with_name("capture.py"))
+_OWN_FOLDER = str(Path(__file__).parents[1]) + os.sep
 
 
 class Place(NamedTuple):
@@ -29,11 +28,17 @@ class Place(NamedTuple):
         return _span(self)
 
 
+def is_users_file(file: str) -> bool:
+    return not file.startswith((TORCH_FOLDER, _OWN_FOLDER))
+
+
 def callers() -> list[FrameType]:
     """The frames of the module being captured, innermost first."""
     frames = []
     frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_code.co_filename != _ENTRY:
+    while frame and not (
+        frame.f_code.co_name == "capture" and frame.f_code.co_filename.startswith(_OWN_FOLDER)
+    ):
         if not frame.f_code.co_filename.startswith(_OWN_FOLDER):
             frames.append(frame)
         frame = frame.f_back
@@ -47,7 +52,7 @@ def innermost_place() -> Place | None:
 def users_place() -> Place | None:
     """The innermost outside torch, or for a module made only of torch's own, the innermost `forward`."""
     frames = callers()
-    own = [frame for frame in frames if not frame.f_code.co_filename.startswith(TORCH_FOLDER)]
+    own = [frame for frame in frames if is_users_file(frame.f_code.co_filename)]
     own = own or [frame for frame in frames if frame.f_code.co_name == "forward"]
     return Place(own[0].f_code, own[0].f_lasti) if own else None
 

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 from weakref import WeakKeyDictionary
@@ -33,7 +34,51 @@ from netdsl.shapes.dims import product
 
 #: These read nothing that can differ between two calls.
 _QUERIES = frozenset(
-    ["dtype", "device", "ndim", "dim", "ndimension", "layout", "names", "requires_grad", "grad", "grad_fn", "is_leaf", "is_cuda", "is_cpu", "is_meta", "is_mps", "is_xpu", "is_xla", "is_sparse", "is_nested", "is_quantized", "is_mkldnn", "is_floating_point", "is_complex", "is_contiguous", "is_inference", "is_signed", "element_size", "itemsize", "get_device", "has_names", "data_ptr", "base", "version", "retain_grad", "register_hook", "repr", "format", "str", "dir", "set_grad_enabled", "result_type", "promote_types", "parse_to"]
+    [
+        "dtype",
+        "device",
+        "ndim",
+        "dim",
+        "ndimension",
+        "layout",
+        "names",
+        "requires_grad",
+        "grad",
+        "grad_fn",
+        "is_leaf",
+        "is_cuda",
+        "is_cpu",
+        "is_meta",
+        "is_mps",
+        "is_xpu",
+        "is_xla",
+        "is_sparse",
+        "is_nested",
+        "is_quantized",
+        "is_mkldnn",
+        "is_floating_point",
+        "is_complex",
+        "is_contiguous",
+        "is_inference",
+        "is_signed",
+        "element_size",
+        "itemsize",
+        "get_device",
+        "has_names",
+        "data_ptr",
+        "base",
+        "version",
+        "retain_grad",
+        "register_hook",
+        "repr",
+        "format",
+        "str",
+        "dir",
+        "set_grad_enabled",
+        "result_type",
+        "promote_types",
+        "parse_to",
+    ]
 )
 _SIZE_QUERIES = ("shape", "size", "numel", "nelement")
 _READS = (
@@ -183,7 +228,16 @@ class Recorder(TorchFunctionMode):
         return self.trace.add_typed("untranslated", [(tuple(tensor.shape), dtype)], reason).outputs[0]
 
     def refuse(self, reason: str) -> NoReturn:
-        raise Unsupported(reason, self.trace.call, self.trace.span)
+        place = users_place()
+        raise Unsupported(reason, self.trace.call, place.span if place else NOWHERE)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self.is_paused = True
+        try:
+            yield
+        finally:
+            self.is_paused = False
 
     def need_translated(self, value: Value) -> Value:
         if value.node and value.op == "untranslated":
@@ -350,7 +404,9 @@ class Recorder(TorchFunctionMode):
         args[:1] = [first] if first else args[:1]
         try:
             return rule(self.trace, *args, **named)
-        except (TypeError, AttributeError) as error:
+        except Untranslatable:
+            raise
+        except Exception as error:  # A rule knows only the usual forms of its function's arguments.
             raise Untranslatable(f"this use of `{name}` has no translation") from error
 
     def _checked(self, lifted: Any, results: Sequence[torch.Tensor], name: str) -> list[Value]:
@@ -447,8 +503,6 @@ class Recorder(TorchFunctionMode):
             return crash._replace(refusal=refusal)
         except Restart as restart:
             return crash._replace(unmet=restart.unmet)
-        except Exception:  # The rules count on arguments that torch takes.
-            return crash
         return crash
 
 
@@ -456,5 +510,8 @@ def _run(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> A
     """Without gradients, and without the work and the refusals that only training has."""
     if func is F.batch_norm and args[1] is not None:
         kwargs = kwargs | {"training": False}
+    if any(tensor.is_meta for tensor in tensors_in([args, kwargs])):
+        # A model without weights keeps its buffers, whose values the file needs.
+        args, kwargs = mapped(lambda x: x.to("meta") if isinstance(x, torch.Tensor) else x, (args, kwargs))
     with torch.no_grad():
         return func(*args, **kwargs)

@@ -7,6 +7,7 @@ that needs a plain int starts the capture again with that dimension fixed.
 import math
 from collections.abc import Iterable, Mapping
 from fractions import Fraction
+from itertools import combinations
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import torch
@@ -17,6 +18,7 @@ from netdsl.shapes.solver import Conflict, Relation, Solver, formula_of, is_met
 
 #: A float is exact in a formula only if it has few binary digits, as 0.5 has and 0.1 has not.
 _LARGEST_DENOMINATOR = 1024
+_BY_LAYER = "a layer takes no other size"
 
 
 class Restart(BaseException):
@@ -26,6 +28,8 @@ class Restart(BaseException):
         self.values, self.reason, self.place = values, reason, users_place()
         #: The comparison that led to it, if one did.
         self.decision: Decision | None = None
+        #: Whether a layer's own shapes asked for it.
+        self.is_by_layer = reason == _BY_LAYER
         #: The inputs and axes that it fixed.
         self.axes: list[tuple[str, int]] = []
         #: A condition that the example does not meet, if that led to it.
@@ -105,8 +109,16 @@ class Sizes(Solver):
             if is_exact and isinstance(other, Poly) and (relation == "==" or other.lone_symbol):
                 raise Restart({name: other}, "")
         if conflict or relation in ("==", "%"):
-            self.fix(formula, "it must match another size")
+            self._tie(formula, _BY_LAYER)
         return None
+
+    def _tie(self, formula: Poly, reason: str) -> NoReturn:
+        """Two dimensions that are equal in the example may be all that it takes."""
+        for first, second in combinations([name for name in self.example if name in formula.symbols], 2):
+            is_alike = (first in self.batches) == (second in self.batches)
+            if is_alike and self.example[first] == self.example[second]:
+                raise Restart({second: symbol(first)}, "")
+        raise self._fixing(formula, reason)
 
     def _solved_for(self, name: str, formula: Poly) -> Dim | None:
         factor = formula.terms.get((name,), 0)
@@ -141,16 +153,20 @@ class Sizes(Solver):
         if place in self.forced:
             self.decisions.append(Decision(place, formula, relation, self.forced[place]))
             return self.forced[place]
-        decision, before = Decision(place, formula, relation, answer), self._state()
-        self.latest = decision
+        self.latest = decision = Decision(place, formula, relation, answer)
         try:
-            self.assume(decision)
+            if self.restricts(decision):
+                self.decisions.append(decision)
         except Restart as restart:
             restart.decision, restart.reason = decision, restart.reason and "the code tests it"
             raise
-        if self._state() != before:
-            self.decisions.append(decision)
         return answer
+
+    def restricts(self, decision: Decision) -> bool:
+        """Assumes it, and tells whether that rules out any sizes."""
+        before = self._state()
+        self.assume(decision)
+        return self._state() != before
 
     def _state(self) -> object:
         return [self.facts.domains[name] for name in self.example], len(self.joint)
@@ -162,8 +178,9 @@ class Sizes(Solver):
             return dividend // divisor
         exact = self.facts.divide(dividend, divisor)
         if exact is None:
-            self.fix(divisor, "the code divides by it")
-        assert exact is not None
+            if len(self.batches & {*divisor.symbols, *getattr(dividend, "symbols", ())}) > 1:
+                self._tie(divisor + dividend, "the code divides by it")  # type: ignore[arg-type]
+            raise self._fixing(divisor, "the code divides by it")
         return exact
 
 

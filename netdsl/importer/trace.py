@@ -54,8 +54,12 @@ _REGISTRY = Registry()
 class Untranslatable(Exception):
     """The language has no way to say something. `diagnostic` is the checker's, if it was the one to refuse."""
 
-    def __init__(self, reason: str, diagnostic: Diagnostic | None = None) -> None:
+    def __init__(
+        self, reason: str, diagnostic: Diagnostic | None = None, *, is_mistake: bool = False
+    ) -> None:
         super().__init__(reason)
+        #: Whether torch would refuse it too.
+        self.is_mistake = is_mistake
         self.diagnostic = diagnostic
 
 

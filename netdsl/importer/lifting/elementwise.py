@@ -132,7 +132,36 @@ def _rounding(name: str, t: Trace, x: Value) -> Value:
     return x.then(name) if is_float(x) else x
 
 
-for _name in ["exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "erf", "sigmoid", "silu", "mish", "relu6", "hardswish", "hardsigmoid", "selu", "isnan", "isinf"]:
+for _name in [
+    "exp",
+    "exp2",
+    "expm1",
+    "log",
+    "log2",
+    "log10",
+    "log1p",
+    "sqrt",
+    "rsqrt",
+    "sin",
+    "cos",
+    "tan",
+    "asin",
+    "acos",
+    "atan",
+    "sinh",
+    "cosh",
+    "tanh",
+    "erf",
+    "sigmoid",
+    "silu",
+    "mish",
+    "relu6",
+    "hardswish",
+    "hardsigmoid",
+    "selu",
+    "isnan",
+    "isinf",
+]:
     RULES[_name] = partial(_function, _name)
 for _name in ("floor", "ceil", "round", "trunc"):
     RULES[_name] = partial(_rounding, _name)

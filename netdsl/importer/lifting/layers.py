@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from netdsl.importer.lifting.elementwise import binary, where
 from netdsl.importer.lifting.indexing import getitem
-from netdsl.importer.lifting.layout import expanded, reshaped, unsqueeze, with_rank
+from netdsl.importer.lifting.layout import expand, reshaped, unsqueeze, with_rank
 from netdsl.importer.lifting.reductions import einsum
 from netdsl.importer.lifting.table import RULES, cast, fixed, lifts, owned, per_axis, require_equal, sizes_of
 from netdsl.importer.trace import Stored, Trace, Untranslatable, Value
@@ -401,7 +401,7 @@ def scaled_dot_product(
         require_equal(t, q.shape[-2], k.shape[-2])
         options["causal"] = True
     if attn_mask:
-        mask = expanded(attn_mask, (*with_rank(attn_mask, rank).shape[:-1], k.shape[-2]))
+        mask = expand(t, attn_mask, (*with_rank(attn_mask, rank).shape[:-1], k.shape[-2]))
         if mask.dtype != "bool":
             options["score_bias"] = mask
         elif mask.shape[-3] == 1:

@@ -60,7 +60,7 @@ def reshape(t: Trace, x: Value, *shape: Any, size: Any = None, **named: Any) -> 
     if sizes.value(count) % sizes.value(known) or (
         -1 not in wanted and sizes.value(count) != sizes.value(known)
     ):
-        raise Untranslatable(f"{show_shape(x.shape)} cannot be reshaped to {show_shape(wanted)}")
+        raise Untranslatable(_misfit(x, wanted), is_mistake=True)
     if -1 not in wanted:
         require_equal(t, count, known)
         return reshaped(x, wanted)
@@ -71,6 +71,11 @@ def reshape(t: Trace, x: Value, *shape: Any, size: Any = None, **named: Any) -> 
         require_equal(t, each, known)
     sizes.require(each if not sizes.value(each) % sizes.value(known) else count, "%", known, None)
     return reshaped(x, [sizes.quotient(count, known) if size == -1 else size for size in wanted])
+
+
+def _misfit(x: Value, wanted: Shape) -> str:
+    message = f"{show_shape(x.shape)} cannot be reshaped to {show_shape(wanted)}"
+    return f"{message}: each example has {product(x.shape[1:])} elements" if x.rank > 1 else message
 
 
 @lifts("view_as reshape_as")

@@ -30,5 +30,13 @@ def _elementwise(name: str, t: Trace, x: Value, target: Value, **named: Any) -> 
 
 for _name in ("cross_entropy", "nll_loss"):
     RULES[getattr(F, _name)] = partial(_over_classes, _name)
-for _name in ["mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "kl_div", "binary_cross_entropy", "binary_cross_entropy_with_logits"]:
+for _name in [
+    "mse_loss",
+    "l1_loss",
+    "smooth_l1_loss",
+    "huber_loss",
+    "kl_div",
+    "binary_cross_entropy",
+    "binary_cross_entropy_with_logits",
+]:
     RULES[getattr(F, _name)] = partial(_elementwise, _name)

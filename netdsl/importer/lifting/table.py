@@ -69,7 +69,7 @@ def axes_of(x: Value, dim: int | Iterable[int] | None) -> tuple[int, ...]:
 
 def require_equal(trace: Trace, size: Dim, wanted: Dim) -> None:
     if size != wanted and trace.solver.require(size, "==", wanted, None):
-        raise Untranslatable(f"the sizes {size} and {wanted} differ")
+        raise Untranslatable(f"the sizes {size} and {wanted} differ", is_mistake=True)
 
 
 def dtype_name(dtype: Any) -> str:

@@ -1,0 +1,243 @@
+"""`from_torch`: captures a module, writes it as a program, and compares the two."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from netdsl.api import check_source, make_options
+from netdsl.diagnostics.error import CheckError
+from netdsl.diagnostics.source import Source, printable
+from netdsl.importer import branches, verifying
+from netdsl.importer.batching import with_batch
+from netdsl.importer.capture import Capture, ModuleFailed, Plan, capture, settle
+from netdsl.importer.constants import spell_constants
+from netdsl.importer.copies import copied
+from netdsl.importer.example import Example, Shapes
+from netdsl.importer.externs import CannotBeExtern
+from netdsl.importer.failures import crash_report, refusal
+from netdsl.importer.idioms import recognise
+from netdsl.importer.notes import notes_on, told
+from netdsl.importer.places import forget_sources
+from netdsl.importer.recording import Unsupported
+from netdsl.importer.sizes import Restart
+from netdsl.importer.trace import ExternBlock, ModuleCall, Note, Trace, Untranslatable
+from netdsl.importer.training import first_difference
+from netdsl.importer.writing import write_program
+from netdsl.network import Network
+from netdsl.runtime.progress import progress
+
+_HALVES = (torch.float16, torch.bfloat16)
+#: A module that differs in training becomes an extern block only if it has less of the weights than this.
+_SMALL_SHARE = 0.25
+
+
+class Imported(NamedTuple):
+    network: Network
+    #: What the user should be told.
+    notes: list[Note]
+    externs: Mapping[str, ExternBlock]
+
+
+def from_torch(
+    module: nn.Module, args: Sequence[Any] | torch.Tensor = (), kwargs: Mapping[str, Any] | None = None
+) -> Network:
+    """The network that computes what `module(*args, **kwargs)` does, at every size that it can be kept for.
+
+    Its `source` is a program, and `build(weights=module)` loads the module's weights. The module is not changed.
+    Raises `CheckError` if the module fails on these arguments, or if the program's results would differ.
+    """
+    if not isinstance(module, nn.Module):
+        advice = "; make an instance of it first" if isinstance(module, type) else ""
+        raise TypeError(f"from_torch takes a torch module, not {type(module).__name__}{advice}")
+    module = unwrapped(module)
+    args = args if isinstance(args, tuple | list) else (args,)
+    try:
+        example = Example.of(module, args, kwargs or {})
+    except TypeError as error:
+        raise TypeError(f"`{type(module).__name__}.forward` does not take these arguments: {error}") from None
+    if not example.tensors:
+        raise TypeError(
+            "from_torch needs an example of the inputs, as in `from_torch(module, (torch.randn(2, 16),))`"
+        )
+    imported = import_module(module, example)
+    for note in imported.notes:
+        warnings.warn(printable(told(note)), stacklevel=2)
+    return imported.network
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """What `torch.compile` and the data-parallel wrappers hold."""
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrapped(module.module)
+    inner = dict(module.named_children()).get("_orig_mod")
+    return module if inner is None else unwrapped(inner)
+
+
+def import_module(module: nn.Module, example: Example, shapes: Shapes | None = None) -> Imported:
+    """`shapes` says which axes are to be free, and names them. Otherwise all are that can be."""
+    with _own_random_numbers(), progress(f"Importing {type(module).__name__}") as report:
+        twin, example, half = _twin(module, example)
+        problem = None
+        for is_plain in (False, True):
+            found = _captured(twin, example, shapes, report, is_plain=is_plain)
+            try:
+                report("writing")
+                trace = _translated(found.trace, is_plain=is_plain)
+                notes = trace.notes = [*trace.notes, *notes_on(found.plan, example, shapes, half)]
+                network = check_source(Source(write_program(trace)), make_options())
+                report("comparing")
+                verifying.compare(network, trace, twin, example, found.plan.shapes)
+            except (Untranslatable, Restart, CheckError, verifying.Differs) as error:
+                problem = error
+            else:
+                return Imported(network, notes, trace.externs)
+    reason = f"it needs other sizes: {problem.reason}" if isinstance(problem, Restart) else problem
+    advice = "a module that keeps state between calls, or draws from numpy or `random`, cannot be imported"
+    raise refusal(
+        module, f"no program was found that computes what this module does: {reason}", None, advice
+    ) from problem
+
+
+def translate(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> Trace:
+    """The trace that `write_program` is given."""
+    twin, example, _ = _twin(module, Example.of(module, args, kwargs or {}))
+    return _translated(_captured(twin, example, None, lambda stage: None).trace)
+
+
+@contextmanager
+def _own_random_numbers() -> Iterator[None]:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        yield
+
+
+def _twin(module: nn.Module, example: Example) -> tuple[nn.Module, Example, torch.dtype | None]:
+    """A copy to work on, and its example. Half precision becomes float32, which the comparison needs."""
+    forget_sources()
+    half = next(
+        (x.dtype for x in (*module.parameters(), *example.tensors.values()) if x.dtype in _HALVES), None
+    )
+    if any(nn.parameter.is_lazy(tensor) for tensor in (*module.parameters(), *module.buffers())):
+        raise refusal(module, "the module's lazy layers have no shapes yet", None, "call it once first")
+
+    def widened(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.dtype in _HALVES:
+            return tensor.float()
+        # A batch norm counts even in a capture.
+        return tensor if tensor.ndim else tensor.clone()
+
+    try:
+        twin = copied(module, widened)
+    except Exception as error:  # Its attributes may be of any kind.
+        raise refusal(module, f"the module cannot be copied, which keeps yours unchanged: {error}") from error
+    return twin, example._replace(tensors={name: widened(x) for name, x in example.tensors.items()}), half
+
+
+def _translated(trace: Trace, *, is_plain: bool = False) -> Trace:
+    if not is_plain:
+        recognise(trace)
+    spell_constants(trace)
+    return with_batch(trace)
+
+
+def _captured(
+    module: nn.Module,
+    example: Example,
+    shapes: Shapes | None,
+    report: Callable[[str], None],
+    *,
+    is_plain: bool = False,
+) -> Capture:
+    """With `is_plain`, every test of a size stays a requirement."""
+    training, evaluating = copied(module, lambda tensor: tensor), copied(module, lambda tensor: tensor).eval()
+    # A module in training mode may have parts that its owner keeps in eval mode.
+    training = training if training.training else training.train()
+    externs: dict[str, ExternBlock] = {}
+    while True:
+        report("capturing")
+        try:
+            found = _free_capture(evaluating, example, shapes, externs, is_plain=is_plain)
+            if not found.trace.outputs:
+                raise refusal(module, "the module gives no tensor")
+            return _with_training(training, example, found)
+        except Unsupported as problem:
+            calls = problem.call.lineage[: -1 if isinstance(problem, CannotBeExtern) else None]
+            if not calls or calls[-1].path in externs:
+                advice = "move that into a submodule that takes and gives only tensors, to have it as an `extern` block"
+                raise refusal(
+                    module, f"this cannot be translated: {problem.reason}", problem.span, advice
+                ) from None
+            externs[calls[-1].path] = ExternBlock(calls[-1].path, problem.reason, problem.span)
+        except ModuleFailed as failure:
+            raise crash_report(evaluating, example, failure) from failure.__cause__
+
+
+def _free_capture(
+    module: nn.Module,
+    example: Example,
+    shapes: Shapes | None,
+    externs: Mapping[str, ExternBlock],
+    *,
+    is_plain: bool,
+) -> Capture:
+    """A batch of 1 looks like an axis that stretches, so such an example is first tried with two."""
+    start = Plan(shapes or example.free_shapes(), shapes is not None, externs=externs)
+    if shapes is None and (doubled := example.doubled()):
+        with suppress(ModuleFailed):
+            found = _free_capture(module, doubled, None, externs, is_plain=is_plain)
+            if example.fits(found.plan.shapes, found.trace.requirements):
+                return found
+    found = None
+    with suppress(Unsupported):
+        found = settle(module, example, start)
+    if found is None or found.data_tests:
+        with suppress(ModuleFailed, Unsupported):
+            compiling = settle(module, example, start._replace(is_compiling=True))
+            if found is None or len(compiling.data_tests) < len(found.data_tests):
+                found, start = compiling, start._replace(is_compiling=True)
+    found = found or settle(module, example, start)
+    if not is_plain:
+        found = branches.without_needless_tests(module, start, found)
+    found.trace.notes += branches.check_data_tests(module, found)
+    return found
+
+
+def _with_training(module: nn.Module, example: Example, evaluating: Capture) -> Capture:
+    """The capture in training mode, if it differs only by layers that follow the mode by themselves."""
+    call: ModuleCall | None = None
+    try:
+        found = capture(module, evaluating.example, evaluating.plan)
+        branches.check_data_tests(module, found)
+    except Unsupported as problem:
+        reason, call, span = problem.reason, problem.call, problem.span
+    except Restart as restart:
+        reason, span = "it takes fewer sizes", restart.place.span if restart.place else None
+    except ModuleFailed as failure:
+        reason, span = f"it raises {failure.__cause__!r}", failure.crash.span if failure.crash else None
+    else:
+        if (node := first_difference(found.trace, evaluating.trace)) is None:
+            with suppress(Restart):
+                branches.take_requirements(found, evaluating)
+                found.trace.notes = evaluating.trace.notes
+                return found._replace(plan=evaluating.plan)
+            node = found.trace.nodes()[-1]
+        reason, span = "it computes something else", node.span
+        call = node.call if len(found.trace.outputs) == len(evaluating.trace.outputs) else None
+    if call and span and _is_small(call, module) and call.path not in evaluating.plan.externs:
+        raise Unsupported(f"in training mode {reason}", call, span)
+    evaluating.trace.notes.append(
+        Note(f"This is the module's path in eval mode. In training mode {reason}.", span)
+    )
+    return evaluating
+
+
+def _is_small(call: ModuleCall, module: nn.Module) -> bool:
+    own, whole = (sum(weight.numel() for weight in each.parameters()) for each in (call.module, module))
+    takes_only_tensors = (
+        call.module.forward.__code__.co_argcount <= len(call.arguments) + 1 or len(call.arguments) == 1
+    )
+    return bool(call.path) and own <= _SMALL_SHARE * whole and takes_only_tensors

@@ -1,0 +1,83 @@
+"""Keeps what a module does only in training."""
+
+from math import isclose
+from typing import Any
+
+from netdsl.importer.likeness import Fingerprints
+from netdsl.importer.rewriting import Readers, rewrite
+from netdsl.importer.trace import Node, Trace, Value
+
+
+def _operands(value: Any, op: str) -> list[Any]:
+    return value.node.args if isinstance(value, Value) and value.node and value.op == op else []
+
+
+def _unscaled(value: Value) -> tuple[Value, float]:
+    """A value before it was multiplied or divided by a number, and that factor."""
+    for op in "*/":
+        match _operands(value, op):
+            case [Value() as x, float() | int() as number] if number:
+                return x, number if op == "*" else 1 / number
+    return value, 1.0
+
+
+def _coin(value: Value) -> tuple[Value, float] | None:
+    """For zeros and ones at random: the noise that they come from, and the share of ones."""
+    while cast := _operands(value, "cast"):
+        value = cast[0]
+    match value.op, _operands(value, value.op):
+        case "floor", [total]:
+            sides = sorted(_operands(total, "+"), key=lambda side: not isinstance(side, Value))
+            noise, share = sides or (None, None)
+        case "<" | "<=", [noise, share]:
+            pass
+        case ">" | ">=", [noise, float() as rate]:
+            share = 1 - rate
+        case _:
+            return None
+    is_coin = isinstance(noise, Value) and noise.op == "rand" and isinstance(share, float) and 0 < share <= 1
+    return (noise, share) if is_coin else None
+
+
+def _drop_path(node: Node, readers: Readers) -> Value | None:
+    """Stochastic depth, or dropout by hand: `x * coin / keep`, in any order."""
+    product, outer = _unscaled(node.outputs[0])
+    sides = _operands(product, "*")
+    if len(sides) != 2 or not all(isinstance(side, Value) for side in sides):
+        return None
+    for data, mask in (sides, sides[::-1]):
+        mask, factor = _unscaled(mask)
+        if not (coin := _coin(mask)):
+            continue
+        noise, keep = coin
+        inner = _unscaled(data)
+        x, factor = (inner[0], factor * inner[1]) if isclose(inner[1] * keep, 1) else (data, factor)
+        is_scaled, rate = isclose(outer * factor * keep, 1), round(1 - keep, 12)
+        is_scaled_later = any(
+            each and isclose(_unscaled(each.outputs[0])[1] * keep, 1) for each in readers[product]
+        )
+        if not is_scaled and (outer * factor != 1 or is_scaled_later):
+            continue
+        if x.rank > 1 and noise.shape == (x.shape[0], *[1] * (x.rank - 1)):
+            return x.then("drop_path", rate, scale_by_keep=is_scaled)
+        if noise.shape == x.shape and is_scaled:
+            return x.then("dropout", rate)
+    return None
+
+
+def first_difference(training: Trace, evaluating: Trace) -> Node | None:
+    """Gives the training trace our own layers for its noise. Finds where it still differs from the other."""
+    rewrite(training, _drop_path)
+    prints = Fingerprints()
+    results = prints.of(evaluating)
+    known = range(prints.count)
+    if prints.of(training) == results:
+        return None
+    # Otherwise it leaves out something that the other does.
+    if found := prints.first_new(training, known):
+        return found
+    prints = Fingerprints()
+    prints.of(training)
+    known = range(prints.count)
+    prints.of(evaluating)
+    return prints.first_new(evaluating, known) or evaluating.nodes()[-1]
