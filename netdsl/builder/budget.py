@@ -15,9 +15,9 @@ class Budget:
                 f"the program takes too many steps to evaluate: the limit is {limits.STEPS:,}"
             )
 
-    def count_layer(self) -> None:
-        self.layers += 1
-        self.steps_left += limits.STEPS_PER_LAYER
+    def count_layers(self, layers: int = 1) -> None:
+        self.layers += layers
+        self.steps_left += limits.STEPS_PER_LAYER * layers
         if self.layers > limits.LAYERS:
             raise too_many_layers()
 

@@ -70,10 +70,12 @@ class Builder:
     def __init__(self, state: State, name: str = "Model", layers: Layers | None = None) -> None:
         self.state, self.scopes, self.layers = state, Scopes(state, name), layers or Layers(state)
         self.settings, self.sharing = WeightSettings(state), Sharing(state)
-        self.root = self.scopes.current.block
+        self.root, self.converter = self.scopes.current.block, Converter(state.solver)
         self.inputs: dict[str, Tensor] = {}
         self.outputs: dict[str, Tensor] = {}
         self.externs: dict[str, tuple[Extern, SharedLayer]] = {}
+        #: Whether a composite has `init=`, `trainable=` or `tie=` inside.
+        self.has_inner_settings = False
 
     def add_input(self, name: str, shape: Shape | None, dtype: str | None, span: Span) -> Tensor:
         """With no dtype it has the compute dtype. With no shape, its declaration has failed."""
@@ -93,6 +95,7 @@ class Builder:
 
     def keep_unused(self, tensor: Tensor) -> None:
         """Lets a tensor reach no output. Layers that lead only to it keep their weights, but never run."""
+        self.state.side_effects += 1
         link: Tensor | None = tensor
         while link:
             link.used, link = True, link.source
@@ -141,7 +144,15 @@ class Builder:
             )
         step = BlockStep(request.site, scopes.current.block, [], scopes.statement, reporter.frame)
         scopes.add(step, options.get("name"), instance)
-        values = scopes.enter(step, name, request.keywords)
+        result = self.run_block(step, name, request.keywords, body)
+        self._note_call(step, options, instance)
+        return result
+
+    def run_block(
+        self, step: BlockStep, name: str, arguments: dict[str, Any], body: Callable[[dict[str, Any]], Any]
+    ) -> Any:
+        scopes, reporter = self.scopes, self.state.reporter
+        values = scopes.enter(step, name, arguments)
         reporter.frame = Frame(step.frame, step.span)
         try:
             result = body(values)
@@ -150,9 +161,7 @@ class Builder:
             scopes.leave()
         if result is POISON:
             raise AlreadyReported
-        result = scopes.exported(result, set())
-        self._note_call(step, options, instance)
-        return result
+        return scopes.exported(result, set())
 
     def _note_call(self, step: Step, options: LayerOptions, instance: SharedLayer | None) -> None:
         scope = self.scopes.current
@@ -200,6 +209,7 @@ class Builder:
             inner = Builder(state, step.operation.operator.name, self.layers)
             result = run_composite(inner, step.operation.operator, composites.begin(step, inner.root))
             composites.end(step, inner.scopes, inner.settings, result)
+            self.has_inner_settings |= bool(inner.settings.given)
 
         completion.solve(expand)
         names = list(free)
@@ -207,7 +217,7 @@ class Builder:
         report_conflicts(state)
         completion.complete()
 
-        converter = Converter(state.solver)
+        converter = self.converter
         graph = self._graph(source, self.root, converter)
         if not reporter.has_errors():
             composites.pass_settings_out(graph.root, settings, converter)
@@ -222,7 +232,7 @@ class Builder:
             for call, warning in mistakes:
                 reporter.report(warning, frames[call])
         ties = settings.ties
-        weights = graph.weights() if ties else {}
+        weights = (settings.weights or graph.weights()) if ties else {}
         count = count_parameters(graph.root, {}) - sum(elements(weights[key]) for key in ties)
         frozen = tuple([key for key, trainable in settings.trainable.items() if not trainable])
         return graph._replace(parameter_count=count, ties=ties, inits=settings.inits, frozen=frozen)
@@ -241,6 +251,7 @@ class Builder:
         self.scopes.discard()
         vars(self.layers).clear()
         vars(self.state).clear()
+        vars(self.converter).clear()
 
     def _graph(self, source: Source, draft: DraftBlock, converter: Converter) -> Graph:
         root = converter.block(draft)

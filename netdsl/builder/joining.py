@@ -46,16 +46,18 @@ class _Joining:
         self._last: defaultdict[str, dict[int, Call]] = defaultdict(dict)
         #: The members of each block in any variant, by their labels.
         self._members: defaultdict[str, dict[str, Call]] = defaultdict(dict)
+        self._visited: set[Block] = set()
         for number, variant in enumerate(variants):
             self._visit(variant.graph.root, number)
 
     def _visit(self, block: Block, number: int) -> None:
+        self._visited.add(block)
         for call in block.members:
             self._last[block.prefix + (call.label if RUN in call.name else call.name)][number] = call
             self._members[block.prefix][call.label] = call
         for call in calls_in(block.body):
             self._calls[call.path].append((call, self._variants[number]))
-            if isinstance(call, BlockCall) and not call.shared:
+            if isinstance(call, BlockCall) and not call.shared and call.block not in self._visited:
                 self._visit(call.block, number)
 
     def adds_state(self) -> bool:

@@ -66,7 +66,7 @@ class Layers:
                 scopes.add(step, name, instance)
                 if not binding.errors:
                     self._solve(step, binding, key, form, plan)
-        self.state.budget.count_layer()
+        self.state.budget.count_layers()
         for result in step.operation.types:
             step.outputs.append(Tensor(result, block, step))
         return step
@@ -134,6 +134,8 @@ class Layers:
         if match.has_unknown_input:
             return
         self.solved.append(step)
+        if operation.operator.block:
+            self.state.side_effects += 1  # Its expansion may bring requirements.
         if plan is None:
             symbols: list[Poly] = []
             resolved(self.state.solver, [part for part in key if type(part) is not DraftType], symbols)

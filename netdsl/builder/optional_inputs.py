@@ -14,6 +14,8 @@ class OptionalInputs:
     def __init__(self, given: Mapping[str, bool]) -> None:
         #: Whether each input is given, in the order of asking.
         self.given = dict(given)
+        #: The part of it that the program has been told so far.
+        self.answers: dict[str, bool] = {}
         #: Those that were first asked for in this variant. They are absent here, and given in a later one.
         self.forks: dict[str, Span] = {}
         self.names: dict[Tensor, str] = {}
@@ -28,6 +30,7 @@ class OptionalInputs:
         value.original.used = True
         if name not in self.given:
             self.given[name], self.forks[name] = False, span
+        self.answers[name] = self.given[name]
         return value if self.given[name] else None
 
     def require(self, value: Any, span: Span) -> None:

@@ -33,6 +33,7 @@ class Sharing:
 
     def note(self, step: Step) -> None:
         """Equates the widths of a layer under a shared instance with those of its first run."""
+        self.state.side_effects += 1
         if step.is_reuse:
             self._reuses.append(step)
         first = self._first_at.setdefault(step.path, step)

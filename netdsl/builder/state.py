@@ -33,6 +33,10 @@ class State:
         self.declared_at: dict[Tensor, Span] = {}
         #: None unless the program has optional inputs.
         self.optional: OptionalInputs | None = None
+        #: A front end counts up each change that may outlast the block under way, such as one to a list.
+        self.side_effects = 0
+        #: How many block calls have been taken over from another variant, without running.
+        self.common_calls = 0
         #: For each layer that leaves its rank open, the ranks tried in this and earlier passes.
         self._ranks = ranks
         self._rank_choices = 0
@@ -68,6 +72,11 @@ class State:
     def refreshed(self, tensor: Tensor) -> DraftType:
         tensor.type = self.up_to_date(tensor.type)
         return tensor.type
+
+    @property
+    def is_decided(self) -> bool:
+        """Whether no width or rank so far can still change."""
+        return len(self.solver.values) == len(self.solver.origins) and not self._rank_choices
 
     def open_rank(self, listed: int) -> tuple[int, int]:
         """The number of a new choice of rank, and the rank that it takes in this pass."""

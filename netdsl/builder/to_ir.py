@@ -34,7 +34,15 @@ class Converter:
         self._types: dict[DraftType, nodes.TensorType] = {}
         self.operations: dict[DraftOperation, nodes.Operation] = {}
 
+    def take_over(self, other: "Converter") -> None:
+        """Keeps what another has made, for the drafts that both networks hold."""
+        self.calls |= other.calls
+        self.blocks |= other.blocks
+        self.operations |= other.operations
+
     def block(self, draft: DraftBlock) -> nodes.Block:
+        if draft in self.blocks:
+            return self.blocks[draft]
         self.blocks[draft] = block = nodes.Block(
             draft.name,
             draft.prefix,

@@ -1,16 +1,17 @@
 """Builds one variant of a network with optional inputs, so that it fits those that were built before it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 from netdsl.builder.blame import Blame
 from netdsl.builder.builder import NO_OPTIONS, Builder, CompositeRunner, LayerOptions
-from netdsl.builder.drafts import BlockStep, Step, Tensor
+from netdsl.builder.drafts import BlockStep, DraftBlock, DraftType, Step, Tensor
 from netdsl.builder.optional_inputs import OptionalInputs
 from netdsl.builder.requests import Request, SharedLayer
 from netdsl.builder.scopes import Scope, Scopes
 from netdsl.builder.state import State
+from netdsl.builder.to_ir import Converter
 from netdsl.builder.unused import dead_ends
 from netdsl.diagnostics.diagnostic import Refusal
 from netdsl.diagnostics.site import Site
@@ -24,6 +25,18 @@ from netdsl.operators.stepping import mentions
 from netdsl.shapes.dims import Dim, Poly, is_open, symbol
 
 
+class _CommonCall(NamedTuple):
+    """A block call that has changed nothing but its own block, and so need not run in another variant."""
+
+    block: DraftBlock
+    #: Of its one result, with all widths put in.
+    type: DraftType
+    #: The inputs of the network that it reads without being passed them.
+    captured: list[str]
+    steps: int
+    layers: int
+
+
 class Precedents:
     """What the variants of one network have in common."""
 
@@ -32,6 +45,9 @@ class Precedents:
         self.numbers: defaultdict[str, dict[Site, str]] = defaultdict(dict)
         self.sites: dict[Span, Site] = {}
         self.graphs: list[Graph] = []
+        #: By the answers so far and the path. Variants run alike for as long as they get the same answers.
+        self.calls: dict[Hashable, _CommonCall] = {}
+        self.converter: Converter | None = None
 
     def site(self, site: Site) -> Site:
         return self.sites.setdefault(site.span, site)
@@ -50,6 +66,9 @@ class VariantBuilder(Builder):
         self.root = self.scopes.current.block
         #: The layers that reach no output here. Another variant may use them.
         self.dead_ends: list[Step] = []
+        self._new_calls: dict[Hashable, _CommonCall] = {}
+        if precedents.converter:
+            self.converter.take_over(precedents.converter)
 
     def share(self, preset: Request) -> SharedLayer:
         return super().share(preset._replace(site=self.precedents.site(preset.site)))
@@ -65,6 +84,51 @@ class VariantBuilder(Builder):
         site, positional, keywords = request
         request = Request(self.precedents.site(site), positional, keywords)
         return super().call_block(name, request, body, options, instance)
+
+    def run_block(
+        self, step: BlockStep, name: str, arguments: dict[str, Any], body: Callable[[dict[str, Any]], Any]
+    ) -> Any:
+        if self.is_plain or step.shared or self.scopes.current.is_shared or not self.state.is_decided:
+            return super().run_block(step, name, arguments, body)
+        key, budget = (step.path, *self.optional.answers.items()), self.state.budget
+        passed = [value for value in arguments.values() if type(value) is Tensor]
+        if common := self.precedents.calls.get(key):
+            return self._take_over(step, common, passed)
+        effects, steps, layers = self._effects(), budget.steps_spent, budget.layers
+        result = super().run_block(step, name, arguments, body)
+        captured = step.inputs[len(passed) :]
+        if (
+            self._effects() == effects
+            and self.state.is_decided
+            and step.outputs == [result]
+            and result.original.block.prefix.startswith(step.block.prefix)
+            and not result.type.extremes
+            and all(tensor in self.state.declared_at for tensor in captured)
+        ):
+            names = [str(tensor.name) for tensor in captured]
+            spent = budget.steps_spent - steps, budget.layers - layers
+            self._new_calls[key] = _CommonCall(step.block, self.state.up_to_date(result.type), names, *spent)
+        return result
+
+    def _effects(self) -> Hashable:
+        """Changes whenever something happens that the rest of the program could notice."""
+        state = self.state
+        counts = len(state.solver._assumed), len(state.reporter.diagnostics), len(self.optional.answers)
+        return state.side_effects, state.reporter.incomplete, counts
+
+    def _take_over(self, step: BlockStep, common: _CommonCall, passed: list[Tensor]) -> Tensor:
+        scopes, step.block, old = self.scopes, common.block, common.type
+        for tensor in (*passed, *map(self.inputs.__getitem__, common.captured)):
+            step.inputs.append(scopes.local(tensor, scopes.current))
+        for tensor, parameter in zip(step.inputs, step.block.parameters, strict=True):
+            if parameter.used:
+                scopes.consume(tensor)
+        type = self.state.type(old.shape, old.dtype, old.features, old.has_batch)
+        step.outputs.append(Tensor(type, step.parent, step, step.block.results[0]))
+        self.state.budget.count_layers(common.layers)
+        self.state.budget.charge(common.steps)
+        self.state.common_calls += 1
+        return step.outputs[0]
 
     def call_operator(
         self,
@@ -111,9 +175,19 @@ class VariantBuilder(Builder):
         graph = super().finish(source, free, run_composite)
         if not self.is_plain:
             self._refuse_missing_sizes(graph, missing)
+            self._pass_calls_on()
             return graph._replace(optional=tuple(self.optional.names.values()))
         kept = [found for found in graph.requirements if set(found.symbols).isdisjoint(missing)]
         return graph._replace(free=tuple(n for n in free if n not in missing), requirements=tuple(kept))
+
+    def _pass_calls_on(self) -> None:
+        """After an error, a call may have run otherwise. Requirements such as `T % 2 == 0` simplify sizes."""
+        reporter, precedents = self.state.reporter, self.precedents
+        if reporter.has_errors() or reporter.incomplete:
+            precedents.calls.clear()
+        elif not (self.state.solver.facts.has_periods or self.has_inner_settings):
+            precedents.calls |= self._new_calls
+            precedents.converter = self.converter
 
     def _adopt_widths(self) -> None:
         """A width that is open here is what it is in the other variants."""

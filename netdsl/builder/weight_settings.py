@@ -31,12 +31,15 @@ class WeightSettings:
         self.inits: dict[str, Init] = {}
         self.trainable: dict[str, bool] = {}
         self.given: list[Setting] = []
+        #: Those of the whole network, if any setting has needed them.
+        self.weights: Weights = {}
 
     @property
     def ties(self) -> dict[str, str]:
         return {key: self.tying.owner(key) for key in list(self.tying.links)}
 
     def note(self, step: Step, site: Site, options: Mapping[str, Any], scope: Scope) -> None:
+        self.state.side_effects += 1
         blocks: list[DraftBlock] = []
         enclosing: Scope | None = scope
         while enclosing:
@@ -71,7 +74,7 @@ class WeightSettings:
 
     def apply(self, root: Block, calls: Mapping[Step, Call], is_whole: bool) -> None:
         """Works out every key's settings. Unless the network `is_whole`, keys may be missing from it."""
-        weights = weights_in(root) if self.given else {}
+        weights = self.weights = weights_in(root) if self.given else {}
         # Ties come first, as the others act on a weight's owner. Then blocks, so that their layers win.
         for setting in sorted(
             self.given, key=lambda setting: (setting.keyword != "tie", len(setting.blocks))

@@ -88,6 +88,7 @@ def arithmetic(state: State, left: Any, sign: str, right: Any, span: Span) -> An
 
 def update_list(state: State, items: list[Any], sign: str, right: Any, span: Span) -> None:
     """`+=` and `*=` change a list in place, so that every name for it sees the change."""
+    state.side_effects += 1
     if sign == "+":
         added = items_of(state, right, span)
         check_length(len(items) + len(added))

@@ -306,6 +306,7 @@ UNUSED = BUILTINS["unused"] = Builtin("unused", NotImplementedError)
 
 def _append(items: list[Any], context: Context, /, item: Any) -> None:
     arithmetic.check_length(len(items) + 1)
+    context.state.side_effects += 1
     items.append(item)
 
 
@@ -318,6 +319,7 @@ def _pop(items: list[Any], context: Context, /, index: Any = -1) -> Any:
         )
     at = arithmetic.position(context.state, items, index, context.span)
     context.state.budget.charge((len(items) - at % len(items)) // 1000)
+    context.state.side_effects += 1
     return items.pop(at)
 
 

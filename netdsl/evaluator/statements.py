@@ -138,6 +138,8 @@ class Interpreter:
             named = value.layer if type(value) is Instance else value
             if (type(named) is Tensor or type(named) is SharedLayer) and named.name is None:
                 named.name = target.name
+                if type(named) is SharedLayer or named.block is not self.builder.scopes.current.block:
+                    self.state.side_effects += 1
             self.expressions.environment.assign(target.name, value)
         elif isinstance(target, tree.Sequence):
             if type(value) in (str, dict) and len(value) == len(target.items):
@@ -169,6 +171,7 @@ class Interpreter:
         return container, items[0] if len(items) == 1 else items
 
     def _store_item(self, target: tree.Index, container: Any, index: Any, value: Any) -> None:
+        self.state.side_effects += 1
         if type(container) is dict:
             container[arithmetic.dict_key(self.state, index, target.span)] = value
         else:
@@ -202,6 +205,7 @@ class Interpreter:
         expressions = self.expressions
         outer, expressions.environment = expressions.environment, Environment(block.environment)
         if block.run:
+            self.state.side_effects += 1
             try:
                 return block.run(block, values)
             finally:
@@ -226,7 +230,7 @@ class Interpreter:
         items = arithmetic.iterable(expressions.evaluate_lazily(node.items), node.items.span)
         if not (type(node.items) is tree.Call and all(type(a) is tree.Literal for a in node.items.arguments)):
             expressions.choices += 1
-        choices, layers_before = expressions.choices, budget.layers
+        choices, layers_before = (expressions.choices, self.state.common_calls), budget.layers
         variable = None if node.target.span.text == "_" else node.target.span
         with self.builder.loop(node.span, variable) as begin_iteration:
             for index, item in enumerate(items if type(items) is range else self._live(node, items)):
@@ -237,9 +241,10 @@ class Interpreter:
                 if leaving and leaving.word != "continue":
                     return leaving if leaving.word == "return" else None
                 # An iteration that made no choice shows what all the others will add.
-                is_typical = not index and type(items) is range and choices == expressions.choices
                 if (
-                    is_typical
+                    not index
+                    and type(items) is range
+                    and choices == (expressions.choices, self.state.common_calls)
                     and layers_before + len(items) * (budget.layers - layers_before) > limits.LAYERS
                 ):
                     self.span = node.span

@@ -71,6 +71,10 @@ class _Variants:
             steps_for(self._program),
             partial(VariantBuilder, given=given, precedents=self._precedents, is_plain=is_plain),
         )
+        if run.state.common_calls and (run.state.reporter.has_errors() or run.state.solver.facts.has_periods):
+            # Only its own layers can explain an error, or have their sizes simplified by its requirements.
+            self._precedents.calls.clear()
+            return self.run(given, is_plain)
         self._precedents.graphs.append(run.graph)
         assert isinstance(run.interpreter.builder, VariantBuilder)
         self.builders.append(run.interpreter.builder)

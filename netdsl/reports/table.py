@@ -90,9 +90,9 @@ def _ports(names: Sequence[str], tensors: Sequence[Value]) -> Ports:
     return tuple([(name, tensor.type.shape) for name, tensor in zip(names, tensors, strict=True)])
 
 
-def cells(graph: Graph, expand: bool = False) -> list[tuple[str, ...]]:
+def cells(graph: Graph, expand: bool = False, likeness: Likeness | None = None) -> list[tuple[str, ...]]:
     """The table's rows as text, one item for each of `HEADINGS`."""
-    return _cells(flattened(rows(graph, expand)))
+    return _cells(flattened(rows(graph, expand, likeness)))
 
 
 def _cells(found: Iterable[tuple[int, Row]]) -> list[tuple[str, ...]]:
@@ -143,10 +143,10 @@ class Section(NamedTuple):
     rows: list[tuple[tuple[str, ...], Row]]
 
 
-def sections(graph: Graph, expand: bool = False) -> Iterator[Section]:
+def sections(graph: Graph, expand: bool = False, likeness: Likeness | None = None) -> Iterator[Section]:
     seen: set[object] = set()
     for number, (given, variant) in enumerate(graph.variants):
-        found = list(flattened(rows(variant, expand)))
+        found = list(flattened(rows(variant, expand, likeness)))
         new: dict[int, tuple[tuple[str, ...], Row]] = {}
         #: The places of the rows that the row at hand stands under, and its own.
         chain: list[int] = []
@@ -166,9 +166,10 @@ def requirement_texts(graph: Graph) -> list[str]:
 
 
 def table(graph: Graph, expand: bool = False) -> Styled:
-    lines = [HEADINGS, *cells(graph, expand)]
+    likeness = folding(same_in_inference)
+    lines = [HEADINGS, *cells(graph, expand, likeness)]
     titles: dict[int, Styled] = {}
-    for section in sections(graph, expand):
+    for section in sections(graph, expand, likeness):
         titles.setdefault(len(lines), []).extend(
             [(f"\n{section.title}: ", "bold"), (f"-> {section.outputs}\n", "")]
         )
