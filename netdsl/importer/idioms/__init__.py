@@ -6,11 +6,13 @@ from collections.abc import Collection
 from netdsl.importer.idioms import (
     attention,
     dot_product,
+    experts,
     feed_forward,
     images,
     masks,
     norms,
     pointwise,
+    position_biases,
     projections,
     rotary,
     tokens,
@@ -21,17 +23,13 @@ from netdsl.importer.trace import Node, Stored, Trace, Untranslatable, Value, up
 
 #: One pass each, from small parts to the layers that are made of them.
 _PASSES: tuple[tuple[Rewrite, ...], ...] = (
-    (
-        pointwise.activation_by_hand,
-        dot_product.without_only_head,
-        norms.norm_by_hand,
-        projections.linear_by_hand,
-        images.same_padding,
-    ),
+    (pointwise.activation_by_hand, norms.norm_by_hand, norms.unit_length, norms.global_response_norm),
+    (projections.linear_by_hand, images.same_padding, dot_product.without_only_head),
     (norms.gain_of_norm, rotary.rope_by_hand, dot_product.attention_by_hand, images.squeeze_excite),
     (projections.bias_by_hand, rotary.partial_rope, dot_product.scale_in_kernel, images.global_avg_pool),
-    (dot_product.heads_out_of_batch, tokens.patch_embed, tokens.cls_token, tokens.pos_embed),
-    (dot_product.shared_heads, norms.feature_scale),
+    (tokens.patch_embed, tokens.cls_token, tokens.pos_embed, tokens.sinusoidal_positions),
+    (dot_product.heads_out_of_batch, norms.feature_scale, experts.mixture_of_experts),
+    (dot_product.shared_heads, position_biases.relative_bias),
     (masks.plain_masks,),
     (attention.attention_layer, feed_forward.gated_block, feed_forward.feed_forward),
 )

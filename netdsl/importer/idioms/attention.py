@@ -3,8 +3,8 @@
 from typing import Any, NamedTuple
 
 from netdsl.importer.idioms.layouts import Axis, Layout, Piece, View, arranged, is_move, is_view, joined
-from netdsl.importer.idioms.masks import is_alibi, scores_shape
 from netdsl.importer.idioms.matching import given, holder, is_private, made_by, on, options
+from netdsl.importer.idioms.position_biases import with_position_bias
 from netdsl.importer.idioms.projections import Rows, projection, stored_parts, whole_projection
 from netdsl.importer.rewriting import Readers
 from netdsl.importer.trace import Node, Stored, Value
@@ -20,7 +20,7 @@ class _Heads(NamedTuple):
     #: Of the tokens in the source, as `[..., T, D]`.
     tokens: Layout
     rows: dict[str, Rows]
-    count: Dim
+    heads: Dim
     norm: Node | None
     rope: Node | None
 
@@ -93,15 +93,6 @@ def _bias_options(weights: dict[str, Stored]) -> dict[str, bool] | None:
     return keywords if q == v else None
 
 
-def _kernel_options(kernel: Node, is_self: bool) -> dict[str, Any]:
-    keywords = dict(kernel.keywords)
-    bias = keywords.get("score_bias")
-    if is_self and bias and is_alibi(bias, scores_shape(kernel), keywords.get("causal", False)):
-        del keywords["score_bias"]
-        keywords["alibi"] = True
-    return keywords
-
-
 def _merged(node: Node) -> tuple[Node, Layout] | None:
     """The kernel whose heads a `linear` reads side by side, and the layout of its result in the layer's."""
     view = View.of(node.args[0], is_move)
@@ -142,15 +133,19 @@ def attention_layer(node: Node, readers: Readers) -> Value | None:
     extras = [item for item in (*kernel.keywords.values(), *rope.values()) if isinstance(item, Value)]
     if not is_private(node, readers, q.source, k.source, *extras):
         return None
-    weights |= norms[1]
+    with q.source.trace.at(kernel):
+        scoring, table = with_position_bias(kernel) if is_self else (kernel.keywords, {})
+    if table and rope:  # The grid would become that of the rotation too.
+        scoring, table = kernel.keywords, {}
+    weights |= norms[1] | table
     with q.source.trace.at(node, holder(node, weights)):
         inputs = [arranged(each.source, each.tokens) for each in ((q,) if is_self else (q, k))]
         if None in inputs:
             return None
         sizes = given(
-            kv_heads=None if k.count == q.count else k.count,
-            head_dim=None if q.count * head_dim == width else head_dim,
+            kv_heads=None if k.heads == q.heads else k.heads,
+            head_dim=None if q.heads * head_dim == width else head_dim,
         )
-        keywords = sizes | _kernel_options(kernel, is_self) | norms[0] | rope | biases
+        keywords = sizes | scoring | norms[0] | rope | biases
         op = "attention" if is_self else "cross_attention"
-        return arranged(q.source.trace.add_layer(op, weights, *inputs, q.count, **keywords), layout)
+        return arranged(q.source.trace.add_layer(op, weights, *inputs, q.heads, **keywords), layout)

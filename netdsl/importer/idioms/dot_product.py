@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from netdsl.importer.idioms.elements import einsum_axes
-from netdsl.importer.idioms.layouts import MOVES, View, arranged, is_view, matching_runs, swapped
+from netdsl.importer.idioms.layouts import MOVES, View, again, arranged, is_view, matching_runs, swapped
 from netdsl.importer.idioms.masks import LOW, total, with_heads, without_heads
 from netdsl.importer.idioms.matching import (
     cast_like,
@@ -23,7 +23,7 @@ from netdsl.importer.idioms.matching import (
 from netdsl.importer.lifting.layout import expanded, permuted, reshaped, with_rank
 from netdsl.importer.rewriting import Readers
 from netdsl.importer.trace import Node, Value
-from netdsl.shapes.dims import Shape, product
+from netdsl.shapes.dims import Shape, evaluate, product
 
 #: Added to a score, it leaves nothing of that, even in float64. So it does what a fill does.
 _ABSORBING = -1e30
@@ -185,7 +185,7 @@ def attention_by_hand(node: Node, readers: Readers) -> Value | None:
             continue
         (q, keys, _), (_, v, order) = scoring, mixing
         operands = [*scores.product.inputs, node.inputs[1 - at]]
-        extras = [each[0] for each in (*scores.biases, *scores.fills)]
+        extras = [each[0] for each in scores.biases] + [each[0] for each in scores.fills]
         # Broadcasting is left to the code, except that one head of keys and values may serve all.
         leading = scores.product.outputs[0].shape[:-2]
         is_shared = q.rank > 3 and keys.shape[:-2] == v.shape[:-2] == (*leading[:-1], 1)
@@ -227,7 +227,7 @@ def scale_in_kernel(node: Node, readers: Readers) -> Value | None:
     if q_factor == k_factor == 1:
         return None
     keywords = dict(node.keywords)
-    scale = keywords.pop("scale", q.shape[-1] ** -0.5) * q_factor * k_factor
+    scale = keywords.pop("scale", evaluate(q.shape[-1], {}) ** -0.5) * q_factor * k_factor
     return q.then(node.op, k, v, **keywords, **_scale(scale, q))
 
 
@@ -278,5 +278,5 @@ def shared_heads(node: Node, readers: Readers) -> Value | None:
     q, k, v = node.args
     keys, values = (_unrepeated(k), _unrepeated(v)) if q.rank > 3 else (None, None)
     if keys and values and keys.shape[-3] == values.shape[-3] and keys.dtype == values.dtype == q.dtype:
-        return q.then(node.op, keys, values, **node.keywords)
+        return again(node, {k: keys, v: values})
     return None

@@ -56,7 +56,7 @@ class _Unreadable(Exception):
 
 class Reader:
     def __init__(self, trace: Trace, unread: Collection[Value] = ()) -> None:
-        self._solver, self._unread = trace.solver, unread
+        self.trace, self._unread = trace, unread
         #: The sizes that the variables of an index stay below, and the elements that other symbols stand for.
         self.sizes: dict[str, Dim] = {}
         self.elements: dict[str, Element] = {}
@@ -79,7 +79,8 @@ class Reader:
     def cases(self, value: Value, index: Index) -> list[tuple[Case, Term]]:
         """What the element is in each case. The index broadcasts. With too many cases, there are none."""
         outer = self._case, self._known
-        pending, found = [self._case], []
+        pending = [self._case]
+        found: list[tuple[Case, Term]] = []
         while pending and len(found) <= _MOST_CASES:
             self._case, self._known = pending.pop(), {}
             try:
@@ -277,7 +278,7 @@ class Reader:
     def _is_never_negative(self, size: Term) -> bool:
         if not isinstance(size, Poly):
             return bool(size >= 0)
-        return all(name[0] not in "#$" for name in size.symbols) and self._solver.proves(size)
+        return all(name[0] not in "#$" for name in size.symbols) and self.trace.solver.proves(size)
 
     def _before_reshape(self, node: Node, index: Index) -> Index:
         before, after = node.args[0].shape, node.outputs[0].shape

@@ -2,18 +2,23 @@
 
 from typing import Any
 
-from netdsl.importer.idioms.layouts import View, again
-from netdsl.importer.idioms.matching import add_layer, either_order, given, is_private, made_by, on, options
+from netdsl.importer.idioms.layouts import again, unreshaped
+from netdsl.importer.idioms.matching import (
+    add_layer,
+    either_order,
+    given,
+    is_private,
+    made_by,
+    on,
+    options,
+    per_axis,
+)
 from netdsl.importer.idioms.pointwise import activation_name
 from netdsl.importer.rewriting import Readers
 from netdsl.importer.trace import Node, Stored, Value
 
 _CONVOLUTIONS = ("conv1d", "conv", "conv3d")
 _SQUEEZED = ("relu", "gelu", "gelu_tanh", "quick_gelu", "silu", "mish", "hardswish", "relu6", "tanh")
-
-
-def _unreshaped(value: Value) -> Value:
-    return View.of(value, lambda step: step.op == "reshape").source
 
 
 def _pooled(value: Value) -> Value | None:
@@ -29,7 +34,7 @@ def _pooled(value: Value) -> Value | None:
 @on("mean", "reshape")
 def global_avg_pool(node: Node, readers: Readers) -> Value | None:
     result = node.outputs[0]
-    means = _unreshaped(result)
+    means = unreshaped(result)
     x = _pooled(means)
     # The last axis of a sequence may well be its features, and then this name would mislead.
     if (
@@ -45,7 +50,7 @@ def global_avg_pool(node: Node, readers: Readers) -> Value | None:
 
 def _channel_map(value: Value, name: str) -> tuple[Value, dict[str, Stored]] | None:
     """The input and the weights of a `linear`, or of a convolution that is one, on a vector per example."""
-    layer = made_by(_unreshaped(value), "linear", *_CONVOLUTIONS)
+    layer = made_by(unreshaped(value), "linear", *_CONVOLUTIONS)
     if layer is None or list(layer.weights) != ["weight", "bias"]:
         return None
     x, result = layer.args[0], layer.outputs[0]
@@ -56,7 +61,7 @@ def _channel_map(value: Value, name: str) -> tuple[Value, dict[str, Stored]] | N
     if layer.op != "linear" and (options(layer)["kernel_size"], options(layer)["groups"]) != (1, 1):
         return None
     weight = layer.weights["weight"]._replace(is_reshaped=layer.op != "linear")
-    return _unreshaped(x), {f"{name}.weight": weight, f"{name}.bias": layer.weights["bias"]}
+    return unreshaped(x), {f"{name}.weight": weight, f"{name}.bias": layer.weights["bias"]}
 
 
 @on("*")
@@ -64,11 +69,11 @@ def squeeze_excite(node: Node, readers: Readers) -> Value | None:
     for x, scales in either_order(node) if len(node.inputs) == 2 else ():
         if x.rank < 3 or scales.shape != (*x.shape[:2], *[1] * (x.rank - 2)):
             continue
-        gate = made_by(_unreshaped(scales), "sigmoid", "hardsigmoid")
+        gate = made_by(unreshaped(scales), "sigmoid", "hardsigmoid")
         up = _channel_map(gate.args[0], "up") if gate else None
         activation = made_by(up[0], *_SQUEEZED) if up else None
         down = _channel_map(activation.args[0], "down") if activation else None
-        if not (gate and up and activation and down) or _pooled(down[0]) is not x:
+        if not (gate and up and activation and down) or _pooled(down[0]) != x:
             continue
         weights = down[1] | up[1]
         if activation_name(activation) not in _SQUEEZED or not is_private(node, readers, x):
@@ -84,10 +89,6 @@ def squeeze_excite(node: Node, readers: Readers) -> Value | None:
     return None
 
 
-def _per_axis(item: Any, axes: int) -> tuple[Any, ...]:
-    return item if isinstance(item, tuple) else (item,) * axes
-
-
 @on(*_CONVOLUTIONS)
 def same_padding(node: Node, readers: Readers) -> Value | None:
     padded = node.args[0]
@@ -96,7 +97,7 @@ def same_padding(node: Node, readers: Readers) -> Value | None:
     x, *amounts = pad.args
     axes, settings = x.rank - 2, options(node)
     amounts += [0] * (2 * axes - len(amounts))
-    windows = [_per_axis(settings[name], axes) for name in ("kernel_size", "stride", "dilation")]
+    windows = [per_axis(settings[name], axes) for name in ("kernel_size", "stride", "dilation")]
     wanted: list[Any] = []
     for size, kernel, stride, dilation in zip(x.shape[2:], *windows, strict=True):
         span = dilation * (kernel - 1) + 1

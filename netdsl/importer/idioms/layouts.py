@@ -149,6 +149,10 @@ class View(NamedTuple):
         return source
 
 
+def unreshaped(value: Value) -> Value:
+    return View.of(value, lambda step: step.op == "reshape").source
+
+
 def again(node: Node, inputs: dict[Value, Value], **keywords: Any) -> Value:
     """A copy of a node with other inputs or keywords."""
     args, kept = substituted([node.args, node.keywords], inputs)

@@ -3,20 +3,15 @@
 from collections.abc import Iterator
 from contextlib import nullcontext
 from functools import reduce
-from math import inf, isclose
-from typing import TYPE_CHECKING, Any, NamedTuple
+from math import inf
+from typing import NamedTuple
 
 from netdsl.importer.idioms.elements import Case, Element, Index, Reader, Term
-from netdsl.importer.idioms.matching import depends_on_input, given, is_number, made_by, on
+from netdsl.importer.idioms.matching import cast_like, depends_on_input, given, is_number, made_by, on
 from netdsl.importer.lifting.layout import reshaped, with_rank
 from netdsl.importer.rewriting import Readers
 from netdsl.importer.trace import Node, Value
-from netdsl.shapes.dims import Poly, Shape, terms_of
-
-if TYPE_CHECKING:
-    from ops.impl import position_bias
-else:
-    from netdsl.ops.impl import position_bias
+from netdsl.shapes.dims import Shape, terms_of
 
 #: A score that is lowered by this much gets no weight beside one that is not.
 LOW = -1e4
@@ -123,6 +118,26 @@ class _Scores:
         assert mask
         return mask
 
+    def _condition(self, visible: Visible) -> Value | None:
+        parts = [self.mask(*each) for each in visible.truths.items()]
+        if visible.nearest > -inf:
+            band = self.reader.trace.add("full", self.shape[-2:], value=True).then(
+                "tril", int(-visible.nearest)
+            )
+            parts.append(band if visible.farthest == inf else band.then("triu", int(-visible.farthest)))
+        return total("&", parts, len(self.shape))
+
+    def shortened(self, bias: Value) -> Value:
+        """A `where` whose condition says in a few steps what it said in many."""
+        where = made_by(bias, "where")
+        if where is None or where.args[0].dtype != "bool" or (found := self.reading(where.args[0])) is None:
+            return bias
+        with bias.trace.at(where.args[0].node or where):
+            keep = self._condition(found.visible)
+        with bias.trace.at(where):
+            short = cast_like(keep.then("where", *where.args[1:]), bias) if keep else bias
+        return short if short.shape[-1] == self.shape[-1] else bias
+
 
 def _are_apart(first: Visible, second: Visible) -> bool:
     both = first & second
@@ -145,14 +160,18 @@ def plain_masks(node: Node, readers: Readers) -> Value | None:
         for term, found in readings
     )
     visible = Visible(0 if keywords.pop("causal", False) else -inf)
-    masks, biases, has_changed = [], [], False
+    masks: list[Value] = []
+    biases: list[Value] = []
+    has_changed = False
     for term, found in readings:
         if found is None or (found.is_finite and may_be_blind) or _are_apart(visible, found.visible):
-            (masks if term is mask else biases).append(term)
+            kept = scores.shortened(term)
+            (masks if term is mask else biases).append(kept)
+            has_changed |= kept is not term
             continue
         visible, has_changed = visible & found.visible, True
         biases += [found.bias] if found.bias else []
-    if not has_changed:
+    if not has_changed or visible.nearest not in (0, -visible.farthest):
         return None
     masks += [scores.mask(*each) for each in visible.truths.items()]
     rank = len(scores.shape)
@@ -164,33 +183,3 @@ def plain_masks(node: Node, readers: Readers) -> Value | None:
         score_bias=total("+", biases, rank),
     )
     return node.outputs[0].trace.add(node.op, *node.args, **keywords)
-
-
-def is_alibi(bias: Value, shape: Shape, is_causal: bool) -> bool:
-    """Whether a bias differs from ALiBi's only by a number for each query."""
-    heads = shape[-3]
-    if not isinstance(heads, int) or shape[-1] != shape[-2] or depends_on_input(bias):
-        return False
-    reader = Reader(bias.trace)
-    index = reader.index(shape)
-    query, key = index[-2:]
-    for head, slope in enumerate(position_bias.Alibi(heads).slopes):
-        cases = reader.cases(bias, (*index[:-3], head, query, key))
-        rests = set()
-        for case, term in cases:
-            nearest, farthest = case.bounds.get(query - key, (-inf, inf))
-            if is_causal and farthest < 0:
-                continue
-            if not (isinstance(term, Poly) and isinstance(key, Poly)) or (
-                nearest < 0 < farthest and not is_causal
-            ):
-                return False
-            own: Any = slope if farthest > 0 else -slope
-            found: Any = term.terms.get(tuple(key.symbols), 0)
-            rest = term - found * (key - query)
-            if not isclose(found, own, rel_tol=1e-5) or getattr(rest, "symbols", set()) - query.symbols:
-                return False
-            rests.add(rest)
-        if len(rests) != 1:
-            return False
-    return True

@@ -144,3 +144,7 @@ def add_layer(node: Node, op: str, weights: Mapping[str, Stored], /, *args: Any,
 def given(**keywords: Any) -> dict[str, Any]:
     """The keywords that are not None."""
     return {name: value for name, value in keywords.items() if value is not None}
+
+
+def per_axis(item: Any, axes: int) -> tuple[Any, ...]:
+    return item if isinstance(item, tuple) else (item,) * axes

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection
+from itertools import permutations
 from math import isclose
 from typing import Any
 
@@ -162,4 +163,68 @@ def feature_scale(node: Node, readers: Readers) -> Value | None:
             continue
         if x.rank > 1 and x.dtype == x.trace.dtype and depends_on_input(x):
             return add_layer(node, "feature_scale", {"weight": gain.stored}, x)
+    return None
+
+
+@on("/")
+def unit_length(node: Node, readers: Readers) -> Value | None:
+    """`x / norm(x)`, which differs from `l2_norm` only where it is 0 / 0."""
+    x, length = node.args
+    if len(node.inputs) != 2 or x.shape != node.outputs[0].shape:
+        return None
+    eps = 1e-12
+    if (clamp := made_by(length, "clamp")) and options(clamp)["max"] is None:
+        length, eps = clamp.args[0], options(clamp)["min"]
+    number, powers = _factors(length, 1)
+    if number != 1 or len(powers) != 1 or eps <= 0:
+        return None
+    ((statistic, power),) = powers.items()
+    if (found := _reduction(statistic, "norm" if power == 1 else "sum")) is None:
+        return None
+    reduction, axis = found
+    if power == 1:
+        is_length = reduction.args[0] is x and options(reduction)["p"] == 2
+    else:
+        is_length = power == 0.5 and _factors(reduction.args[0], 1) == (1, {x: 2})
+    if not is_length or axis == 0 or not is_private(node, readers, x):
+        return None
+    return node.outputs[0].trace.add("l2_norm", x, dim=axis, eps=eps)
+
+
+def _operands(value: Value, op: str, depth: int = 2) -> list[Value]:
+    """Of a sum or a product, however it is bracketed."""
+    node = made_by(value, op)
+    if node is None or len(node.inputs) != 2 or not depth:
+        return [value]
+    return [each for side in node.inputs for each in _operands(side, op, depth - 1)]
+
+
+def _responding(value: Value) -> tuple[Value, float] | None:
+    """The image and the epsilon of `n / (mean(n) + eps)`, where n is the norm of each channel."""
+    ratio = made_by(value, "/")
+    norm, plus = (made_by(ratio.args[0], "norm"), made_by(ratio.args[1], "+")) if ratio else (None, None)
+    if not (norm and plus) or len(plus.inputs) != 1 or not (mean := _reduction(plus.inputs[0], "mean")):
+        return None
+    settings, eps = options(norm), next(filter(is_number, plus.args), 0)
+    channels = {(2, 3): 1, (1, 2): 3}.get(settings["dim"])
+    if norm.args[0].rank != 4 or settings["p"] != 2 or not settings["keepdim"] or eps <= 0:
+        return None
+    return (norm.args[0], eps) if (mean[0].args[0], mean[1]) == (norm.outputs[0], channels) else None
+
+
+@on("+")
+def global_response_norm(node: Node, readers: Readers) -> Value | None:
+    terms = _operands(node.outputs[0], "+")
+    for x, scaled, offset in permutations(terms) if len(terms) == 3 and node.outputs[0].rank == 4 else ():
+        factors, bias = _operands(scaled, "*"), vector(offset)
+        for image, response, other in permutations(factors) if len(factors) == 3 else ():
+            found, gain = _responding(response), vector(other)
+            if not (found and gain and bias) or image is not x or found[0] is not x:
+                continue
+            axis = 1 if response.shape[1] != 1 else 3
+            if {gain.axis, bias.axis} == {axis - 4} and is_private(node, readers, x):
+                weights = {"weight": gain.stored, "bias": bias.stored}
+                first = permuted(x, (0, 3, 1, 2)) if axis == 3 else x
+                normed = add_layer(node, "grn", weights, first, eps=found[1])
+                return permuted(normed, (0, 2, 3, 1)) if axis == 3 else normed
     return None

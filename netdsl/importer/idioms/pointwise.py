@@ -37,7 +37,10 @@ _CURVES: dict[str, Callable[..., Any]] = {
     **{name: getattr(F, name) for name in ["hardsigmoid", "relu", "relu6", "softplus"]},
 }
 _STEPS: dict[str, Callable[..., Any]] = {
-    **{name: getattr(torch, name) for name in ["ceil", "floor", "maximum", "minimum", "where"]},
+    **{name: getattr(torch, name) for name in ["ceil", "floor", "where"]},
+    # Either operand may be a number.
+    "maximum": lambda a, b: torch.maximum(torch.as_tensor(a), torch.as_tensor(b)),
+    "minimum": lambda a, b: torch.minimum(torch.as_tensor(a), torch.as_tensor(b)),
     "&": operator.and_,
     "|": operator.or_,
     "~": operator.invert,

@@ -4,7 +4,15 @@ from math import isfinite
 
 from netdsl.importer.idioms.elements import constant
 from netdsl.importer.idioms.layouts import MOVES, View, again, moved, moves_to
-from netdsl.importer.idioms.matching import between, either_order, is_number, made_by, on, options
+from netdsl.importer.idioms.matching import (
+    between,
+    depends_on_input,
+    either_order,
+    is_number,
+    made_by,
+    on,
+    options,
+)
 from netdsl.importer.idioms.pointwise import ARITHMETIC, COMPARISONS, FUNCTIONS
 from netdsl.importer.lifting.layout import permuted, reshaped
 from netdsl.importer.rewriting import Readers, Rewrite, rewrite
@@ -14,12 +22,11 @@ _NEUTRAL = {"+": 0, "-": 0, "*": 1, "/": 1, "**": 1}
 _OPPOSITES = {"==": "!=", "!=": "==", "<": ">=", ">=": "<", ">": "<=", "<=": ">"}
 _BINARY = ("+", "-", "*", "/", "**", "&", "|", *COMPARISONS)
 #: Two calls of these with the same arguments give the same result.
-_PURE = {*FUNCTIONS, *MOVES, "expand", "[]", "arange", "concat", "mean", "sum", "cos", "sin"}
+_PURE = {*FUNCTIONS, *MOVES, "expand", "[]", "arange", "concat", "mean", "sum", "cos", "sin", "full", "tril"}
 
 
 def tidy(trace: Trace) -> None:
-    rules = (_without_effect, _number_for_tensor, _needless_expand, _shorter_moves, _slice_first, _opposite)
-    while rewrite(trace, *rules, _linear_before_reshape, _pointwise_between_reshapes, _repeated()):
+    while rewrite(trace, *_RULES, _repeated()):
         pass
 
 
@@ -64,7 +71,7 @@ def _is_literal(value: Value) -> bool:
     return not frontier
 
 
-@on(*_BINARY, "where")
+@on(*_BINARY, "where", "maximum", "minimum")
 def _number_for_tensor(node: Node, readers: Readers) -> Value | None:
     """`x / sqrt(tensor(64.0))` is `x / 8.0`."""
     result = node.outputs[0]
@@ -87,6 +94,19 @@ def _number_for_tensor(node: Node, readers: Readers) -> Value | None:
             if (found := result.trace.add(node.op, *args)).dtype == result.dtype:
                 return found
     return None
+
+
+@on("embedding")
+def _constant_ids(node: Node, readers: Readers) -> Value | None:
+    """BERT takes its token types from a table of zeros."""
+    ids = node.args[0]
+    if ids.node is None or ids.op == "full" or depends_on_input(ids) or (number := constant(ids)) is None:
+        return None
+    if any(each.op == "buffer" for each in between(ids.node)):
+        return None
+    with ids.trace.at(ids.node):
+        full = ids.trace.add("full", ids.shape, value=int(number))
+    return again(node, {ids: full})
 
 
 @on(*_BINARY)
@@ -187,3 +207,16 @@ def _repeated() -> Rewrite:
         return None if first is node.outputs[0] else first
 
     return earlier
+
+
+_RULES = (
+    _without_effect,
+    _number_for_tensor,
+    _constant_ids,
+    _needless_expand,
+    _shorter_moves,
+    _slice_first,
+    _opposite,
+    _linear_before_reshape,
+    _pointwise_between_reshapes,
+)

@@ -1,24 +1,23 @@
 """What turns an image or ids into a sequence: patches, a class token and positions."""
 
+from netdsl.importer.idioms.angles import angles_of, frequency_options, is_table
 from netdsl.importer.idioms.elements import Reader
-from netdsl.importer.idioms.layouts import VIEWS, Layout, View, is_move
+from netdsl.importer.idioms.layouts import VIEWS, Layout, View, is_move, swapped
 from netdsl.importer.idioms.matching import (
     add_layer,
     depends_on_input,
     either_order,
+    given,
     holder,
     is_private,
     made_by,
     on,
     options,
+    per_axis,
 )
 from netdsl.importer.rewriting import Readers
 from netdsl.importer.trace import Node, Value
 from netdsl.shapes.dims import product
-
-
-def pair(item: object) -> tuple[object, ...]:
-    return item if isinstance(item, tuple) else (item, item)
 
 
 @on("permute", "reshape")
@@ -30,19 +29,19 @@ def patch_embed(node: Node, readers: Readers) -> Value | None:
     x, settings = conv.args[0], options(conv)
     batch, channels, height, width = Layout.whole(view.source.shape).axes
     patch = settings["kernel_size"]
-    wanted = {"stride": pair(patch), "padding": (0, 0), "dilation": (1, 1), "groups": (1, 1)}
+    wanted = {"stride": per_axis(patch, 2), "padding": (0, 0), "dilation": (1, 1), "groups": (1, 1)}
     if layout.axes != (batch, height + width, channels) or any(
-        pair(settings[name]) != wanted[name] for name in wanted
+        per_axis(settings[name], 2) != wanted[name] for name in wanted
     ):
         return None
     # The convolution drops what is left over, but the layer would refuse it.
-    covered = [count * size for count, size in zip(view.source.shape[2:], pair(patch), strict=True)]
-    if tuple(map(x.trace.solver.final, covered)) != x.shape[2:] or pair(patch) == (1, 1):
+    covered = [count * size for count, size in zip(view.source.shape[2:], per_axis(patch, 2), strict=True)]
+    if tuple(map(x.trace.solver.final, covered)) != x.shape[2:] or per_axis(patch, 2) == (1, 1):
         return None
     if not is_private(node, readers, x):
         return None
     with x.trace.at(node, conv.call):
-        return x.trace.add_layer(
+        return node.outputs[0].trace.add_layer(
             "patch_embed", conv.weights, x, view.source.shape[1], patch, in_channels=x.shape[1]
         )
 
@@ -88,5 +87,26 @@ def pos_embed(node: Node, readers: Readers) -> Value | None:
             continue
         weights = {"weight": stored._replace(is_reshaped=len(shape) != 2)}
         with x.trace.at(node, table.call if table.op == "embedding" else holder(node, weights)):
-            return x.trace.add_layer("pos_embed", weights, x, shape[-2])
+            return node.outputs[0].trace.add_layer("pos_embed", weights, x, shape[-2])
+    return None
+
+
+@on("+")
+def sinusoidal_positions(node: Node, readers: Readers) -> Value | None:
+    result = node.outputs[0]
+    for x, table in either_order(node) if len(node.inputs) == 2 and result.rank == 3 else ():
+        pairs = x.shape[-1] // 2 if x.shape == result.shape else None
+        if not isinstance(pairs, int) or x.shape[-1] != 2 * pairs or not is_table(table) or is_table(x):
+            continue
+        reader = Reader(x.trace)
+        leading, pair = reader.index(x.shape[:-1]), reader.variable(pairs)
+        for is_interleaved, places in ((True, (2 * pair + 1, 2 * pair)), (False, (pair + pairs, pair))):
+            cos, sin = (reader.read(table, (*leading, place)) for place in places)
+            angles = angles_of(reader, cos, sin, pair, pairs)
+            found = frequency_options(angles.frequencies, angles.gain) if angles else None
+            if not angles or found is None or found.keys() - {"theta"} or angles.position not in leading:
+                continue
+            keywords = given(max_period=found.get("theta"), interleaved=None if is_interleaved else False)
+            axis = leading.index(angles.position)
+            return swapped(swapped(x, axis, 1).then("sinusoidal_positions", **keywords), axis, 1)
     return None
