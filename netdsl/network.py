@@ -117,6 +117,7 @@ class Network:
         modules: "Mapping[str, torch.nn.Module] | None" = None,
         generate: Literal[True],
         optimize: bool = False,
+        memory_budget: int | str | None = None,
     ) -> "GeneratingModel": ...
 
     @overload
@@ -132,6 +133,7 @@ class Network:
         modules: "Mapping[str, torch.nn.Module] | None" = None,
         generate: bool = False,
         optimize: bool = False,
+        memory_budget: int | str | None = None,
     ) -> "torch.nn.Module": ...
 
     def build(
@@ -146,6 +148,7 @@ class Network:
         modules: "Mapping[str, torch.nn.Module] | None" = None,
         generate: bool = False,
         optimize: bool = False,
+        memory_budget: int | str | None = None,
     ) -> "torch.nn.Module":
         """Loads the text of `to_python` and makes its model, in training mode.
 
@@ -155,12 +158,19 @@ class Network:
         and `may_differ` the settings or layers that need not be as its config or program has them.
         `mapping` names the `weights` declaration to use, or is "own" for none.
         `modules` has a torch module for each `extern`, which is tried against its declaration.
+        With `optimize`, blocks are recomputed so that a call saves at most `memory_budget`, such as "2GiB".
         """
         from netdsl.checkpoints.choosing import Choices
         from netdsl.runtime.building.models import build
         from netdsl.runtime.origin import Origin
 
         origin = Origin(self, generate=generate, optimize=optimize)
+        if memory_budget is not None:
+            from netdsl.analysis.recomputing import read_bytes
+
+            if not optimize:
+                raise ValueError("memory_budget= needs optimize=True")
+            origin.memory_budget = read_bytes(memory_budget)
         return build(origin, device, weights, Choices.of(skip, may_differ, mapping, resize), modules)
 
     def for_checkpoint(self, contents: "Contents", choices: "Choices") -> "Network":
@@ -169,6 +179,10 @@ class Network:
 
         followed = follow_config(self.graph, self.options, contents, choices)
         return Network(*followed) if followed else self
+
+    def variant(self, given: Iterable[str] = ()) -> "Network":
+        """What runs with these optional inputs and no others."""
+        return variant_of(self, given)
 
     def _repr_html_(self) -> str:
         from netdsl.reports.html import html_table

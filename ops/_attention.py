@@ -241,7 +241,22 @@ class Projections(NamedTuple):
         elif rotates and q == k:
             scratch += k
         # After RoPE the heads lie apart, so merging them is a copy.
-        return mixing._replace(saved=saved + q if rotates else saved, scratch=scratch)
+        merged = q if rotates else 0
+        lean = saved - (q + 2 * k if self.qk_norm in _RMS_NORMS else 0)
+        is_plain = not (
+            kernel.dropout or kernel.score_bias or kernel.position_bias or kernel.window or kernel.cap
+        )
+        lean -= 2 * k if rotates and is_plain else 0
+        return mixing._replace(
+            keeps="factors",
+            saved=saved + merged,
+            scratch=scratch,
+            for_weights=q if rotates or kernel.is_masked else 0,
+            input_copies=3,
+            optimized=lean,
+            packed=lean - mixing.saved if is_plain else None,
+            recipes="takes",
+        )
 
     def module(self, width: Dim, kernel: Kernel, **extras: object) -> Lowering:
         norm = None

@@ -192,8 +192,9 @@ class CrossEntropy(ClassLoss[CrossEntropyArgs]):
     def memory(self, a: CrossEntropyArgs) -> Memory:
         size = product(a.x.shape)
         if a.target.dtype in FLOATS:
-            return Memory("nothing", saved=2 * size, scratch=2 * size)
-        return Memory("nothing", saved=size, scratch=size, saved_bytes=8 * product(a.target.shape))
+            return Memory("nothing", saved=2 * size, scratch=2 * size, backward=size)
+        labels = 8 * product(a.target.shape)
+        return Memory("nothing", saved=size, scratch=size, saved_bytes=labels, backward=2 * size)
 
     def torch(self, a: CrossEntropyArgs) -> Lowering:
         return self.lower("F.cross_entropy", a, label_smoothing=unless(a.label_smoothing, 0.0))

@@ -85,7 +85,7 @@ class LayerNorm(BuiltIn[LayerNormArgs]):
 
     def memory(self, a: LayerNormArgs) -> Memory:
         statistics = 2 * product(a.x.shape[: -a.axes])
-        return Memory(saved=statistics, scratch=statistics)
+        return Memory(saved=statistics, scratch=statistics, recipes="gives" if a.affine else None)
 
     def torch(self, a: LayerNormArgs) -> Lowering:
         eps = unless(a.eps, TORCH_EPS)
@@ -126,8 +126,11 @@ class RMSNorm(BuiltIn[RMSNormArgs]):
         size, rows = product(a.x.shape), product(a.x.shape[:-1])
         unscaled = size if a.affine else 0
         if a.x.dtype in ("float16", "bfloat16"):  # It works on a float32 copy.
-            return Memory("nothing", saved=2 * (size + unscaled + rows), scratch=4 * size + 2 * unscaled)
-        return Memory(saved=unscaled + rows, scratch=unscaled + rows)
+            saved, scratch = 2 * (size + unscaled + rows), 4 * size + 2 * unscaled
+            memory = Memory("nothing", saved, scratch, for_weights=2 * unscaled, optimized=size)
+        else:
+            memory = Memory(saved=unscaled + rows, scratch=unscaled + rows, for_weights=unscaled, optimized=0)
+        return memory._replace(recipes="gives") if a.affine else memory._replace(optimized=None)
 
     def torch(self, a: RMSNormArgs) -> Lowering:
         if not a.affine:

@@ -41,6 +41,9 @@ class Dropout(BuiltIn[DropoutArgs]):
             spatial_sizes(a.x, rules)
             a.works_on = "channels"
 
+    def reads(self, a: DropoutArgs) -> SamePosition:
+        return SamePosition(packs=not a.channels)
+
     def memory(self, a: DropoutArgs) -> Memory:
         mask = product(a.x.shape[:2] if a.channels else a.x.shape) if a.p else 0
         return Memory("nothing", saved=mask, view="in_inference" if a.p else True)

@@ -66,7 +66,16 @@ def _block_memory(a: BlockArgs, activation: str, gated: bool, dropout: float = 0
     peak = (3 if gated or activation == "quick_gelu" else 2) * hidden
     # A wide hidden layer has its peak before the result exists.
     scratch = peak - product(a.x.shape) if evaluate(a.hidden - a.D, {}) >= 0 else hidden
-    return Memory(saved=saved * hidden, scratch=scratch)
+    has_recipe = activation != "quick_gelu" and not dropout
+    return Memory(
+        "factors",
+        saved=saved * hidden,
+        scratch=scratch,
+        for_weights=hidden if gated or dropout or activation != "relu" else 0,
+        input_copies=2 if gated else 1,
+        optimized=(2 if gated else 1) * hidden if has_recipe else None,
+        recipes="takes",
+    )
 
 
 def _plain_activation(kind: str) -> Field[str]:
@@ -270,7 +279,8 @@ class MixtureOfExperts(PositionWise[ExpertArgs]):
         in_expert = evaluate((2 * a.experts - 1) * a.D + (3 if a.gated else 2) * a.hidden, {})
         per_token = max(a.top_k * in_expert // a.experts, max(3 * a.top_k, 4) * evaluate(a.D, {}))
         scratch = product((*a.x.shape[:-1], per_token - a.D))
-        return Memory(saved=a.top_k * (expert.saved + 3 * size), scratch=scratch)
+        lean = None if expert.optimized is None else a.top_k * (expert.optimized + 3 * size)
+        return Memory(saved=a.top_k * (expert.saved + 3 * size), scratch=scratch, optimized=lean)
 
     def torch(self, a: ExpertArgs) -> Lowering:
         expert = "impl/feed_forward.py:GatedFeedForward" if a.gated else "impl/feed_forward.py:FeedForward"

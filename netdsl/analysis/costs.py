@@ -3,11 +3,13 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from typing import NamedTuple, TypeAlias
 
 from netdsl import limits
 from netdsl.analysis.counts import elements
-from netdsl.analysis.memory import ITEM_BYTES, Sizes, Timeline
+from netdsl.analysis.memory import ITEM_BYTES, Sizes, Timeline, Training
+from netdsl.analysis.packing import plan_packing
 from netdsl.diagnostics.diagnostic import Diagnostic
 from netdsl.diagnostics.error import CheckError
 from netdsl.diagnostics.source import Span
@@ -22,7 +24,8 @@ from netdsl.shapes.dims import Dim, Monomial, Shape, evaluate, from_terms, produ
 
 #: A number, or the text of a formula of free dimensions.
 Quantity: TypeAlias = int | str
-_ADAM_MOMENTS = 2
+#: How many values each optimiser keeps for a parameter.
+OPTIMIZER_STATES = {"adam": 2, "momentum": 1, "sgd": 0}
 #: The traits that costs rest on: what each is called, and the fields of `Costs` that it adds to.
 _TRAITS = (
     (traits.macs, "multiply-adds", ("macs",)),
@@ -55,7 +58,8 @@ class Costs(NamedTuple):
     saved_activation_bytes: Quantity
     gradient_bytes: int
     optimizer_bytes: int
-    #: Weights, gradients, Adam's state and saved activations. The total has the inputs and outputs too.
+    #: Weights, gradients, the optimiser's state and saved activations. The total has the inputs and outputs
+    #: too, and what the backward pass starts with.
     training_bytes: Quantity
 
 
@@ -109,12 +113,19 @@ def quantity(dim: Dim) -> Quantity:
 class Ledger:
     """The costs of one network."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, training: Training | None = None) -> None:
         self._graph, self._item_bytes = graph, ITEM_BYTES[graph.dtype]
+        training = training or Training()
+        self._state_bytes = (
+            OPTIMIZER_STATES[training.optimizer] * ITEM_BYTES[training.optimizer_dtype or graph.dtype]
+        )
         owners = set(graph.frozen)
+        for pattern in training.freeze:
+            owners.update(graph.ties.get(key, key) for key in keys_matching(graph, pattern))
+        self.plan = plan_packing(graph) if training.optimize else None
         self._frozen = owners | {key for key, owner in graph.ties.items() if owner in owners}
         with self._within_limits():
-            self._timeline = Timeline(graph, self._frozen)
+            self._timeline = Timeline(graph, self._frozen, training, self.plan)
         self._counts: dict[Operation, dict[str, int]] = {}
         seen: set[str] = set()
         self._owned = [self._own(run.path, run.operation, seen) for run in self._timeline.runs]
@@ -133,7 +144,9 @@ class Ledger:
 
     def whole(self) -> Costs:
         with self._within_limits():
-            return self._of_runs(range(len(self._owned)), self._idle, self._timeline.ends)
+            line = self._timeline
+            ends = [*line.ends, *line.backward]
+            return self._of_runs(range(len(self._owned)), self._idle, ends, line.saved_like_weights)
 
     def of(self, calls: Iterable[Call]) -> Costs:
         calls = list(calls)
@@ -204,7 +217,13 @@ class Ledger:
             self._work[operation] = traits.macs(operator, args) or 0, cache
         return self._work[operation]
 
-    def _of_runs(self, indices: Sequence[int], idle: Iterable[str], ends: Sequence[Dim] = ()) -> Costs:
+    def _of_runs(
+        self,
+        indices: Sequence[int],
+        idle: Iterable[str],
+        ends: Sequence[Dim] = (),
+        also_saved: Sequence[Dim] = (),
+    ) -> Costs:
         runs = [self._timeline.runs[index] for index in indices]
         owned = _Owned(
             *map(
@@ -217,11 +236,12 @@ class Ledger:
             )
         )
         work = Counter([self._work_of(run.operation) for run in runs]).items()
-        saved = total(Counter([size for run in runs for size in run.saved]).items())
+        saved = total(Counter([*also_saved, *(size for run in runs for size in run.saved)]).items())
         peaks = self._peaks(list(dict.fromkeys([run.held for run in runs])))
         weights = owned.parameters * self._item_bytes + owned.buffer_bytes
         gradients = (owned.trainable - owned.idle) * self._item_bytes
-        resident = weights + (1 + _ADAM_MOMENTS) * gradients
+        state = (owned.trainable - owned.idle) * self._state_bytes
+        resident = weights + gradients + state
         return Costs(
             parameters=owned.parameters,
             trainable_parameters=owned.trainable,
@@ -233,7 +253,7 @@ class Ledger:
             inference_bytes=_largest(peaks, weights),
             saved_activation_bytes=quantity(saved),
             gradient_bytes=gradients,
-            optimizer_bytes=_ADAM_MOMENTS * gradients,
+            optimizer_bytes=state,
             training_bytes=quantity(total([(size, 1) for size in (saved, resident, *ends)])),
         )
 
@@ -250,6 +270,10 @@ class Ledger:
                 self._at_trials[size] = [evaluate(size, trial) for trial in self._trials]
             score = [so_far + times * more for so_far, more in zip(score, self._at_trials[size], strict=True)]
         return score
+
+
+def keys_matching(graph: Graph, pattern: str) -> list[str]:
+    return [key for key in graph.weights() if fnmatchcase(key, pattern) or fnmatchcase(key, f"{pattern}.*")]
 
 
 def _paths_in(call: Call) -> list[str]:

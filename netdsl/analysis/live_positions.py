@@ -166,11 +166,12 @@ def _checked_reads(operation: Operation) -> Reads | None:
     own = [tensor for tensor in inputs if grid_of(tensor) == grid]
     if not own or not all(_is_token(tensor, grid[1]) for tensor in (*own, *results)):
         return None
-    is_elementwise = traits.mixes(operation.operator, operation.args) == ()
-    broadcasts = is_elementwise and all(len(tensor.shape) == len(results[0].shape) for tensor in own)
-    return SamePosition(
-        reads.packs and (len(own) == len(inputs) or broadcasts) and not _names(operation, grid)
-    )
+    others = [tensor for tensor in inputs if tensor not in own]
+    if traits.mixes(operation.operator, operation.args) == ():
+        fits = not others or all(len(tensor.shape) == len(results[0].shape) for tensor in own)
+    else:  # The others must be weights that the program computes.
+        fits = not any(tensor.has_batch or mentions(tensor.shape, grid[1]) for tensor in others)
+    return SamePosition(reads.packs and fits and not _names(operation, grid))
 
 
 def _is_token(tensor: TensorType, length: Dim) -> bool:

@@ -19,14 +19,25 @@ _WRITERS = {
     "nn.LayerNorm": "impl/recomputing_layers.py:RecomputingLayerNorm",
     "impl/rotary.py:Rotary": "impl/recomputing_layers.py:RecomputingRotary",
 }
+#: The layers that are or hold an `nn.Linear`.
+_PRODUCTS = (
+    "nn.Linear",
+    "impl/attention.py:Attention",
+    "impl/feed_forward.py:FeedForward",
+    "impl/feed_forward.py:GatedFeedForward",
+    "impl/latent_attention.py:LatentAttention",
+)
 
 
 def recompute_lines(library: Library, targets: Collection[Target]) -> list[str]:
     """`targets` are the classes and functions that the network's layers use."""
-    if not any(plain in targets for plain in _READERS):
+    offered = _READERS | _WRITERS if any(plain in targets for plain in _READERS) else {}
+    variants = [variant for plain, variant in offered.items() if plain in targets]
+    if any(plain in targets for plain in _PRODUCTS):
+        variants.append("impl/products.py:FastLinear")
+    if not variants:
         return []
     folder = os.path.dirname(import_module("netdsl.ops").__file__ or "")
     apply = library.name("impl/recompute.py:apply_recompute", folder)
-    variants = [variant for plain, variant in (_READERS | _WRITERS).items() if plain in targets]
     names = [library.name(variant, folder) for variant in variants]
     return [f"{apply}(self, {', '.join(names)})"]

@@ -50,6 +50,17 @@ class Memory(NamedTuple):
     #: Whether the results share the first input's memory.
     view: bool | Literal["in_inference"] = False
     differentiable: bool = True
+    #: Of the elements `saved`, those that only its weights' gradients need.
+    for_weights: Dim = 0
+    #: Elements that its backward pass holds at once, if they can be the peak of a training step.
+    backward: Dim = 0
+    #: Under autocast, each product that reads the first input saves a copy of it.
+    input_copies: int = 1
+    #: With `optimize=True`, the elements in place of `saved`; and those if its positions are packed too.
+    optimized: Dim | None = None
+    packed: Dim | None = None
+    #: With `optimize=True`, a layer that "takes" recipes saves no result of one that "gives" them.
+    recipes: Literal["gives", "takes"] | None = None
 
 
 class _RecordArguments:

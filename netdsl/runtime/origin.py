@@ -7,6 +7,7 @@ from torch import nn
 
 from netdsl.checkpoints.config_origin import Pretrained
 from netdsl.checkpoints.recipe import Recipe, Record, recipe_of, record_of
+from netdsl.codegen.module import python_source
 from netdsl.pickling import revive
 
 if TYPE_CHECKING:
@@ -24,6 +25,10 @@ class Origin:
     #: That checkpoint's config and place, and the keys of its tensors that were passed over.
     pretrained: Pretrained | None = None
     ignored: Sequence[str] = ()
+    #: The bytes that a forward pass may save for the backward pass.
+    memory_budget: int | None = None
+    #: What `runtime.training` has worked out for this network. It is not pickled.
+    training: Any = None
 
     def __init__(self, network: "Network | Record", *, generate: bool, optimize: bool) -> None:
         self.generate, self.optimize, self._network = generate, optimize, network
@@ -43,6 +48,13 @@ class Origin:
     def recipe(self) -> Recipe:
         return recipe_of(self.network.graph, self.network.options)
 
+    def python_text(self) -> str:
+        """The code that this release builds the model from."""
+        graph, options = self.network.graph, self.network.options
+        return python_source(
+            graph, options, "Model", generate=self.generate, optimize=self.optimize, traceable=True
+        )
+
     def attach_to(self, model: nn.Module) -> None:
         vars(model)[_ATTRIBUTE] = self
 
@@ -50,7 +62,7 @@ class Origin:
         network = self._network
         record = network if isinstance(network, tuple) else record_of(network.graph, network.options)
         pretrained = self.pretrained and tuple(self.pretrained)
-        return revive, ("origin", record, self.generate, self.optimize, pretrained)
+        return revive, ("origin", record, self.generate, self.optimize, pretrained, self.memory_budget)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Releases up to e045ea0 pickled these attributes, and named this class and `Recipe`."""
@@ -61,10 +73,17 @@ class Origin:
         return self
 
 
-def from_record(record: Record, generate: bool, optimize: bool, pretrained: Any = None) -> Origin:
+def from_record(
+    record: Record, generate: bool, optimize: bool, pretrained: Any = None, memory_budget: int | None = None
+) -> Origin:
     origin = Origin(record, generate=generate, optimize=optimize)
     origin.pretrained = pretrained and Pretrained(*pretrained)
+    origin.memory_budget = memory_budget
     return origin
+
+
+def own_origin(model: nn.Module) -> Origin | None:
+    return vars(model).get(_ATTRIBUTE)
 
 
 def unwrapped(model: nn.Module) -> nn.Module:

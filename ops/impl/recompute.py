@@ -13,16 +13,48 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-# The autograd nodes of the views that show all of a tensor.
-WHOLE_VIEWS = {f"{view}Backward0" for view in ("View", "UnsafeView", "ReshapeAlias", "Transpose", "T")}
+VIEWS = ("View", "UnsafeView", "ReshapeAlias", "Transpose", "T", "Permute", "Select", "SplitWithSizes")
+VIEW_NODES = {f"{view}Backward0" for view in VIEWS}
+# With fewer elements, a tensor's memory is not worth the time of keeping track of it.
+SMALLEST_RECOMPUTED = 2**15
+
+
+def hook_tables(*registers: Callable[..., Any]) -> list[Any]:
+    """Where these functions put their hooks. torch tells that only through a hook's handle."""
+    handles = [register(print) for register in registers]
+    for handle in handles:
+        handle.remove()
+    return [handle.hooks_dict_ref() for handle in handles]
+
+
+def hooks_of(layer: nn.Module) -> list[Any]:
+    if "_hook_tables" not in vars(layer):
+        registers = layer.register_forward_pre_hook, layer.register_forward_hook
+        vars(layer)["_hook_tables"] = [] if isinstance(layer, jit.ScriptModule) else hook_tables(*registers)
+    return list(vars(layer)["_hook_tables"])
+
+
+GLOBAL_HOOK_TABLES = hook_tables(
+    nn.modules.module.register_module_forward_pre_hook, nn.modules.module.register_module_forward_hook
+)
 
 
 def apply_recompute(model: nn.Module, *variants: type[nn.Module]) -> None:
     """Turns each layer into the variant that extends its class, if there is one. Its weights stay."""
     by_parent = {variant.__base__: variant for variant in variants}
+    tables = [table for layer in model.modules() if layer is not model for table in hooks_of(layer)]
     for layer in model.modules():
         if type(layer) in by_parent:
             layer.__class__ = by_parent[type(layer)]
+            vars(layer)["_model_hook_tables"] = tables
+
+
+def may_be_overwritten(layer: nn.Module) -> bool:
+    """A hook can change a result through `.data`, which leaves no trace. torch's own hooks do not."""
+    own = [table for part in layer.modules() for table in hooks_of(part)]
+    tables = filter(None, [*GLOBAL_HOOK_TABLES, *vars(layer)["_model_hook_tables"], *own])
+    homes = [str(getattr(hook, "__module__", "")) for table in tables for hook in table.values()]
+    return not all(home.startswith(("torch.utils.module_tracker", "torch.distributed.")) for home in homes)
 
 
 class Save(torch.autograd.Function):
@@ -41,15 +73,17 @@ jit: Any = torch.jit
 
 
 def is_recording(x: Tensor, *others: Tensor) -> bool:
-    """Whether eager autograd is recording, rather than a tracer, forward mode or a function transform."""
-    if torch.compiler.is_compiling() or type(x) is not Tensor or x.is_meta or not torch.is_grad_enabled():
+    """Whether eager autograd records a large tensor, rather than a tracer, forward mode or a transform."""
+    if torch.compiler.is_compiling() or type(x) is not Tensor or not torch.is_grad_enabled():
+        return False
+    if jit.is_tracing() or x.numel() < SMALLEST_RECOMPUTED or x.is_meta:
         return False
     # `torch.func` has no public way to ask whether it is active, but it refuses this function.
     try:
         apply_save(x.detach(), None)
     except RuntimeError:
         return False
-    return not jit.is_tracing() and all(unpack_dual(each).tangent is None for each in (x, *others))
+    return all(unpack_dual(each).tangent is None for each in (x, *others))
 
 
 class Recompute(torch.autograd.Function):
@@ -80,7 +114,11 @@ class Recompute(torch.autograd.Function):
 
     @staticmethod
     def result(ctx: Any) -> Any:
-        return Recompute.rerun(ctx)[2].detach()
+        """With the strides that it first had, so that the saved views of it mean the same."""
+        out = Recompute.rerun(ctx)[2].detach()
+        return (
+            out if out.stride() == ctx.strides else out.new_empty_strided(out.shape, ctx.strides).copy_(out)
+        )
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
@@ -115,21 +153,22 @@ def recomputable(result: Tensor, function: Callable[..., Tensor], *inputs: Any) 
 
 
 def watched(result: Tensor) -> Tensor:
-    """A hook may yet overwrite the result, after which it has to be saved as it is."""
+    """A layer of the caller's may yet overwrite the result, after which it has to be saved as it is."""
     ctx: Any = result.grad_fn
-    if ctx is not None and result.is_contiguous() and not result.storage_offset():
+    if ctx is not None and result.nbytes == result.untyped_storage().nbytes():
         # An alias counts the same in-place changes, and each of those gives a view of it a new `grad_fn`.
         alias = result.detach()
         alias.data = result.new_empty(0)
         witness = alias.requires_grad_().view(0)
         ctx.watch = weakref.ref(result), result.data_ptr(), witness, witness.grad_fn
+        ctx.strides = result.stride()
     return result
 
 
 def origin_of(tensor: Tensor) -> tuple[Any, bool]:
     """The autograd node behind a tensor's views and at most one cast, and whether there is such a cast."""
     node: Any = tensor.grad_fn
-    while node is not None and node.name() in WHOLE_VIEWS:
+    while node is not None and node.name() in VIEW_NODES:
         node = node.next_functions[0][0]
     is_cast = node is not None and node.name() == "ToCopyBackward0" and tensor.ndim < 4
     return node.next_functions[0][0] if is_cast else node, is_cast
@@ -142,13 +181,14 @@ def is_recomputable(tensor: Tensor) -> bool:
         return False
     result, address, witness, unchanged = node.watch
     source = result() if is_cast else tensor
-    is_in_place = source is not None and (source.data_ptr(), source.device) == (address, tensor.device)
-    return is_in_place and witness.grad_fn is unchanged
+    if source is None or source.device != tensor.device:
+        return False
+    return source.untyped_storage().data_ptr() == address and witness.grad_fn is unchanged
 
 
-def saving_recipes(x: Tensor) -> AbstractContextManager[None]:
+def saving_recipes(layer: nn.Module, x: Tensor) -> AbstractContextManager[None]:
     """In it, autograd saves recipes in place of the tensors that have one."""
-    if not is_recording(x):
+    if not is_recording(x) or may_be_overwritten(layer):
         return nullcontext()
     anchor = torch.empty(0, device="cpu", requires_grad=True)
 
@@ -166,13 +206,17 @@ def saving_recipes(x: Tensor) -> AbstractContextManager[None]:
         node, is_cast = origin_of(tensor)
         weight = getattr(node, "variable", None) if is_cast else None
         if type(weight) is nn.Parameter and weight.is_contiguous() and weight.device == tensor.device:
-            source = save(weight)  # In place of autocast's copy.
+            saved = save(weight)  # In place of autocast's copy.
+
+            def source() -> Any:
+                return saved().contiguous()
+
         elif is_recomputable(tensor):
             source = partial(Recompute.result, node)
         else:
             return save(tensor)
-        dtype, shape, stride = tensor.dtype, tensor.shape, tensor.stride()
-        return lambda: source().contiguous().to(dtype).as_strided(shape, stride)
+        dtype, view = tensor.dtype, (tensor.shape, tensor.stride(), tensor.storage_offset())
+        return lambda: source().to(dtype).as_strided(*view)
 
     hooks = torch.autograd.graph.saved_tensors_hooks(pack, lambda recipe: recipe())
     return hooks

@@ -11,7 +11,14 @@ from torch.overrides import TorchFunctionMode
 from .attention import Attention
 from .feed_forward import FeedForward, GatedFeedForward, gelu_tanh
 from .normalization import RMSNorm
-from .recompute import is_recomputable, is_recording, recomputable, recomputed, saving_recipes
+from .recompute import (
+    is_recomputable,
+    is_recording,
+    may_be_overwritten,
+    recomputable,
+    recomputed,
+    saving_recipes,
+)
 from .rotary import Rotary
 
 # Another activation may be random, or have weights or hooks.
@@ -45,7 +52,7 @@ class RecomputingGatedFeedForward(GatedFeedForward):
         return super().hidden(gate, up)
 
     def forward(self, x: Tensor) -> Tensor:
-        with saving_recipes(x):
+        with saving_recipes(self, x):
             return super().forward(x)
 
 
@@ -57,16 +64,22 @@ class RecomputingFeedForward(FeedForward):
         return recomputable(out, self.activation, up) if self.activation in PURE_ACTIVATIONS else out
 
     def forward(self, x: Tensor) -> Tensor:
-        with saving_recipes(x):
+        with saving_recipes(self, x):
             return super().forward(x)
 
 
 class RecomputableProducts(TorchFunctionMode):
-    """It sees the products themselves, before any hook of their layers does."""
+    """It sees the arithmetic of a projection itself, which a LoRA adapter scales and adds to."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         out = func(*args, **kwargs or {})
-        return recomputable(out, func, *args) if func is F.linear and not kwargs else out
+        if func is F.conv2d or (func is F.linear and not kwargs):
+            return recomputable(out, partial(func, **kwargs or {}), *args)
+        if func not in (Tensor.add, Tensor.mul) or kwargs or not is_recomputable(args[0]):
+            return out
+        if isinstance(other := args[1], int | float):
+            return recomputable(out, lambda x: func(x, other), args[0])
+        return recomputable(out, func, *args) if is_recomputable(other) else out
 
 
 class RecomputingAttention(Attention):
@@ -74,8 +87,7 @@ class RecomputingAttention(Attention):
 
     def keys_and_values(self, x: Tensor) -> tuple[Tensor, Tensor]:
         # Two more products are the price of halving a Llama's activations. No other model pays it.
-        is_llama_like = getattr(self.rope, "is_recomputing", False) and self.k_norm is None
-        if not (is_llama_like and type(self.k_proj) is type(self.v_proj) is nn.Linear and is_recording(x)):
+        if not (getattr(self.rope, "is_recomputing", False) and is_recording(x)) or may_be_overwritten(self):
             return super().keys_and_values(x)
         with RecomputableProducts():
             return super().keys_and_values(x)
@@ -86,7 +98,7 @@ class RecomputingAttention(Attention):
         return recomputable(out, super().merge, heads) if is_copy else out
 
     def forward(self, x: Tensor, *args: Any, **keywords: Any) -> Tensor:
-        with saving_recipes(x):
+        with saving_recipes(self, x):
             return super().forward(x, *args, **keywords)
 
 

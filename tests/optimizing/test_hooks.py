@@ -11,6 +11,7 @@ from torch.nn.modules import module as every_module
 from torch.nn.utils import parametrize, prune
 
 import netdsl
+from tests.optimizing.support import recomputing_at_any_size
 
 LLAMA = Path(__file__).parents[2] / "examples/llama.net"
 SMALL = {"vocab": 20, "width": 8, "hidden": 12, "layers": 2, "heads": 2, "kv_heads": 1}
@@ -67,6 +68,12 @@ class Hooks:
     def _overwrite(self, out):
         if "Attention" not in type(out.grad_fn).__name__:  # Its kernel needs its own result.
             self.count(out.mul_(1.5))
+
+    def hidden_from_autograd(self, layer):
+        def hook(_, inputs, out):
+            out.data.mul_(1.5)
+
+        return layer.register_forward_hook(hook)
 
     def new_data(self, layer):
         return layer.register_forward_hook(lambda _, inputs, out: setattr(out, "data", out.data * 1.5))
@@ -127,7 +134,7 @@ def originals(network):
     with torch.no_grad():
         for weight in plain.parameters():
             weight.normal_(std=0.4)
-    return plain, network.build(weights=plain.state_dict(), optimize=True)
+    return plain, recomputing_at_any_size(network.build(weights=plain.state_dict(), optimize=True))
 
 
 def observed(model, hooks, gradients=True):

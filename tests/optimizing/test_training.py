@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import netdsl
+from tests.optimizing.support import recomputing_at_any_size, saved_bytes
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SMALL_LLAMA = {"vocab": 64, "width": 32, "hidden": 88, "layers": 2, "heads": 4, "kv_heads": 4}
@@ -47,7 +48,7 @@ def pair(network, **options):
         for weight in plain.parameters():
             weight.normal_(std=0.3)
     lean.load_state_dict(plain.state_dict())
-    return plain, lean
+    return plain, recomputing_at_any_size(lean)
 
 
 def results(model, x, run=None):
@@ -57,19 +58,6 @@ def results(model, x, run=None):
     out = (run or model)(x)
     (out.float() * torch.linspace(-1, 1, out.numel()).view(out.shape)).sum().backward()
     return out, x.grad, [weight.grad for weight in model.parameters()]
-
-
-def saved_bytes(model, x):
-    storages = {}
-
-    def note(tensor):
-        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        model(x)
-    weights = {weight.data_ptr() for weight in model.parameters()}
-    return sum(storage.nbytes() for pointer, storage in storages.items() if pointer not in weights)
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
@@ -190,8 +178,9 @@ def test_a_gpt_saves_less_too_and_its_results_can_be_stored():
 def test_without_hooks_the_keys_and_values_are_freed_too():
     _, lean = pair(netdsl.loads(SEQUENCE + "attention(2, causal=True, rope=True)"))
     seen = []
-    lean.n0.kernel.register_forward_pre_hook(
-        lambda _, qkv: seen.extend(StorageWeakRef(t.untyped_storage()) for t in qkv)
+    attend = lean.n0.kernel.forward
+    lean.n0.kernel.forward = lambda *qkv: (
+        seen.extend(StorageWeakRef(t.untyped_storage()) for t in qkv) or attend(*qkv)
     )
     out = lean(torch.randn(2, 3, 16))
     assert [storage.expired() for storage in seen] == [False, True, True]
@@ -205,7 +194,7 @@ def test_adapters_keep_most_of_the_saving():
     plain, lean = (
         saved_bytes(get_peft_model(m, LoraConfig(r=2, target_modules=targets)), ids) for m in models
     )
-    assert lean <= 0.65 * plain
+    assert lean <= 0.55 * plain
 
 
 @pytest.mark.parametrize(("body", "products"), [("attention(2, rope=True)", 2), ("attention(2)", 0)])

@@ -13,6 +13,7 @@ from torch import fx, nn
 
 from netdsl.pickling import revive
 from netdsl.runtime.decoding.cache import speed_up_decoding
+from netdsl.runtime.training.forward import speed_up_training
 
 #: The most recent modules stay even when unused, so that building a network again does not compile it again.
 _KEPT_UNUSED = 4
@@ -80,6 +81,7 @@ def _run(name: str, text: str) -> None:
         if isinstance(value, type) and value.__module__ == name:
             value.__reduce_ex__ = reduce  # type: ignore[assignment, method-assign]
     speed_up_decoding(module)
+    speed_up_training(module, text, load_module)
 
 
 def _unregister(name: str) -> None:

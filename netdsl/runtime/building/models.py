@@ -12,7 +12,6 @@ from torch.overrides import TorchFunctionMode
 from netdsl.checkpoints.choosing import Choices, find_fit
 from netdsl.checkpoints.fit import Fit
 from netdsl.checkpoints.summary import summary
-from netdsl.codegen.module import python_source
 from netdsl.ir.graph import Graph
 from netdsl.ir.walking import layers_in
 from netdsl.operators import traits
@@ -125,11 +124,7 @@ def factory(origin: Origin) -> Callable[[torch.device], nn.Module]:
         origin.attach_to(model)
         return model
 
-    graph, options = origin.network.graph, origin.network.options
-    text = python_source(
-        graph, options, "Model", generate=origin.generate, optimize=origin.optimize, traceable=True
-    )
-    model_class = load_module(text, user=make).Model
+    model_class = load_module(origin.python_text(), user=make).Model
     return make
 
 

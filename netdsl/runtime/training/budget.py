@@ -1,0 +1,111 @@
+"""Meets a memory budget by running blocks again in the backward pass, with torch's checkpointing."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from netdsl.analysis.memory import Timeline, Training
+from netdsl.analysis.packing import Plan
+from netdsl.analysis.recomputing import choose_blocks
+from netdsl.ir.graph import Graph
+from netdsl.ir.names import state_key
+from netdsl.ir.nodes import Call
+from netdsl.runtime.training.packing import drops_out
+from netdsl.shapes.dims import evaluate, product
+
+
+class Budget:
+    def __init__(self, graph: Graph, plan: Plan) -> None:
+        self._graph, self._plan, self._steps = graph, plan, plan.found.steps
+        self._timelines: dict[object, Timeline] = {}
+
+    def blocks_to_recompute(
+        self,
+        limit: int,
+        model: nn.Module,
+        sizes: Mapping[str, int],
+        device: torch.device,
+        shares: Mapping[str, float] | None,
+    ) -> list[Call]:
+        """`shares` are those of `Run`, if the call is packed."""
+        layers = dict(model.named_modules(remove_duplicate=False))
+        frozen = frozenset(
+            state_key(step.path, key)
+            for step in self._steps
+            if step.path in layers and not any(w.requires_grad for w in layers[step.path].parameters())
+            for key in step.operation.weights
+        )
+        training = Training(
+            optimize=True, autocast="bfloat16" if torch.is_autocast_enabled(device.type) else None
+        )
+        if (key := (frozen, training, shares is None)) not in self._timelines:
+            self._timelines[key] = Timeline(
+                self._graph, frozen, training, None if shares is None else self._plan
+            )
+        # The model may have been cast since it was built.
+        item = max((w.element_size() for w in model.parameters()), default=4)
+        scale = item / getattr(torch, self._graph.dtype).itemsize
+        extra = {
+            step.path: _adapter_bytes(layers[step.path]) * evaluate(product(step.inputs[0].shape[:-1]), sizes)
+            for step in self._steps
+            if step.path in layers and step.inputs
+        }
+        blocks, saved = choose_blocks(self._graph, self._timelines[key], limit / scale, sizes, shares, extra)
+        if saved * scale > limit:
+            message = "the memory budget is too small for this batch, even with every block recomputed"
+            warnings.warn(message, stacklevel=5)
+        return blocks
+
+
+def _adapter_bytes(layer: nn.Module) -> int:
+    """What LoRA saves for each position: its narrow result, and with dropout its input and a mask."""
+    saved = 0
+    for part in layer.modules():
+        for down in part.lora_A.values() if "lora_A" in part._modules else ():  # type: ignore[union-attr, operator]
+            saved += 4 * down.out_features + (8 * down.in_features if drops_out(part) else 0)
+    return saved
+
+
+def recomputed_block(block: nn.Module, run: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+    """The second run finds the block's running state as the first did, and does not advance it again."""
+    buffers = list(block.buffers())
+    before = [buffer.clone() for buffer in buffers]
+    contexts = nullcontext(), _Restored(buffers, before)
+    return checkpoint(partial(run, **keywords), *args, use_reentrant=False, context_fn=lambda: contexts)
+
+
+class _Restored:
+    def __init__(self, buffers: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+        self.buffers, self.values = buffers, values
+
+    def __enter__(self) -> None:
+        self.current = [buffer.data for buffer in self.buffers]
+        for buffer, value in zip(self.buffers, self.values, strict=True):
+            buffer.data = value.clone()
+
+    def __exit__(self, *error: object) -> None:
+        for buffer, value in zip(self.buffers, self.current, strict=True):
+            buffer.data = value
+
+
+@contextmanager
+def recomputing(model: nn.Module, blocks: Sequence[Call]) -> Iterator[None]:
+    """For the model's own `forward`. A block's own hooks stay outside what runs twice."""
+    patched: dict[nn.Module, object] = {}
+    for path in dict.fromkeys(block.path for block in blocks):
+        with suppress(AttributeError):  # The caller has removed it.
+            layer = model.get_submodule(path)
+            patched.setdefault(layer, vars(layer).get("forward"))
+            vars(layer)["forward"] = partial(recomputed_block, layer, layer.forward)
+    try:
+        yield
+    finally:
+        for layer, own in patched.items():
+            del vars(layer)["forward"]
+            vars(layer).update({"forward": own} if own else {})

@@ -1,0 +1,141 @@
+"""Chooses, call by call, between an optimised model's own `forward` and the program that skips work."""
+
+from collections.abc import Callable, Mapping
+from functools import cached_property, wraps
+from types import ModuleType
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
+
+from netdsl.analysis.costs import total
+from netdsl.analysis.packing import plan_packing
+from netdsl.diagnostics.error import CheckError
+from netdsl.ir.graph import Graph
+from netdsl.operators import traits
+from netdsl.runtime.origin import Origin, own_origin
+from netdsl.runtime.training.as_built import is_as_built
+from netdsl.runtime.training.budget import Budget, recomputing
+from netdsl.runtime.training.program import Program, Run
+from netdsl.shapes.dims import evaluate
+from netdsl.shapes.recovery import recover_sizes
+
+#: Runs the text of a module, and keeps it registered while the second argument lives.
+Load: TypeAlias = Callable[[str, object], Any]
+#: With fewer multiply-adds, finding the live positions takes longer than skipping the others saves.
+FEWEST_MACS = 2**21
+
+
+def speed_up_training(generated: ModuleType, text: str, load: Load) -> None:
+    """Gives the model class of a file that was built with `--optimize` a `forward` that chooses."""
+    if "--optimize" not in (generated.__doc__ or "") or "Model" not in vars(generated):
+        return
+    plain = generated.Model.forward
+
+    @wraps(plain)
+    def forward(self: nn.Module, *args: Any, **keywords: Any) -> Any:
+        if torch.compiler.is_compiling() or (origin := own_origin(self)) is None:
+            return plain(self, *args, **keywords)
+        if origin.training is None:
+            origin.training = Variants(origin, generated, text, load)
+        if origin.training.is_idle:
+            return plain(self, *args, **keywords)
+        return origin.training.call(self, plain, args, keywords)
+
+    generated.Model.forward = forward
+
+
+class Variants:
+    """What is worked out once for a built model and its copies."""
+
+    def __init__(self, origin: Origin, generated: ModuleType, text: str, load: Load) -> None:
+        self.origin, self.generated, self.text, self.load = origin, generated, text, load
+        self._known: dict[tuple[str, ...], Variant] = {}
+        try:
+            self.graph = origin.network.graph
+        except (CheckError, ImportError, OSError):  # A pickle runs even where its program cannot be checked.
+            self.is_idle = True
+            return
+        graphs = [variant.graph for variant in self.graph.variants] or [self.graph]
+        has_use = origin.memory_budget is not None or any(plan_packing(each).saves_work for each in graphs)
+        # A pickle may hold the code of another release.
+        self.is_idle = not has_use or origin.python_text() != text
+
+    def call(self, model: nn.Module, plain: Callable[..., Any], args: Any, keywords: Any) -> Any:
+        inputs = self._bind(args, keywords)
+        if inputs is None:
+            return plain(model, *args, **keywords)
+        self.generated.check_inputs(*map(inputs.get, self.graph.inputs))
+        given = tuple([name for name in self.graph.optional if name in inputs])
+        if given not in self._known:
+            self._known[given] = Variant(self.origin.network.variant(given).graph, self)
+        variant = self._known[given]
+        sizes = variant.sizes_of(inputs)
+        run = variant.start(model, inputs, sizes)
+        limit, blocks = self.origin.memory_budget, []
+        if limit is not None and torch.is_grad_enabled():
+            device = next(iter(inputs.values())).device
+            blocks = variant.budget.blocks_to_recompute(limit, model, sizes, device, run and run.shares())
+        if run:
+            return run.outputs(set(blocks))
+        with recomputing(model, blocks):
+            return plain(model, *args, **keywords)
+
+    def _bind(self, args: Any, keywords: Any) -> dict[str, Tensor] | None:
+        """None for a wrong call, and for a tracer, a function transform or forward-mode differentiation."""
+        names = self.generated.check_inputs.__code__.co_varnames[: len(self.graph.inputs)]
+        bound = dict(zip(names, args, strict=False)) | keywords
+        if len(bound) != len(args) + len(keywords) or not bound.keys() <= set(names):
+            return None
+        pairs = zip(self.graph.inputs, map(bound.get, names), strict=True)
+        inputs = {name: x for name, x in pairs if x is not None or name not in self.graph.optional}
+        is_real = all(type(x) is Tensor and not x.is_meta and x.numel() for x in inputs.values())
+        return inputs if is_real and inputs and _is_plain_eager() else None
+
+
+def _is_plain_eager() -> bool:
+    is_transformed = (
+        torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    )
+    is_traced = torch._C._is_tracing() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+    is_captured = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return not (is_transformed or is_traced or is_captured)
+
+
+class Variant:
+    """For the calls with one choice of optional inputs."""
+
+    def __init__(self, graph: Graph, owner: Variants) -> None:
+        self.graph, self.plan = graph, plan_packing(graph)
+        self._model_class, self._load = owner.generated.Model, owner.load
+        self._saves_work = self.plan.saves_work
+        self._readings = recover_sizes({name: value.shape for name, value in graph.inputs.items()})
+        operations = [step.operation for step in self.plan.found.steps]
+        self._macs = total((traits.macs(each.operator, each.args) or 0, 1) for each in operations)
+
+    def sizes_of(self, inputs: Mapping[str, Tensor]) -> dict[str, int]:
+        sizes: dict[str, int] = {}
+        for name, (source, axis, factor, offset) in self._readings.items():
+            sizes[name] = (inputs[source].shape[axis] - evaluate(offset, sizes)) // factor
+        return sizes
+
+    def start(self, model: nn.Module, inputs: Mapping[str, Tensor], sizes: Mapping[str, int]) -> Run | None:
+        """None if the model's own `forward` is to run."""
+        if not self._saves_work or evaluate(self._macs, sizes) < FEWEST_MACS:
+            return None
+        if not is_as_built(model, self.program.expected):
+            return None
+        run = Run(self.program, model, inputs, sizes)
+        return None if run.is_empty else run
+
+    @cached_property
+    def program(self) -> Program:
+        # Whatever is watching this call must not see the second model being made.
+        with _disable_current_modes(), torch.device("meta"):
+            fresh = self._model_class(*[nn.Identity() for _ in self.graph.externs])
+        return Program(self.plan, fresh, self._load)
+
+    @cached_property
+    def budget(self) -> Budget:
+        return Budget(self.graph, self.plan)

@@ -1,0 +1,303 @@
+"""Skipping positions against the plain build, which runs them all."""
+
+import copy
+import os
+import pickle
+import random
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from netdsl.ops.impl import recompute
+from peft import LoraConfig, get_peft_model
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+import netdsl
+from netdsl.analysis import packing
+from netdsl.runtime.training import attention, forward
+from tests.optimizing.support import recomputing_at_any_size
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+LLAMA = {"vocab": 23, "width": 16, "hidden": 24, "layers": 2, "heads": 4, "kv_heads": 2}
+HEAD = """
+input ids: int64[B, T]
+input keep: bool[B, T]
+input labels: int64[B, T]
+x = embedding(ids, 23, 16, name="embed")
+"""
+LAYERS = [
+    "x = x + attention(rms_norm(x), 4, kv_heads=2, causal=True, rope=True, mask=keep)",
+    "x = x + attention(layer_norm(x), 2, mask=keep)",
+    "x = x + attention(x, 2, causal=True, rope=True, rope_dim=4, qk_norm='rms_norm', scale=0.4)",
+    "x = attention(x, 2, rope=True, position_ids=cumsum(keep, 1), mask=keep & (ids != 3))",
+    "x = x + attention(x, 2, causal=True, window_size=3, mask=keep)",
+    "x = x + attention(x, 2, alibi=True, logit_softcap=2.0, mask=keep)",
+    "x = x + attention(x, 2, score_bias=relative_bias(x, 2), mask=keep, dropout=0.3)",
+    "x = x + attention(x, 2, mask=keep[:, None] & keep[:, :, None])",
+    "x = x + attention(x, 2, mask=linear(x, 1)[..., 0] > 0, causal=True, trainable={'q_proj.*': False})",
+    "x = x + cross_attention(x, swiglu(x, 8), 2, mask=keep)",
+    "x = x + latent_attention(x, 2, 6, mask=keep)",
+    "x = transformer_block(x, 2, post_norm=True, mask=keep, dropout=0.2)",
+    "x = transformer_block(x, 2, causal=True, layer_scale=True)",
+    "x = x + swiglu(rms_norm(x), 24)",
+    "x = x + dropout(feed_forward(layer_norm(x), 24, dropout=0.25), 0.5)",
+    "x = x + drop_path(linear(x, 16), 0.5)",
+    "x = x + moe(x, 3, 8)",
+    "x = pos_embed(x, 16)",
+    "x = rope(sinusoidal_positions(x), 2)",
+    "x = x / sqrt(1 + x * x) + log(exp(linear(x, 16)))",
+    "x = x * pool_tokens(x, mask=keep)[:, None] + embedding(arange(T), 16, 16)",
+    "x = where(keep[..., None], x, linear(x, 16)) * tensor([0.5]) / T",
+    "x = linear(x, tanh(weight(16, 16, name='w{n}')))",
+    "x = concat(x[..., :8], softmax(linear(x, 8), -1), dim=-1)",
+    "x = conv1d(x, 16, 3, causal=True, channels_last=True)",
+    "x = conv1d(x, 16, 3, padding=1, channels_last=True)",
+    "x = lstm(x, 16, mask=keep)",
+    "x = x + cumsum(x, 1) / 8 - mean(x, 1, keepdim=True)",
+    "x = transpose(batch_norm(transpose(x, 1, 2)), 1, 2)",
+    "x = gelu(rope(x, 2, position_ids=ids, name='r{n}'), name='g{n}')",
+]
+ENDS = [
+    "cross_entropy(linear(rms_norm(x), bias=False, tie='embed'), pad(labels, 0, 1, value=-100)[:, 1:])",
+    "cross_entropy(linear(x, 23)[:, :-1], labels[:, 1:], reduction='sum')",
+    "cross_entropy(3 * tanh(linear(x, 23) / 3), labels, reduction='none')",
+    "cross_entropy(linear(x, 23), labels, weight=1 + cast(arange(23), 'float64'), label_smoothing=0.1)",
+    "cross_entropy(linear(x, weight(23, 16, name='table')), labels)",
+    "cross_entropy(linear(x, 23), where(keep, argmax(x, -1), -100))",
+    "cross_entropy(linear(x[:, 0], 23), ids[:, 0])",
+    "nll_loss(log_softmax(dropout(linear(x, 23))), labels)",
+    "scores = linear(x, 23)\ncross_entropy(scores, labels) + mean(scores[:, -1])",
+    "linear(pool_tokens(x, mask=keep), 3)",
+    "linear(pool_tokens(x, 'last', mask=keep), 3) + linear(pool_tokens(x, 'first'), 3)",
+    "linear(x[:, 1::2], 3)",
+    "linear(x, 3)",
+]
+
+
+@pytest.fixture(autouse=True)
+def at_any_size(monkeypatch):
+    monkeypatch.setattr(forward, "FEWEST_MACS", 0)
+    monkeypatch.setattr(packing, "_FEWEST_ROWS", 1)
+    monkeypatch.setattr(packing, "_FEWEST_SCORES", 1)
+    monkeypatch.setattr(recompute, "SMALLEST_RECOMPUTED", 1)
+
+
+def pair(network, **options):
+    torch.manual_seed(0)
+    plain, lean = network.build(), network.build(optimize=True, **options)
+    with torch.no_grad():
+        for weight in plain.parameters():
+            weight.normal_(std=0.3)
+    lean.load_state_dict(plain.state_dict())
+    return plain, recomputing_at_any_size(lean)
+
+
+def llama(**options):
+    return pair(netdsl.load(EXAMPLES / "llama.net", params=LLAMA, dtype="float64"), **options)
+
+
+def batch(kind, seed=0, size=(5, 12)):
+    torch.manual_seed(seed)
+    ids, at = torch.randint(23, size), torch.arange(size[1])
+    lengths = torch.randint(2, size[1], (size[0], 1))
+    keep = {"left": at >= lengths, "holes": torch.rand(size) < 0.6, "full": at.expand(size) >= 0}
+    keep = keep.get(kind, at < lengths).clone()
+    labelled = {"holes": torch.rand(size) < 0.5, "answers": keep & (at >= lengths // 2), "none": keep & False}
+    if kind == "holes":
+        keep[1], labelled[kind][2] = False, False
+    return ids, keep, ids.masked_fill(~labelled.get(kind, keep), -100)
+
+
+def results(model, inputs, run=None):
+    model.zero_grad()
+    torch.manual_seed(1)
+    outputs = tree_leaves((run or model)(*inputs))
+    sum((x * torch.linspace(1, 2, x.numel()).view(x.shape)).sum() for x in outputs).backward()
+    return outputs, {name: weight.grad for name, weight in model.named_parameters()}, list(model.buffers())
+
+
+def flops(model, inputs):
+    with FlopCounterMode(display=False) as counter:
+        results(model, inputs)
+    return counter.get_total_flops()
+
+
+def assert_same(plain, lean, inputs, text=""):
+    expected, found = results(plain, inputs), results(lean, inputs)
+    torch.testing.assert_close(found, expected, equal_nan=True, msg=lambda error: f"{text}\n{error}")
+
+
+def program(lines):
+    body = "\n".join(line.replace("{n}", str(n)) for n, line in enumerate(lines))
+    unused = "".join(f"unused({name})\n" for name in ("keep", "labels") if not re.search(rf"{name}\b", body))
+    return HEAD + unused + body
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("PROGRAMS", 30))))
+def test_random_programs_with_random_masks(seed, monkeypatch):
+    choose = random.Random(seed)
+    lines = [*choose.choices(LAYERS, k=choose.randint(1, 3)), LAYERS[seed % len(LAYERS)]]
+    text = program([*lines, ENDS[seed % len(ENDS)]])
+    monkeypatch.setattr(attention, "_MOST_SHORT_ROWS", choose.choice([0, 16, 16]))
+    dims = choose.choice([{}, {}, {"B": 5, "T": 12}])
+    budget = choose.choice([None, None, 0]) if "transformer_block" in text else None
+    models = pair(netdsl.loads(text, dtype="float64", dims=dims), memory_budget=budget)
+    for kind in ("holes", choose.choice(["right", "left", "answers", "full"])):
+        assert_same(*models, batch(kind, seed), text)
+
+
+@pytest.mark.parametrize("kind", ["right", "left", "holes", "answers", "full", "none"])
+def test_a_llama_with_and_without_its_mask(kind):
+    (plain, lean), (ids, keep, labels) = llama(), batch(kind)
+    for inputs in ((ids, keep, labels), (ids, None, labels), (ids, keep), (ids.int(), keep, labels.int())):
+        assert_same(plain, lean, inputs)
+    with torch.no_grad():
+        torch.testing.assert_close(lean(ids, labels=labels), plain(ids, labels=labels), equal_nan=True)
+
+
+def test_the_products_are_those_of_the_real_tokens():
+    (plain, lean), (ids, keep, labels) = llama(), batch("right")
+    again = 2 * 16 * 8 * 2 * 2  # The keys and values of two layers are projected twice.
+    expected = (flops(plain, (ids, keep, labels)) / ids.numel() + again) * (keep.sum().item() - len(ids))
+    assert flops(lean, (ids, keep, labels)) == pytest.approx(expected)
+
+
+def test_a_last_layer_that_is_read_at_one_position_has_one_query():
+    source = "input: [B, T, 16]\ntransformer_block(2, hidden=64)\nlinear(pool_tokens('first'), 1)"
+    plain, lean = pair(netdsl.loads(source))
+    inputs = [torch.randn(2, 50, 16)]
+    assert_same(plain, lean, inputs)
+    assert flops(lean, inputs) < 0.2 * flops(plain, inputs)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"target_modules": "all-linear", "lora_dropout": 0.2},
+        {"target_modules": ["q_proj", "v_proj", "head"]},
+        {"target_modules": ["k_proj", "down"], "use_dora": True, "modules_to_save": ["head"]},
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*tie")
+def test_adapters(options):
+    models = []
+    for model in llama():
+        torch.manual_seed(0)
+        models.append(get_peft_model(model, LoraConfig(r=2, init_lora_weights=False, **options)))
+    assert_same(*models, batch("holes"))
+    assert flops(models[1], batch("right")) < 0.7 * flops(models[0], batch("right"))
+
+
+@pytest.mark.parametrize("place", ["", "embed", "layers.0", "layers.1.attn.k_proj", "norm", "head"])
+def test_a_hook_sees_every_position(place):
+    seen, models = [], llama()
+    for model in models:
+        layer = model.get_submodule(place)
+        layer.register_forward_hook(
+            lambda _, inputs, out: seen.append(out) or out.cumsum(-2 if out.ndim else 0)
+        )
+    assert_same(*models, batch("right"))
+    torch.testing.assert_close(*seen)
+    assert (flops(models[1], batch("right")) < 0.7 * flops(models[0], batch("right"))) == (
+        place in ("", "embed")
+    )
+
+
+class Mixing(nn.Module):
+    def forward(self, x):
+        return x + x.mean(1, keepdim=True)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: setattr(model.layers[0], "mlp", Mixing()),
+        lambda model: setattr(model, "layers", model.layers[:1]),
+        lambda model: model.layers.append(copy.deepcopy(model.layers[0])),
+        lambda model: setattr(model.layers[0].attn.kernel, "causal", False),
+        lambda model: setattr(model.norm, "forward", Mixing()),
+    ],
+)
+def test_a_model_that_was_changed_after_its_first_call(change):
+    models = llama()
+    for model in models:
+        model(*batch("right"))
+        change(model)
+    assert_same(*models, batch("holes"))
+
+
+def second_derivatives(model, inputs):
+    weights = [model.head.weight, model.norm.weight]
+    with sdpa_kernel(SDPBackend.MATH):
+        grads = torch.autograd.grad(model(*inputs), weights, create_graph=True)
+    return torch.autograd.grad(sum(grad.square().sum() for grad in grads), weights)
+
+
+def borrowed_weights(model, inputs):
+    weights = {name: 2 * weight for name, weight in model.named_parameters()}
+    return torch.autograd.grad(torch.func.functional_call(model, weights, inputs), list(weights.values()))
+
+
+def transformed(model, inputs):
+    return torch.func.grad(lambda w: torch.func.functional_call(model, w, inputs))(
+        dict(model.named_parameters())
+    )
+
+
+def checkpointed(model, inputs):
+    return results(model, inputs, lambda *inputs: checkpoint(model, *inputs, use_reentrant=False))
+
+
+def twice(model, inputs):
+    loss = model(*inputs)
+    return [torch.autograd.grad(loss, model.embed.weight, retain_graph=True) for _ in range(2)]
+
+
+def pickled(model, inputs):
+    before, twin = flops(model, inputs), pickle.loads(pickle.dumps(model))
+    return results(twin, inputs), flops(twin, inputs) - before
+
+
+@pytest.mark.parametrize(
+    "use", [second_derivatives, borrowed_weights, transformed, checkpointed, twice, pickled]
+)
+def test_the_other_uses_of_a_module(use):
+    torch.testing.assert_close(*(use(model, batch("holes")) for model in llama()))
+
+
+@pytest.mark.parametrize("mode", ["autocast", "bfloat16", "float16"])
+def test_low_precision_is_as_accurate_as_the_plain_build(mode):
+    models, inputs, errors = [model.float() for model in llama()], batch("holes", size=(8, 12)), []
+    exact = torch.cat([grad.flatten() for grad in results(models[0], inputs)[1].values()])
+    for model in models:
+        run = torch.autocast("cpu")(model) if mode == "autocast" else model.to(getattr(torch, mode))
+        (loss,), grads, _ = results(model, inputs, run)
+        assert loss.dtype == getattr(torch, mode, None) or (mode, loss.dtype) == ("autocast", torch.float32)
+        errors.append((torch.cat([grad.flatten() for grad in grads.values()]) - exact).norm())
+    assert errors[1] < 1.5 * errors[0]
+
+
+def test_bad_input_is_refused_as_in_the_plain_build():
+    (_, lean), (ids, keep, labels) = llama(), batch("right")
+    with pytest.raises(ValueError, match="keep must have the shape"):
+        lean(ids, keep[:, 1:], labels)
+    with pytest.raises(IndexError):
+        lean(ids.masked_fill(~keep, 23), keep, labels)
+    with pytest.raises(IndexError, match="out of bounds"):
+        lean(ids, keep, labels.masked_fill(~keep, 23))
+    with pytest.raises(TypeError, match="attention_mask"):
+        lean(ids, attention_mask=keep)
+
+
+def test_an_extern_block_gets_every_position():
+    text = program([LAYERS[0], "x = mix(x)", LAYERS[13], ENDS[0]])
+    network = netdsl.loads("extern mix(x: [B, T, 16]) -> [B, T, 16]\n" + text, dtype="float64")
+    plain = network.build(modules={"mix": Mixing()})
+    lean = network.build(modules={"mix": Mixing()}, weights=plain.state_dict(), optimize=True)
+    assert_same(plain, lean, batch("holes"))
+    assert flops(lean, batch("right")) < flops(plain, batch("right"))
