@@ -23,10 +23,12 @@ if TYPE_CHECKING:
     from netdsl.network import Network
     from netdsl.runtime.compiling import compile
     from netdsl.runtime.exporting import ExportError, export, exported_program
+    from netdsl.runtime.foreign_keys import to_checkpoint
     from netdsl.runtime.freezing import freeze
+    from netdsl.runtime.huggingface.converting import to_transformers
+    from netdsl.runtime.huggingface.folder import save_pretrained
     from netdsl.runtime.pretrained import from_pretrained
     from netdsl.runtime.saving.model_file import restore, save
-    from netdsl.runtime.weights.gathering import to_checkpoint
     from netdsl.tools.sizing import diff, fit, profile, sweep
 
 __all__ = [
@@ -49,8 +51,10 @@ __all__ = [
     "profile",
     "restore",
     "save",
+    "save_pretrained",
     "sweep",
     "to_checkpoint",
+    "to_transformers",
 ]
 
 # Imported on first use, so that each command loads only what it needs.
@@ -66,7 +70,9 @@ _HOMES = {
     "runtime.exporting": ("ExportError", "export", "exported_program"),
     "runtime.pretrained": ("from_pretrained",),
     "runtime.saving.model_file": ("restore", "save"),
-    "runtime.weights.gathering": ("to_checkpoint",),
+    "runtime.foreign_keys": ("to_checkpoint",),
+    "runtime.huggingface.converting": ("to_transformers",),
+    "runtime.huggingface.folder": ("save_pretrained",),
     "tools.sizing": ("diff", "fit", "profile", "sweep"),
 }
 

@@ -1,11 +1,16 @@
 """Writing files so that a failure leaves the old one whole."""
 
+import errno
 import os
+import re
 import shutil
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
+from typing import BinaryIO
+
+_OPEN_FILES = "/proc/self/fd"
 
 
 @contextmanager
@@ -16,9 +21,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[str]:
         yield os.fspath(path)
         return
     target = os.path.realpath(path)
-    temporary = os.path.join(
-        os.path.dirname(target), f".{os.urandom(6).hex()}.{os.path.basename(target)[-100:]}"
-    )
+    temporary = _hidden_path(*os.path.split(target))
     try:
         with removed_on_termination(temporary):
             yield temporary
@@ -34,11 +37,80 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[str]:
             os.remove(temporary)
 
 
+def _hidden_path(folder: str, name: str) -> str:
+    return os.path.join(folder, f".{os.urandom(6).hex()}.{name[-100:]}")
+
+
+@contextmanager
+def opened_to_replace(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """For large files. On Linux it has no name until it is whole, so even a killed process leaves nothing."""
+    with replacing(path) as temporary:
+        unnamed = _unnamed_file(os.path.dirname(temporary))
+        with open(temporary if unnamed is None else unnamed, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+            if unnamed is not None:
+                # With any `src_dir_fd`, Python calls `linkat`, which follows the link to the file.
+                os.link(f"{_OPEN_FILES}/{unnamed}", temporary, src_dir_fd=unnamed)
+
+
+def _unnamed_file(folder: str) -> int | None:
+    """Not every file system has them."""
+    try:
+        return os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666) if os.path.isdir(_OPEN_FILES) else None
+    except (AttributeError, OSError):
+        return None
+
+
+@contextmanager
+def filling_folder(path: str | os.PathLike[str], outdates: re.Pattern[str]) -> Iterator[str]:
+    """Gives a temporary folder whose files go to `path` once all are written.
+
+    A new folder appears at once. An old one keeps its other files, apart from those that `outdates` matches.
+    """
+    target = os.path.realpath(path)
+    if os.path.exists(target) and not os.path.isdir(target):
+        raise NotADirectoryError(errno.ENOTDIR, "Not a folder", os.fspath(path))
+    os.makedirs(os.path.dirname(target), exist_ok=True)
+    parent, name = os.path.split(target)
+    staging = _hidden_path(target if os.path.isdir(target) else parent, name)
+    try:
+        with removed_on_termination(staging):
+            os.mkdir(staging)
+            yield staging
+        if not os.path.exists(target):
+            os.rename(staging, target)
+            return
+        new = os.listdir(staging)
+        for name in new:
+            os.replace(os.path.join(staging, name), os.path.join(target, name))
+        for name in os.listdir(target):
+            if name not in new and outdates.fullmatch(name):
+                os.remove(os.path.join(target, name))
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+@contextmanager
+def _removed_by_watcher(path: str) -> Iterator[None]:
+    """Only the main thread can handle signals, so a shell waits for word that this one has finished."""
+    from subprocess import PIPE, Popen
+
+    command = ["/bin/sh", "-c", 'read -r line || rm -rf -- "$0"', path]
+    with Popen(command, stdin=PIPE, start_new_session=True) as watcher:
+        try:
+            yield
+        finally:
+            watcher.communicate(b"\n")
+
+
 @contextmanager
 def removed_on_termination(path: str) -> Iterator[None]:
     """By default these signals end the process at once, and no `finally` runs."""
     if threading.current_thread() is not threading.main_thread():
-        yield
+        with _removed_by_watcher(path) if os.path.exists("/bin/sh") else nullcontext():
+            yield
         return
 
     def remove_and_end(number: int, frame: object) -> None:

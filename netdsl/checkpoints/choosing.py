@@ -91,6 +91,11 @@ def find_fit(graph: Graph, options: Options, contents: Contents, choices: Choice
     return right[0]
 
 
+def nearest_fit(graph: Graph, contents: Contents, choices: Choices) -> Fit:
+    """By keys and shapes alone, and whatever its faults."""
+    return min(_fits(graph, contents, choices), key=_distance)
+
+
 def _fits(graph: Graph, contents: Contents, choices: Choices) -> Iterator[Fit]:
     """One for the network's own keys, and one for each mapping."""
     parts = [part for part in contents.parts if part not in choices.skip]

@@ -10,7 +10,7 @@ from netdsl.ir.graph import Graph
 from netdsl.operators.lowering import Lowering, Port
 
 _AUTOMATIC_NAME = re.compile(r"(?<![^.])n\d+(?![^.])")
-_TRAINING_ATTRIBUTES = ("p", "dropout", "momentum", "inplace")
+TRAINING_ATTRIBUTES = ("p", "dropout", "momentum", "inplace")
 _NAME_THE_LAYERS = (
     "layers without a `name=` are numbered by position, so name the new ones, "
     'and send the weights of those that moved after them: `weights: {"n2": "n4"}`'
@@ -50,9 +50,12 @@ def _likeness(layer: Layer) -> object:
 
 
 def program_differences(
-    flat: Flat, fit: Fit, saved: Graph, changed: Mapping[str, object], name: str
+    flat: Flat, fit: Fit, saved: Graph, changed: Mapping[str, object], name: str, *, may_go_on: bool = True
 ) -> Iterator[Difference]:
-    """`changed` holds the attributes that were set on the saved model after it was built."""
+    """`changed` holds the attributes that were set on the saved model after it was built.
+
+    Unless it `may_go_on`, the network must also end where the saved one does.
+    """
     theirs = flatten(saved)
     pairs = _pairs(flat, theirs, fit, saved)
     for layer in flat.layers:
@@ -76,7 +79,7 @@ def program_differences(
     first = _rewired_layer(*flows(skipped | filled), filled, name) or _rewired_output(
         *flows(filled), name, has_same_inputs=len(sizes[0]) == len(sizes[1])
     )
-    if first:
+    if first or (not may_go_on and (first := _other_output(*flows(filled), name))):
         yield first
 
 
@@ -109,7 +112,7 @@ def _setting_differences(
         setting = key.rpartition(".")[2]
         if key == f"{other.path}.{setting}" and setting in wanted:
             wanted[setting] = value
-        elif key.startswith(f"{other.path}.") and setting not in _TRAINING_ATTRIBUTES:
+        elif key.startswith(f"{other.path}.") and setting not in TRAINING_ATTRIBUTES:
             message = f"`{key}` was set to {literal(value)} in {name} after it was built"
             yield Difference(layer, setting, message, advice="open the file with `netdsl.restore`")
     # Whether a layer has a bias shows in its keys, where `skip` decides.
@@ -213,6 +216,15 @@ def _rewired_output(new: _Flow, old: _Flow, name: str, *, has_same_inputs: bool)
         return None
     computed = {*new.outputs, *(number for layer in new.flat.layers for number in new.inputs(layer))}
     if not new.flat.layers or (computed.issuperset(old.outputs) and not _bypasses(new, old, has_same_inputs)):
+        return None
+    ends = (new, tuple(new.flat.outputs)), (old, tuple(old.flat.outputs))
+    return _rewired(new.flat.layers[-1], "the output", *ends, name)
+
+
+def _other_output(new: _Flow, old: _Flow, name: str) -> Difference | None:
+    """Outputs beside those of the saved network do no harm. One in place of them does."""
+    ours, theirs = set(new.outputs) - {None}, set(old.outputs) - {None}
+    if None in new.outputs or ours <= theirs or (theirs and theirs <= ours):
         return None
     ends = (new, tuple(new.flat.outputs)), (old, tuple(old.flat.outputs))
     return _rewired(new.flat.layers[-1], "the output", *ends, name)

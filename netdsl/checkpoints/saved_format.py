@@ -52,6 +52,18 @@ def to_metadata(recipe: Recipe, state: State, changes: Changes) -> dict[str, str
     return metadata | {"netdsl.changes": json.dumps(changes._asdict())} if any(changes) else metadata
 
 
+def config_metadata(config: Mapping[str, Any]) -> dict[str, str]:
+    """For the config.json that a model came with. The path that it may hold is the user's own affair."""
+    return {"netdsl.config": json.dumps({key: config[key] for key in config if key != "_name_or_path"})}
+
+
+def config_in(metadata: Mapping[str, str], path: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads(metadata.get("netdsl.config", "{}")).items())
+    except (ValueError, AttributeError, RecursionError):
+        raise CheckpointError(f"{path} has a damaged record of its config") from None
+
+
 def holds_program(metadata: Mapping[str, str]) -> bool:
     return "netdsl.format_version" in metadata
 

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import peft
 import pytest
-import safetensors.torch
 import torch
 import torch.nn.functional as F
 from safetensors import safe_open
@@ -211,13 +210,12 @@ def test_plugins_come_from_the_caller_and_keep_their_version(path, tmp_path):
 
 
 def test_a_failed_write_leaves_the_old_file_whole(path, monkeypatch):
-    def fill_the_disk(tensors, name, metadata):
-        Path(name).write_bytes(b"half")
+    def fill_the_disk(descriptor):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     original = trained()
     save(original, path)
-    monkeypatch.setattr(safetensors.torch, "save_file", fill_the_disk)
+    monkeypatch.setattr(os, "fsync", fill_the_disk)
     with pytest.raises(OSError, match="No space"):
         save(trained(), path)
     assert list(path.parent.iterdir()) == [path]
@@ -355,23 +353,32 @@ def test_a_version_2_file_still_restores():
 
 
 TERMINATED = """
-import os, signal, sys, netdsl, safetensors.torch
-write = safetensors.torch.save_file
-safetensors.torch.save_file = lambda *given: (write(*given), os.kill(os.getpid(), signal.SIGTERM))
-netdsl.save(netdsl.loads("input: [B, 2]\\nlinear(2)").build(), sys.argv[1])
+import os, signal, sys, threading, time, netdsl, torch
+write = os.fsync
+os.fsync = lambda *given: (write(*given), os.kill(os.getpid(), signal.SIGTERM), time.sleep(60))
+model = netdsl.loads("input: [B, 2]\\nlinear(2)").build()
+job = threading.Thread(target=netdsl.save, args=(model, sys.argv[1]))
+job.run()
 """
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="has no SIGTERM to handle")
 def test_a_terminated_export_leaves_nothing(tmp_path):
-    script = TERMINATED.replace("safetensors.torch.save_file", "torch.export.save")
-    script = script.replace("safetensors.torch", "torch").replace("netdsl.save", "netdsl.export")
+    script = TERMINATED.replace("os.fsync", "torch.export.save").replace("netdsl.save", "netdsl.export")
     assert subprocess.run([sys.executable, "-c", script, tmp_path / "m.pt2"]).returncode == -signal.SIGTERM
     assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="has no SIGTERM to handle")
-def test_termination_leaves_the_old_file_and_no_other(path):
+@pytest.mark.parametrize("start", ["run", "start"], ids=["main thread", "another thread"])
+@pytest.mark.parametrize(
+    "prelude", ["", "import os; vars(os).pop('O_TMPFILE', None)"], ids=["unnamed", "named"]
+)
+def test_termination_leaves_the_old_file_and_no_other(path, start, prelude):
     path.write_bytes(b"old")
-    assert subprocess.run([sys.executable, "-c", TERMINATED, path]).returncode == -signal.SIGTERM
+    script = prelude + TERMINATED.replace("job.run", f"job.{start}")
+    assert (
+        subprocess.run([sys.executable, "-c", script, path], capture_output=True).returncode
+        == -signal.SIGTERM
+    )
     assert [file.read_bytes() for file in path.parent.iterdir()] == [b"old"]

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
 from netdsl.checkpoints.saved_format import Changes
+from netdsl.runtime.building.adapters import TIED
 from netdsl.runtime.building.externs import with_placeholders
 from netdsl.runtime.building.models import factory, instantiate, tables_of
 from netdsl.runtime.hooks import hook_tables
@@ -48,6 +49,16 @@ def changes_of(model: nn.Module, origin: Origin, dtype: str) -> Changes:
         with torch.random.fork_rng(devices=[]):
             _check_tables(model, _new_build(model, origin, torch.device("cpu")))
     return changes
+
+
+def current_dtype(model: nn.Module) -> str | None:
+    """Empty buffers are there to follow the compute dtype, and so know it best."""
+    tensors = [
+        *(buffer for buffer in model.buffers() if not buffer.numel()),
+        *model.parameters(),
+        *model.buffers(),
+    ]
+    return next((dtype_name(tensor.dtype) for tensor in tensors if tensor.is_floating_point()), None)
 
 
 def ties_after(changes: Changes, ties: Mapping[str, str]) -> dict[str, str]:
@@ -142,7 +153,7 @@ def _check_layer(path: str, module: nn.Module, built: nn.Module) -> None:
 
 
 def _changed_settings(path: str, module: nn.Module, built: nn.Module) -> Iterator[tuple[str, str]]:
-    for name in sorted((vars(module).keys() | vars(built).keys()) - _MACHINERY):
+    for name in sorted((vars(module).keys() | vars(built).keys()) - _MACHINERY - {TIED}):
         # Other private attributes are caches, and no code reads one that a layer did not come with.
         is_read = hasattr(built, name) and (not name.startswith("_") or _can_be_set(built, name))
         value = getattr(module, name, None)

@@ -8,48 +8,38 @@ import torch
 from torch import Tensor, nn
 
 from netdsl.api import Plugin, make_options
+from netdsl.checkpoints.config_origin import Pretrained
 from netdsl.checkpoints.errors import misfit
 from netdsl.checkpoints.fit import Fit
 from netdsl.checkpoints.headers import CheckpointError, Stored, read_header
-from netdsl.checkpoints.saved_format import State, from_metadata, to_metadata
+from netdsl.checkpoints.saved_format import State, config_in, config_metadata, from_metadata, to_metadata
 from netdsl.diagnostics.diagnostic import Fix
 from netdsl.diagnostics.error import CheckError
-from netdsl.files import replacing
 from netdsl.ir.graph import Graph
 from netdsl.network import Network
 from netdsl.runtime.building import externs
 from netdsl.runtime.building.models import Device, loaded_model
 from netdsl.runtime.origin import Origin, origin_of, unwrapped
-from netdsl.runtime.saving.changes import apply_changes, changes_of, retie, ties_after
+from netdsl.runtime.saving.changes import apply_changes, changes_of, current_dtype, retie, ties_after
 from netdsl.runtime.weights.reading import Checkpoint, dtype_name
+from netdsl.runtime.weights.writing import Pending, write_tensors
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Writes a built model's weights and network. If that fails, an earlier file at `path` stays whole."""
-    from safetensors import SafetensorError
-    from safetensors.torch import save_file
-
     origin, inner = origin_of(model), unwrapped(model)
     graph, tensors = origin.network.graph, inner.state_dict()
-    _check_values(tensors)
+    check_values(tensors)
     inner = externs.with_placeholders(inner, graph)
-    state = State(origin.generate, origin.optimize, _current_dtype(inner) or graph.dtype, inner.training)
+    state = State(origin.generate, origin.optimize, current_dtype(inner) or graph.dtype, inner.training)
     changes = changes_of(model, origin, state.dtype)
     graph = graph._replace(ties=ties_after(changes, graph.ties))
     metadata, tensors = to_metadata(origin.recipe, state, changes), _tensors_to_save(tensors, graph)
+    if origin.pretrained:
+        metadata |= config_metadata(origin.pretrained.config)
     if os.path.exists(path) and not os.path.isfile(path):
         raise CheckpointError(f"{os.fspath(path)} is not a regular file; give the path of a file to write")
-    with replacing(path) as temporary:
-        # Opening it first gives the system's own error for a missing folder, and the user's own file mode.
-        with open(temporary, "wb") as file:
-            mode = os.fstat(file.fileno()).st_mode
-        try:
-            save_file(tensors, temporary, metadata)
-        except SafetensorError as error:
-            raise CheckpointError(f"{os.fspath(path)} could not be written: {error}") from error
-        with open(temporary, "rb+") as written:
-            os.fsync(written.fileno())
-        os.chmod(temporary, mode)
+    write_tensors(path, {key: Pending.of(tensor.detach) for key, tensor in tensors.items()}, metadata)
 
 
 def restore(
@@ -88,6 +78,8 @@ def restore(
         return {key: getattr(torch, name) for key, name in dtypes.items()}
 
     origin = Origin(network, generate=state.generate, optimize=state.optimize)
+    if config := config_in(checkpoint.contents.metadata, path):
+        origin.pretrained = Pretrained(config, "")
     model = loaded_model(origin, device, checkpoint, fit, prepare=prepare)
     with _recorded_in(path):
         apply_changes(model, state.training, changes)
@@ -108,17 +100,7 @@ def _recorded_in(path: str) -> Iterator[None]:
         raise CheckpointError(f"{path} has a damaged record of its model: {error}") from None
 
 
-def _current_dtype(model: nn.Module) -> str | None:
-    """Empty buffers are there to follow the compute dtype, and so know it best."""
-    tensors = [
-        *(buffer for buffer in model.buffers() if not buffer.numel()),
-        *model.parameters(),
-        *model.buffers(),
-    ]
-    return next((dtype_name(tensor.dtype) for tensor in tensors if tensor.is_floating_point()), None)
-
-
-def _check_values(tensors: dict[str, Tensor]) -> None:
+def check_values(tensors: dict[str, Tensor]) -> None:
     for key, tensor in tensors.items():
         if type(tensor) is not Tensor or tensor.is_meta:
             kind = "on the meta device" if type(tensor) is Tensor else f"a {type(tensor).__name__}"
@@ -134,11 +116,4 @@ def _tensors_to_save(tensors: dict[str, Tensor], graph: Graph) -> dict[str, Tens
             f"the model no longer has the weights of its network (`{changed[0]}` differs), so it could "
             "not be restored; write the change into the program, or save `model.state_dict()`"
         )
-    tensors = {key: tensor for key, tensor in tensors.items() if key not in graph.ties}
-    # safetensors refuses tensors that share memory, as those of a flattened LSTM do.
-    storages: set[int] = set()
-    for key, tensor in tensors.items():
-        address = tensor.untyped_storage().data_ptr()
-        tensors[key] = (tensor.clone() if address in storages else tensor).contiguous()
-        storages.add(address)
-    return tensors
+    return {key: tensor for key, tensor in tensors.items() if key not in graph.ties}

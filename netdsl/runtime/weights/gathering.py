@@ -8,7 +8,7 @@ from math import prod
 import torch
 from torch import Tensor, nn
 
-from netdsl.checkpoints.choosing import Choices, find_fit, mappings_called
+from netdsl.checkpoints.choosing import mappings_called
 from netdsl.checkpoints.fit import Fit
 from netdsl.checkpoints.headers import Stored
 from netdsl.checkpoints.key_routes import Part, Routing, Shape, compiled
@@ -17,38 +17,16 @@ from netdsl.checkpoints.reversing import foreign_keys, loses_names
 from netdsl.ir.graph import Graph
 from netdsl.ir.key_rules import Rule
 from netdsl.runtime.origin import origin_of, unwrapped
-from netdsl.runtime.weights.layout import Layout, layout_of
-from netdsl.runtime.weights.reading import Checkpoint, WeightSource, dtype_name, folded_weight
-
-
-def to_checkpoint(
-    model: nn.Module, *, like: WeightSource | None = None, mapping: str | None = None
-) -> dict[str, Tensor]:
-    """A built model's state dict, in the keys and layout of its file's `weights` mapping.
-
-    The keys are those of `like`, which is anything that `weights=` takes, or else of the checkpoint that the
-    model was loaded from. As in `state_dict()`, tensors may share memory with the model.
-    """
-    return {key: make() for key, make in Gathering(model, _layout(model, like, mapping)).makers()}
-
-
-def _layout(model: nn.Module, like: WeightSource | None, mapping: str | None) -> Layout:
-    origin = origin_of(model)
-    graph = origin.network.graph
-    if like is not None:
-        contents = Checkpoint(like, needs_values=False).contents
-        return layout_of(find_fit(graph, origin.network.options, contents, Choices((), ("*",), mapping)))
-    if origin.layout and mapping in (None, origin.layout.mapping):
-        return origin.layout
-    return Layout(mapping or "", {})
+from netdsl.runtime.weights.layout import Layout
+from netdsl.runtime.weights.reading import dtype_name, folded_weight
 
 
 class Gathering:
     """Makes each tensor of a checkpoint when it is asked for, so that a writer holds few at a time."""
 
-    def __init__(self, model: nn.Module, layout: Layout, tensors: Mapping[str, Tensor] | None = None) -> None:
+    def __init__(self, model: nn.Module, layout: Layout) -> None:
         graph = origin_of(model).network.graph
-        self.tensors = unwrapped(model).state_dict() if tensors is None else tensors
+        self.tensors: dict[str, Tensor] = unwrapped(model).state_dict()
         self._layout, self._graph = layout, graph
         self._shapes = {key: tuple(tensor.shape) for key, tensor in self.tensors.items()}
         _check_keys(graph, self.tensors)

@@ -1,0 +1,38 @@
+"""`to_checkpoint`, which must first find the keys that a model's weights go by elsewhere."""
+
+from importlib.util import find_spec
+
+from torch import Tensor, nn
+
+from netdsl.checkpoints.choosing import Choices, find_fit
+from netdsl.runtime.origin import origin_of
+from netdsl.runtime.weights.gathering import Gathering
+from netdsl.runtime.weights.layout import Layout, layout_of
+from netdsl.runtime.weights.reading import Checkpoint, WeightSource
+
+
+def to_checkpoint(
+    model: nn.Module, *, like: WeightSource | None = None, mapping: str | None = None
+) -> dict[str, Tensor]:
+    """A built model's state dict, in the keys and layout of its file's `weights` mapping.
+
+    The keys are those of `like`, which is anything that `weights=` takes, or else of the checkpoint that the
+    model was loaded from. As in `state_dict()`, tensors may share memory with the model.
+    """
+    return {key: make() for key, make in Gathering(model, _layout(model, like, mapping)).makers()}
+
+
+def _layout(model: nn.Module, like: WeightSource | None, mapping: str | None) -> Layout:
+    origin = origin_of(model)
+    graph = origin.network.graph
+    if like is not None:
+        contents = Checkpoint(like, needs_values=False).contents
+        return layout_of(find_fit(graph, origin.network.options, contents, Choices((), ("*",), mapping)))
+    if origin.layout and mapping in (None, origin.layout.mapping):
+        return origin.layout
+    if graph.config and not mapping and find_spec("transformers") and find_spec("accelerate"):
+        from netdsl.runtime.huggingface.counterpart import Counterpart
+
+        if (fit := Counterpart(model).fit).mapping:
+            return layout_of(fit)
+    return Layout(mapping or "", {})

@@ -1,0 +1,216 @@
+"""`Trainer`, TRL and `peft` do to a converted model what they do to the original."""
+
+import copy
+
+import peft
+import pytest
+import tokenizers
+import torch
+import transformers as hf
+
+import netdsl
+from tests.checkpoints.test_to_transformers import edited, inputs_for, llama, original  # noqa: F401
+
+# ruff: noqa: F811
+
+NECK = "scores = ", 'h = dropout(0.0)\nh + linear(h, width, name="neck")\nscores = '
+TEXTS = [" ".join(f"w{(3 * row + 5 * step) % 28}" for step in range(3 + row % 5)) for row in range(8)]
+
+
+@pytest.fixture
+def tokenizer():
+    words = ["<s>", "<pad>", "</s>", *(f"w{number}" for number in range(28))]
+    inner = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({word: n for n, word in enumerate(words)}, "<s>")
+    )
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return hf.PreTrainedTokenizerFast(tokenizer_object=inner, pad_token="<pad>", eos_token="</s>")
+
+
+def arguments(folder, kind=hf.TrainingArguments, **more):
+    usual = {
+        "max_steps": 2,
+        "per_device_train_batch_size": 2,
+        "gradient_accumulation_steps": 2,
+        "optim": "sgd",
+    }
+    quiet = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "bf16": False, "save_strategy": "no"}
+    return kind(str(folder), **usual | quiet | {"learning_rate": 0.1} | more)
+
+
+def trainer(model, tokenizer, folder, **more):
+    rows, collator = (
+        [tokenizer(text) for text in TEXTS],
+        hf.DataCollatorForLanguageModeling(tokenizer, mlm=False),
+    )
+    return hf.Trainer(model, arguments(folder, **more), collator, train_dataset=rows, eval_dataset=rows)
+
+
+def both(folder):
+    return netdsl.to_transformers(netdsl.from_pretrained(folder)), hf.AutoModelForCausalLM.from_pretrained(
+        folder
+    )
+
+
+def assert_alike(ours, theirs):
+    torch.testing.assert_close(dict(ours.state_dict()), dict(theirs.state_dict()), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("checkpointing", [None, {"use_reentrant": True}])
+def test_trainer_takes_the_same_steps_under_gradient_accumulation(llama, tokenizer, tmp_path, checkpointing):
+    ours, theirs = both(llama)
+    with_labels, runs = [], []
+    ours.netdsl_model.register_forward_pre_hook(
+        lambda model, args, named: with_labels.append("labels" in named), with_kwargs=True
+    )
+    ours.model.layers[0].self_attn.q_proj.register_forward_hook(lambda *given: runs.append(1))
+    more = {"gradient_checkpointing": bool(checkpointing), "gradient_checkpointing_kwargs": checkpointing}
+    first, second = (trainer(model, tokenizer, tmp_path, **more) for model in (ours, theirs))
+    assert first.train().training_loss == pytest.approx(second.train().training_loss, rel=1e-4)
+    assert with_labels == [True] * 4
+    assert len(runs) == (8 if checkpointing else 4)
+    assert_alike(ours, theirs)
+    assert first.evaluate()["eval_loss"] == pytest.approx(second.evaluate()["eval_loss"], rel=1e-4)
+
+
+@pytest.mark.parametrize("is_changed", [False, True])
+def test_training_resumes_from_a_checkpoint(llama, tokenizer, tmp_path, is_changed):
+    def new():
+        torch.manual_seed(0)
+        return netdsl.to_transformers(edited(llama, *NECK, skip=["neck"]) if is_changed else edited(llama))
+
+    whole, resumed, ids = new(), new(), torch.tensor([[3, 4]])
+    more = {"optim": "adamw_torch", "save_strategy": "steps", "save_steps": 1, "neftune_noise_alpha": 1e-9}
+    trainer(whole, tokenizer, tmp_path, **more).train()
+    trainer(resumed, tokenizer, tmp_path, **more).train(resume_from_checkpoint=str(tmp_path / "checkpoint-1"))
+    assert_alike(resumed, whole)
+    last, expected = tmp_path / "checkpoint-2", whole.eval()(ids).logits
+    if is_changed:
+        torch.testing.assert_close(netdsl.restore(last / "model.safetensors").eval()(ids), expected)
+        assert not (last / "config.json").exists()
+    else:
+        torch.testing.assert_close(hf.AutoModelForCausalLM.from_pretrained(last)(ids).logits, expected)
+
+
+@pytest.mark.parametrize(
+    ("case", "more", "adapts"),
+    [
+        ("llama", {}, False),
+        ("gemma2", {"packing": True, "max_length": 12}, False),
+        ("llama linear", {"padding_free": True, "max_length": None}, True),
+    ],
+)
+def test_trl_takes_the_same_steps(case, more, adapts, tokenizer, tmp_path):
+    import datasets
+    import trl
+
+    models = original(tmp_path, case), netdsl.to_transformers(netdsl.from_pretrained(tmp_path))
+    for model in models:
+        adapter = (
+            peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "up_proj"]) if adapts else None
+        )
+        rows = datasets.Dataset.from_dict({"text": TEXTS})
+        config = arguments(tmp_path / "out", trl.SFTConfig, **more)
+        trl.SFTTrainer(
+            model, config, train_dataset=rows, processing_class=tokenizer, peft_config=adapter
+        ).train()
+    assert_alike(*models)
+    assert adapts or not torch.equal(models[1].lm_head.weight, original(tmp_path, case).lm_head.weight)
+
+
+def test_a_head_that_trl_would_misread_is_refused(llama):
+    model = netdsl.to_transformers(edited(llama, "logits = scores", "logits = 30 * tanh(scores / 30)"))
+    with pytest.raises(ValueError, match="apply the model's head itself"):
+        model.base_model(torch.tensor([[3, 4]]))
+
+
+@pytest.mark.parametrize(
+    ("case", "targets", "task"),
+    [
+        ("llama", ["q_proj", "v_proj", "gate_proj", "down_proj"], "CAUSAL_LM"),
+        ("llama linear", ["lm_head", "o_proj"], "CAUSAL_LM"),
+        ("qwen3", "all-linear", "CAUSAL_LM"),
+        ("gpt2", None, "CAUSAL_LM"),
+        ("phi3", ["qkv_proj", "gate_up_proj"], "CAUSAL_LM"),
+        ("BertForSequenceClassification", None, "SEQ_CLS"),
+    ],
+)
+@torch.no_grad()
+def test_an_adapter_moves_both_ways(case, targets, task, tmp_path):
+    def converted():
+        return netdsl.to_transformers(netdsl.from_pretrained(tmp_path))
+
+    inputs = inputs_for(theirs := original(tmp_path, case))
+    plain = theirs(**inputs).logits
+    for source, target in ((converted(), copy.deepcopy(theirs)), (theirs, converted())):
+        config = peft.LoraConfig(task_type=task, target_modules=targets, init_lora_weights=False, r=2)
+        adapted = peft.get_peft_model(source, config).eval()
+        adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+        expected = adapted(**inputs).logits
+        assert not torch.allclose(expected, plain, atol=1e-2)
+        loaded = peft.PeftModel.from_pretrained(target, tmp_path / "adapter")
+        torch.testing.assert_close(loaded(**inputs).logits, expected, rtol=0, atol=1e-3)
+    netdsl.save_pretrained(loaded.merge_and_unload(), tmp_path / "merged")
+    merged = getattr(hf, type(theirs).__name__).from_pretrained(tmp_path / "merged")
+    torch.testing.assert_close(merged(**inputs).logits, expected, rtol=0, atol=1e-3)
+
+
+@torch.no_grad()
+def test_the_usual_calls_give_the_usual_results(llama):
+    (ours, theirs), ids = both(llama), torch.randint(2, 31, (2, 6))
+    mask = (torch.arange(6) >= torch.tensor([[0], [2]])).long()
+    labels = ids.masked_fill(torch.arange(6) < 3, -100)
+    for training in (False, True):
+        found, expected = (model.train(training)(ids, mask, labels=labels) for model in (ours, theirs))
+        torch.testing.assert_close(found.loss, expected.loss)
+        torch.testing.assert_close(found.logits[mask.bool()], expected.logits[mask.bool()])
+    embedded = theirs.get_input_embeddings()(ids)
+    torch.testing.assert_close(ours.eval()(inputs_embeds=embedded).logits, theirs.eval()(ids).logits)
+    for beams in (1, 2):
+        options = {"attention_mask": mask, "max_new_tokens": 4, "num_beams": beams}
+        assert torch.equal(ours.generate(ids, **options), theirs.generate(ids, **options))
+        options["attention_mask"] = torch.ones_like(mask)
+        assert torch.equal(ours.generate(ids, **options), theirs.generate(ids, **options))
+    lengths = []
+    with ours.model.norm.register_forward_hook(lambda layer, args, result: lengths.append(result.shape[1])):
+        ours.generate(ids, max_new_tokens=3)
+    assert lengths[1:] == [1, 1]
+    torch.testing.assert_close(copy.deepcopy(ours)(ids).logits, theirs(ids).logits)
+
+
+def test_a_batch_without_labels_adds_nothing(llama):
+    model, ids = both(llama)[0].train(), torch.tensor([[3, 4]])
+    loss = model(ids, labels=torch.full_like(ids, -100), num_items_in_batch=5).loss
+    loss.backward()
+    assert loss == 0
+    assert not any(weight.grad.any() for weight in model.parameters())
+
+
+def test_a_programs_own_loss_is_used(llama):
+    net = edited(llama, "loss = cross_entropy(", "loss = 2 * cross_entropy(")
+    ids, theirs = torch.tensor([[3, 4, 9]]), both(llama)[1]
+    found = netdsl.to_transformers(net)(ids, labels=ids)
+    torch.testing.assert_close(
+        (found.loss, found.logits), (2 * theirs(ids, labels=ids).loss, theirs(ids).logits)
+    )
+
+
+def test_networks_of_no_family_train_too(tokenizer, tmp_path):
+    source = "input: int64[B, T]\nembedding(31, 8)\nattention(2, causal=True, rope=True)\nlinear(31)"
+    model, ids = netdsl.loads(source).build(), torch.tensor([[1, 1, 3, 4, 5]])
+    converted = netdsl.to_transformers(model)
+    expected = torch.nn.functional.cross_entropy(model(ids[:, 2:])[0, :-1], ids[0, 3:])
+    torch.testing.assert_close(
+        converted(ids, ids != 1, labels=ids.masked_fill(ids == 1, -100)).loss, expected
+    )
+    fitting = trainer(converted, tokenizer, tmp_path, max_steps=4)
+    before = fitting.evaluate()["eval_loss"]
+    fitting.train()
+    assert fitting.evaluate()["eval_loss"] < before
+
+    model, images = netdsl.loads("input: [B, 1, 2, 2]\nflatten()\nlinear(3)").build(), torch.randn(4, 1, 2, 2)
+    rows = [{"pixel_values": image, "labels": number % 3} for number, image in enumerate(images)]
+    found = hf.Trainer(netdsl.to_transformers(model), arguments(tmp_path)).predict(rows)
+    expected = torch.nn.functional.cross_entropy(model(images), torch.tensor([0, 1, 2, 0]))
+    assert found.metrics["test_loss"] == pytest.approx(expected.item())
+    torch.testing.assert_close(torch.tensor(found.predictions), model(images))

@@ -1,0 +1,183 @@
+"""Folders and models for `transformers`, against the model that the weights came from."""
+
+import errno
+import os
+from pathlib import Path
+
+import pytest
+import torch
+import transformers as hf
+
+import netdsl
+from tests.checkpoints.test_pretrained import CASES, saved
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def original(folder, case):
+    saved(folder, case)
+    return getattr(hf, CASES[case][0]).from_pretrained(folder, attn_implementation="eager")
+
+
+def inputs_for(theirs):
+    ids = torch.randint(2, 31, (2, 7))
+    given = {
+        "input_ids": ids,
+        "pixel_values": torch.randn(2, 2, 8, 8),
+        "input_features": torch.randn(2, 5, 12),
+    }
+    target = {"decoder_input_ids": ids[:, :4]} if theirs.config.is_encoder_decoder else {}
+    return {theirs.main_input_name: given[theirs.main_input_name], **target}
+
+
+def edited(folder, *edits, family="llama", **build):
+    source = (EXAMPLES / f"{family}.net").read_text()
+    for old, new in zip(edits[::2], edits[1::2], strict=True):
+        assert old in source
+        source = source.replace(old, new)
+    return netdsl.loads(source).build(weights=folder, **build).eval()
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llama")
+    saved(folder, "llama linear")
+    (folder / "tokenizer.json").write_text("{}")
+    return folder
+
+
+@pytest.mark.parametrize("case", [*{name: case for case, (name, _) in CASES.items()}.values(), "t5"])
+@torch.no_grad()
+def test_every_family_goes_back(case, tmp_path):
+    theirs, model = original(tmp_path / "in", case), netdsl.from_pretrained(tmp_path / "in")
+    inputs = inputs_for(theirs)
+    netdsl.save_pretrained(model, tmp_path / "out")
+    back, notes = type(theirs).from_pretrained(
+        tmp_path / "out", attn_implementation="eager", output_loading_info=True
+    )
+    # An untied BERT has a second bias that nothing reads.
+    assert set().union(*notes.values()) == ({"cls.predictions.bias"} if case == "bert untied" else set())
+    assert torch.equal(back(**inputs)[0], theirs(**inputs)[0])
+
+    converted = netdsl.to_transformers(model).double()
+    assert isinstance(converted, hf.PreTrainedModel)
+    assert {key: t.shape for key, t in converted.named_parameters()} == {
+        key: t.shape for key, t in theirs.named_parameters()
+    }
+    torch.testing.assert_close(converted.float()(**inputs)[0], theirs(**inputs)[0], rtol=0, atol=1e-3)
+    for weight in converted.parameters():
+        weight.fill_(2)
+    assert all((weight == 2).all() for weight in model.parameters())
+
+
+def test_a_folder_is_sharded_keeps_other_files_and_loses_old_shards(llama, tmp_path):
+    model, ids = netdsl.from_pretrained(llama, dtype="bfloat16"), torch.tensor([[3, 4]])
+    netdsl.save_pretrained(model, tmp_path)
+    (tmp_path / "notes.txt").write_text("mine")
+    netdsl.save_pretrained(model, tmp_path, max_shard_size=4000)
+    names = set(os.listdir(tmp_path))
+    assert {"notes.txt", "tokenizer.json", "model.safetensors.index.json"} <= names
+    assert "model.safetensors" not in names
+    back = hf.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert torch.equal(
+        back(ids).logits, hf.AutoModelForCausalLM.from_pretrained(llama, dtype="bfloat16")(ids).logits
+    )
+
+
+@pytest.mark.parametrize("exists", [True, False])
+def test_a_failed_write_changes_nothing(llama, tmp_path, monkeypatch, exists):
+    def fill_the_disk(*given):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    model = netdsl.from_pretrained(llama)
+    if exists:
+        netdsl.save_pretrained(model, tmp_path / "out")
+    before = {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
+    model.embed.weight.data.zero_()
+    monkeypatch.setattr("netdsl.runtime.huggingface.folder.write_text", fill_the_disk)
+    with pytest.raises(OSError, match="No space"):
+        netdsl.save_pretrained(model, tmp_path / "out")
+    assert {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")} == before
+
+
+def test_a_model_with_other_params_or_none_of_their_weights_has_a_config_of_its_own(llama, tmp_path):
+    ids = torch.tensor([[3, 33]])
+    resized = netdsl.from_pretrained(llama, params={"vocab": 35}, resize=["embed"])
+    netdsl.save(resized, tmp_path / "saved.safetensors")
+    sizes = {"vocab": 40, "width": 12, "hidden": 8, "layers": 1, "heads": 3}
+    fresh = netdsl.load(EXAMPLES / "llama.net", params=sizes).build()
+    for model in (fresh, resized, netdsl.restore(tmp_path / "saved.safetensors")):
+        netdsl.save_pretrained(model, tmp_path / "out")
+        back = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+        torch.testing.assert_close(back(ids).logits, model(ids))
+        back.load_state_dict(netdsl.to_checkpoint(model), strict=model is not resized)
+    assert back.config.max_position_embeddings == 64
+
+
+@pytest.mark.parametrize(
+    ("edits", "build", "words"),
+    [
+        (("scores = ", 'linear(width, name="neck")\nscores = '), {"skip": ["neck"]}, "no place for `neck`"),
+        (('rms_norm(eps=eps, name="norm")\n', ""), {"skip": ["model.norm"]}, "lacks its `model.norm`"),
+        (("x = x + attention", "x = attention"), {}, "`layers.0.mlp_norm` follows"),
+        (("logits = scores", "logits = tanh(scores)"), {}, "the output follows `tanh"),
+        (("causal=True", "causal=False"), {"may_differ": ["causal"]}, "causal=False"),
+        (("swiglu(", "geglu("), {"may_differ": ["activation"]}, "activation"),
+    ],
+)
+def test_a_changed_architecture_is_refused_with_what_differs(llama, tmp_path, edits, build, words):
+    with pytest.raises(ValueError, match="`LlamaForCausalLM` cannot stand for") as caught:
+        netdsl.save_pretrained(edited(llama, *edits, **build), tmp_path / "out")
+    assert words in str(caught.value)
+    assert not os.listdir(tmp_path)
+
+
+def test_a_model_that_was_changed_after_building_is_refused(llama, tmp_path):
+    model = netdsl.from_pretrained(llama)
+    model.norm.register_forward_hook(lambda layer, inputs, result: 2 * result)
+    with pytest.raises(ValueError, match="`norm` has a hook"):
+        netdsl.save_pretrained(model, tmp_path)
+    with pytest.raises(ValueError, match="no `config` declaration"):
+        netdsl.save_pretrained(netdsl.loads("input: [B, 2]\nlinear(2)").build(), tmp_path)
+
+
+def test_other_names_and_dropout_change_no_architecture(llama, tmp_path):
+    model = edited(
+        llama,
+        'name="norm")',
+        'name="last")\ndropout(0.1)',
+        '"model": "",',
+        '"model.norm": "last", "model": "",',
+    )
+    netdsl.save_pretrained(model, tmp_path)
+    ids = torch.tensor([[3, 4]])
+    torch.testing.assert_close(hf.AutoModelForCausalLM.from_pretrained(tmp_path)(ids).logits, model(ids))
+
+
+@pytest.mark.parametrize("activation", ["relu", "tanh"])
+def test_a_family_that_is_not_shipped_is_compared_by_running_it(tmp_path, activation):
+    config = hf.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1], layer_type="basic")
+    theirs = hf.ResNetForImageClassification(config).eval()
+    theirs.save_pretrained(tmp_path / "in")
+    source = f"""
+input image: [B, 3, 16, 16]
+def unit(x, kernel, stride):
+    conv(x, 4, kernel, stride=stride, padding=kernel // 2, bias=False, name="convolution")
+    batch_norm(name="normalization")
+x = max_pool(relu(unit(7, 2, name="stem")), 3, stride=2, padding=1)
+x = {activation}(x + unit(relu(unit(x, 3, 1, name="first")), 3, 1, name="second"))
+linear(mean(mean(x, 3), 2), 2, name="head")
+weights: {{
+    "resnet.embedder.embedder": "stem", "resnet.encoder.stages.0.layers.0": "",
+    "layer.0": "first", "layer.1": "second", "classifier.1": "head",
+}}
+"""
+    model = netdsl.loads(source).build(weights=tmp_path / "in")
+    if activation == "tanh":
+        with pytest.raises(ValueError, match="is off by"):
+            netdsl.save_pretrained(model, tmp_path / "out")
+        return
+    netdsl.save_pretrained(model, tmp_path / "out")
+    back = hf.AutoModelForImageClassification.from_pretrained(tmp_path / "out")
+    torch.testing.assert_close(back.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+    assert model.training
