@@ -48,7 +48,7 @@ class Params:
         wanted = [
             self.nodes[name].span.start
             for name in tree.names_in(expression)
-            if name in self.nodes.keys() - self.values.keys()
+            if name in self.nodes and name not in self.values
         ]
         for node in sorted(self.nodes.values(), key=lambda node: node.span.start) if wanted else ():
             if node.span.start <= max(wanted):

@@ -4,14 +4,17 @@ import sys
 
 import pytest
 import torch
+import transformers
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 
 import netdsl
+from netdsl.runtime.origin import origin_of
 from netdsl.tools.cli import main
 from tests.checkpoints import families
 from tests.checkpoints.families import BERT, EXAMPLES, GPT2, LLAMA, RESNET50, T5, VIT, WHISPER
 from tests.checkpoints.peak import measure_loading
+from tests.checkpoints.test_pretrained import assert_same
 
 pytestmark = pytest.mark.checkpoints
 
@@ -59,6 +62,36 @@ def test_a_timm_resnet_matches_plain_torch(example):
 
 def test_check_needs_only_the_headers(capsys):
     arguments = ["check", str(EXAMPLES / "gpt2.net"), "--weights", "distilbert/distilgpt2"]
-    assert main(arguments) == 1
+    assert main([*arguments, "--set", "layers=12"]) == 1
     assert "`h.6.n0.weight`" in capsys.readouterr().err
-    assert main([*arguments, "--set", "layers=6"]) == 0
+    assert main(arguments) == 0
+    assert "81,912,576" in capsys.readouterr().out
+
+
+@pytest.mark.filterwarnings("ignore:.*has no use for")
+@pytest.mark.parametrize(
+    "name",
+    [
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "distilbert/distilgpt2",
+        "google-bert/bert-base-uncased",
+        "sentence-transformers/all-MiniLM-L6-v2",
+        "cross-encoder/ms-marco-MiniLM-L6-v2",
+        "dslim/bert-base-NER",
+        "FacebookAI/roberta-base",
+        "FacebookAI/xlm-roberta-base",
+        "google-t5/t5-small",
+        "google/flan-t5-small",
+        "openai/whisper-tiny",
+        "google/vit-base-patch16-224",
+    ],
+)
+def test_from_pretrained_matches_transformers(name):
+    ours = netdsl.from_pretrained(name)
+    (architecture,) = origin_of(ours).pretrained.config["architectures"]
+    assert_same(ours, getattr(transformers, architecture).from_pretrained(name, dtype=torch.float32))
+
+
+def test_the_tokenizer_is_fetched_when_it_is_wanted():
+    pretrained = origin_of(netdsl.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")).pretrained
+    assert {"tokenizer.json", "vocab.txt"} <= {path.name for path in pretrained.companions()}
