@@ -1,44 +1,54 @@
-"""From process start to GPT-2's first logits, beside `from_pretrained`. The first run downloads GPT-2."""
+"""From process start to first logits, beside `transformers`. The first run downloads two models."""
 
+import compileall
 import sys
 
 from huggingface_hub import snapshot_download
 from measuring import EXAMPLES, netdsl_command, print_table, process, race, ratio, scratch_folder
 
-NAME = "openai-community/gpt2"
+GPT2, SMOLLM = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROGRAM = EXAMPLES / "gpt2.net"
 
-MODELS = {
-    "netdsl": f"import netdsl; model = netdsl.load({str(PROGRAM)!r}).build(weights=sys.argv[1]).eval()",
-    "transformers": "from transformers import GPT2LMHeadModel as M; model = M.from_pretrained(sys.argv[1])",
+LOADS = {
+    "netdsl": "import netdsl; model = netdsl.from_pretrained(sys.argv[1], dtype=torch.{dtype})",
+    "transformers": "from transformers import AutoModelForCausalLM as Auto\n"
+    "model = Auto.from_pretrained(sys.argv[1], dtype=torch.{dtype})",
 }
-# "The capital of France is" goes on with " the", which is token 262.
+#: "The capital of France is" in each model's tokens, and the token that it goes on with.
+PROMPTS = {GPT2: ([464, 3139, 286, 4881, 318], 262), SMOLLM: ([504, 3575, 282, 4649, 314], 7042)}
 FIRST_LOGITS = """
 with torch.inference_mode():
-    out = model(torch.tensor([[464, 3139, 286, 4881, 318]]))
-assert getattr(out, "logits", out)[0, -1].argmax() == 262
+    out = model(torch.tensor([{}]))
+assert getattr(out, "logits", out)[0, -1].argmax() == {}
 """
 
 
-def first_logits(folder: str) -> None:
+def first_logits(folders: dict[str, str], rounds: int = 5) -> None:
+    cases = {
+        "GPT-2, from a folder": (GPT2, folders[GPT2], "float32"),
+        "GPT-2, by its Hub name, already downloaded": (GPT2, GPT2, "float32"),
+        "SmolLM2-135M in float32, from a folder": (SMOLLM, folders[SMOLLM], "float32"),
+        "SmolLM2-135M in bfloat16, as it is stored": (SMOLLM, folders[SMOLLM], "bfloat16"),
+    }
     rows = []
-    for label, source in (("a local folder", folder), ("its Hub name, already downloaded", NAME)):
-        contenders = {
-            name: process([sys.executable, "-c", f"import sys, torch\n{model}{FIRST_LOGITS}", source])
-            for name, model in MODELS.items()
+    for label, (name, source, dtype) in cases.items():
+        scripts = {
+            library: f"import sys, torch\n{load.format(dtype=dtype)}{FIRST_LOGITS.format(*PROMPTS[name])}"
+            for library, load in LOADS.items()
         }
-        ours, theirs = race(contenders, rounds=5, least=0).values()
+        contenders = {key: process([sys.executable, "-c", script, source]) for key, script in scripts.items()}
+        ours, theirs = race(contenders, rounds=rounds, least=0).values()
         rows.append([label, ours, theirs, ratio(theirs, ours)])
-    headings = ["GPT-2 from", "netdsl", "`from_pretrained`", "Speed-up"]
+    headings = ["`from_pretrained` of", "netdsl", "`transformers`", "Speed-up"]
     print_table("From process start to first logits", headings, rows)
 
 
 def checking(folder: str) -> None:
     bare = scratch_folder() / "gpt2.net"
-    bare.write_text(PROGRAM.read_text().partition("weights:")[0])
+    bare.write_text(PROGRAM.read_text().partition("config:")[0])
     commands = {
-        "without its mapping": netdsl_command("check", bare),
-        "with its mapping": netdsl_command("check", PROGRAM),
+        "without its config and mapping": netdsl_command("check", bare),
+        "with them": netdsl_command("check", PROGRAM),
         "with `--weights` and a local folder": netdsl_command("check", PROGRAM, "--weights", folder),
     }
     timings = race({label: process(command) for label, command in commands.items()}, rounds=15, least=0)
@@ -46,6 +56,10 @@ def checking(folder: str) -> None:
 
 
 if __name__ == "__main__":
-    snapshot = snapshot_download(NAME, allow_patterns=["config.json", "model.safetensors"])
-    first_logits(snapshot)
-    checking(snapshot)
+    # pip has compiled `transformers`, and an editable install may have no bytecode.
+    for package in ("netdsl", "ops", "grammar"):
+        compileall.compile_dir(EXAMPLES.parent / package, quiet=1)
+    files = ["config.json", "model.safetensors"]
+    snapshots = {name: snapshot_download(name, allow_patterns=files) for name in PROMPTS}
+    first_logits(snapshots)
+    checking(snapshots[GPT2])

@@ -1,6 +1,5 @@
 """Checking programs from Python."""
 
-import errno
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -96,9 +95,8 @@ def given_config(config: str | os.PathLike[str] | Mapping[str, Any] | None) -> G
     name = os.fspath(config)
     if name.endswith(".json") and not name.startswith("hf://"):
         return GivenConfig(name, read_config(name))
-    if not (values := Location(name.removesuffix("/config.json")).config()):
-        raise FileNotFoundError(errno.ENOENT, "No config.json there", name)
-    return GivenConfig(f"the config.json of {name}", values)
+    location = Location(name.removesuffix("/config.json") if name.startswith("hf://") else config)
+    return GivenConfig(f"the config.json of {location.name}", location.config(is_required=True))
 
 
 def _plain(value: Any) -> Any:

@@ -52,7 +52,7 @@ class Repository:
                     raise failure from failure.__cause__
         return [read_header(path) for path in paths]
 
-    def config_file(self) -> str | None:
+    def config_file(self, is_required: bool) -> str | None:
         with self._client() as hub:
             try:
                 return self._fetch(hub, CONFIG)
@@ -61,6 +61,8 @@ class Repository:
                 known = hub.try_to_load_from_cache(self.name, self._path(CONFIG), revision=self._commit)
                 if known or _is_not_found(error):
                     return None
+                if is_required:
+                    raise
                 raise CheckpointError(
                     f"the {CONFIG} of {self.name} is not in the cache, and could not be had from the "
                     'Hugging Face Hub; to load without it, pass `may_differ=["*"]` or `--may-differ "*"`'

@@ -31,9 +31,15 @@ class Location:
     def files(self) -> list[str]:
         return self._repository.download() if self._repository else local_files(self.name)
 
-    def config(self) -> Config:
-        path = self._repository.config_file() if self._repository else os.path.join(self.folder(), CONFIG)
-        return read_config(path) if path and os.path.isfile(path) else {}
+    def config(self, is_required: bool = False) -> Config:
+        hub = self._repository
+        path = hub.config_file(is_required) if hub else os.path.join(self.folder(), CONFIG)
+        if path and os.path.isfile(path):
+            return read_config(path)
+        if is_required:
+            absent = "No such repository, or no config.json in it" if hub else "No config.json there"
+            raise FileNotFoundError(errno.ENOENT, absent, self.name)
+        return {}
 
     def folder(self) -> str:
         """A name for its folder that means the same later: an absolute path, or an address with a commit."""

@@ -1,6 +1,5 @@
 """`from_pretrained`: the model of a Hugging Face repository or folder."""
 
-import errno
 import os
 import warnings
 from collections.abc import Iterable, Mapping
@@ -50,11 +49,7 @@ def from_pretrained(
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"from_pretrained takes a folder or a Hub name, not {type(source).__name__}")
     location = Location(source)
-    if not (config := location.config()):
-        # If the source itself is wrong, this says so.
-        location.files()
-        advice = "No config.json (without one, use `netdsl.load(...).build(weights=...)`)"
-        raise FileNotFoundError(errno.ENOENT, advice, location.name)
+    config = location.config(is_required=True)
     if (file := shipped_file(config)) is None:
         if params or skip or may_differ or build:
             raise TypeError(

@@ -279,8 +279,8 @@ def test_it_imports_neither_transformers_nor_the_repository_s_code(tmp_path):
     assert not {"transformers", "huggingface_hub", "torch._dynamo", "sympy"}.intersection(modules)
 
 
-def test_a_folder_without_a_config_says_what_to_use(tmp_path):
+def test_a_folder_without_a_config_is_named(tmp_path):
     saved(tmp_path, "gpt2")
     (tmp_path / "config.json").unlink()
-    with pytest.raises(FileNotFoundError, match=r"No config\.json.*weights="):
+    with pytest.raises(FileNotFoundError, match=r"No config\.json there"):
         netdsl.from_pretrained(tmp_path)
