@@ -35,6 +35,7 @@ const CASES = [
   ["param größe = 1e-5  # why", { größe: "variable.other", "1e-5": "constant.numeric", "# why": "comment" }],
   ["dtype: bfloat16", { dtype: "storage.type", bfloat16: "support.type" }],
   ['weights hub: {\n"a#b": f("c"),\n}', { weights: "storage.type", "a#b": "string", f: "entity.name" }],
+  ['config: {"a": default(b, 1)}', { config: "storage.type", default: "entity.name" }],
   ["def f(\n    input: [B],\n):", { def: "storage.type", f: "entity.name.function", "input:": "source" }],
   ["swiglu@1(96, bias=True)", { "@1": "constant.other", bias: "variable.parameter", True: "constant" }],
   ["for _ in range(n1): a @ b", { for: "keyword.control", range: "support.function", "@": "keyword" }],

@@ -24,7 +24,10 @@ def warn_of_unpassed_params(reporter: Reporter, ours: Params, imports: Imports) 
                 reporter.report(Refusal("W_PARAM", message, span, advice, related=related).diagnostic, None)
 
     for node, (_, theirs) in imports.uses:
-        read = _read_by(theirs.program.body, {name.name for name, _ in node.names})
+        # The default of a param that is passed is not used, nor is what it reads.
+        passed = [theirs.nodes[name] for name in theirs.overrides if name in theirs.nodes]
+        body = [statement for statement in theirs.program.body if statement not in passed]
+        read = _read_by(body, {name.name for name, _ in node.names})
         # A param that is imported under another name is meant to differ.
         read -= {name.name for name, alias in node.names if name.name != alias.name}
         warn(theirs, read, node.span, f"from {node.file.span.text}")

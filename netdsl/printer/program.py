@@ -25,6 +25,7 @@ from netdsl.printer.plans import Plan
 from netdsl.printer.restating import restated
 from netdsl.printer.statements import Statements, Style
 from netdsl.shapes.requirements import Requirement
+from netdsl.syntax.reading import SHIPPED
 
 _STYLES = [Style(widths, indirect) for widths in Widths for indirect in (False, True)]
 _MOST_ROUNDS = 5
@@ -53,7 +54,7 @@ def source_of(graph: Graph, options: Options) -> str:
     if not graph.variants:
         return print_net(graph)
     text = restated(graph, options)
-    if graph.imports:
+    if not all(source.name.startswith(SHIPPED) for source in graph.imports.values()):
         raise Unprintable("a network that tests its optional inputs cannot be written without its imports")
     outcome = check(Source(text), Options(options.registry), advise=False)
     facts = [[_facts(variant.graph) for variant in each.variants] for each in (graph, outcome.graph)]

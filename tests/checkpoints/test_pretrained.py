@@ -165,6 +165,7 @@ def test_there_and_back(case, tmp_path):
     assert_same(ours, theirs)
     # The config that the network alone gives is that of the same model, whose own keys load too.
     network = network_of(ours)
+    assert not network.diagnostics
     config = config_of(network.graph)
     assert config["model_type"] in (theirs.config.model_type, "roberta")
     tokens = {key: value for key, value in CASES[case][1].items() if key.endswith("token_id")}
@@ -261,6 +262,7 @@ def test_it_is_saved_and_pickled_with_what_it_imports(tmp_path):
     ours = netdsl.from_pretrained(tmp_path)
     netdsl.save(ours, tmp_path / "own.safetensors")
     assert_same(netdsl.restore(tmp_path / "own.safetensors"), theirs)
+    assert_same(netdsl.loads(network_of(ours).source).build(weights=ours.state_dict()), theirs)
     again = pickle.loads(pickle.dumps(ours))
     assert_same(again, theirs)
     assert [path.name for path in origin_of(again).pretrained.companions()] == [

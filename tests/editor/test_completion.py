@@ -23,6 +23,7 @@ HEAD = "param width = 8\ninput x: [B, T, width]\ndef mix(h, size, gated=False):\
         ('linear(8, name="first")\nlinear(tie="|', "first", "linear"),
         ('weights hub: {\n    "a": |\n}', "split transpose None", "linear width"),
         ('weights: {"a": split("q", "k", |', "groups=", "size= name="),
+        ('config: {\n    "a": |\n}', "width default choice rope", "linear split"),
         ("normal(|", "std= mean=", "name="),
         ("dtype: |", "bfloat16", "int64 linear"),
         ("input ids: in|", "int64", "linear"),
