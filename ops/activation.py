@@ -21,7 +21,7 @@ from ._extremes import clamped, mapped
 
 class Elementwise(BuiltIn[Record]):
     ports = "x[B, ...] -> out[B, ...]"
-    mixes = ()
+    mixes: tuple[int, ...] | None = ()
 
 
 class Function(Elementwise[Record]):

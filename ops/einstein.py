@@ -84,6 +84,7 @@ class Rearrange(BuiltIn[RearrangeArgs]):
     """
 
     identity = "rearrange@1"
+    takes_only_sizes = True
     passes = "all"
     ports = "x[*]:any -> out[*]"
     examples = (

@@ -50,9 +50,6 @@ class Sized(Batchless[SizeRecord]):
     def memory(self, a: SizeRecord) -> Memory:
         return Memory("nothing", differentiable=False)
 
-    def causal(self, a: SizeRecord, time: Dim) -> bool:
-        return not mentions(vars(a).get("fill"), time)
-
 
 FilledRecord = TypeVar("FilledRecord", bound=FilledArgs)
 
@@ -69,6 +66,9 @@ class Filled(Sized[FilledRecord]):
     def torch(self, a: FilledRecord) -> Lowering:
         dtype = None if a.follows_model else reference(TORCH_DTYPES[str(a.out_dtype)])
         return called_with(new("impl/constants.py:Filled"), a.size, a.fill, dtype=unless(dtype, None))
+
+    def causal(self, a: FilledRecord, time: Dim) -> bool:
+        return not mentions(a.fill, time)
 
 
 class Full(Filled[FullArgs]):
@@ -101,6 +101,7 @@ class Noise(Sized[SizeArgs]):
 
 class NoiseLike(Function[Args]):
     reads_values = False
+    mixes = None  # Generation could not repeat the draws of a whole pass.
 
     def memory(self, a: Args) -> Memory:
         return Memory("nothing", differentiable=False)

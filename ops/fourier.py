@@ -7,7 +7,7 @@ from netdsl.operators.record import Args
 from netdsl.operators.rules import Rules
 from netdsl.shapes.dims import Dim, Shape, product
 
-from ._axes import Axes, Sizes, distinct_axes, replaced
+from ._axes import Axes, Sizes, distinct_axes, replaced, require_sizes
 from ._base import BuiltIn
 
 
@@ -29,8 +29,8 @@ def signal_shape(a: FourierArgs, rules: Rules, port: Port) -> tuple[list[Dim], i
     if a.n is not None:
         if len(a.n) != len(axes):
             rules.refuse("`n` needs one length for each axis in `dim`", code="E_ARGUMENT", argument="n")
+        require_sizes(rules, a.n)
         for axis, length in zip(axes, a.n, strict=True):
-            rules.at_least(length, 1, "a length must be at least 1, but one is {0}")
             shape[axis] = length
     a.mixes = tuple(axes)
     return shape, axes[-1]

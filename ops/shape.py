@@ -420,6 +420,7 @@ class Expand(Reshaping[ExpandArgs]):
     """
 
     identity = "expand@1"
+    takes_only_sizes = True
     passes = "all"
     examples = (
         "input: [B, T, 7]\nexpand(x[:, :1], -1, T, -1)",

@@ -138,8 +138,7 @@ class Proof:
         return operation.args.crosses_batch or self._mentions_batch(shapes)
 
     def _reads_batch_size(self, operation: Operation) -> bool:
-        """The sizes given to a pattern only shape its result, so they may name the batch."""
-        arguments = {} if operation.operator.category == "einstein" else dict(operation.arguments)
+        arguments = {} if operation.operator.takes_only_sizes else dict(operation.arguments)
         examples = [result.shape[BATCH + 1 :] for result in operation.result_types]
         return self._mentions_batch([arguments, examples])
 

@@ -126,6 +126,8 @@ class Operator(Generic[Record]):
     #: For `netdsl.compile`: True if its code neither branches on a free size nor derives another from one.
     #: That goes without saying for a built-in elementwise operator.
     ignores_sizes = False
+    #: True if the numbers that it is given only shape its result. Generation then lets them name the batch.
+    takes_only_sizes = False
     #: False if only the shape of the input matters.
     reads_values = True
     #: For warnings: what its result holds, and which meanings of its input it keeps; see `meanings`.

@@ -275,6 +275,7 @@ def test_positions_from_a_padding_id_generate_what_the_whole_sequence_gives():
 input ids: int64[B, T]
 keep = cast(ids != 0, "int64")
 h = embedding(cumsum(keep, 1) * keep, 32, 8) + embedding(ids, 5, 8)
+h += embedding(expand(arange(T), B, -1) + ones(T, dtype="int64"), 32, 8)
 linear(cumsum(sin(h), 1), 5)
 """
     torch.manual_seed(0)

@@ -48,7 +48,7 @@ RESHAPINGS = (
     "concat({0}, arange(2), axis=0)",
     'rearrange({0}[None], "a b -> (b a)")',
     "pad({0}, 0, 1, value=3)",
-    "abs({0} - 2)",
+    "abs(-{0})",
     "(2 * {0} + 1)",
     "({0} // 2)",
     "flatten({0}[:, None] + arange(2))",
