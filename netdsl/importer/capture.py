@@ -8,7 +8,6 @@ import builtins
 import dis
 import inspect
 import math
-import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -29,7 +28,7 @@ from netdsl.importer.example import Example, Shapes, leaves, with_usual_names
 from netdsl.importer.externs import call_extern
 from netdsl.importer.lifting.table import dtype_name
 from netdsl.importer.own_gradients import follow
-from netdsl.importer.places import TORCH_FOLDER, Place, users_place
+from netdsl.importer.places import Place, users_place
 from netdsl.importer.recording import Crash, DataTest, Recorder, Unsupported
 from netdsl.importer.sizes import Decision, Ratio, Restart, Size, Sizes, Unhashable
 from netdsl.importer.trace import NOWHERE, ExternBlock, ModuleCall, Note, Trace
@@ -50,10 +49,14 @@ class Plan(NamedTuple):
     forced: Mapping[Place | None, bool] = MappingProxyType({})
     #: By the path of the module.
     externs: Mapping[str, ExternBlock] = MappingProxyType({})
+    #: The globals of the files that turn sizes into plain ints. They get an `int` and a `len` that do not.
+    scopes: tuple[dict[str, Any], ...] = ()
     #: Why sizes were fixed.
     restarts: tuple[Restart, ...] = ()
 
     def after(self, restart: Restart) -> "Plan":
+        if restart.scope is not None and all(restart.scope is not scope for scope in self.scopes):
+            return self._replace(scopes=(*self.scopes, restart.scope))
         shapes: Shapes = {
             name: tuple(substitute(size, restart.values) for size in shape)
             for name, shape in self.shapes.items()
@@ -125,7 +128,7 @@ def capture(module: nn.Module, example: Example, plan: Plan) -> Capture:
         recorder.bind(tensor, trace.add_input(name, plan.shapes[name], dtype_name(tensor.dtype)))
     for path, part in module.named_modules():
         _watch(recorder, path, part, plan.externs.get(path))
-    with _traceable(recorder, plan.is_compiling):
+    with _traceable(recorder, plan):
         try:
             with recorder:
                 result = example.call(module, tensors)
@@ -213,9 +216,8 @@ def _len(sized: Any) -> Any:
 
 
 @contextmanager
-def _traceable(recorder: Recorder, is_compiling: bool) -> Iterator[None]:
-    """Python's own `int` and `len` can give nothing but a plain int, so the module's files get ours meanwhile."""
-    module, thread = recorder.trace.module, threading.get_ident()
+def _traceable(recorder: Recorder, plan: Plan) -> Iterator[None]:
+    thread = threading.get_ident()
     was_compiling, torch_apply = torch.compiler.is_compiling, vars(Function)["apply"].__get__
 
     def is_recorded() -> bool:
@@ -226,22 +228,13 @@ def _traceable(recorder: Recorder, is_compiling: bool) -> Iterator[None]:
             return torch_apply(None, function)(*args, **kwargs)
         return follow(recorder, function, torch_apply(None, function), args)
 
-    files = {sys.modules.get(kind.__module__) for part in module.modules() for kind in type(part).__mro__}
-    scopes = [
-        vars(file)
-        for file in files
-        if file and not getattr(file, "__file__", TORCH_FOLDER).startswith(TORCH_FOLDER)
-    ]
-    scopes += [
-        part.__class__.forward.__globals__ for part in module.modules() if part.__module__ == "__main__"
-    ]
     with ExitStack() as stack, torch.enable_grad(), warnings.catch_warnings(action="ignore"):
-        if is_compiling:
+        if plan.is_compiling:
             stack.enter_context(
                 patch("torch.compiler.is_compiling", lambda: is_recorded() or was_compiling())
             )
         stack.enter_context(patch.object(Function, "apply", classmethod(apply)))
-        for scope in scopes:
+        for scope in plan.scopes:
             for name, stand_in in {"int": _Int, "len": _len}.items():
                 if name not in scope:
                     scope[name] = stand_in

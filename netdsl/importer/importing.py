@@ -20,7 +20,7 @@ from netdsl.importer.example import Example, Shapes
 from netdsl.importer.externs import CannotBeExtern
 from netdsl.importer.failures import crash_report, refusal
 from netdsl.importer.idioms import recognise
-from netdsl.importer.notes import notes_on, told
+from netdsl.importer.notes import extern_notes, notes_on, told
 from netdsl.importer.places import forget_sources
 from netdsl.importer.recording import Unsupported
 from netdsl.importer.sizes import Restart
@@ -39,7 +39,6 @@ class Imported(NamedTuple):
     network: Network
     #: What the user should be told.
     notes: list[Note]
-    externs: Mapping[str, ExternBlock]
 
 
 def from_torch(
@@ -87,14 +86,14 @@ def import_module(module: nn.Module, example: Example, shapes: Shapes | None = N
             try:
                 report("writing")
                 trace = _translated(found.trace, is_plain=is_plain)
-                notes = trace.notes = [*trace.notes, *notes_on(found.plan, example, shapes, half)]
+                notes = trace.notes = [*trace.notes, *notes_on(found, shapes, half)]
                 network = check_source(Source(write_program(trace)), make_options())
                 report("comparing")
                 verifying.compare(network, trace, twin, example, found.plan.shapes)
-            except (Untranslatable, Restart, CheckError, verifying.Differs) as error:
+            except (Exception, Restart) as error:  # Whatever went wrong, the plain way may still work.
                 problem = error
             else:
-                return Imported(network, notes, trace.externs)
+                return Imported(network, [*notes, *extern_notes(trace)])
     reason = f"it needs other sizes: {problem.reason}" if isinstance(problem, Restart) else problem
     advice = "a module that keeps state between calls, or draws from numpy or `random`, cannot be imported"
     raise refusal(

@@ -6,13 +6,15 @@ import torch
 
 from netdsl.diagnostics.source import shorten
 from netdsl.diagnostics.wording import listing
-from netdsl.importer.capture import Plan
-from netdsl.importer.example import Example, Shapes
-from netdsl.importer.trace import NOWHERE, Note
+from netdsl.importer.capture import Capture
+from netdsl.importer.example import Shapes
+from netdsl.importer.trace import NOWHERE, Note, Trace
+from netdsl.importer.verifying import has_too_many_weights
 
 
-def notes_on(plan: Plan, example: Example, asked: Shapes | None, half: torch.dtype | None) -> Iterator[Note]:
+def notes_on(found: Capture, asked: Shapes | None, half: torch.dtype | None) -> Iterator[Note]:
     """A width that a layer's weight decides is worth no word, unless the user asked for it to be free."""
+    plan, example = found.plan, found.example
     for restart in plan.restarts:
         axes = [(name, axis) for name, axis in restart.axes if asked or not restart.is_by_layer]
         sizes = [f"axis {axis} of `{name}` at {plan.shapes[name][axis]}" for name, axis in axes]
@@ -27,6 +29,19 @@ def notes_on(plan: Plan, example: Example, asked: Shapes | None, half: torch.dty
     if half:
         name = str(half).removeprefix("torch.")
         yield Note(f"The original is {name}, and this is float32. `dtype: {name}` changes that.")
+    if has_too_many_weights(found.trace.module):
+        yield Note(
+            "The original has no weights and is too large for random ones, so only its shapes were compared."
+        )
+
+
+def extern_notes(trace: Trace) -> Iterator[Note]:
+    """The file has these beside its declarations."""
+    for name, block in trace.externs.items():
+        what = f"`{block.path}`" if block.path else "The whole module"
+        supplied = f"module.get_submodule({block.path!r})" if block.path else "module"
+        advice = f"Build with `weights=module`, or with `modules={{{name!r}: {supplied}}}`."
+        yield Note(f"{what} is an extern block, as {block.reason}. {advice}", block.span)
 
 
 def told(note: Note) -> str:

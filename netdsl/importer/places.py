@@ -7,7 +7,7 @@ from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from types import CodeType, FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -55,6 +55,10 @@ def users_place() -> Place | None:
     own = [frame for frame in frames if is_users_file(frame.f_code.co_filename)]
     own = own or [frame for frame in frames if frame.f_code.co_name == "forward"]
     return Place(own[0].f_code, own[0].f_lasti) if own else None
+
+
+def users_scope() -> dict[str, Any] | None:
+    return next((frame.f_globals for frame in callers() if is_users_file(frame.f_code.co_filename)), None)
 
 
 def forget_sources() -> None:

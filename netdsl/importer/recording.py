@@ -3,12 +3,14 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple, NoReturn
 from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
+from torch.autograd import Function
+from torch.utils.checkpoint import CheckpointFunction
 from torch.overrides import TorchFunctionMode, redispatch_function
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -18,7 +20,7 @@ from netdsl.importer.lifting.creation import normal
 from netdsl.importer.lifting.indexing import setitem
 from netdsl.importer.lifting.layout import permuted, reshaped
 from netdsl.importer.lifting.table import RULES, Rule, cast, dtype_name, sizes_of
-from netdsl.importer.places import TORCH_FOLDER, Place, callers, users_place
+from netdsl.importer.places import Place, callers, innermost_place, users_place
 from netdsl.importer.sizes import Decision, Ratio, Restart, Size
 from netdsl.importer.trace import (
     NOWHERE,
@@ -304,6 +306,9 @@ class Recorder(TorchFunctionMode):
         )
         if not is_condition:
             self.refuse("it reads the values of a tensor into Python")
+        if (inner := innermost_place()) and inner.code.co_name == "_detect_is_causal_mask":
+            # For nn.Transformer the answer is only a hint. Without it, the mask is applied as it is.
+            return False
         answer = self.sizes.forced.get(place)
         if answer is None:
             answer = not tensors[0].is_meta and func(*args, **kwargs)
@@ -370,14 +375,18 @@ class Recorder(TorchFunctionMode):
         """torch turns them off inside an autograd function, which then has a backward pass of its own."""
         if torch.is_grad_enabled():
             return True
-        files = [
-            frame.f_code.co_filename.removeprefix(TORCH_FOLDER).replace("\\", "/") for frame in callers()
-        ]
-        if "autograd/function.py" not in files:
-            return False
-        if files[files.index("autograd/function.py") - 1] != "utils/checkpoint.py":
-            self.refuse("it has an autograd function with a backward pass of its own")
-        return True
+        running = {frame.f_code for frame in callers()}
+        inside = {kind for code, kind in self._functions.items() if code in running}
+        if inside - {CheckpointFunction}:
+            self.refuse("it has an autograd function whose backward pass cannot be followed")
+        return bool(inside)
+
+    @cached_property
+    def _functions(self) -> dict[object, type[Function]]:
+        """All autograd functions, by the code of their forward pass."""
+        return {
+            getattr(inspect.unwrap(kind.forward), "__code__", None): kind for kind in _subclasses(Function)
+        }
 
     def _lifted(self, with_gradient: bool, item: Any) -> Any:
         if isinstance(item, torch.Tensor):
@@ -504,6 +513,10 @@ class Recorder(TorchFunctionMode):
         except Restart as restart:
             return crash._replace(unmet=restart.unmet)
         return crash
+
+
+def _subclasses(kind: type[Function]) -> list[type[Function]]:
+    return [each for child in kind.__subclasses__() for each in (child, *_subclasses(child))]
 
 
 def _run(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import torch
 
-from netdsl.importer.places import Place, innermost_place, users_place
-from netdsl.shapes.dims import Dim, NotDivisible, Poly, evaluate, product, symbol
+from netdsl.importer.places import Place, innermost_place, users_place, users_scope
+from netdsl.shapes.dims import Dim, NotDivisible, Poly, evaluate, product, substitute, symbol
 from netdsl.shapes.solver import Conflict, Relation, Solver, formula_of, is_met
 
 #: A float is exact in a formula only if it has few binary digits, as 0.5 has and 0.1 has not.
@@ -30,6 +30,8 @@ class Restart(BaseException):
         self.decision: Decision | None = None
         #: Whether a layer's own shapes asked for it.
         self.is_by_layer = reason == _BY_LAYER
+        #: The globals of the code that asked for a plain int, if that led to it.
+        self.scope: dict[str, Any] | None = None
         #: The inputs and axes that it fixed.
         self.axes: list[tuple[str, int]] = []
         #: A condition that the example does not meet, if that led to it.
@@ -113,7 +115,10 @@ class Sizes(Solver):
         return None
 
     def _tie(self, formula: Poly, reason: str) -> NoReturn:
-        """Two dimensions that are equal in the example may be all that it takes."""
+        """It may be enough to fix one dimension, or to take two that are equal in the example for one."""
+        for name in reversed([name for name in self.example if name in formula.symbols - self.batches]):
+            if self.final(substitute(formula, {name: self.example[name]})) == 0:
+                raise Restart({name: self.example[name]}, reason)
         for first, second in combinations([name for name in self.example if name in formula.symbols], 2):
             is_alike = (first in self.batches) == (second in self.batches)
             if is_alike and self.example[first] == self.example[second]:
@@ -285,7 +290,11 @@ class _Number:
         return self if isinstance(self, Size) else round(self._plain("the code rounds it"), digits)
 
     def __int__(self) -> int:
-        return int(self._plain("the code needs it as a plain int"))
+        try:
+            return int(self._plain("the code needs it as a plain int"))
+        except Restart as restart:
+            restart.scope = users_scope()
+            raise
 
     def __float__(self) -> float:
         return float(self._plain("the code needs it as a plain float"))
@@ -335,7 +344,7 @@ class Size(_Number, torch.SymInt):  # type: ignore[misc]
         self.dim, self.sizes, self.quotient = dim, sizes, Quotient(dim, 1)
 
     def __index__(self) -> int:
-        return self.sizes.fix(self.dim, "the code needs it as a plain int")
+        return self.__int__()
 
 
 class Ratio(_Number, torch.SymFloat):  # type: ignore[misc]

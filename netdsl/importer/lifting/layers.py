@@ -128,6 +128,7 @@ def _scaled(t: Trace, x: Value, weight: Value | None, bias: Value | None, *, cha
 def _channel_norm(
     name: str, t: Trace, x: Value, weight: Value | None, bias: Value | None, *args: Any, **options: Any
 ) -> Value:
+    require_equal(t, x.shape[1], weight.shape[0] if weight else sizes_of(t).value(x.shape[1]))
     statistics: dict[str, Stored] = options.pop("statistics", {})
     weights = weight and bias and owned(weight=weight, bias=bias)
     if weights and weight:
@@ -169,7 +170,7 @@ def batch_norm(
         statistics["num_batches_tracked"] = Stored(counter)
     # For a plain average, torch passes on the share of this one batch.
     momentum = None if getattr(owner, "momentum", 0) is None else momentum
-    fixed(t, x.shape[1])
+    require_equal(t, x.shape[1], running_mean.shape[0])
     return _channel_norm("batch_norm", t, x, weight, bias, eps=eps, momentum=momentum, statistics=statistics)
 
 

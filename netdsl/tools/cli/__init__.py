@@ -17,6 +17,7 @@ from netdsl.version import VERSION
 COMMANDS = {
     "check": "prove a program's shapes and print its layer table",
     "build": "write a program as a standalone torch file",
+    "import": "write a torch module as a program",
     "copy": "copy a shipped network here to edit it, or list them",
     "ops": "list the operators, or show one's reference page",
     "explain": "explain an error or warning code",

@@ -21,7 +21,7 @@ def add_program_flags(parser: argparse.ArgumentParser) -> None:
     for kind, example in (("input", "B,16 or 'ids: int64[B, T]'"), ("output", "B,10")):
         help = f"declare or replace an {kind}, such as {example}"
         group.add_argument(
-            f"--{kind}-shape", action="append", default=[], type=_shape, metavar="SHAPE", help=help
+            f"--{kind}-shape", action="append", default=[], type=shape, metavar="SHAPE", help=help
         )
     group.add_argument(
         "--set", action="append", default=[], type=setting, metavar="NAME=VALUE", help="set a param"
@@ -94,7 +94,7 @@ def add_format_flag(parser: argparse.ArgumentParser, *more: str) -> None:
     )
 
 
-def _shape(text: str) -> str:
+def shape(text: str) -> str:
     try:
         shape_option("input", text)
     except Refusal:
