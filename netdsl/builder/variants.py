@@ -113,7 +113,7 @@ class VariantBuilder(Builder):
     def _effects(self) -> Hashable:
         """Changes whenever something happens that the rest of the program could notice."""
         state = self.state
-        counts = len(state.solver._assumed), len(state.reporter.diagnostics), len(self.optional.answers)
+        counts = len(state.solver.assumed), len(state.reporter.diagnostics), len(self.optional.answers)
         return state.side_effects, state.reporter.incomplete, counts
 
     def _take_over(self, step: BlockStep, common: _CommonCall, passed: list[Tensor]) -> Tensor:

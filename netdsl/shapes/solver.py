@@ -78,7 +78,7 @@ class Solver:
         self.conflicts: list[Conflict] = []
         #: Conditions on several free dimensions at once, which stay requirements as they are.
         self.joint: dict[Requirement, Condition] = {}
-        self._assumed: set[tuple[Poly, str]] = set()
+        self.assumed: set[tuple[Poly, str]] = set()
         self._woken: deque[Condition] = deque()
 
     def unknown(self, origin: Any) -> Poly:
@@ -237,7 +237,7 @@ class Solver:
 
     def _assume(self, formula: Poly, condition: Condition) -> None:
         relation = "==" if condition.relation == "%" else condition.relation
-        if (formula, relation) in self._assumed:
+        if (formula, relation) in self.assumed:
             return
         if not self.facts.assume(formula, relation):
             if relation == ">=" and self.joint and self.proves(-formula - 1):
@@ -248,7 +248,7 @@ class Solver:
                 assert isinstance(divisor, int)
                 requirement = Requirement(self.resolve(condition.left), "==", 0, divisor)
             self.joint[requirement] = condition
-        self._assumed.add((formula, relation))
+        self.assumed.add((formula, relation))
 
     def _isolate(self, formula: Poly, condition: Condition) -> bool:
         """Solves `factor * unknown + rest == 0` for some unknown, if the quotient is exact."""
@@ -305,7 +305,7 @@ class Solver:
 
     def requirements(self, free: list[str]) -> list[Requirement]:
         """All requirements, once no more conditions come. Later facts may have settled a joint one."""
-        joint, self.joint, self._assumed = self.joint, {}, set()
+        joint, self.joint, self.assumed = self.joint, {}, set()
         self.conflicts += filter(None, map(self._attempt, joint.values()))
         found = self.facts.requirements(free) + [one for one in self.joint if not self._always_holds(one)]
         return [
