@@ -109,6 +109,10 @@ class _Batching:
         """From the plainest to one that always passes."""
         op, keywords = node.op, dict(node.keywords)
         values = {old: self._value(self.views[old]) for old in node.inputs}
+        if (mask := keywords.get("mask")) and mask.rank == 3 and mask.shape[1] == 1 and mask.shape[0] != 1:
+            # The same keys for every query: a padding mask.
+            by_key = self._value(self._then(self.views[mask], ("reshape", mask.shape[::2]), node))
+            values[mask] = by_key if by_key.tensor.type.has_batch else values[mask]
         if op in _RECURRENT and not self.readers[node.outputs[-1]] and len(node.outputs) > 1:
             del keywords["return_state"]
         if op == "full" and node.args[0] and keywords["value"] in (0, 1):

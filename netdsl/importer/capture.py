@@ -47,6 +47,8 @@ class Plan(NamedTuple):
     is_compiling: bool = False
     #: The answers that the comparisons at some places get.
     forced: Mapping[Place | None, bool] = MappingProxyType({})
+    #: See `Trace.frozen`.
+    frozen: frozenset[str] = frozenset()
     #: By the path of the module.
     externs: Mapping[str, ExternBlock] = MappingProxyType({})
     #: The globals of the files that turn sizes into plain ints. They get an `int` and a `len` that do not.
@@ -122,7 +124,7 @@ def capture(module: nn.Module, example: Example, plan: Plan) -> Capture:
     sizes = Sizes(example.sizes(plan.shapes), batches, plan.forced)
     floats = [x.dtype for x in (*module.parameters(), *example.tensors.values()) if x.is_floating_point()]
     trace = Trace(module, dtype_name(floats[0] if floats else torch.float32), sizes)
-    recorder = Recorder(trace)
+    trace.frozen, recorder = plan.frozen, Recorder(trace)
     tensors = {name: tensor.clone() for name, tensor in example.tensors.items()}
     for name, tensor in tensors.items():
         recorder.bind(tensor, trace.add_input(name, plan.shapes[name], dtype_name(tensor.dtype)))

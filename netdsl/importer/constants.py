@@ -43,7 +43,10 @@ def _spelt(node: Node, readers: Readers) -> Value | None:
     if not node.weights:
         return value
     is_listed = value.node and value.op == "tensor"
-    return trace.add_layer("buffer", node.weights, value.node.args[0] if is_listed and value.node else value)
+    start = value.node.args[0] if is_listed and value.node else value
+    buffer = trace.add_typed("buffer", [(old.shape, old.dtype)], start)
+    buffer.own(node.weights)
+    return buffer.outputs[0]
 
 
 def _listed(trace: Trace, data: Tensor) -> Value:

@@ -110,7 +110,7 @@ class Example(NamedTuple):
 
 def alike(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     """Random data in the tensor's own range. Ids and masks are drawn from the values that it has."""
-    if tensor.is_meta or not tensor.numel():
+    if not tensor.numel():
         return tensor.new_zeros(shape)
     values = tensor.unique()
     if not tensor.is_floating_point() or len(values) == 2 or not values.isfinite().all():

@@ -112,7 +112,11 @@ def _name(trace: Trace, block: ExternBlock) -> str:
     for name, known in trace.externs.items():
         if known.path == block.path:
             return name
-    name = identifier(block.path.replace(".", "_") or "module")
+    name = identifier(
+        block.path.replace(".", "_")
+        if block.path[:1].isalpha()
+        else f"module_{block.path.replace('.', '_')}".rstrip("_")
+    )
     name = Namespace({*trace.externs, *trace.inputs}).claim(
         f"{name}_module" if built_in_versions(name) else name
     )

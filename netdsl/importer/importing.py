@@ -13,10 +13,10 @@ from netdsl.diagnostics.error import CheckError
 from netdsl.diagnostics.source import Source, printable
 from netdsl.importer import branches, verifying
 from netdsl.importer.batching import with_batch
-from netdsl.importer.capture import Capture, ModuleFailed, Plan, capture, settle
+from netdsl.importer.capture import Capture, ModuleFailed, Plan, settle
 from netdsl.importer.constants import spell_constants
 from netdsl.importer.copies import copied
-from netdsl.importer.example import Example, Shapes
+from netdsl.importer.example import Example, Shapes, alike
 from netdsl.importer.externs import CannotBeExtern
 from netdsl.importer.failures import crash_report, refusal
 from netdsl.importer.idioms import recognise
@@ -133,7 +133,11 @@ def _twin(module: nn.Module, example: Example) -> tuple[nn.Module, Example, torc
         twin = copied(module, widened)
     except Exception as error:  # Its attributes may be of any kind.
         raise refusal(module, f"the module cannot be copied, which keeps yours unchanged: {error}") from error
-    return twin, example._replace(tensors={name: widened(x) for name, x in example.tensors.items()}), half
+    tensors = {
+        name: alike(torch.ones((), dtype=x.dtype), x.shape) if x.is_meta else x
+        for name, x in example.tensors.items()
+    }
+    return twin, example._replace(tensors={name: widened(x) for name, x in tensors.items()}), half
 
 
 def _translated(trace: Trace, *, is_plain: bool = False) -> Trace:
@@ -155,11 +159,13 @@ def _captured(
     training, evaluating = copied(module, lambda tensor: tensor), copied(module, lambda tensor: tensor).eval()
     # A module in training mode may have parts that its owner keeps in eval mode.
     training = training if training.training else training.train()
+    frozen = frozenset(path for path, part in training.named_modules() if not part.training)
     externs: dict[str, ExternBlock] = {}
+    start = Plan(shapes or example.free_shapes(), shapes is not None, frozen=frozen, externs=externs)
     while True:
         report("capturing")
         try:
-            found = _free_capture(evaluating, example, shapes, externs, is_plain=is_plain)
+            found = _free_capture(evaluating, example, start, is_plain=is_plain)
             if not found.trace.outputs:
                 raise refusal(module, "the module gives no tensor")
             return _with_training(training, example, found)
@@ -175,19 +181,13 @@ def _captured(
             raise crash_report(evaluating, example, failure) from failure.__cause__
 
 
-def _free_capture(
-    module: nn.Module,
-    example: Example,
-    shapes: Shapes | None,
-    externs: Mapping[str, ExternBlock],
-    *,
-    is_plain: bool,
-) -> Capture:
+def _free_capture(module: nn.Module, example: Example, start: Plan, *, is_plain: bool) -> Capture:
     """A batch of 1 looks like an axis that stretches, so such an example is first tried with two."""
-    start = Plan(shapes or example.free_shapes(), shapes is not None, externs=externs)
-    if shapes is None and (doubled := example.doubled()):
+    if not start.has_own_names and (doubled := example.doubled()):
         with suppress(ModuleFailed):
-            found = _free_capture(module, doubled, None, externs, is_plain=is_plain)
+            found = _free_capture(
+                module, doubled, start._replace(shapes=doubled.free_shapes()), is_plain=is_plain
+            )
             if example.fits(found.plan.shapes, found.trace.requirements):
                 return found
     found = None
@@ -209,7 +209,9 @@ def _with_training(module: nn.Module, example: Example, evaluating: Capture) -> 
     """The capture in training mode, if it differs only by layers that follow the mode by themselves."""
     call: ModuleCall | None = None
     try:
-        found = capture(module, evaluating.example, evaluating.plan)
+        found = settle(module, evaluating.example, evaluating.plan)
+        if found.plan.shapes != evaluating.plan.shapes:
+            raise found.plan.restarts[-1]
         branches.check_data_tests(module, found)
     except Unsupported as problem:
         reason, call, span = problem.reason, problem.call, problem.span

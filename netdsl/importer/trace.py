@@ -186,6 +186,8 @@ class Trace:
         self.outputs: dict[str, Value] = {}
         self.externs: dict[str, ExternBlock] = {}
         self.notes: list[Note] = []
+        #: The paths of the modules that stay in eval mode while the rest trains.
+        self.frozen: frozenset[str] = frozenset()
         #: The original's parameters and buffers. A tensor with several keys is `Stored` under its first.
         self.tensors: dict[str, torch.Tensor] = {
             **dict(module.named_parameters(remove_duplicate=False)),

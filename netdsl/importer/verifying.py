@@ -16,6 +16,7 @@ from netdsl.shapes.dims import show_shape
 
 #: Of a result's largest value. Rounding in float32 is a hundred times less in most networks.
 _TOLERANCE = 2e-4
+_HUGE = 1e8
 #: Smaller weights would hide a branch, as layer scales and zero-initialised gains do.
 _FAINT = 1e-3
 #: Random weights are made for a module without any, up to this many.
@@ -163,16 +164,17 @@ def _difference(model: nn.Module, original: nn.Module, example: Example) -> str 
     for at, (mine, other) in enumerate(zip(ours, theirs, strict=False)):
         if (mine.shape, mine.dtype) != (other.shape, other.dtype):
             return f"gives {mine.dtype}{show_shape(mine.shape)} in place of {other.dtype}{show_shape(other.shape)}"
-        if mine.is_meta:
-            continue
-        scale = other.double().nan_to_num(0, 0, 0).abs()
-        allowed = (
-            _TOLERANCE * scale[scale < 1e30].max().item() + 1e-12
-            if (scale < 1e30).any() and other.is_floating_point()
-            else 0
-        )
-        if not torch.allclose(
-            mine.double(), other.double(), rtol=1e-6 * bool(allowed), atol=allowed, equal_nan=True
-        ):
-            return f"differs by {(mine.double() - other.double()).abs().max():.3g} in result {at}"
+        if not mine.is_meta and (error := _largest_error(mine, other)):
+            return f"differs by {error:.3g} in result {at}"
     return None if len(ours) == len(theirs) else f"gives {len(ours)} results in place of {len(theirs)}"
+
+
+def _largest_error(mine: Tensor, other: Tensor) -> float | None:
+    """None if it is only rounding. Where the original is NaN, as for a query with no key, ours may be anything."""
+    is_exact, known = not other.is_floating_point(), ~other.isnan()
+    mine, other = mine[known].double(), other[known].double()
+    # The huge numbers of an additive mask must not set the scale.
+    ordinary = other[other.abs() < _HUGE].abs()
+    allowed = 0 if is_exact or not ordinary.numel() else _TOLERANCE * ordinary.max().item() + 1e-12
+    is_close = torch.isclose(mine, other, rtol=0 if is_exact else 1e-6, atol=allowed)
+    return None if is_close.all() else (mine - other)[~is_close].abs().max().item()

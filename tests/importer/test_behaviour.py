@@ -62,14 +62,18 @@ def test_a_branch_that_only_skips_work_restricts_nothing(size):
 
 
 def test_a_loop_over_a_size_fixes_it_and_says_so():
-    net, said = imported(Function(lambda self, x: sum(x[:, at] * at for at in range(x.size(1)))), torch.randn(2, 3, 4))
+    net, said = imported(
+        Function(lambda self, x: sum(x[:, at] * at for at in range(x.size(1)))), torch.randn(2, 3, 4)
+    )
     assert net.inputs["x_0"].shape == ("B", 3, "T")
     assert "fixes axis 1 of `x_0` at 3" in said
     assert "fixes axis 1" in net.source
 
 
 def test_a_flattened_image_is_fixed_and_a_batch_of_one_is_not():
-    module = Function(lambda self, x: self.fc(self.conv(x).view(-1, 72)), conv=nn.Conv2d(1, 2, 3), fc=nn.Linear(72, 5))
+    module = Function(
+        lambda self, x: self.fc(self.conv(x).view(-1, 72)), conv=nn.Conv2d(1, 2, 3), fc=nn.Linear(72, 5)
+    )
     net, _ = imported(module, torch.zeros(1, 1, 8, 8))
     assert net.inputs["x_0"].shape == ("B", 1, 8, 8)
     assert_same(module, net, torch.randn(4, 1, 8, 8))
@@ -89,7 +93,12 @@ def test_inputs_and_outputs_keep_their_names_and_order():
 class Block(nn.Module):
     def __init__(self, rate):
         super().__init__()
-        self.fc, self.norm, self.drop, self.rate = nn.Linear(4, 4), nn.BatchNorm1d(4, momentum=0.3), nn.Dropout(0.25), rate
+        self.fc, self.norm, self.drop, self.rate = (
+            nn.Linear(4, 4),
+            nn.BatchNorm1d(4, momentum=0.3),
+            nn.Dropout(0.25),
+            rate,
+        )
 
     def forward(self, x):
         branch = self.drop(self.norm(self.fc(x)))
@@ -101,7 +110,7 @@ class Block(nn.Module):
 def test_training_is_the_same_step_for_step():
     module = nn.Sequential(first := Block(0.5), Block(0.2), first, nn.Linear(4, 4), nn.Linear(4, 4))
     module[3].weight = module[4].weight
-    module[1].fc.requires_grad_(False)
+    module[1].requires_grad_(False)
     net, said = imported(module.eval(), torch.randn(2, 4))
     assert not said
     model = net.build(weights=module)

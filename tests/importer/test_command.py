@@ -74,7 +74,10 @@ def test_named_inputs_and_arguments(run):
     for source in ("mine.py:Tagger(vocab=30)", "mine:make"):
         status, out, _ = run(source, *shapes, "--format", "json", "-o", "tagger.net", "--force")
         assert (status, json.loads(out)["parameters"]) == (0, 348)
-        assert netdsl.load("tagger.net").inputs == {"ids": (("B", "L"), "int64"), "keep": (("B", "L"), "bool")}
+        assert netdsl.load("tagger.net").inputs == {
+            "ids": (("B", "L"), "int64"),
+            "keep": (("B", "L"), "bool"),
+        }
 
 
 def test_the_program_alone_goes_to_stdout(run):
@@ -85,7 +88,13 @@ def test_the_program_alone_goes_to_stdout(run):
 def test_a_crash_is_reported_at_its_line_with_the_right_width(run):
     status, _, err = run("mine.py:Net(width=256)", "--input-shape", "B,3,32,32")
     assert status == 1
-    for part in ["mine.py:15:16", "[B, 400]", "`fc.weight` is [10, 256]", "use in_features=400", "`fc` is made here"]:
+    for part in [
+        "mine.py:15:16",
+        "[B, 400]",
+        "`fc.weight` is [10, 256]",
+        "use in_features=400",
+        "`fc` is made here",
+    ]:
         assert part in err
     assert not Path("mine.net").exists()
 
@@ -139,7 +148,9 @@ def test_a_folder_becomes_a_program_that_loads_it_and_generates(run):
     assert run("tiny")[0] == 0
     model = netdsl.load("tiny.net").build(weights="tiny", generate=True, optimize=True).eval()
     prompt = torch.randint(50, (1, 5))
-    assert torch.equal(model.generate(prompt, 6), original.generate(prompt, max_new_tokens=6, do_sample=False))
+    assert torch.equal(
+        model.generate(prompt, 6), original.generate(prompt, max_new_tokens=6, do_sample=False)
+    )
 
 
 def test_a_repositorys_own_code_never_runs(run):

@@ -114,7 +114,7 @@ def div(t: Trace, x: Any, other: Any, rounding_mode: str | None = None) -> Value
     if is_float(x) or isinstance(other, float) or (isinstance(other, Value) and is_float(other)):
         return binary(t, "/", x, other).then("trunc")
     signs = binary(
-        t, "*", x.then("sign"), other.then("sign") if isinstance(other, Value) else 1 if other > 0 else -1
+        t, "*", signum(t, x), signum(t, other) if isinstance(other, Value) else 1 if other > 0 else -1
     )
     return binary(
         t,
@@ -122,6 +122,11 @@ def div(t: Trace, x: Any, other: Any, rounding_mode: str | None = None) -> Value
         binary(t, "//", x.then("abs"), other.then("abs") if isinstance(other, Value) else abs(other)),
         signs,
     )
+
+
+@lifts("sign sgn")
+def signum(t: Trace, x: Value) -> Value:
+    return x.then("sign") if is_float(x) else x.then("clamp", min=-1, max=1)
 
 
 def _function(name: str, t: Trace, x: Value) -> Value:
@@ -170,7 +175,6 @@ RULES[F.softsign], RULES[F.tanhshrink] = partial(_function, "softsign"), partial
 for _names, _operator in {
     "neg negative": "neg",
     "abs absolute": "abs",
-    "sign sgn": "sign",
     "invert bitwise_not": "~",
 }.items():
     lifts(_names)(lambda t, x, operator=_operator: x.then(operator))

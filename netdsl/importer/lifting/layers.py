@@ -157,14 +157,14 @@ def batch_norm(
     statistics = {
         name: value.node.weights[""] for name, value in named.items() if value.node and value.op == "buffer"
     }
-    if len(statistics) < 2 or (t.module.training and not training):
+    path = statistics["running_mean"].key.rpartition(".")[0] if len(statistics) == 2 else None
+    if path is None or path in t.frozen:
         if training:
             raise Untranslatable("a batch norm updates statistics that are not buffers")
         # The statistics stay as they are in training.
         gain = binary(t, "+", running_var, eps).then("rsqrt")
         gain = binary(t, "*", gain, weight) if weight else gain
         return _scaled(t, binary(t, "-", x, per_channel(x, running_mean)), gain, bias, channels=True)
-    path, _, _ = statistics["running_mean"].key.rpartition(".")
     owner = t.module.get_submodule(path)
     if (counter := f"{path}.num_batches_tracked".lstrip(".")) in t.tensors:
         statistics["num_batches_tracked"] = Stored(counter)

@@ -64,10 +64,13 @@ def reshape(t: Trace, x: Value, *shape: Any, size: Any = None, **named: Any) -> 
     if -1 not in wanted:
         require_equal(t, count, known)
         return reshaped(x, wanted)
+    for size in wanted:
+        if isinstance(size, Poly):
+            count, known = sizes.quotient(count, size), sizes.quotient(known, size)
     # The other axes should divide by themselves, or the rows of the result would mix examples.
-    batch = x.shape[0] if x.rank and wanted[0] == -1 and isinstance(known, int) else 1
+    batch = x.shape[0] if x.rank and wanted[0] == -1 and count == product(x.shape) else 1
     each = sizes.quotient(count, batch)
-    if wanted[0] == -1 and isinstance(each, Poly) and sizes.value(each) == known:
+    if batch != 1 and isinstance(each, Poly) and sizes.value(each) == known:
         require_equal(t, each, known)
     sizes.require(each if not sizes.value(each) % sizes.value(known) else count, "%", known, None)
     return reshaped(x, [sizes.quotient(count, known) if size == -1 else size for size in wanted])
