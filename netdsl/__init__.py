@@ -21,13 +21,13 @@ if TYPE_CHECKING:
     from netdsl.diagnostics.error import CheckError
     from netdsl.importer.importing import from_torch
     from netdsl.network import Network
+    from netdsl.pretrained import from_pretrained
     from netdsl.runtime.compiling import compile
     from netdsl.runtime.exporting import ExportError, export, exported_program
     from netdsl.runtime.foreign_keys import to_checkpoint
     from netdsl.runtime.freezing import freeze
     from netdsl.runtime.huggingface.converting import to_transformers
     from netdsl.runtime.huggingface.folder import save_pretrained
-    from netdsl.runtime.pretrained import from_pretrained
     from netdsl.runtime.saving.model_file import restore, save
     from netdsl.tools.sizing import diff, fit, profile, sweep
 
@@ -68,7 +68,7 @@ _HOMES = {
     "network": ("Network",),
     "runtime.compiling": ("compile",),
     "runtime.exporting": ("ExportError", "export", "exported_program"),
-    "runtime.pretrained": ("from_pretrained",),
+    "pretrained": ("from_pretrained",),
     "runtime.saving.model_file": ("restore", "save"),
     "runtime.foreign_keys": ("to_checkpoint",),
     "runtime.huggingface.converting": ("to_transformers",),

@@ -22,7 +22,7 @@ class Origin:
 
     #: The keys and shapes of the checkpoint that filled the model.
     layout: "Layout | None" = None
-    #: That checkpoint's config and place, and the keys of its tensors that were passed over.
+    #: That checkpoint's config and place, and the keys of its tensors that a mapping passed over.
     pretrained: Pretrained | None = None
     ignored: Sequence[str] = ()
     #: The bytes that a forward pass may save for the backward pass.

@@ -281,6 +281,35 @@ def test_it_imports_neither_transformers_nor_the_repository_s_code(tmp_path):
     assert not {"transformers", "huggingface_hub", "torch._dynamo", "sympy"}.intersection(modules)
 
 
+@pytest.mark.parametrize(
+    ("name", "result"),
+    [
+        ("OlmoForCausalLM", "logits"),
+        ("LlamaModel", "last_hidden_state"),
+        ("LlamaForSequenceClassification", "logits"),
+    ],
+)
+def test_another_family_or_head_is_imported(name, result, tmp_path):
+    torch.manual_seed(0)
+    oracle, ids = getattr(hf, name), torch.randint(2, 31, (3, 9))
+    theirs = oracle(
+        oracle.config_class(**DECODER | {"num_hidden_layers": 1, "initializer_range": 0.3})
+    ).eval()
+    theirs.save_pretrained(tmp_path)
+    ours = netdsl.from_pretrained(tmp_path, dtype=torch.float64)
+    masks = [ids > 0] if len(network_of(ours).inputs) > 1 else []
+    found = ours(ids, *[mask.long() for mask in masks])
+    torch.testing.assert_close(found, theirs(ids)[result].double(), atol=1e-3, rtol=0)
+
+
+def test_an_unknown_family_is_refused_without_running_its_code(tmp_path):
+    saved(tmp_path, "gpt2")
+    (tmp_path / "own.py").write_text("raise SystemExit('this ran')")
+    edit_config(tmp_path, model_type="own", auto_map={"AutoConfig": "own.Config", "AutoModel": "own.Model"})
+    with pytest.raises(ValueError, match="never run"):
+        netdsl.from_pretrained(tmp_path)
+
+
 def test_a_folder_without_a_config_is_named(tmp_path):
     saved(tmp_path, "gpt2")
     (tmp_path / "config.json").unlink()

@@ -65,7 +65,7 @@ def build(
     _require_values(origin.network.graph, fit.skipped)
     model = loaded_model(origin, device, checkpoint, fit)
     externs.load_into(modules, checkpoint, fit)
-    origin.ignored = fit.ignored
+    origin.ignored = [key for key in fit.ignored if key in fit.routes and not any(fit.routes[key].keys)]
     if changes := list(summary(fit, checkpoint.name).changes()):
         logging.getLogger("netdsl").warning("\n".join([f"Weights from {checkpoint.name}:", *changes]))
     if fit.mapping or fit.folds or not (fit.graph.mappings or fit.moves):
