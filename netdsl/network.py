@@ -80,9 +80,9 @@ class Network:
         shapes = options.input_shapes or options.output_shapes
         if not (self.graph.imports or shapes or options.params or options.dims or options.dtype):
             return self.graph.source.text
-        from netdsl.printer.program import source_of
+        from netdsl.printer.program import print_net
 
-        return source_of(self.graph, options)
+        return print_net(self.graph)
 
     def table(self, *, expand: bool = False) -> str:
         """What `netdsl check` prints. `expand` unfolds repeats."""

@@ -32,10 +32,14 @@ def same_sizes(operation: Operation) -> Hashable:
     return _sizes((*operation.input_types, *operation.result_types)), tuple(operation.weights.items())
 
 
+def same_arguments(operation: Operation) -> Hashable:
+    # By text, as 1, 1.0 and True are equal but are not the same argument.
+    return repr(operation.operator.defaults | dict(operation.arguments))
+
+
 def same_function(operation: Operation) -> Hashable:
     """Alike if they compute the same, given the same weights."""
-    # By text, as 1, 1.0 and True are equal but are not the same argument.
-    return repr(operation.operator.defaults | dict(operation.arguments)), _sizes(operation.input_types)
+    return same_arguments(operation), _sizes(operation.input_types)
 
 
 def same_in_inference(operation: Operation) -> Hashable:

@@ -1,187 +1,274 @@
-"""Finds an expression for a column: the values that one hole takes in the calls of a block, or in a loop."""
+"""Finds an expression for a column: the values that one argument takes in the runs of its line."""
 
-import re
-from collections import Counter
-from collections.abc import Collection, Iterator
-from itertools import groupby, islice
-from typing import TypeAlias
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import groupby, islice, permutations
+from typing import Any, NamedTuple, TypeAlias
 
 from netdsl.ir.names import Namespace, identifier
-from netdsl.printer.lines import atom
+from netdsl.operators.arguments import REQUIRED
+from netdsl.printer.literals import atom, literal
+from netdsl.printer.merging import Run
+from netdsl.printer.params import NUMBER, SIZE, SIZES, WIDTH, Params
+from netdsl.shapes.dims import Dim, Poly, divide_exactly, floors
 
-#: One run of a line: the number of the block's call, then that of the iteration of each loop around it.
-Run: TypeAlias = tuple[int, ...]
 #: A run that is missing does not reach the line, so any value will do for it.
-Column: TypeAlias = dict[Run, str]
+Column: TypeAlias = Mapping[Run, Any]
 
-_MOST_COMPARED = 16
-_LONGEST_PERIOD = 6
-
-
-def _ints(column: Column) -> dict[Run, int] | None:
-    is_ints = all(re.fullmatch(r"-?\d+", text) for text in column.values())
-    return {run: int(text) for run, text in column.items()} if is_ints else None
+_MOST_COMPARED = 24
 
 
-class Variables:
-    """The parameters of a block. `offered` has the columns of those that it was called with."""
+class Use(NamedTuple):
+    """What a column is for."""
 
-    def __init__(self, runs: Collection[Run], namespace: Namespace, offered: dict[str, Column]) -> None:
-        self.runs, self.namespace, self.offered = runs, namespace, offered
-        self.columns: dict[str, Column] = {}
-        self.defaults: dict[str, str] = {}
-        #: The counter of the loops at each depth.
-        self.indices: list[str] = []
+    role: str
+    #: Names for the variable that it may become.
+    hints: tuple[str, ...]
+    default: Any = REQUIRED
+
+
+@dataclass(eq=False)
+class Variable:
+    """Or an expression that has been written once, and may serve again."""
+
+    text: str
+    column: Column
+    use: Use
+    is_used: bool = False
+
+    def read(self) -> str:
+        self.is_used = True
+        return self.text
+
+
+def exact(value: Any) -> Hashable:
+    """Tells 1 from 1.0 and True."""
+    return literal(value) if isinstance(value, tuple | list | dict) else (type(value), value)
+
+
+def is_constant(column: Column) -> bool:
+    return len(set(map(exact, column.values()))) == 1
+
+
+def is_size(value: Any) -> bool:
+    return type(value) in (int, Poly)
+
+
+def flag(hint: str) -> Use:
+    return Use("flag", (hint,), False)
+
+
+class Scope:
+    """Where a line stands. A subclass says what becomes of a column that has no formula."""
+
+    def __init__(self, runs: Collection[Run], namespace: Namespace, params: Params) -> None:
+        self.runs, self.namespace, self.params = runs, namespace, params
+        #: All that formulas may use, and those of them that this scope must be given.
+        self.known: list[Variable] = []
+        self.variables: list[Variable] = []
+        #: Values that the block was called with, whose names its parameters take where they fit.
+        self.offered: dict[str, Column] = {}
+        self.result_widths: Column = {}
         self.depth = 0
+        #: The counter of the loops at each depth.
+        self.counters: list[str] = []
 
-    def expression(self, column: Column, hint: str, default: str | None = None) -> str:
-        """`hint` has the names that a variable for it might take, with spaces between them."""
-        if len(set(column.values())) == 1:
-            return next(iter(column.values()))
-        return self._formula(column, hint, default) or self._variable(column, hint, default)
-
-    def condition(self, runs: Collection[Run], hint: str) -> str:
-        return self.expression({run: str(run in runs) for run in self.runs}, hint, "False")
-
-    def _variable(self, column: Column, hint: str, default: str | None) -> str:
-        earlier = islice(self.columns.items(), _MOST_COMPARED)
-        name = next((name for name, known in earlier if column.items() <= known.items()), None)
-        if name is None:
-            name = self.namespace.claim(*[identifier(wish, "value") for wish in hint.split()])
-            self.columns[name] = column
-        if default is not None and default in self.columns[name].values():
-            self.defaults.setdefault(name, default)
+    def claim(self, *wishes: str) -> str:
+        self.namespace.taken |= self.params.namespace.taken
+        name = self.namespace.claim(*[identifier(wish, "value") for wish in wishes])
+        self.params.local_names.add(name)
         return name
 
-    def _formula(self, column: Column, hint: str, default: str | None) -> str | None:
-        for name, known in self.offered.items():
-            if column.items() <= known.items():
-                return self._variable(known, name, default)
-        if not (numbers := _ints(column)):
+    def expression(self, column: Column, use: Use) -> str:
+        if is_constant(column):
+            return self.constant(next(iter(column.values())), use, column)
+        return self.formula(column, use) or self.variable(column, use)
+
+    def condition(self, runs: Collection[Run], hint: str, among: Collection[Run] | None = None) -> str:
+        return self.expression({run: run in runs for run in among or self.runs}, flag(hint))
+
+    def constant(self, value: Any, use: Use, runs: Collection[Run] = ()) -> str:
+        if isinstance(value, list):
+            items = [self.params.table(value, use.role, use.hints[0])]
+            return items[0] or _table([self.constant(item, use) for item in value])
+        if isinstance(value, tuple) and value:
+            return f"({', '.join(self.constant(item, use) for item in value)}{',' * (len(value) == 1)})"
+        # In a branch, a variable may happen to have one value.
+        for variable, values in self.visible(runs) if 1 < len(runs) < len(self.runs) else ():
+            if variable.use.role == use.role and set(map(exact, values)) == {exact(value)}:
+                return variable.read()
+        if text := self.params.text(value, use.role, use.hints[0]):
+            return text
+        if use.role in (WIDTH, "groups") and value != 1 and runs and self.params.may_add:
+            for variable, values in self.visible(runs):
+                if variable.use.role == SIZE and set(map(exact, values)) == {exact(value)}:
+                    return variable.read()
+        return literal(value)
+
+    def variable(self, column: Column, use: Use) -> str:
+        wanted = {run: exact(value) for run, value in column.items()}
+        names = [
+            x for x, given in self.offered.items() if all(exact(given[run]) == wanted[run] for run in column)
+        ]
+        variable = Variable(
+            self.claim(*names[:1], use.hints[0], *self._as_result(column, use), *use.hints), column, use
+        )
+        self.known.append(variable)
+        self.variables.append(variable)
+        return variable.read()
+
+    def _as_result(self, column: Column, use: Use) -> list[str]:
+        is_same = use.role == WIDTH and column.items() <= self.result_widths.items()
+        return [f"out_{use.hints[0].removeprefix('out_')}"] if is_same else []
+
+    def outer_scopes(self) -> Iterator["Scope"]:
+        yield self
+
+    def visible(self, runs: Collection[Run]) -> Iterator[tuple[Variable, list[Any]]]:
+        """Each that has a value in all these runs, with those values."""
+        for scope in self.outer_scopes():
+            keys = [run[: scope.depth + 1] for run in runs]
+            for variable in islice(scope.known, _MOST_COMPARED):
+                if all(key in variable.column for key in keys):
+                    yield variable, [variable.column[key] for key in keys]
+
+    def formula(self, column: Column, use: Use) -> str | None:
+        known, wanted = list(self.visible(column)), list(column.values())
+        for variable, values in known:
+            if _are_related(variable.use, use) and list(map(exact, values)) == list(map(exact, wanted)):
+                if variable.use.default is REQUIRED:
+                    variable.use = variable.use._replace(default=use.default)
+                return variable.read()
+        if all(type(value) is bool for value in wanted):
+            return _comparison(known, wanted)
+        if not all(map(is_size, wanted)):
             return None
-        for name, known in (*self.offered.items(), *islice(self.columns.items(), _MOST_COMPARED)):
-            if bases := _ints({run: known.get(run, "None") for run in column}):
-                run = next(iter(column))
-                factor = numbers[run] // bases[run] if bases[run] > 2 else 0
-                if factor > 1 and all(numbers[run] == factor * base for run, base in bases.items()):
-                    return f"{factor} * {self._variable(known, name, None)}"
-                if all(numbers[run] == base // 2 for run, base in bases.items()):
-                    return f"{self._variable(known, name, None)} // 2"
-        return None
+        sizes = [pair for pair in known if all(map(is_size, pair[1])) and _are_related(pair[0].use, use)]
+        text = _arithmetic([pair for pair in sizes if len(set(pair[1])) > 1 or len(sizes) < 8], wanted, use)
+        if text and use.role in SIZES:
+            self.known.append(Variable(text, column, use._replace(role=WIDTH)))
+        return text
 
 
-class LoopVariables(Variables):
-    """The targets of a `for`. What follows from the iteration's number needs no place in its table."""
-
-    def __init__(self, outer: Variables, counts: dict[Run, int]) -> None:
-        runs = [(*run, at) for run, count in counts.items() for at in range(count)]
-        super().__init__(runs, outer.namespace, {})
-        self.outer, self.counts = outer, counts
-        self._runs_at = Counter(run[-1] for run in runs)
-        self.indices, self.depth = outer.indices, outer.depth + 1
-        self._index: str | None = None
-
-    @property
-    def index(self) -> str:
-        while len(self.indices) < self.depth:
-            self.indices.append(self.namespace.claim("i", "j", "k"))
-        self._index = self.indices[self.depth - 1]
-        return self._index
-
-    def condition(self, runs: Collection[Run], hint: str) -> str:
-        at = next(iter(runs))[-1]
-        if len(runs) == self._runs_at[at] and all(run[-1] == at for run in runs):
-            return f"{self.index} == {at}"
-        return super().condition(runs, hint)
-
-    def _formula(self, column: Column, hint: str, default: str | None) -> str | None:
-        if outside := _per_loop(column):
-            return self.outer.expression(outside, hint, default)
-        if (numbers := _ints(column)) and (progression := self._progression(numbers)):
-            return progression
-        for is_last in (False, True):
-            ends = {run: count - 1 if is_last else 0 for run, count in self.counts.items()}
-            rest = _per_loop({run: text for run, text in column.items() if run[-1] != ends[run[:-1]]})
-            if rest and (len(self.runs) > 3 or {*column.values()} == {"True", "False"}):
-                odd = {run[:-1]: text for run, text in column.items() if run[-1] == ends[run[:-1]]}
-                end = self.outer.expression({run: str(at) for run, at in ends.items()}, "last")
-                then, otherwise = (self.outer.expression(each, hint) for each in (odd, rest))
-                if {then, otherwise} == {"True", "False"}:
-                    return f"{self.index} {'==' if then == 'True' else '!='} {atom(end)}"
-                if otherwise == "False" and " if " not in then:
-                    return f"{then} and {self.index} == {atom(end)}"
-                return f"{atom(then)} if {self.index} == {atom(end)} else {otherwise}"
-        return self._cycle(column)
-
-    def _progression(self, numbers: dict[Run, int]) -> str | None:
-        """An int that grows by a fixed step, or doubles, or halves."""
-        pairs = [(n, numbers[after]) for run, n in numbers.items() if (after := _next(run)) in numbers]
-        if not pairs:
-            return None
-        step = pairs[0][1] - pairs[0][0]
-        if (len(self._runs_at) > 2 or abs(step) == 1) and step:
-            starts = _per_loop({run: str(number - step * run[-1]) for run, number in numbers.items()})
-            if starts:
-                start = atom(self.outer.expression(starts, "start"))
-                steps = self.index if abs(step) == 1 else f"{abs(step)} * {self.index}"
-                if step < 0:
-                    return f"{start} - {steps}"
-                return f"{steps} + {start}".replace("+ -", "- ").removesuffix(" + 0")
-        if len(pairs) > 1 and 2 < len(self._runs_at) < 32:
-            first = next(iter(numbers))
-            base = numbers[first] >> first[-1]
-            if all(number == base << run[-1] for run, number in numbers.items()):
-                return f"{base} * 2**{self.index}"
-            base = numbers[first] << first[-1]
-            if all(number == base >> run[-1] for run, number in numbers.items()):
-                return f"{base} // 2**{self.index}"
-        return None
-
-    def _cycle(self, column: Column) -> str | None:
-        for period in range(2, min(_LONGEST_PERIOD, len(self._runs_at) // 2) + 1):
-            cycle = {run[-1] % period: text for run, text in column.items()}
-            if all(cycle[run[-1] % period] == text for run, text in column.items()):
-                items = [cycle.get(at, "None") for at in range(period)]
-                if sorted(items) == [*["False"] * (period - 1), "True"]:
-                    return f"{self.index} % {period} == {items.index('True')}"
-                return f"({', '.join(items)})[{self.index} % {period}]"
-        return None
-
-    def header(self) -> str:
-        """To be called once the body has its expressions."""
-        if not self.columns:
-            depth = self.outer.expression({run: str(count) for run, count in self.counts.items()}, "depth")
-            return f"for {self._index or '_'} in range({depth}):"
-        names = ", ".join(self.columns)
-        tables = {run: _table(list(self._rows(run))) for run in self.counts}
-        table = self.outer.expression(tables, f"{names}_values" if len(self.columns) == 1 else "table")
-        if self._index:
-            return f"for {self._index}, {atom(names)} in enumerate({table}):"
-        return f"for {names} in {table}:"
-
-    def _rows(self, run: Run) -> Iterator[str]:
-        for at in range(self.counts[run]):
-            row = [column.get((*run, at), "None") for column in self.columns.values()]
-            yield row[0] if len(row) == 1 else f"({', '.join(row)})"
+def _are_related(one: Use, other: Use) -> bool:
+    """Two or three runs allow many formulas, and most would mislead."""
+    families = [(*SIZES, "heads", "kv_heads"), ("kernel_size", "padding", "dilation", "stride", "size")]
+    return one.role == other.role or any(one.role in each and other.role in each for each in families)
 
 
-def _next(run: Run) -> Run:
-    return (*run[:-1], run[-1] + 1)
+def _arithmetic(known: list[tuple[Variable, list[Dim]]], wanted: list[Dim], use: Use) -> str | None:
+    for variable, values in known:
+        for form, function in _forms(values[-1], wanted[-1], use):
+            if all(function(value) == each for value, each in zip(values, wanted, strict=True)):
+                return form.format(atom(variable.read()))
+    for (one, ours), (other, theirs) in permutations(known[:12], 2) if use.role in SIZES else ():
+        rows = list(zip(ours, theirs, wanted, strict=True))
+        if all(a * b == c for a, b, c in rows):
+            return f"{atom(one.read())} * {atom(other.read())}"
+        if all(b != 0 and b * c == a for a, b, c in rows):
+            return f"{atom(one.read())} // {atom(other.read())}"
+    return None
 
 
-def _per_loop(column: Column) -> Column | None:
-    """The value in each run of the whole loop, if it does not change with the iteration."""
-    outside = {run[:-1]: text for run, text in column.items()}
-    return outside if all(outside[run[:-1]] == text for run, text in column.items()) else None
+def _forms(base: Dim, result: Dim, use: Use) -> Iterator[tuple[str, Callable[[Dim], Dim]]]:
+    """Formulas that may lead from one to the other."""
+
+    def ratio(top: Dim, bottom: Dim) -> int:
+        quotient = divide_exactly(top, bottom) if bottom != 0 else None
+        return quotient if isinstance(quotient, int) else 0
+
+    if (factor := ratio(result, base)) > 1:
+        yield f"{factor} * {{0}}", lambda x: factor * x
+    if factor == -1:
+        yield "-{0}", lambda x: -x
+    if (divisor := ratio(base, result)) > 1:
+        yield f"{{0}} // {divisor}", lambda x: x // divisor
+    if use.role == "padding" or isinstance(base, Poly):
+        yield "{0} // 2", lambda x: x // 2
+    shift = result - base
+    if isinstance(shift, int) and 0 < abs(shift) <= 8 and use.role in (SIZE, NUMBER):
+        yield f"{{0}} {'+' if shift > 0 else '-'} {abs(shift)}", lambda x: x + shift
+    if isinstance(result, Poly) and any(floors(result)):
+        for k in range(2, 17):
+            yield f"{{0}} // {k}", lambda x, k=k: x // k  # type: ignore[misc]
+            yield f"({{0}} + {k - 1}) // {k}", lambda x, k=k: (x + k - 1) // k  # type: ignore[misc]
+            yield f"{{0}} % {k}", lambda x, k=k: x % k  # type: ignore[misc]
+            yield f"-{{0}} % {k}", lambda x, k=k: (x + k - 1) // k * k - x  # type: ignore[misc]
+
+
+def _comparison(known: list[tuple[Variable, list[Any]]], wanted: list[bool]) -> str | None:
+    """The tests that people write: of a flag, of a stride, of whether the width changes, or two of those."""
+    tests: list[tuple[str, str, list[Variable], list[bool]]] = []
+    for variable, values in known:
+        if all(type(value) is bool for value in values):
+            opposite = "{0} is None" if variable.use.role == "given" else "not {0}"
+            test = "{0} is not None" if variable.use.role == "given" else "{0}"
+            tests.append((test, opposite, [variable], values))
+        elif variable.use.role in ("stride", "dilation"):
+            tests.append(("{0} != 1", "{0} == 1", [variable], [value != 1 for value in values]))
+        elif variable.use.role == WIDTH:
+            for size, sizes in known:
+                if size.use.hints[0] == "features" and size.use.role == SIZE:
+                    differs = [a != b for a, b in zip(sizes, values, strict=True)]
+                    tests.append(("{0} != {1}", "{0} == {1}", [size, variable], differs))
+
+    def written(form: str, variables: list[Variable]) -> str:
+        return form.format(*[variable.read() for variable in variables])
+
+    tests.sort(key=lambda test: len(test[2]))
+    opposite_of_wanted = [not each for each in wanted]
+    for test, opposite, variables, values in tests:
+        if values in (wanted, opposite_of_wanted):
+            return written(test if values == wanted else opposite, variables)
+    for one, other in permutations(tests[:12], 2):
+        either = [a or b for a, b in zip(one[3], other[3], strict=True)]
+        if either == wanted:
+            return f"{written(one[0], one[2])} or {written(other[0], other[2])}"
+        if either == opposite_of_wanted:
+            return f"{written(one[1], one[2])} and {written(other[1], other[2])}"
+    return None
 
 
 def _table(rows: list[str]) -> str:
-    """A list, in which a row that repeats stands once."""
+    """A list, in which a row that repeats often stands once."""
     pieces = []
     counted = [(row, len(list(group))) for row, group in groupby(rows)]
-    for is_long, group in groupby(counted, lambda pair: pair[1] > 2):
+    for is_long, group in groupby(counted, lambda pair: pair[1] > 4):
         if is_long:
             pieces += [f"[{row}] * {count}" for row, count in group]
         else:
             pieces.append(f"[{', '.join(row for row, count in group for _ in range(count))}]")
-    return pieces[0] if len(pieces) == 1 else f"({' + '.join(pieces)})"
+    return " + ".join(pieces)
+
+
+class VariantScope(Scope):
+    """The top level. Its runs are the variants, which tests of the optional inputs tell apart."""
+
+    def __init__(self, given: list[Mapping[str, bool]], namespace: Namespace, params: Params) -> None:
+        super().__init__([(at,) for at in range(len(given))], namespace, params)
+        self.given = given
+
+    def formula(self, column: Column, use: Use) -> str:
+        values = {exact(value): value for value in column.values()}
+        tests = {
+            key: self._test([run for run, value in column.items() if exact(value) == key], column)
+            for key in values
+        }
+        if all(type(value) is bool for value in values.values()):
+            return tests[exact(True)]
+        *first, last = values
+        branches = [f"{self.constant(values[key], use)} if {tests[key]} else " for key in first]
+        return "".join(branches) + self.constant(values[last], use)
+
+    def _test(self, runs: list[Run], among: Collection[Run]) -> str:
+        others = [self.given[run[0]] for run in among if run not in runs]
+        terms = []
+        for (at,) in runs:
+            # The inputs are asked for in the program's order, so that there are no new variants.
+            needed = list(self.given[at].items())
+            for pair in list(needed):
+                rest = [each for each in needed if each != pair]
+                if all(any(other.get(name) == (not value) for name, value in rest) for other in others):
+                    needed = rest
+            terms.append(" and ".join(f"{name} is {'not ' * value}None" for name, value in needed))
+        return " or ".join(dict.fromkeys(terms))

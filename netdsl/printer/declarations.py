@@ -2,30 +2,39 @@
 
 from collections.abc import Iterator
 
-from netdsl.formatter.wrapping import INDENT, WIDTH
+from netdsl.analysis.variants import all_outputs
+from netdsl.formatter.wrapping import INDENT
+from netdsl.formatter.wrapping import WIDTH as MARGIN
 from netdsl.ir.graph import Graph
 from netdsl.ir.key_rules import Rule, Split
 from netdsl.ir.nodes import Value
 from netdsl.operators.pattern import FLOATS
-from netdsl.printer.lines import literal
+from netdsl.printer.literals import literal
+from netdsl.printer.params import INPUT, WIDTH, Params
 
 
-def _type_of(graph: Graph, value: Value) -> str:
-    return ("" if value.type.dtype == graph.dtype else value.type.dtype) + literal(list(value.shape))
+def signature_lines(graph: Graph, params: Params) -> Iterator[str]:
+    def type_of(value: Value, role: str) -> str:
+        features = value.type.features if value.type.features is not None else len(value.shape) - 1
+        sizes = [
+            (params.text(size, role, "") if axis == features else None) or literal(size)
+            for axis, size in enumerate(value.shape)
+        ]
+        return f"{'' if value.type.dtype == graph.dtype else value.type.dtype}[{', '.join(sizes)}]"
 
-
-def input_line(graph: Graph, name: str) -> str:
-    return f"input {name}: {_type_of(graph, graph.inputs[name])}{' = None' if name in graph.optional else ''}"
-
-
-def signature_lines(graph: Graph) -> Iterator[str]:
     if graph.dtype != FLOATS[0]:
         yield f"dtype: {graph.dtype}"
     yield from (extern.declaration for extern in graph.externs.values())
-    for name in graph.inputs:
-        yield input_line(graph, name)
-    for name, value in graph.outputs.items():
-        yield f"output{'' if list(graph.outputs) == ['out'] else f' {name}'}: {_type_of(graph, value)}"
+    for name, value in graph.inputs.items():
+        yield f"input {name}: {type_of(value, INPUT)}{' = None' if name in graph.optional else ''}"
+    outputs = all_outputs(graph)
+    for name, value in outputs.items():
+        head = "output" if list(outputs) == ["out"] else f"output {name}"
+        types = {x.graph.outputs[name].type[:2] for x in graph.variants if name in x.graph.outputs}
+        if len(types) <= 1:
+            yield f"{head}: {type_of(value, WIDTH)}"
+        elif head != "output":
+            yield head
 
 
 def mapping_lines(graph: Graph) -> Iterator[str]:
@@ -34,7 +43,7 @@ def mapping_lines(graph: Graph) -> Iterator[str]:
         line = ""
         for action, patterns in _grouped(mapping.rules):
             item = f"{literal(tuple(patterns) if len(patterns) > 1 else patterns[0])}: {action},"
-            if line and len(f"{line} {item}") > WIDTH:
+            if line and len(f"{line} {item}") > MARGIN:
                 yield line
                 line = ""
             line = f"{line} {item}" if line else INDENT + item

@@ -1,155 +1,161 @@
-"""Decides which `def` serves each block, and gives the names that the whole file sees."""
+"""Writes a `def` for each family of blocks, and then the network's own statements."""
 
 import keyword
+import re
 from collections import defaultdict
-from collections.abc import Hashable
-from graphlib import CycleError, TopologicalSorter
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from graphlib import TopologicalSorter
 
 from netdsl.evaluator.builtins import BUILTINS
-from netdsl.ir.graph import Graph
-from netdsl.ir.names import RUN, Namespace, identifier, labelled
-from netdsl.ir.nodes import Block, BlockCall, Call, Instance, OpCall
-from netdsl.ir.walking import calls_in, walk
+from netdsl.ir.names import RESERVED, Namespace, identifier
+from netdsl.operators.arguments import REQUIRED
+from netdsl.operators.declaration import Operator
+from netdsl.operators.registry import Registry
 from netdsl.operators.validation import SETTINGS
-from netdsl.printer.columns import Variables
+from netdsl.printer.bodies import BodyWriter, indented
+from netdsl.printer.calls import Definition
+from netdsl.printer.columns import Scope, Use, Variable, VariantScope
+from netdsl.printer.literals import literal
+from netdsl.printer.outline import Body, all_steps, steps_in
+from netdsl.printer.params import SIZE, Params
 
-
-class Definition:
-    """The table shows a block's name, so blocks of one name share a `def` wherever they can."""
-
-    def __init__(self, name: str, variable: str, signature: list[str]) -> None:
-        #: It is called through `variable`, which is not its name if that means something else too.
-        self.name, self.variable = name, variable
-        #: Its parameters for tensors and borrowed instances.
-        self.signature = signature
-        self.optional: set[str] = set()
-        self.blocks: dict[Block, int] = {}
-        #: Its other parameters, once its body is written.
-        self.variables = Variables((), Namespace(), {})
-
-    @property
-    def values(self) -> list[str]:
-        return sorted(self.variables.columns, key=lambda name: name in self.variables.defaults)
-
-    def parameters(self) -> list[str]:
-        """As the `def` lists them. After one that some calls leave out, all have defaults."""
-        found: list[str] = []
-        for name in (*self.signature, *self.values):
-            default = self.variables.defaults.get(name)
-            if name in self.optional or (default is None and found and "=" in found[-1]):
-                default = "None"
-            found.append(name if default is None else f"{name}={default}")
-        return found
+#: The usual names of the axes, by the rank and the axis of the features.
+_AXES = {(2, 1): "BD", (3, 1): "BCT", (3, 2): "BTD", (4, 1): "BCHW", (4, 3): "BHWC", (5, 1): "BCDHW"}
+_WORDS = re.compile(r'(?<!f)"(?:\\.|[^"\\])*"|\w+')
 
 
 class Definitions:
-    def __init__(self, graph: Graph) -> None:
-        self.root, self.calls = graph.root, list(walk(graph.root))
-        self.outer: dict[Block, Block] = {}
-        heights: dict[Block, int] = {}
-        self._visit(graph.root, heights)
-        families = self._families(heights)
-        called = {
-            call.kind for call in self.calls if isinstance(call, OpCall) and not call.target.operator.notation
+    def __init__(self, roots: Sequence[Body], free: Sequence[str], params: Params) -> None:
+        self.roots, self.free, self.params, self.registry = roots, free, params, Registry()
+        steps = [step for root in roots for step in all_steps(root.items)]
+        self.families: dict[Hashable, list[Body]] = defaultdict(list)
+        for step in steps:
+            if isinstance(step.target, Body) and not step.is_sharing:
+                self.families[step.target.family].append(step.target)
+        called = {step.target.name for step in steps if isinstance(step.target, Operator)}
+        self.inputs = [name for root in roots for name in root.parameters]
+        #: What has a meaning already, so a `def` of that name would hide it.
+        self.callable = {*BUILTINS, *called}
+        self.defined = {*self.callable, *free, *self.inputs}
+        params.namespace.taken |= {*BUILTINS, *called, *free, *SETTINGS, "_"}
+        self.definitions: dict[Hashable, Definition] = {}
+
+    def lines(self, given: list[Mapping[str, bool]]) -> Iterator[str]:
+        """`given` tells the roots apart."""
+        order: TopologicalSorter[Hashable] = TopologicalSorter()
+        for family, bodies in self.families.items():
+            inner = (step.target for body in bodies for step in steps_in(body.items))
+            order.add(family, *(each.family for each in inner if isinstance(each, Body)))
+        sorted_families = list(order.static_order())
+        taken = self.params.namespace.taken
+        names = Namespace({*taken, *self.inputs})
+        variables = {x: names.claim(_spelt(self.families[x][0].name)) for x in sorted_families}
+        taken.update(variables.values())
+        self.callable -= {x.name for x in self.params.offered}
+        for family in sorted_families:
+            yield from [*self._definition(family, variables[family]), ""]
+        outputs = [name for root in self.roots for name in root.results]
+        scope = VariantScope(given, Namespace({*self.inputs, *outputs, "out"}), self.params)
+        self.params.local_names |= {*self.inputs, *outputs}
+        inputs = {name: name for name in self.inputs}
+        yield from BodyWriter(
+            self.roots, scope, inputs, self.definitions, self._spelling, is_root=True
+        ).lines()
+
+    def _spelling(self, operator: Operator) -> str:
+        """A plugin may have newer versions than the one that ran."""
+        latest = self.registry.find(operator.name)
+        is_latest = operator.is_built_in and latest is not None and latest.identity == operator.identity
+        return operator.name if is_latest or operator.category == "extern" else operator.identity
+
+    def _definition(self, family: Hashable, variable: str) -> list[str]:
+        bodies = self.families[family]
+        scope = Scope([(at,) for at in range(len(bodies))], Namespace(), self.params)
+        keys = list(dict.fromkeys(key for body in bodies for key in body.parameters)) or ["x"]
+        # The table shows these names, and a tensor hides no operator.
+        spare = Namespace()
+        spare.taken = self.params.namespace.taken - self.callable - RESERVED
+        names = {key: spare.claim(_spelt(key)) for key in keys}
+        scope.namespace.taken.update(names.values())
+        self.params.local_names.update(names.values())
+        required = {key: name for key, name in names.items() if all(key in x.parameters for x in bodies)}
+        optional = {key: name for key, name in names.items() if key not in required}
+        definition = Definition(variable, {body: at for at, body in enumerate(bodies)}, required, optional)
+        for key, name in optional.items():
+            column = {(at,): key in body.parameters for at, body in enumerate(bodies)}
+            scope.known.append(Variable(name, column, Use("given", (name,))))
+        sizes = {key: self._offer_sizes(key, bodies, scope) for key in required}
+        scope.offered = {
+            name: {(at,): body.arguments[name] for at, body in enumerate(bodies)}
+            for name in bodies[0].arguments
+            if all(name in body.arguments for body in bodies)
         }
-        #: What a `def` must not hide.
-        self.needed = {*BUILTINS, *called, *graph.free, *graph.inputs}
-        self.namespace = Namespace({*self.needed, *SETTINGS, "_"})
-        variables = [self.namespace.claim(_spelt(blocks[0].name)) for blocks in families]
+        results = {(at,): body.results.get("0") for at, body in enumerate(bodies)}
+        scope.result_widths = {
+            run: x.shape[x.features] for run, x in results.items() if x and x.shape and x.features
+        }
+        lines = BodyWriter(bodies, scope, names, self.definitions, self._spelling, is_root=False).lines()
+        definition.values = scope.variables
+        self.definitions[family] = definition
 
-        #: The first block with each prefix. The others are further calls of a shared instance.
-        self._first = {block.prefix: block for block in reversed(heights)}
-        self._family = {block: at for at, blocks in enumerate(families) for block in blocks}
-        self._instances: dict[Hashable, str] = {}
-        self._instances.update({(None, name): name for name in graph.externs})
-        for call in self.calls:
-            if call.shared:
-                self.variable_of(call.shared)
-        #: What a parameter must not hide.
-        self._values = {*graph.free, *SETTINGS, *self._instances.values(), "_"}
-        self._values |= {call.kind for call in self.calls if call.shared}
+        parameters = []
+        for key, name in required.items():
+            annotation, lines = self._annotation(sizes[key], lines, parameters)
+            parameters.append(name + annotation)
+        defaults = {each.text: definition.default_of(each) for each in definition.values}
+        parameters += [name for name, default in defaults.items() if default is REQUIRED and required]
+        parameters += [f"{name}=None" for name in optional.values()]
+        for name, default in defaults.items():
+            if default is not REQUIRED or not required:
+                parameters.append(f"{name}={literal(None if default is REQUIRED else default)}")
+        name = variable if self.params.may_add else _spelt(bodies[0].name)
+        lines = [f"def {name}({', '.join(parameters)}):", *indented(lines or ["pass"])]
+        # The table shows a block's own name, so that is kept, and whatever it hides is put back.
+        hides = name in self.defined
+        self.defined |= {name, variable}
+        if name == variable:
+            return lines
+        return (
+            [f"_ = {name}", *lines, f"{variable}, {name} = {name}, _"]
+            if hides
+            else [*lines, f"{variable} = {name}"]
+        )
 
-        #: Each comes after those that it calls.
-        self.ordered: list[Definition] = []
-        self.of: dict[Block, Definition] = {}
-        for blocks, variable in zip(families, variables, strict=True):
-            self._define(blocks, variable)
+    def _offer_sizes(self, key: str, bodies: list[Body], scope: Scope) -> list[Variable]:
+        """The sizes of a tensor are there for formulas, at the price of an annotation."""
+        tensors = [body.parameters[key] for body in bodies]
+        shapes = [tensor.shape for tensor in tensors if tensor.shape]
+        if len(shapes) < len(bodies) or len(set(map(len, shapes))) > 1 or len(scope.known) > 8:
+            return []
+        rank, features = len(shapes[0]), tensors[0].features
+        if features is None:
+            features = 1 if rank > 3 and isinstance(shapes[0][1], int) else rank - 1
+        found = []
+        for axis, letter in enumerate(_AXES.get((rank, features), "B" + "N" * (rank - 1))):
+            column = {(at,): shape[axis] for at, shape in enumerate(shapes)}
+            hint = "features" if axis == features else "size"
+            found.append(Variable(scope.claim(letter), column, Use(SIZE, (hint, letter))))
+        scope.known += sorted(found[1:], key=lambda variable: variable.use.hints[0] != "features")
+        return found
 
-    def _visit(self, block: Block, heights: dict[Block, int]) -> int:
-        inner = [call.block for call in calls_in(block.body) if isinstance(call, BlockCall)]
-        self.outer.update(dict.fromkeys(inner, block))
-        heights[block] = 1 + max([self._visit(each, heights) for each in inner], default=0)
-        return heights[block]
-
-    def _families(self, heights: dict[Block, int]) -> list[list[Block]]:
-        """The blocks by name, callees first. Those that recurse are also told apart by how deep they go."""
-        recursive: set[str] = set()
-        while True:
-            keys = {
-                block: (block.name, heights[block] if block.name in recursive else 0) for block in self.outer
-            }
-            members: dict[tuple[str, int], list[Block]] = defaultdict(list)
-            order: TopologicalSorter[tuple[str, int]] = TopologicalSorter()
-            for block, key in keys.items():
-                members[key].append(block)
-                order.add(key)
-                if self.outer[block] in keys:
-                    order.add(keys[self.outer[block]], key)
-            try:
-                return [members[key] for key in order.static_order()]
-            except CycleError as error:
-                recursive.update(name for name, _ in error.args[1])
-
-    def _define(self, blocks: list[Block], variable: str) -> None:
-        name, made = _spelt(blocks[0].name), list[Definition]()
-        signatures = {block: [*self.tensors(block), *self.borrowed(block)] for block in blocks}
-        found: dict[tuple[str, ...], Definition] = {}
-        for names in sorted(signatures.values(), key=len, reverse=True):
-            if tuple(names) not in found:
-                if not (wider := [each for each in made if _is_within(names, each.signature)]):
-                    made.append(Definition(name, self.namespace.claim(name) if made else variable, names))
-                found[tuple(names)] = wider[0] if wider else made[-1]
-        for block, names in signatures.items():
-            self.of[block] = definition = found[tuple(names)]
-            definition.blocks[block] = len(definition.blocks)
-            definition.optional.update(set(definition.signature) - set(names))
-        self.ordered += made
-
-    def tensors(self, block: Block) -> list[str]:
-        """The names of a block's tensor parameters. A `def` has at least one."""
-        first = self._first[block.prefix]
-        values = (first if len(first.parameters) == len(block.parameters) else block).parameters
-        namespace = Namespace()
-        namespace.taken = set(self._values)
-        return [namespace.claim(_spelt(value.name or "x")) for value in values] or [namespace.claim("x")]
-
-    def borrowed(self, block: Block) -> list[str]:
-        """The variables of shared instances that it must be given. It sees those of the top level."""
-        inner = [each for each in block.borrowed if self.owner(each) is not self.root]
-        return list(dict.fromkeys(map(self.variable_of, inner)))
-
-    def owner(self, instance: Instance) -> Block:
-        return self._first[instance.path.removesuffix(labelled(instance.name, instance.run))]
-
-    def variable_of(self, instance: Instance) -> str:
-        """It holds the instance, or if that has a run count, a list of those of its name."""
-        name = labelled(instance.name, instance.run) if RUN in instance.name else instance.name
-        key = self._family.get(self.owner(instance)), name
-        if key not in self._instances:
-            self._instances[key] = self.namespace.claim(_spelt(name))
-        return self._instances[key]
-
-    def callee(self, call: Call) -> str:
-        return self.of[call.block].variable if isinstance(call, BlockCall) else call.kind
-
-    def prefixes(self, block: Block) -> list[str]:
-        return [block.prefix, *(self.prefixes(self.outer[block]) if block in self.outer else ())]
+    def _annotation(
+        self, sizes: list[Variable], lines: list[str], before: list[str]
+    ) -> tuple[str, list[str]]:
+        """An axis takes its usual name, even that of a free dimension, unless the body means that one."""
+        if not any(size.is_used for size in sizes):
+            return "", lines
+        words, axes = {word for line in (*lines, *before) for word in _WORDS.findall(line)}, []
+        renamed = {}
+        for size in sizes:
+            letter = size.use.hints[1]
+            is_free = letter in self.free or letter not in {*self.params.namespace.taken, *self.inputs}
+            if is_free and letter not in words and letter not in axes:
+                renamed[size.text] = letter
+            axes.append(renamed.get(size.text, size.text if size.is_used else "_"))
+        lines = [_WORDS.sub(lambda word: renamed.get(word[0], word[0]), line) for line in lines]
+        return f": [{', '.join(axes)}]", lines
 
 
 def _spelt(name: str) -> str:
     name = name if name.isidentifier() else identifier(name)
     return f"{name}_" if keyword.iskeyword(name) else name
-
-
-def _is_within(names: list[str], signature: list[str]) -> bool:
-    return names[0] == signature[0] and [name for name in signature if name in names] == names

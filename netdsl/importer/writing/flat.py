@@ -5,7 +5,6 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 from netdsl.importer.trace import SIGNS, Node, Trace, Value, substituted
-from netdsl.importer.writing.constants import constant_text
 from netdsl.importer.writing.externs import declaration
 from netdsl.importer.writing.layers import Layer
 from netdsl.ir.names import Namespace, identifier
@@ -57,7 +56,7 @@ def flat_program(trace: Trace, nodes: list[Node], layers: list[Layer]) -> Flat:
         targets = ", ".join(names[value] for value in node.outputs)
         if node.op == "chunk" and len(node.outputs) == 1:
             targets = f"({targets},)"
-        lines.append(f"{targets} = {_call(trace, node, callee, options, names)}")
+        lines.append(f"{targets} = {_call(node, callee, options, names)}")
         made[len(lines)] = node
     lines.append(f"{', '.join(outputs)} = {', '.join(names[value] for value in outputs.values())}")
     return Flat(lines, made)
@@ -78,15 +77,21 @@ def _options(layer: Layer) -> list[str]:
     return [f"{key}={literal(value)}" for key, value in options.items() if value is not None]
 
 
-def _call(trace: Trace, node: Node, callee: str, options: list[str], names: dict[Value, Code]) -> str:
+def _short(items: tuple[Any, ...]) -> list[Any]:
+    """Without the whole axes at the end, or else with `...` for those at the start."""
+    used = [at for at, item in enumerate(items) if item != slice(None)] or [0]
+    if used[0] >= 2 and used[-1] == len(items) - 1 and ... not in items:
+        return [..., *items[used[0] :]]
+    return list(items if ... in items else items[: used[-1] + 1])
+
+
+def _call(node: Node, callee: str, options: list[str], names: dict[Value, Code]) -> str:
     args, keywords = substituted([node.args, node.keywords], names)
     if node.op in SIGNS:
         return f" {node.op} ".join(f"({literal(side)})" for side in args)
     if node.op in ("neg", "~"):
         return f"{'-' if node.op == 'neg' else '~'}{args[0]}"
     if node.op == "[]":
-        return f"{atom(args[0])}[{', '.join(map(literal, args[1]))}]"
-    if node.data is not None and not node.inputs:
-        return constant_text(node.op, node.data, options, trace.dtype)
+        return f"{atom(args[0])}[{', '.join(map(literal, _short(args[1])))}]"
     written = [*map(literal, args), *(f"{key}={literal(value)}" for key, value in keywords.items())]
     return f"{callee}({', '.join([*written, *options])})"

@@ -1,16 +1,15 @@
 """Names the layers that have weights, as nearly as can be after the original's keys."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import count
-from os.path import commonprefix
+from itertools import count, takewhile
 from typing import Any
 
 from torch.nn import Parameter
 
 from netdsl.builder.layer_names import name_problem
-from netdsl.importer.trace import Node, Stored, Trace, substituted
+from netdsl.importer.trace import ModuleCall, Node, Stored, Trace, substituted
 from netdsl.ir.names import identifier, is_automatic, state_key
 
 _SHORT_NAMES = {
@@ -30,6 +29,8 @@ class Layer:
     """One module of the network. Several nodes call it if it is shared."""
 
     weights: dict[str, Stored]
+    #: The module that it has moved out to, as it serves others than its own.
+    moved_to: str | None
     nodes: list[Node] = field(default_factory=list)
     path: str = ""
     #: For each of its own keys that is tied, the key that owns the tensor.
@@ -46,15 +47,18 @@ def aliases_in(trace: Trace) -> dict[str, list[str]]:
     return {key: keys[id(tensor)] for key, tensor in trace.tensors.items()}
 
 
-def find_layers(trace: Trace, nodes: Iterable[Node]) -> list[Layer]:
+def find_layers(trace: Trace, homes: Mapping[Node, list[ModuleCall]]) -> list[Layer]:
+    """`homes` has the nodes, each with the calls that it is to stand in."""
     aliases, found = aliases_in(trace), dict[object, Layer]()
-    for node in nodes:
+    for node, home in homes.items():
         if node.weights:
             arguments = substituted([node.args, node.keywords], dict.fromkeys(node.inputs))
             settings = {key: value for key, value in arguments[1].items() if value is not None}
             likeness = node.op, repr((arguments[0], settings)), frozenset(node.weights.items())
             own = {key: _nearest(stored, node, aliases) for key, stored in node.weights.items()}
-            found.setdefault(likeness, Layer(own)).nodes.append(node)
+            found.setdefault(
+                likeness, Layer(own, None if home[-1] is node.call else home[-1].path)
+            ).nodes.append(node)
     layers = list(found.values())
     _name(sorted(layers, key=lambda layer: "" in layer.weights), set(trace.externs))
     owners: dict[Stored, str] = {}
@@ -82,7 +86,7 @@ def _trainable(trace: Trace, layer: Layer) -> Any:
     return False if len(frozen) == len(tensors) else dict.fromkeys(frozen, False)
 
 
-def _prefixes(path: str) -> list[str]:
+def prefixes(path: str) -> list[str]:
     """`a` and `a.b`, for `a.b.c`."""
     return [path[:at] for at, sign in enumerate(path) if sign == "."]
 
@@ -91,34 +95,36 @@ def _name(layers: list[Layer], externs: set[str]) -> None:
     #: The keys in use under each module of the original.
     under: dict[str, set[str]] = defaultdict(set)
     for layer in layers:
-        for stored in layer.weights.values():
-            for prefix in _prefixes(stored.key):
+        for stored in layer.weights.values() if layer.moved_to is None else ():
+            for prefix in prefixes(stored.key):
                 under[prefix].add(stored.key)
     taken, containers = set(externs), set[str]()
     for layer in layers:
         own = {stored.key for stored in layer.weights.values()}
         for wish in _wishes(layer):
             path = _valid(wish, externs)
-            is_free = path not in containers and taken.isdisjoint([path, *_prefixes(path)])
+            is_free = path not in containers and taken.isdisjoint([path, *prefixes(path)])
             if wish and is_free and own.issuperset(under.get(wish, ())):
                 break
         layer.path = path
         taken.add(path)
-        containers.update(_prefixes(path))
+        containers.update(prefixes(path))
 
 
 def _wishes(layer: Layer) -> Iterator[str]:
     node, keys = layer.nodes[0], [stored.key for stored in layer.weights.values()]
     modules = list(dict.fromkeys(key.rpartition(".")[0] for key in keys))
-    common = ".".join(commonprefix([module.split(".") for module in modules]))
+    common = _common(modules)
     short = _SHORT_NAMES.get(node.op, node.op)
+    if layer.moved_to is not None:
+        yield f"{layer.moved_to}.{common.rpartition('.')[2] or short}".lstrip(".")
     if "" in layer.weights:
         yield keys[0]
     else:
         yield common
         if len(modules) > 2:
             # Three projections of an attention may be in one module, and the fourth in another.
-            yield ".".join(commonprefix([module.split(".") for module in modules[:2]]))
+            yield _common(modules[:2])
         if len(keys) == 1 and not keys[0].endswith(".weight"):
             yield keys[0]
         yield node.call.path
@@ -128,6 +134,11 @@ def _wishes(layer: Layer) -> Iterator[str]:
     stem = keys[0] if "" in layer.weights else common or short
     yield from (f"{stem}_{number}" for number in range(2, 100))
     yield from (f"{short}_{number}" for number in count(2))
+
+
+def _common(paths: list[str]) -> str:
+    levels = zip(*(path.split(".") for path in paths), strict=False)
+    return ".".join(parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, levels))
 
 
 def _valid(path: str, externs: set[str]) -> str:

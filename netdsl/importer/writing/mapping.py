@@ -39,13 +39,24 @@ def find_rules(trace: Trace, layers: list[Layer], graph: Graph) -> list[Rule]:
                 break
         else:
             raise Untranslatable(f"no rule of a `weights` mapping can tell the key {key!r} from the others")
-    return list(_spelt_out(rules))
+    return [*_unstacking(layers), *_spelt_out(rules)]
+
+
+def _unstacking(layers: list[Layer]) -> list[Rule]:
+    """The other rules see row 3 of a stack `key` as `key.3`."""
+    stacks = (stored.key for layer in layers for stored in layer.weights.values() if stored.row is not None)
+    patterns = dict.fromkeys(_starred(key.split(".")[-2:]) for key in stacks)
+    return [Rule(pattern, (f"{pattern}.#",), unstack=True) for pattern in patterns]
 
 
 def _moves(trace: Trace, layers: list[Layer], graph: Graph) -> dict[str, _Move]:
     moves: dict[str, _Move] = {}
+    stacks: set[str] = set()
     for layer in layers:
         for key, stored in layer.weights.items():
+            if stored.row is not None:
+                stacks.add(stored.key)
+                stored = stored._replace(key=f"{stored.key}.{stored.row}")
             if key in layer.ties and stored.key in moves:
                 continue
             split = Split(groups=stored.groups) if stored.parts > 1 else None
@@ -63,7 +74,7 @@ def _moves(trace: Trace, layers: list[Layer], graph: Graph) -> dict[str, _Move]:
     homes = {stored.key.rpartition(".")[0]: x.path for x in layers for stored in x.weights.values()}
     used = dict(moves)
     for key in trace.module.state_dict():
-        if key in used or _NORMALIZED.sub("weight", key) in used:
+        if key in used or key in stacks or _NORMALIZED.sub("weight", key) in used:
             continue
         names = aliases.get(key, [key])
         inside = [

@@ -1,0 +1,238 @@
+"""Puts the steps of a flat program into blocks, after the modules that ran them."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from netdsl.diagnostics.source import Span
+from netdsl.importer.trace import ModuleCall, Node
+from netdsl.importer.writing.layers import prefixes
+from netdsl.importer.writing.rolling import rolled
+from netdsl.ir.names import Namespace, identifier
+from netdsl.operators.registry import Registry
+from netdsl.printer.from_graph import sharing_step
+from netdsl.printer.merging import common_items
+from netdsl.printer.outline import Body, Item, Repeat, Step, Tensor, in_families
+
+#: Names that say no more than `x` does.
+_VAGUE = re.compile(r"_|x\d*|y|h|out|outputs?|input|result|res|hidden_states?|input_tensor|sample|features?")
+_ASSIGNED = re.compile(r"\s*([A-Za-z_][\w, ]*?)\s*=\s*")
+#: A word of a class's name. `ReLU`, `ViT` and `NeXt` are one each.
+_WORD = re.compile(
+    r"(?:[A-Z][a-z]{1,2}(?:[A-Z]{1,2}|Xt)(?![a-z])|[A-Z]+(?![a-z])|[A-Z]?[a-z]+)(?:[0-9]+(?:D(?![a-z])|[a-z]*))*"
+)
+_FEWEST_ALONE = 6
+
+
+@dataclass(eq=False)
+class _Group:
+    """Steps that one call of a module ran in a row."""
+
+    call: ModuleCall
+    members: list["Step | _Group"] = field(default_factory=list)
+    #: The steps at any depth.
+    steps: list[Step] = field(default_factory=list)
+    #: The step that calls it, if it has become a block.
+    block: Step | None = None
+
+    @property
+    def inner(self) -> list["_Group"]:
+        return [member for member in self.members if isinstance(member, _Group)]
+
+    def contents(self) -> Iterator[Step]:
+        for member in self.members:
+            if isinstance(member, Step):
+                yield member
+            else:
+                yield from [member.block] if member.block else member.contents()
+
+
+class Grouping:
+    def __init__(
+        self,
+        steps: Mapping[Step, Node],
+        paths: Mapping[Step, str],
+        homes: Mapping[Node, list[ModuleCall]],
+        outputs: Iterable[Tensor],
+    ) -> None:
+        """`paths` has the path of each step that is a layer with weights."""
+        self.paths = dict(paths)
+        self.reads = Counter([*outputs, *(tensor for step in steps for tensor in step.inputs)])
+        self.layers_under = Counter(prefix for path in paths.values() for prefix in prefixes(path))
+        self.values = {
+            x: y for step, node in steps.items() for x, y in zip(step.outputs, node.outputs, strict=False)
+        }
+        self.namespace = Namespace(operator.name for operator in Registry().operators())
+        for step, node in steps.items():
+            _name_after(node.span, step.outputs)
+        self.root = _tree({step: homes[node] for step, node in steps.items()})
+
+    def items(self) -> list[Item]:
+        """Those of the whole network."""
+        groups = list(_under(self.root))
+        calls: dict[str, list[_Group]] = defaultdict(list)
+        for group in groups:
+            calls[group.call.path].append(group)
+        for group in reversed(groups):
+            _name_after(group.call.span, self._edges(group)[1])
+        closed = {group for twins in calls.values() if self._is_closed(twins) for group in twins}
+        for group in [*reversed(groups), self.root]:
+            parts = [x.members if isinstance(x, _Group) and x not in closed else [x] for x in group.members]
+            group.members = [member for part in parts for member in part]
+        inner = {group: group.inner for group in groups if group in closed}
+        for family in in_families(inner, lambda group: type(group.call.module)):
+            sequences = [self._sequence(group) for group in family]
+            for cluster in _clusters(rolled(sequences)):
+                members = [family[at] for at in cluster]
+                self._define(members, rolled([sequences[at] for at in cluster]))
+        return rolled([self._sequence(self.root)])[0]
+
+    def _is_closed(self, twins: list[_Group]) -> bool:
+        """Whether a module can be a block: its calls run its own layers, all alike, and nothing else does."""
+        call = twins[0].call
+        if (
+            type(call.module).__module__.startswith("torch.nn.")
+            and "transformer" not in type(call.module).__module__
+        ):
+            return False
+        if len({group.call for group in twins}) < len(twins):
+            return False
+        paths = [self.paths[step] for group in twins for step in group.steps if step in self.paths]
+        kinds = {tuple([(step.key, self.paths.get(step)) for step in group.steps]) for group in twins}
+        is_own = all(path.startswith(f"{call.path}.") for path in paths)
+        return is_own and len(paths) == self.layers_under[call.path] and (len(kinds) == 1 or not paths)
+
+    def _sequence(self, group: _Group) -> list[Step]:
+        steps = list(group.contents())
+        for step in steps:
+            if step in self.paths:
+                step.label = self.paths[step].removeprefix(f"{group.call.path}." if group.call.path else "")
+                step.tag = re.sub("[0-9]+", "#", step.label)
+        return steps
+
+    def _define(self, groups: list[_Group], sequences: list[list[Item]]) -> None:
+        """Makes blocks of these calls, unless they read as well where they stand."""
+        edges = [self._edges(group) for group in groups]
+        longest = max(sequences, key=len)
+        named = sum(isinstance(item, Repeat) or item in self.paths for item in longest)
+        has_loop = any(isinstance(item, Repeat) for item in longest)
+        if len(groups) == 1:
+            is_worthwhile = len(longest) >= _FEWEST_ALONE and not has_loop and named >= 2
+            is_worthwhile = is_worthwhile and 2 * len(groups[0].steps) < len(self.root.steps)
+        else:
+            is_worthwhile = len(longest) >= 4 or named >= 2 or (named and len(longest) == 3 and has_loop)
+        if not is_worthwhile or not all(inputs and results for inputs, results in edges):
+            return
+        #: The name of each parameter, by the first step and port to read it.
+        names: dict[Hashable, str] = {}
+        family, name = object(), self._name(type(groups[0].call.module).__name__)
+        for group, items, (inputs, results) in zip(groups, sequences, edges, strict=True):
+            steps = list(group.contents())
+            parameters = self._parameters(group, inputs, results[-1], names)
+            numbered = {str(at): tensor for at, tensor in enumerate(results)}
+            if len(groups) == 1 and (own := parameters["x"].name) and not _VAGUE.fullmatch(own):
+                parameters = {
+                    own if key == "x" and own not in parameters else key: x for key, x in parameters.items()
+                }
+            body = Body(name, family, parameters, with_instances(items, steps), numbered)
+            group.block = Step(body, dict(parameters), list(results))
+            if layers := [step for step in steps if step in self.paths]:
+                self.paths[group.block] = group.call.path
+                if all(step.values.get("trainable") is False for step in layers):
+                    group.block.values["trainable"] = False
+                    for step in layers:
+                        del step.values["trainable"]
+
+    def _name(self, class_name: str) -> str:
+        name = "_".join(_WORD.findall(identifier(class_name, "block"))).lower()
+        return self.namespace.claim(name, *([f"{name}_block"] if Registry().find(name) else []))
+
+    def _edges(self, group: _Group) -> tuple[list[Tensor], list[Tensor]]:
+        """The tensors that enter a group, and those that leave it."""
+        reads = Counter(tensor for step in group.steps for tensor in step.inputs)
+        made = dict.fromkeys(tensor for step in group.steps for tensor in step.outputs)
+        return [x for x in reads if x not in made], [x for x in made if self.reads[x] > reads[x]]
+
+    def _parameters(
+        self, group: _Group, inputs: list[Tensor], result: Tensor, names: dict[Hashable, str]
+    ) -> dict[str, Tensor]:
+        """The main one is `x`. Any other has the name of the port that reads it, or its name in `forward`."""
+        ports: dict[Tensor, str] = {}
+        places: dict[Tensor, Hashable] = {}
+        for step in reversed(list(group.contents())):
+            places.update({tensor: (step.key, at) for at, tensor in enumerate(step.inputs)})
+            for port, tensor in list(step.tensors.items())[1:]:
+                if isinstance(tensor, Tensor) and len(port) > 1:
+                    ports[tensor] = port
+        rank = len(result.shape or ())
+        main = min(inputs, key=lambda x: (len(x.shape or ()) != rank, x in ports, x.shape != result.shape))
+        given = {value: name for name, value in group.call.arguments.items() if not _VAGUE.fullmatch(name)}
+        namespace, found = Namespace({"x"}), {"x": main}
+        for tensor in inputs:
+            if tensor is not main:
+                name = given.get(self.values[tensor]) if tensor in self.values else None
+                wish = names.setdefault(
+                    places[tensor], identifier(ports.get(tensor) or name or tensor.name or "y")
+                )
+                found[namespace.claim(wish)] = tensor
+        return found
+
+
+def with_instances(items: list[Item], steps: Sequence[Step]) -> list[Item]:
+    """The items, after a `shared(...)` for each module that several of their steps call."""
+    calls: dict[str, list[Step]] = defaultdict(list)
+    for step in steps:
+        if step.label:
+            calls[step.label].append(step)
+    made = [sharing_step(each) for each in calls.values() if len(each) > 1]
+    return [*rolled([made])[0], *items]
+
+
+def _tree(lineages: Mapping[Step, list[ModuleCall]]) -> _Group:
+    stack: list[_Group] = []
+    for step, lineage in lineages.items():
+        depth = 1
+        while depth < min(len(stack), len(lineage)) and stack[depth].call is lineage[depth]:
+            depth += 1
+        del stack[depth:]
+        for call in lineage[len(stack) :]:
+            group = _Group(call)
+            if stack:
+                stack[-1].members.append(group)
+            stack.append(group)
+        stack[-1].members.append(step)
+        for group in stack:
+            group.steps.append(step)
+    return stack[0]
+
+
+def _under(group: _Group) -> Iterator[_Group]:
+    for inner in group.inner:
+        yield inner
+        yield from _under(inner)
+
+
+def _clusters(sequences: list[list[Item]]) -> list[list[int]]:
+    """Variants share a `def` if at least half of each is in the longest."""
+    clusters: list[list[int]] = []
+    known: dict[Hashable, list[int]] = {}
+    for at in sorted(range(len(sequences)), key=lambda at: -len(sequences[at])):
+        items = sequences[at]
+        if (key := tuple([item.key for item in items])) not in known:
+            near = (x for x in clusters if 2 * len(list(common_items(sequences[x[0]], items))) >= len(items))
+            known[key] = next(near, [])
+            clusters += [] if known[key] else [known[key]]
+        known[key].append(at)
+    return list(map(sorted, clusters))
+
+
+def _name_after(span: Span, tensors: list[Tensor]) -> None:
+    """Gives tensors the names that the Python statement assigns this call to."""
+    text = span.source.text
+    start, end = text.rfind("\n", 0, span.start) + 1, text.find("\n", span.end)
+    match = _ASSIGNED.fullmatch(text, start, span.start)
+    if match and not text[span.end : end].partition("#")[0].strip():
+        names = [name.strip() for name in match[1].split(",")]
+        for tensor, name in zip(tensors, names, strict=False) if len(names) == len(tensors) else ():
+            tensor.name = None if _VAGUE.fullmatch(name) else name
