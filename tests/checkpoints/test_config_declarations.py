@@ -189,3 +189,9 @@ def test_a_copy_imports_the_copies_beside_it(tmp_path, capsys):
     assert netdsl.load(mine).parameter_count == 596_049_920
     assert main(["copy", "qwen3", "-o", str(blocks), "--force"]) == main(["copy", "lama"]) == 2
     assert "did you mean llama?" in capsys.readouterr().err
+
+
+def test_a_shipped_file_is_built_into_the_current_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert main(["build", "netdsl:swiglu.net"]) == main(["build", "netdsl:swiglu.net"]) == 0
+    assert [path.name for path in tmp_path.iterdir()] == ["swiglu.py"]

@@ -181,6 +181,17 @@ def test_generating_past_the_window(case, tmp_path):
     assert torch.equal(netdsl.from_pretrained(tmp_path).generate(prompt, 8), expected)
 
 
+@pytest.mark.parametrize("case", ["t5 1.1", "whisper"])
+def test_generating_from_an_encoder(case, tmp_path):
+    theirs, tokens = saved(tmp_path, case), torch.zeros(2, 1, dtype=torch.int64)
+    source = torch.randn(2, 5, 12) if case == "whisper" else torch.randint(31, (2, 7))
+    given = {"audio": source} if case == "whisper" else {"source": source, "keep": source >= 0}
+    found = netdsl.from_pretrained(tmp_path).generate(tokens, 6, **given)
+    for _ in range(6):
+        tokens = torch.cat((tokens, theirs(source, decoder_input_ids=tokens).logits[:, -1:].argmax(-1)), 1)
+    assert torch.equal(found, tokens)
+
+
 @pytest.mark.parametrize("case", ["llama 3", "qwen2", "gemma3", "phi3", "qwen2_moe"])
 def test_the_spellings_of_transformers_4(case, tmp_path):
     theirs = saved(tmp_path, case)

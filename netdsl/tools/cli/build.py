@@ -11,6 +11,7 @@ from netdsl.diagnostics.error import CheckError
 from netdsl.files import write_text
 from netdsl.network import failure_json
 from netdsl.reports.table import table
+from netdsl.syntax.reading import located
 from netdsl.tools.cli import programs
 from netdsl.tools.cli.terminal import UsageError, show, show_json
 
@@ -35,7 +36,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     output = arguments.output or (
-        "-" if arguments.file == "-" else f"{arguments.file.removesuffix('.net')}.py"
+        "-" if arguments.file == "-" else programs.output_path(arguments.file, ".py")
     )
     try:
         check_class_name(arguments.class_name)
@@ -68,7 +69,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _protect(output: str, arguments: argparse.Namespace) -> None:
     if not os.path.isfile(output):
         return
-    if arguments.file != "-" and os.path.samefile(output, arguments.file):
+    if arguments.file != "-" and os.path.samefile(output, located(arguments.file)):
         raise UsageError(f"{output} is the program itself; choose another path with -o")
     with open(output, encoding="utf-8-sig", errors="replace") as file:
         old = file.read()

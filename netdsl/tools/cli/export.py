@@ -35,7 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if arguments.file == "-" and not arguments.output:
         raise UsageError("name the file to write with -o")
-    output = arguments.output or f"{arguments.file.removesuffix('.net')}.onnx"
+    output = arguments.output or programs.output_path(arguments.file, ".onnx")
     programs.check_weights_flags(arguments)
     network = programs.load_network(arguments.file, arguments)
     programs.given_variant(network, arguments)

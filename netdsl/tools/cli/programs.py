@@ -12,7 +12,7 @@ from netdsl.evaluator.options import Options, Typed
 from netdsl.network import Network, variant_of
 from netdsl.operators.pattern import FLOATS
 from netdsl.operators.registry import Registry
-from netdsl.syntax.reading import read_file, read_stream
+from netdsl.syntax.reading import SHIPPED, read_file, read_stream
 from netdsl.tools.cli.terminal import UsageError, show_diagnostics
 
 
@@ -130,6 +130,11 @@ def options_from(arguments: argparse.Namespace) -> Options:
 
 def read_source(path: str) -> Source:
     return read_stream(sys.stdin.buffer, "<stdin>") if path == "-" else read_file(path)
+
+
+def output_path(file: str, ending: str) -> str:
+    """Beside the program, or here for a shipped one."""
+    return file.removeprefix(SHIPPED).removesuffix(".net") + ending
 
 
 def add_given_flag(parser: argparse.ArgumentParser) -> None:
