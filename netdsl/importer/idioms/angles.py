@@ -118,10 +118,9 @@ def frequency_options(frequencies: torch.Tensor, gain: float) -> dict[str, Any] 
     pairs = len(frequencies)
     if not bool((frequencies > 0).all()):
         return None
-    # A scaling may slow the last pair, but the first two are slowed alike.
-    ratios = [
-        (frequencies[0] / frequencies[at]).item() ** (pairs / at) for at in {pairs - 1, 1} if 0 < at < pairs
-    ]
+    # A scaling leaves the ratio of two pairs that it slows alike: the first two, or the last two.
+    spans = [(0, pairs - 1), (0, 1), (pairs - 2, pairs - 1)] if pairs > 1 else []
+    ratios = [(frequencies[fast] / frequencies[slow]).item() ** (pairs / (slow - fast)) for fast, slow in spans]
     steps = torch.arange(pairs, dtype=torch.float64, device="cpu") / -pairs
     for theta in [each for ratio in ratios for each in _shortest(ratio) if each > 1] or [10000.0]:
         plain, base = theta**steps, {} if theta == 10000 else {"theta": theta}
