@@ -120,7 +120,9 @@ def frequency_options(frequencies: torch.Tensor, gain: float) -> dict[str, Any] 
         return None
     # A scaling leaves the ratio of two pairs that it slows alike: the first two, or the last two.
     spans = [(0, pairs - 1), (0, 1), (pairs - 2, pairs - 1)] if pairs > 1 else []
-    ratios = [(frequencies[fast] / frequencies[slow]).item() ** (pairs / (slow - fast)) for fast, slow in spans]
+    ratios = [
+        (frequencies[fast] / frequencies[slow]).item() ** (pairs / (slow - fast)) for fast, slow in spans
+    ]
     steps = torch.arange(pairs, dtype=torch.float64, device="cpu") / -pairs
     for theta in [each for ratio in ratios for each in _shortest(ratio) if each > 1] or [10000.0]:
         plain, base = theta**steps, {} if theta == 10000 else {"theta": theta}

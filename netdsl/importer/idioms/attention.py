@@ -100,7 +100,7 @@ def _merged(node: Node) -> tuple[Node, Layout] | None:
     if kernel is None or layout is None:
         return None
     rank = view.source.rank
-    *_, heads, _, features = _with_heads(Layout.whole(view.source.shape).axes)
+    *_, heads, _, features = _with_heads(Layout.whole(view.source).axes)
     if layout.axes[-1] != heads + features:
         return None
     own_rank = max(rank - 1, 3)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from netdsl import limits
-from netdsl.importer.idioms.layouts import matching_runs, start_and_step
+from netdsl.importer.idioms.layouts import factored, matching_runs, start_and_step
 from netdsl.importer.idioms.matching import is_number, options
 from netdsl.importer.idioms.pointwise import ARITHMETIC, COMPARISONS, FUNCTIONS
 from netdsl.importer.lifting.layout import permuted, reshaped
@@ -281,7 +281,7 @@ class Reader:
         return all(name[0] not in "#$" for name in size.symbols) and self.trace.solver.proves(size)
 
     def _before_reshape(self, node: Node, index: Index) -> Index:
-        before, after = node.args[0].shape, node.outputs[0].shape
+        before, after = factored(node.args[0]), factored(node.outputs[0])
         found: list[Term] = []
         for old, new in matching_runs(before, after):
             flat: Term = 0

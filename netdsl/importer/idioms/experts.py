@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 from netdsl.importer.idioms.feed_forward import GATED
 from netdsl.importer.idioms.layouts import Layout, Piece, View, is_view, joined, unreshaped
 from netdsl.importer.idioms.matching import (
+    add_layer,
     cast_like,
     either_order,
     given,
-    holder,
     is_private,
     made_by,
     on,
@@ -16,7 +16,6 @@ from netdsl.importer.idioms.matching import (
     unscaled,
 )
 from netdsl.importer.idioms.pointwise import activation_name
-from netdsl.importer.lifting.layout import reshaped
 from netdsl.importer.rewriting import Readers
 from netdsl.importer.trace import Node, Stored, Value
 
@@ -86,14 +85,14 @@ def _half(value: Value) -> tuple[Value, int] | None:
     layout = view.layout
     if layout is None or value.rank != 2 or view.source.shape != (value.shape[0], 2 * hidden, 1):
         return None
-    if layout.axes != Layout.whole(value.shape).axes or layout.offsets[1] not in (0, hidden):
+    if layout.axes != Layout.whole(value).axes or layout.offsets[1] not in (0, hidden):
         return None
     return view.source, int(layout.offsets[1] != 0)
 
 
 def _is_each_token_in_turn(copies: Value, tokens: Value, count: int) -> bool:
     view = View.of(copies, lambda step: is_view(step) and step.outputs[0] is not tokens)
-    rows, features = Layout.whole(tokens.shape).axes
+    rows, features = Layout.whole(tokens).axes
     wanted = Layout((joined([*rows, Piece(None, count)]), features, ()), (0, 0))
     return view.source is tokens and view.layout == wanted
 
@@ -130,10 +129,9 @@ def _mixture(
     fused = _by_expert(halves[0][0], routing.chosen)
     if not (fused and fused[0].node and down.node and isinstance(count, int)) or tokens.shape != result.shape:
         return None
-    experts, x = routing.router.outputs[0].shape[1], unreshaped(tokens)
+    experts = routing.router.outputs[0].shape[1]
     if not isinstance(experts, int) or {down.shape[0], fused[0].shape[0]} != {experts}:
         return None
-    x = x if x.shape[-1:] == tokens.shape[-1:] else tokens
     if not _is_each_token_in_turn(fused[1], tokens, count) or not is_private(node, readers, tokens):
         return None
     weights: dict[str, Stored] = {"router.weight": routing.router.weights["weight"]}
@@ -143,7 +141,7 @@ def _mixture(
                 fused[0].node.weights[""]._replace(row=row, part=part, parts=2)
             )
         weights[f"experts.{row}.down.weight"] = down.node.weights[""]._replace(row=row)
-    with x.trace.at(node, holder(node, weights)):
-        keywords = {"expert_kind": kind, "bias": False, **routing.keywords}
-        mixed = x.trace.add_layer("moe", weights, x, experts, gate.shape[-1], count, **keywords)
-        return reshaped(cast_like(mixed, result), result.shape)
+    keywords = {"expert_kind": kind, "bias": False, **routing.keywords}
+    return cast_like(
+        add_layer(node, "moe", weights, tokens, experts, gate.shape[-1], count, **keywords), result
+    )

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from netdsl.importer.idioms.matching import uncast
 from netdsl.importer.lifting.layout import permuted, reshaped
 from netdsl.importer.trace import Node, Value, substituted, values_in
-from netdsl.shapes.dims import Dim, Shape, divide_exactly, product
+from netdsl.shapes.dims import Dim, Poly, Shape, divide_exactly, product, substitute, symbol
 
 MOVES = ("reshape", "permute")
 VIEWS = (*MOVES, "expand", "[]")
@@ -30,8 +30,8 @@ class Layout(NamedTuple):
     offsets: Shape
 
     @classmethod
-    def whole(cls, shape: Shape) -> "Layout":
-        return cls(tuple(joined([Piece(*each)]) for each in enumerate(shape)), (0,) * len(shape))
+    def whole(cls, value: Value) -> "Layout":
+        return cls(tuple(joined([Piece(*each)]) for each in enumerate(factored(value))), (0,) * value.rank)
 
     @property
     def shape(self) -> Shape:
@@ -39,7 +39,7 @@ class Layout(NamedTuple):
 
     def after(self, node: Node) -> "Layout | None":
         """The layout of a node's result. Operators other than views leave each element in its place."""
-        shape = node.outputs[0].shape
+        shape = factored(node.outputs[0])
         if node.op == "reshape":
             return self.reshaped(shape)
         if node.op == "permute":
@@ -90,6 +90,16 @@ class Layout(NamedTuple):
         return Layout(tuple(axes), tuple(offsets))
 
 
+def factored(value: Value) -> Shape:
+    """The shape in a form in which sizes divide: with even sides, `H * W // 4` is `(H // 2) * (W // 2)`."""
+    shape, domains = value.shape, value.trace.solver.facts.domains
+    multiples: dict[str, Dim] = {}
+    for name in {name for size in shape if isinstance(size, Poly) for name in size.symbols}:
+        if (domain := domains.get(name)) and domain.modulus > 1 and len(domain.residues) == 1:
+            multiples[name] = symbol(name) // domain.modulus * domain.modulus + min(domain.residues)
+    return tuple(substitute(size, multiples) for size in shape)
+
+
 def joined(pieces: Iterable[Piece]) -> Axis:
     """The one spelling of an axis: no piece has size 1, or goes on where the next one ends."""
     found: list[Piece] = []
@@ -137,7 +147,7 @@ class View(NamedTuple):
 
     @property
     def layout(self) -> Layout | None:
-        layout: Layout | None = Layout.whole(self.source.shape)
+        layout: Layout | None = Layout.whole(self.source)
         for step in self.steps:
             layout = layout and layout.after(step)
         return layout
@@ -162,8 +172,9 @@ def again(node: Node, inputs: dict[Value, Value], **keywords: Any) -> Value:
     return trace.add_layer(node.op, node.weights, *args, **kept | keywords)
 
 
-def moves_to(layout: Layout, shape: Shape) -> list[tuple[str, Shape]] | None:
-    """The reshapes and permutes from a tensor of this shape to a layout that holds each element once."""
+def moves_to(layout: Layout, source: Value) -> list[tuple[str, Shape]] | None:
+    """The reshapes and permutes from a tensor to a layout that holds each of its elements once."""
+    shape = factored(source)
     wanted = [piece for axis in layout.axes for piece in axis]
     stored: list[Piece] = []
     for axis, size in reversed(list(enumerate(shape))):
@@ -186,7 +197,7 @@ def moves_to(layout: Layout, shape: Shape) -> list[tuple[str, Shape]] | None:
     result = layout.shape
     if len(runs) <= 1:
         return [] if result == shape else [("reshape", result)]
-    whole = list(Layout.whole(shape).axes)
+    whole = list(Layout.whole(source).axes)
     if sorted(map(repr, whole)) == sorted(map(repr, layout.axes)):
         return [("permute", _places(layout.axes, whole))]
     plans = (_moves_of(groups, stored, shape, result) for groups in (runs, [[piece] for piece in wanted]))
@@ -214,7 +225,7 @@ def _moves_of(
 
 
 def arranged(source: Value, layout: Layout) -> Value | None:
-    if (moves := moves_to(layout, source.shape)) is None:
+    if (moves := moves_to(layout, source)) is None:
         return None
     return moved(source, moves)
 

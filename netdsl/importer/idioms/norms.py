@@ -148,7 +148,7 @@ def gain_of_norm(node: Node, readers: Readers) -> Value | None:
         layout = view.layout
         if gain is None or layout is None or not is_private(node, readers, norm.args[0], other):
             continue
-        if layout.axes[gain.axis] == Layout.whole(view.source.shape).axes[-1]:
+        if layout.axes[gain.axis] == Layout.whole(view.source).axes[-1]:
             eps = options(norm)["eps"]
             normed = add_layer(node, norm.op, {"weight": gain.stored}, norm.args[0], eps=eps, **keywords)
             return cast_like(view.of_another(normed), result)

@@ -66,7 +66,10 @@ def _is_alibi(bias: Value, shape: Shape, is_causal: bool) -> bool:
             own: Any = slope if farthest > 0 else -slope
             found: Any = term.terms.get(tuple(key.symbols), 0)
             rest = term - found * (key - query)
-            if not isclose(found, own, rel_tol=1e-5) or getattr(rest, "symbols", set()) - query.symbols:
+            if not isclose(found, own, rel_tol=1e-5) or getattr(rest, "symbols", set()) & {
+                *key.symbols,
+                *reader.elements,
+            }:
                 return False
             rests.add(rest)
         if len(rests) != 1:

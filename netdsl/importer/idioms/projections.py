@@ -50,7 +50,7 @@ def _rows_of(value: Value, start: int, length: int, groups: int) -> Rows | None:
     axis = rows[0].axis if rows else view.source.shape.index(1) if 1 in view.source.shape else 0
     if axis is None or (rows and rows[0].stride != 1):
         return None
-    whole = Layout.whole(view.source.shape).axes
+    whole = Layout.whole(view.source).axes
     total, offset = view.source.shape[axis], layout.offsets[axis]
     assert isinstance(total, int) and isinstance(offset, int)
     if layout.axes[1:] != whole[:axis] + whole[axis + 1 :] or (groups > 1 and total != value.shape[0]):
@@ -99,14 +99,14 @@ def projection(name: str, result: Value, features: Axis, start: Dim) -> dict[str
 
 
 def whole_projection(name: str, result: Value) -> dict[str, Rows] | None:
-    return projection(name, result, Layout.whole(result.shape).axes[-1], 0)
+    return projection(name, result, Layout.whole(result).axes[-1], 0)
 
 
 def sliced_projection(name: str, value: Value) -> tuple[Value, dict[str, Rows]] | None:
     """The input and the rows of a tensor that is a `linear`, or some of its features."""
     view = View.of(value)
     layout, linear = view.layout, made_by(view.source, "linear")
-    if not (layout and linear) or layout.axes[:-1] != Layout.whole(view.source.shape).axes[:-1]:
+    if not (layout and linear) or layout.axes[:-1] != Layout.whole(view.source).axes[:-1]:
         return None
     rows = projection(name, view.source, layout.axes[-1], layout.offsets[-1])
     return (linear.args[0], rows) if rows else None
@@ -164,7 +164,7 @@ def bias_by_hand(node: Node, readers: Readers) -> Value | None:
         ):
             continue
         is_read_once = all(len(readers[step.outputs[0]]) == 1 for step in (layer, *view.steps))
-        is_along_features = layout.axes[bias.axis] == Layout.whole(view.source.shape).axes[-1]
+        is_along_features = layout.axes[bias.axis] == Layout.whole(view.source).axes[-1]
         # A bias that another module owns would pull this layer out of its own.
         if is_read_once and is_along_features and "axes" not in layer.keywords and layer.call is node.call:
             found = x.trace.add_layer(

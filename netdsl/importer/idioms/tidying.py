@@ -6,9 +6,11 @@ from netdsl.importer.idioms.elements import constant
 from netdsl.importer.idioms.layouts import MOVES, View, again, moved, moves_to
 from netdsl.importer.idioms.matching import (
     between,
+    bottlenecks,
     depends_on_input,
     either_order,
     is_number,
+    is_private,
     made_by,
     on,
     options,
@@ -16,11 +18,13 @@ from netdsl.importer.idioms.matching import (
 from netdsl.importer.idioms.pointwise import ARITHMETIC, COMPARISONS, FUNCTIONS
 from netdsl.importer.lifting.layout import permuted, reshaped
 from netdsl.importer.rewriting import Readers, Rewrite, rewrite
-from netdsl.importer.trace import Node, Trace, Value, is_float, substituted
+from netdsl.importer.trace import Node, Trace, Value, is_float, substituted, upstream
 
 _NEUTRAL = {"+": 0, "-": 0, "*": 1, "/": 1, "**": 1}
 _OPPOSITES = {"==": "!=", "!=": "==", "<": ">=", ">=": "<", ">": "<=", "<=": ">"}
 _BINARY = ("+", "-", "*", "/", "**", "&", "|", *COMPARISONS)
+_BLOCKS = ("feed_forward", "swiglu", "geglu", "reglu", "moe")
+_ON_ROWS = (*_BLOCKS, "linear", "layer_norm", "rms_norm", "dropout", "relu", "gelu", "silu", "sigmoid")
 #: Two calls of these with the same arguments give the same result.
 _PURE = {*FUNCTIONS, *MOVES, "expand", "[]", "arange", "concat", "mean", "sum", "cos", "sin", "full", "tril"}
 
@@ -128,7 +132,7 @@ def _shorter_moves(node: Node, readers: Readers) -> Value | None:
     for start in range(len(steps)):
         view = View(steps[start].args[0], steps[start:])
         layout = view.layout
-        moves = layout and moves_to(layout, view.source.shape)
+        moves = layout and moves_to(layout, view.source)
         if all(step.op == "reshape" for step in view.steps):
             moves = [("reshape", result.shape)]
         # A step that something else reads stays, so it cannot be saved.
@@ -164,22 +168,38 @@ def _opposite(node: Node, readers: Readers) -> Value | None:
     return None
 
 
-@on("linear")
-def _linear_before_reshape(node: Node, readers: Readers) -> Value | None:
-    """Code for `addmm` folds the leading axes, which `linear` does not need."""
-    folded = node.args[0]
-    reshape = made_by(folded, "reshape")
-    if not reshape or reshape.call not in (node.call, node.call.outer):
-        return None
-    x = reshape.args[0]
-    if x.rank <= folded.rank or x.shape[-1] != folded.shape[-1]:
-        return None
-    later = [reader for reader in readers[node.outputs[0]] if reader and reader.op == "reshape"]
-    if not later:
-        return None
-    found = again(node, {folded: x})
-    with x.trace.at(node, later[0].call):
-        return reshaped(found, node.outputs[0].shape)
+def _keeps_rows_apart(node: Node) -> bool:
+    if node.op in _ON_ROWS:
+        return len(node.inputs) == 1 and "axes" not in node.keywords and "channels" not in node.keywords
+    return node.op in ARITHMETIC and all(
+        each.rank == 2 or _is_the_same_for_all_rows(each) for each in node.inputs
+    )
+
+
+def _is_the_same_for_all_rows(value: Value) -> bool:
+    return value.op == "weight" and value.rank <= 1
+
+
+@on("reshape")
+def _needless_folding(node: Node, readers: Readers) -> Value | None:
+    """Some code folds the leading axes into one, for steps that take any number of them."""
+    result, folded = node.outputs[0], node.args[0]
+    for start in bottlenecks(node, _keeps_rows_apart, _is_the_same_for_all_rows) if folded.rank == 2 else ():
+        fold = made_by(start, "reshape")
+        if fold is None or start is folded or fold.call is not node.call or start.shape[0] != folded.shape[0]:
+            continue
+        x = fold.args[0]
+        if x.shape[-1:] != start.shape[1:] or result.shape[: x.rank - 1] != x.shape[:-1] or x.rank < 3:
+            continue
+        if not is_private(node, readers, start):
+            return None
+        unfolded = {start: x}
+        for step in upstream(folded, known={fold: None}):
+            if step.inputs:
+                with x.trace.at(step):
+                    unfolded[step.outputs[0]] = again(step, unfolded)
+        return reshaped(unfolded[folded], result.shape)
+    return None
 
 
 @on("reshape")
@@ -217,6 +237,6 @@ _RULES = (
     _shorter_moves,
     _slice_first,
     _opposite,
-    _linear_before_reshape,
+    _needless_folding,
     _pointwise_between_reshapes,
 )

@@ -27,7 +27,7 @@ def patch_embed(node: Node, readers: Readers) -> Value | None:
     if conv is None or layout is None or list(conv.weights) != ["weight", "bias"]:
         return None
     x, settings = conv.args[0], options(conv)
-    batch, channels, height, width = Layout.whole(view.source.shape).axes
+    batch, channels, height, width = Layout.whole(view.source).axes
     patch = settings["kernel_size"]
     wanted = {"stride": per_axis(patch, 2), "padding": (0, 0), "dilation": (1, 1), "groups": (1, 1)}
     if layout.axes != (batch, height + width, channels) or any(
