@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 else:
     from netdsl.ops.impl import rotary
 
-STEPS = (*VIEWS, "concat", "neg", "+", "-", "*", "cast")
-_TABLES = ("cos", "sin", "tensor", "buffer")
+STEPS = (*VIEWS, "concat", "neg", "+", "-", "*", "cast", "where")
+_TABLES = ("cos", "sin", "tensor", "buffer", "full")
 
 
 class Angles(NamedTuple):

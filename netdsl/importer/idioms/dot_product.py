@@ -170,7 +170,16 @@ def _scale(scale: float, q: Value) -> dict[str, float]:
 
 @on("@", "einsum")
 def attention_by_hand(node: Node, readers: Readers) -> Value | None:
-    for at, weights in enumerate(node.inputs[: 1 if node.op == "@" else 2]):
+    for at, weights in enumerate(node.inputs):
+        if is_transposed := node.op == "@" and at == 1:  # `v @ weights.T` has the features first.
+            turn = made_by(weights, "permute")
+            if turn is None or turn.args[1:] != [
+                *range(weights.rank - 2),
+                weights.rank - 1,
+                weights.rank - 2,
+            ]:
+                continue
+            weights = turn.args[0]
         view = View.of(
             weights, lambda step: _is_regrouping(step) or (step.op == "dropout" and not step.keywords)
         )
@@ -184,6 +193,8 @@ def attention_by_hand(node: Node, readers: Readers) -> Value | None:
         if not (scores and scores.product and scoring and mixing):
             continue
         (q, keys, _), (_, v, order) = scoring, mixing
+        if is_transposed:
+            v, order = swapped(node.args[0], -2, -1), [*order[:-2], order[-1], order[-2]]
         operands = [*scores.product.inputs, node.inputs[1 - at]]
         extras = [each[0] for each in scores.biases] + [each[0] for each in scores.fills]
         # Broadcasting is left to the code, except that one head of keys and values may serve all.

@@ -187,6 +187,10 @@ class Reader:
             case "masked_fill":
                 given = options(node)
                 return self._operand(given["value" if self._number(given["cond"], index) else "x"], index)
+            case "//" | "%" if (
+                isinstance(node.args[1], int) and node.args[1] > 0 and not is_float(node.args[0])
+            ):
+                return self._divided(self._operand(node.args[0], index), node.args[1])[node.op == "%"]
             case op if op in FUNCTIONS:
                 return self._pointwise(node, [self._operand(item, index) for item in _operands(node)])
         raise _Unreadable

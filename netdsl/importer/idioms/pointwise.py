@@ -78,10 +78,17 @@ def computed(value: Value, known: dict[Value, Any]) -> Any:
 
 @cache
 def _probes() -> tuple[torch.Tensor, dict[tuple[str, ...], torch.Tensor]]:
-    """Dense where activations bend, and far enough out to meet any bound of a clamp."""
-    far = torch.logspace(1, 12, 45, dtype=torch.float64, device="cpu")
-    x = torch.cat((torch.linspace(-10, 10, 1001, dtype=torch.float64, device="cpu"), far, -far))
+    """Dense where activations bend, and of every magnitude, to meet any epsilon or bound of a clamp."""
+    with torch.device("cpu"):
+        positive = torch.cat((torch.arange(500).double() / 50, torch.logspace(-20, 12, 97).double()))
+    x = torch.cat((positive, -positive))
     return x, {call: function(x) for call, function in _ACTIVATIONS.items()}
+
+
+def _agree(x: torch.Tensor, found: torch.Tensor, curve: torch.Tensor) -> bool:
+    """Constants are often written with six digits, which shows only where the curve bends."""
+    slack = x.abs() * torch.where(x.abs() < 16, 2e-6, 1e-15) + 1e-15 * curve.abs()
+    return bool(((found - curve).abs() <= slack).all())
 
 
 def _is_continuous(node: Node) -> bool:
@@ -103,8 +110,7 @@ def activation_by_hand(node: Node, readers: Readers) -> Value | None:
             continue
         found = computed(node.outputs[0], {x: probes})
         for (op, *args), curve in curves.items():
-            # Constants are often written with six digits. The two forms of GELU differ by 5e-4.
-            if torch.allclose(found.double(), curve, rtol=2e-6, atol=2e-6):
+            if _agree(probes, found, curve):
                 return cast_like(x.then(op, *args), node.outputs[0])
     return None
 

@@ -6,39 +6,42 @@ import torch
 
 from netdsl.importer.idioms.angles import STEPS, angles_of, frequency_options, is_table
 from netdsl.importer.idioms.elements import Index, Reader, Term
-from netdsl.importer.idioms.layouts import View, start_and_step, swapped
+from netdsl.importer.idioms.layouts import VIEWS, View, start_and_step, swapped, unreshaped
 from netdsl.importer.idioms.matching import bottlenecks, cast_like, given, made_by, on
+from netdsl.importer.lifting.layout import reshaped
 from netdsl.importer.rewriting import Readers
-from netdsl.importer.trace import Node, Value
+from netdsl.importer.trace import Node, Value, is_float
 from netdsl.shapes.dims import Poly, substitute
 
 
-@on("+", "concat", "reshape")
+@on("+", "concat", "where")
 def rope_by_hand(node: Node, readers: Readers) -> Value | None:
     result = node.outputs[0]
-    width = result.shape[-1] if result.rank in (3, 4) else None
-    if not isinstance(width, int) or width % 2 or is_table(result) or not _ends_a_rotation(node):
+    if result.rank < 3 or not is_float(result) or not _ends_a_rotation(node) or is_table(result):
+        return None
+    shape = result.shape
+    if node.op == "concat" and shape[-1] == 2 and result.rank > 3:  # The pairs have an axis of their own.
+        shape = (*shape[:-2], 2 * shape[-2])
+    if len(shape) > 4 or not isinstance(shape[-1], int) or shape[-1] % 2:
         return None
     for x in bottlenecks(node, lambda step: step.op in STEPS, is_table):
-        if x.shape != result.shape:
-            continue
-        for is_interleaved in (False, True):
-            if found := _rotated(x, result, is_interleaved):
-                return cast_like(found, result)
+        for is_interleaved in (False, True) if x.shape in (shape, result.shape) else ():
+            if found := _rotated(reshaped(x, shape), reshaped(result, shape), is_interleaved):
+                return reshaped(cast_like(found, result), result.shape)
     return None
 
 
 def _ends_a_rotation(node: Node) -> bool:
     """A quick test: it is a sum of products with tables, or joins such sums."""
-    node = made_by(node.args[0], "concat") or node if node.op == "reshape" else node
-    if node.op == "concat":
-        node = made_by(View.of(node.args[0]).source, "+", "-") or node
+    if node.op != "+":
+        part = View.of(node.inputs[:2][-1], lambda step: step.op in VIEWS)
+        node = made_by(part.source, "+", "-") or node
     products = [made_by(side, "*") for side in node.args] if node.op in ("+", "-") else [None]
     return all(each and any(map(is_table, each.inputs)) for each in products)
 
 
 def _rotated(x: Value, result: Value, is_interleaved: bool) -> Value | None:
-    reader = Reader(x.trace, unread=[x])
+    reader = Reader(x.trace, unread=[unreshaped(x)])
     leading = reader.index(x.shape[:-1])
     pairs: Any = x.shape[-1] // 2
     pair = reader.variable(pairs)

@@ -3,7 +3,7 @@
 from math import isfinite
 
 from netdsl.importer.idioms.elements import constant
-from netdsl.importer.idioms.layouts import MOVES, View, again, moved, moves_to
+from netdsl.importer.idioms.layouts import MOVES, View, again, moved, moves_to, swapped
 from netdsl.importer.idioms.matching import (
     between,
     bottlenecks,
@@ -156,6 +156,38 @@ def _slice_first(node: Node, readers: Readers) -> Value | None:
     return permuted(sliced, [sorted(kept).index(axis) for axis in kept])
 
 
+def _batch_first(value: Value) -> Value | None:
+    """The tensor whose first two axes this one swaps."""
+    permute = made_by(value, "permute")
+    return permute.inputs[0] if permute and permute.args[1:] == [1, 0, *range(2, value.rank)] else None
+
+
+def _swap_later(node: Node, readers: Readers) -> Value | None:
+    """torch's Transformer has the sequence first. Put off step by step, its swaps meet and cancel."""
+    result = node.outputs[0]
+    sources = {value: source for value in node.inputs if (source := _batch_first(value))}
+    if not sources or len(sources) < len(set(node.inputs)) or len({value.rank for value in sources}) > 1:
+        return None
+    x = sources[node.inputs[0]]
+    if _batch_first(result):
+        return x
+    if x.rank != 3 - (node.op == "embedding"):
+        return None
+    if node.op in ("mean", "sum", "amax") and node.keywords == {"dim": (0,), "keepdim": False}:
+        return again(node, sources, dim=(1,))
+    if node.op == "[]" and len(node.inputs) == 1 and not isinstance(node.args[1][0], slice):
+        first, second, last = node.args[1]
+        return x.then("[]", (second, first, last))
+    if not (_is_on_rows(node) or node.op in (*ARITHMETIC, "embedding")):
+        return None
+    found = again(node, sources)
+    # Where the swap stays, it belongs to a module that has both this step and its readers.
+    lineages = [reader.call.lineage if reader else [x.trace.root] for reader in readers[result]]
+    shared = [call for call in node.call.lineage if all(call in lineage for lineage in lineages)]
+    with x.trace.at(node, shared[-1]):
+        return swapped(found, 0, 1)
+
+
 @on("~")
 def _opposite(node: Node, readers: Readers) -> Value | None:
     inner = made_by(node.args[0], "~", *_OPPOSITES)
@@ -168,12 +200,14 @@ def _opposite(node: Node, readers: Readers) -> Value | None:
     return None
 
 
+def _is_on_rows(node: Node) -> bool:
+    """Whether it works on each vector along the last axis alone."""
+    return node.op in _ON_ROWS and len(node.inputs) == 1 and not node.keywords.keys() & {"axes", "channels"}
+
+
 def _keeps_rows_apart(node: Node) -> bool:
-    if node.op in _ON_ROWS:
-        return len(node.inputs) == 1 and "axes" not in node.keywords and "channels" not in node.keywords
-    return node.op in ARITHMETIC and all(
-        each.rank == 2 or _is_the_same_for_all_rows(each) for each in node.inputs
-    )
+    are_rows = all(each.rank == 2 or _is_the_same_for_all_rows(each) for each in node.inputs)
+    return _is_on_rows(node) or (node.op in ARITHMETIC and are_rows)
 
 
 def _is_the_same_for_all_rows(value: Value) -> bool:
@@ -236,6 +270,7 @@ _RULES = (
     _needless_expand,
     _shorter_moves,
     _slice_first,
+    _swap_later,
     _opposite,
     _needless_folding,
     _pointwise_between_reshapes,
