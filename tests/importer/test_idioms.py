@@ -2,6 +2,7 @@
 
 import math
 import re
+from random import Random
 
 import pytest
 import torch
@@ -101,6 +102,9 @@ def assert_has(source, *parts):
         (lambda x: x * torch.sigmoid(1.7 * x), ["-gelu", "-silu"]),
         (lambda x: (x * torch.sigmoid(x)).clamp(max=100), ["clamp("]),
         (lambda x: x * torch.sigmoid(x.detach()), ["-silu"]),
+        (lambda x: x.clamp(min=1e-9), ["clamp("]),
+        (lambda x: x.sigmoid().clamp(max=1 - 1e-7), ["clamp("]),
+        (lambda x: x.sigmoid() + 1e-12, ["+"]),
     ],
 )
 def test_activations(function, parts):
@@ -181,6 +185,21 @@ def test_a_block_whose_hidden_values_or_weights_have_another_use_stays_apart():
     assert_has(imported(read), "-feed_forward")
     used_again = Net(lambda m, x: m.a(m.c(m.a(x).relu()).sin()), **linears(**parts))
     assert_has(imported(used_again), "-feed_forward")
+    tied = Net(lambda m, x: (x @ m.w).relu() @ m.w.T, w=(WIDTH, 10))
+    assert_has(imported(tied), "-feed_forward")
+
+
+def test_folded_rows_are_unfolded():
+    def forward(m, x):
+        rows = x.flatten(0, 1)
+        return (rows + m.c(m.a(rows).relu())).view_as(x)
+
+    assert_has(
+        imported(Net(forward, **linears(a=(WIDTH, 10), c=(10, WIDTH)))),
+        "feed_forward(",
+        "-rearrange",
+        "-reshape",
+    )
 
 
 def heads(x):
@@ -254,7 +273,9 @@ def test_padding_masks():
     def infinite(m, scores, keep):
         return scores.masked_fill(~(keep[:, None, None] & (behind(scores) >= 0)), -math.inf)
 
-    assert_has(imported(by_hand(infinite, Pair), right_padded), "causal=True", "mask=", "-score_bias", "-arange")
+    assert_has(
+        imported(by_hand(infinite, Pair), right_padded), "causal=True", "mask=", "-score_bias", "-arange"
+    )
 
 
 @pytest.mark.parametrize("fill", [-1e4, -1e9, torch.finfo().min])
@@ -306,6 +327,11 @@ def one_head(m, x):
     return m.o((q @ k.mT * WIDTH**-0.5 + torch.full(x.shape[1:2] * 2, -math.inf).triu(1)).softmax(-1) @ v)
 
 
+def transposed(m, x):
+    q, k, v = (heads(part).mT for part in m.qkv(x).chunk(3, -1))
+    return m.o(merged((v @ (q.mT @ k).softmax(-1).mT).mT))
+
+
 def features_first(m, x):
     """The features of a head are not side by side in the projection."""
     q, k, v = m.qkv(x).unflatten(-1, (3, HEAD, HEADS)).permute(2, 0, 4, 1, 3)
@@ -326,7 +352,10 @@ def over_queries(m, x):
 @pytest.mark.parametrize(
     "function, parts",
     [
-        *[(each, ["attention(", "-linear"]) for each in (by_parts, by_heads, by_einsum, by_bmm, one_head)],
+        *[
+            (each, ["attention(", "-linear"])
+            for each in (by_parts, by_heads, by_einsum, by_bmm, one_head, transposed)
+        ],
         (features_first, ["scaled_dot_product(", "-attention("]),
         (with_weights, ["softmax("]),
         (over_queries, ["softmax("]),
@@ -372,6 +401,28 @@ def test_transformer():
     assert_has(imported(module), "causal=True", "cross_attention(", "feed_forward(", "-linear", "-rearrange")
 
 
+def test_swaps_for_a_sequence_first_layer_cancel():
+    module = Net(lambda m, x: m.t(x.transpose(0, 1) * 2)[-1], t=nn.TransformerEncoderLayer(WIDTH, HEADS, 8))
+    assert_has(imported(module), "attention(", "-rearrange", "-transpose")
+
+
+def test_a_saved_bias_of_zeros_is_kept():
+    module = by_hand(lambda m, scores: scores + m.saved[:, :, None][:, : scores.shape[2]].mT)
+    module.register_buffer("saved", torch.zeros(HEADS, 16))
+    assert_has(imported(module), "buffer(", "score_bias=")
+
+
+def test_a_mask_of_floats_is_not_taken_for_hidden_keys():
+    def change(m, scores, keep):
+        return scores + torch.where(behind(scores) == 0, 0.0, (1 - keep[:, None, None]) * -1e4)
+
+    def inputs(batch, length):
+        x, keep = right_padded(batch, length)
+        return x, keep.float()
+
+    assert_has(imported(by_hand(change, Pair), inputs), "attention(", "-window_size")
+
+
 def test_attention_that_is_called_twice_has_one_set_of_weights():
     assert_has(imported(Net(lambda m, x: m.a(m.a(x)), a=by_hand())), "attention", "-softmax")
 
@@ -391,6 +442,19 @@ def neighbours(x, cos, sin):
     return torch.stack((even * cos - odd * sin, even * sin + odd * cos), -1).flatten(-2)
 
 
+def assigned(m, x, at):
+    out, (cos, sin) = torch.zeros_like(x), (angles(at).cos(), angles(at).sin())
+    out[..., 0::2] = x[..., 0::2] * cos - x[..., 1::2] * sin
+    out[..., 1::2] = x[..., 1::2] * cos + x[..., 0::2] * sin
+    return out
+
+
+def paired(m, x, at):
+    even, odd = x.unflatten(-1, (-1, 2)).unbind(-1)
+    cos, sin = m.cos[: len(at)], m.sin[: len(at)]
+    return torch.stack((even * cos - odd * sin, even * sin + odd * cos), -1).flatten(3)
+
+
 def stored(m, x, at):
     """With the heads after the tokens."""
     cos, sin = (table[: len(at), None] for table in (m.cos, m.sin))
@@ -406,7 +470,7 @@ def stored(m, x, at):
             lambda m, x, at: torch.cat((halves(x[..., :4], angles(at, 4)), x[..., 4:]), -1),
             ["rope_dim=4", "rope=True"],
         ),
-        (stored, ["rope=True", "rope_interleaved=True"]),
+        *[(each, ["rope=True", "rope_interleaved=True"]) for each in (stored, assigned, paired)],
         (lambda m, x, at: halves(x, -angles(at)), ["-rope"]),
         (lambda m, x, at: halves(x, angles(at.clamp(max=8))), ["position_ids="]),
         (lambda m, x, at: halves(x, at[:, None] * torch.tensor([1.0, 0.3, 0.2])), ["-rope"]),
@@ -493,6 +557,24 @@ def test_steps_that_do_nothing():
     assert source.count("sin(") == 1
 
 
+def test_random_chains_of_views():
+    def chain(x, draw):
+        for _ in range(6):
+            axis = draw.randrange(x.ndim - 1)
+            if draw.random() < 0.4:
+                x = x.permute(draw.sample(range(x.ndim), x.ndim))
+            elif draw.random() < 0.5 and x.ndim > 2:
+                x = x.flatten(axis, axis + 1)
+            else:
+                x = x.unsqueeze(axis)
+        return x
+
+    def forward(m, x):
+        return [chain(m.a(x).unflatten(2, (2, 2, 3)), Random(seed)) for seed in range(25)]
+
+    assert_has(imported(Net(forward, a=nn.Linear(WIDTH, 12))), "rearrange(")
+
+
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 24}
 STRETCHED = {"factor": 8.0, "original_max_position_embeddings": 64, "rope_theta": 5e4}
 LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **STRETCHED}
@@ -528,7 +610,9 @@ def test_language_models(kind, settings, parts):
 
 def test_buckets_of_distances():
     transformers = pytest.importorskip("transformers")
-    config = transformers.T5Config(vocab_size=50, d_model=16, d_kv=4, d_ff=8, num_layers=2, relative_attention_max_distance=40)
+    config = transformers.T5Config(
+        vocab_size=50, d_model=16, d_kv=4, d_ff=8, num_layers=2, relative_attention_max_distance=40
+    )
     assert_has(imported(transformers.T5EncoderModel(config), ids, 50), "max_distance=40", "-log(")
 
 

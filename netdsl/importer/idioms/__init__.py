@@ -53,13 +53,10 @@ def recognise(trace: Trace) -> None:
 
 
 def _guarded(rule: Rewrite, kept: set[str]) -> Rewrite:
-    """The rule, except where it takes a weight that is to be kept, or the checker refuses its result."""
+    """The rule, except where it takes a weight that is to be kept."""
 
     def attempt(node: Node, readers: Readers) -> Value | None:
-        try:
-            found = rule(node, readers)
-        except Untranslatable:
-            return None
+        found = rule(node, readers)
         if found and kept:
             added = upstream(found, known=dict.fromkeys(upstream(*node.inputs)))
             if any(stored.key in kept for each in added for stored in each.weights.values()):

@@ -147,7 +147,9 @@ class Reader:
     def _result(self, node: Node, index: Index) -> Term:
         match node.op:
             case "tensor" | "buffer" if node.data is not None and not node.data.is_meta:
-                return self._stored(node.data, index)
+                # A saved buffer that holds one number throughout is waiting for a checkpoint's values.
+                if node.op == "tensor" or node.data.min() != node.data.max():
+                    return self._stored(node.data, index)
             case "full":
                 return self._operand(node.keywords["value"], index)
             case "arange":

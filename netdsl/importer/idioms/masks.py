@@ -77,7 +77,7 @@ class _Scores:
         """Of a bool mask or a bias, if the kernel's options can say it."""
         shown, hidden, is_finite = [], [], False
         for case, term in self.reader.cases(value, self.index):
-            level = (0 if term else -inf) if value.dtype == "bool" else terms_of(term).get((), 0)
+            level = (0 if term else -inf) if value.dtype == "bool" else _level(term)
             if level <= LOW:
                 hidden.append(self._region(case))
                 is_finite |= level > -inf
@@ -137,6 +137,13 @@ class _Scores:
         with bias.trace.at(where):
             short = cast_like(keep.then("where", *where.args[1:]), bias) if keep else bias
         return short if short.shape[-1] == self.shape[-1] else bias
+
+
+def _level(term: Term) -> float:
+    """The number that is added in a term, unless the rest could make up for it, as in `(1 - mask) * -1e4`."""
+    factors = dict(terms_of(term))
+    number = factors.pop((), 0)
+    return number if all(abs(factor) <= 1 for factor in factors.values()) else 0
 
 
 def _are_apart(first: Visible, second: Visible) -> bool:

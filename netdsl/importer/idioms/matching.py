@@ -5,19 +5,22 @@ from functools import cache, wraps
 from typing import Any, TypeGuard
 
 from netdsl.importer.rewriting import Readers, Rewrite
-from netdsl.importer.trace import ModuleCall, Node, Stored, Value, is_float
+from netdsl.importer.trace import ModuleCall, Node, Stored, Untranslatable, Value, is_float
 from netdsl.operators.registry import Registry
 
 _find_operator = cache(Registry().find)
 
 
 def on(*ops: str) -> Callable[[Rewrite], Rewrite]:
-    """Limits a rewrite to the nodes of these operators."""
+    """Limits a rewrite to the nodes of these operators, and to results that the checker accepts."""
 
     def limited(rewrite: Rewrite) -> Rewrite:
         @wraps(rewrite)
         def attempt(node: Node, readers: Readers) -> Value | None:
-            return rewrite(node, readers) if node.op in ops else None
+            try:
+                return rewrite(node, readers) if node.op in ops else None
+            except Untranslatable:
+                return None
 
         return attempt
 

@@ -74,7 +74,7 @@ def _projected_rows(linear: Node, start: int, length: int, groups: int) -> dict[
                 if own_start < tensor.shape[0]:
                     break
                 own_start -= tensor.shape[0]
-            if tensor.shape == (length,) and tensor.op != "buffer" and constant(tensor) == 0:
+            if tensor.shape == (length,) and constant(tensor) == 0:
                 continue
         if (own := _rows_of(tensor, own_start, length, groups)) is None:
             return None
@@ -120,6 +120,8 @@ def stored_parts(*projections: dict[str, Rows] | None) -> dict[str, Stored] | No
             return None
         for name, each in rows.items():
             by_tensor[each.stored][name] = each
+    if len({stored.key for stored in by_tensor}) < len(by_tensor):
+        return None
     found = {}
     for stored, parts in by_tensor.items():
         end, groups = 0, next(iter(parts.values())).groups

@@ -106,8 +106,6 @@ def _constant_ids(node: Node, readers: Readers) -> Value | None:
     ids = node.args[0]
     if ids.node is None or ids.op == "full" or depends_on_input(ids) or (number := constant(ids)) is None:
         return None
-    if any(each.op == "buffer" for each in between(ids.node)):
-        return None
     with ids.trace.at(ids.node):
         full = ids.trace.add("full", ids.shape, value=int(number))
     return again(node, {ids: full})
@@ -162,6 +160,7 @@ def _batch_first(value: Value) -> Value | None:
     return permute.inputs[0] if permute and permute.args[1:] == [1, 0, *range(2, value.rank)] else None
 
 
+@on(*_ON_ROWS, *ARITHMETIC, "permute", "embedding", "[]", "mean", "sum", "amax")
 def _swap_later(node: Node, readers: Readers) -> Value | None:
     """torch's Transformer has the sequence first. Put off step by step, its swaps meet and cancel."""
     result = node.outputs[0]
