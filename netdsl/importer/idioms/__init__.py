@@ -19,7 +19,7 @@ from netdsl.importer.idioms import (
 )
 from netdsl.importer.idioms.tidying import tidy
 from netdsl.importer.rewriting import Readers, Rewrite, rewrite
-from netdsl.importer.trace import Node, Stored, Trace, Untranslatable, Value, upstream
+from netdsl.importer.trace import Node, Stored, Trace, Value, upstream
 
 #: One pass each, from small parts to the layers that are made of them.
 _PASSES: tuple[tuple[Rewrite, ...], ...] = (

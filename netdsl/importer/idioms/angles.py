@@ -98,9 +98,9 @@ def _fitted(position: Term, cos: torch.Tensor, sin: torch.Tensor) -> Angles | No
     return Angles(position, frequencies, gain) if fits.all() else None
 
 
-def _shortest(number: float) -> Iterator[float]:
+def _shortest(number: float, most_digits: int = 8) -> Iterator[float]:
     """It with ever more digits, as far as that rounds little away."""
-    rounded = dict.fromkeys(float(f"{number:.{digits}g}") for digits in range(1, 9))
+    rounded = dict.fromkeys(float(f"{number:.{digits}g}") for digits in range(1, most_digits + 1))
     return (each for each in rounded if isclose(each, number, rel_tol=1e-4))
 
 
@@ -128,7 +128,7 @@ def frequency_options(frequencies: torch.Tensor, gain: float) -> dict[str, Any] 
         plain, base = theta**steps, {} if theta == 10000 else {"theta": theta}
         if gain == 1 and torch.allclose(plain, frequencies, rtol=2e-6, atol=0):
             return base
-        for factor in _shortest((plain[-1] / frequencies[-1]).item()):
+        for factor in _shortest((plain[-1] / frequencies[-1]).item(), 4):
             for scaling, keywords in _scalings(factor) if 1e-3 <= factor <= 1e6 else ():
                 is_yarn = keywords["rope_scaling"] == "yarn"
                 if (gain == 1 or is_yarn) and torch.allclose(

@@ -87,9 +87,9 @@ def _grid_table(bias: Value, shape: Shape) -> tuple[tuple[int, int], Stored] | N
         return None
     row = reader.element(element.at[0])
     table = made_by(row.value, "tensor", "buffer") if row else None
-    if not (row and table) or table.data is None or table.data.is_meta or shape[-2] != tokens:
+    if not (row and table) or table.data is None or table.data.is_meta or shape[-2] != tokens or tokens == 1:
         return None
-    if any(size.symbols - query.symbols - key.symbols for size in sizes_in(row.at)):
+    if any(isinstance(at, Poly) and at.symbols - query.symbols - key.symbols for at in row.at):
         return None
     cells = torch.arange(tokens, device="cpu")
     places: dict[str, Any] = {
