@@ -58,7 +58,7 @@ def _passed_on(node: Node) -> object:
             does_nothing = all(isinstance(item, slice) and (item.step or 1) > 0 for item in node.args[1])
         case "pad":
             does_nothing = all(amount == 0 for amount in node.args[1:])
-        case "dropout" | "drop_path":
+        case "dropout":
             does_nothing = options(node)["p"] == 0
         case _:
             does_nothing = False
