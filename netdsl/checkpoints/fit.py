@@ -10,7 +10,7 @@ from netdsl.checkpoints.headers import DTYPES, Stored
 from netdsl.checkpoints.key_routes import Route, Routing, Shape
 from netdsl.checkpoints.regions import Region, Regions
 from netdsl.checkpoints.resizing import Resizing, resizings
-from netdsl.checkpoints.weight_norm import NormPair, norm_pairs
+from netdsl.checkpoints.weight_norm import NormPair, norm_pairs, respelling_rules
 from netdsl.ir.graph import Graph
 from netdsl.ir.key_rules import KeyMapping, Rule, Split
 from netdsl.shapes.dims import evaluate
@@ -129,14 +129,16 @@ class Fit:
     def _route(self) -> Routing:
         """Adds folded weights and slices to `stored`. A pair whose gain the network takes is not folded."""
         shapes = {key: tensor.shape for key, tensor in self.stored.items()}
-        routing = Routing(shapes, self.rules, self.moves)
+        routing, rules = Routing(shapes, self.rules, self.moves), self.rules
         for key, pair in list(norm_pairs(shapes)):
-            route = routing.routes.get(pair.gain)
-            if not route or not any(map(self._has_place, route.keys)):
+            gain = routing.routes[pair.gain].keys[0] if pair.gain in routing.routes else None
+            if respelling := respelling_rules(gain or "", self.shapes):
+                self.rules += respelling
+            elif not self._has_place(gain):
                 self.folds[key], self.stored[key] = pair, self.stored[pair.direction]
                 shapes[key] = shapes.pop(pair.direction)
                 del shapes[pair.gain]
-        routing = Routing(shapes, self.rules, self.moves) if self.folds else routing
+        routing = Routing(shapes, self.rules, self.moves) if self.folds or self.rules != rules else routing
         for whole, names in routing.slices.items():
             self.stored |= {name: Stored(routing.shapes[name], self.stored[whole].dtype) for name in names}
         return routing

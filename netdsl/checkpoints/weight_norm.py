@@ -6,6 +6,7 @@ from math import prod
 from typing import NamedTuple
 
 from netdsl.checkpoints.key_routes import Shape
+from netdsl.ir.key_rules import Rule
 
 _PARAMETRIZED = re.compile(r"((?:.*\.)?)parametrizations\.([^.]+)\.original0")
 
@@ -28,6 +29,15 @@ def norm_pairs(shapes: Mapping[str, Shape]) -> Iterator[tuple[str, NormPair]]:
             continue
         if other in shapes and weight not in shapes and _is_norm_of(gain, shapes[other]):
             yield weight, NormPair(key, other)
+
+
+def respelling_rules(gain: str, shapes: Mapping[str, Shape]) -> tuple[Rule, ...]:
+    """From the old spelling to the new, if the network has a layer with `weight_norm` for this pair."""
+    path, dot, name = gain.removesuffix("_g").rpartition(".")
+    stem = f"{path}{dot}parametrizations.{name}.original"
+    if not gain.endswith("_g") or f"{stem}0" not in shapes:
+        return ()
+    return Rule(f"^{gain}", (f"{stem}0",)), Rule(f"^{gain[:-1]}v", (f"{stem}1",))
 
 
 def _is_norm_of(gain: Shape, direction: Shape) -> bool:

@@ -1,5 +1,6 @@
 """`to_checkpoint`, which must first find the keys that a model's weights go by elsewhere."""
 
+from contextlib import suppress
 from importlib.util import find_spec
 
 from torch import Tensor, nn
@@ -33,6 +34,7 @@ def _layout(model: nn.Module, like: WeightSource | None, mapping: str | None) ->
     if graph.config and not mapping and find_spec("transformers") and find_spec("accelerate"):
         from netdsl.runtime.huggingface.counterpart import Counterpart
 
-        if (fit := Counterpart(model).fit).mapping:
-            return layout_of(fit)
+        with suppress(ValueError):
+            if (fit := Counterpart(model).fit).mapping:
+                return layout_of(fit)
     return Layout(mapping or "", {})

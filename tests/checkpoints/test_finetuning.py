@@ -9,7 +9,7 @@ import torch
 import transformers as hf
 
 import netdsl
-from tests.checkpoints.test_to_transformers import edited, inputs_for, llama, original  # noqa: F401
+from tests.checkpoints.test_to_transformers import EXAMPLES, edited, inputs_for, llama, original  # noqa: F401
 
 # ruff: noqa: F811
 
@@ -214,3 +214,13 @@ def test_networks_of_no_family_train_too(tokenizer, tmp_path):
     expected = torch.nn.functional.cross_entropy(model(images), torch.tensor([0, 1, 2, 0]))
     assert found.metrics["test_loss"] == pytest.approx(expected.item())
     torch.testing.assert_close(torch.tensor(found.predictions), model(images))
+
+
+@pytest.mark.checkpoints
+def test_the_guides_round_trip(tmp_path, monkeypatch):
+    page = (EXAMPLES.parent / "docs/finetuning.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec(page.split("```python\n")[1].split("```")[0], names)
+    ids = names["prompt"].input_ids
+    torch.testing.assert_close(names["tuned"](ids).logits, names["model"].eval()(ids), rtol=0, atol=1e-3)

@@ -140,6 +140,17 @@ linear(x, 7, bias=False, name="head", tie="embed")
     assert torch.equal(module.head(module.embed(ids) * module.gain), expected)
 
 
+def test_an_extern_is_copied_from_the_module():
+    module, x = nn.Sequential(), torch.randn(2, 3)
+    module.body = nn.ModuleDict({"odd": nn.Linear(3, 2)})
+    source = "input: [B, 3]\nextern body_odd(x: [B, 3]) -> [B, 2]\nbody_odd()\n"
+    source += 'weights: {"body.odd": "body_odd"}'
+    model = netdsl.loads(source).build(weights=module)
+    assert torch.equal(model(x), module.body.odd(x))
+    assert model.body_odd.weight.data_ptr() != module.body.odd.weight.data_ptr()
+    assert_equal(netdsl.to_checkpoint(model), dict(module.state_dict()))
+
+
 @pytest.mark.parametrize("dim", [0, 2, None])
 @pytest.mark.parametrize("spelling", [nn.utils, nn.utils.parametrizations])
 def test_weight_norm_is_folded_and_given_back(spelling, dim, tmp_path):
@@ -158,6 +169,13 @@ def test_weight_norm_is_folded_and_given_back(spelling, dim, tmp_path):
         model = net.build(weights=weights)
         torch.testing.assert_close(model(x), module(x))
         assert_equal(netdsl.to_checkpoint(model), dict(module.state_dict()))
+    if dim is not None:
+        source = net.source.replace("name=", f"weight_norm=True, weight_norm_dim={dim}, name=")
+        normed = netdsl.loads(source.replace(', "weight_v": "weight", "weight_g": None', "")).build(
+            weights=module
+        )
+        torch.testing.assert_close(normed(x), module(x))
+        assert_equal(netdsl.to_checkpoint(normed), dict(module.state_dict()))
     model.conv.weight.data[0] = 0
     module.load_state_dict(netdsl.to_checkpoint(model))
     torch.testing.assert_close(module(x), model(x))

@@ -5,6 +5,7 @@ A model is built and filled with placeholders and takes the modules last, so not
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from copy import deepcopy
 from typing import TypeAlias
 
 import torch
@@ -42,6 +43,16 @@ def check_names(graph: Graph, modules: Modules | None) -> Modules:
         called = listing(f"`{name}`" for name in graph.externs) or "none"
         raise ValueError(f"the network calls no extern `{strange[0]}`; it calls {called}")
     return modules
+
+
+def with_copies_from(source: nn.Module, graph: Graph, modules: Modules | None) -> Modules | None:
+    """An extern that is not supplied is a copy of the submodule that the importer named it after."""
+    if not graph.externs or not isinstance(modules, Mapping | None):
+        return modules
+    layers = {path.replace(".", "_"): layer for path, layer in source.named_modules(remove_duplicate=False)}
+    layers = {f"{name}_module".removeprefix("_"): layer for name, layer in layers.items()} | layers
+    lacking = {name: layers[name] for name in graph.externs if name in layers and name not in (modules or {})}
+    return {**deepcopy(lacking), **(modules or {})}
 
 
 def try_modules(graph: Graph, modules: Modules, dtype: str | None = None) -> None:

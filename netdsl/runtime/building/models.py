@@ -47,6 +47,8 @@ def build(
     choices: Choices,
     modules: externs.Modules | None = None,
 ) -> nn.Module:
+    if isinstance(weights, nn.Module):
+        modules = externs.with_copies_from(weights, origin.network.graph, modules)
     modules = externs.check_names(origin.network.graph, modules)
     externs.try_modules(origin.network.graph, modules)
     if weights is None:

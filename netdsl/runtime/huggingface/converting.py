@@ -9,7 +9,7 @@ from transformers import GenerationConfig
 
 from netdsl.checkpoints.config_origin import Pretrained
 from netdsl.checkpoints.headers import CheckpointError
-from netdsl.runtime.huggingface.counterpart import Counterpart, has_config
+from netdsl.runtime.huggingface.counterpart import Counterpart
 from netdsl.runtime.huggingface.native import Link, can_share, differences, native_model
 from netdsl.runtime.huggingface.running import Runner
 from netdsl.runtime.huggingface.wrapper import NetworkForCausalLM, NetworkModel
@@ -19,7 +19,10 @@ from netdsl.runtime.origin import origin_of, unwrapped
 def to_transformers(model: nn.Module) -> Any:
     """A `PreTrainedModel` over the same weights, for `Trainer`, TRL and `peft`."""
     pretrained, runner = origin_of(model).pretrained, Runner(unwrapped(model))
-    counterpart = Counterpart(model) if has_config(model) else None
+    try:
+        counterpart = Counterpart(model)
+    except ValueError:
+        counterpart = None
     if counterpart and _needs_own_class(counterpart, runner) and not differences(counterpart):
         converted = native_model(counterpart)
         converted.netdsl_link = Link(converted, counterpart.model, counterpart.fit)

@@ -28,18 +28,13 @@ from netdsl.runtime.saving.changes import changes_of, current_dtype
 from netdsl.syntax.reading import read_file
 
 
-def has_config(model: nn.Module) -> bool:
-    origin = origin_of(model)
-    return bool(origin.network.graph.config or origin.pretrained)
-
-
 class Counterpart:
     """Raises `ValueError` if no class is known. Whether the model computes the same is in `differences`."""
 
     def __init__(self, model: nn.Module) -> None:
         self.origin, self.model = origin_of(model), unwrapped(model)
         self.graph = self.origin.network.graph
-        if not has_config(model):
+        if not (self.graph.config or self.origin.pretrained):
             raise ValueError(
                 "no class of `transformers` is known for this model: its file has no `config` declaration, "
                 "and its weights came with no config.json"
@@ -75,8 +70,12 @@ class Counterpart:
 
     def new_skeleton(self) -> Any:
         settings = {key: value for key, value in deepcopy(self.config).items() if key != "torch_dtype"}
-        with accelerate.init_empty_weights(include_buffers=False), torch.random.fork_rng(devices=[]):
-            return self.kind(self.kind.config_class.from_dict(settings))
+        try:
+            with accelerate.init_empty_weights(include_buffers=False), torch.random.fork_rng(devices=[]):
+                return self.kind(self.kind.config_class.from_dict(settings))
+        except Exception as error:
+            # Each class checks its config in its own way.
+            raise ValueError(f"`{self.name}` refuses this model's config: {error}") from error
 
     def fit_of(self, graph: Graph, tensors: Mapping[str, Tensor]) -> Fit:
         stored = {key: Stored(tuple(tensor.shape), "float32") for key, tensor in tensors.items()}

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from netdsl.api import Plugin, make_options
-from netdsl.checkpoints.config_origin import Pretrained
 from netdsl.checkpoints.errors import misfit
 from netdsl.checkpoints.fit import Fit
 from netdsl.checkpoints.headers import CheckpointError, Stored, read_header
-from netdsl.checkpoints.saved_format import State, config_in, config_metadata, from_metadata, to_metadata
+from netdsl.checkpoints.saved_format import State, config_metadata, from_metadata, to_metadata
 from netdsl.diagnostics.diagnostic import Fix
 from netdsl.diagnostics.error import CheckError
 from netdsl.ir.graph import Graph
@@ -78,8 +77,7 @@ def restore(
         return {key: getattr(torch, name) for key, name in dtypes.items()}
 
     origin = Origin(network, generate=state.generate, optimize=state.optimize)
-    if config := config_in(checkpoint.contents.metadata, path):
-        origin.pretrained = Pretrained(config, "")
+    origin.pretrained = checkpoint.pretrained
     model = loaded_model(origin, device, checkpoint, fit, prepare=prepare)
     with _recorded_in(path):
         apply_changes(model, state.training, changes)

@@ -17,8 +17,9 @@ from netdsl.checkpoints.config_origin import Pretrained
 from netdsl.checkpoints.fit import Fit
 from netdsl.checkpoints.folders import is_pickle, merged
 from netdsl.checkpoints.headers import CheckpointError, Stored, read_header
+from netdsl.checkpoints.saved_format import config_in
 from netdsl.checkpoints.sources import Location
-from netdsl.runtime.origin import network_of, unwrapped
+from netdsl.runtime.origin import network_of, origin_of, unwrapped
 
 WeightSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Tensor] | nn.Module
 
@@ -62,10 +63,14 @@ class Checkpoint:
             others = {key: t for key, t in buffers if key not in state and t.layout == torch.strided}
             self.name, optional = f"the {type(source).__name__} module", frozenset(others)
             self.stored = self._hold(self._tensors_in(state | others, self.name))
-            if with_config and hasattr(source, "config_class"):
+            if hasattr(source, "config_class"):
                 # A model of `transformers`.
-                config = cast(Any, source).config.to_dict()
+                theirs = cast(Any, source).config.to_dict()
+                config, folder = theirs if with_config else {}, theirs.get("_name_or_path") or ""
+                folder = os.path.abspath(folder) if os.path.isdir(folder) else ""
+                self.pretrained = Pretrained(theirs | {"architectures": [type(source).__name__]}, folder)
             with suppress(TypeError):
+                self.pretrained = origin_of(source).pretrained
                 program = network_of(source).graph if unwrapped(source) is source else None
         elif isinstance(source, Mapping):
             self.name, self.stored = "the state dict", self._hold(self._tensors_in(source, "weights="))
@@ -74,6 +79,8 @@ class Checkpoint:
             self.name, self.stored = location.name, merged(map(self._open, location.files()), location.name)
             config = dict(location.config()) if with_config else {}
             self.pretrained = Pretrained(config, location.folder()) if config else None
+            if not config and (saved := config_in(self._metadata, self.name)):
+                self.pretrained = Pretrained(saved, "")
         else:
             kinds = "a path, a Hub name or a state dict, or a torch module"
             raise TypeError(f"weights takes {kinds}, not {type(source).__name__}")
