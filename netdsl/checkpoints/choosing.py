@@ -148,7 +148,7 @@ def _refusal(fit: Fit, function: "_FunctionCheck") -> CheckError:
         )
 
     saved = function.saved_graph
-    params = fitting_params(fit, options, refit, saved.params if saved else {}) if fit.faults else {}
+    params = fitting_params(fit, options, refit, saved.params if saved else {}) if fit.faults else None
     differences = [each for each in function.differences(fit) if not fit.faults or each.setting != WIRING]
     return CheckError([*report(differences, graph, options), *errors.misfit(fit, contents.name, params)])
 

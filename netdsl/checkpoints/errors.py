@@ -1,12 +1,12 @@
 """The errors for a checkpoint whose keys, shapes or values do not fit a network."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from difflib import get_close_matches
 
 from netdsl.checkpoints.differences import params_advice
 from netdsl.checkpoints.fit import Fit, Transfer
-from netdsl.checkpoints.fitting_params import run_counts
+from netdsl.checkpoints.fitting_params import Suggestion, run_counts
 from netdsl.checkpoints.layers import flatten
 from netdsl.diagnostics.diagnostic import Diagnostic, Fix
 from netdsl.diagnostics.error import CheckError
@@ -20,9 +20,11 @@ _LONGEST_KEY = 200
 _SKIP = "name it in `skip=[...]` or `--skip`"
 
 
-def misfit(fit: Fit, name: str, params: Mapping[str, object] | None = None) -> Iterator[Diagnostic]:
-    """`params` are values with which it would fit."""
-    mend = (Fix(f"it fits with other params: {params_advice(params)}"),) if params else ()
+def misfit(fit: Fit, name: str, suggestion: Suggestion | None = None) -> Iterator[Diagnostic]:
+    mend: tuple[Fix, ...] = ()
+    if suggestion and suggestion.params:
+        claim = "it fits with other params" if suggestion.fits else "these params match some of its sizes"
+        mend = (Fix(f"{claim}: {params_advice(suggestion.params)}"),)
     for found in _Report(fit, name).diagnostics():
         yield found._replace(fixes=(*mend, *found.fixes))
         mend = ()

@@ -134,6 +134,22 @@ linear(2, name="head")
         assert all(f"--set {name}={value}" in text for name, value in params.items())
 
 
+@pytest.mark.parametrize(
+    ("theirs", "words"),
+    [
+        ({"kv_heads": 4}, "it fits with other params: use `--set kv_heads=4`"),
+        (
+            {"width": 12, "heads": 2, "vocab": 9},
+            "match some of its sizes: use `--set vocab=9 --set width=12`",
+        ),
+    ],
+)
+def test_heads_are_not_guessed(theirs, words):
+    ours = {"vocab": 7, "width": 16, "hidden": 5, "layers": 1, "heads": 4, "kv_heads": 2}
+    nets = [netdsl.load(VIT.with_name("llama.net"), params=params) for params in (ours, ours | theirs)]
+    assert words in refusal(nets[0], nets[1].build().state_dict())
+
+
 SMALL = "input: [B, 4]\nlinear(6)\ntanh()\nlinear(5)\nrelu()\nlinear(3)\n"
 
 
