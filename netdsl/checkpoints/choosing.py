@@ -20,6 +20,7 @@ from netdsl.diagnostics.wording import listing
 from netdsl.evaluator.options import Options
 from netdsl.ir.graph import Graph
 from netdsl.ir.key_rules import KeyMapping, Rule
+from netdsl.ir.names import is_automatic
 
 #: The names that torch's wrappers put into keys: `torch.compile`, FSDP and activation checkpointing.
 _WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
@@ -122,10 +123,8 @@ def _followed(graph: Graph, saved: Graph | None, contents: Contents, choices: Ch
     for key, owner in saved.ties.items():
         if moves[key] and moves[key] not in graph.ties and owner in stored:
             stored.setdefault(key, stored[owner])
-    if not choices.skip or any(key != new for key, new in moves.items() if new):
-        fit = Fit(graph, stored, None, choices.skip, (), contents.optional, choices.resize, moves)
-        return fit if fit.transfers else None
-    return None
+    fit = Fit(graph, stored, None, choices.skip, (), contents.optional, choices.resize, moves)
+    return fit if fit.transfers else None
 
 
 def _refusal(fit: Fit, function: "_FunctionCheck") -> CheckError:
@@ -192,7 +191,10 @@ class _FunctionCheck:
     def differences(self, fit: Fit) -> list[Difference]:
         if not self.choices.wants_config:
             return []
-        contents, found = self.contents, list(ambiguous_positions(self._flat, fit))
+        # The alignment settles which of several like layers is new, unless `skip` has taken one out of it.
+        skips_by_position = any(is_automatic(name) for glob in self.choices.skip for name in glob.split("."))
+        is_aligned = fit.moves and not skips_by_position
+        contents, found = self.contents, [] if is_aligned else list(ambiguous_positions(self._flat, fit))
         if fit.moves and contents.program:
             found += program_differences(self._flat, fit, contents.program, {}, contents.name)
         elif not holds_program(contents.metadata):

@@ -26,7 +26,7 @@ def ambiguous_positions(flat: Flat, fit: Fit) -> Iterator[Difference]:
     has_grown = any(key not in stored for layer in fresh for key in layer.keys)
     # A mapping that moves a numbered layer shows that the user has seen to this.
     is_mapped = any(not sources.get(key, key).endswith(key) for layer in numbered for key in layer.keys)
-    if not has_grown or is_mapped or fit.moves:
+    if not has_grown or is_mapped:
         return
     filled: dict[object, Layer] = {}
     for layer in numbered:

@@ -181,6 +181,12 @@ def test_skip_says_which_of_two_like_layers_is_new(path):
     assert torch.equal(new.n4.weight, old.n2.weight)
 
 
+def test_a_layer_can_be_added_while_another_is_skipped(path):
+    old = saved(SMALL.replace("(3)", '(3, name="head")'), path)
+    net = netdsl.loads(SMALL.replace("linear(3)", 'linear(7, name="neck")\nlinear(2, name="head")'))
+    assert torch.equal(net.build(weights=path, skip=["head"]).n2.weight, old.n2.weight)
+
+
 def test_a_head_that_is_untied_starts_as_the_embedding(path):
     old = saved(WORDS, path)
     new = netdsl.loads(WORDS.replace("True", "False")).build(weights=path)

@@ -49,8 +49,10 @@ def with_copies_from(source: nn.Module, graph: Graph, modules: Modules | None) -
     """An extern that is not supplied is a copy of the submodule that the importer named it after."""
     if not graph.externs or not isinstance(modules, Mapping | None):
         return modules
-    layers = {path.replace(".", "_"): layer for path, layer in source.named_modules(remove_duplicate=False)}
-    layers = {f"{name}_module".removeprefix("_"): layer for name, layer in layers.items()} | layers
+    layers = {"module": source}
+    for path, layer in source.named_modules(remove_duplicate=False):
+        name = path.replace(".", "_")
+        layers |= {f"module_{name}": layer, f"{name}_module": layer, name: layer}
     lacking = {name: layers[name] for name in graph.externs if name in layers and name not in (modules or {})}
     return {**deepcopy(lacking), **(modules or {})}
 
