@@ -132,12 +132,9 @@ def _core() -> Any:
     return core
 
 
-def read_with_openvino(onnx: Any, extensions: Sequence[Any] = ()) -> Any:
-    core = load("openvino").Core() if extensions else _core()
-    for extension in extensions:
-        core.add_extension(extension)
+def read_with_openvino(onnx: Any) -> Any:
     with as_file(onnx) as path:
-        return core.read_model(path)
+        return _core().read_model(path)
 
 
 SESSIONS: dict[str, Callable[[Any], Session]] = {"onnxruntime": OnnxRuntime, "openvino": OpenVino}

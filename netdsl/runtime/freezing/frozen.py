@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from copy import deepcopy
-from functools import cache
+from functools import cache, wraps
 from inspect import signature
 from typing import Any, Literal, Self, TypeVar
 
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from netdsl.extras import install_advice
 from netdsl.ir.walking import layers_in
 from netdsl.pickling import revive
+from netdsl.runtime.engines.decoder import Decoder
 from netdsl.runtime.engines.loading import FORKED, TITLES, Engine, Unsupported, is_installed
 from netdsl.runtime.engines.preparing import LOCK
 from netdsl.runtime.engines.runner import Runner, Settings
@@ -60,6 +61,7 @@ class Frozen(nn.Module):
         self._program: Callable[..., Any] | None = None
         #: By the places of the optional inputs that a call has. A text says why torch runs such calls.
         self._runners: dict[tuple[int, ...], Runner | str] = {}
+        self._decoder: Decoder | str | None = None
 
     def _runner(self, given: tuple[int, ...]) -> Runner | str:
         with LOCK:
@@ -67,6 +69,22 @@ class Frozen(nn.Module):
                 names = list(network_of(self._copy).inputs)
                 self._runners[given] = self._on_an_engine(Runner, [names[at] for at in given])
         return self._runners[given]
+
+    def _generate(self) -> Callable[..., Any]:
+        model: Any = self._copy
+        if self._decoder is None:
+            with LOCK:
+                self._decoder = self._decoder or self._on_an_engine(Decoder)
+
+        @wraps(model.generate)
+        def generate(*args: Any, **keywords: Any) -> Any:
+            decoder = self._decoder
+            is_ready = isinstance(decoder, Decoder) and not (
+                _needs_torch() or FORKED or any(self._later_hooks)
+            )
+            return type(model).generate(decoder if is_ready else model, *args, **keywords)
+
+        return generate
 
     def _on_an_engine(self, make: Callable[..., Made], *arguments: Any) -> Made | str:
         if self._engine == "torch":
@@ -123,7 +141,7 @@ class Frozen(nn.Module):
             return super().__getattr__(name)
         if not hasattr(self._copy, "generate"):
             raise AttributeError(f"a frozen model has `{name}` only if it was built with generate=True")
-        return getattr(self._copy, name)
+        return self._generate() if name == "generate" else getattr(self._copy, name)
 
     def train(self, mode: bool = True) -> Self:
         if mode:
@@ -146,7 +164,7 @@ class Frozen(nn.Module):
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         state = self.__getstate__()  # type: ignore[no-untyped-call]
-        for derived in ("_graph", "_signature", "_later_hooks", "_program", "_runners"):
+        for derived in ("_graph", "_signature", "_later_hooks", "_program", "_runners", "_decoder"):
             del state[derived]
         return revive, ("frozen",), state
 
@@ -161,12 +179,18 @@ class Frozen(nn.Module):
     def _what_runs(self) -> list[str]:
         if any(self._later_hooks) or FORKED:
             return [f"Runs on torch: {'this process is a fork' if FORKED else 'there is a hook'}"]
-        lines, names = [], list(self._signature.parameters)
-        for given, runner in sorted(self._runners.items()):
-            runs = f"With {', '.join(names[at] for at in given)}, runs" if given else "Runs"
-            engine = f"torch: {runner}" if isinstance(runner, str) else TITLES[runner.engine]
-            lines.append(f"{runs} on {engine}")
-        return lines if () in self._runners else ["Gets its engine at the first call", *lines]
+        names, jobs = list(self._signature.parameters), dict[str, Any]()
+        for given, runner in sorted(({(): None} | self._runners).items()):
+            jobs[f"With {', '.join(names[at] for at in given)}, runs" if given else "Runs"] = runner
+        if hasattr(self._copy, "generate"):
+            jobs["Generates"] = self._decoder
+        return [f"{job} on {_engine_text(made)}" for job, made in jobs.items()]
+
+
+def _engine_text(made: Runner | Decoder | str | None) -> str:
+    if made is None:
+        return "an engine that is chosen at the first call"
+    return f"torch: {made}" if isinstance(made, str) else TITLES[made.engine]
 
 
 def _needs_torch() -> bool:
@@ -227,6 +251,9 @@ def freeze(
         if quantize:
             _quantize(copy)
     frozen = Frozen(copy, engine)
-    if frozen.engine == "torch":
+    # Such a model is mostly used to generate, so `forward` waits for its first call.
+    if hasattr(copy, "generate"):
+        frozen._generate()
+    elif frozen.engine == "torch":
         frozen._in_torch(has_optional_inputs=False)
     return frozen

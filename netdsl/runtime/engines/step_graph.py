@@ -1,0 +1,203 @@
+"""A model's cached step as an OpenVINO model that keeps its keys and values from call to call.
+
+The step is exported with a placeholder for each attention kernel. That is then replaced by the form that
+OpenVINO fuses into one kernel, which appends to its cache in place.
+"""
+
+from collections.abc import Mapping
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.export import Dim
+
+from netdsl.runtime.decoding import plain
+from netdsl.runtime.engines.choosing import engines_for, require_exact_integers
+from netdsl.runtime.engines.loading import Unsupported, load, refusals_of
+from netdsl.runtime.engines.preparing import exporting, twin_of
+from netdsl.runtime.engines.sessions import read_with_openvino
+from netdsl.runtime.exporting.formats import blaming, translate
+
+_PLACEHOLDER = "CachedAttention"
+
+
+class StepGraph(NamedTuple):
+    """Its inputs are the ids, their positions, which of them are wanted, the rows, and a mask for each window.
+
+    Its outputs are the logits and the alarm.
+    """
+
+    model: Any
+    #: The names of the states, by the window of their layers. None stands for no window.
+    states: Mapping[int | None, list[str]]
+
+
+class _Attention(NamedTuple):
+    window: int | None
+    scale: float
+    heads: int
+    kv_heads: int
+    widths: tuple[int, int]
+
+
+class _TracingCache:
+    length = count = 0
+    longest = float("inf")
+    last_only = False
+
+    def __init__(self, positions: Tensor) -> None:
+        self.given, self.batch, self.padding = positions, positions.shape[0], positions[:, :1]
+        self.layers: list[_Attention] = []
+
+    def state(self) -> dict[Any, Any]:
+        return {}
+
+    def positions(self, device: torch.device) -> Tensor:
+        return self.given
+
+    def attend(self, kernel: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        scale = q.shape[-1] ** -0.5 if kernel.scale is None else kernel.scale
+        window, widths = getattr(kernel, "window", None), (k.shape[-1], v.shape[-1])
+        self.layers.append(_Attention(window, scale, q.shape[1], k.shape[1], widths))
+        return torch.onnx.ops.symbolic(
+            f"netdsl::{_PLACEHOLDER}", (q, k, v), dtype=q.dtype, shape=(*q.shape[:3], v.shape[-1]), version=1
+        )
+
+
+class _Step(nn.Module):
+    def __init__(self, model: nn.Module, layers: list[_Attention]) -> None:
+        super().__init__()
+        self.model, self.record = model, layers.extend
+
+    def forward(self, ids: Tensor, positions: Tensor, wanted: Tensor) -> Tensor:
+        cache, cuts = _TracingCache(positions), []
+
+        def select_positions(x: Tensor, cache: Any, axis: int = 1) -> Tensor:
+            cuts.append(axis)
+            return x.index_select(axis, wanted)
+
+        # The generated step can skip the head for all positions but the last. Guesses need several.
+        step: Any = type(self.model)._step  # type: ignore[attr-defined]
+        names = step.__globals__ | {"select_positions": select_positions}
+        logits = FunctionType(step.__code__, names, argdefs=step.__defaults__)(self.model, ids, cache)
+        self.record(cache.layers)
+        return logits if cuts else select_positions(logits, cache)
+
+
+def require_plain_attention(model: Any) -> None:
+    """Takes one step in torch, to see what the layers keep."""
+    cache = model.new_cache()
+    attend, kinds = cache.attend, (plain.dot_product.DotProduct, plain.dot_product.MaskedDotProduct)
+
+    def checked(kernel: Any, *tensors: Tensor, **masks: Tensor) -> Any:
+        has_extras = masks or getattr(kernel, "cap", None) or getattr(kernel, "position_bias", None)
+        if has_extras or not plain.extends(type(kernel), *kinds):
+            raise Unsupported("an attention layer has latents, a mask, a bias or a soft cap")
+        return attend(kernel, *tensors)
+
+    cache.attend = checked
+    try:
+        model.step(torch.zeros(1, 2, dtype=torch.int64), cache)
+    except (TypeError, ValueError) as error:
+        raise Unsupported("a step takes more than ids") from error
+    if {key for state in cache.states for key in state} != {"past"}:
+        raise Unsupported("the layers keep something else than keys and values")
+
+
+def _rotate_halves(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """As OpenVINO recognises it."""
+    first, second = x[..., : x.shape[-1] // 2], x[..., x.shape[-1] // 2 :]
+    return x * torch.cat((cos, cos), -1) + torch.cat((-second, first), -1) * torch.cat((sin, sin), -1)
+
+
+def step_graph(model: nn.Module) -> StepGraph:
+    from netdsl.runtime.engines.alarms import add_alarm
+
+    twin, layers = twin_of(model), list[_Attention]()
+    for layer in twin.modules():
+        if getattr(vars(layer).get("rotate"), "__name__", None) == plain.rotary.rotate_halves.__name__:
+            vars(layer)["rotate"] = _rotate_halves
+    ids, axes = torch.zeros(2, 3, dtype=torch.int64), {0: Dim("B"), 1: Dim("T")}
+    with exporting(model, "a step of generate"):
+        with blaming("with torch.export", twin):
+            program = torch.export.export(
+                _Step(twin, layers),
+                (ids, ids.clone(), torch.arange(2)),
+                dynamic_shapes=(axes, axes, {0: Dim("wanted")}),
+                prefer_deferred_runtime_asserts_over_guards=True,
+            )
+        onnx = translate(program, keep_weights=True).model
+    add_alarm(onnx.graph)
+    _fix_reshapes(onnx.graph)
+    require_exact_integers(onnx.graph)
+    _cut_out_placeholders(onnx.graph)
+    if engines_for(onnx.graph, is_quantized=True)[0] != "openvino":
+        raise Unsupported("it has layers that OpenVINO is not the faster on, such as experts")
+    with refusals_of("openvino"):
+        return _with_cached_attention(read_with_openvino(onnx), layers)
+
+
+def _fix_reshapes(graph: Any) -> None:
+    """A 0 copies a size. The engine then knows the number of heads, and computes no shapes for each token."""
+    from onnxscript import ir
+
+    for node in [node for node in graph if node.op_type == "Reshape"]:
+        before, after = list(node.inputs[0].shape or ()), list(node.outputs[0].shape or ())
+        free = [at for at, size in enumerate(after) if not isinstance(size, int)]
+        if after and all(before[at : at + 1] == [after[at]] and after[at].value for at in free):
+            sizes = [0 if at in free else size for at, size in enumerate(after)]
+            graph.insert_before(node, constant := ir.node("Constant", [], {"value_ints": sizes}))
+            node.replace_input_with(1, constant.outputs[0])
+            node.attributes.pop("allowzero", None)
+
+
+def _cut_out_placeholders(graph: Any) -> None:
+    """Each one's queries, keys and values become outputs, and its result an input."""
+    from onnxscript import ir
+
+    for node in [node for node in graph if node.op_type == _PLACEHOLDER]:
+        result = node.outputs[0]
+        mixed = ir.Value(name=f"{result.name}.mixed", type=result.type, shape=result.shape)
+        graph.inputs.append(mixed)
+        graph.outputs.extend(node.inputs)
+        ir.convenience.replace_all_uses_with(result, mixed)
+        graph.remove(node, safe=True)
+
+
+def _with_cached_attention(cut: Any, layers: list[_Attention]) -> StepGraph:
+    openvino = load("openvino")
+    op, parameters = openvino.opset13, cut.get_parameters()
+    results = cut.get_results()
+    rows = op.parameter([-1], np.int32)
+    masks = {layer.window: op.parameter([-1, 1, -1, -1], np.float32) for layer in layers}
+    states: dict[int | None, list[str]] = {window: [] for window in masks}
+    sinks, batch = [], op.shape_of(rows)
+
+    def with_past(new: Any, layer: _Attention, width: int) -> Any:
+        info = openvino.op.util.VariableInfo()
+        info.data_shape = openvino.PartialShape([-1, layer.kv_heads, -1, width])
+        info.data_type, info.variable_id = openvino.Type.f32, f"past.{len(sinks)}"
+        variable = openvino.op.util.Variable(info)
+        empty = op.broadcast(np.float32(0), op.concat([batch, np.array([layer.kv_heads, 0, width])], 0))
+        seen = op.concat([op.gather(op.read_value(empty, variable), rows, 0), new], 2)
+        sinks.append(op.assign(seen, variable))
+        states[layer.window].append(info.variable_id)
+        if (group := layer.heads // layer.kv_heads) == 1:
+            return seen
+        copies = op.broadcast(
+            op.unsqueeze(seen, 2), np.array([1, 1, group, 1, 1]), broadcast_spec="BIDIRECTIONAL"
+        )
+        return op.reshape(copies, np.array([0, layer.heads, -1, width]), special_zero=True)
+
+    for at, (layer, placeholder) in enumerate(zip(layers, parameters[3:], strict=True)):
+        q, *new = (result.input_value(0) for result in results[2 + 3 * at : 5 + 3 * at])
+        k, v = (with_past(x, layer, width) for x, width in zip(new, layer.widths, strict=True))
+        scale = op.constant(np.float32(layer.scale))
+        placeholder.output(0).replace(
+            op.scaled_dot_product_attention(q, k, v, masks[layer.window], scale).output(0)
+        )
+    model = openvino.Model(results[:2], sinks, [*parameters[:3], rows, *masks.values()])
+    model.validate_nodes_and_infer_types()
+    return StepGraph(model, states)
