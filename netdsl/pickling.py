@@ -9,6 +9,7 @@ from typing import Any
 _KINDS = {
     "frozen": "netdsl.runtime.freezing.frozen:blank_model",
     "int8 linear": "netdsl.runtime.freezing.int8:blank_layer",
+    "rounded layer": "netdsl.runtime.freezing.rounded:blank_layer",
     "generated": "netdsl.runtime.building.generated_code:blank_instance",
     "network": "netdsl.network:from_record",
     "origin": "netdsl.runtime.origin:from_record",

@@ -7,7 +7,7 @@ from typing import Any
 from netdsl.runtime.engines.loading import Unsupported
 
 #: Below this, a call is so short that OpenVINO's greater cost of starting one shows.
-_MANY_WEIGHTS = 2**20
+MANY_WEIGHTS = 2**20
 #: What convolutional networks and transformers are made of. OpenVINO is the faster on these.
 _OPENVINOS_BEST = {
     *("Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", "Gather", "Resize", "Pad"),
@@ -32,13 +32,16 @@ def reading_values(graph: Any) -> Iterator[Any]:
             yield node
 
 
+def unusual_operators(graph: Any) -> set[str]:
+    return {node.op_type for node in reading_values(graph)} - _OPENVINOS_BEST
+
+
 def engines_for(graph: Any, is_quantized: bool) -> list[str]:
     """The best first."""
     if any(node.op_type.startswith(("Random", "Bernoulli", "Multinomial")) for node in graph.all_nodes()):
         raise Unsupported("it draws random numbers, which are to follow torch's seed")
     weights = sum(math.prod(value.shape) for value in graph.initializers.values())
-    is_usual = all(node.op_type in _OPENVINOS_BEST for node in reading_values(graph))
-    if is_usual and (is_quantized or weights >= _MANY_WEIGHTS):
+    if not unusual_operators(graph) and (is_quantized or weights >= MANY_WEIGHTS):
         return ["openvino", "onnxruntime"]
     return ["onnxruntime", "openvino"]
 

@@ -48,7 +48,10 @@ def require_exportable(model: nn.Module) -> None:
 
 def twin_of(model: nn.Module) -> nn.Module:
     """Tracing swaps a model's weights for fake ones, which other threads must not see."""
-    return deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())})
+    twin = deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())})
+    for layer in twin.modules():
+        vars(layer)["is_for_an_engine"] = True
+    return twin
 
 
 @contextmanager

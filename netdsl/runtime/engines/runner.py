@@ -1,6 +1,7 @@
 """One variant of a model on an engine, with tensors in and out."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from inspect import signature
 from math import isfinite
 from typing import Any, NamedTuple
@@ -54,6 +55,7 @@ class Runner:
         #: By the shapes and dtypes of the inputs. None is for a call that torch takes.
         self.plans: dict[object, Run | None] = {}
         self.fixed: dict[object, Run | None] = {}
+        self.most_fixed = _MOST_FIXED_SIZES if graph.parameter_count <= _MOST_FIXED_WEIGHTS else 0
         with exporting(model, "the model"):
             onnx = onnx_model(twin_of(model), self.network)
         engines = engines_for(onnx.graph, settings.is_quantized)
@@ -73,6 +75,13 @@ class Runner:
     def reference(self, inputs: Sequence[Tensor]) -> Any:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             return self.model.forward(**dict(zip(self.parameters, inputs, strict=True)))
+
+    @contextmanager
+    def fixing_no_sizes(self) -> Iterator[None]:
+        """For calls whose sizes say nothing of those to come."""
+        most, self.most_fixed = self.most_fixed, 0
+        yield
+        self.most_fixed, self.plans = most, {}
 
     def _checked_session(self, engine: str, onnx: Any, calls: list[tuple[list[Tensor], Any]]) -> Session:
         if engine == "openvino":
@@ -150,10 +159,9 @@ class Runner:
         """A size keeps the program that it first got, so that its results never change."""
         shapes = tuple(_shapes(self.network.graph.inputs, sizes))
         outputs = [*_shapes(self.network.graph.outputs, sizes), ()]
-        is_small = self.network.graph.parameter_count <= _MOST_FIXED_WEIGHTS
-        if self.session.gains_by_fixed_sizes and is_small and len(self.fixed) < _MOST_FIXED_SIZES:
+        if self.session.gains_by_fixed_sizes and len(self.fixed) < self.most_fixed:
             with LOCK:
-                if shapes not in self.fixed and len(self.fixed) < _MOST_FIXED_SIZES:
+                if shapes not in self.fixed and len(self.fixed) < self.most_fixed:
                     self.fixed[shapes] = self._compiled_for(shapes, outputs, inputs)
         return self.fixed.get(shapes) or self.session.runner(outputs)
 

@@ -1,5 +1,6 @@
 """The two engines behind one interface: arrays in, arrays out, from any thread."""
 
+import math
 import os
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -8,6 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
+from netdsl.runtime.engines.choosing import MANY_WEIGHTS
 from netdsl.runtime.engines.loading import as_file, load
 
 Arrays = list[np.ndarray[Any, Any]]
@@ -90,11 +92,15 @@ class Requests:
 
     def __init__(self, model: Any) -> None:
         openvino = load("openvino")
-        has_bfloat16 = any(op.get_output_element_type(0) == openvino.Type.bf16 for op in _constants(model))
+        constants = [op.output(0) for op in model.get_ops() if op.get_type_name() == "Constant"]
+        has_bfloat16 = any(each.element_type == openvino.Type.bf16 for each in constants)
+        is_large = sum(math.prod(each.shape) for each in constants) >= MANY_WEIGHTS
         settings = {
             # By default it would compute in bfloat16 and keep keys and values in 8 bits.
             "INFERENCE_PRECISION_HINT": openvino.Type.dynamic if has_bfloat16 else openvino.Type.f32,
             "KV_CACHE_PRECISION": openvino.Type.f32,
+            # Beside 8-bit weights, it rounds activations in groups of this many. A small model gains nothing.
+            "DYNAMIC_QUANTIZATION_GROUP_SIZE": 32 if is_large else 0,
             "PERFORMANCE_HINT": "LATENCY",
             "INFERENCE_NUM_THREADS": torch.get_num_threads(),
             "ENABLE_CPU_PINNING": False,
@@ -110,10 +116,6 @@ class Requests:
             return self.idle.pop()
         except IndexError:
             return self.compiled.create_infer_request()
-
-
-def _constants(model: Any) -> list[Any]:
-    return [op for op in model.get_ops() if op.get_type_name() == "Constant"]
 
 
 def infer(request: Any, inputs: Arrays, outputs: Arrays) -> None:

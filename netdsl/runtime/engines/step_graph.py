@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from torch.export import Dim
 
 from netdsl.runtime.decoding import plain
-from netdsl.runtime.engines.choosing import engines_for, require_exact_integers
+from netdsl.runtime.decoding.shortcuts import ignores_key_order
+from netdsl.runtime.engines.choosing import require_exact_integers, unusual_operators
 from netdsl.runtime.engines.loading import Unsupported, load, refusals_of
 from netdsl.runtime.engines.preparing import exporting, twin_of
 from netdsl.runtime.engines.sessions import read_with_openvino
@@ -57,7 +58,7 @@ class _TracingCache:
     def positions(self, device: torch.device) -> Tensor:
         return self.given
 
-    def attend(self, kernel: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend(self, kernel: Any, q: Tensor, k: Tensor, v: Tensor, **masks: None) -> Tensor:
         scale = q.shape[-1] ** -0.5 if kernel.scale is None else kernel.scale
         window, widths = getattr(kernel, "window", None), (k.shape[-1], v.shape[-1])
         self.layers.append(_Attention(window, scale, q.shape[1], k.shape[1], widths))
@@ -89,11 +90,11 @@ class _Step(nn.Module):
 def require_plain_attention(model: Any) -> None:
     """Takes one step in torch, to see what the layers keep."""
     cache = model.new_cache()
-    attend, kinds = cache.attend, (plain.dot_product.DotProduct, plain.dot_product.MaskedDotProduct)
+    attend = cache.attend
 
-    def checked(kernel: Any, *tensors: Tensor, **masks: Tensor) -> Any:
-        has_extras = masks or getattr(kernel, "cap", None) or getattr(kernel, "position_bias", None)
-        if has_extras or not plain.extends(type(kernel), *kinds):
+    def checked(kernel: Any, *tensors: Tensor, **masks: Tensor | None) -> Any:
+        has_mask = any(mask is not None for mask in masks.values())
+        if has_mask or getattr(kernel, "cap", None) or not ignores_key_order(kernel):
             raise Unsupported("an attention layer has latents, a mask, a bias or a soft cap")
         return attend(kernel, *tensors)
 
@@ -102,7 +103,7 @@ def require_plain_attention(model: Any) -> None:
         model.step(torch.zeros(1, 2, dtype=torch.int64), cache)
     except (TypeError, ValueError) as error:
         raise Unsupported("a step takes more than ids") from error
-    if {key for state in cache.states for key in state} != {"past"}:
+    if {key for state in cache.states.values() for key in state} != {"past"}:
         raise Unsupported("the layers keep something else than keys and values")
 
 
@@ -129,12 +130,12 @@ def step_graph(model: nn.Module) -> StepGraph:
                 prefer_deferred_runtime_asserts_over_guards=True,
             )
         onnx = translate(program, keep_weights=True).model
+    if unusual := unusual_operators(onnx.graph) - {_PLACEHOLDER}:
+        raise Unsupported(f"a step has {min(unusual)}, which is slow in OpenVINO")
     add_alarm(onnx.graph)
     _fix_reshapes(onnx.graph)
     require_exact_integers(onnx.graph)
     _cut_out_placeholders(onnx.graph)
-    if engines_for(onnx.graph, is_quantized=True)[0] != "openvino":
-        raise Unsupported("it has layers that OpenVINO is not the faster on, such as experts")
     with refusals_of("openvino"):
         return _with_cached_attention(read_with_openvino(onnx), layers)
 

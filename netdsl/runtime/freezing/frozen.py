@@ -1,8 +1,9 @@
 """Copies a model, and runs the copy on an engine, or as an optimised program in torch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from copy import deepcopy
-from functools import cache, wraps
+from functools import wraps
 from inspect import signature
 from typing import Any, Literal, Self, TypeVar
 
@@ -14,18 +15,23 @@ from netdsl.ir.walking import layers_in
 from netdsl.pickling import revive
 from netdsl.runtime.engines.decoder import Decoder
 from netdsl.runtime.engines.loading import FORKED, TITLES, Engine, Unsupported, is_installed
-from netdsl.runtime.engines.preparing import LOCK
+from netdsl.runtime.engines.preparing import LOCK, require_exportable, show_progress
 from netdsl.runtime.engines.runner import Runner, Settings
 from netdsl.runtime.engines.sessions import SESSIONS
-from netdsl.runtime.freezing import passes
+from netdsl.runtime.freezing import passes, quantizing
+from netdsl.runtime.freezing.examples import Example, Examples, random_examples, read_examples
 from netdsl.runtime.freezing.int8 import Int8Linear
+from netdsl.runtime.freezing.quantizing import Accuracy
+from netdsl.runtime.freezing.rounded import Rounded
 from netdsl.runtime.freezing.tracing import Program, trace
 from netdsl.runtime.hooks import GLOBAL_HOOKS, hook_tables, is_customized
 from netdsl.runtime.origin import network_of, unwrapped
 
 Made = TypeVar("Made")
+#: The places of the optional inputs that a call has.
+Given = tuple[int, ...]
 #: How far an engine's results may be from torch's by rounding alone.
-_TOLERANCE = 2e-4
+_TOLERANCE, _QUANTIZED_TOLERANCE = 2e-4, 0.1
 
 
 class Frozen(nn.Module):
@@ -35,7 +41,7 @@ class Frozen(nn.Module):
     gives way to the copy while there is a hook that it does not know of.
     """
 
-    def __init__(self, copy: nn.Module, engine: str | None) -> None:
+    def __init__(self, copy: nn.Module, engine: str | None, quantize: str | None, had_examples: bool) -> None:
         super().__init__()
         root = network_of(copy).graph.root
         #: By their paths: the highest rank of each layer's result, and the layers that plugins define.
@@ -43,9 +49,37 @@ class Frozen(nn.Module):
         for path, layer in layers_in(root):
             self._ranks[path] = max(self._ranks.get(path, 0), len(layer.result_types[0].shape))
         self._plugins = [path for path, layer in layers_in(root) if not layer.operator.is_built_in]
-        self._copy, self._engine = copy, engine
+        self._copy, self._engine, self._quantize, self._had_examples = copy, engine, quantize, had_examples
+        #: A plain tuple, so that a pickle need not name its class.
+        self._accuracy: tuple[Any, ...] | None = None
         self.eval()
         self._trace()
+
+    def _prepare(self, examples: Sequence[Example], accuracy: Accuracy | None) -> None:
+        """Does now what the first calls would, and measures the error again as the engine computes it."""
+        if accuracy and self._quantize:
+            quantizing.require_close(accuracy, self._quantize, self._had_examples)
+            self._accuracy = tuple(accuracy)
+        if hasattr(self._copy, "generate"):
+            # Such a model is mostly used to generate, so `forward` waits for its first call.
+            self._generate()
+            return
+        if self.engine == "torch":
+            self._in_torch(has_optional_inputs=False)
+        runners = {self._runner(self._arguments((), example.inputs)[1]) for example in examples}
+        if accuracy and self._quantize and examples:
+            with ExitStack() as stack:
+                for runner in runners:
+                    if isinstance(runner, Runner):
+                        stack.enter_context(runner.fixing_no_sizes())
+                accuracy = quantizing.accuracy_of(self, examples, accuracy.in_float)
+            quantizing.require_close(accuracy, self._quantize, self._had_examples)
+            self._accuracy = tuple(accuracy)
+
+    @property
+    def accuracy(self) -> Accuracy | None:
+        """What `quantize` cost."""
+        return None if self._accuracy is None else Accuracy(*self._accuracy)
 
     def _trace(self) -> None:
         self._graph = trace(self._copy, self._plugins)
@@ -59,11 +93,11 @@ class Frozen(nn.Module):
         """Drops all that holds weights of its own."""
         #: For torch, and a call without optional inputs.
         self._program: Callable[..., Any] | None = None
-        #: By the places of the optional inputs that a call has. A text says why torch runs such calls.
-        self._runners: dict[tuple[int, ...], Runner | str] = {}
+        #: A text says why torch runs such calls.
+        self._runners: dict[Given, Runner | str] = {}
         self._decoder: Decoder | str | None = None
 
-    def _runner(self, given: tuple[int, ...]) -> Runner | str:
+    def _runner(self, given: Given) -> Runner | str:
         with LOCK:
             if given not in self._runners:
                 names = list(network_of(self._copy).inputs)
@@ -91,8 +125,11 @@ class Frozen(nn.Module):
             return "it was asked for"
         if not any(map(is_installed, [self._engine] if self._engine else SESSIONS)):
             return f"the engines are not installed; {install_advice('engines')}"
+        # Where activations are rounded, the least difference before that makes another error of the same size.
+        error = self.accuracy.error if self.accuracy else 0
+        tolerance = max(_QUANTIZED_TOLERANCE, 3 * error) if self._quantize else _TOLERANCE
         try:
-            return make(self._copy, *arguments, Settings(self._engine, False, _TOLERANCE))
+            return make(self._copy, *arguments, Settings(self._engine, bool(self._quantize), tolerance))
         except Unsupported as reason:
             return str(reason)
 
@@ -107,14 +144,15 @@ class Frozen(nn.Module):
                 self._program = program.finished()
         return self._program or self._copy
 
+    def _arguments(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Sequence[Any], Given]:
+        bound = self._signature.bind(*args, **keywords)
+        bound.apply_defaults()
+        given = tuple(at for at, x in enumerate(bound.args) if at >= self._required and x is not None)
+        return [*bound.args[: self._required], *(bound.args[at] for at in given)], given
+
     def forward(self, *args: Any, **keywords: Any) -> Any:
-        inputs: Sequence[Any] = args
-        given: tuple[int, ...] = ()
-        if keywords or len(args) != self._required:
-            bound = self._signature.bind(*args, **keywords)
-            bound.apply_defaults()
-            given = tuple(at for at, x in enumerate(bound.args) if at >= self._required and x is not None)
-            inputs = [*bound.args[: self._required], *(bound.args[at] for at in given)]
+        is_usual = not keywords and len(args) == self._required
+        inputs, given = (args, ()) if is_usual else self._arguments(args, keywords)
         if not (_needs_torch() or FORKED or any(self._later_hooks)):
             runner = self._runners.get(given) or self._runner(given)
             if not isinstance(runner, str) and (result := runner(inputs)) is not None:
@@ -174,7 +212,23 @@ class Frozen(nn.Module):
         self._trace()
 
     def __repr__(self) -> str:
-        return "\n".join([f"Frozen {self._copy!r}", *self._what_runs()])
+        return "\n".join([f"Frozen {self._copy!r}", *self._precision(), *self._what_runs()])
+
+    def _precision(self) -> list[str]:
+        if not self._quantize:
+            return []
+        kinds = [type(layer) for layer in self._copy.modules()]
+        count = sum(issubclass(kind, Int8Linear | Rounded) for kind in kinds)
+        weights_only = ", weights only" if Int8Linear in kinds else ""
+        lines = [f"Layers in {self._quantize}: {count}{weights_only}"]
+        if accuracy := self.accuracy:
+            inputs = "the examples" if self._had_examples else "random inputs"
+            lines.append(
+                f"Error on {inputs}: {accuracy.error:.2%}; top class kept: {accuracy.top_class_kept:.1%}"
+            )
+            if accuracy.in_float:
+                lines.append(f"Too sensitive, and kept in float: {', '.join(accuracy.in_float)}")
+        return lines
 
     def _what_runs(self) -> list[str]:
         if any(self._later_hooks) or FORKED:
@@ -218,27 +272,21 @@ def _copy_of(model: nn.Module) -> nn.Module:
     return deepcopy(model, kept)
 
 
-def _quantize(model: nn.Module) -> None:
-    """Replaces the plain linear layers that generated code calls. Those in other code stay."""
-    converted = cache(Int8Linear)
-    for parent in list(model.modules()):
-        if type(parent).__module__ == type(model).__module__ or type(parent) is nn.ModuleList:
-            for name, child in list(parent._modules.items()):
-                if type(child) is nn.Linear and not is_customized(child) and child.weight.isfinite().all():
-                    setattr(parent, name, converted(child))
-
-
 def freeze(
-    model: nn.Module, quantize: Literal["int8"] | None = None, *, engine: Engine | None = None
+    model: nn.Module,
+    quantize: Literal["bfloat16", "int8"] | None = None,
+    examples: Examples | None = None,
+    engine: Engine | None = None,
 ) -> Frozen:
     """A copy for inference that gives the results of `model.eval()`, within rounding.
 
     It works from the layers that the model holds now, so replaced layers and hooks are kept. The model is
-    left as it is, and later changes to it do not reach the copy. `quantize="int8"` stores the weights of
-    linear layers in 8 bits. On the CPU an engine is chosen by rule, unless `engine` names one.
+    left as it is, and later changes to it do not reach the copy. On the CPU an engine is chosen by rule,
+    unless `engine` names one. `quantize` lowers the precision of linear layers and convolutions; `examples`
+    are batches of real inputs on which that is calibrated and measured.
     """
-    if quantize not in (None, "int8"):
-        raise ValueError(f'quantize must be None or "int8", not {quantize!r}')
+    if quantize not in (None, "bfloat16", "int8"):
+        raise ValueError(f'quantize must be None, "bfloat16" or "int8", not {quantize!r}')
     if engine not in (None, *TITLES):
         raise ValueError(f'engine must be None, "openvino", "onnxruntime" or "torch", not {engine!r}')
     if engine in SESSIONS and not is_installed(engine):
@@ -246,14 +294,27 @@ def freeze(
     network_of(model)
     if any(weight.is_meta for weight in model.parameters()):
         raise ValueError("a model on the meta device has no weights to freeze")
-    with torch.inference_mode(False), torch.no_grad():
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
         copy = _copy_of(unwrapped(model)).eval().requires_grad_(False)
+        real = [] if examples is None else read_examples(copy, examples)
+        accuracy = None
         if quantize:
-            _quantize(copy)
-    frozen = Frozen(copy, engine)
-    # Such a model is mostly used to generate, so `forward` waits for its first call.
-    if hasattr(copy, "generate"):
-        frozen._generate()
-    elif frozen.engine == "torch":
-        frozen._in_torch(has_optional_inputs=False)
+            show_progress(copy, f"quantising to {quantize}")
+            calibrate = bool(real) and _takes_8_bit_activations(copy, engine)
+            accuracy = quantizing.quantize(
+                copy, quantize, real or random_examples(copy), bool(real), calibrate
+            )
+        frozen = Frozen(copy, engine, quantize, bool(real))
+        frozen._prepare(real, accuracy)
     return frozen
+
+
+def _takes_8_bit_activations(model: nn.Module, engine: str | None) -> bool:
+    """Only OpenVINO gains by them. Decoding is bound by reading the weights, and would only lose accuracy."""
+    if engine not in (None, "openvino") or not is_installed("openvino") or hasattr(model, "generate"):
+        return False
+    try:
+        require_exportable(model)
+    except Unsupported:
+        return False
+    return True

@@ -1,0 +1,81 @@
+"""Reads the `examples` of `freeze`."""
+
+from collections.abc import Iterable, Mapping
+from inspect import signature
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from netdsl.network import variant_of
+from netdsl.runtime.engines.checking import random_calls, tensors_of
+from netdsl.runtime.engines.loading import Unsupported
+from netdsl.runtime.origin import network_of
+
+Examples = Tensor | Mapping[str, Tensor] | Iterable[Any]
+
+
+class Example(NamedTuple):
+    #: By the names that `forward` has for them.
+    inputs: dict[str, Tensor]
+    results: list[Tensor]
+
+
+def results_of(model: nn.Module, inputs: Mapping[str, Tensor]) -> list[Tensor]:
+    """A model that draws random numbers draws the same each time, and leaves the caller's alone."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        return tensors_of(model.forward(**inputs))
+
+
+def read_examples(model: nn.Module, examples: Examples) -> list[Example]:
+    """The arguments of one call, or an iterable of such."""
+    if isinstance(examples, Tensor | Mapping) or not isinstance(examples, Iterable):
+        return [_example(model, examples, "examples")]
+    calls, inputs = list(examples), network_of(model).inputs
+    if 1 < len(calls) <= len(inputs) and all(isinstance(x, Tensor | None) for x in calls):
+        try:
+            return [_example(model, calls, "examples")]
+        except ValueError:
+            if len(inputs) - len(network_of(model).optional) > 1:
+                raise
+    if not calls:
+        raise ValueError(f"examples is empty; {_advice(model)}")
+    return [_example(model, call, f"examples[{at}]") for at, call in enumerate(calls)]
+
+
+def _example(model: nn.Module, call: Any, place: str) -> Example:
+    bind = signature(model.forward).bind
+    try:
+        arguments = call if isinstance(call, list | tuple) else [call]
+        bound = bind(**call) if isinstance(call, Mapping) else bind(*arguments)
+        inputs = {name: x for name, x in bound.arguments.items() if x is not None}
+        for name, x in inputs.items():
+            if not isinstance(x, Tensor):
+                raise TypeError(f"{name} is a {type(x).__name__}, not a tensor")
+            if not x.numel() or not x.isfinite().all():
+                raise ValueError(f"{name} {'holds NaN or an infinity' if x.numel() else 'is empty'}")
+        return Example(inputs, results_of(model, inputs))
+    except (IndexError, RuntimeError, TypeError, ValueError) as error:
+        raise ValueError(f"{place} does not suit the model: {error}; {_advice(model)}") from error
+
+
+def _advice(model: nn.Module) -> str:
+    network = network_of(model)
+    required = [f"{name}: {spec}" for name, spec in network.inputs.items() if name not in network.optional]
+    return f"pass a batch of real inputs ({', '.join(required)}), or a list of such batches"
+
+
+def random_examples(model: nn.Module) -> list[Example]:
+    """There are none for a model that takes no random input."""
+    names, weight = signature(model.forward).parameters, next(model.parameters(), torch.empty(0))
+
+    def example(tensors: Iterable[Tensor]) -> Example:
+        moved = [x.to(weight if x.is_floating_point() else weight.device) for x in tensors]
+        inputs = dict(zip(names, moved, strict=False))
+        return Example(inputs, results_of(model, inputs))
+
+    try:
+        return [each for _, each in random_calls(variant_of(network_of(model)), example)]
+    except Unsupported:
+        return []
