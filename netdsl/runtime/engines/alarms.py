@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from onnxscript import ir
 
-from netdsl.runtime.engines.choosing import reading_values
+from netdsl.runtime.engines.choosing import constant_of, reading_values
 
 #: These can make NaN or an infinity of finite numbers.
 _PARTIAL = {"Log", "Sqrt", "Reciprocal", "Div", "Mod", "Pow", "Exp", "Tan", "Sinh", "Cosh", "ReduceProd"}
@@ -53,6 +53,9 @@ def add_alarm(graph: Any) -> None:
             axes = op("Constant", value_ints=[node.attributes.get_int("axis", -1)])
             value = op("ReduceMax", value, axes)
         watched.append(value)
+    for value in _quantized_sums(nodes, varying):
+        zeros, ones = (op("Constant", value_ints=[each] * len(value.shape)) for each in (0, 1))
+        watched.append(op("Slice", value, zeros, ones))
     # Squares also overflow for inputs so large that the layers' own sums might.
     alarms = [op("ReduceSumSquare", as_float(value), keepdims=0) for value in dict.fromkeys(watched)]
     for node in nodes:
@@ -74,26 +77,21 @@ def add_alarm(graph: Any) -> None:
         _restore_infinity(graph, node)
 
 
-def _constant(value: Any) -> Any:
-    tensor = ir.convenience.get_const_tensor(value)
-    return None if tensor is None else tensor.numpy()
-
-
 def _may_leave_the_numbers(node: Any, varying: set[Any]) -> bool:
     """The roots and quotients of a norm cannot, and watching them would keep engines from fusing it."""
     if node.op_type not in _PARTIAL:
         return False
     if node.op_type == "Pow":
-        exponent = _constant(node.inputs[1])
+        exponent = constant_of(node.inputs[1])
         return not (exponent is not None and np.isin(exponent, (1, 2, 3)).all())
     if node.op_type in ("Div", "Mod") and node.inputs[1] not in varying:
-        divisor = _constant(node.inputs[1])
+        divisor = constant_of(node.inputs[1])
         return divisor is not None and not divisor.all()
     return node.op_type not in ("Sqrt", "Reciprocal", "Div", "Log") or not _is_positive(node.inputs[-1])
 
 
 def _is_positive(value: Any, or_zero: bool = False) -> bool:
-    if (constant := _constant(value)) is not None:
+    if (constant := constant_of(value)) is not None:
         return bool((constant >= 0 if or_zero else constant > 0).all())
     node = value.producer()
     kind, inputs = (node.op_type, [each for each in node.inputs if each is not None]) if node else ("", [])
@@ -104,8 +102,25 @@ def _is_positive(value: Any, or_zero: bool = False) -> bool:
         return not is_signed and (or_zero or any(map(_is_positive, inputs)))
     if kind in ("Max", "Clip"):
         return len(inputs) == 2 and node.inputs[1] is not None and _is_positive(inputs[1], or_zero)
-    is_square = kind == "Pow" and np.array_equal(_constant(inputs[1]), 2)
+    is_square = kind == "Pow" and np.array_equal(constant_of(inputs[1]), 2)
     return or_zero and (is_square or kind in ("Abs", "ReduceL2"))
+
+
+def _quantized_sums(nodes: list[Any], varying: set[Any]) -> Iterator[Any]:
+    """OpenVINO is wrong where it fuses a convolution, a sum and the next layer's rounding into one kernel.
+
+    A second reader of these values, which needs only one element, keeps the rounding apart.
+    """
+    for node in nodes:
+        scaling = node.inputs[0].producer() if node.op_type == "QuantizeLinear" else None
+        if scaling is None or scaling.op_type != "Mul":
+            continue
+        value = scaling.inputs[0]
+        source, is_shared = value.producer(), any(use.node.op_type != "Mul" for use in value.uses())
+        while source and source.op_type != "Conv" and len(read := varying.intersection(source.inputs)) == 1:
+            source = read.pop().producer()
+        if source and source.op_type == "Add" and not is_shared:
+            yield value
 
 
 def _readers_of_infinity(graph: Any) -> Iterator[tuple[Any, Any]]:
@@ -115,7 +130,7 @@ def _readers_of_infinity(graph: Any) -> Iterator[tuple[Any, Any]]:
         held = [value for value in node.inputs if value in holders]
         if not held or node.op_type in _END_INFINITY:
             continue
-        has_nan = any(np.isnan(each).any() for each in map(_constant, held) if each is not None)
+        has_nan = any(np.isnan(each).any() for each in map(constant_of, held) if each is not None)
         if node.op_type in _KEEP_INFINITY and not has_nan:
             holders.update(node.outputs)
             if node.op_type in _EXTREMES:

@@ -32,6 +32,14 @@ def reading_values(graph: Any) -> Iterator[Any]:
             yield node
 
 
+def constant_of(value: Any) -> Any:
+    """Its array, or None."""
+    from onnxscript import ir
+
+    tensor = ir.convenience.get_const_tensor(value)
+    return None if tensor is None else tensor.numpy()
+
+
 def unusual_operators(graph: Any) -> set[str]:
     return {node.op_type for node in reading_values(graph)} - _OPENVINOS_BEST
 
@@ -50,5 +58,14 @@ def require_exact_integers(graph: Any) -> None:
     """OpenVINO holds integers in 32 bits and computes with them as floats. Small sums are still exact."""
     for node in reading_values(graph):
         dtype = node.outputs[0].dtype
-        if node.op_type in ("Mul", "Div", "Mod", "Pow") and dtype is not None and dtype.is_integer():
+        is_product = node.op_type == "Mul" and not any(map(_is_switch, node.inputs))
+        if (is_product or node.op_type in ("Div", "Mod", "Pow")) and dtype is not None and dtype.is_integer():
             raise Unsupported(f"OpenVINO has no exact {node.op_type} for integers")
+
+
+def _is_switch(factor: Any) -> bool:
+    """Whether it is at most 1, as a mask is."""
+    node, constant = factor.producer(), constant_of(factor)
+    if constant is not None:
+        return bool((abs(constant) <= 1).all())
+    return bool(node and node.op_type == "Cast" and str(node.inputs[0].dtype) == "BOOL")

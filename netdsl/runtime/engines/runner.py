@@ -13,7 +13,7 @@ from netdsl.codegen.guards import size_requirements
 from netdsl.ir.walking import layers_in
 from netdsl.network import Network, variant_of
 from netdsl.runtime.engines.checking import distance, random_calls, tensors_of
-from netdsl.runtime.engines.choosing import engines_for, require_exact_integers
+from netdsl.runtime.engines.choosing import MANY_WEIGHTS, engines_for, require_exact_integers
 from netdsl.runtime.engines.loading import TITLES, Unsupported, is_installed, refusals_of
 from netdsl.runtime.engines.preparing import LOCK, exporting, require_exportable, show_progress, twin_of
 from netdsl.runtime.engines.sessions import SESSIONS, Arrays, Run, Session, Shapes
@@ -42,6 +42,7 @@ class Runner:
 
     def __init__(self, model: nn.Module, given: Sequence[str], settings: Settings) -> None:
         from netdsl.runtime.engines.alarms import add_alarm
+        from netdsl.runtime.engines.packing import skip_dead_positions
 
         require_exportable(model)
         whole = network_of(model)
@@ -60,6 +61,8 @@ class Runner:
             onnx = onnx_model(twin_of(model), self.network)
         engines = engines_for(onnx.graph, settings.is_quantized)
         add_alarm(onnx.graph)
+        # In a small model, moving the rows would cost more than it saves.
+        self.skips = graph.parameter_count >= MANY_WEIGHTS and skip_dead_positions(onnx, graph)
         calls = random_calls(self.network, self.reference)
         self.names = list(calls[0][1]) if isinstance(calls[0][1], Mapping) else None
         refusals = []

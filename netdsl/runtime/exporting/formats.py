@@ -236,6 +236,7 @@ def translate(program: ExportedProgram, keep_weights: bool, **names: Any) -> "to
             optimizer.optimize_ir(onnx.model, should_fold=should_fold)
     _shield_cubic_resizes(onnx.model.graph)
     _choose_bools_as_ints(onnx.model.graph)
+    _keep_nan_in_attention(onnx.model.graph)
     return onnx
 
 
@@ -291,6 +292,21 @@ def _choose_bools_as_ints(graph: Any) -> None:
             node.op_type, node.attributes["to"] = "Cast", ir.AttrInt64("to", ir.DataType.BOOL)
             node.resize_inputs(1)
             node.replace_input_with(0, choice.outputs[0])
+
+
+def _keep_nan_in_attention(graph: Any) -> None:
+    """torch zeroes NaN after a masked softmax, for rows that see no key. Our kernels leave it no such row.
+
+    It would hide a real NaN, and keep runtimes from fusing the attention.
+    """
+    from onnxscript import ir
+
+    for node in list(graph):
+        is_ours = "DotProduct" in node.metadata_props.get("pkg.torch.onnx.class_hierarchy", "")
+        test = node.inputs[0].producer() if is_ours and node.op_type == "Where" else None
+        if test and test.op_type == "IsNaN":
+            ir.convenience.replace_all_uses_with(node.outputs[0], node.inputs[2])
+            graph.remove([node, test], safe=True)
 
 
 def _validate_onnx(path: str) -> None:

@@ -244,7 +244,10 @@ class Frozen(nn.Module):
 def _engine_text(made: Runner | Decoder | str | None) -> str:
     if made is None:
         return "an engine that is chosen at the first call"
-    return f"torch: {made}" if isinstance(made, str) else TITLES[made.engine]
+    if isinstance(made, str):
+        return f"torch: {made}"
+    skips = isinstance(made, Runner) and made.skips
+    return TITLES[made.engine] + (", skipping the positions that no output reads" if skips else "")
 
 
 def _needs_torch() -> bool:
