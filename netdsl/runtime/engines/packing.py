@@ -32,10 +32,10 @@ class _Set(NamedTuple):
 def skip_dead_positions(onnx: Any, network: Graph) -> bool:
     """Whether there were any to skip."""
     graph = onnx.graph
-    sets, packer = _sets_by_path(graph, live_positions(network)), _Packer(graph)
-    for node in list(filter(_is_position_wise, graph)):
-        live = next((sets[path] for path in reversed(_scopes(node)) if path in sets), None)
-        if live:
+    nodes, packer = list(filter(_is_position_wise, graph)), _Packer(graph)
+    sets = _sets_by_node(nodes, _sets_by_path(graph, live_positions(network)))
+    for node in nodes:
+        if live := sets.get(node):
             packer.pack(node, live)
         else:
             packer.pass_over(node)
@@ -46,6 +46,18 @@ def skip_dead_positions(onnx: Any, network: Graph) -> bool:
 def _scopes(node: Any) -> list[str]:
     """The paths of the modules that a node is part of, from the model inwards."""
     return list(literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]")))[:-1]
+
+
+def _sets_by_node(nodes: list[Any], by_path: dict[str, _Set | None]) -> dict[Any, _Set | None]:
+    """The exporter has merged equal nodes of several layers, so each must also serve its readers."""
+    sets: dict[Any, _Set | None] = {}
+    for node in reversed(nodes):
+        if path := next((path for path in reversed(_scopes(node)) if path in by_path), None):
+            wanted = [by_path[path], *(sets[use.node] for use in node.outputs[0].uses() if use.node in sets)]
+            known = [each for each in wanted if each]
+            terms = frozenset().union(*(each.terms for each in known))
+            sets[node] = _Set(known[0].grid, terms) if len(known) == len(wanted) else None
+    return sets
 
 
 def _sets_by_path(graph: Any, found: LivePositions) -> dict[str, _Set | None]:
