@@ -101,10 +101,10 @@ def test_long_prompts_wrong_guesses_and_a_cache_that_drops_keys(lengths, steps, 
 
 
 def test_text_that_repeats_takes_few_steps(steps):
-    (model, frozen), ids = pair(ROTARY), prompts(3)[0][None]
-    model, ids = model, model.generate(ids, 60)
-    assert torch.equal(frozen.generate(ids, 64), model.generate(ids, 64))
-    assert len(steps) < 32
+    """A penalty below 1 favours the prompt's one token."""
+    (model, frozen), ids = pair(ROTARY), torch.tensor([[7]])
+    found, expected = (each.generate(ids, 64, repetition_penalty=1e-3) for each in (frozen, model))
+    assert torch.equal(found, expected) and len(steps) < 32
 
 
 def test_guessing_backs_off_and_comes_back():

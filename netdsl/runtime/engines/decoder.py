@@ -170,8 +170,9 @@ class _Lookahead:
             self.guessers, self.sequences = [Guesser() for _ in rows], Sequences(cache.engine, batch)
         for guesser, row in zip(self.guessers, rows, strict=True):
             guesser.extend(row)
+        plain.cache.require_room(cache, count)
         room, self.left = plain.cache.room_left(cache) - count, self.left - 1
-        if room < 0 or not all(0 <= token < 2**24 for row in rows for token in row):
+        if not all(0 <= token < 2**24 for row in rows for token in row):
             return None
         start, cache.length = cache.length, cache.length + count
         if self.ahead and self.ahead[0][0] == [row[0] for row in rows] and count == 1:

@@ -107,6 +107,9 @@ class Requests:
             # It keeps this many kernels for the sizes that it has seen.
             "CPU_RUNTIME_CACHE_CAPACITY": 1024,
         }
+        if sum(map(_is_tiny_product, model.get_ops())) > 1:
+            # OpenVINO 2026.5 fuses a chain of these, and on some graphs that ends the process.
+            settings["SNIPPETS_MODE"] = "DISABLE"
         self.compiled = _core().compile_model(model, "CPU", settings)
         self.idle: list[Any] = []
         self.give_back = self.idle.append
@@ -116,6 +119,14 @@ class Requests:
             return self.idle.pop()
         except IndexError:
             return self.compiled.create_infer_request()
+
+
+def _is_tiny_product(op: Any) -> bool:
+    if op.get_type_name() != "MatMul":
+        return False
+    shapes = op.get_input_partial_shape(0), op.get_output_partial_shape(0)
+    sizes = [list(shape.to_shape()) for shape in shapes if shape.is_static]
+    return len(sizes) == 2 and all(len(size) == 2 and size[0] <= 8 and size[1] <= 256 for size in sizes)
 
 
 def infer(request: Any, inputs: Arrays, outputs: Arrays) -> None:

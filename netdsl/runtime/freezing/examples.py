@@ -52,7 +52,7 @@ def _example(model: nn.Module, call: Any, place: str) -> Example:
         inputs = {name: x for name, x in bound.arguments.items() if x is not None}
         for name, x in inputs.items():
             if not isinstance(x, Tensor):
-                raise TypeError(f"{name} is a {type(x).__name__}, not a tensor")
+                raise TypeError(f"{name} is not a tensor but {type(x).__name__}")
             if not x.numel() or not x.isfinite().all():
                 raise ValueError(f"{name} {'holds NaN or an infinity' if x.numel() else 'is empty'}")
         return Example(inputs, results_of(model, inputs))
@@ -62,7 +62,11 @@ def _example(model: nn.Module, call: Any, place: str) -> Example:
 
 def _advice(model: nn.Module) -> str:
     network = network_of(model)
-    required = [f"{name}: {spec}" for name, spec in network.inputs.items() if name not in network.optional]
+    required = [
+        f"{name}: {spec.dtype}[{', '.join(map(str, spec.shape))}]"
+        for name, spec in network.inputs.items()
+        if name not in network.optional
+    ]
     return f"pass a batch of real inputs ({', '.join(required)}), or a list of such batches"
 
 
