@@ -44,7 +44,8 @@ def steps(monkeypatch):
 
     def counting(self, ids, *rest):
         counts.append(ids.shape[1])
-        assert (logits := step(self, ids, *rest)) is not None
+        logits = step(self, ids, *rest)
+        assert logits is not None
         return logits
 
     pair(ROTARY), pair(TABLE)

@@ -22,7 +22,7 @@ from netdsl.runtime.engines.step_graph import require_plain_attention, step_grap
 Array: TypeAlias = np.ndarray[Any, Any]
 #: A step reads at most so much of a prompt, as its mask has a row for each token.
 _LONGEST_STEP = 1024
-#: The cache is copied without the keys that no token can see any more, once they are this many and half of it.
+#: Keys that no token can see any more are dropped once they are this many, and half of the cache.
 _MANY_UNSEEN = 256
 
 

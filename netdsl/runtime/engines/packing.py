@@ -1,7 +1,7 @@
 """Runs a graph's position-wise layers only on the positions that can reach an output.
 
 Such a layer's nodes move from `[B, T, d]` to the live rows `[N, d]`, and the sums between them follow. Where
-attention needs the grid again, a dead position holds a copy of a live one, which by the analysis nothing reads.
+attention needs the grid again, a dead position holds a copy of a live one, which reaches no output.
 """
 
 from ast import literal_eval
@@ -129,9 +129,9 @@ class _Packer:
         self.graph = graph
         #: The rows of a value `[B, T, d]` in each set that it has been packed by.
         self.packed: dict[Any, dict[_Set, Any]] = {}
-        #: The values that are cheaper to pack than to have whole. They map to the set that was computed, if any.
+        #: The values that are cheaper to have packed than whole, each with the set that was computed, if any.
         self.sparse: dict[Any, _Set | None] = {}
-        #: For each set: where its rows are in the flat grid, and for each place `[B, T]` the number of its row.
+        #: For each set: where its rows are in the flat grid, and the number of the row at each place.
         self.indices: dict[_Set, tuple[Any, Any]] = {}
         self.sizes: dict[object, Any] = {}
         self.next_node: Any = None
@@ -175,7 +175,7 @@ class _Packer:
         return rows
 
     def pass_over(self, node: Any) -> None:
-        """What is computed from packed values outside any layer, as a residual sum is, is packed on demand."""
+        """What is computed from packed values outside any layer, like a residual sum, packs on demand."""
         if node.op_type in _ELEMENTWISE and any(x in self.sparse for x in node.inputs):
             self.sparse[node.outputs[0]] = None
 

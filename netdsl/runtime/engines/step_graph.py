@@ -25,9 +25,9 @@ _PLACEHOLDER = "CachedAttention"
 
 
 class StepGraph(NamedTuple):
-    """Its inputs are the ids, their positions, which of them are wanted, the rows, and a mask for each window.
+    """It takes the ids, their positions, which of them are wanted, the rows, and a mask for each window.
 
-    Its outputs are the logits and the alarm.
+    It gives the logits and the alarm.
     """
 
     model: Any

@@ -125,7 +125,7 @@ class Frozen(nn.Module):
             return "it was asked for"
         if not any(map(is_installed, [self._engine] if self._engine else SESSIONS)):
             return f"the engines are not installed; {install_advice('engines')}"
-        # Where activations are rounded, the least difference before that makes another error of the same size.
+        # Before activations are rounded, the least difference makes another error of the same size.
         error = self.accuracy.error if self.accuracy else 0
         tolerance = max(_QUANTIZED_TOLERANCE, 3 * error) if self._quantize else _TOLERANCE
         try:
