@@ -6,7 +6,6 @@ Run it with `python examples/train.py`.
 from pathlib import Path
 
 import torch
-import torch.nn.functional as F
 
 import netdsl
 
@@ -21,9 +20,9 @@ def train(model: torch.nn.Module) -> None:
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, max_lr=4e-3, total_steps=STEPS)
     for step in range(STEPS):
         digits = torch.randint(10, (32, DIGITS))
-        answers = digits.flip(1)
-        logits = model(torch.cat([digits, answers[:, :-1]], dim=1))[:, -DIGITS:]
-        loss = F.cross_entropy(logits.flatten(0, 1), answers.flatten())
+        text = torch.cat([digits, digits.flip(1)], dim=1)
+        labels = text.masked_fill(torch.arange(2 * DIGITS) < DIGITS, -100)
+        loss = model(text, labels=labels)
         optimizer.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -45,7 +44,7 @@ def main() -> None:
     torch.manual_seed(0)
     net = netdsl.load(Path(__file__).with_name("gpt2.net"), params=SIZE)
     print(net, end="\n\n")
-    model = net.build()
+    model = net.build(optimize=True)
     train(model)
 
     digits = torch.randint(10, (500, DIGITS))

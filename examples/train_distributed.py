@@ -14,7 +14,6 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -48,13 +47,14 @@ def make_batch(size: int, step: int) -> Tensor:
 def train(arguments: argparse.Namespace, device: torch.device, rank: int, processes: int) -> None:
     # FSDP keeps a slice of each process's own weights, so they must all start from the same ones.
     torch.manual_seed(0)
-    model = netdsl.load(Path(__file__).with_name("llama.net"), params=SIZE).build(device=device)
+    network = netdsl.load(Path(__file__).with_name("llama.net"), params=SIZE)
+    model = network.build(device=device, optimize=True)
     if dist.is_initialized():
         model = distribute(model, arguments.engine, device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
     for step in range(arguments.steps):
         ids = make_batch(arguments.batch, step)[rank::processes].to(device)
-        loss = F.cross_entropy(model(ids[:, :-1]).flatten(0, 1), ids[:, 1:].flatten())
+        loss = model(ids, labels=ids)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()

@@ -233,10 +233,10 @@ def _without_keys(queries: Positions, causal: bool) -> Positions:
     return queries._replace(terms=frozenset(term for term in queries.terms if not is_covered(term)))
 
 
-def obstacles(found: LivePositions) -> Iterator[Step]:
-    """The layers that may read any position, and so make all before them run everywhere."""
-    for step, reads in zip(found.steps, found.reads, strict=True):
+def obstacles(found: LivePositions) -> Iterator[int]:
+    """The steps that may read any position, and so make all before them run everywhere."""
+    for index, (step, reads) in enumerate(zip(found.steps, found.reads, strict=True)):
         wanted = union([found.live[value] for value in step.outputs if value in found.live])
         takes_activations = step.operation.operator.reads_values and not found.early.issuperset(step.inputs)
         if reads is None and wanted and takes_activations and any(grid_of(x.type) for x in step.inputs):
-            yield step
+            yield index

@@ -224,7 +224,9 @@ class Timeline:
         weight = self._compute_bytes * width * classes if learns else 0
         rows = chunk_rows(evaluate(width, {}), evaluate(classes, {}))
         self.saved_like_weights.append(weight)
-        self.backward.append(self._compute_bytes * rows * classes + weight)
+        # Under autocast, the logits and the weight's gradient are there in 16 bits too.
+        held = self._compute_bytes * rows * classes + weight
+        self.backward.append(held * 3 // 2 if self._training.autocast else held)
         return [2 * inputs[0].in_training.size]
 
     def _is_cast(self, operation: Operation, inputs: list[_Tensor]) -> bool:

@@ -131,10 +131,13 @@ def _loss_and_gradients(sources: list[Any], labels: Tensor, chunks: int) -> tupl
         rows = nn.Parameter(rows, x.requires_grad)
         with torch.enable_grad():
             logits = fast_linear(rows, weight, bias)
-        scores = logits.log_softmax(-1, dtype=total.dtype)
-        total += F.nll_loss(scores, own, reduction="sum")
         # The gradient of the logits is their softmax, less 1 at the label. It takes their place in memory.
-        scores.exp_()[torch.arange(len(own), device=own.device), own] -= 1
+        scores = logits.detach().to(total.dtype)
+        scores -= scores.amax(-1, keepdim=True)
+        total += F.nll_loss(scores, own, reduction="sum")
+        normalizers = scores.exp_().sum(-1, keepdim=True)
+        total += normalizers.log().sum()
+        scores.div_(normalizers)[torch.arange(len(own), device=own.device), own] -= 1
         gradient = logits.detach().copy_(scores)
         del scores
         wanted = [tensor for tensor in (rows, weight, bias) if tensor is not None and tensor.requires_grad]

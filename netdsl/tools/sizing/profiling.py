@@ -3,16 +3,20 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Unpack
 
-from netdsl.analysis.costs import Costs, Ledger, Unknown, unknown_notes
+from netdsl.analysis.costs import OPTIMIZER_STATES, Costs, Ledger, Unknown, keys_matching, unknown_notes
+from netdsl.analysis.memory import Training
 from netdsl.api import LoadOptions
 from netdsl.diagnostics.render import Styled, plain
 from netdsl.diagnostics.wording import listing
+from netdsl.ir.graph import Graph
 from netdsl.ir.names import labelled
 from netdsl.ir.nodes import Block, BlockCall, Call
 from netdsl.ir.walking import calls_in
 from netdsl.network import Network, variant_of
+from netdsl.operators.pattern import FLOATS
 from netdsl.reports.table import signature
 from netdsl.tools.sizing.quantities import bar, columns, text_of
+from netdsl.tools.sizing.skipping import skipping_notes
 from netdsl.tools.sizing.variants import Model, RequestError, network_of
 
 DEPTH = 2
@@ -20,6 +24,9 @@ MACS_NOTE = "Multiply-adds count matrix products and convolutions, with full att
 _MEMORY_NOTE = (
     "Activations are estimates for eager torch on the CPU, "
     "without kernels' workspaces or a loss outside the program."
+)
+_PADDING_NOTE = (
+    "Multiply-adds include the skipped positions, and memory those that masks and labels would skip."
 )
 _WIDEST_FORMULA = 36
 _TOTALS = {
@@ -31,8 +38,8 @@ _TOTALS = {
     "Training memory": "training_bytes",
     "  saved activations": "saved_activation_bytes",
     "  gradients": "gradient_bytes",
-    "  Adam state": "optimizer_bytes",
 }
+AUTOCAST_DTYPES = ("bfloat16", "float16")
 
 
 class Part(NamedTuple):
@@ -55,6 +62,9 @@ class Profile(NamedTuple):
     blocks: list[Part]
     #: What operators do not declare, and so the figures lack.
     unknown: list[Unknown]
+    training: Training
+    #: What `optimize=True` skips or cannot skip, and how to count a loss that this call leaves out.
+    training_notes: list[str]
 
     def to_json(self) -> dict[str, Any]:
         graph = self.network.graph
@@ -68,7 +78,7 @@ class Profile(NamedTuple):
             "dtype": graph.dtype,
             "free": list(graph.free),
             "unknown": _fields(self.unknown),
-            "notes": [MACS_NOTE, _MEMORY_NOTE, *unknown_notes(self.unknown)],
+            "notes": [MACS_NOTE, _MEMORY_NOTE, *self.training_notes, *unknown_notes(self.unknown)],
             "blocks": [{key: value for key, value in block.items() if key != "costs"} for block in blocks],
         }
 
@@ -84,9 +94,9 @@ class Profile(NamedTuple):
         pieces: Styled = [("Network: ", "bold"), (f"{signature(graph)}\n\n", "")]
         pieces += [*self._table(counts | {"multiply-adds": "macs"}), ("\n", "")]
         pieces += [*self._table(sizes | {"training": "training_bytes"}), ("\n", "")]
-        for label, text in _summary(whole, self.unknown):
+        for label, text in _summary(whole, self.unknown, self.training):
             pieces += [(f"{label}: ", "bold"), (f"{text}\n", "")]
-        notes = [MACS_NOTE, _MEMORY_NOTE, *unknown_notes(self.unknown)]
+        notes = [MACS_NOTE, _MEMORY_NOTE, *self.training_notes, *unknown_notes(self.unknown)]
         if graph.free:
             notes.append(f"Sizes in formulas are bytes. Fix {listing(graph.free)} with --dim to get numbers.")
         return [*pieces, ("\n" + "\n".join(notes), "dim")]
@@ -129,9 +139,11 @@ def _text(costs: Costs, field: str, unknowns: list[Unknown], zero: str | None = 
     return zero if zero and not value else text_of(field, value)
 
 
-def _summary(costs: Costs, unknowns: list[Unknown]) -> list[tuple[str, str]]:
+def _summary(costs: Costs, unknowns: list[Unknown], training: Training) -> list[tuple[str, str]]:
     parameters = f"{costs.trainable_parameters:,} trainable, {costs.active_parameters:,} active per token"
-    totals = [(label, _text(costs, field, unknowns)) for label, field in _TOTALS.items()]
+    state = "  Adam state" if training.optimizer == "adam" else "  momentum"
+    fields = _TOTALS | {state: "optimizer_bytes"}
+    totals = [(label, _text(costs, field, unknowns)) for label, field in fields.items()]
     unknown = " + unknown" if "parameters" in _fields(unknowns) else ""
     return [("Parameters", f"{costs.parameters:,} ({parameters}){unknown}"), *totals]
 
@@ -142,22 +154,34 @@ def profile(
     depth: int = DEPTH,
     expand: bool = False,
     given: Iterable[str] = (),
+    optimize: bool = False,
+    autocast: str | None = None,
+    optimizer: str = "adam",
+    optimizer_dtype: str | None = None,
+    freeze: Iterable[str] = (),
     **options: Unpack[LoadOptions],
 ) -> Profile:
     """The parameters, multiply-adds and memory of a network or a `.net` file.
 
     `depth` is how many levels of blocks to list, and `expand` lists each run of a loop on its own. The costs
-    are those of a call with the optional inputs in `given`. The other keywords are those of `load`;
-    `dims={"B": 8}` turns formulas into numbers.
+    are those of a call with the optional inputs in `given`. The next five say how it is trained; see
+    `Training`. The other keywords are those of `load`; `dims={"B": 8}` turns formulas into numbers.
     """
     if type(depth) is not int or depth < 1:
         raise RequestError(f"the depth must be an int from 1 up, not {depth!r}")
-    network = network_of(model, **options)
+    whole = network_of(model, **options)
     try:
-        network = variant_of(network, given)
+        network = variant_of(whole, given)
     except ValueError as error:
         raise RequestError(error) from None
-    ledger = Ledger(network.graph)
+    patterns = (freeze,) if isinstance(freeze, str) else tuple(freeze)
+    training = Training(optimize, autocast, optimizer, optimizer_dtype, patterns)
+    _check_training(training, network.graph)
+    ledger = Ledger(network.graph, training)
+    notes = _loss_hint(whole.graph, network.graph)
+    if ledger.plan:
+        notes += skipping_notes(ledger.plan)
+        notes += [_PADDING_NOTE] if ledger.plan.packed else []
 
     def parts(blocks: Iterable[Block], level: int) -> Iterator[Part]:
         groups: dict[tuple[str, str], list[Call]] = {}
@@ -169,7 +193,35 @@ def profile(
             if level + 1 < depth:
                 yield from parts([call.block for call in calls if isinstance(call, BlockCall)], level + 1)
 
-    return Profile(network, ledger.whole(), list(parts([network.graph.root], 0)), ledger.unknown())
+    return Profile(
+        network, ledger.whole(), list(parts([network.graph.root], 0)), ledger.unknown(), training, notes
+    )
+
+
+def _check_training(training: Training, graph: Graph) -> None:
+    for name, value, choices in (
+        ("autocast", training.autocast, (None, *AUTOCAST_DTYPES)),
+        ("optimizer", training.optimizer, tuple(OPTIMIZER_STATES)),
+        ("optimizer_dtype", training.optimizer_dtype, (None, *sorted(FLOATS))),
+    ):
+        if value not in choices:
+            raise RequestError(f"{name} is {listing([c for c in choices if c], 'or')}, not {value!r}")
+    if training.autocast and graph.dtype != "float32":
+        raise RequestError(f"autocast is for a network in float32, and this one is in {graph.dtype}")
+    for pattern in training.freeze:
+        if not keys_matching(graph, pattern):
+            raise RequestError(f"there is no weight or layer {pattern!r} to freeze")
+
+
+def _loss_hint(whole: Graph, called: Graph) -> list[str]:
+    def has_loss(graph: Graph) -> bool:
+        return any(not value.shape for value in graph.outputs.values())
+
+    for given, graph in () if has_loss(called) else whole.variants:
+        if has_loss(graph):
+            flags = " ".join(f"--given {name}" for name, is_given in given.items() if is_given)
+            return [f"With {flags} the program computes its loss, which is then counted."]
+    return []
 
 
 def _name(calls: list[Call]) -> str:
