@@ -9,7 +9,7 @@ import transformers
 from decoding import CHECKPOINT, NEW_TOKENS, PROMPT, per_token
 from measuring import EXAMPLES, print_table, race, ratio
 from modules import training_step
-from training import llama, saved_bytes
+from training import llama, saved_ratio
 
 import netdsl
 
@@ -55,7 +55,7 @@ def training(device: torch.device) -> None:
             finished(training_step(model, ids), device) for model in (plain, lean, netdsl.compile(compiled))
         )
         before, *after = race(dict(zip(("plain", "lean", "compiled"), steps, strict=True))).values()
-        saved = saved_bytes(lean, ids) / saved_bytes(plain, ids)
+        saved = saved_ratio(lean, plain, ids)
         rows.append((width, shape, before, *(ratio(before, timing) for timing in after), f"{saved:.2f}x"))
     headings = ["Width", "Tokens", "Plain", "optimize", "netdsl.compile", "Saved activations"]
     print_table("A training step of a 4-layer Llama", headings, rows)

@@ -104,19 +104,22 @@ def call_peer(model: nn.Module, batch: Batch) -> Tensor:
     return model(**batch).loss
 
 
-def smol(settings: Settings, is_ours: bool, lora: bool = False, checkpoints: bool = False) -> Any:
+def smol(
+    settings: Settings, is_ours: bool, lora: bool = False, checkpoints: bool = False, compiles: bool = False
+) -> Any:
     depth = {"num_hidden_layers": settings.layers} if settings.layers else {}
     model = hf.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32, use_cache=False, **depth)
     if is_ours:
         network = netdsl.load(EXAMPLES / "llama.net", params={"layers": model.config.num_hidden_layers})
         model = network.build(weights=model.state_dict(), optimize=True)
     if checkpoints:
-        model.gradient_checkpointing_enable()
+        model.activation_checkpointing_enable()
     if lora:
         names = ["gate", "up", "down"] if is_ours else ["gate_proj", "up_proj", "down_proj"]
         targets = ["q_proj", "k_proj", "v_proj", "o_proj", *names]
         model = get_peft_model(model, LoraConfig(r=16, target_modules=targets))
-    return model, partial(call_ours if is_ours else call_peer, model)
+    run = torch.compile(model, dynamic=True) if compiles else model
+    return model, partial(call_ours if is_ours else call_peer, run)
 
 
 def classifier(settings: Settings, is_ours: bool) -> Any:
@@ -139,16 +142,14 @@ def uneven(settings: Settings, lora: bool = False, tuned: bool = False) -> dict[
     ours, peer = (partial(smol, settings, is_ours, lora) for is_ours in (True, False))
     random_order, by_length = list(map(padded, rows)), list(map(padded, sorted_by_length(rows)))
     contenders = {PEER: Contender(peer, random_order), OURS: Contender(ours, random_order)}
-    return contenders | {
-        name: contender
-        for name, contender in {
-            f"{PEER}, sorted by length": Contender(peer, by_length),
-            f"{PEER}, flattening collator": Contender(peer, list(map(flattened, rows))),
-            f"{PEER}, gradient checkpointing": Contender(partial(peer, checkpoints=True), random_order),
-            f"{OURS}, sorted by length": Contender(ours, by_length),
-        }.items()
-        if tuned
-    }
+    if tuned:
+        contenders[f"{PEER}, sorted by length"] = Contender(peer, by_length)
+        contenders[f"{PEER}, flattening collator"] = Contender(peer, list(map(flattened, rows)))
+        contenders[f"{PEER}, checkpointing"] = Contender(partial(peer, checkpoints=True), random_order)
+        contenders[f"{OURS}, sorted by length"] = Contender(ours, by_length)
+    if settings.device != "cpu":
+        contenders[f"{PEER}, torch.compile"] = Contender(partial(peer, compiles=True), random_order)
+    return contenders
 
 
 def full(settings: Settings) -> dict[str, Contender]:
@@ -181,7 +182,7 @@ RACES: dict[str, Callable[[Settings], dict[str, Contender]]] = {
     "bert-peers": partial(bert, tuned=True),
 }
 HEADLINE = ["smollm2", "lora", "bert", "full"]
-CASES = [*RACES, "peak", "examples"]
+CASES = [*RACES, "peak", "examples", "narrow", "gated"]
 
 
 class Trainer:
@@ -213,6 +214,10 @@ def saved_bytes(model: nn.Module, run: Callable[[], object]) -> int:
     sizes = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in saved}
     weights = {weight.untyped_storage().data_ptr() for weight in model.parameters()}
     return sum(size for pointer, size in sizes.items() if pointer not in weights)
+
+
+def saved_ratio(lean: nn.Module, plain: nn.Module, *inputs: Tensor | None) -> float:
+    return saved_bytes(lean, partial(lean, *inputs)) / saved_bytes(plain, partial(plain, *inputs))
 
 
 def run_race(case: str, settings: Settings) -> list[list[object]]:
@@ -267,11 +272,51 @@ def each_example(names: list[str], rounds: int) -> None:
             if "labels" in network.graph.optional:
                 inputs += [None, inputs[0]]
             steps = {"plain": training_step(plain, *inputs), "lean": training_step(lean, *inputs)}
-            before, after = (saved_bytes(model, partial(model, *inputs)) for model in (plain, lean))
-            rows[-1] += [ratio(*race(steps, rounds).values()), f"{after / before:.2f}x"]
+            rows[-1] += [ratio(*race(steps, rounds).values()), f"{saved_ratio(lean, plain, *inputs):.2f}x"]
         print(*rows[-1], sep=" | ", file=sys.stderr, flush=True)
     headings = ["Example", "Small: speed", "saved", "Large: speed", "saved"]
     print_table("Forward and backward with optimize=True, beside the plain build", headings, rows)
+
+
+def llama(width: int, hidden: int, heads: int, kv_heads: int, layers: int = 4) -> netdsl.Network:
+    params = {
+        "vocab": 256,
+        "width": width,
+        "hidden": hidden,
+        "layers": layers,
+        "heads": heads,
+        "kv_heads": kv_heads,
+    }
+    return netdsl.load(EXAMPLES / "llama.net", params=params)
+
+
+def narrow_llamas() -> None:
+    rows = []
+    for width, hidden, shape in ((128, 344, (2, 32)), (128, 344, (16, 128)), (512, 1368, (8, 128))):
+        network, ids = llama(width, hidden, width // 32, width // 32), torch.randint(256, shape)
+        plain, lean = network.build(), network.build(optimize=True)
+        steps = {
+            name: training_step(model, ids, None, ids) for name, model in (("plain", plain), ("lean", lean))
+        }
+        saved = saved_ratio(lean, plain, ids, None, ids)
+        rows.append((width, "{} x {}".format(*shape), ratio(*race(steps, 21).values()), f"{saved:.2f}x"))
+    print_table("Llamas of 4 layers, beside the plain build", ["Width", "Tokens", "Speed", "Saved"], rows)
+
+
+def gated_blocks() -> None:
+    rows = []
+    for width in (256, 512):
+        x = torch.randn(16, 128, width, requires_grad=True)
+        gated = netdsl.loads(f"swiglu(glu_width({width}))", input_shape=x.shape)
+        gelu = netdsl.loads(f"feed_forward({4 * width}, bias=False)", input_shape=x.shape)
+        models = {"gelu": gelu.build(), "plain": gated.build(), "lean": gated.build(optimize=True)}
+        timings = race({name: training_step(model, x) for name, model in models.items()}, rounds=21)
+        saved = saved_ratio(models["lean"], models["plain"], x)
+        rows.append(
+            (width, *(ratio(timings[name], timings["gelu"]) for name in ("plain", "lean")), f"{saved:.2f}x")
+        )
+    headings = ["Width", "Plain SwiGLU", "Optimised", "Saved activations, beside plain SwiGLU"]
+    print_table("Time of a SwiGLU step, over that of a GELU block with as many parameters", headings, rows)
 
 
 def main() -> None:
@@ -300,6 +345,9 @@ def main() -> None:
     if "peak" in chosen:
         flags = [f"--{name}={getattr(options, name)}" for name in ("rows", "length", "device")]
         peaks([*flags, "--tiny"] if options.tiny else flags)
+    for name, run in (("narrow", narrow_llamas), ("gated", gated_blocks)):
+        if name in chosen:
+            run()
     if named or "examples" in chosen:
         each_example(named or list(cases.CASES), 1 if options.tiny else 7)
     return None

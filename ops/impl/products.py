@@ -32,4 +32,5 @@ class FastLinear(nn.Linear):
     same_as = nn.Linear
 
     def forward(self, x: Tensor) -> Tensor:
-        return fast_linear(x, self.weight, self.bias)
+        linear = F.linear if min(self.in_features, self.out_features) < 64 else fast_linear
+        return linear(x, self.weight, self.bias)

@@ -5,6 +5,8 @@ import os
 import pickle
 import random
 import re
+import socket
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -19,8 +21,12 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import netdsl
 from netdsl.analysis import packing
+from netdsl.analysis.live_positions import live_positions
+from netdsl.operators.registry import Registry
 from netdsl.runtime.training import attention, forward
 from tests.optimizing.support import recomputing_at_any_size
+from tests.sizing.measuring import AllocationTracker
+from tests.soundness.programs import example_calls
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 LLAMA = {"vocab": 23, "width": 16, "hidden": 24, "layers": 2, "heads": 4, "kv_heads": 2}
@@ -82,6 +88,7 @@ ENDS = [
 @pytest.fixture(autouse=True)
 def at_any_size(monkeypatch):
     monkeypatch.setattr(forward, "FEWEST_MACS", 0)
+    monkeypatch.setattr(forward, "MACS_PER_STEP", 0)
     monkeypatch.setattr(packing, "_FEWEST_ROWS", 1)
     monkeypatch.setattr(packing, "_FEWEST_SCORES", 1)
     monkeypatch.setattr(recompute, "SMALLEST_RECOMPUTED", 1)
@@ -301,3 +308,63 @@ def test_an_extern_block_gets_every_position():
     lean = network.build(modules={"mix": Mixing()}, weights=plain.state_dict(), optimize=True)
     assert_same(plain, lean, batch("holes"))
     assert flops(lean, batch("right")) < flops(plain, batch("right"))
+
+
+def calls_that_claim_to_skip():
+    """Each operator on a sequence, with the arguments of its examples, if the analysis sees through it."""
+    for operator in Registry().operators():
+        tensors = ["h" for port in operator.declared.inputs if not port.optional]
+        for example in () if operator.notation else example_calls(operator):
+            given = [f"{name}={example.operation.arguments[name]!r}" for name in example.operation.given]
+            call = f"{operator.name}({', '.join(tensors + given)})"
+            with suppress(netdsl.CheckError):
+                found = live_positions(netdsl.loads(f"input h: [B, T, 12]\n{call}[:, 1:3]").graph)
+                if found.live.get(found.inputs["h"]):
+                    yield call
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_every_operator_reads_what_it_says():
+    calls = sorted(set(calls_that_claim_to_skip()))
+    assert len(calls) > 60
+    lines = ["input x: [B, T, 12]", *(f"output out{n}" for n in range(len(calls)))]
+    for n, call in enumerate(calls):
+        lines += ["h = sigmoid(linear(x, 12))", f"out{n} = cast({call}, 'float64')[:, 1:3]"]
+    models = pair(netdsl.loads("\n".join(lines), dtype="float64"))
+    assert_same(*models, [torch.randn(3, 5, 12, dtype=torch.float64)], "\n".join(calls))
+
+
+def test_the_logits_are_never_all_held():
+    network = netdsl.loads(program([ENDS[1].replace("23", "2000")]))
+    peaks, inputs = [], batch("full", size=(16, 32))
+    for model in pair(network):
+        with AllocationTracker(model, inputs) as tracker:
+            model(*inputs).backward()
+        peaks.append(tracker.peak / (4 * 16 * 32 * 2000))
+    assert peaks[0] > 2
+    assert peaks[1] < 0.25
+
+
+def test_data_parallel_training(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", next(n for _, n in socket.if_nameindex() if n.startswith("lo")))
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        plain, lean = map(nn.parallel.DistributedDataParallel, llama(memory_budget="20kB"))
+        for kind in ("holes", "none", "right"):
+            assert_same(plain, lean, batch(kind))
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_through_transformers():
+    ids, keep, labels = batch("right")
+    models = [netdsl.to_transformers(model) for model in llama()]
+    found, counts = [], []
+    for model in models:
+        with FlopCounterMode(display=False) as counter:
+            found.append(
+                results(model, (), lambda m=model: m(ids, attention_mask=keep.long(), labels=labels).loss)
+            )
+        counts.append(counter.get_total_flops())
+    torch.testing.assert_close(*found)
+    assert counts[1] < 0.7 * counts[0]

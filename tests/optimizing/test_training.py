@@ -3,6 +3,7 @@
 import ast
 import copy
 import pickle
+import sys
 from pathlib import Path
 
 import pytest
@@ -324,3 +325,21 @@ def test_it_goes_with_generation():
     ids = torch.randint(64, (16, 64))
     assert torch.equal(both.generate(ids, 1)[:, -1], plain(ids)[:, -1].argmax(-1))
     assert saved_bytes(both, ids) <= 0.5 * saved_bytes(plain, ids)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_products_as_convolutions(lora, monkeypatch):
+    network = netdsl.loads(
+        "input: [B, T, 256]\nrms_norm()\nattention(4, rope=True)\nlayer_norm()\nlinear(300)"
+    )
+    models = pair(network)
+    monkeypatch.setattr(sys.modules[type(models[1]).__module__], "PREFERS_CONVOLUTION", True)
+    plain, lean = map(with_lora, models) if lora else models
+    for weight in (*plain.parameters(), *lean.parameters()):
+        weight.data *= 0.2
+    x = torch.randn(256, 4, 128).permute(1, 2, 0)
+    with FlopCounterMode(display=False) as counter:
+        found = results(lean, x)
+    torch.testing.assert_close(found, results(plain, x), atol=2e-3, rtol=1e-3)
+    assert torch.ops.aten.convolution in counter.get_flop_counts()["Global"]
+    assert found[0].is_contiguous()

@@ -46,7 +46,7 @@ class PackedAttention(NamedTuple):
         layer, plain = self.layer, kind_of(self.layer)
         with recompute.saving_recipes(layer, context):
             # The skipped positions pay for projecting twice. A frozen weight has no gradient to pay for.
-            skips = self.keys.count <= 0.9 * self.keys.mask.numel()
+            skips = self.keys.share <= 0.9
             is_frozen = not layer.q_proj.weight.requires_grad
             q = self._project(partial(plain.queries, layer), x, self.queries, again=skips and is_frozen)
             project = partial(plain.keys_and_values, layer)

@@ -1,5 +1,6 @@
 """Chooses, call by call, between an optimised model's own `forward` and the program that skips work."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import cached_property, wraps
 from types import ModuleType
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from netdsl.analysis.costs import total
+from netdsl.analysis.live_positions import Live
 from netdsl.analysis.packing import plan_packing
 from netdsl.diagnostics.error import CheckError
 from netdsl.ir.graph import Graph
@@ -18,13 +20,16 @@ from netdsl.runtime.origin import Origin, own_origin
 from netdsl.runtime.training.as_built import is_as_built
 from netdsl.runtime.training.budget import Budget, recomputing
 from netdsl.runtime.training.program import Program, Run
-from netdsl.shapes.dims import evaluate
+from netdsl.shapes.dims import Dim, evaluate, product
 from netdsl.shapes.recovery import recover_sizes
 
 #: Runs the text of a module, and keeps it registered while the second argument lives.
 Load: TypeAlias = Callable[[str, object], Any]
 #: With fewer multiply-adds, finding the live positions takes longer than skipping the others saves.
 FEWEST_MACS = 2**21
+#: What running one layer packed costs beside running it plainly, in multiply-adds.
+MACS_PER_STEP = 2**18
+_MOST_WHOLE_SCORES = 2**20
 
 
 def speed_up_training(generated: ModuleType, text: str, load: Load) -> None:
@@ -111,8 +116,12 @@ class Variant:
         self._model_class, self._load = owner.generated.Model, owner.load
         self._saves_work = self.plan.saves_work
         self._readings = recover_sizes({name: value.shape for name, value in graph.inputs.items()})
-        operations = [step.operation for step in self.plan.found.steps]
-        self._macs = total((traits.macs(each.operator, each.args) or 0, 1) for each in operations)
+        found, by_positions = self.plan.found, defaultdict[Live, list[tuple[Dim, int]]](list)
+        for index, step in enumerate(found.steps):
+            live = found.needed[index] if index not in self.plan.untouched else None
+            by_positions[live].append((traits.macs(step.operation.operator, step.operation.args) or 0, 1))
+        self._macs = {live: total(macs) for live, macs in by_positions.items()}
+        self._scores = total((product(found.steps[loss].inputs[0].shape), 1) for loss in self.plan.heads)
 
     def sizes_of(self, inputs: Mapping[str, Tensor]) -> dict[str, int]:
         sizes: dict[str, int] = {}
@@ -122,12 +131,17 @@ class Variant:
 
     def start(self, model: nn.Module, inputs: Mapping[str, Tensor], sizes: Mapping[str, int]) -> Run | None:
         """None if the model's own `forward` is to run."""
-        if not self._saves_work or evaluate(self._macs, sizes) < FEWEST_MACS:
+        if not self._saves_work:
             return None
-        if not is_as_built(model, self.program.expected):
+        macs = {live: evaluate(count, sizes) for live, count in self._macs.items()}
+        if (whole := sum(macs.values())) < FEWEST_MACS or not is_as_built(model, self.program.expected):
             return None
         run = Run(self.program, model, inputs, sizes)
-        return None if run.is_empty else run
+        skipped = sum(count * (1 - run.packings[live].share) for live, count in macs.items() if live)
+        pays = skipped >= min(whole / 8, MACS_PER_STEP * len(self.plan.found.steps))
+        return (
+            run if (pays or evaluate(self._scores, sizes) > _MOST_WHOLE_SCORES) and not run.is_empty else None
+        )
 
     @cached_property
     def program(self) -> Program:

@@ -21,7 +21,7 @@ class Packing:
         self.mask = mask
         self.index = mask.flatten().nonzero()[:, 0]
         self.count = len(self.index)
-        self.is_full = self.count == mask.numel()
+        self.is_full, self.share = self.count == mask.numel(), self.count / mask.numel()
 
     @cached_property
     def lengths(self) -> list[int]:
@@ -88,9 +88,11 @@ class Packings:
 
 def drops_out(layer: object) -> bool:
     """Whether a module, or one inside it, draws dropout now."""
-    for part in layer.modules() if isinstance(layer, nn.Module) else ():
+    parts = [layer] if isinstance(layer, nn.Module) else []
+    for part in parts:  # Several times quicker than `modules()`.
+        parts += [child for child in part._modules.values() if child is not None]
         rate = part.p if isinstance(part, nn.Dropout) else vars(part).get("dropout")
-        if part.training and isinstance(rate, float | int) and rate > 0:
+        if rate and part.training and isinstance(rate, float | int):
             return True
     return False
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
+from functools import cached_property
 from itertools import groupby
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -79,7 +80,10 @@ class Run:
             self.early.update(zip(step.outputs, results, strict=True))
         self.packings = Packings(self.early, sizes, next(iter(inputs.values())).device)
         self.is_empty = any(not self.packings[live].count for live in program.sets)
-        self.has_dropout = drops_out(model)
+
+    @cached_property
+    def has_dropout(self) -> bool:
+        return drops_out(self.model)
 
     def shares(self) -> dict[str, float]:
         """By path, the part of its positions that a layer runs on."""
@@ -88,7 +92,7 @@ class Run:
             live, path = self.found.needed[index], self.found.steps[index].path
             if isinstance(reads := self.found.reads[index], Keys) and reads.source == 0:
                 live = self.program.read_by[index][0]
-            share = self.packings[live].count / self.packings[live].mask.numel() if live else 1.0
+            share = self.packings[live].share if live else 1.0
             shares[path] = max(share, shares.get(path, 0.0))
         return shares
 
