@@ -42,7 +42,8 @@ GLOBAL_HOOK_TABLES = hook_tables(
 def apply_recompute(model: nn.Module, *variants: type[nn.Module]) -> None:
     """Turns each layer into the variant that extends its class, if there is one. Its weights stay."""
     by_parent = {variant.__base__: variant for variant in variants}
-    tables = [table for layer in model.modules() if layer is not model for table in hooks_of(layer)]
+    inner = [layer for layer in model.modules() if not (layer is model or isinstance(layer, nn.Embedding))]
+    tables = [table for layer in inner for table in hooks_of(layer)]
     for layer in model.modules():
         if type(layer) in by_parent:
             layer.__class__ = by_parent[type(layer)]

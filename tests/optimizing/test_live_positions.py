@@ -359,12 +359,11 @@ def test_data_parallel_training(tmp_path, monkeypatch):
 def test_through_transformers():
     ids, keep, labels = batch("right")
     models = [netdsl.to_transformers(model) for model in llama()]
+    as_trainer = {"attention_mask": keep.long(), "labels": labels, "num_items_in_batch": 50}
     found, counts = [], []
     for model in models:
         with FlopCounterMode(display=False) as counter:
-            found.append(
-                results(model, (), lambda m=model: m(ids, attention_mask=keep.long(), labels=labels).loss)
-            )
+            found.append(results(model, (), lambda m=model: m(ids, **as_trainer).loss))
         counts.append(counter.get_total_flops())
     torch.testing.assert_close(*found)
     assert counts[1] < 0.7 * counts[0]
