@@ -164,7 +164,9 @@ class Kernel(NamedTuple):
             if self.causal:  # The bias before and after it is masked.
                 scratch, distances = scratch + bias, self.queries * self.keys
         if self.cap is not None:
-            return Memory(saved=(4 if self.dropout else 2) * scores, scratch=scratch + 2 * scores)
+            # It scales a copy of the queries, and repeats the keys and values that heads share.
+            copies = result * (1 if self.kv_heads == self.heads else 3)
+            return Memory(saved=(4 if self.dropout else 2) * scores, scratch=scratch + 2 * scores + copies)
         # torch's fused CPU kernel has no dropout and no gradient for a bias. The other one works in float32.
         if can_fuse and not (self.dropout or self.score_bias is not None or self.learns_position_bias):
             saved = bias + rows + (result if self.is_masked else 0)

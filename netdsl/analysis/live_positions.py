@@ -56,7 +56,7 @@ class Placed(NamedTuple):
 class Seen(NamedTuple):
     """The keys that `mask` keeps in the rows that have `queries`: if `causal`, up to the last of those."""
 
-    queries: "Live"
+    queries: "Positions"
     mask: Value | None
     causal: bool
 
@@ -226,7 +226,7 @@ def _without_keys(queries: Positions, causal: bool) -> Positions:
     """
 
     def is_covered(term: Term) -> bool:
-        if not isinstance(term, Seen) or term.queries is None or (causal and not term.causal):
+        if not isinstance(term, Seen) or (causal and not term.causal):
             return False
         return term.queries.grid == queries.grid and term.queries.terms <= queries.terms
 

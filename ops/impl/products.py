@@ -3,7 +3,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 # `F.linear` calls MKL, which uses half the vector width on AMD's processors. Only those have SSE4a.
-IS_AMD = getattr(torch.cpu, "get_capabilities", dict)().get("sse4a", False)
+IS_AMD = hasattr(torch.cpu, "get_capabilities") and torch.cpu.get_capabilities().get("sse4a", False)
 PREFERS_CONVOLUTION = IS_AMD and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 

@@ -31,7 +31,7 @@ SMALL = {
     "ffn_ablation/decoder": ({}, _TOKENS),
     "fno": ({"width": 8, "modes": 4}, _IMAGES),
     "gcn": ({"features": 16, "hidden": 64}, {"N": 100, "E": 400}),
-    "gemma2": (_GROUPED | {"window": None, "attn_cap": None}, _TOKENS),
+    "gemma2": (_GROUPED | {"window": None}, _TOKENS),
     "gemma3": (_GROUPED | {"window": None}, _TOKENS),
     "gpt2": (_TEXT, _TOKENS),
     "llama": (_TEXT | {"hidden": 170, "kv_heads": 2}, _TOKENS),

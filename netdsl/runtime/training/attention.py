@@ -43,7 +43,8 @@ class PackedAttention(NamedTuple):
     known: dict[object, list[Rows] | None]
 
     def __call__(self, x: Tensor, context: Tensor, **given: Tensor) -> Tensor:
-        layer, plain = self.layer, kind_of(self.layer)
+        layer = self.layer
+        plain: Any = kind_of(layer)
         with recompute.saving_recipes(layer, context):
             # The skipped positions pay for projecting twice. A frozen weight has no gradient to pay for.
             skips = self.keys.share <= 0.9
@@ -98,13 +99,15 @@ class PackedAttention(NamedTuple):
             )
         mixed = [
             F.scaled_dot_product_attention(
-                *[_as_batch(x, row.rows) for x in tensors],
+                _as_batch(own_q, row.rows),
+                _as_batch(own_k, row.rows),
+                _as_batch(own_v, row.rows),
                 attn_mask=row.bias,
                 is_causal=kernel.causal and row.bias is None,
                 scale=kernel.scale,
                 enable_gqa=q.shape[1] != k.shape[1],
             )
-            for row, tensors in zip(rows, parts, strict=True)
+            for row, (own_q, own_k, own_v) in zip(rows, parts, strict=True)
             if row.queries
         ]
         return recompute.recomputable(_join(*mixed), _join, *mixed)

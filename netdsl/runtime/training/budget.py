@@ -65,11 +65,12 @@ class Budget:
 
 def _adapter_bytes(layer: nn.Module) -> int:
     """What LoRA saves for each position: its narrow result, and with dropout its input and a mask."""
-    saved = 0
-    for part in layer.modules():
-        for down in part.lora_A.values() if "lora_A" in part._modules else ():  # type: ignore[union-attr, operator]
-            saved += 4 * down.out_features + (8 * down.in_features if drops_out(part) else 0)
-    return saved
+    adapted: list[Any] = [part for part in layer.modules() if "lora_A" in part._modules]
+    return sum(
+        4 * down.out_features + (8 * down.in_features if drops_out(part) else 0)
+        for part in adapted
+        for down in part.lora_A.values()
+    )
 
 
 def recomputed_block(block: nn.Module, run: Callable[..., Any], *args: Any, **keywords: Any) -> Any:

@@ -81,7 +81,9 @@ class Variants:
         limit, blocks = self.origin.memory_budget, []
         if limit is not None and torch.is_grad_enabled():
             device = next(iter(inputs.values())).device
-            blocks = variant.budget.blocks_to_recompute(limit, model, sizes, device, run and run.shares())
+            blocks = variant.budget.blocks_to_recompute(
+                limit, model, sizes, device, run.shares() if run else None
+            )
         if run:
             return run.outputs(set(blocks))
         with recomputing(model, blocks):
@@ -104,7 +106,8 @@ def _is_plain_eager() -> bool:
         torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
     )
     is_traced = torch._C._is_tracing() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
-    is_captured = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    cuda: Any = torch.cuda
+    is_captured = cuda.is_initialized() and cuda.is_current_stream_capturing()
     return not (is_transformed or is_traced or is_captured)
 
 

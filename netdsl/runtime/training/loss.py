@@ -114,7 +114,9 @@ class _LinearCrossEntropy(torch.autograd.Function):
         x, weight, bias, labels, *gradients = ctx.saved_tensors
         needs = ctx.needs_input_grad[:3]
         if torch.is_grad_enabled():  # A second derivative is wanted. Through views, no hook fires here.
-            sources = [tensor if tensor is None else tensor.view_as(tensor) for tensor in (x, weight, bias)]
+            sources: Any = [
+                tensor if tensor is None else tensor.view_as(tensor) for tensor in (x, weight, bias)
+            ]
             with torch.autocast(*ctx.autocast):
                 total = F.cross_entropy(F.linear(*sources), labels, reduction="sum")
             wanted = [source for source, need in zip(sources, needs, strict=True) if need]

@@ -157,7 +157,7 @@ class Run:
     def _take(self, held: Held, packing: Packing | None) -> Tensor:
         if held.packing is None:
             return held.tensor if packing is None else packing.pack(held.tensor)
-        return held.packing.unpack(held.tensor) if packing is None else packing.select(*held)
+        return packing.select(held.tensor, held.packing) if packing else held.packing.unpack(held.tensor)
 
     def _packing(self, live: Live, value: Value) -> Packing:
         return self.packings[live or Positions(value.shape[:2], frozenset([Placed(None, None, None, None)]))]

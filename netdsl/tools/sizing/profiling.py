@@ -25,9 +25,7 @@ _MEMORY_NOTE = (
     "Activations are estimates for eager torch on the CPU, "
     "without kernels' workspaces or a loss outside the program."
 )
-_PADDING_NOTE = (
-    "Multiply-adds include the skipped positions, and memory those that masks and labels would skip."
-)
+_PADDING_NOTE = "Multiply-adds include the skipped positions, and memory includes padding."
 _WIDEST_FORMULA = 36
 _TOTALS = {
     "Multiply-adds": "macs",
