@@ -1,17 +1,17 @@
 """Counts over a solved network."""
 
 from collections import Counter
+from collections.abc import Callable
 from math import prod
+from typing import cast
 
 from netdsl.ir.nodes import Block, BlockCall, Call, Operation
 from netdsl.ir.walking import layers_in
 from netdsl.operators import traits
 from netdsl.shapes.dims import Dim, Shape
 
-
-def elements(shape: Shape) -> int:
-    """The size of a weight."""
-    return prod(shape)  # type: ignore[arg-type]
+#: The size of a weight.
+elements = cast(Callable[[Shape], int], prod)
 
 
 def count_parameters(block: Block, counts: dict[Operation, int]) -> int:

@@ -1,6 +1,7 @@
 """Matches the values of a call with an operator's ports and arguments."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 from netdsl.builder.drafts import Tensor
@@ -79,10 +80,12 @@ class Binding:
             if type(value) is not int or not argument.accepts(value):
                 return False
             values[argument.name] = argument.normalize(value)
-        for name in like.given:
-            if (argument := self.operator.by_name[name]).needs and self._has_no_effect(argument):
-                return False
-        return True
+        return not (like.conditional and any(map(self._has_no_effect, like.conditional)))
+
+    @cached_property
+    def conditional(self) -> list[Argument]:
+        """The given arguments that have an effect only with some others."""
+        return [argument for name in self.given if (argument := self.operator.by_name[name]).needs]
 
     def _plain(self, value: Any, inputs: Iterator[Port]) -> Any:
         """The value as an operator sees it."""

@@ -15,7 +15,7 @@ class Budget:
                 f"the program takes too many steps to evaluate: the limit is {limits.STEPS:,}"
             )
 
-    def count_layers(self, layers: int = 1) -> None:
+    def count_layers(self, layers: int) -> None:
         self.layers += layers
         self.steps_left += limits.STEPS_PER_LAYER * layers
         if self.layers > limits.LAYERS:

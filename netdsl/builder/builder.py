@@ -1,7 +1,8 @@
 """What a front end calls to make a network: inputs, layers, blocks and loops, and then `finish`."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
@@ -14,7 +15,8 @@ from netdsl.builder.composites import Composites
 from netdsl.builder.conflicts import report_conflicts
 from netdsl.builder.drafts import BlockStep, DraftBlock, DraftLoop, Frame, OpStep, Step, Tensor
 from netdsl.builder.failures import POISON, AlreadyReported
-from netdsl.builder.layers import Layers
+from netdsl.builder.layers import SOLVING_STEPS, Layers
+from netdsl.builder.repeated_calls import Copy, Original, arguments_key
 from netdsl.builder.requests import Request, SharedLayer
 from netdsl.builder.scopes import Scopes
 from netdsl.builder.sharing import Sharing
@@ -134,8 +136,12 @@ class Builder:
         body: Callable[[dict[str, Any]], Any],
         options: LayerOptions = NO_OPTIONS,
         instance: SharedLayer | None = None,
+        definition: Hashable = None,
     ) -> Any:
-        """`body` is given the request's keywords as the block sees them. Its result may hold any tensors."""
+        """`body` is given the request's keywords as the block sees them. Its result may hold any tensors.
+
+        A front end that counts its `side_effects` passes the block's `definition`. Repeats are then copied.
+        """
         scopes, reporter = self.scopes, self.state.reporter
         self.state.budget.charge(_BLOCK_STEPS)
         if scopes.current.depth >= limits.BLOCK_DEPTH:
@@ -144,11 +150,44 @@ class Builder:
             )
         step = BlockStep(request.site, scopes.current.block, [], scopes.statement, reporter.frame)
         scopes.add(step, options.get("name"), instance)
-        result = self.run_block(step, name, request.keywords, body)
+        result = self.fill(
+            step, request.keywords, partial(self._run, step, name, request.keywords, body), definition
+        )
         self._note_call(step, options, instance)
         return result
 
-    def run_block(
+    def fill(
+        self, step: BlockStep, arguments: dict[str, Any], run: Callable[[], Any], definition: Hashable
+    ) -> Any:
+        """Gives a step its block, by running it or by copying. Returns its result."""
+        state, scopes, budget = self.state, self.scopes, self.state.budget
+        if not (definition and scopes.may_copy(step) and state.is_decided):
+            return run()
+        effects, steps, layers = state.effects, budget.steps_spent, budget.layers
+        key = step.site, definition, effects, arguments_key(state, arguments)
+        if original := scopes.current.originals.get(key):
+            passed = [value for value in arguments.values() if type(value) is Tensor]
+            scopes.pass_in(step, passed + original.step.inputs[len(passed) :], original.step.block)
+            budget.count_layers(original.layers)
+            budget.charge(original.steps)
+            return Copy(scopes, original, step).result
+        solved = len(self.layers.solved)
+        result = run()
+        steps += SOLVING_STEPS * (len(self.layers.solved) - solved)  # A repeat would not solve them again.
+        if self.is_self_contained(step, result, effects):
+            scopes.current.originals[key] = Original(step, budget.steps_spent - steps, budget.layers - layers)
+        return result
+
+    def is_self_contained(self, step: BlockStep, result: Any, effects_before: Hashable) -> bool:
+        """Whether a call that has just ended has done nothing but make its one result."""
+        return (
+            self.state.effects == effects_before
+            and self.state.is_decided
+            and step.outputs == [result]
+            and result.original.block.prefix.startswith(step.block.prefix)
+        )
+
+    def _run(
         self, step: BlockStep, name: str, arguments: dict[str, Any], body: Callable[[dict[str, Any]], Any]
     ) -> Any:
         scopes, reporter = self.scopes, self.state.reporter
@@ -177,6 +216,7 @@ class Builder:
         """Around a loop. Call what it gives at the start of each iteration, with its number and its item."""
         scope, reporter, loop = self.scopes.current, self.state.reporter, DraftLoop([[]])
         body, outer_loop, frame = scope.body, scope.loop, reporter.frame
+        originals, scope.originals = scope.originals, {}
 
         def begin_iteration(number: int, item: Any = None) -> None:
             if loop.iterations[-1]:
@@ -187,7 +227,7 @@ class Builder:
         try:
             yield begin_iteration
         finally:
-            scope.body, scope.loop, reporter.frame = body, outer_loop, frame
+            scope.body, scope.loop, reporter.frame, scope.originals = body, outer_loop, frame, originals
             if not loop.iterations[-1]:
                 loop.iterations.pop()
             if loop.iterations:

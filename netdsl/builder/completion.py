@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from netdsl import limits
+from netdsl.analysis.counts import elements
 from netdsl.builder.composites import Composites
 from netdsl.builder.conflicts import shapes_label
 from netdsl.builder.drafts import DraftOperation, OpStep
@@ -34,7 +35,7 @@ class Completion:
         for step in self.solved:
             operation = step.operation
             if isinstance(operation, RenamedOperation):
-                key = operation.solution, *map(self.state.solver.resolve, operation.renaming.values())
+                key = operation.solution, *map(self.state.solver.resolve, operation.widths)
                 operation.merged_into = completed.get(key)
                 if not operation.merged_into and self._guarded(self._complete, step):
                     completed[key] = operation
@@ -79,11 +80,11 @@ class Completion:
     def _check_arguments(self, step: OpStep, operation: DraftOperation) -> None:
         values = vars(operation.args)
         for argument in operation.operator.widths:
-            name, value = argument.name, values[argument.name]
-            if isinstance(value, Poly):
-                raise self._not_fixed(step, f"`{name}` would be {value}", value)
+            value = values[argument.name]
+            if type(value) is Poly:
+                raise self._not_fixed(step, f"`{argument.name}` would be {value}", value)
             if type(value) is int and value > argument.high:
-                message = f"`{name}` comes to {value:,}, but must be {argument.constraints}"
+                message = f"`{argument.name}` comes to {value:,}, but must be {argument.constraints}"
                 raise Refusal("E_CONSTRAINT", message, step.span)
 
     def _complete(self, step: OpStep, operation: DraftOperation) -> None:
@@ -92,12 +93,10 @@ class Completion:
             return
         weights, buffers = operator.weights(args), operator.buffers(args)
         for key, shape in (weights | buffers if buffers else weights).items():
-            size = 1
-            for dim in shape:
-                if isinstance(dim, Poly):
-                    raise self._not_fixed(step, f"its `{key or 'weight'}` would be {show_shape(shape)}", dim)
-                size *= dim
-            if size > limits.WEIGHT_ELEMENTS:
+            if Poly in map(type, shape):
+                dim = next(dim for dim in shape if isinstance(dim, Poly))
+                raise self._not_fixed(step, f"its `{key or 'weight'}` would be {show_shape(shape)}", dim)
+            if elements(shape) > limits.WEIGHT_ELEMENTS:
                 raise Refusal(
                     "E_LIMIT",
                     f"its `{key or 'weight'}` would be {show_shape(shape)}, more than torch can hold",

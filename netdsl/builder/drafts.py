@@ -75,7 +75,10 @@ class Tensor:
     @property
     def original(self) -> "Tensor":
         """The input, or the result of an operator, that it is on the other side of any blocks' edges."""
-        return self.source.original if self.source else self
+        tensor = self
+        while tensor.source:
+            tensor = tensor.source
+        return tensor
 
 
 class DraftOperation:

@@ -46,7 +46,9 @@ class _Joining:
         self._last: defaultdict[str, dict[int, Call]] = defaultdict(dict)
         #: The members of each block in any variant, by their labels.
         self._members: defaultdict[str, dict[str, Call]] = defaultdict(dict)
-        self._visited: set[Block] = set()
+        #: A block that variants have in common agrees with itself.
+        inside = [{call.target for call in variant.graph.root.members} for variant in variants]
+        self._visited = set.intersection(*inside)
         for number, variant in enumerate(variants):
             self._visit(variant.graph.root, number)
 

@@ -18,7 +18,7 @@ from netdsl.operators.lowering import Port
 from netdsl.shapes.dims import NotDivisible, Poly
 
 Key: TypeAlias = tuple[Any, ...]
-_SOLVING_STEPS = 50
+SOLVING_STEPS = 50
 
 
 class _Plan(NamedTuple):
@@ -38,35 +38,45 @@ class Layers:
         self.solved: list[OpStep] = []
         self._reusable: dict[Key, DraftOperation] = {}
         self._plans: dict[Key, _Plan] = {}
+        #: For layers that leave new widths open each time: the solution, and the open widths of the inputs.
+        self._renamable: dict[Key, tuple[Solution, list[Poly]]] = {}
 
     def apply(
         self, scopes: Scopes, operator: Operator, request: Request, name: Any, instance: SharedLayer | None
     ) -> OpStep:
-        site, positional, keywords = request
+        (site, positional, keywords), state = request, self.state
         tensors: list[Tensor] = []
         parts: list[Any] = [operator]
         for value in positional:
-            parts.append(value if type(value) is int else self._key(value, tensors))
+            if type(value) is Tensor:
+                tensors.append(value)
+                parts.append(state.refreshed(value) if value.type.unknowns else value.type)
+            else:
+                parts.append(value if type(value) is int else self._key(value, tensors))
         if keywords:
             for keyword, value in keywords.items():
                 parts += (keyword, value if type(value) is int else self._key(value, tensors))
         key, block = tuple(parts), scopes.current.block
-        step = OpStep(site, block, scopes.consume_all(tensors), scopes.statement, self.state.reporter.frame)
+        step = OpStep(site, block, scopes.consume_all(tensors), scopes.statement, state.reporter.frame)
         if known := self._reusable.get(key):
             step.operation = known
+            scopes.add(step, name, instance)
+        elif self._renamable and (renamable := self._renamable.get(key)):
+            state.budget.charge(SOLVING_STEPS)
+            self._rename(step, *renamable)
             scopes.add(step, name, instance)
         else:
             form = tuple([p.form if type(p) is DraftType else int if type(p) is int else p for p in key])
             plan = self._plans.get(form)
-            self.state.budget.charge(_SOLVING_STEPS)
-            if plan and plan.solutions and self._rename(step, key, plan):
+            state.budget.charge(SOLVING_STEPS + len(tensors))
+            if plan and plan.solutions and self._find_solution(step, key, plan):
                 scopes.add(step, name, instance)
             else:
                 binding = self._bind(step, operator, request, tensors, plan)
                 scopes.add(step, name, instance)
                 if not binding.errors:
                     self._solve(step, binding, key, form, plan)
-        self.state.budget.count_layers()
+        state.budget.count_layers(1)
         for result in step.operation.types:
             step.outputs.append(Tensor(result, block, step))
         return step
@@ -74,6 +84,8 @@ class Layers:
     def _key(self, value: Any, tensors: list[Tensor]) -> Any:
         """What identifies a value. Its tensors are added to `tensors`, in the order of the layer's inputs."""
         kind = type(value)
+        if kind is bool or kind is str:
+            return kind, value
         if kind is Tensor:
             tensors.append(value)
             return self.state.refreshed(value) if value.type.unknowns else value.type
@@ -91,16 +103,23 @@ class Layers:
         # The type keeps 1, 1.0 and True apart. No operator takes a dict, so any new key will do for one.
         return kind, object() if kind is dict else value
 
-    def _rename(self, step: OpStep, key: Key, plan: _Plan) -> bool:
+    def _find_solution(self, step: OpStep, key: Key, plan: _Plan) -> bool:
         """Gives the step an earlier layer's solution, if one differs only in the names of open widths."""
         nameless, widths = without_names(key)
         if (solution := plan.solutions.get(nameless)) is None:
             return False
-        step.operation = solution.renamed(self.state, step, widths)
-        self.solved.append(step)
-        if not solution.origins:
+        self._rename(step, solution, widths)
+        if solution.origins:
+            self._renamable[key] = solution, widths
+        else:
             self._reusable[key] = step.operation
         return True
+
+    def _rename(self, step: OpStep, solution: Solution, widths: list[Poly]) -> None:
+        step.operation = operation = solution.renamed(self.state, step, widths.copy())
+        if operation.is_new:
+            operation.is_new = False
+            self.solved.append(step)
 
     def _bind(
         self, step: OpStep, operator: Operator, request: Request, tensors: list[Tensor], plan: _Plan | None
@@ -134,8 +153,9 @@ class Layers:
         if match.has_unknown_input:
             return
         self.solved.append(step)
-        if operation.operator.block:
-            self.state.side_effects += 1  # Its expansion may bring requirements.
+        # A composite's expansion may bring requirements, and the other kind looks at more than types.
+        if operation.operator.block or (match.rules.depends_on_state and not match.rules.is_reusable):
+            self.state.side_effects += 1
         if plan is None:
             symbols: list[Poly] = []
             resolved(self.state.solver, [part for part in key if type(part) is not DraftType], symbols)

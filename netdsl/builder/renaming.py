@@ -3,6 +3,7 @@
 Each iteration of a loop leaves new widths open, so without this every layer in it would be solved anew.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 from netdsl.builder.blame import Origin
@@ -10,7 +11,7 @@ from netdsl.builder.drafts import DraftOperation, DraftType, OpStep
 from netdsl.builder.inferred_values import with_dims
 from netdsl.builder.patterns import LayerMatch
 from netdsl.builder.state import State
-from netdsl.shapes.dims import Dim, Poly, substitute
+from netdsl.shapes.dims import Dim, Poly, is_open, substitute, symbol
 from netdsl.shapes.solver import is_simple_equation
 
 
@@ -20,7 +21,7 @@ def without_names(key: tuple[Any, ...]) -> tuple[tuple[Any, ...], list[Poly]]:
     A formula of open widths stays as it is.
     """
     parts: list[Any] = []
-    widths: dict[str, Poly] = {}
+    widths: list[Poly] = []
     numbers: dict[str, int] = {}
     for part in key:
         if type(part) is not DraftType or not part.unknowns:
@@ -30,12 +31,14 @@ def without_names(key: tuple[Any, ...]) -> tuple[tuple[Any, ...], list[Poly]]:
         for dim in part.shape:
             if isinstance(dim, int):
                 parts.append(dim)
-            elif dim.unknowns and dim.lone_symbol:
-                widths[dim.lone_symbol] = dim
-                parts.append(numbers.setdefault(dim.lone_symbol, -len(widths)))
+            elif dim.unknowns and (name := dim.lone_symbol):
+                if name not in numbers:
+                    widths.append(dim)
+                    numbers[name] = -len(widths)
+                parts.append(numbers[name])
             else:
                 parts.append(dim.key)
-    return tuple(parts), list(widths.values())
+    return tuple(parts), widths
 
 
 def can_be_renamed(match: LayerMatch, key: tuple[Any, ...]) -> bool:
@@ -56,42 +59,73 @@ class Solution:
     """A solved layer, as it was before anything later decided its widths."""
 
     def __init__(self, match: LayerMatch, widths: list[Poly]) -> None:
-        rules, self.operation, self.types = match.rules, match.operation, match.declared_types
+        rules, self.operation = match.rules, match.operation
         self.values, self.arguments = dict(vars(match.a)), dict(match.operation.arguments)
         self.origins = [match.state.solver.origins[name] for name in rules.unknowns]
         self.names = [*(name for width in widths for name in width.unknowns), *rules.unknowns]
-        self.equations = rules.open_conditions
+        self._latest: RenamedOperation | None = None
+        #: For each open width that is one symbol: its place among `names`.
+        places: dict[Dim, int] = {symbol(name): at for at, name in enumerate(self.names)}
+        self.equations = [
+            (left, places.get(left), right, places.get(right)) for left, _, right in rules.open_conditions
+        ]
+        #: Each result's type, and its open axes with their places. A formula has none.
+        self.results = [
+            (type, [(axis, places.get(dim)) for axis, dim in enumerate(type.shape) if is_open(dim)])
+            for type in match.declared_types
+        ]
 
     def renamed(self, state: State, step: OpStep, widths: list[Poly]) -> "RenamedOperation":
+        """`widths` are those of the inputs. It gains the layer's own."""
+        solver = state.solver
         for _, what, argument in self.origins:
-            widths.append(state.solver.unknown(tuple.__new__(Origin, (step, what, argument))))
-        renaming = dict(zip(self.names, widths, strict=True))
-        for left, _, right in self.equations:
+            widths.append(solver.unknown(tuple.__new__(Origin, (step, what, argument))))
+        for left, first, right, second in self.equations:
             # It holds at once, so no more than its span is ever asked for.
-            state.solver.require(substitute(left, renaming), "==", substitute(right, renaming), step)
+            solver.require(
+                left if first is None else widths[first],
+                "==",
+                right if second is None else widths[second],
+                step,
+            )
+        if self.origins:
+            return RenamedOperation(self, widths, self._result_types(state, widths))
+        # The equation has often left just the widths that the last iteration had.
+        resolved = list(map(solver.resolve, widths))
+        if not (self._latest and self._latest.widths == resolved):
+            self._latest = RenamedOperation(self, resolved, self._result_types(state, resolved))
+        return self._latest
+
+    def _result_types(self, state: State, widths: Sequence[Dim]) -> list[DraftType]:
         types = []
-        for type in self.types:
-            if type.unknowns:
-                shape = tuple([substitute(dim, renaming) for dim in type.shape])
-                type = state.up_to_date(
-                    state.type(shape, type.dtype, type.features, type.has_batch, type.rank_choice)
-                )
+        for type, open_axes in self.results:
+            if open_axes:
+                shape = list(type.shape)
+                for axis, at in open_axes:
+                    dim = substitute(shape[axis], self.renaming(widths)) if at is None else widths[at]
+                    shape[axis] = state.solver.resolve(dim)
+                type = state.type(tuple(shape), type.dtype, type.features, type.has_batch, type.rank_choice)
             types.append(type)
-        return RenamedOperation(self, renaming, types)
+        return types
+
+    def renaming(self, widths: Sequence[Dim]) -> dict[str, Dim]:
+        return dict(zip(self.names, widths, strict=True))
 
 
 class RenamedOperation(DraftOperation):
     """Its values are renamed only if they are read. Most such operations turn out equal, and are merged."""
 
-    __slots__ = ("renaming", "solution")
+    __slots__ = ("is_new", "solution", "widths")
 
-    def __init__(self, solution: Solution, renaming: dict[str, Poly], types: list[DraftType]) -> None:
-        self.solution, self.renaming, self.types = solution, renaming, types
-        self.operator, self.merged_into = solution.operation.operator, None
+    def __init__(self, solution: Solution, widths: Sequence[Dim], types: list[DraftType]) -> None:
+        self.solution, self.widths, self.types = solution, widths, types
+        self.operator, self.merged_into, self.is_new = solution.operation.operator, None, True
 
     def __getattr__(self, name: str) -> Any:
+        renaming = self.solution.renaming(self.widths)
+
         def rename(dim: Poly) -> Dim:
-            return substitute(dim, self.renaming)
+            return substitute(dim, renaming)
 
         solution, types, merged_into = self.solution, self.types, self.merged_into
         first, args = solution.operation, self.operator.record(**with_dims(solution.values, rename))

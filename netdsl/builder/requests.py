@@ -18,6 +18,8 @@ class Request(NamedTuple):
 def chosen_form(operator: Operator, request: Request) -> Operator:
     """The operator, or its `second_form` if the call is for that. It may add keywords to the request."""
     _, positional, keywords = request
+    if len(positional) < 2 and not keywords and operator.implicit_port:
+        return operator
     name, at = operator.second_form_with, int(operator.implicit_port is not None)
     value = keywords.get(name or "", positional[at] if len(positional) > at else None)
     if type(value) is not (str if name == "equation" else Tensor) or not operator.is_built_in:

@@ -1,5 +1,6 @@
 """Records layers as they run: names them, nests them in blocks and loops, and keeps each block closed."""
 
+from collections.abc import Hashable
 from typing import Any
 
 from netdsl.builder.drafts import BlockStep, DraftBlock, DraftNode, Shared, Step, Tensor
@@ -43,6 +44,8 @@ class Scope:
         #: Where steps go now: the block's body, or an iteration of `loop`.
         self.body: list[DraftNode] = block.body
         self.loop: Span | None = None
+        #: The block calls of that loop that later iterations may copy.
+        self.originals: dict[Hashable, Any] = {}
         self.numbers: dict[Site, str] = {}
         self.claims: dict[str, _Claim] = {}
         #: Kept only once a name has dots or is whole, as until then `claims` finds every clash.
@@ -71,6 +74,9 @@ class Scopes:
             automatic = scope.numbers[site] = f"n{len(scope.numbers)}"
         if instance:
             self._call_instance(step, instance)
+        elif name is None and scope.labels is None:
+            step.name, step.run = automatic, self._claim(scope, automatic, site, scope.loop is not None)
+            scope.block.members.append(step)
         else:
             is_named = name is not None and name is not POISON and self._is_valid(name, site)
             self._name(scope, step, name if is_named else automatic, site, scope.loop is not None)
@@ -169,6 +175,19 @@ class Scopes:
             key: self._add_parameter(scope, self.local(value, outer), key) if type(value) is Tensor else value
             for key, value in values.items()
         }
+
+    def may_copy(self, step: BlockStep) -> bool:
+        """Whether a call that is about to run can be the copy of another, or have copies."""
+        return self.current.loop is not None and not (step.shared or self.current.is_shared)
+
+    def note_copy(self, original: BlockStep, copy: BlockStep) -> None:
+        scope = self._of_block[copy.block] = Scope(copy.block, copy, self._of_block[copy.parent])
+        scope.finished = True
+
+    def pass_in(self, step: BlockStep, tensors: list[Tensor], like: DraftBlock) -> None:
+        """Gives its inputs to a call that does not run, but does the same with them as another block."""
+        for tensor, parameter in zip(tensors, like.parameters, strict=True):
+            step.inputs.append(self.consume(tensor) if parameter.used else self.local(tensor, self.current))
 
     def leave(self) -> None:
         scope = self.current

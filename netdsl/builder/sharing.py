@@ -21,7 +21,9 @@ from netdsl.operators.templates import template_of
 def weights_so_far(operation: DraftOperation) -> Weights:
     """The weight shapes while widths may be open. What cannot be told yet is checked once they are not."""
     with suppress(Exception):
-        return operation.operator.weights(operation.args)
+        weights = operation.operator.weights(operation.args)
+        # A layer that failed early has not inferred its widths.
+        return {key: shape for key, shape in weights.items() if INFERRED not in shape}
     return {}
 
 

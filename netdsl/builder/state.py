@@ -1,5 +1,6 @@
 """What is known so far about the widths and ranks of one network, with its diagnostics and its budget."""
 
+from collections.abc import Hashable
 from typing import Any
 
 from netdsl import limits
@@ -33,7 +34,7 @@ class State:
         self.declared_at: dict[Tensor, Span] = {}
         #: None unless the program has optional inputs.
         self.optional: OptionalInputs | None = None
-        #: A front end counts up each change that may outlast the block under way, such as one to a list.
+        #: Counts the changes that may outlast the block under way, or alter what a later call of one does.
         self.side_effects = 0
         #: How many block calls have been taken over from another variant, without running.
         self.common_calls = 0
@@ -70,13 +71,26 @@ class State:
         return self.type(shape, old.dtype, old.features, old.has_batch, old.rank_choice, old.is_unknown)
 
     def refreshed(self, tensor: Tensor) -> DraftType:
-        tensor.type = self.up_to_date(tensor.type)
+        if not self.solver.values.keys().isdisjoint(tensor.type.unknowns):
+            tensor.type = self.up_to_date(tensor.type)
         return tensor.type
 
     @property
     def is_decided(self) -> bool:
         """Whether no width or rank so far can still change."""
         return len(self.solver.values) == len(self.solver.origins) and not self._rank_choices
+
+    @property
+    def effects(self) -> Hashable:
+        """Changes whenever something happens that the rest of the program could notice."""
+        reporter, answers = self.reporter, self.optional and len(self.optional.answers)
+        return (
+            self.side_effects,
+            len(self.solver.assumed),
+            len(reporter.diagnostics),
+            reporter.incomplete,
+            answers,
+        )
 
     def open_rank(self, listed: int) -> tuple[int, int]:
         """The number of a new choice of rank, and the rank that it takes in this pass."""

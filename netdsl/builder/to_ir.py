@@ -1,5 +1,6 @@
 """Freezes a draft into the IR, with its inferred widths put in."""
 
+from operator import attrgetter
 from typing import Any
 
 from netdsl.builder.drafts import (
@@ -20,18 +21,40 @@ from netdsl.shapes.solver import Solver
 
 #: Makes a NamedTuple in half the time of its constructor.
 _new = tuple.__new__
+_TYPE = attrgetter("type")
 _SCALARS = (int, float, bool, str, Poly, type(None))
+
+
+class _Types(dict[DraftType, nodes.TensorType]):
+    """Converts a type when it is first looked up."""
+
+    def __init__(self, solver: Solver) -> None:
+        self._solver = solver
+
+    def __missing__(self, draft: DraftType) -> nodes.TensorType:
+        shape = draft.shape if draft.is_fixed else tuple(map(self._solver.final, draft.shape))
+        dtype = nodes.UNKNOWN_DTYPE if draft.is_unknown else draft.dtype
+        type = self[draft] = _new(nodes.TensorType, (shape, dtype, draft.features, draft.has_batch))
+        return type
+
+
+class _Values(dict[Tensor, nodes.Value]):
+    def __init__(self, types: _Types) -> None:
+        self._types = types
+
+    def __missing__(self, tensor: Tensor) -> nodes.Value:
+        value = self[tensor] = _new(nodes.Value, (self._types[tensor.type], tensor.name))
+        return value
 
 
 class Converter:
     """After an error it converts as much as there is, and the result does not pass the verifier."""
 
     def __init__(self, solver: Solver) -> None:
-        self._solver = solver
+        self._solver, types = solver, _Types(solver)
+        self._type_of, self._value_of = types.__getitem__, _Values(types).__getitem__
         self.calls: dict[Step, nodes.Call] = {}
         self.blocks: dict[DraftBlock, nodes.Block] = {}
-        self._values: dict[Tensor, nodes.Value] = {}
-        self._types: dict[DraftType, nodes.TensorType] = {}
         self.operations: dict[DraftOperation, nodes.Operation] = {}
 
     def take_over(self, other: "Converter") -> None:
@@ -47,41 +70,25 @@ class Converter:
             draft.name,
             draft.prefix,
             {name: resolved(self._solver, v) for name, v in draft.arguments.items() if _is_plain(v)},
-            self.values(draft.parameters),
+            tuple(map(self._value_of, draft.parameters)),
             self._body(draft.body),
-            self.values(draft.results),
+            tuple(map(self._value_of, draft.results)),
             tuple(map(self.calls.__getitem__, draft.members)),
             tuple(map(_instance, draft.borrowed)),
         )
         return block
 
-    def values(self, tensors: list[Tensor]) -> tuple[nodes.Value, ...]:
-        known, values = self._values, []
-        for tensor in tensors:
-            if (value := known.get(tensor)) is None:
-                type = self._types.get(tensor.type) or self._type(tensor.type)
-                value = known[tensor] = _new(nodes.Value, (type, tensor.name))
-            values.append(value)
-        return tuple(values)
-
-    def _type(self, draft: DraftType) -> nodes.TensorType:
-        if draft not in self._types:
-            shape = draft.shape if draft.is_fixed else tuple(map(self._solver.final, draft.shape))
-            dtype = nodes.UNKNOWN_DTYPE if draft.is_unknown else draft.dtype
-            self._types[draft] = _new(nodes.TensorType, (shape, dtype, draft.features, draft.has_batch))
-        return self._types[draft]
-
     def _body(self, body: list[DraftNode]) -> nodes.Body:
         converted: list[nodes.Node] = []
         for node in body:
             if isinstance(node, DraftLoop):
-                converted.append(nodes.Loop(tuple([self._body(iteration) for iteration in node.iterations])))
+                converted.append(nodes.Loop(tuple(map(self._body, node.iterations))))
             else:
                 converted.append(self._call(node))
         return tuple(converted)
 
     def _call(self, step: Step) -> nodes.Call:
-        inputs, outputs = self.values(step.inputs), self.values(step.outputs)
+        inputs, outputs = tuple(map(self._value_of, step.inputs)), tuple(map(self._value_of, step.outputs))
         kind: type[nodes.Call]
         target: nodes.Operation | nodes.Block
         if isinstance(step, OpStep):
@@ -115,8 +122,8 @@ class Converter:
                 draft.args,
                 tuple(draft.ports),
                 tuple(draft.results),
-                tuple([value.type for value in inputs]),
-                tuple(map(self._type, draft.types)),
+                tuple(map(_TYPE, inputs)),
+                tuple(map(self._type_of, draft.types)),
                 draft.weights,
                 draft.buffers,
                 self.block(draft.block) if draft.block else None,

@@ -73,35 +73,20 @@ class VariantBuilder(Builder):
     def share(self, preset: Request) -> SharedLayer:
         return super().share(preset._replace(site=self.precedents.site(preset.site)))
 
-    def call_block(
-        self,
-        name: str,
-        request: Request,
-        body: Callable[[dict[str, Any]], Any],
-        options: LayerOptions = NO_OPTIONS,
-        instance: SharedLayer | None = None,
-    ) -> Any:
-        site, positional, keywords = request
-        request = Request(self.precedents.site(site), positional, keywords)
-        return super().call_block(name, request, body, options, instance)
-
-    def run_block(
-        self, step: BlockStep, name: str, arguments: dict[str, Any], body: Callable[[dict[str, Any]], Any]
+    def fill(
+        self, step: BlockStep, arguments: dict[str, Any], run: Callable[[], Any], definition: Hashable
     ) -> Any:
         if self.is_plain or step.shared or self.scopes.current.is_shared or not self.state.is_decided:
-            return super().run_block(step, name, arguments, body)
+            return run()
         key, budget = (step.path, *self.optional.answers.items()), self.state.budget
         passed = [value for value in arguments.values() if type(value) is Tensor]
         if common := self.precedents.calls.get(key):
             return self._take_over(step, common, passed)
-        effects, steps, layers = self._effects(), budget.steps_spent, budget.layers
-        result = super().run_block(step, name, arguments, body)
+        effects, steps, layers = self.state.effects, budget.steps_spent, budget.layers
+        result = super().fill(step, arguments, run, definition)
         captured = step.inputs[len(passed) :]
         if (
-            self._effects() == effects
-            and self.state.is_decided
-            and step.outputs == [result]
-            and result.original.block.prefix.startswith(step.block.prefix)
+            self.is_self_contained(step, result, effects)
             and not result.type.extremes
             and all(tensor in self.state.declared_at for tensor in captured)
         ):
@@ -110,19 +95,9 @@ class VariantBuilder(Builder):
             self._new_calls[key] = _CommonCall(step.block, self.state.up_to_date(result.type), names, *spent)
         return result
 
-    def _effects(self) -> Hashable:
-        """Changes whenever something happens that the rest of the program could notice."""
-        state = self.state
-        counts = len(state.solver.assumed), len(state.reporter.diagnostics), len(self.optional.answers)
-        return state.side_effects, state.reporter.incomplete, counts
-
     def _take_over(self, step: BlockStep, common: _CommonCall, passed: list[Tensor]) -> Tensor:
-        scopes, step.block, old = self.scopes, common.block, common.type
-        for tensor in (*passed, *map(self.inputs.__getitem__, common.captured)):
-            step.inputs.append(scopes.local(tensor, scopes.current))
-        for tensor, parameter in zip(step.inputs, step.block.parameters, strict=True):
-            if parameter.used:
-                scopes.consume(tensor)
+        step.block, old = common.block, common.type
+        self.scopes.pass_in(step, passed + [self.inputs[name] for name in common.captured], step.block)
         type = self.state.type(old.shape, old.dtype, old.features, old.has_batch)
         step.outputs.append(Tensor(type, step.parent, step, step.block.results[0]))
         self.state.budget.count_layers(common.layers)
@@ -148,7 +123,8 @@ class VariantBuilder(Builder):
                 optional.require(value, site.span)
             elif not self._can_wait(operator, port.name, request) and not optional.ask(value, site.span):
                 keywords = {key: other for key, other in keywords.items() if key != port.name}
-        request = Request(self.precedents.site(site), positional, keywords)
+        if keywords is not request.keywords:
+            request = Request(site, positional, keywords)
         return super().call_operator(operator, request, options, instance)
 
     def _can_wait(self, operator: Operator, port: str, request: Request) -> bool:
@@ -229,8 +205,12 @@ class _VariantScopes(Scopes):
     def __init__(self, builder: VariantBuilder) -> None:
         super().__init__(builder.state, builder.root.name)
         self._optional, self._numbers = builder.optional, builder.precedents.numbers
-        self._is_plain = builder.is_plain
+        self._is_plain, self._site = builder.is_plain, builder.precedents.site
         self.current.numbers = self._numbers[""]
+
+    def add(self, step: Step, name: Any, instance: SharedLayer | None) -> None:
+        step.site = self._site(step.site)
+        super().add(step, name, instance)
 
     def enter(self, step: BlockStep, name: str, values: dict[str, Any]) -> dict[str, Any]:
         # In a plain graph an absent input is nowhere, so no block has a parameter for it.
@@ -240,6 +220,14 @@ class _VariantScopes(Scopes):
         inside = super().enter(step, name, {k: v for k, v in values.items() if k not in absent})
         self.current.numbers = self._numbers[step.block.prefix]
         return inside | absent
+
+    def may_copy(self, step: BlockStep) -> bool:
+        """Not if another variant has numbered the layers inside."""
+        return super().may_copy(step) and f"{step.path}." not in self._numbers
+
+    def note_copy(self, original: BlockStep, copy: BlockStep) -> None:
+        super().note_copy(original, copy)
+        self._numbers[copy.block.prefix] = dict(self._numbers[original.block.prefix])
 
     def local(self, tensor: Tensor, scope: Scope) -> Tensor:
         """An optional input is never the result of a block, so it reaches a layer only through parameters."""

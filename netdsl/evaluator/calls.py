@@ -141,7 +141,9 @@ class Calls:
         self, block: Definition, request: Request, options: LayerOptions, shared: SharedLayer | None
     ) -> Any:
         bound = Request(request.site, [], self._bind(block, request))
-        result = self.builder.call_block(block.name, bound, partial(self.run_block, block), options, shared)
+        result = self.builder.call_block(
+            block.name, bound, partial(self.run_block, block), options, shared, block
+        )
         return result.tensors if type(result) is OnDemand else result
 
     def run_block(self, block: Definition, values: dict[str, Any]) -> Any:

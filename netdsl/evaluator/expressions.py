@@ -67,6 +67,8 @@ class Expressions:
         self.state.budget.steps_left -= 1
         if type(node) is tree.Literal:
             return node.value
+        if type(node) is tree.Name and node.name in self.environment.values:
+            return self.environment.values[node.name]
         try:
             return self._methods[type(node)](node)
         except (Refusal, AlreadyReported) as error:

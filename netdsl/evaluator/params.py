@@ -85,7 +85,15 @@ class Params:
 def _read(text: str, default: Any) -> Any:
     if text.lower() in ("true", "false") and not isinstance(default, str):
         return text.lower() == "true"
-    import ast  # Only `--set` needs it, and it is slow to import.
+    if (
+        text.isascii()
+        and text.isdigit()
+        and text[0] != "0"
+        and len(text) < 20
+        and not isinstance(default, str)
+    ):
+        return int(text)
+    import ast  # It is slow to import.
 
     try:
         with warnings.catch_warnings(action="ignore"):

@@ -10,7 +10,6 @@ from netdsl.builder.builder import Builder
 from netdsl.builder.drafts import Tensor
 from netdsl.builder.failures import POISON, AlreadyReported, argument_error
 from netdsl.builder.quoting import describe
-from netdsl.builder.requests import SharedLayer
 from netdsl.diagnostics.diagnostic import Edit, Fix, Refusal
 from netdsl.diagnostics.source import Span
 from netdsl.diagnostics.wording import count
@@ -135,12 +134,17 @@ class Interpreter:
 
     def store(self, target: tree.Expression, value: Any) -> None:
         if type(target) is tree.Name:
-            named = value.layer if type(value) is Instance else value
-            if (type(named) is Tensor or type(named) is SharedLayer) and named.name is None:
-                named.name = target.name
-                if type(named) is SharedLayer or named.block is not self.builder.scopes.current.block:
+            if type(value) is Tensor and value.name is None:
+                value.name = target.name
+                if value.block is not self.builder.scopes.current.block:
                     self.state.side_effects += 1
-            self.expressions.environment.assign(target.name, value)
+            elif type(value) is Instance and value.layer.name is None:
+                value.layer.name = target.name
+                self.state.side_effects += 1
+            environment = self.expressions.environment
+            if target.name in environment.read_inside:
+                self.state.side_effects += 1
+            environment.assign(target.name, value)
         elif isinstance(target, tree.Sequence):
             if type(value) in (str, dict) and len(value) == len(target.items):
                 value = list(value)
@@ -194,6 +198,7 @@ class Interpreter:
                 )
         environment = self.expressions.environment
         defaults = {p.name.name: self.evaluate(p.default) for p in node.parameters if p.default}
+        self.state.side_effects += node.name.name in environment.read_inside
         environment.assign(node.name.name, Definition(node, environment, defaults))
 
     def _extern(self, node: tree.Extern) -> None:

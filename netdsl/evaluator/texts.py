@@ -13,7 +13,7 @@ from netdsl.evaluator import arithmetic
 from netdsl.shapes.dims import Poly
 from netdsl.syntax import tree
 
-_SPEC = re.compile(r"(?:.?[<>=^])?[-+ ]?z?#?\d{0,4}[_,]?(?:\.\d{1,3})?[bdeEfFgGosxX%]?", re.ASCII)
+_SPEC = r"(?:.?[<>=^])?[-+ ]?z?#?\d{0,4}[_,]?(?:\.\d{1,3})?[bdeEfFgGosxX%]?"
 
 
 class Texts:
@@ -88,7 +88,7 @@ def spelled(state: State, value: Any, span: Span, in_message: bool = False) -> s
 
 def _with_spec(value: float | str, spec: str, span: Span) -> str:
     try:
-        if _SPEC.fullmatch(spec):
+        if re.fullmatch(_SPEC, spec, re.ASCII):
             return format(value, spec)
     except ValueError:
         pass

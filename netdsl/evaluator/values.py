@@ -10,13 +10,15 @@ from netdsl.syntax import tree
 
 
 class Environment:
-    __slots__ = ("callables", "outer", "values")
+    __slots__ = ("callables", "outer", "read_inside", "values")
 
     def __init__(self, outer: "Environment | None" = None) -> None:
         self.outer = outer
         self.values: dict[str, Any] = {}
         # Kept apart so that `stage = stage(x)` does not hide the block.
         self.callables: dict[str, Any] = {}
+        #: The names that blocks inside have looked for here. Assigning to one changes what those do.
+        self.read_inside: set[str] = set()
 
     def assign(self, name: str, value: Any) -> None:
         self.values[name] = value
@@ -28,7 +30,8 @@ class Environment:
     def owner(self, name: str) -> "Environment | None":
         environment: Environment | None = self
         while environment and name not in environment.values:
-            environment = environment.outer
+            if environment := environment.outer:
+                environment.read_inside.add(name)
         return environment
 
     def callable(self, name: str) -> Any:
@@ -36,7 +39,8 @@ class Environment:
         while environment:
             if name in environment.callables:
                 return environment.callables[name]
-            environment = environment.outer
+            if environment := environment.outer:
+                environment.read_inside.add(name)
         return None
 
     def names(self, *, callables: bool = False) -> list[str]:

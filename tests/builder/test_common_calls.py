@@ -1,11 +1,13 @@
-"""A variant takes over block calls from an earlier one. Running each variant in full must give the same."""
+"""A block call may be copied from an earlier iteration or variant. Running it must give the same."""
 
 from random import Random
 
 import pytest
 
 import netdsl
+from netdsl.builder.scopes import Scopes
 from netdsl.builder.variants import VariantBuilder
+from netdsl.evaluator.statements import Interpreter
 from netdsl.ir.verifier import verify
 from netdsl.ir.walking import walk
 from tests.soundness.test_optional_inputs import PRELUDE, SHAPES, Writer, program
@@ -52,13 +54,66 @@ TAILS = [
 ]
 
 
+LOOPS = """\
+input x: [B, T, 4]
+input ids: int64[B, T]
+scale, sizes, other = 1, [4], tanh(x)
+def inner(x):
+    x + linear() * scale
+def sized(x, by=1):
+    for size in sizes:
+        x = x + linear(linear(x, size * by))
+def given(x, value):
+    if value in ("n0", "n1"):
+        return linear(x, 4, name=value)
+    return x * value
+def calling(x, f):
+    f(x)
+def twice(x, y):
+    return x + y + other
+def stored(x, value):
+    x + buffer(value)
+def odd(x):
+    softmax(linear(1)) * x
+def scores(x):
+    softmax(inner())
+"""
+#: Loop bodies, most of which change something that a block depends on.
+ITERATIONS = [
+    "inner()",
+    "scale = i\n    inner()",
+    "inner()\n    scale += 1",
+    "if i == 4:\n        scale = 2\n    calling(inner)",
+    "sizes.append(2)\n    sized()",
+    "if i == 4:\n        sizes[0] = 2\n    sized()",
+    "sized(1 + i % 2)",
+    "given([1, 1, 1.0, 0.0, -0.0, 1][i])",
+    "given(f'n{i // 3}' if i % 3 == 1 else ['n0', 'n1'][i // 3])",
+    "def inner(x, n=i):\n        x * n\n    calling(inner)",
+    "if i == 4:\n        def linear(x):\n            relu()\n    inner()",
+    "x = twice(x, x if i % 2 else other)",
+    "other = twice(x, other)\n    x = x + other",
+    "h = inner(x)\n    x = x + (1 if i == 4 else h)",
+    "h = inner(x)\n    x = x + (1 if i == 1 else h)",
+    "x = stored(x, tensor([1.0]) * 2 if i < 4 else weight(1))",
+    "odd()",
+    "x = scores(x)\n    if i == 4:\n        x = x + cross_entropy(x, ids)",
+    "x = concat(inner(x), x, axis=1 + i % 2)\n    x = linear(x, 4)[:, :T]",
+    "inner(name='each')\n    if i == 3:\n        linear(4, tie='each.2.n0')",
+]
+
+
 def outcome(text):
     try:
         network = netdsl.loads(text)
     except netdsl.CheckError as error:
         return str(error)
     verify(network.graph)
-    return network.to_json(expand=True), network.to_python(), [found.message for found in network.diagnostics]
+    return (
+        network.to_json(expand=True),
+        network.to_python(),
+        [(d.message, d.notes) for d in network.diagnostics],
+    )
 
 
 def programs():
@@ -67,6 +122,9 @@ def programs():
             loop = "h = x\nfor _ in range(3):\n    h = block(h, keep)\n"
             rest = "h = once(attention(h + seen[-1] + table['a'] + other, 2, mask=keep))\n"
             yield f"{HEAD}    {body}\n{loop}{rest}{tail}\n"
+    for body in ITERATIONS:
+        loop = f"x = identity(x)\nfor i in range(6):\n    {body}\n    x = identity()\n"
+        yield f"{LOOPS}{loop}x + other + embedding(ids, 9, 4)\n"
     for seed in (11, 12, 13):
         writer = Writer(Random(seed))
         lines = writer.body(3, False)
@@ -81,6 +139,7 @@ def test_taking_calls_over_changes_no_table_code_or_error(monkeypatch):
     texts = list(programs())
     found = list(map(outcome, texts))
     monkeypatch.setattr(VariantBuilder, "_pass_calls_on", lambda self: None)
+    monkeypatch.setattr(Scopes, "may_copy", lambda self, step: False)
     for text, with_common_calls in zip(texts, found, strict=True):
         assert outcome(text) == with_common_calls, text
     assert 3 < sum(isinstance(each, str) for each in found) < len(found) / 2
@@ -91,3 +150,11 @@ def test_the_variants_of_a_language_model_have_its_layers_in_common(name):
     first, second = (each.graph.root for each in netdsl.load(f"examples/{name}.net").graph.variants)
     own = [call.path for call in set(walk(second)) - set(walk(first))]
     assert own and not any("attn" in path for path in own)
+
+
+def test_a_loop_runs_a_block_only_for_new_arguments(monkeypatch):
+    runs, run = [], Interpreter._run_block
+    monkeypatch.setattr(Interpreter, "_run_block", lambda *arguments: runs.append(0) or run(*arguments))
+    text = "input: [B, 4]\ndef f(x, n):\n    x + linear(linear(n))\nfor i in range(50):\n    f(2 + i % 2)\n"
+    assert netdsl.loads(text).parameter_count == 25 * (22 + 31)
+    assert len(runs) == 3  # The first call differs too, as the input has no axis of features.

@@ -6,11 +6,13 @@ from collections import Counter
 import pytest
 
 import netdsl
+from netdsl import limits
 from netdsl.builder import layers, patterns
 from netdsl.builder.inferred_values import with_dims
 from netdsl.ir.walking import layers_in
 from netdsl.operators.registry import Registry
 from netdsl.operators.templates import template_of
+from tests.support import codes
 
 USUAL = (
     "x = x + linear()",
@@ -112,3 +114,15 @@ def test_a_negative_zero_does_not_take_over_the_layer_of_zero():
     graph = netdsl.loads("input x: [B, 1]\nconcat(x * 0.0, x * -0.0, axis=1)").graph
     operands = [repr(layer.arguments.get("operand")) for _, layer in layers_in(graph.root)]
     assert operands[:2] == ["0.0", "-0.0"]
+
+
+def test_a_shared_layer_that_fails_before_its_widths_are_inferred():
+    assert codes("input x: [B, 4]\ninput i: int64[B, 4]\nf = shared(batch_norm)\nf(x) + f(i)") == ["E_DTYPE"]
+
+
+def test_an_endless_dense_loop_is_refused_after_few_layers(solved):
+    text = "input: [B, 8]\nall = [x]\nfor _ in all:\n    all.append(linear(concat(*all, axis=-1), 4))\n"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(limits, "STEPS", 60_000)
+        assert codes(text) == ["E_LIMIT"]
+    assert solved["layers"] < 600  # Each input costs a step, so the steps bound the edges.
