@@ -14,8 +14,10 @@ Dims = dict[str, int]
 class Case(NamedTuple):
     small: Dims
     large: Dims
-    #: Deep stacks of like layers are cut short, so that the whole run takes under an hour.
+    #: Deep stacks of like layers are cut short, so that the whole run stays short.
     params: dict[str, Any] | None = None
+    #: Sizes after the first two, for which OpenVINO gets no program of their own.
+    later: tuple[Dims, ...] = ()
 
 
 def images(side: int, batch: int = 8) -> Case:
@@ -25,7 +27,7 @@ def images(side: int, batch: int = 8) -> Case:
 TOKENS = {"B": 1, "T": 16}, {"B": 2, "T": 128}
 MIXTRAL = {"width": 512, "hidden": 1792, "layers": 2, "heads": 8, "kv_heads": 2}
 CASES = {
-    "resnet18": images(224),
+    "resnet18": images(224)._replace(later=({"B": 3, "H": 150, "W": 202},)),
     "resnet50": images(224),
     "mobilenet_v2": images(224),
     "convnext": images(224, batch=4)._replace(params={"depths": (1, 1, 3, 1)}),
@@ -34,7 +36,7 @@ CASES = {
     "siamese": images(28, batch=128),
     "vit": Case({"B": 1}, {"B": 3}, {"layers": 4}),
     "dit": Case({"B": 1}, {"B": 4}, {"layers": 4, "width": 384, "heads": 6}),
-    "bert": Case(*TOKENS, {"layers": 4}),
+    "bert": Case(*TOKENS, {"layers": 4}, ({"B": 1, "T": 512}, {"B": 3, "T": 37})),
     "gpt2": Case(*TOKENS, {"layers": 4}),
     "llama": Case(*TOKENS, {"layers": 8}),
     "mixtral": Case(*TOKENS, MIXTRAL),
@@ -86,9 +88,7 @@ def from_transformers(name: str) -> nn.Module | None:
         "mobilenet_v2": lambda: classifier("MobileNetV2", tf_padding=False),
         "convnext": lambda: classifier("ConvNext", depths=[1, 1, 3, 1]),
         "vit": lambda: classifier("ViT", num_hidden_layers=4),
-        "bert": lambda: Peer(
-            hf.BertModel(hf.BertConfig(**bert)), "input_ids", "token_type_ids", "attention_mask"
-        ),
+        "bert": lambda: Peer(hf.BertModel(hf.BertConfig(**bert)), "input_ids"),
         "gpt2": lambda: decoder(hf.GPT2Config(n_layer=4, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)),
         "llama": lambda: decoder(
             hf.LlamaConfig(vocab_size=49152, tie_word_embeddings=True, **llama_like(576, 1536, 8, 9, 3))

@@ -12,17 +12,17 @@ from examples import RESULTS
 MARKS = {
     "freeze": {"marker": "o", "color": "#0b62a4", "s": 46, "zorder": 4},
     "ONNX Runtime": {"marker": "D", "color": "#e08214", "s": 22, "zorder": 3},
-    "transformers": {"marker": "^", "color": "#6b6b6b", "s": 30, "zorder": 3},
+    "OpenVINO": {"marker": "^", "color": "#6b6b6b", "s": 30, "zorder": 3},
 }
 
 
 def speed_up(row: dict, name: str) -> float:
-    timings = row["Inference"]
+    timings = row["timings"]
     return median(plain / other for plain, other in zip(timings["Plain"], timings[name], strict=True))
 
 
 def main() -> None:
-    rows = [row for name in CASES for row in json.loads((RESULTS / f"{name}.json").read_text())]
+    rows = [row for name in CASES for row in json.loads((RESULTS / f"{name}.json").read_text())[:2]]
     # Text stays text, and the same results give the same file.
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "netdsl", "font.size": 9})
     figure, panels = plt.subplots(1, 2, figsize=(8, 5), sharex=True, sharey=True, layout="constrained")
@@ -30,7 +30,7 @@ def main() -> None:
         panels, ("Small input", "Large input"), (rows[::2], rows[1::2]), strict=True
     ):
         for name, style in MARKS.items():
-            timed = [row for row in sized if name in row["Inference"]]
+            timed = [row for row in sized if name in row["timings"]]
             panel.scatter(
                 [speed_up(row, name) for row in timed], [row["example"] for row in timed], label=name, **style
             )

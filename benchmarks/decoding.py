@@ -1,86 +1,134 @@
-"""Greedy float32 decoding of SmolLM2-135M, beside `transformers` and the matrix-vector products alone."""
+"""Greedy decoding of SmolLM2-135M in tokens a second, beside `transformers` and llama.cpp.
 
+llama.cpp is a peer if llama-cpp-python is installed and --gguf names the checkpoint converted to Q8_0.
+"""
+
+import argparse
+import inspect
+import textwrap
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 import transformers
-from measuring import EXAMPLES, Timing, print_table, race, ratio
+from measuring import EXAMPLES, Timing, print_table, race
+from texts import articles
+from torch import Tensor
 
 import netdsl
+from netdsl.runtime.engines.decoder import Sequences
 
 CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "The capital of France is"
-NEW_TOKENS = 64
-CONTEXTS = (16, 1024)
+NEW_TOKENS, LENGTH, BATCH = 64, 256, 8
+Generate = Callable[[Tensor, int], object]
+OURS = {
+    "int8": {"quantize": "int8"},
+    "float32": {},
+    "torch_int8": {"quantize": "int8", "engine": "torch"},
+    "torch_float32": {"engine": "torch"},
+}
+THEIRS = {"transformers": {}, "transformers_lookup": {"prompt_lookup_num_tokens": 7}}
 
 
 def per_token(timing: Timing, tokens: int) -> Timing:
     return Timing([seconds / tokens for seconds in timing.rounds])
 
 
-def matrix_vector_products(model: torch.nn.Module, tokens: int) -> Callable[[], None]:
-    """The floor: each token has to read every weight matrix once."""
-    layers = [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear)]
-    products = [(torch.randn(1, layer.in_features), layer.weight) for layer in layers]
+def llama_cpp(path: Path, looks_up: bool) -> Generate:
+    from llama_cpp import Llama
+    from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
-    @torch.inference_mode()
-    def run() -> None:
-        for vector, matrix in products * tokens:
-            F.linear(vector, matrix)
+    draft, threads = (
+        LlamaPromptLookupDecoding(num_pred_tokens=7) if looks_up else None,
+        torch.get_num_threads(),
+    )
+    model = Llama(
+        str(path), n_ctx=1024, n_threads=threads, n_threads_batch=threads, draft_model=draft, verbose=False
+    )
 
-    return run
+    def generate(ids: Tensor, count: int) -> object:
+        # Otherwise it would keep the last prompt's cache.
+        model.reset()
+        tokens = model.generate(ids[0].tolist(), temp=0, repeat_penalty=1.0)
+        return [next(tokens) for _ in range(count)]
+
+    return generate
 
 
-def whole_calls(ours: Any, theirs: Any, ids: torch.Tensor) -> None:
-    options = {"attention_mask": torch.ones_like(ids), "do_sample": False, "eos_token_id": None}
-    contenders: dict[str, Callable[[], Any]] = {
-        "netdsl": lambda: ours.generate(ids, NEW_TOKENS),
-        "transformers": lambda: theirs.generate(ids, max_new_tokens=NEW_TOKENS, **options),
-        "matrix-vector products alone": matrix_vector_products(ours, NEW_TOKENS),
-    }
-    if not torch.equal(contenders["netdsl"](), contenders["transformers"]()):
-        raise RuntimeError("the two continuations differ")
-    timings = race(contenders, rounds=7, least=0)
-    print_table(
-        f"Greedy decoding of SmolLM2-135M: {NEW_TOKENS} tokens after {ids.shape[1]}, float32, one thread",
-        ["", "Per token", "Speed beside transformers"],
-        [
-            [name, per_token(timing, NEW_TOKENS), ratio(timings["transformers"], timing)]
-            for name, timing in timings.items()
-        ],
+def from_transformers(model: Any, options: dict[str, Any], ids: Tensor, count: int) -> object:
+    mask = torch.ones_like(ids)
+    return model.generate(
+        ids, attention_mask=mask, max_new_tokens=count, min_new_tokens=count, do_sample=False, **options
     )
 
 
-def single_steps(ours: Any, theirs: Any, rounds: int = 21) -> None:
-    """Each round adds a token, so a context grows a little past its starting length."""
-    token, rows = torch.tensor([[7]]), []
-    for length in CONTEXTS:
-        context = torch.randint(theirs.config.vocab_size, (1, length))
-        with torch.inference_mode():
-            ours.step(context, cache := ours.new_cache(length + 2 * rounds), last_only=True)
-            theirs(context, cache=(past := transformers.DynamicCache(config=theirs.config)), logits_to_keep=1)
-            contenders = {
-                "netdsl": partial(ours.step, token, cache),
-                "transformers": partial(theirs, token, cache=past),
-                "floor": matrix_vector_products(ours, 1),
-            }
-            timings = race(contenders, rounds, least=0)
-        rows.append([length, *timings.values(), ratio(timings["transformers"], timings["netdsl"])])
-    headings = ["Context", "netdsl `step`", "transformers `forward`", "Matrix-vector products", "Speed-up"]
-    print_table("One more token of SmolLM2-135M, by the length of the context", headings, rows)
+def logits_in_steps(frozen: Any, ids: Tensor) -> Tensor:
+    """From what `generate` runs, as `forward` is another program."""
+    if isinstance(frozen._decoder, str):
+        return frozen.step(ids, frozen.new_cache())
+    positions = torch.arange(ids.shape[1])[None].numpy()
+    return torch.from_numpy(Sequences(frozen._decoder, 1).step(ids.numpy(), positions, ids.shape[1]))
+
+
+@torch.no_grad()
+def perplexity(logits_of: Callable[[Tensor], Tensor], windows: Tensor) -> str:
+    losses = [F.cross_entropy(logits_of(ids[None, :-1])[0], ids[1:]) for ids in windows]
+    return f"{torch.stack(losses).mean().exp():.2f}"
 
 
 def main() -> None:
-    torch.set_num_threads(1)
-    torch.manual_seed(0)
-    ours = netdsl.load(EXAMPLES / "llama.net").build(weights=CHECKPOINT, generate=True).eval()
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(CHECKPOINT, dtype=torch.float32)
-    ids = transformers.AutoTokenizer.from_pretrained(CHECKPOINT)(PROMPT, return_tensors="pt").input_ids
-    whole_calls(ours, theirs, ids)
-    single_steps(ours, theirs)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="contender", help=", ".join([*OURS, *THEIRS]))
+    parser.add_argument("--headline", action="store_true", help="int8 alone, in fewer rounds")
+    parser.add_argument("--gguf", type=Path)
+    options = parser.parse_args()
+    if unknown := set(options.names) - {*OURS, *THEIRS}:
+        parser.error(f"no contender is called {' or '.join(sorted(unknown))}")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(CHECKPOINT)
+    windows = torch.tensor([tokenizer(text).input_ids[: LENGTH + 1] for text in articles()[:8]])
+    code = inspect.getsource(textwrap.shorten)
+    prose, repeating = (
+        tokenizer(text, return_tensors="pt").input_ids
+        for text in ("The history of the city of Paris begins", f"{code}\n\n# The same again:\n{code[:30]}")
+    )
+    plain = netdsl.load(EXAMPLES / "llama.net").build(weights=CHECKPOINT, generate=True).eval()
+    contenders: dict[str, Generate] = {}
+    perplexities = {"plain build": perplexity(plain, windows)}
+    for name in options.names or (["int8"] if options.headline else [*OURS, *THEIRS]):
+        if name in OURS:
+            frozen = netdsl.freeze(plain, **OURS[name])
+            print(name, str(frozen).splitlines()[-1])
+            contenders[name] = frozen.generate
+            perplexities[name] = perplexity(partial(logits_in_steps, frozen), windows)
+        else:
+            theirs = transformers.AutoModelForCausalLM.from_pretrained(CHECKPOINT, dtype=torch.float32)
+            contenders[name] = partial(from_transformers, theirs, THEIRS[name])
+    if options.gguf:
+        contenders |= {
+            "llama.cpp": llama_cpp(options.gguf, False),
+            "llama.cpp_lookup": llama_cpp(options.gguf, True),
+        }
+    # Each job has its prompts, its new tokens, and the tokens that count. Times include the prompt.
+    jobs = {
+        "Prose": (prose, NEW_TOKENS, NEW_TOKENS),
+        f"Repeating a prompt of {repeating.shape[1]}": (repeating, 2 * NEW_TOKENS, 2 * NEW_TOKENS),
+        f"Reading a prompt of {LENGTH}": (windows[:1, :LENGTH], 1, LENGTH),
+        f"Batch of {BATCH}": (windows[:BATCH, :8], NEW_TOKENS, BATCH * NEW_TOKENS),
+    }
+    rows = {name: [name] for name in contenders}
+    for ids, count, tokens in jobs.values():
+        able = [name for name in contenders if len(ids) == 1 or not ("lookup" in name or "llama" in name)]
+        runs = {name: partial(contenders[name], ids, count) for name in able}
+        timings = race(runs, rounds=3 if options.headline else 5, least=0)
+        for name, row in rows.items():
+            row.append(f"{tokens / timings[name].median:.0f}" if name in timings else "")
+    title = f"Tokens a second on {torch.get_num_threads()} threads; the plain build's perplexity is "
+    lines = [[*row, perplexities.get(name, "")] for name, row in rows.items()]
+    print_table(title + perplexities["plain build"], ["", *jobs, "Perplexity"], lines)
 
 
 if __name__ == "__main__":

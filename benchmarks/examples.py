@@ -1,6 +1,6 @@
-"""Every example through every path, beside its peers and the floor. Each runs in a process of its own.
+"""Float32 `freeze` beside the better engine: the examples on dense inputs, and classifiers on padded text.
 
-Name examples to time only those. --quick times only inference, without the compilers, which start slowly.
+Each case runs in a process of its own. Name cases to time only those.
 """
 
 import argparse
@@ -9,152 +9,126 @@ import subprocess
 import sys
 import time
 import warnings
-from collections.abc import Callable
-from copy import deepcopy
 from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 
 import torch
-import torch._inductor.config
 from cases import CASES, Dims, peers
-from measuring import EXAMPLES, Timing, print_table, race, ratio, scratch_folder
-from modules import forward, training_step
-from torch import Tensor, nn
+from engines import ENGINES, Inputs, better_engine, exported, float32_engines
+from measuring import EXAMPLES, Timing, print_table, race, ratio
+from modules import forward
+from texts import paragraphs
 
 import netdsl
 from netdsl.runtime.exporting import ExportError
 from netdsl.runtime.inputs import example_inputs
 
 RESULTS = Path(__file__).resolve().parent.parent / "build/examples"
-# A product of this size gives the rate of multiply-adds.
-SIDE = 1024
 PEERS = ("By hand", "HNDL", "transformers")
-COLUMNS = {
-    "Inference": ("freeze", "int8", "ONNX Runtime", "torch.compile", *PEERS, "Floor"),
-    "Training step": ("optimize", "netdsl.compile", *PEERS, "Floor"),
-}
-Contenders = dict[str, Callable[[], object]]
+#: Classifiers of `bert.net`, by their params.
+PADDED = {"padded_bert": {"layers": 4}, "padded_minilm": {"layers": 6, "width": 384}}
+#: Networks that reach `freeze` through `from_torch`, by their classes in `transformers`.
+IMPORTED = {"imported_regnet": "RegNet", "imported_mobilenet_v1": "MobileNetV1"}
+HEADLINE = ("resnet50", "mobilenet_v2", "bert", "lstm_tagger", "swiglu", "padded_bert")
 
 
-def onnx_runtime(model: nn.Module) -> Callable[..., object]:
-    import onnxruntime
-
-    path = scratch_folder() / "model.onnx"
-    netdsl.export(model, path)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    # A spinning pool would take the cores from the next contender.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(path, options)
-    names = [given.name for given in session.get_inputs()]
-    return lambda *inputs: session.run(None, {n: x.numpy() for n, x in zip(names, inputs, strict=True)})
+def dense_inputs(network: netdsl.Network, dims: Dims) -> Inputs:
+    """The ids vary, so that a mixture uses all its experts."""
+    tensors = [x.random_(1000) if x.dtype is torch.int64 else x for x in example_inputs(network, dims)]
+    return dict(zip(network.inputs, tensors, strict=False))
 
 
-def with_floor(contenders: Contenders, macs: int, model: nn.Module) -> dict[str, list[float]]:
-    """The floor is the longer of two times: the multiply-adds at the rate of a large product, and reading
-    the weight matrices once."""
-    matrices = [layer.weight for layer in model.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
-    square, weights = torch.randn(SIDE, SIDE), torch.ones(sum(matrix.numel() for matrix in matrices))
-    timings = race(
-        contenders | {"product": partial(torch.mm, square, square), "read": weights.sum}, rounds=7, least=0.1
-    )
-    products, reads = timings.pop("product").rounds, timings.pop("read").rounds
-    floor = [max(product * macs / SIDE**3, read) for product, read in zip(products, reads, strict=True)]
-    return {name: timing.rounds for name, timing in timings.items()} | {"Floor": floor}
+def padded_inputs(batch: int) -> Inputs:
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained("google-bert/bert-base-uncased")
+    text = tokenizer(paragraphs()[:batch], padding=True, truncation=True, max_length=128, return_tensors="pt")
+    return {"ids": text.input_ids, "keep": text.attention_mask.bool()}
 
 
-def inputs_for(network: netdsl.Network, dims: Dims) -> list[Tensor]:
-    """The ids vary, so that a mixture uses all its experts. The two small ids of BERT's segments stay 0."""
-    inputs = example_inputs(network, dims)
-    for name, x in zip(network.graph.inputs, inputs, strict=False):
-        if x.dtype is torch.int64 and name != "segments":
-            x.random_(1000)
-    return inputs
+def imported(kind: str) -> tuple[netdsl.Network, torch.nn.Module]:
+    import transformers
+
+    module = getattr(transformers, f"{kind}ForImageClassification")(getattr(transformers, f"{kind}Config")())
+    network = netdsl.from_torch(module.eval(), (torch.randn(2, 3, 224, 224),))
+    return network, network.build(weights=module)
 
 
-def measure(name: str, quick: bool) -> list[dict[str, object]]:
+def prepare(name: str) -> tuple[torch.nn.Module, list[Inputs]]:
+    if name in PADDED:
+        network = netdsl.load(EXAMPLES / "bert.net", params=PADDED[name] | {"task": "classifier"})
+        return network.build(), [padded_inputs(8), padded_inputs(32)]
+    if name in IMPORTED:
+        network, model = imported(IMPORTED[name])
+        return model, [{next(iter(network.inputs)): torch.randn(batch, 3, 224, 224)} for batch in (1, 4)]
+    case = CASES[name]
+    network = netdsl.load(EXAMPLES / f"{name}.net", params=case.params)
+    return network.build(), [dense_inputs(network, dims) for dims in (case.small, case.large, *case.later)]
+
+
+def measure(name: str, rounds: int, with_peers: bool) -> list[dict[str, object]]:
     torch.manual_seed(0)
-    case, path = CASES[name], EXAMPLES / f"{name}.net"
-    network = netdsl.load(path, params=case.params)
-    plain = network.build().eval()
-    inference: dict[str, Callable[..., object]] = {"Plain": deepcopy(plain)}
-    start, frozen = time.perf_counter(), netdsl.freeze(plain)
-    ready, inference["freeze"] = time.perf_counter() - start, frozen
-    if sum(layer.weight.numel() for layer in plain.modules() if isinstance(layer, nn.Linear)) > 2**22:
-        inference["int8"] = netdsl.freeze(plain, quantize="int8")
-    training = {"Plain": plain, "optimize": network.build(optimize=True)}
+    plain, sizes = prepare(name)
+    start, frozen = time.perf_counter(), netdsl.freeze(plain.eval())
+    ready, rows = time.perf_counter() - start, []
     try:
-        inference["ONNX Runtime"] = onnx_runtime(plain)
+        path = exported(plain, given=["keep"] if name in PADDED else [])
     except ExportError as refusal:
         print(refusal, file=sys.stderr)
-    if not quick:
-        inference["torch.compile"] = torch.compile(deepcopy(plain), dynamic=False)
-        training["netdsl.compile"] = netdsl.compile(network.build())
-    rows = []
-    for dims in (case.large, case.small):
-        inputs, others = inputs_for(network, dims), peers(name, dims)
-        macs = netdsl.profile(path, params=case.params, dims=dims).to_json()["macs"]
-        runs = {key: torch.no_grad()(partial(run, *inputs)) for key, run in inference.items()}
-        runs |= {key: forward(deepcopy(model), *inputs) for key, model in others.items()}
-        # As an option of torch.compile it would come too late, once the weights are traced as inputs.
-        with torch._inductor.config.patch(freezing=True):
-            tables = {"Inference": with_floor(runs, macs, plain)}
-        if not quick:
-            steps = {key: training_step(model, *inputs) for key, model in (training | others).items()}
-            tables["Training step"] = with_floor(steps, 3 * macs, plain)
-        size = " x ".join(map(str, inputs[0].shape))
-        if "H" in dims:
-            # Convolutions are compiled again for a batch of 1, which would take minutes.
-            training.pop("netdsl.compile", None)
-        rows.insert(0, {"example": name, "size": size, "ready": ready, **tables})
+        return []
+    for at, inputs in enumerate(sizes):
+        # `keep` comes after an optional input that is left out.
+        args, keywords = ((), inputs) if name in PADDED else (inputs.values(), {})
+        runs = {"Plain": torch.no_grad()(partial(plain, *args, **keywords))}
+        runs |= {"freeze": partial(frozen, *args, **keywords)} | float32_engines(path, inputs)
+        if with_peers and name in CASES and at < 2:
+            runs |= {key: forward(model, *args) for key, model in peers(name, CASES[name][at]).items()}
+        size = " x ".join(map(str, next(iter(inputs.values())).shape))
+        size += f", {inputs['keep'].float().mean():.0%} real" if name in PADDED else ""
+        timings = {key: timing.rounds for key, timing in race(runs, rounds, least=0.1).items()}
+        rows.append({"example": name, "size": size, "ready": ready, "on": frozen.engine, "timings": timings})
     return rows
 
 
-def summarize(rows: list[dict]) -> None:
-    """Over all examples and both sizes, with the losses as well as the wins."""
-    lines = []
-    for name, baseline in (("freeze", "Plain"), ("ONNX Runtime", "Plain"), ("freeze", "ONNX Runtime")):
-        timed = [row["Inference"] for row in rows if {name, baseline} <= row["Inference"].keys()]
-        ratios = [Timing(each[baseline]).median / Timing(each[name]).median for each in timed]
-        figures = [f"{value:.2f}x" for value in (geometric_mean(ratios), min(ratios), max(ratios))]
-        lines.append((f"{name} over {baseline}", *figures, f"{sum(r > 1 for r in ratios)} of {len(ratios)}"))
-    print_table("Inference, in all", ["", "Geometric mean", "Worst", "Best", "Ahead in"], lines)
-
-
 def report(rows: list[dict]) -> None:
-    for title, columns in COLUMNS.items():
-        if title not in rows[0]:
-            continue
-        lines = []
-        for row in rows:
-            timings = {name: Timing(rounds) for name, rounds in row[title].items()}
-            cells = [ratio(timings["Plain"], timings[name]) if name in timings else "" for name in columns]
-            lines.append((row["example"], row["size"], timings["Plain"], *cells))
-        heading = f"{title}: speed-up over the plain build, on {torch.get_num_threads()} threads"
-        print_table(heading, ["Example", "Input", "Plain", *columns], lines)
-    summarize(rows)
-    print("\nSeconds to freeze:", ", ".join({f"{row['example']} {row['ready']:.2f}": 0 for row in rows}))
+    lines, dense = [], []
+    columns = [name for name in ("freeze", *ENGINES, *PEERS) if any(name in row["timings"] for row in rows)]
+    for row in rows:
+        timings = {name: Timing(rounds) for name, rounds in row["timings"].items()}
+        cells = [ratio(timings["Plain"], timings[name]) if name in timings else "" for name in columns]
+        better, ours = better_engine(timings), timings["freeze"]
+        start = row["example"], row["size"], row["on"], f"{row['ready']:.1f} s", timings["Plain"]
+        lines.append((*start, *cells, ratio(better, ours)))
+        if row["example"] not in PADDED:
+            dense.append(better.median / ours.median)
+    headings = ["Example", "Input", "Engine", "Ready in", "Plain", *columns, "freeze over the better engine"]
+    print_table(f"Speed-up over the plain build, on {torch.get_num_threads()} threads", headings, lines)
+    if dense:
+        figures = [f"{value:.2f}x" for value in (geometric_mean(dense), min(dense), max(dense))]
+        title = f"freeze over the better engine, in {len(dense)} dense cases"
+        print_table(title, ["Geometric mean", "Worst", "Best"], [figures])
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="example")
-    parser.add_argument("--quick", action="store_true")
+    parser, known = argparse.ArgumentParser(description=__doc__), [*CASES, *IMPORTED, *PADDED]
+    parser.add_argument("names", nargs="*", metavar="case", help=", ".join(known))
+    parser.add_argument("--headline", action="store_true", help="a few cases, in fewer rounds")
+    parser.add_argument("--peers", action="store_true", help=f"also {', '.join(PEERS)}")
     parser.add_argument("--write", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if unknown := set(options.names) - set(CASES):
-        parser.error(f"no example is called {' or '.join(sorted(unknown))}")
+    if unknown := set(options.names) - set(known):
+        parser.error(f"no case is called {' or '.join(sorted(unknown))}")
     if options.write:
         warnings.simplefilter("ignore")
-        options.write.write_text(json.dumps(measure(options.names[0], options.quick)))
+        rows = measure(options.names[0], 3 if options.headline else 7, options.peers)
+        options.write.write_text(json.dumps(rows))
         return
-    rows = []
+    rows, flags = [], [word for word in sys.argv[1:] if word.startswith("--")]
     RESULTS.mkdir(parents=True, exist_ok=True)
-    for name in options.names or CASES:
+    for name in options.names or (HEADLINE if options.headline else known):
         print(f"{time.strftime('%X')} {name}", file=sys.stderr)
         path = RESULTS / f"{name}.json"
-        flags = ["--quick"] if options.quick else []
         subprocess.run([sys.executable, __file__, name, "--write", path, *flags], check=True)
         rows += json.loads(path.read_text())
     report(rows)

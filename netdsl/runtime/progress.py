@@ -20,6 +20,11 @@ def progress(title: str) -> Iterator[Callable[[str], None]]:
         seconds = time.monotonic() - start
         if seconds > _PATIENCE_SECONDS and stage not in shown:
             shown.add(stage)
-            print(printable(f"{title}: {stage} ({seconds:.0f} s)"), file=sys.stderr, flush=True)
+            announce(title, f"{stage} ({seconds:.0f} s)")
 
     yield report
+
+
+def announce(title: str, stage: str) -> None:
+    """For a stage that is known beforehand to be long."""
+    print(printable(f"{title}: {stage}"), file=sys.stderr, flush=True)

@@ -1,7 +1,6 @@
 """What exporting needs around it: a model of its own, one thread at a time, quiet, and word of progress."""
 
 import logging
-import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +14,7 @@ from netdsl.runtime.engines.loading import Unsupported
 from netdsl.runtime.exporting import ExportError
 from netdsl.runtime.hooks import is_customized
 from netdsl.runtime.origin import network_of
+from netdsl.runtime.progress import announce
 
 #: torch's tracers patch global state, so only one thread prepares an engine at a time.
 LOCK = RLock()
@@ -24,7 +24,7 @@ _MANY_WEIGHTS = 2**24
 
 def show_progress(model: nn.Module, stage: str) -> None:
     if network_of(model).graph.parameter_count >= _MANY_WEIGHTS:
-        print(f"netdsl.freeze: {stage}", file=sys.stderr, flush=True)
+        announce("netdsl.freeze", stage)
 
 
 def require_exportable(model: nn.Module) -> None:
