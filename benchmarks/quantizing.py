@@ -94,7 +94,7 @@ def main() -> None:
     names = options.names or (["resnet50"] if options.headline else CHECKPOINTS)
     headings = ["", "Engine", "Better float32 engine", "freeze int8", "OpenVINO int8"]
     print_table(
-        f"int8 over the better float32 engine, on {torch.get_num_threads()} threads; {len(files)} photographs",
+        f"Over the better float32 engine, on {torch.get_num_threads()} threads; {len(files)} photographs",
         [*headings, "Top class kept", "Error", "Layers in float"],
         [measure(name, files, options.headline) for name in names],
     )

@@ -64,9 +64,10 @@ class Frozen(nn.Module):
             # Such a model is mostly used to generate, so `forward` waits for its first call.
             self._generate()
             return
-        if self.engine == "torch":
+        variants = {self._arguments((), example.inputs)[1] for example in examples} or {()}
+        runners = [self._runner(given) for given in sorted(variants)]
+        if isinstance(self._runners.get(()), str):
             self._in_torch(has_optional_inputs=False)
-        runners = {self._runner(self._arguments((), example.inputs)[1]) for example in examples}
         if accuracy and self._quantize and examples:
             with ExitStack() as stack:
                 for runner in runners:

@@ -3,6 +3,7 @@
 They take and give the model's own dtype. In torch they give the same results as on the engine.
 """
 
+import os
 from typing import Any
 
 import torch
@@ -30,8 +31,8 @@ class Rounded(nn.Module):
 
 
 def blank_layer(name: str) -> Rounded:
-    kind = {"BFloat16Layer": BFloat16Layer, "CalibratedLayer": CalibratedLayer}[name]
-    return kind.__new__(kind)
+    kinds: dict[str, type[Rounded]] = {"BFloat16Layer": BFloat16Layer, "CalibratedLayer": CalibratedLayer}
+    return object.__new__(kinds[name])
 
 
 class BFloat16Layer(Rounded):
@@ -68,7 +69,8 @@ class CalibratedLayer(Rounded):
         peaks = torch.maximum(-low, high)
         gains = (peaks / peaks.mean().clamp_min(1e-30)).clamp_min(1).rsqrt()
         groups, ones = getattr(layer, "groups", 1), [1] * (layer.weight.ndim - 2)
-        weight = (layer.weight.unflatten(0, (groups, -1)) / gains.view(groups, 1, -1, *ones)).flatten(0, 1)
+        grouped = torch.unflatten(layer.weight, 0, (groups, -1))
+        weight = (grouped / gains.view(groups, 1, -1, *ones)).flatten(0, 1)
         scales = weight.flatten(1).abs().amax(1).clamp_min(1e-30).view(-1, 1, *ones) / _largest_weight()
         low, high = (low * gains).min().clamp_max(0), (high * gains).max().clamp_min(1e-20)
         step = (high - low) / 255
@@ -113,4 +115,5 @@ class CalibratedLayer(Rounded):
 def _largest_weight() -> int:
     """On x86 without VNNI, two products of 8 bits can overflow the 16 bits that they are summed in."""
     has = torch.cpu.get_capabilities()
-    return 127 if has.get("avx512_vnni") or has.get("avx_vnni") or has["architecture"] != "x86_64" else 63
+    has_vnni = (has.get("avx512_vnni") or has.get("avx_vnni")) and os.getenv("ONEDNN_MAX_CPU_ISA") != "AVX2"
+    return 127 if has_vnni or has["architecture"] != "x86_64" else 63
