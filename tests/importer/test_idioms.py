@@ -557,6 +557,21 @@ def test_steps_that_do_nothing():
     assert source.count("sin(") == 1
 
 
+def test_equal_slices_are_chunks():
+    def gate(cut):
+        return Net(lambda m, x: (y := m.a(x))[..., :cut].sum(-1, True) * y[..., cut:], a=nn.Linear(WIDTH, 8))
+
+    assert_has(imported(gate(4)), "chunk(")
+    assert_has(imported(gate(3)), "-chunk(")
+
+
+def test_a_norm_of_pooled_channels_needs_no_permutes():
+    def forward(m, x):
+        return m.norm(x.mean((2, 3), keepdim=True).permute(0, 2, 3, 1)).permute(0, 3, 1, 2).flatten(1)
+
+    assert_has(imported(Net(forward, norm=nn.LayerNorm(6)), images), "global_avg_pool(", "-None", "-permute")
+
+
 def test_random_chains_of_views():
     def chain(x, draw):
         for _ in range(6):

@@ -17,6 +17,7 @@ from netdsl.importer.idioms import (
     rotary,
     tokens,
 )
+from netdsl.importer.idioms.moves import as_chunks
 from netdsl.importer.idioms.tidying import tidy
 from netdsl.importer.rewriting import Readers, Rewrite, rewrite
 from netdsl.importer.trace import Node, Stored, Trace, Value, upstream
@@ -45,6 +46,7 @@ def recognise(trace: Trace) -> None:
             if rewrite(trace, *(_guarded(rule, kept) for rule in rules)):
                 tidy(trace)
         if not (torn := _torn_weights(trace, calls) - kept):
+            rewrite(trace, as_chunks())
             return
         kept |= torn
         trace.outputs = outputs

@@ -6,7 +6,7 @@ from functools import reduce
 from math import inf
 from typing import NamedTuple
 
-from netdsl.importer.idioms.elements import Case, Element, Index, Reader, Term
+from netdsl.importer.idioms.elements import Case, Element, Index, Reader, Term, constant
 from netdsl.importer.idioms.matching import cast_like, depends_on_input, given, is_number, made_by, on
 from netdsl.importer.lifting.layout import reshaped, with_rank
 from netdsl.importer.rewriting import Readers
@@ -135,7 +135,10 @@ class _Scores:
         with bias.trace.at(where.args[0].node or where):
             keep = self._condition(found.visible)
         with bias.trace.at(where):
-            short = cast_like(keep.then("where", *where.args[1:]), bias) if keep else bias
+            sides = [
+                0.0 if isinstance(side, Value) and constant(side) == 0 else side for side in where.args[1:]
+            ]
+            short = cast_like(keep.then("where", *sides), bias) if keep else bias
         return short if short.shape[-1] == self.shape[-1] else bias
 
 
