@@ -17,20 +17,21 @@ class Tying:
         self.state = state
         #: The key that each tied key takes its tensor from, which may be tied in turn.
         self.links: dict[str, str] = {}
-        #: The layers seen so far by path, and how many members of each block those are.
+        #: The members of the blocks that have been looked into, by path, and how many of each those are.
         self._layers: dict[str, Step] = {}
         self._indexed: dict[DraftBlock, int] = {}
 
     def constrain(self, setting: Setting, must_exist: bool) -> None:
         """Lets a tie decide widths while they are still open. Only layers that have run can be found."""
-        self._index(setting.blocks)
+        for block in setting.blocks:
+            self._index(block)
         own = _weights_so_far(setting.step)
         for key, target in setting.entries.items():
             layers = {
                 name: layer for name in _candidates(setting, key, target) if (layer := self._layer_of(name))
             }
             if must_exist and not layers:
-                raise _no_target(setting, key, target, list(self._layers))
+                raise _no_target(setting, key, target, _layer_paths(setting.blocks[-1]))
             for candidate, layer in layers.items():
                 theirs, mine = (
                     _weights_so_far(layer).get(candidate),
@@ -40,21 +41,20 @@ class Tying:
                     self._equate(setting, key, mine, candidate, theirs)
                     break
 
-    def look_again(self) -> None:
-        """Blocks that were under way when they were indexed have grown since."""
-        self._indexed = {}
-
-    def _index(self, blocks: list[DraftBlock]) -> None:
-        for block in blocks:
-            fresh = block.members[self._indexed.get(block, 0) :]
-            self._indexed[block] = len(block.members)
-            self._layers |= {step.path: step for step in fresh if isinstance(step, OpStep)}
-            self._index([step.block for step in fresh if isinstance(step, BlockStep)])
+    def _index(self, block: DraftBlock) -> None:
+        """A block that is under way may have grown since the last time."""
+        self._layers |= {step.path: step for step in block.members[self._indexed.get(block, 0) :]}
+        self._indexed[block] = len(block.members)
 
     def _layer_of(self, key: str) -> Step | None:
         parts = key.split(".")
-        paths = (".".join(parts[:length]) for length in range(1, len(parts) + 1))
-        return next((self._layers[path] for path in paths if path in self._layers), None)
+        for length in range(1, len(parts) + 1):
+            step = self._layers.get(".".join(parts[:length]))
+            if isinstance(step, OpStep):
+                return step
+            if step:
+                self._index(step.block)
+        return None
 
     def _equate(self, setting: Setting, key: str, mine: Shape, target: str, theirs: Shape) -> None:
         solver, step = self.state.solver, setting.step
@@ -95,6 +95,13 @@ class Tying:
             key = self.links[key]
         self.links.update(dict.fromkeys(chain, key))
         return key
+
+
+def _layer_paths(block: DraftBlock) -> list[str]:
+    inner = [
+        path for step in block.members if isinstance(step, BlockStep) for path in _layer_paths(step.block)
+    ]
+    return [step.path for step in block.members if isinstance(step, OpStep)] + inner
 
 
 def _weights_so_far(step: Step) -> Weights:

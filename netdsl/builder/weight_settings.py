@@ -62,7 +62,6 @@ class WeightSettings:
 
     def tie_forward(self) -> None:
         """Lets ties to layers that ran later decide widths too."""
-        self.tying.look_again()
         for setting in self.given:
             if setting.keyword == "tie":
                 try:
