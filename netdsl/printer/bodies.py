@@ -152,8 +152,10 @@ class BodyWriter:
 
     def _length(self, lines: list[Line]) -> int:
         """About how long they are as one expression. Variables have no names yet."""
-        ports = [operand.port for line in lines for operand in self.flow.operands[line]]
-        return sum(len(self.written[line]) for line in lines) + sum(2 * len(port) for port in ports) + 1
+        operands = [operand for line in lines for operand in self.flow.operands[line]]
+        choices = sum(len(x.origins) > 1 and not self.flow.optional.isdisjoint(x.origins) for x in operands)
+        names = sum(2 * len(operand.port) for operand in operands) + choices * len("(a if a is not None else b)")
+        return sum(len(self.written[line]) for line in lines) + names + 1
 
     def _is_notation(self, line: Line) -> bool:
         return isinstance(line.first.target, Operator) and bool(line.first.target.notation)
@@ -237,8 +239,10 @@ class BodyWriter:
             yield from self._outputs(origins)
             is_brief = all(self._is_next(write, read) for write in writes for read in write.reads)
             yield from [] if is_brief else names
-        yield from ["shortcut"] if is_copy and steps else []
-        yield from ("x", "h", *layers[:1], "y", "z", *(f"h_{number}" for number in range(2, 6)), "h")
+        readers = [read.operand.line for write in writes for read in write.reads]
+        yield from ["shortcut"] if is_copy and steps and all(map(self._is_notation, readers)) else []
+        is_numbered = any((step.label or "")[-2:-1] == "." for step in steps)
+        yield from ("x", "h", *layers[: not is_numbered], "y", "z", *(f"h_{number}" for number in range(2, 6)), "h")
 
     def _is_next(self, write: Write, read: Read) -> bool:
         """Whether the statement after a write reads it."""
@@ -314,7 +318,7 @@ class BodyWriter:
         if operands and operands[0].is_current:
             return []
         texts = {operand.port: self._operand(operand) for operand in operands}
-        if self.is_root and not (list(texts) == ["out"] and operands[0].nested):
+        if self.is_root and not (list(texts) == ["out"] and (last := operands[0].nested) and not self._is_notation(last)):
             moves = {name: text for name, text in texts.items() if name != text}
             return [f"{', '.join(moves)} = {', '.join(moves.values())}"] if moves else []
         inner = [x for each in self.trees[line][1:] for x in self.flow.operands[each]]

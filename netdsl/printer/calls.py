@@ -104,7 +104,7 @@ def operator_call(line: Line, scope: Scope, callee: str) -> Written:
 
 
 def block_call(line: Line, scope: Scope, definition: Definition) -> Written:
-    positional, keywords = [], []
+    positional, keywords, takes_position = [], [], bool(definition.required)
     for variable in () if line.first.is_sharing else definition.values:
         bodies = {run: step.target for run, step in line.steps.items() if isinstance(step.target, Body)}
         keys = {run: (definition.runs[body],) for run, body in bodies.items()}
@@ -116,7 +116,9 @@ def block_call(line: Line, scope: Scope, definition: Definition) -> Written:
         text = scope.expression(
             column, variable.use._replace(hints=(variable.text, f"{layer}_{variable.text}"))
         )
-        if default is REQUIRED and definition.required:
+        # A conditional expression is hard to place without its keyword.
+        takes_position = takes_position and (" if " not in text or default is not REQUIRED)
+        if default is REQUIRED and takes_position:
             positional.append(text)
         else:
             keywords.append(f"{variable.text}={text}")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from netdsl.ir.names import Namespace, identifier
 from netdsl.operators.arguments import REQUIRED
-from netdsl.printer.literals import atom, literal
+from netdsl.printer.literals import Code, atom, literal
 from netdsl.printer.merging import Run
 from netdsl.printer.params import NUMBER, SIZE, SIZES, WIDTH, Params
 from netdsl.shapes.dims import Dim, Poly, divide_exactly, floors
@@ -16,6 +16,7 @@ from netdsl.shapes.dims import Dim, Poly, divide_exactly, floors
 Column: TypeAlias = Mapping[Run, Any]
 
 _MOST_COMPARED = 24
+_LONGEST_INLINE = 60
 
 
 class Use(NamedTuple):
@@ -82,17 +83,23 @@ class Scope:
     def expression(self, column: Column, use: Use) -> str:
         if is_constant(column):
             return self.constant(next(iter(column.values())), use, column)
+        if any(isinstance(value, Poly) for value in column.values()):
+            use = use._replace(role=SIZE)
         return self.formula(column, use) or self.variable(column, use)
 
     def condition(self, runs: Collection[Run], hint: str, among: Collection[Run] | None = None) -> str:
-        return self.expression({run: run in runs for run in among or self.runs}, flag(hint))
+        # A flag of a `def` must mean what it says in every call.
+        among = among if among and (self.depth or isinstance(self, VariantScope)) else self.runs
+        return self.expression({run: run in runs for run in among}, flag(hint))
 
     def constant(self, value: Any, use: Use, runs: Collection[Run] = ()) -> str:
         if isinstance(value, list):
-            items = [self.params.table(value, use.role, use.hints[0])]
-            return items[0] or _table([self.constant(item, use) for item in value])
+            rows = (literal(x) if isinstance(x, list) else self.constant(x, use) for x in value)
+            return self.params.table(value, use.role, use.hints[0]) or _table(list(rows))
         if isinstance(value, tuple) and value:
             return f"({', '.join(self.constant(item, use) for item in value)}{',' * (len(value) == 1)})"
+        if isinstance(value, Code) and len(value) > _LONGEST_INLINE:
+            return self.params.constant(value)
         # In a branch, a variable may happen to have one value.
         for variable, values in self.visible(runs) if 1 < len(runs) < len(self.runs) else ():
             if variable.use.role == use.role and set(map(exact, values)) == {exact(value)}:
@@ -145,9 +152,23 @@ class Scope:
             return None
         sizes = [pair for pair in known if all(map(is_size, pair[1])) and _are_related(pair[0].use, use)]
         text = _arithmetic([pair for pair in sizes if len(set(pair[1])) > 1 or len(sizes) < 8], wanted, use)
+        text = text or self._expansion(column, use, sizes)
         if text and use.role in SIZES:
             self.known.append(Variable(text, column, use._replace(role=WIDTH)))
         return text
+
+    def _expansion(self, column: Column, use: Use, known: list[tuple[Variable, list[Dim]]]) -> str | None:
+        """Many widths that are one of two multiples of the input's."""
+        if use.role != WIDTH or self.depth or any(type(width) is not int for width in column.values()):
+            return None
+        for variable, sizes in known:
+            if variable.use.hints[0] == "features" and len(set(sizes)) > 2:
+                pairs = [(run, column[run], size) for run, size in zip(column, sizes, strict=True)]
+                factors = {run: x // size for run, x, size in pairs if type(size) is int and x % size == 0}
+                *_, low, high = 0, 0, *sorted(set(factors.values()))
+                if len(factors) == len(column) and low == 1 and high > 2:
+                    return f"{self.variable(factors, Use('factor', ('expansion',)))} * {variable.read()}"
+        return None
 
 
 def _are_related(one: Use, other: Use) -> bool:
@@ -192,6 +213,7 @@ def _forms(base: Dim, result: Dim, use: Use) -> Iterator[tuple[str, Callable[[Di
         for k in range(2, 17):
             yield f"{{0}} // {k}", lambda x, k=k: x // k  # type: ignore[misc]
             yield f"({{0}} + {k - 1}) // {k}", lambda x, k=k: (x + k - 1) // k  # type: ignore[misc]
+            yield f"({{0}} + {k - 1}) // {k} * {k}", lambda x, k=k: (x + k - 1) // k * k  # type: ignore[misc]
             yield f"{{0}} % {k}", lambda x, k=k: x % k  # type: ignore[misc]
             yield f"-{{0}} % {k}", lambda x, k=k: (x + k - 1) // k * k - x  # type: ignore[misc]
 
@@ -204,7 +226,7 @@ def _comparison(known: list[tuple[Variable, list[Any]]], wanted: list[bool]) -> 
             opposite = "{0} is None" if variable.use.role == "given" else "not {0}"
             test = "{0} is not None" if variable.use.role == "given" else "{0}"
             tests.append((test, opposite, [variable], values))
-        elif variable.use.role in ("stride", "dilation"):
+        elif variable.use.role in ("stride", "dilation", "factor"):
             tests.append(("{0} != 1", "{0} == 1", [variable], [value != 1 for value in values]))
         elif variable.use.role == WIDTH:
             for size, sizes in known:

@@ -104,7 +104,7 @@ class LoopScope(Scope):
     def _linear(self, column: Column, use: Use) -> str | None:
         steps = {after - before for before, after in _neighbours(column)}
         step = steps.pop() if len(steps) == 1 else 0
-        is_likely = use.role == NUMBER or (self.longest > 2 and len(set(column.values())) > 2)
+        is_likely = use.role == NUMBER or len(set(column.values())) > (4 if use.role in SIZES else 2)
         starts = _per_loop({run: value - step * run[-1] for run, value in column.items()})
         if not (step and is_likely and starts):
             return None

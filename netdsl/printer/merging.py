@@ -63,19 +63,21 @@ def merge(bodies: dict[Run, list[Item]], fills_rates: bool) -> list[Statement]:
             statements.append(Loop(counts, merge(inner, fills_rates)))
         else:
             statements.append(Line({run: item for run, item in items.items() if isinstance(item, Step)}))
-    for before, line in pairwise(statements) if fills_rates else ():
+    for at, (before, line) in enumerate(pairwise(statements)) if fills_rates else ():
         if isinstance(before, Line) and isinstance(line, Line):
-            _fill_rates(before, line)
+            # Where it only starts a branch, it need not stand outside that.
+            after = [each.runs for each in statements[at + 2 : at + 3] if line.runs <= each.runs]
+            _fill_rates(before, line, before.runs.intersection(*after) - line.runs)
     return statements
 
 
-def _fill_rates(before: Line, line: Line) -> None:
+def _fill_rates(before: Line, line: Line, runs: set[Run]) -> None:
     model = line.first
     if not isinstance(model.target, Operator) or model.target.name not in RATES or model.label:
         return
     if all(run in before.steps and before.steps[run].outputs == x.inputs for run, x in line.steps.items()):
         values = model.values | {RATES[model.target.name]: 0.0}
-        for run in before.runs - line.runs:
+        for run in runs:
             results, between = before.steps[run].outputs, Tensor(before.steps[run].outputs[0].shape)
             line.steps[run] = Step(model.target, dict.fromkeys(model.tensors, between), results, values)
             before.steps[run].outputs = [between]
@@ -128,7 +130,7 @@ def _worth(one: Item, other: Item) -> float:
         return 16
     ours, theirs = _settings(one), _settings(other)
     agreement = len(ours & theirs) / max(len(ours | theirs), 1)
-    return 1 + 2 * agreement + (2 + (one.label == other.label) / 2 if one.label else 0)
+    return 1 + 2 * agreement + (2 + (one.label == other.label) / 8 if one.label else 0)
 
 
 def _settings(step: Step) -> set[tuple[str, str]]:
@@ -138,7 +140,9 @@ def _settings(step: Step) -> set[tuple[str, str]]:
         if not inner:
             break
         step = inner[0]
-    return {(name, str(value)) for name, value in step.values.items() if not name.startswith("out_")}
+    defaults = step.target.defaults if isinstance(step.target, Operator) else {}
+    values = {x: y for x, y in step.values.items() if not x.startswith(("in_", "out_")) and y != defaults.get(x)}
+    return {(name, text) for name, value in values.items() for text in (str(value), "")}
 
 
 def lines_in(statements: list[Statement]) -> Iterator[Line]:

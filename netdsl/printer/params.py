@@ -1,7 +1,7 @@
 """The `param` lines of a program, and the constants that are written in terms of them."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 from netdsl.ir.names import Namespace
@@ -29,6 +29,8 @@ class Params:
         #: The names of the whole file, and all that any `def` or loop has taken for its own.
         self.namespace = Namespace(param.name for param in self.offered)
         self.local_names: set[str] = set()
+        #: The variable of each long literal.
+        self.constants: dict[str, str] = {}
 
     def text(self, value: Any, role: str, hint: str) -> str | None:
         same = [x for x in self.offered if role in x.roles and repr(x.value) == repr(value)]
@@ -57,17 +59,26 @@ class Params:
     def table(self, values: list[Any], role: str, hint: str) -> str | None:
         """A param for the values that a loop goes through, if a user might want others."""
         is_plain = all(type(value) in (int, float, bool, str, tuple, type(None)) for value in values)
-        if not (self.may_add and is_plain and (role in (DEPTH, WIDTH, "hidden", "heads") or len(values) > 5)):
+        is_setting = role in (DEPTH, WIDTH, "hidden", "heads") or (len(values) > 5 and role not in (NUMBER, "flag"))
+        if not (self.may_add and is_plain and is_setting and len(values) > 1):
             return None
         same = (x for x in self.offered if x.roles[0] == f"{role}s" and x.value == tuple(values))
         if param := next(same, None):
             return self._use(param)
         return self._add(tuple(values), f"{role}s", hint, f"stage_{hint}")
 
-    def _add(self, value: Any, role: str, *wishes: str) -> str:
+    def constant(self, text: str) -> str:
+        if text not in self.constants:
+            self.constants[text] = self._claim("table")
+        return self.constants[text]
+
+    def _claim(self, *wishes: str) -> str:
         name = Namespace({*self.namespace.taken, *self.local_names}).claim(*wishes)
         self.namespace.taken.add(name)
-        self.offered.append(Param(name, value, (role,)))
+        return name
+
+    def _add(self, value: Any, role: str, *wishes: str) -> str:
+        self.offered.append(Param(self._claim(*wishes), value, (role,)))
         return self._use(self.offered[-1])
 
     def _use(self, param: Param) -> str:
@@ -89,8 +100,20 @@ class Params:
 
         return re.sub("\1([0-9]+)\1", last, text)
 
-    def lines(self, fixed: Iterable[str] = ()) -> list[str]:
-        """The `fixed` ones are plain variables, as no other value would do."""
-        ordered = sorted(self.used.values(), key=self.offered.index)
-        params = [f"param {x.name} = {literal(x.value)}" for x in ordered if x.name not in fixed]
-        return params + [f"{x.name} = {literal(x.value)}" for x in ordered if x.name in fixed]
+    def lines(self) -> list[str]:
+        return [f"param {x.name} = {literal(x.value)}" for x in self.offered if x.name in self.used]
+
+    def with_fixed(self, lines: list[str], fixed: Collection[str]) -> list[str]:
+        """A program in which some params are plain variables, or if they only count a loop, numbers."""
+        declared = {x.name: "" for x in self.offered if x.name in self.used}
+        declared.update(zip(declared, self.lines(), strict=True))
+        head, rest = [line for name, line in declared.items() if name not in fixed], lines[len(declared) :]
+        for name in (name for name in declared if name in fixed):
+            header, word = f"in range({name}):", re.compile(rf"\b{name}\b")
+            if all(line.endswith(header) for line in rest if word.search(line)):
+                rest = [line.replace(header, f"in range({self.used[name].value}):") for line in rest]
+                # The other lines keep their numbers.
+                rest.insert(0, "")
+            else:
+                head.append(declared[name].removeprefix("param "))
+        return [*head, *rest]

@@ -86,6 +86,7 @@ def checked_lines(
     """The lines for an outline of this graph, and their check. The params' lines come first."""
     given = [variant.given for variant in graph.variants] or [{}]
     body = [params.resolved(line) for line in list(Definitions(roots, graph.free, params).lines(given))]
+    body = [*(f"{name} = {text}" for text, name in params.constants.items()), "", *body]
     head = list(signature_lines(graph, params))
     wanted, asserted = all_requirements(graph), list[str]()
     assertions = [

@@ -93,5 +93,7 @@ def _call(node: Node, callee: str, options: list[str], names: dict[Value, Code])
         return f"{'-' if node.op == 'neg' else '~'}{args[0]}"
     if node.op == "[]":
         return f"{atom(args[0])}[{', '.join(map(literal, _short(args[1])))}]"
+    if isinstance(axes := keywords.get("dim"), tuple) and len(axes) == 1:
+        keywords["dim"] = axes[0]
     written = [*map(literal, args), *(f"{key}={literal(value)}" for key, value in keywords.items())]
     return f"{callee}({', '.join([*written, *options])})"

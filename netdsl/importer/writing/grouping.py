@@ -4,6 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from netdsl.diagnostics.source import Span
 from netdsl.importer.trace import ModuleCall, Node
@@ -15,14 +16,15 @@ from netdsl.printer.from_graph import sharing_step
 from netdsl.printer.merging import common_items
 from netdsl.printer.outline import Body, Item, Repeat, Step, Tensor, in_families
 
-#: Names that say no more than `x` does.
-_VAGUE = re.compile(r"_|x\d*|y|h|out|outputs?|input|result|res|hidden_states?|input_tensor|sample|features?")
+#: Names that say no more than `x` does, or are too long for a line.
+_VAGUE = re.compile(r"_|x\d*|y|h|out|outputs?|input|result|res|hidden_states?|input_tensor|sample|features?|values|\w{17,}")
 _ASSIGNED = re.compile(r"\s*([A-Za-z_][\w, ]*?)\s*=\s*")
 #: A word of a class's name. `ReLU`, `ViT` and `NeXt` are one each.
 _WORD = re.compile(
     r"(?:[A-Z][a-z]{1,2}(?:[A-Z]{1,2}|Xt)(?![a-z])|[A-Z]+(?![a-z])|[A-Z]?[a-z]+)(?:[0-9]+(?:D(?![a-z])|[a-z]*))*"
 )
 _FEWEST_ALONE = 6
+_MOST_BRANCHES = 4
 
 
 @dataclass(eq=False)
@@ -33,6 +35,8 @@ class _Group:
     members: list["Step | _Group"] = field(default_factory=list)
     #: The steps at any depth.
     steps: list[Step] = field(default_factory=list)
+    parameters: dict[str, Tensor] = field(default_factory=dict)
+    results: list[Tensor] = field(default_factory=list)
     #: The step that calls it, if it has become a block.
     block: Step | None = None
 
@@ -67,6 +71,10 @@ class Grouping:
         for step, node in steps.items():
             _name_after(node.span, step.outputs)
         self.root = _tree({step: homes[node] for step, node in steps.items()})
+        for group in reversed(list(_under(self.root))):
+            _name_after(group.call.span, self._edges(group)[1])
+        for tensor, value in self.values.items():
+            tensor.name = tensor.name or ("mask" if value.dtype == "bool" else None)
 
     def items(self) -> list[Item]:
         """Those of the whole network."""
@@ -74,8 +82,6 @@ class Grouping:
         calls: dict[str, list[_Group]] = defaultdict(list)
         for group in groups:
             calls[group.call.path].append(group)
-        for group in reversed(groups):
-            _name_after(group.call.span, self._edges(group)[1])
         closed = {group for twins in calls.values() if self._is_closed(twins) for group in twins}
         for group in [*reversed(groups), self.root]:
             parts = [x.members if isinstance(x, _Group) and x not in closed else [x] for x in group.members]
@@ -83,9 +89,13 @@ class Grouping:
         inner = {group: group.inner for group in groups if group in closed}
         for family in in_families(inner, lambda group: type(group.call.module)):
             sequences = [self._sequence(group) for group in family]
-            for cluster in _clusters(rolled(sequences)):
-                members = [family[at] for at in cluster]
-                self._define(members, rolled([sequences[at] for at in cluster]))
+            #: The name of each parameter, by the first step and port to read it.
+            names: dict[Hashable, str] = {}
+            for group in family:
+                inputs, group.results = self._edges(group)
+                group.parameters = self._parameters(group, inputs, names) if inputs and group.results else {}
+            for cluster in _clusters(rolled(sequences), [set(group.parameters) for group in family]):
+                self._define([family[at] for at in cluster], rolled([sequences[at] for at in cluster]))
         return rolled([self._sequence(self.root)])[0]
 
     def _is_closed(self, twins: list[_Group]) -> bool:
@@ -113,7 +123,6 @@ class Grouping:
 
     def _define(self, groups: list[_Group], sequences: list[list[Item]]) -> None:
         """Makes blocks of these calls, unless they read as well where they stand."""
-        edges = [self._edges(group) for group in groups]
         longest = max(sequences, key=len)
         named = sum(isinstance(item, Repeat) or item in self.paths for item in longest)
         has_loop = any(isinstance(item, Repeat) for item in longest)
@@ -122,19 +131,16 @@ class Grouping:
             is_worthwhile = is_worthwhile and 2 * len(groups[0].steps) < len(self.root.steps)
         else:
             is_worthwhile = len(longest) >= 4 or named >= 2 or (named and len(longest) == 3 and has_loop)
-        if not is_worthwhile or not all(inputs and results for inputs, results in edges):
+        if not is_worthwhile or not all(group.parameters for group in groups):
             return
-        #: The name of each parameter, by the first step and port to read it.
-        names: dict[Hashable, str] = {}
         family, name = object(), self._name(type(groups[0].call.module).__name__)
-        for group, items, (inputs, results) in zip(groups, sequences, edges, strict=True):
-            steps = list(group.contents())
-            parameters = self._parameters(group, inputs, results[-1], names)
+        for group, items in zip(groups, sequences, strict=True):
+            steps, parameters, results = list(group.contents()), group.parameters, group.results
             numbered = {str(at): tensor for at, tensor in enumerate(results)}
-            if len(groups) == 1 and (own := parameters["x"].name) and not _VAGUE.fullmatch(own):
-                parameters = {
-                    own if key == "x" and own not in parameters else key: x for key, x in parameters.items()
-                }
+            if len(groups) == 1 and parameters["x"] not in self.values:
+                # An input of the network keeps its name.
+                own = {"x": parameters["x"].name} if parameters["x"].name not in parameters else {}
+                parameters = {own.get(key) or key: tensor for key, tensor in parameters.items()}
             body = Body(name, family, parameters, with_instances(items, steps), numbered)
             group.block = Step(body, dict(parameters), list(results))
             if layers := [step for step in steps if step in self.paths]:
@@ -155,7 +161,7 @@ class Grouping:
         return [x for x in reads if x not in made], [x for x in made if self.reads[x] > reads[x]]
 
     def _parameters(
-        self, group: _Group, inputs: list[Tensor], result: Tensor, names: dict[Hashable, str]
+        self, group: _Group, inputs: list[Tensor], names: dict[Hashable, str]
     ) -> dict[str, Tensor]:
         """The main one is `x`. Any other has the name of the port that reads it, or its name in `forward`."""
         ports: dict[Tensor, str] = {}
@@ -165,8 +171,8 @@ class Grouping:
             for port, tensor in list(step.tensors.items())[1:]:
                 if isinstance(tensor, Tensor) and len(port) > 1:
                     ports[tensor] = port
-        rank = len(result.shape or ())
-        main = min(inputs, key=lambda x: (len(x.shape or ()) != rank, x in ports, x.shape != result.shape))
+        rank = len(group.results[-1].shape or ())
+        main = min(inputs, key=lambda x: (len(x.shape or ()) != rank, x in ports))
         given = {value: name for name, value in group.call.arguments.items() if not _VAGUE.fullmatch(name)}
         namespace, found = Namespace({"x"}), {"x": main}
         for tensor in inputs:
@@ -213,18 +219,26 @@ def _under(group: _Group) -> Iterator[_Group]:
         yield from _under(inner)
 
 
-def _clusters(sequences: list[list[Item]]) -> list[list[int]]:
-    """Variants share a `def` if at least half of each is in the longest."""
+def _clusters(sequences: list[list[Item]], parameters: list[set[str]]) -> list[list[int]]:
+    """Variants share a `def` with a longer one that takes all their tensors."""
     clusters: list[list[int]] = []
     known: dict[Hashable, list[int]] = {}
-    for at in sorted(range(len(sequences)), key=lambda at: -len(sequences[at])):
+    for at in sorted(range(len(sequences)), key=lambda at: (-len(parameters[at]), -len(sequences[at]))):
         items = sequences[at]
-        if (key := tuple([item.key for item in items])) not in known:
-            near = (x for x in clusters if 2 * len(list(common_items(sequences[x[0]], items))) >= len(items))
+        if (key := (*(item.key for item in items), frozenset(parameters[at]))) not in known:
+            wider = (x for x in clusters if parameters[at] <= parameters[x[0]])
+            near = (x for x in wider if _are_variants(sequences[x[0]], items))
             known[key] = next(near, [])
             clusters += [] if known[key] else [known[key]]
         known[key].append(at)
     return list(map(sorted, clusters))
+
+
+def _are_variants(one: list[Item], other: list[Item]) -> bool:
+    """Whether they have half of the shorter in common, and part in few places."""
+    pairs = [(-1, -1), *common_items(one, other), (len(one), len(other))]
+    branches = sum((i + 1, j + 1) != after for (i, j), after in pairwise(pairs))
+    return 2 * (len(pairs) - 2) >= min(len(one), len(other)) and branches <= _MOST_BRANCHES
 
 
 def _name_after(span: Span, tensors: list[Tensor]) -> None:

@@ -1,5 +1,6 @@
 """Names the layers that have weights, as nearly as can be after the original's keys."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -10,7 +11,7 @@ from torch.nn import Parameter
 
 from netdsl.builder.layer_names import name_problem
 from netdsl.importer.trace import ModuleCall, Node, Stored, Trace, substituted
-from netdsl.ir.names import identifier, is_automatic, state_key
+from netdsl.ir.names import is_automatic, state_key
 
 _SHORT_NAMES = {
     "attention": "attn",
@@ -143,7 +144,7 @@ def _common(paths: list[str]) -> str:
 
 def _valid(path: str, externs: set[str]) -> str:
     parts = [
-        f"{identifier(part, 'layer').strip('_')}_" if name_problem(part) or is_automatic(part) else part
+        re.sub("[^A-Za-z0-9_]", "_", part).strip("_") + "_" if name_problem(part) or is_automatic(part) else part
         for part in path.split(".")
     ]
     return ".".join([f"{parts[0]}_" if parts[0] in externs else parts[0], *parts[1:]])

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from math import prod
 from typing import NamedTuple
 
 from netdsl.checkpoints.key_routes import compiled, replaced
@@ -13,6 +14,8 @@ from netdsl.ir.names import state_key
 
 #: These are folded into `weight` before any rule runs.
 _NORMALIZED = re.compile(r"(weight_[gv]|parametrizations\.weight\.original[01])$")
+#: A pattern cannot hold these as they are, but `*` matches them.
+_SIGNS = re.compile("[#^*]+")
 
 
 class _Move(NamedTuple):
@@ -32,7 +35,7 @@ def find_rules(trace: Trace, layers: list[Layer], graph: Graph) -> list[Rule]:
         if key not in pending:
             continue
         settled = [new for old, move in moves.items() if old not in pending for new in move.targets if new]
-        for rule in _candidates(key, moves[key], trace):
+        for rule in _moving(key, moves[key], trace) if any(moves[key].targets) else _ignoring(key):
             if key in (served := _served(rule, pending, settled, trace)):
                 rules.append(rule)
                 pending = {old: move for old, move in pending.items() if old not in served}
@@ -90,29 +93,32 @@ def _moves(trace: Trace, layers: list[Layer], graph: Graph) -> dict[str, _Move]:
     return moves
 
 
-def _candidates(key: str, move: _Move, trace: Trace) -> Iterator[Rule]:
-    """The most general first. The last is for this key alone."""
-    old, news = key.split("."), [target.split(".") for target in move.targets if target]
-    if not news:
-        ends = [(start, end) for end in range(1, len(old) + 1) for start in reversed(range(end))]
-        for start, end in ends:
-            if not old[start].isdigit() or not start:
-                for pattern in dict.fromkeys([_starred(old[start:end]), ".".join(old[start:end])]):
-                    yield Rule(pattern, (None,))
-        yield from (Rule(f"^{'.'.join(old[:end])}", (None,)) for end in range(1, len(old) + 1))
-        return
-    most = min(map(len, [old, *news])) - 1
-    tail = next((at for at in range(most) if any(new[-1 - at] != old[-1 - at] for new in news)), most)
-    for kept in dict.fromkeys([min(tail, 1), tail, 0]):
-        head = next((at for at in range(most - kept) if any(new[at] != old[at] for new in news)), most - kept)
-        for anchor, start in [*(("", start) for start in range(head, -1, -1)), ("^", 0)]:
-            pieces = [None if not each else each.split(".") for each in (key, *move.targets)]
-            cut = [each and each[start : len(each) - kept] for each in pieces]
-            numbers = {tuple(filter(str.isdigit, each)) for each in cut if each}
-            for spell in (_starred, ".".join) if len(numbers) == 1 else (".".join,):
-                pattern, *targets = [spell(each) if each else None for each in cut]
-                if pattern and not (pattern[0] in "*0123456789" and start):
-                    yield _rule(anchor + pattern, tuple(targets), move, trace, key)
+def _ignoring(key: str) -> Iterator[Rule]:
+    """Rules that would ignore a key, those for its outermost modules first."""
+    parts = _SIGNS.sub("*", key).split(".")
+    for end in range(1, len(parts) + 1):
+        for start in reversed(range(end)):
+            if not parts[start].isdigit():
+                yield Rule(_starred(parts[start:end]), (None,))
+                yield Rule(".".join(parts[start:end]), (None,))
+        yield Rule(f"^{'.'.join(parts[:end])}", (None,))
+
+
+def _moving(key: str, move: _Move, trace: Trace) -> Iterator[Rule]:
+    """Rules that would move a key, those with the least context first. The last is for this key alone."""
+    paths = [each.split(".") if each else [] for each in (_SIGNS.sub("*", key), *move.targets)]
+    named = [path for path in paths if path]
+    most = min(map(len, named)) - 1
+    tail = next((at for at in range(most) if len({path[-1 - at] for path in named}) > 1), most)
+    head = next((at for at in range(most) if len({path[at] for path in named}) > 1), most)
+    for anchor, start in [*(("", start) for start in range(head, -1, -1)), ("^", 0)]:
+        for kept in dict.fromkeys([min(tail, 1), tail, 0]):
+            cut = [path[start : len(path) - kept] for path in paths]
+            has_same_numbers = len({tuple(filter(str.isdigit, each)) for each in cut if each}) == 1
+            if start + kept <= most and not (cut[0][0].isdigit() and not anchor):
+                for spell in (_starred, ".".join) if has_same_numbers else (".".join,):
+                    pattern, *targets = map(spell, cut)
+                    yield _rule(anchor + pattern, tuple([x or None for x in targets]), move, trace, key)
 
 
 def _starred(parts: list[str]) -> str:
@@ -122,16 +128,18 @@ def _starred(parts: list[str]) -> str:
 def _rule(pattern: str, targets: tuple[str | None, ...], move: _Move, trace: Trace, key: str) -> Rule:
     """One rule with all the actions, which `_spelt_out` takes apart."""
     shape = tuple(trace.tensors[key].shape) if move.is_reshaped and key in trace.tensors else ()
-    # All but the longest axis, so that a change of width leaves the rule as it is.
-    stored = tuple([-1 if at == shape.index(max(shape)) else size for at, size in enumerate(shape)])
-    is_plain = not (move.is_transposed or move.split)
+    # The width is -1, so that a change of it leaves the rule as it is.
+    last = max((at for at, size in enumerate(shape) if size > 1), default=None)
+    stored = tuple([-1 if at == last else size for at, size in enumerate(shape)])
+    is_known = bool(shape) and (shape[0] == 1 or max(shape) == prod(shape))
+    is_known = is_known and not (move.is_transposed or move.split)
     return Rule(
         pattern,
         targets,
         transpose=() if move.is_transposed else None,
         split=move.split,
         reshape=move.is_reshaped,
-        stored=stored if stored and is_plain else None,
+        stored=stored if is_known else None,
     )
 
 
@@ -144,13 +152,15 @@ def _served(rule: Rule, pending: dict[str, _Move], settled: list[str], trace: Tr
         if match := search(key):
             is_matrix = key not in trace.tensors or trace.tensors[key].ndim > 1
             targets = tuple([replaced(match, target, 0) for target in rule.targets])
-            done = _Move(targets, rule.transpose is not None and is_matrix, rule.split, rule.reshape)
-            if done != move:
+            # A tensor that has its shape already may as well be reshaped.
+            is_reshaped = rule.reshape and (move.is_reshaped or bool(rule.stored))
+            done = _Move(targets, rule.transpose is not None and is_matrix, rule.split, is_reshaped)
+            if done != move or (rule.stored and _rule("", (), move, trace, key).stored != rule.stored):
                 return set()
             served.add(key)
-    if not rule.pattern.startswith("^"):
-        others = [*settled, *(key for key in pending if key not in served)]
-        others = sorted({*others} - {target for key in served for target in pending[key].targets})
+    if served and not rule.pattern.startswith("^"):
+        others = [key for key in pending if key not in served]
+        others += set(settled) - {target for key in served for target in pending[key].targets}
         if any(compiled(target).search(key) for target in rule.targets if target for key in others):
             return set()
     return served

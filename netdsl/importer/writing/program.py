@@ -50,8 +50,7 @@ def write_program(trace: Trace) -> str:
         with suppress(Unprintable):
             root, params = _outline(trace, graph, flat, homes, infers)
             lines, outcome = checked_lines(graph, [root], params, options)
-            declared = params.lines(_fixed(params, lines, options))
-            return _finished(trace, [*declared, *lines[len(declared) :]], outcome)
+            return _finished(trace, params.with_fixed(lines, _fixed(params, lines, options)), outcome)
     return _finished(trace, [*flat.lines, "", *mapping_lines(graph)], outcome)
 
 
@@ -66,6 +65,9 @@ def _outline(
     outputs = {name: converter.tensor(value) for name, value in graph.outputs.items()}
     for tensor in (tensor for step in calls for tensor in step.outputs):
         tensor.name = None
+    for step in calls:
+        # Joins of different lengths read better under an `if` than through a list.
+        step.tag = len(step.inputs) if any(isinstance(x, list) for x in step.tensors.values()) else None
     if infers:
         leave_open(list(calls), outputs.values())
     params = Params(offered_params(trace, list(calls), outputs.values()), may_add=True)

@@ -76,19 +76,29 @@ def _is_stage(item: Item) -> bool:
 
 def _is_worthwhile(items: list[Item], period: int) -> bool:
     count, body = len(items) // period, items[:period]
-    lines = max(sum(isinstance(item, Step) and not is_light(item) for item in body), period / 4)
     iterations = [items[at : at + period] for at in range(0, count * period, period)]
-    if any(isinstance(item, Repeat) for item in body):
-        return True
+    if repeats := [item for item in items if isinstance(item, Repeat)]:
+        is_deep = any(isinstance(x, Repeat) for each in repeats for inner in each.iterations for x in inner)
+        return not is_deep and _is_wired_evenly(iterations)
     if any(map(_is_stage, body)):
-        return _irregularity(iterations) <= count + 1
-    links = {_reads_from(*pair) for pair in pairwise(iterations)}
-    return (count - 1) * lines >= 3 and len(links) == 1 and 2 * _irregularity(iterations) <= count
+        labels = (step.label or "" for step in steps_in(body))
+        is_list = count > 2 or any(part.isdigit() for label in labels for part in label.split("."))
+        return is_list and _is_wired_evenly(iterations) and _irregularity(iterations) <= count + 1
+    lines = max(sum(isinstance(item, Step) and not is_light(item) for item in body), period / 4)
+    return (count - 1) * lines >= 3 and _is_wired_evenly(iterations) and 2 * _irregularity(iterations) <= count
 
 
-def _reads_from(before: list[Item], after: list[Item]) -> bool:
-    made = {tensor for step in steps_in(before) for tensor in step.outputs}
-    return any(tensor in made for step in steps_in(after) for tensor in step.inputs)
+def _is_wired_evenly(iterations: list[list[Item]]) -> bool:
+    """Whether each goes on from the one before, or all are branches from the same tensors."""
+    made = [{tensor for step in steps_in(each) for tensor in step.outputs} for each in iterations]
+    read = [{x for step in steps_in(each) for x in step.inputs} - own for each, own in zip(iterations, made, strict=True)]
+    if all(each == read[0] for each in read):
+        return True
+    is_chain = all(before & after for before, after in zip(made, read[1:], strict=False))
+    if len(read) > 2 or any(isinstance(item, Repeat) for item in iterations[0]):
+        return is_chain
+    # Of two, the second may take nothing else that the first does not.
+    return is_chain and len(read[0]) == len(read[1]) and read[1] - made[0] <= read[0]
 
 
 def _irregularity(iterations: list[list[Item]]) -> int:
@@ -118,6 +128,8 @@ def _replace(pattern: _Pattern, sequences: list[list[Item]]) -> list[Repeat]:
             if end - start == period and not any(map(_numbers, items[start:end])):
                 continue
             iterations = [items[at : at + period] for at in range(start, end, period)]
+            if not _is_wired_evenly(iterations):
+                continue
             # The last stage often lacks the step down, or the first.
             tail = _part(items[end:limit], pattern)
             head = _part(items[spans[number - 1][1] if number else 0 : start][::-1], pattern[::-1])[::-1]

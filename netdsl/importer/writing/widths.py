@@ -78,6 +78,7 @@ def offered_params(trace: Trace, steps: Sequence[Step], outputs: Iterable[Tensor
         roles = next((roles for names, roles in _SETTINGS.items() if re.fullmatch(names, key)), None)
         value = tuple(value) if isinstance(value, list | tuple) else value
         is_number = all(type(x) in (int, float) for x in (value if type(value) is tuple else [value]))
+        is_number = is_number and bool(roles and (type(value) is tuple) == (roles[0] in (f"{DEPTH}s", f"{WIDTH}s")))
         if not (roles and is_number and value) or (roles[0] == WIDTH and not _is_base(value, widths, 0.3)):
             continue
         # Where two towers agree, nothing tells which of them a constant is from.
@@ -117,10 +118,12 @@ def _width_of(step: Step) -> int | None:
 
 def _is_base(size: Any, widths: list[int], share: float) -> bool:
     """Whether enough of the widths are simple multiples or fractions of this one."""
+    if type(size) is not int or size < 8:
+        return False
     near = [
         each for each in widths if (each % size == 0 and each <= 32 * size) or size in (2 * each, 4 * each)
     ]
-    return type(size) is int and size >= 8 and len(near) >= max(1, share * len(widths))
+    return len(near) >= max(1, share * len(widths))
 
 
 def _settings_of(module: nn.Module) -> Iterator[tuple[str, str, Any]]:
