@@ -15,8 +15,8 @@ from netdsl.printer.columns import Scope, Use, is_constant
 from netdsl.printer.dataflow import Dataflow, Holder, Kept, Operand, Origin, Read, Write
 from netdsl.printer.literals import atom, literal
 from netdsl.printer.loops import LoopScope
-from netdsl.printer.merging import Line, Loop, Run, Statement, merge
-from netdsl.printer.outline import INSTANCE, Body, Step, Tensor, is_light
+from netdsl.printer.merging import Line, Loop, Run, Statement, lines_in, merge
+from netdsl.printer.outline import INSTANCE, Body, Item, Step, Tensor, is_light
 from netdsl.printer.params import NUMBER
 
 _MOST_NESTED = 5
@@ -40,7 +40,9 @@ class BodyWriter:
         """`parameters` has the variable of each of the bodies' tensors."""
         self.bodies, self.scope, self.parameters, self.is_root = bodies, scope, parameters, is_root
         self.definitions, self.spelling = definitions, spelling
-        runs = {(at,): [*body.items, Step(None, dict(body.results))] for at, body in enumerate(bodies)}
+        runs: dict[Run, list[Item]] = {
+            (at,): [*body.items, Step(None, dict(body.results))] for at, body in enumerate(bodies)
+        }
         self.statements = merge(runs, fills_rates=scope.params.may_add)
         self.flow = Dataflow(bodies, self.statements, lambda line: self._ports(line)[0])
         self.scopes: dict[Statement, Scope] = {}
@@ -96,7 +98,8 @@ class BodyWriter:
         for statement in sorted(statements, key=lambda statement: len(statement.runs) < len(scope.runs)):
             self.scopes[statement] = scope
             if isinstance(statement, Loop):
-                self.loops[statement] = LoopScope(scope, statement.counts)
+                labels = (line.first.label for line in lines_in(statement.body))
+                self.loops[statement] = LoopScope(scope, statement.counts, next(filter(None, labels), ""))
                 self._write_values(statement.body, self.loops[statement])
                 continue
             target = statement.first.target
@@ -154,7 +157,9 @@ class BodyWriter:
         """About how long they are as one expression. Variables have no names yet."""
         operands = [operand for line in lines for operand in self.flow.operands[line]]
         choices = sum(len(x.origins) > 1 and not self.flow.optional.isdisjoint(x.origins) for x in operands)
-        names = sum(2 * len(operand.port) for operand in operands) + choices * len("(a if a is not None else b)")
+        names = sum(2 * len(operand.port) for operand in operands) + choices * len(
+            "(a if a is not None else b)"
+        )
         return sum(len(self.written[line]) for line in lines) + names + 1
 
     def _is_notation(self, line: Line) -> bool:
@@ -242,11 +247,21 @@ class BodyWriter:
         readers = [read.operand.line for write in writes for read in write.reads]
         yield from ["shortcut"] if is_copy and steps and all(map(self._is_notation, readers)) else []
         is_numbered = any((step.label or "")[-2:-1] == "." for step in steps)
-        yield from ("x", "h", *layers[: not is_numbered], "y", "z", *(f"h_{number}" for number in range(2, 6)), "h")
+        yield from (
+            "x",
+            "h",
+            *layers[: not is_numbered],
+            "y",
+            "z",
+            *(f"h_{number}" for number in range(2, 6)),
+            "h",
+        )
 
     def _is_next(self, write: Write, read: Read) -> bool:
-        """Whether the statement after a write reads it."""
-        return read.time - write.time <= len(self.trees[self.flow.outermost(read.operand.line)])
+        """Whether the statement after a write reads it, and at most one other variable."""
+        tree = [line for line in self.trees[self.flow.outermost(read.operand.line)] if line.first.target]
+        variables = sum(not operand.nested for line in tree for operand in self.flow.operands[line])
+        return read.time - write.time <= max(len(tree), 1) and variables <= 2
 
     def _opening(self) -> Iterator[str]:
         flow = self.flow
@@ -318,7 +333,9 @@ class BodyWriter:
         if operands and operands[0].is_current:
             return []
         texts = {operand.port: self._operand(operand) for operand in operands}
-        if self.is_root and not (list(texts) == ["out"] and (last := operands[0].nested) and not self._is_notation(last)):
+        if self.is_root and not (
+            list(texts) == ["out"] and (last := operands[0].nested) and not self._is_notation(last)
+        ):
             moves = {name: text for name, text in texts.items() if name != text}
             return [f"{', '.join(moves)} = {', '.join(moves.values())}"] if moves else []
         inner = [x for each in self.trees[line][1:] for x in self.flow.operands[each]]

@@ -1,6 +1,6 @@
 """Finds an expression for a column: the values that one argument takes in the runs of its line."""
 
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import groupby, islice, permutations
 from typing import Any, NamedTuple, TypeAlias
@@ -23,7 +23,7 @@ class Use(NamedTuple):
     """What a column is for."""
 
     role: str
-    #: Names for the variable that it may become.
+    #: Names for the variable that it may become. A param for a depth takes those after the first two.
     hints: tuple[str, ...]
     default: Any = REQUIRED
 
@@ -42,7 +42,7 @@ class Variable:
         return self.text
 
 
-def exact(value: Any) -> Hashable:
+def exact(value: Any) -> Any:
     """Tells 1 from 1.0 and True."""
     return literal(value) if isinstance(value, tuple | list | dict) else (type(value), value)
 
@@ -104,7 +104,7 @@ class Scope:
         for variable, values in self.visible(runs) if 1 < len(runs) < len(self.runs) else ():
             if variable.use.role == use.role and set(map(exact, values)) == {exact(value)}:
                 return variable.read()
-        if text := self.params.text(value, use.role, use.hints[0]):
+        if text := self.params.text(value, use.role, *use.hints[2:]):
             return text
         if use.role in (WIDTH, "groups") and value != 1 and runs and self.params.may_add:
             for variable, values in self.visible(runs):

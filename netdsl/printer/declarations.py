@@ -17,7 +17,7 @@ def signature_lines(graph: Graph, params: Params) -> Iterator[str]:
     def type_of(value: Value, role: str) -> str:
         features = value.type.features if value.type.features is not None else len(value.shape) - 1
         sizes = [
-            (params.text(size, role, "") if axis == features else None) or literal(size)
+            (params.text(size, role) if axis == features else None) or literal(size)
             for axis, size in enumerate(value.shape)
         ]
         return f"{'' if value.type.dtype == graph.dtype else value.type.dtype}[{', '.join(sizes)}]"

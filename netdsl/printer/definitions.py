@@ -14,7 +14,7 @@ from netdsl.operators.registry import Registry
 from netdsl.operators.validation import SETTINGS
 from netdsl.printer.bodies import BodyWriter, indented
 from netdsl.printer.calls import Definition
-from netdsl.printer.columns import Scope, Use, Variable, VariantScope
+from netdsl.printer.columns import Column, Scope, Use, Variable, VariantScope
 from netdsl.printer.literals import literal
 from netdsl.printer.outline import Body, all_steps, steps_in
 from netdsl.printer.params import SIZE, Params
@@ -82,7 +82,7 @@ class Definitions:
         optional = {key: name for key, name in names.items() if key not in required}
         definition = Definition(variable, {body: at for at, body in enumerate(bodies)}, required, optional)
         for key, name in optional.items():
-            column = {(at,): key in body.parameters for at, body in enumerate(bodies)}
+            column: Column = {(at,): key in body.parameters for at, body in enumerate(bodies)}
             scope.known.append(Variable(name, column, Use("given", (name,))))
         sizes = {key: self._offer_sizes(key, bodies, scope) for key in required}
         scope.offered = {
@@ -98,7 +98,7 @@ class Definitions:
         definition.values = scope.variables
         self.definitions[family] = definition
 
-        parameters = []
+        parameters: list[str] = []
         for key, name in required.items():
             annotation, lines = self._annotation(sizes[key], lines, parameters)
             parameters.append(name + annotation)
@@ -132,7 +132,7 @@ class Definitions:
             features = 1 if rank > 3 and isinstance(shapes[0][1], int) else rank - 1
         found = []
         for axis, letter in enumerate(_AXES.get((rank, features), "B" + "N" * (rank - 1))):
-            column = {(at,): shape[axis] for at, shape in enumerate(shapes)}
+            column: Column = {(at,): shape[axis] for at, shape in enumerate(shapes)}
             hint = "features" if axis == features else "size"
             found.append(Variable(scope.claim(letter), column, Use(SIZE, (hint, letter))))
         scope.known += sorted(found[1:], key=lambda variable: variable.use.hints[0] != "features")

@@ -15,12 +15,15 @@ _LONGEST_HEADER = 50
 
 
 class LoopScope(Scope):
-    def __init__(self, outer: Scope, counts: dict[Run, int]) -> None:
+    def __init__(self, outer: Scope, counts: dict[Run, int], label: str) -> None:
+        """`label` is that of its first layer, such as `decoder.layers.0`."""
         runs = [(*run, at) for run, count in counts.items() for at in range(count)]
         super().__init__(runs, outer.namespace, outer.params)
         self.outer, self.counts, self.depth = outer, counts, outer.depth + 1
         self.longest, self.counters = max(counts.values()), outer.counters
         self._is_counted = False
+        words = re.findall("[a-z]+", re.split(r"\.[0-9]", label)[0])[-2:]
+        self._names = [words[-1], "_".join(words)] if words and words[-1].endswith("s") else []
         #: Stands for the number of iterations until `finished`, when it is known whether a list decides it.
         self._length = f"\0{self.depth}\0"
         self._count: str | None = None
@@ -39,7 +42,7 @@ class LoopScope(Scope):
 
     def count(self) -> str:
         if self._count is None:
-            use = Use(DEPTH, ("depth", "count"))
+            use = Use(DEPTH, ("depth", "count", *self._names))
             # Stages of one depth could as well have several.
             is_stage = isinstance(self.outer, LoopScope) and self.params.may_add and self.depth == 2
             if is_stage and is_constant(self.counts) and len(self.outer.runs) == len(self.counts) <= 6:
@@ -110,6 +113,8 @@ class LoopScope(Scope):
             return None
         if step < 0 and all(start == -step * (self.counts[run] - 1) for run, start in starts.items()):
             return f"{self._length} - 1 - {self.index}" if step == -1 else None
+        if step == -1 and all(start == self.counts[run] for run, start in starts.items()):
+            return f"{self._length} - {self.index}"
         steps_text = self.index if abs(step) == 1 else f"{abs(step)} * {self.index}"
         if not is_constant(starts):
             self.count()
@@ -133,6 +138,10 @@ class LoopScope(Scope):
                     power = f"2 ** ({power} - {shift})" if shift else f"2**{power}"
                     return power if base == "1" else f"{atom(base) if ' if ' in base else base} * {power}"
         if bases := _per_loop({run: value << run[-1] for run, value in column.items()}):
+            # The way up of a U-Net ends at the width that the way down began with.
+            ends = {run: base >> self.counts[run] - 1 for run, base in bases.items()}
+            if is_constant(ends) and (end := self.constant(min(ends.values()), use)).isidentifier():
+                return f"{end} * 2 ** ({self._length} - 1 - {self.index})"
             base = self.outer.expression(bases, use)
             return f"{atom(base) if ' if ' in base or ' + ' in base else base} // 2**{self.index}"
         return None

@@ -141,7 +141,9 @@ def _settings(step: Step) -> set[tuple[str, str]]:
             break
         step = inner[0]
     defaults = step.target.defaults if isinstance(step.target, Operator) else {}
-    values = {x: y for x, y in step.values.items() if not x.startswith(("in_", "out_")) and y != defaults.get(x)}
+    values = {
+        x: y for x, y in step.values.items() if not x.startswith(("in_", "out_")) and y != defaults.get(x)
+    }
     return {(name, text) for name, value in values.items() for text in (str(value), "")}
 
 

@@ -32,7 +32,7 @@ class Params:
         #: The variable of each long literal.
         self.constants: dict[str, str] = {}
 
-    def text(self, value: Any, role: str, hint: str) -> str | None:
+    def text(self, value: Any, role: str, *wishes: str) -> str | None:
         same = [x for x in self.offered if role in x.roles and repr(x.value) == repr(value)]
         if same:
             # An encoder and a decoder of one depth each take their own.
@@ -40,7 +40,7 @@ class Params:
                 min(same, key=lambda x: (x.roles.index(role), role == DEPTH and x.name in self.used))
             )
         if self.may_add and role == DEPTH:
-            return self._add(value, role, "layers", hint)
+            return self._add(value, role, *wishes, "layers", "depth")
         return self._scaled(value, role) if role in SIZES and type(value) is int else None
 
     def _scaled(self, value: int, role: str) -> str | None:
@@ -59,7 +59,9 @@ class Params:
     def table(self, values: list[Any], role: str, hint: str) -> str | None:
         """A param for the values that a loop goes through, if a user might want others."""
         is_plain = all(type(value) in (int, float, bool, str, tuple, type(None)) for value in values)
-        is_setting = role in (DEPTH, WIDTH, "hidden", "heads") or (len(values) > 5 and role not in (NUMBER, "flag"))
+        is_setting = role in (DEPTH, WIDTH, "hidden", "heads") or (
+            len(values) > 5 and role not in (NUMBER, "flag")
+        )
         if not (self.may_add and is_plain and is_setting and len(values) > 1):
             return None
         same = (x for x in self.offered if x.roles[0] == f"{role}s" and x.value == tuple(values))

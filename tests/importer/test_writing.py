@@ -72,7 +72,11 @@ def test_stages_are_loops_and_params_give_other_sizes():
 class Layer(nn.Module):
     def __init__(self, width, heads, rate):
         super().__init__()
-        self.norm, self.qkv, self.proj = nn.LayerNorm(width), nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.norm, self.qkv, self.proj = (
+            nn.LayerNorm(width),
+            nn.Linear(width, 3 * width),
+            nn.Linear(width, width),
+        )
         self.heads, self.rate = heads, rate
 
     def forward(self, x):
@@ -84,7 +88,12 @@ class Layer(nn.Module):
 class Language(nn.Module):
     def __init__(self, vocab_size=11, d_model=16, num_layers=4, num_heads=2):
         super().__init__()
-        self.config = dict(vocab_size=vocab_size, d_model=d_model, num_layers=num_layers, num_heads=num_heads)
+        self.config = {
+            "vocab_size": vocab_size,
+            "d_model": d_model,
+            "num_layers": num_layers,
+            "num_heads": num_heads,
+        }
         self.embed, self.head = nn.Embedding(vocab_size, d_model), nn.Linear(d_model, vocab_size, bias=False)
         self.head.weight, self.spare = self.embed.weight, nn.Linear(2, 2)
         self.rates = torch.linspace(0, 0.3, num_layers).tolist()
@@ -208,7 +217,9 @@ class Tangle(nn.Module):
     def __init__(self, seed, depth):
         super().__init__()
         pick = random.Random(seed)
-        self.sources = [(pick.choice([1, 1, 1, 2, 3]), pick.choice([0, 1, 2])) for _ in range(pick.randint(3, 5))]
+        self.sources = [
+            (pick.choice([1, 1, 1, 2, 3]), pick.choice([0, 1, 2])) for _ in range(pick.randint(3, 5))
+        ]
         self.members = nn.ModuleList(
             Tangle(pick.randint(0, 2), depth - 1) if depth and pick.random() < 0.8 else nn.Linear(4, 4)
             for _ in self.sources

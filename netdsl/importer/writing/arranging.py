@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from netdsl.importer.rewriting import Readers, rewrite
 from netdsl.importer.trace import ModuleCall, Node, Trace, Value, upstream
 from netdsl.operators.registry import Registry
 
@@ -10,6 +11,9 @@ _REGISTRY = Registry()
 
 def arranged(trace: Trace) -> dict[Node, list[ModuleCall]]:
     """The nodes in the order to write them, each with the calls around it, from the root down."""
+    _read_tensors_once(trace)
+    for node in filter(_is_table, trace.nodes()):
+        node.args[0] = _first_of_its_shape(node.args[0])
     nodes = trace.nodes()
     own = {node: node.call.lineage for node in nodes}
     homes = dict(own)
@@ -21,10 +25,7 @@ def arranged(trace: Trace) -> dict[Node, list[ModuleCall]]:
     is_pinned: dict[Node, bool] = {}
     readers: dict[Node, list[Node]] = {node: [] for node in nodes}
     for node in nodes:
-        operator = _REGISTRY.find(node.op)
-        is_table = operator and not operator.reads_values and node.inputs and node.weights
-        if is_table:
-            node.args[0] = _first_of_its_shape(node.args[0])
+        operator, is_table = _REGISTRY.find(node.op), _is_table(node)
         is_random = operator and operator.category == "regularization"
         is_own = (node.weights and not is_table) or is_random or node.op in trace.externs
         sources = [value.node for value in node.inputs if value.node]
@@ -47,8 +48,25 @@ def arranged(trace: Trace) -> dict[Node, list[ModuleCall]]:
     return {node: homes[node] for node in placed}
 
 
+def _read_tensors_once(trace: Trace) -> None:
+    """A `weight` or `buffer` stands once in a program, however often the original read it."""
+    firsts: dict[object, Value] = {}
+
+    def earlier(node: Node, readers: Readers) -> Value | None:
+        (value,) = node.outputs
+        first = firsts.setdefault((node.weights[""], value.shape), value) if "" in node.weights else value
+        return None if first is value else first
+
+    rewrite(trace, earlier)
+
+
+def _is_table(node: Node) -> bool:
+    """Whether it is a layer that reads only the shape of its input, as a table of position biases does."""
+    operator = _REGISTRY.find(node.op) if node.weights and node.inputs else None
+    return operator is not None and not operator.reads_values and not operator.is_tensor
+
+
 def _first_of_its_shape(value: Value) -> Value:
-    """For a layer that reads only the shape of its input."""
     while value.node and value.node.inputs and value.node.inputs[0].shape == value.shape:
         value = value.node.inputs[0]
     return value

@@ -1,12 +1,14 @@
 """Writes a trace word for word, with a line for each node. A better text must check to the same network."""
 
 import keyword
+import re
 from collections import defaultdict
 from typing import Any, NamedTuple
 
 from netdsl.importer.trace import SIGNS, Node, Trace, Value, substituted
 from netdsl.importer.writing.externs import declaration
 from netdsl.importer.writing.layers import Layer
+from netdsl.importer.writing.python_names import assigned_names, is_telling
 from netdsl.ir.names import Namespace, identifier
 from netdsl.operators.pattern import FLOATS
 from netdsl.printer.literals import Code, atom, literal
@@ -30,7 +32,7 @@ def flat_program(trace: Trace, nodes: list[Node], layers: list[Layer]) -> Flat:
     lines += [f"input {name}: {_type(trace, value)}" for value, name in names.items()]
     results = Namespace()
     results.taken = {*keyword.kwlist, *trace.free, *trace.externs, "_"}
-    outputs = {results.claim(_spelt(name)): value for name, value in trace.outputs.items()}
+    outputs = {results.claim(*_output_names(name, value)): value for name, value in trace.outputs.items()}
     lines += [f"output {name}" for name in outputs if list(outputs) != ["out"]]
     lines += [f"assert {requirement}" for requirement in trace.requirements]
     read = {*outputs.values(), *(value for node in nodes for value in node.inputs)}
@@ -43,11 +45,7 @@ def flat_program(trace: Trace, nodes: list[Node], layers: list[Layer]) -> Flat:
     for node in nodes:
         layer, callee = layer_of.get(node), node.op
         options = _options(layer) if layer else []
-        if layer and len(layer.nodes) > 1 and "" in layer.weights:
-            if node is not layer.nodes[0]:
-                names[node.outputs[0]] = names[layer.nodes[0].outputs[0]]
-                continue
-        elif layer and len(layer.nodes) > 1:
+        if layer and len(layer.nodes) > 1:
             if layer not in instances:
                 instances[layer] = namespace.claim("layer")
                 lines.append(f"{instances[layer]} = shared({', '.join([callee, *options])})")
@@ -60,6 +58,12 @@ def flat_program(trace: Trace, nodes: list[Node], layers: list[Layer]) -> Flat:
         made[len(lines)] = node
     lines.append(f"{', '.join(outputs)} = {', '.join(names[value] for value in outputs.values())}")
     return Flat(lines, made)
+
+
+def _output_names(name: str, value: Value) -> list[str]:
+    """An item of a tuple has only a number, so it takes the name of its Python variable."""
+    names = assigned_names(value.node.span) if value.node and re.fullmatch(r"out_\d+", name) else []
+    return [*map(_spelt, filter(is_telling, names if len(names) == 1 else [])), _spelt(name)]
 
 
 def _spelt(name: str) -> str:

@@ -9,6 +9,7 @@ from itertools import pairwise
 from netdsl.diagnostics.source import Span
 from netdsl.importer.trace import ModuleCall, Node
 from netdsl.importer.writing.layers import prefixes
+from netdsl.importer.writing.python_names import assigned_names, is_telling, snake_case
 from netdsl.importer.writing.rolling import rolled
 from netdsl.ir.names import Namespace, identifier
 from netdsl.operators.registry import Registry
@@ -16,13 +17,6 @@ from netdsl.printer.from_graph import sharing_step
 from netdsl.printer.merging import common_items
 from netdsl.printer.outline import Body, Item, Repeat, Step, Tensor, in_families
 
-#: Names that say no more than `x` does, or are too long for a line.
-_VAGUE = re.compile(r"_|x\d*|y|h|out|outputs?|input|result|res|hidden_states?|input_tensor|sample|features?|values|\w{17,}")
-_ASSIGNED = re.compile(r"\s*([A-Za-z_][\w, ]*?)\s*=\s*")
-#: A word of a class's name. `ReLU`, `ViT` and `NeXt` are one each.
-_WORD = re.compile(
-    r"(?:[A-Z][a-z]{1,2}(?:[A-Z]{1,2}|Xt)(?![a-z])|[A-Z]+(?![a-z])|[A-Z]?[a-z]+)(?:[0-9]+(?:D(?![a-z])|[a-z]*))*"
-)
 _FEWEST_ALONE = 6
 _MOST_BRANCHES = 4
 
@@ -87,7 +81,7 @@ class Grouping:
             parts = [x.members if isinstance(x, _Group) and x not in closed else [x] for x in group.members]
             group.members = [member for part in parts for member in part]
         inner = {group: group.inner for group in groups if group in closed}
-        for family in in_families(inner, lambda group: type(group.call.module)):
+        for family in in_families(inner, lambda group: id(type(group.call.module))):
             sequences = [self._sequence(group) for group in family]
             #: The name of each parameter, by the first step and port to read it.
             names: dict[Hashable, str] = {}
@@ -130,7 +124,7 @@ class Grouping:
             is_worthwhile = len(longest) >= _FEWEST_ALONE and not has_loop and named >= 2
             is_worthwhile = is_worthwhile and 2 * len(groups[0].steps) < len(self.root.steps)
         else:
-            is_worthwhile = len(longest) >= 4 or named >= 2 or (named and len(longest) == 3 and has_loop)
+            is_worthwhile = len(longest) >= 4 or named >= 2 or (named > 0 and len(longest) == 3 and has_loop)
         if not is_worthwhile or not all(group.parameters for group in groups):
             return
         family, name = object(), self._name(type(groups[0].call.module).__name__)
@@ -151,7 +145,7 @@ class Grouping:
                         del step.values["trainable"]
 
     def _name(self, class_name: str) -> str:
-        name = "_".join(_WORD.findall(identifier(class_name, "block"))).lower()
+        name = snake_case(class_name)
         return self.namespace.claim(name, *([f"{name}_block"] if Registry().find(name) else []))
 
     def _edges(self, group: _Group) -> tuple[list[Tensor], list[Tensor]]:
@@ -173,7 +167,7 @@ class Grouping:
                     ports[tensor] = port
         rank = len(group.results[-1].shape or ())
         main = min(inputs, key=lambda x: (len(x.shape or ()) != rank, x in ports))
-        given = {value: name for name, value in group.call.arguments.items() if not _VAGUE.fullmatch(name)}
+        given = {value: name for name, value in group.call.arguments.items() if is_telling(name)}
         namespace, found = Namespace({"x"}), {"x": main}
         for tensor in inputs:
             if tensor is not main:
@@ -242,11 +236,6 @@ def _are_variants(one: list[Item], other: list[Item]) -> bool:
 
 
 def _name_after(span: Span, tensors: list[Tensor]) -> None:
-    """Gives tensors the names that the Python statement assigns this call to."""
-    text = span.source.text
-    start, end = text.rfind("\n", 0, span.start) + 1, text.find("\n", span.end)
-    match = _ASSIGNED.fullmatch(text, start, span.start)
-    if match and not text[span.end : end].partition("#")[0].strip():
-        names = [name.strip() for name in match[1].split(",")]
-        for tensor, name in zip(tensors, names, strict=False) if len(names) == len(tensors) else ():
-            tensor.name = None if _VAGUE.fullmatch(name) else name
+    if len(names := assigned_names(span)) == len(tensors):
+        for tensor, name in zip(tensors, names, strict=True):
+            tensor.name = name if is_telling(name) else None

@@ -144,7 +144,9 @@ def _common(paths: list[str]) -> str:
 
 def _valid(path: str, externs: set[str]) -> str:
     parts = [
-        re.sub("[^A-Za-z0-9_]", "_", part).strip("_") + "_" if name_problem(part) or is_automatic(part) else part
+        re.sub("[^A-Za-z0-9_]", "_", part).strip("_") + "_"
+        if name_problem(part) or is_automatic(part)
+        else part
         for part in path.split(".")
     ]
     return ".".join([f"{parts[0]}_" if parts[0] in externs else parts[0], *parts[1:]])

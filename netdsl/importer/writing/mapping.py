@@ -14,8 +14,9 @@ from netdsl.ir.names import state_key
 
 #: These are folded into `weight` before any rule runs.
 _NORMALIZED = re.compile(r"(weight_[gv]|parametrizations\.weight\.original[01])$")
-#: A pattern cannot hold these as they are, but `*` matches them.
-_SIGNS = re.compile("[#^*]+")
+#: A pattern cannot hold all that a name can, but `*` matches it.
+_SIGN = r"[#^*?{}\[\]()|\\$]"
+_SIGNS = re.compile(f"{_SIGN}(?:[^.]*{_SIGN})?")
 
 
 class _Move(NamedTuple):

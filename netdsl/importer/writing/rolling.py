@@ -85,13 +85,18 @@ def _is_worthwhile(items: list[Item], period: int) -> bool:
         is_list = count > 2 or any(part.isdigit() for label in labels for part in label.split("."))
         return is_list and _is_wired_evenly(iterations) and _irregularity(iterations) <= count + 1
     lines = max(sum(isinstance(item, Step) and not is_light(item) for item in body), period / 4)
-    return (count - 1) * lines >= 3 and _is_wired_evenly(iterations) and 2 * _irregularity(iterations) <= count
+    return (
+        (count - 1) * lines >= 3 and _is_wired_evenly(iterations) and 2 * _irregularity(iterations) <= count
+    )
 
 
 def _is_wired_evenly(iterations: list[list[Item]]) -> bool:
     """Whether each goes on from the one before, or all are branches from the same tensors."""
     made = [{tensor for step in steps_in(each) for tensor in step.outputs} for each in iterations]
-    read = [{x for step in steps_in(each) for x in step.inputs} - own for each, own in zip(iterations, made, strict=True)]
+    read = [
+        {x for step in steps_in(each) for x in step.inputs} - own
+        for each, own in zip(iterations, made, strict=True)
+    ]
     if all(each == read[0] for each in read):
         return True
     is_chain = all(before & after for before, after in zip(made, read[1:], strict=False))

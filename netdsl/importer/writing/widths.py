@@ -78,7 +78,9 @@ def offered_params(trace: Trace, steps: Sequence[Step], outputs: Iterable[Tensor
         roles = next((roles for names, roles in _SETTINGS.items() if re.fullmatch(names, key)), None)
         value = tuple(value) if isinstance(value, list | tuple) else value
         is_number = all(type(x) in (int, float) for x in (value if type(value) is tuple else [value]))
-        is_number = is_number and bool(roles and (type(value) is tuple) == (roles[0] in (f"{DEPTH}s", f"{WIDTH}s")))
+        is_number = is_number and bool(
+            roles and (type(value) is tuple) == (roles[0] in (f"{DEPTH}s", f"{WIDTH}s"))
+        )
         if not (roles and is_number and value) or (roles[0] == WIDTH and not _is_base(value, widths, 0.3)):
             continue
         # Where two towers agree, nothing tells which of them a constant is from.
@@ -96,8 +98,10 @@ def offered_params(trace: Trace, steps: Sequence[Step], outputs: Iterable[Tensor
         return [step.values[argument] for step in steps if step.values.get(argument)]
 
     suggest("vocab", given("num_embeddings")[:1], ("num_embeddings", WIDTH))
-    bases = sorted(size for size in widths[:3] if _is_base(size, widths[:-1], 0.9))
-    suggest("width", bases[:1], (WIDTH, SIZE, "groups", "hidden"))
+    # A net's first linear layer may only embed a condition.
+    firsts = [size for step in steps if "out_features" not in step.values and (size := _width_of(step))]
+    bases = [size for size in (firsts or widths)[:1] if _is_base(size, widths[:-1], 0.9)]
+    suggest("width", bases, (WIDTH, SIZE, "groups", "hidden"))
     results = [x.shape[x.features] for x in outputs if x.shape and x.features is not None]
     if (
         len(results) == 1
@@ -135,7 +139,8 @@ def _settings_of(module: nn.Module) -> Iterator[tuple[str, str, Any]]:
             yield "", key, value
             is_part = key.endswith("_config") and hasattr(value, "__dict__")
             parts = vars(value) if is_part else value if key == "rope_parameters" and value else {}
-            yield from ((key.removesuffix("config") if is_part else "", *pair) for pair in parts.items())
+            prefix = key.removesuffix("config") if is_part else ""
+            yield from ((prefix, name, each) for name, each in parts.items())
 
 
 def fixed_params(params: Params, passes: Callable[[Mapping[str, Any]], bool]) -> set[str]:
