@@ -56,22 +56,21 @@ def angles_of(reader: Reader, cos_term: Term, sin_term: Term, pair: Term, pairs:
         if not (stored[0] and stored[1] and stored[0][0] == stored[1][0]):
             return None
         return _fitted(stored[0][0], stored[0][1] * gain, stored[1][1] * gain)
-    positions, frequencies = set(), []
-    for number in range(pairs):
-        # Often the two are of one tensor, and one reading does for both.
-        operands = {
-            Element(each.value.node.args[0], _at_pair(each.at, pair, number))
-            for each in (cos, sin)
-            if each.value.node
-        }
-        angle, *others = (reader.read(*operand) for operand in operands)
-        if not isinstance(angle, Poly) or len(angle.terms) != 1 or any(other != angle for other in others):
+    angle, other = (reader.read(node.args[0], each.at) for each in (cos, sin) if (node := each.value.node))
+    if not isinstance(angle, Poly) or len(angle.terms) != 1 or other != angle:
+        return None
+    ((atoms, factor),) = angle.terms.items()
+    frequencies, position = torch.full((pairs,), factor, dtype=torch.float64, device="cpu"), []
+    for atom in atoms:
+        element = reader.elements.get(atom)
+        if element is None or not is_float(element.value):
+            position.append(atom)
+            continue
+        numbers = [reader.read(element.value, _at_pair(element.at, pair, each)) for each in range(pairs)]
+        if not all(map(is_number, numbers)):
             return None
-        ((atoms, frequency),) = angle.terms.items()
-        positions.add(Poly({atoms: 1}))
-        frequencies.append(frequency)
-    table = torch.tensor(frequencies, dtype=torch.float64, device="cpu")
-    return Angles(positions.pop(), table, gain) if len(positions) == 1 else None
+        frequencies *= frequencies.new_tensor(numbers)
+    return Angles(Poly({tuple(position): 1}), frequencies, gain) if position else None
 
 
 def _stored_columns(element: Element, pair: Term, pairs: int) -> tuple[Term, torch.Tensor] | None:
