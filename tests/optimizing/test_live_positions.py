@@ -23,8 +23,10 @@ import netdsl
 from netdsl.analysis import packing
 from netdsl.analysis.live_positions import live_positions
 from netdsl.operators.registry import Registry
+from netdsl.runtime.inputs import example_inputs
 from netdsl.runtime.training import attention, forward
 from tests.optimizing.support import recomputing_at_any_size
+from tests.sizing.cases import SMALL, small
 from tests.sizing.measuring import AllocationTracker
 from tests.soundness.programs import example_calls
 
@@ -367,3 +369,18 @@ def test_through_transformers():
         counts.append(counter.get_total_flops())
     torch.testing.assert_close(*found)
     assert counts[1] < 0.7 * counts[0]
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_the_examples_that_can_skip(name):
+    network = small(name, free=True, dtype="float64")
+    whole = network.variant(network.graph.optional)
+    if not packing.plan_packing(whole.graph).saves_work:
+        pytest.skip("every position reaches an output")
+    torch.manual_seed(0)
+    inputs = example_inputs(whole, SMALL[name][1])
+    for port, x in zip(whole.graph.inputs, inputs, strict=True):
+        if not x.is_floating_point():
+            x.random_(2)
+            x.masked_fill_((torch.rand(x.shape) < 0.5) & (port == "labels"), -100)
+    assert_same(*pair(network), inputs)
