@@ -1,7 +1,7 @@
 """Torch code for the model as a whole. Like that of the operators, it is copied into generated files."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -24,16 +24,18 @@ def describe_layers(model: nn.Module) -> str:
     return repr((layers[1:], weights))
 
 
-def weights_named(model: nn.Module, *patterns: str) -> list[nn.Parameter]:
-    """The parameters with these names, where `*` stands for any index."""
+def matching(named: Iterable[tuple[str, Any]], patterns: tuple[str, ...]) -> list[Any]:
+    """The items with these names, where `*` stands for any index."""
     wanted = re.compile("|".join(re.escape(name).replace(r"\*", r"\d+") for name in patterns))
-    named = model.named_parameters(remove_duplicate=False)
-    return [weight for name, weight in named if wanted.fullmatch(name)]
+    return [item for name, item in named if wanted.fullmatch(name)]
+
+
+def weights_named(model: nn.Module, *patterns: str) -> list[nn.Parameter]:
+    return matching(model.named_parameters(remove_duplicate=False), patterns)
 
 
 def buffers_named(model: nn.Module, *patterns: str) -> list[Tensor]:
-    wanted = re.compile("|".join(re.escape(name).replace(r"\*", r"\d+") for name in patterns))
-    return [buffer for name, buffer in model.named_buffers() if wanted.fullmatch(name)]
+    return matching(model.named_buffers(), patterns)
 
 
 class BufferList(nn.ParameterList):
@@ -63,10 +65,8 @@ def without_none(**inputs: Tensor | None) -> dict[str, Tensor]:
 
 def keep_in_eval(model: nn.Module, *patterns: str) -> None:
     """Makes the layers with these names keep their running state, whatever `train` is called."""
-    wanted = re.compile("|".join(re.escape(name).replace(r"\*", r"\d+") for name in patterns))
-    for name, layer in model.named_modules():
-        if wanted.fullmatch(name):
-            vars(layer.eval())["train"] = partial(ignore_mode, layer)
+    for layer in matching(model.named_modules(), patterns):
+        vars(layer.eval())["train"] = partial(ignore_mode, layer)
 
 
 def ignore_mode(layer: nn.Module, mode: bool = True) -> nn.Module:
