@@ -1,8 +1,10 @@
-"""Follows changes in place. Our tensors never change, so each gives a new value to all views of that memory."""
+"""Follows changes in place. Our tensors never change, so each gives new values to all views of its memory."""
 
 from collections.abc import Callable
 from functools import cache
 
+from netdsl.importer.lifting.indexing import setitem
+from netdsl.importer.lifting.layout import permuted, reshaped
 from netdsl.importer.trace import Value
 
 #: Given the value of a base and the new value of its view, the new value of the base.
@@ -11,6 +13,9 @@ WriteBack = Callable[[Value, Value], Value]
 
 class Alias:
     """What one torch tensor holds now."""
+
+    _replay: Callable[[Value], Value]
+    _write_back: WriteBack
 
     def __init__(self, value: Value) -> None:
         self._value: Callable[[], Value] = lambda: value
@@ -25,9 +30,6 @@ class Alias:
         view._base, view.root, view._version = self, self.root, self.root._version
         view._replay, view._write_back = replay, write_back
         return view
-
-    _replay: Callable[[Value], Value]
-    _write_back: WriteBack
 
     @property
     def value(self) -> Value:
@@ -50,3 +52,28 @@ class Alias:
         else:
             self._version += 1
         self._value, self._version = value, self.root._version
+
+
+def written_back(source: Value, view: Value, base: Value, new: Value) -> Value:
+    """`view` was made from `source`, which is now `base`. Undoes each step of that for its `new` value."""
+    trace, steps = base.trace, []
+    while view is not source and view.node and view.op in ("reshape", "permute", "[]", "detach"):
+        steps.append(view.node)
+        view = view.node.args[0]
+    if blocked := next((value for value in (new, base) if value.op == "untranslated"), None):
+        return blocked
+    if view is not source:
+        return trace.add_untranslated("it changes a view in place", base.shape, base.dtype)
+    bases = [base]
+    for step in steps[:0:-1]:
+        bases += trace.add_typed(
+            step.op, [(step.outputs[0].shape, base.dtype)], bases[-1], *step.args[1:]
+        ).outputs
+    for step, whole in zip(steps, reversed(bases), strict=False):
+        if step.op == "[]":
+            new = setitem(trace, whole, step.args[1], new)
+        elif step.op == "permute":
+            new = permuted(new, [step.args[1:].index(axis) for axis in range(new.rank)])
+        else:
+            new = reshaped(new, whole.shape)
+    return new

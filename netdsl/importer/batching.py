@@ -119,10 +119,10 @@ class _Batching:
             dtype = {} if node.outputs[0].dtype == self.result.dtype else {"dtype": node.outputs[0].dtype}
             yield "ones" if keywords["value"] else "zeros", list(node.args[0]), dtype
         if op == "expand":
-            x, *shape = node.args
+            x, *sizes = node.args
             yield (
                 op,
-                [values[x], *(-1 if new == old else new for new, old in zip(shape, x.shape, strict=True))],
+                [values[x], *(-1 if new == old else new for new, old in zip(sizes, x.shape, strict=True))],
                 {},
             )
         if node.args and isinstance(first := node.args[0], Value):

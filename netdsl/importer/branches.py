@@ -6,9 +6,8 @@ trace is the same as it at sizes where the test has the other answer.
 """
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from itertools import chain, product
 
 from torch import nn
 
@@ -46,7 +45,7 @@ def check_data_tests(module: nn.Module, found: Capture) -> list[Note]:
 
 
 def without_needless_tests(module: nn.Module, start: Plan, found: Capture) -> Capture:
-    """`start` is the plan before any dimension was fixed."""
+    """`start` is the plan before any dimension was fixed. The tests that fixed one come first."""
     tried: set[Place | None] = set()
     deadline = time.monotonic() + SECONDS
     while time.monotonic() < deadline:
@@ -55,73 +54,83 @@ def without_needless_tests(module: nn.Module, start: Plan, found: Capture) -> Ca
         if test is None:
             break
         tried.add(test.place)
+        plan = start._replace(scopes=found.plan.scopes) if test in fixing else found.plan
         for answer in (not test.answer, test.answer):
-            forced = {**found.plan.forced, test.place: answer}
             try:
-                plan = start if test in fixing else found.plan
-                candidate = settle(module, found.example, plan._replace(forced=forced))
+                candidate = settle(
+                    module, found.example, plan._replace(forced={**found.plan.forced, test.place: answer})
+                )
             except ModuleFailed as failure:
                 if failure.is_deliberate:
                     break
             except Unsupported:
                 pass
             else:
-                if _serves_both_answers(module, candidate, test.place):
-                    found = candidate
+                is_narrower = test not in fixing and candidate.plan.shapes != plan.shapes
+                if not is_narrower and (better := _for_both_answers(module, found, candidate, test)):
+                    found = better
                     break
     return found
 
 
-def take_requirements(found: Capture, other: Capture) -> None:
-    """Holds one capture to the sizes that another took its path for."""
-    for decision in other.decisions:
-        if decision.place not in other.plan.forced:
-            sizes_of(found.trace).assume(decision)
+def held_to(found: Capture, others: Iterable[Capture], apart_from: Place | None = None) -> Capture:
+    """Adds the requirements under which other captures took their paths. Raises `Restart` if it cannot."""
+    tests = [
+        each
+        for other in others
+        for each in other.decisions
+        if each.place not in other.plan.forced and each.place != apart_from
+    ]
+    needed = [each for each in tests if sizes_of(found.trace).restricts(each)]
+    return found._replace(plan=found.plan._replace(assumed=(*found.plan.assumed, *needed)))
 
 
-def _serves_both_answers(module: nn.Module, candidate: Capture, place: Place | None) -> bool:
-    plan, trace = candidate.plan, candidate.trace
+def _for_both_answers(
+    module: nn.Module, found: Capture, candidate: Capture, test: Decision
+) -> Capture | None:
+    """The candidate, whose test has one answer throughout, if that is right for the other answer too."""
+    plan, trace, place = candidate.plan, candidate.trace, test.place
     forced = {each for each in candidate.decisions if each.place == place}
-    own = plan._replace(forced={key: answer for key, answer in plan.forced.items() if key != place})
-    options = list(_sizes_to_try(sizes_of(trace).example, candidate))
-    is_covered = False
-    for _ in range(_MOST_PROBES):
-        sizes = max(options, key=lambda sizes: sum(not each.holds_at(sizes) for each in forced), default=None)
-        if sizes is None or all(each.holds_at(sizes) for each in forced):
-            break
-        try:
-            natural = settle(
-                module, candidate.example.resized(plan.shapes, sizes), own._replace(has_own_names=True)
-            )
-        except (ModuleFailed, Unsupported):
-            return False
-        if not compute_alike(trace, natural.trace, sizes):
-            return False
-        forced, is_covered = {each for each in forced if each.holds_at(sizes)}, True
-    # A test that no sizes were found to turn must be one that cannot be.
-    with suppress(Restart):
-        return is_covered and not any(map(sizes_of(trace).restricts, forced))
-    return False
+    is_opposite = not any(each.holds_at(sizes_of(trace).example) for each in forced)
+    own = plan._replace(forced=found.plan.forced, has_own_names=True)
+    others = []
+    with suppress(ModuleFailed, Restart, Unsupported):
+        if is_opposite and plan.shapes == found.plan.shapes and compute_alike(trace, found.trace):
+            return held_to(candidate, [found], place)
+        options = list(_sizes_to_try(sizes_of(trace).example, candidate))
+        for _ in range(_MOST_PROBES):
+            sizes = max(options, key=lambda sizes: sum(not each.holds_at(sizes) for each in forced))
+            if all(each.holds_at(sizes) for each in forced):
+                break
+            others.append(settle(module, candidate.example.resized(plan.shapes, sizes), own))
+            if not compute_alike(trace, others[-1].trace, sizes):
+                return None
+            forced = {each for each in forced if each.holds_at(sizes)}
+        # A test that no sizes were found to turn must be one that cannot be.
+        if others and not any(map(sizes_of(trace).restricts, forced)):
+            return held_to(candidate, others, place)
+    return None
 
 
 def _sizes_to_try(example: Mapping[str, int], candidate: Capture) -> Iterator[Mapping[str, int]]:
     """The example's own first. Others are near it, or at the edge that a test draws."""
     yield example
     requirements = candidate.trace.requirements
-    near = [lambda n: 1, lambda n: 2, lambda n: n + 1, lambda n: n - 1, lambda n: 2 * n, lambda n: n + 7]
-    near += [lambda n, step=step: -(-n // step) * step for step in (16, 64, 7 * 32)]  # type: ignore[misc]
     batches = sizes_of(candidate.trace).batches
-    whole = (
-        {name: size if name in batches else max(move(size), 1) for name, size in example.items()}
-        for move in near
-    )
-    single = ({**example, name: max(move(example[name]), 1)} for name, move in product(example, near[:4]))
-    for wanted in chain(whole, single):
-        if sizes := nearest_sizes(wanted, requirements):
-            yield sizes
-    for test in {each for each in candidate.decisions if each.place in candidate.plan.forced}:
-        if sizes := _breaking(example, test, candidate):
-            yield sizes
+    near = {name: _near(size) for name, size in example.items()}
+    together = [
+        {name: size if name in batches else near[name][at] for name, size in example.items()}
+        for at in range(len(_near(1)))
+    ]
+    alone = [{**example, name: size} for name in example for size in near[name][:4]]
+    yield from filter(None, (nearest_sizes(wanted, requirements) for wanted in (*together, *alone)))
+    forced = {each for each in candidate.decisions if each.place in candidate.plan.forced}
+    yield from filter(None, (_breaking(example, test, candidate) for test in forced))
+
+
+def _near(size: int) -> list[int]:
+    multiples = [-(-size // step) * step for step in (16, 64, 7 * 32)]
+    return [1, 2, size + 1, max(size - 1, 1), 2 * size, size + 7, *multiples]
 
 
 def _breaking(example: Mapping[str, int], test: Decision, candidate: Capture) -> Mapping[str, int] | None:

@@ -1,7 +1,6 @@
 """Runs a module on an example until it has a trace that holds for other sizes too.
 
-Every dimension starts free. When a run finds that one is not, it starts again with that one fixed. When it meets
-something that cannot be translated, it starts again with the module around it as an `extern` block.
+Every dimension starts free. When a run finds that one is not, it starts again with that one fixed.
 """
 
 import builtins
@@ -22,17 +21,17 @@ from torch import nn
 from torch.autograd import Function
 from torch.utils.checkpoint import CheckpointFunction
 
-from netdsl.importer import lifting  # noqa: F401
 from netdsl.importer.copies import copied
 from netdsl.importer.example import Example, Shapes, leaves, with_usual_names
 from netdsl.importer.externs import call_extern
 from netdsl.importer.lifting.table import dtype_name
 from netdsl.importer.own_gradients import follow
 from netdsl.importer.places import Place, users_place
-from netdsl.importer.recording import Crash, DataTest, Recorder, Unsupported
+from netdsl.importer.recording import Crash, DataTest, Recorder, Unsupported, need_translated
 from netdsl.importer.sizes import Decision, Ratio, Restart, Size, Sizes, Unhashable
 from netdsl.importer.trace import NOWHERE, ExternBlock, ModuleCall, Note, Trace
 from netdsl.ir.names import Namespace, identifier
+from netdsl.operators.pattern import DTYPES
 from netdsl.shapes.dims import Poly, substitute
 
 
@@ -47,6 +46,8 @@ class Plan(NamedTuple):
     is_compiling: bool = False
     #: The answers that the comparisons at some places get.
     forced: Mapping[Place | None, bool] = MappingProxyType({})
+    #: Requirements of the branches that forced answers pass over.
+    assumed: tuple[Decision, ...] = ()
     #: See `Trace.frozen`.
     frozen: frozenset[str] = frozenset()
     #: By the path of the module.
@@ -69,8 +70,11 @@ class Plan(NamedTuple):
             for axis, size in enumerate(shape)
             if isinstance(size, int) and isinstance(self.shapes[name][axis], Poly)
         ]
-        shapes = shapes if self.has_own_names else with_usual_names(shapes)
-        return self._replace(shapes=shapes, restarts=(*self.restarts, restart))
+        shapes = shapes if self.has_own_names or self.assumed else with_usual_names(shapes)
+        assumed = tuple(
+            each._replace(formula=substitute(each.formula, restart.values)) for each in self.assumed
+        )
+        return self._replace(shapes=shapes, assumed=assumed, restarts=(*self.restarts, restart))
 
 
 class Capture(NamedTuple):
@@ -92,14 +96,10 @@ class ModuleFailed(Exception):
     @property
     def is_deliberate(self) -> bool:
         """Whether it comes from the module's own `assert` or `raise`."""
-        link = self.__cause__ and self.__cause__.__traceback__
+        link = self.__cause__.__traceback__ if self.__cause__ and not self.crash else None
         while link and link.tb_next:
             link = link.tb_next
-        return (
-            link is not None
-            and dis.opname[link.tb_frame.f_code.co_code[link.tb_lasti]] == "RAISE_VARARGS"
-            and not self.crash
-        )
+        return link is not None and dis.opname[link.tb_frame.f_code.co_code[link.tb_lasti]] == "RAISE_VARARGS"
 
 
 def settle(module: nn.Module, example: Example, plan: Plan) -> Capture:
@@ -122,12 +122,14 @@ def capture(module: nn.Module, example: Example, plan: Plan) -> Capture:
         shape[0].lone_symbol or "" for shape in plan.shapes.values() if shape and isinstance(shape[0], Poly)
     ]
     sizes = Sizes(example.sizes(plan.shapes), batches, plan.forced)
+    for decision in plan.assumed:
+        sizes.assume(decision)
     floats = [x.dtype for x in (*module.parameters(), *example.tensors.values()) if x.is_floating_point()]
     trace = Trace(module, dtype_name(floats[0] if floats else torch.float32), sizes)
     trace.frozen, recorder = plan.frozen, Recorder(trace)
     tensors = {name: tensor.clone() for name, tensor in example.tensors.items()}
     for name, tensor in tensors.items():
-        recorder.bind(tensor, trace.add_input(name, plan.shapes[name], dtype_name(tensor.dtype)))
+        recorder.bindings.bind(tensor, trace.add_input(name, plan.shapes[name], dtype_name(tensor.dtype)))
     for path, part in module.named_modules():
         _watch(recorder, path, part, plan.externs.get(path))
     with _traceable(recorder, plan):
@@ -153,15 +155,16 @@ def _take_outputs(recorder: Recorder, result: Any) -> None:
     for name, leaf in leaves(result):
         if isinstance(leaf, torch.Tensor):
             name = namespace.claim(name if name.isidentifier() else identifier(name))
-            trace.outputs[name] = recorder.value_of(leaf)
+            trace.outputs[name] = recorder.bindings.value_of(leaf)
         elif leaf is not None:
             trace.notes.append(
                 Note(f"The result `{name}` is a {type(leaf).__name__}, not a tensor, and is left out.")
             )
     for node in trace.nodes():
-        if node.op == "empty":
-            raise Unsupported("it gives a tensor without elements", node.call, node.span)
-        recorder.need_translated(node.outputs[0])
+        if node.op == "empty" or node.outputs[0].dtype not in DTYPES:
+            need_translated(node.outputs[0])
+            raise Unsupported("it gives a complex tensor, or one without elements", node.call, node.span)
+        need_translated(node.outputs[0])
 
 
 def _watch(recorder: Recorder, path: str, module: nn.Module, extern: ExternBlock | None) -> None:
@@ -181,8 +184,12 @@ def _watch(recorder: Recorder, path: str, module: nn.Module, extern: ExternBlock
             raise Unsupported("it is TorchScript, which cannot be followed", trace.call, trace.call.span)
         else:
             named = dict(zip(_argument_names(forward), args, strict=False)) | kwargs
-            trace.call.arguments = recorder.known_values(named)
+            trace.call.arguments = recorder.bindings.computed_values(named)
+            buffers = dict(module.named_buffers(path, recurse=False))
             result = forward(*args, **kwargs)
+            for key, buffer in module.named_buffers(path, recurse=False):
+                if key in recorder.bindings.saved and buffer is not buffers.get(key):
+                    recorder.refuse(f"it changes `{key}` as it runs")
         # After an error it stays as it is, to show where that was.
         trace.call = outer
         return result

@@ -92,7 +92,7 @@ def _progression(trace: Trace, data: Tensor) -> Value | None:
     if data.ndim != 1 or data.dtype is torch.bool or not data.isfinite().all():
         return None
     count, wide = len(data), data.double()
-    first, step = wide[0].item(), (wide[1] - wide[0]).item()
+    first, step = float(wide[0]), float(wide[1] - wide[0])
     if first.is_integer() and step.is_integer() and (wide.diff() == step).all():
         end = int(first + count * step)
         bounds = (int(first), end, int(step))[0 if first or step != 1 else 1 : 3 if step != 1 else 2]

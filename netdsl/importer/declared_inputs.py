@@ -67,7 +67,7 @@ def shapes_advice(module: nn.Module) -> str:
 
 
 def declared_example(module: nn.Module, declarations: Sequence[str]) -> tuple[Example, Shapes]:
-    """If no sizes are found, it gives the first that were tried, on which the import will report the failure."""
+    """If no sizes will do, it gives some on which the import will report the failure."""
     names = [(declared := shape_option("input", text).name) and declared.name for text in declarations]
     types = _types(declarations)
     sizes = _first_sizes(types)

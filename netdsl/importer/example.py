@@ -49,7 +49,7 @@ class Example(NamedTuple):
             tensors[name] = tensor.detach()
             return Slot(name)
 
-        constants = {}
+        constants: dict[str, Any] = {}
         for name, value in bound.arguments.items():
             is_keywords = bound.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
             named = value if is_keywords else {name: value}
@@ -112,7 +112,7 @@ def alike(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     """Random data in the tensor's own range. Ids and masks are drawn from the values that it has."""
     if not tensor.numel():
         return tensor.new_zeros(shape)
-    values = tensor.unique()
+    values = torch.unique(tensor)
     if not tensor.is_floating_point() or len(values) == 2 or not values.isfinite().all():
         return tensor.flatten()[torch.randint(tensor.numel(), tuple(shape), device=tensor.device)]
     if len(values) == 1:

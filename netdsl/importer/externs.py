@@ -9,7 +9,7 @@ import torch
 from netdsl.importer.example import alike
 from netdsl.importer.lifting.table import dtype_name
 from netdsl.importer.other_sizes import nearest_sizes
-from netdsl.importer.recording import Recorder, Unsupported
+from netdsl.importer.recording import Recorder, Unsupported, need_translated
 from netdsl.importer.trace import ExternBlock, Trace, Value
 from netdsl.ir.names import Namespace, identifier
 from netdsl.operators.registry import built_in_versions
@@ -36,7 +36,7 @@ def call_extern(
     tensors = _positional_tensors(forward, args, kwargs)
     if not tensors:
         raise outside
-    values = [recorder.need_translated(recorder.value_of(tensor)) for tensor in tensors]
+    values = [need_translated(recorder.bindings.value_of(tensor)) for tensor in tensors]
     with recorder.paused():
         with torch.no_grad():
             result = forward(*tensors)
@@ -62,7 +62,7 @@ def call_extern(
         results = [each.clone() for each in results]
         for tensor, value in zip(results, node.outputs, strict=True):
             value.is_constant = False
-            recorder.bind(tensor, value)
+            recorder.bindings.bind(tensor, value)
     return tuple(results) if type(result) is tuple else results[0]
 
 

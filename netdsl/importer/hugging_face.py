@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import PurePosixPath
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -42,8 +42,8 @@ def _class_and_config(location: Location, settings: Mapping[str, Any]) -> tuple[
     transformers, kind = library("transformers"), settings.get("model_type")
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         raise BadSource(
-            f"transformers has no model of the type {kind!r} that {location.name} names, and a repository's own code "
-            "is never run; if you trust that code, make the model in a function of yours and import that"
+            f"transformers has no model of the type {kind!r} that {location.name} names, and a "
+            "repository's own code is never run; if you trust it, make the model in a function and import that"
         )
     config = transformers.CONFIG_MAPPING[kind].from_dict(_without_code(settings))
     config.use_cache = False
@@ -65,7 +65,7 @@ def _without_weights() -> Iterator[None]:
             else nn.Parameter(weight.to("meta"), weight.requires_grad)
         )
 
-    with register_module_parameter_registration_hook(to_meta):
+    with register_module_parameter_registration_hook(cast(Any, to_meta)):
         yield
 
 
@@ -93,7 +93,9 @@ def origin_of_config(location: Location, *, is_reduced: bool = False) -> Origin:
 
 
 def _reduced(settings: Mapping[str, Any]) -> dict[str, Any]:
-    small = {key: _reduced(each) if isinstance(each, Mapping) else each for key, each in settings.items()}
+    small: dict[str, Any] = {
+        key: _reduced(each) if isinstance(each, Mapping) else each for key, each in settings.items()
+    }
     heads = next(
         (small[key] for key in ("num_attention_heads", "n_head", "num_heads") if small.get(key)), None
     )

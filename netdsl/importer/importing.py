@@ -9,8 +9,7 @@ import torch
 from torch import nn
 
 from netdsl.api import check_source, make_options
-from netdsl.diagnostics.error import CheckError
-from netdsl.diagnostics.source import Source, printable
+from netdsl.diagnostics.source import Source, Span, printable
 from netdsl.importer import branches, verifying
 from netdsl.importer.batching import with_batch
 from netdsl.importer.capture import Capture, ModuleFailed, Plan, settle
@@ -24,7 +23,7 @@ from netdsl.importer.notes import extern_notes, notes_on, told
 from netdsl.importer.places import forget_sources
 from netdsl.importer.recording import Unsupported
 from netdsl.importer.sizes import Restart
-from netdsl.importer.trace import ExternBlock, ModuleCall, Note, Trace, Untranslatable
+from netdsl.importer.trace import ExternBlock, ModuleCall, Note, Trace
 from netdsl.importer.training import first_difference
 from netdsl.importer.writing import write_program
 from netdsl.network import Network
@@ -46,7 +45,7 @@ def from_torch(
 ) -> Network:
     """The network that computes what `module(*args, **kwargs)` does, at every size that it can be kept for.
 
-    Its `source` is a program, and `build(weights=module)` loads the module's weights. The module is not changed.
+    Its `source` is a program, and `build(weights=module)` loads the weights. The module is not changed.
     Raises `CheckError` if the module fails on these arguments, or if the program's results would differ.
     """
     if not isinstance(module, nn.Module):
@@ -172,7 +171,7 @@ def _captured(
         except Unsupported as problem:
             calls = problem.call.lineage[: -1 if isinstance(problem, CannotBeExtern) else None]
             if not calls or calls[-1].path in externs:
-                advice = "move that into a submodule that takes and gives only tensors, to have it as an `extern` block"
+                advice = "in a submodule that takes and gives only tensors, it can be an `extern` block"
                 raise refusal(
                     module, f"this cannot be translated: {problem.reason}", problem.span, advice
                 ) from None
@@ -185,12 +184,12 @@ def _free_capture(module: nn.Module, example: Example, start: Plan, *, is_plain:
     """A batch of 1 looks like an axis that stretches, so such an example is first tried with two."""
     if not start.has_own_names and (doubled := example.doubled()):
         with suppress(ModuleFailed):
-            found = _free_capture(
+            with_two = _free_capture(
                 module, doubled, start._replace(shapes=doubled.free_shapes()), is_plain=is_plain
             )
-            if example.fits(found.plan.shapes, found.trace.requirements):
-                return found
-    found = None
+            if example.fits(with_two.plan.shapes, with_two.trace.requirements):
+                return with_two
+    found: Capture | None = None
     with suppress(Unsupported):
         found = settle(module, example, start)
     if found is None or found.data_tests:
@@ -208,6 +207,7 @@ def _free_capture(module: nn.Module, example: Example, start: Plan, *, is_plain:
 def _with_training(module: nn.Module, example: Example, evaluating: Capture) -> Capture:
     """The capture in training mode, if it differs only by layers that follow the mode by themselves."""
     call: ModuleCall | None = None
+    span: Span | None
     try:
         found = settle(module, evaluating.example, evaluating.plan)
         if found.plan.shapes != evaluating.plan.shapes:
@@ -222,7 +222,7 @@ def _with_training(module: nn.Module, example: Example, evaluating: Capture) -> 
     else:
         if (node := first_difference(found.trace, evaluating.trace)) is None:
             with suppress(Restart):
-                branches.take_requirements(found, evaluating)
+                branches.held_to(found, [evaluating])
                 found.trace.notes = evaluating.trace.notes
                 return found._replace(plan=evaluating.plan)
             node = found.trace.nodes()[-1]

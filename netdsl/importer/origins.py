@@ -177,8 +177,8 @@ def _made(maker: Callable[..., Any], spelling: str, args: list[Any], kwargs: dic
         ]
         example = ", ".join(f"{name}=..." for name in needed or signature.parameters)
         raise BadSource(
-            f"{spelling} cannot be called: {error}; pass its arguments as literals, as in '{spelling}({example})', "
-            "or name a function that makes the model"
+            f"{spelling} cannot be called: {error}; pass its arguments as literals, as in "
+            f"'{spelling}({example})', or name a function that makes the model"
         ) from None
     module = maker(*args, **kwargs)
     if not isinstance(module, nn.Module):

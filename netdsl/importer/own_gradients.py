@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch.autograd.function import Function, FunctionCtx
 
-from netdsl.importer.recording import Recorder, mapped, plain, tensors_in
+from netdsl.importer.arguments import mapped, plain, tensors_in
+from netdsl.importer.recording import Recorder
 
 
 def follow(recorder: Recorder, function: type[Function], apply: Any, args: Sequence[Any]) -> Any:

@@ -1,7 +1,7 @@
 """Sizes as the module's own code sees them during a capture: formulas that also have a value.
 
-Arithmetic gives formulas. A comparison is answered from the values, and its answer becomes a requirement. A use
-that needs a plain int starts the capture again with that dimension fixed.
+Arithmetic gives formulas. A comparison is answered from the values, and its answer becomes a requirement.
+A use that needs a plain int starts the capture again with that dimension fixed.
 """
 
 import math
@@ -337,7 +337,7 @@ def _add_operators() -> None:
 _add_operators()
 
 
-class Size(_Number, torch.SymInt):  # type: ignore[misc]
+class Size(_Number, torch.SymInt):
     """torch's functions take it wherever they take its own symbolic ints."""
 
     def __init__(self, dim: Poly, sizes: Sizes) -> None:
@@ -347,11 +347,11 @@ class Size(_Number, torch.SymInt):  # type: ignore[misc]
         return self.__int__()
 
 
-class Ratio(_Number, torch.SymFloat):  # type: ignore[misc]
+class Ratio(_Number, torch.SymFloat):
     def __init__(self, quotient: Quotient, sizes: Sizes) -> None:
         self.quotient, self.sizes = quotient, sizes
 
-    def is_integer(self) -> bool:  # type: ignore[override]
+    def is_integer(self) -> bool:
         return bool(self == self.__floor__())
 
 

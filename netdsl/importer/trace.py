@@ -5,8 +5,8 @@ Each computation has one spelling, so that a rewrite has few forms to match:
 
 - All layout changes are `reshape(*shape)`, `permute(*order)` and `expand(*shape)`, with every axis listed.
 - `"[]"` takes a tensor and a tuple with one item for each axis: a size, a slice, or a tensor of indices.
-- `"+"`, `"<"`, `"@"` and the other signs take two tensors of one dtype, or a tensor and a number. There is also
-  `"neg"` and `"~"`.
+- `"+"`, `"<"`, `"@"` and the other signs take two tensors of one dtype, or a tensor and a number. There is
+  also `"neg"` and `"~"`.
 - Axes are counted from 0 and passed by keyword. A reduction's `dim` is a tuple.
 - A layer that owns parameters of the original lists them in `Node.weights`. Any other use reads a `weight`.
 - `full(shape, value=...)` stands for `zeros`, `ones` and their like.
@@ -52,7 +52,7 @@ _REGISTRY = Registry()
 
 
 class Untranslatable(Exception):
-    """The language has no way to say something. `diagnostic` is the checker's, if it was the one to refuse."""
+    """The language has no way to say something. `diagnostic` is the checker's, if it refused."""
 
     def __init__(
         self, reason: str, diagnostic: Diagnostic | None = None, *, is_mistake: bool = False
@@ -108,7 +108,7 @@ class Value:
             and all(source.is_constant for source in sources)
             and not any(sizes_in([node.args, node.keywords]))
         )
-        self.has_gradient: bool = is_float(self) and (
+        self.has_gradient: bool = (is_float(self) or self.op == "complex") and (
             node is None or (node.op != "detach" and any(source.has_gradient for source in sources))
         )
 
@@ -171,7 +171,7 @@ class ExternBlock(NamedTuple):
 
 
 class Note(NamedTuple):
-    """Something that the file does not keep of the original. The user is told, and so is the file's reader."""
+    """Something that the file does not keep of the original. The user is told, and so is its reader."""
 
     text: str
     span: Span | None = None
@@ -193,7 +193,7 @@ class Trace:
             **dict(module.named_parameters(remove_duplicate=False)),
             **dict(module.named_buffers(remove_duplicate=False)),
         }
-        #: What the next node gets. `clock` stands still inside `at`.
+        #: What the next node gets. The clock stands still inside `at`.
         self.root = self.call = ModuleCall("", module)
         self.span = NOWHERE
         self._clock: Iterator[int] = count()
@@ -210,7 +210,7 @@ class Trace:
 
     @property
     def requirements(self) -> list[Requirement]:
-        """Those of the operators, and the conditions under which the original takes the path that it took."""
+        """Those of the operators, and the conditions under which the original takes this path."""
         return self.solver.requirements(self.free)
 
     def add_input(self, name: str, shape: Shape, dtype: str) -> Value:
@@ -231,9 +231,13 @@ class Trace:
     def add_constant(self, data: Any) -> Value:
         """`data` is a tensor or a list of numbers."""
         data = torch.as_tensor(data)
-        node = self.add_typed("tensor", [(tuple(data.shape), str(data.dtype).removeprefix("torch."))])
+        node = self.add_typed("tensor", [(tuple(data.shape), name_of_dtype(data.dtype))])
         node.data = data
         return node.outputs[0]
+
+    def add_untranslated(self, reason: str, shape: Shape, dtype: str) -> Value:
+        """It stops the capture only if it reaches an output, or if its shape is needed."""
+        return self.add_typed("untranslated", [(shape, dtype)], reason).outputs[0]
 
     def add_node(self, op: str, /, *args: Any, **keywords: Any) -> Node:
         """Has the checker solve the call. Raises `Untranslatable` if it refuses."""
@@ -329,6 +333,10 @@ def _spelt(node: Node) -> tuple[str, list[Any]]:
         marked = tuple(TENSOR_INDEX if isinstance(item, Value) else item for item in items)
         return "tensor[indices]" if indices else "tensor[items]", [x, *indices, marked]
     return _UNARY.get(node.op, node.op), node.args
+
+
+def name_of_dtype(dtype: torch.dtype | str) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def is_float(value: Value) -> bool:

@@ -35,8 +35,9 @@ def _coin(value: Value) -> tuple[Value, float] | None:
             share = 1 - rate
         case _:
             return None
-    is_coin = isinstance(noise, Value) and noise.op == "rand" and isinstance(share, float) and 0 < share <= 1
-    return (noise, share) if is_coin else None
+    if isinstance(noise, Value) and noise.op == "rand" and isinstance(share, float) and 0 < share <= 1:
+        return noise, share
+    return None
 
 
 def _drop_path(node: Node, readers: Readers) -> Value | None:

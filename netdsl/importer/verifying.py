@@ -90,7 +90,7 @@ def _with_padding(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         if (
             tensor.ndim > 1
             and tensor.shape[-1] > 2
-            and len(values := tensor.unique()) == 1
+            and len(values := torch.unique(tensor)) == 1
             and values.item() in (0, 1)
         ):
             tensor[0, ..., -2:] = not values.item()
@@ -163,14 +163,15 @@ def _difference(model: nn.Module, original: nn.Module, example: Example) -> str 
         return f"runs, but the original raises {type(failure).__name__}: {failure}"
     for at, (mine, other) in enumerate(zip(ours, theirs, strict=False)):
         if (mine.shape, mine.dtype) != (other.shape, other.dtype):
-            return f"gives {mine.dtype}{show_shape(mine.shape)} in place of {other.dtype}{show_shape(other.shape)}"
-        if not mine.is_meta and (error := _largest_error(mine, other)):
-            return f"differs by {error:.3g} in result {at}"
+            found, wanted = (f"{x.dtype}{show_shape(x.shape)}" for x in (mine, other))
+            return f"gives {found} in place of {wanted}"
+        if not mine.is_meta and (largest := _largest_error(mine, other)):
+            return f"differs by {largest:.3g} in result {at}"
     return None if len(ours) == len(theirs) else f"gives {len(ours)} results in place of {len(theirs)}"
 
 
 def _largest_error(mine: Tensor, other: Tensor) -> float | None:
-    """None if it is only rounding. Where the original is NaN, as for a query with no key, ours may be anything."""
+    """None if it is rounding. Where the original is NaN, as for a query with no key, anything will do."""
     is_exact, known = not other.is_floating_point(), ~other.isnan()
     mine, other = mine[known].double(), other[known].double()
     # The huge numbers of an additive mask must not set the scale.

@@ -61,6 +61,11 @@ def test_a_branch_that_only_skips_work_restricts_nothing(size):
     assert_same(module, net, *(torch.randn(1, 3, *sides) for sides in [(4, 4), (5, 4), (4, 9), (3, 3)]))
 
 
+def test_a_test_that_changes_nothing_leaves_the_guards_of_both_its_branches():
+    module = Function(lambda self, x: x * 2 if min(x.shape[1], x.shape[2]) > 3 else x)
+    assert imported(module, torch.randn(2, 6, 8))[0].requires == ["T >= 4", "S >= 4"]
+
+
 def test_a_loop_over_a_size_fixes_it_and_says_so():
     net, said = imported(
         Function(lambda self, x: sum(x[:, at] * at for at in range(x.size(1)))), torch.randn(2, 3, 4)
@@ -206,6 +211,12 @@ def test_a_branch_on_the_data_is_the_smallest_extern_block():
     assert_same(module, net, torch.full((1, 3, 4), 9.0), torch.full((3, 7, 4), -9.0))
 
 
+def keep_an_average(self, x):
+    if self.training:
+        self.average = 0.9 * self.average + 0.1 * x.detach().mean(0)
+    return x - self.average
+
+
 @pytest.mark.parametrize(
     "function",
     [
@@ -213,12 +224,14 @@ def test_a_branch_on_the_data_is_the_smallest_extern_block():
         lambda self, x: x + x[x > 0].mean(),
         lambda self, x: torch.from_numpy(x.detach().numpy() * 2),
         lambda self, x: torch.lgamma(x),
+        keep_an_average,
         lambda self, x: x * 2 if self.training else x,
         lambda self, x: F.dropout(x, 0.5),
     ],
 )
 def test_nothing_is_baked_in(function):
     module = nn.Sequential(nn.Linear(4, 4), Function(function))
+    module[1].register_buffer("average", torch.zeros(4))
     net, said = imported(module, torch.randn(2, 4))
     assert "is an extern block" in said
     assert_same(module.train(), net, torch.randn(5, 4))

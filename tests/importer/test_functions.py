@@ -135,12 +135,18 @@ SEQUENCES = [
         + F.scaled_dot_product_attention(x, x, x, None, 0, True)
     ),
     lambda x: x + torch.randn_like(x) + torch.tensor([0.5, 1, 2, 3, 4, 5]) + x.detach(),
+    lambda x: torch.fft.fft2(x).real + torch.fft.ifft(torch.fft.fft(x, dim=1, norm="ortho") * 2, dim=1).abs(),
+    lambda x: torch.fft.irfft2(torch.fft.rfft2(x) * torch.fft.rfft2(x + 1).conj(), s=x.shape[1:]),
+    lambda x: torch.view_as_real(
+        torch.view_as_complex(x.unflatten(2, (-1, 2))) * torch.polar(torch.ones(3), torch.arange(3.0))[None]
+    ),
     assign,
     change_a_view,
     pad_to_multiple,
     heads,
 ]
 IMAGES = [
+    lambda x: F.fold(F.unfold(x, 3, padding=1), x.shape[2:], 3, padding=1),
     lambda x: (
         F.avg_pool2d(x, x.shape[2:]),
         F.max_pool2d(x, 3, 2, 1, ceil_mode=True),

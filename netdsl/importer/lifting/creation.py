@@ -90,10 +90,7 @@ def copy(t: Trace, x: Value, source: Value, non_blocking: bool = False) -> Value
     return expand(t, cast(source, x.dtype), x.shape)
 
 
-@lifts("normal")
-def normal(t: Trace, x: Value, mean: float = 0.0, std: float = 1.0, *, in_place: bool = False) -> Value:
-    if not in_place:
-        raise Untranslatable("the language has no `torch.normal`")
+def fill_normal(t: Trace, x: Value, mean: float = 0.0, std: float = 1.0) -> Value:
     return cast(t.add("randn", *x.shape), x.dtype).then("*", std).then("+", mean)
 
 

@@ -75,8 +75,12 @@ def getitem(t: Trace, x: Value, index: Any) -> Value:
         _cut(t, cut, size) if isinstance(cut, slice) else cut for cut, size in zip(cuts, x.shape, strict=True)
     ]
     if None in cuts:
-        kept = [0 if cut is None else 1 for cut in cuts if cut is None or isinstance(cut, slice)]
-        return t.add_typed("empty", [(tuple(kept), x.dtype)]).outputs[0]
+        filled_in = iter(WHOLE if cut is None else cut for cut in cuts)
+        shape = getitem(t, x, tuple(item if item is None else next(filled_in) for item in items)).shape
+        kept = iter(cut for cut in cuts if not isinstance(cut, int | Poly))
+        axes = [WHOLE if item is None else next(kept) for item in items if not isinstance(item, int | Poly)]
+        shape = tuple(0 if cut is None else size for cut, size in zip(axes, shape, strict=True))
+        return t.add_typed("empty", [(shape, x.dtype)]).outputs[0]
     if all(cut == WHOLE or (size == 1 and cut in (0, -1)) for cut, size in zip(cuts, x.shape, strict=True)):
         lengths = iter([size for cut, size in zip(cuts, x.shape, strict=True) if cut == WHOLE])
     else:
@@ -95,7 +99,8 @@ def _picked(t: Trace, x: Value, items: list[Any]) -> Value:
     ]
     for axis in reversed(range(len(indices))):
         if isinstance(index := indices[axis], Value) and index.rank == 0:
-            picked = along(x, axis, unsqueeze(t, indices.pop(axis), 0))
+            picked = along(x, axis, unsqueeze(t, index, 0))
+            del indices[axis]
             x = reshaped(picked, picked.shape[:axis] + picked.shape[axis + 1 :])
     return x.then("[]", tuple(indices)) if any(isinstance(index, Value) for index in indices) else x
 

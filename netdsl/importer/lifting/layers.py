@@ -8,13 +8,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from netdsl.importer.lifting.creation import eye
 from netdsl.importer.lifting.elementwise import binary, where
 from netdsl.importer.lifting.indexing import getitem
-from netdsl.importer.lifting.layout import expand, reshaped, unsqueeze, with_rank
+from netdsl.importer.lifting.layout import expand, reshape, reshaped, unsqueeze, with_rank
 from netdsl.importer.lifting.reductions import einsum
 from netdsl.importer.lifting.table import RULES, cast, fixed, lifts, owned, per_axis, require_equal, sizes_of
 from netdsl.importer.trace import Stored, Trace, Untranslatable, Value
-from netdsl.shapes.dims import Dim, Poly
+from netdsl.shapes.dims import Dim, Poly, product
 
 
 @lifts("weight_norm")
@@ -85,6 +86,23 @@ def deconv(
 ) -> Value:
     options = {"stride": stride, "padding": padding, "output_padding": output_padding}
     return _convolution("deconv", t, x, weight, bias, **options, dilation=dilation, groups=groups)
+
+
+@lifts("col2im")
+def fold(
+    t: Trace, x: Value, output_size: Any, kernel_size: Any, dilation: Any, padding: Any, stride: Any
+) -> Value:
+    """Adding up overlapping patches is a transposed convolution whose kernels each hold a single one."""
+    area = product(kernel_size)
+    spans = [
+        size + 2 * pad - gap * (k - 1) - 1
+        for size, pad, gap, k in zip(output_size, padding, dilation, kernel_size, strict=True)
+    ]
+    grid = [span // step + 1 for span, step in zip(spans, stride, strict=True)]
+    rest = [fixed(t, span % step) for span, step in zip(spans, stride, strict=True)]
+    ones = reshaped(eye(t, area, dtype=x.dtype), (area, 1, *kernel_size))
+    images = deconv(t, reshape(t, x, -1, area, *grid), ones, None, stride, padding, rest, 1, dilation)
+    return reshaped(images, (x.shape[0], x.shape[1] // area, *output_size))
 
 
 @lifts(F.embedding)
@@ -255,10 +273,10 @@ def _windows(
 ) -> Value:
     window = tuple(kernel) if isinstance(kernel, Sequence) else (kernel,)
     window *= axes // len(window)
-    if any(isinstance(size, Poly) for size in window) and per_axis(t, padding) == 0:
-        if all(sizes_of(t).holds(*pair) for pair in zip(x.shape[-axes:], ["=="] * axes, window, strict=True)):
-            whole = tuple(range(x.rank - axes, x.rank))
-            return x.then("mean" if name == "avg_pool" else "amax", dim=whole, keepdim=True)
+    is_global = any(isinstance(size, Poly) for size in window) and per_axis(t, padding) == 0
+    if is_global and all(sizes_of(t).holds(a, "==", b) for a, b in zip(x.shape[-axes:], window, strict=True)):
+        whole = tuple(range(x.rank - axes, x.rank))
+        return x.then("mean" if name == "avg_pool" else "amax", dim=whole, keepdim=True)
     kernel, stride = per_axis(t, kernel), per_axis(t, stride or kernel)
     steps = {} if stride == kernel else {"stride": stride}
     return _pooled(name, axes, t, x, kernel, **steps, padding=per_axis(t, padding), **options)

@@ -25,8 +25,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "source",
         metavar="MODEL",
-        help="mine.py:Net, 'mine.py:Net(64, classes=10)', package.module:factory, timm:NAME, torchvision:NAME, "
-        "hf://owner/name or a model's folder",
+        help="mine.py:Net, 'mine.py:Net(64, classes=10)', package.module:factory, timm:NAME, "
+        "torchvision:NAME, hf://owner/name or a model's folder",
     )
     parser.add_argument(
         "--input-shape",
