@@ -43,7 +43,7 @@ def _class_and_config(location: Location, settings: Mapping[str, Any]) -> tuple[
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         raise BadSource(
             f"transformers has no model of the type {kind!r} that {location.name} names, and a "
-            "repository's own code is never run; if you trust it, make the model in a function and import that"
+            "repository's own code is never run; if you trust it, import a function that makes the model"
         )
     config = transformers.CONFIG_MAPPING[kind].from_dict(_without_code(settings))
     config.use_cache = False

@@ -1,4 +1,4 @@
-"""Rules for Fourier transforms, and for complex tensors, each of which is a real and an imaginary one to us."""
+"""Rules for Fourier transforms, and for complex tensors, which are a real and an imaginary one to us."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -9,7 +9,7 @@ import torch
 from netdsl.importer.lifting.creation import filled
 from netdsl.importer.lifting.elementwise import binary
 from netdsl.importer.lifting.indexing import getitem, select
-from netdsl.importer.lifting.layout import WHOLE, concat, stack
+from netdsl.importer.lifting.layout import WHOLE, concat, reshaped, stack
 from netdsl.importer.lifting.table import RULES, axis_of, lifts
 from netdsl.importer.trace import Trace, Untranslatable, Value, substituted, values_in
 
@@ -95,7 +95,9 @@ def _whole_spectrum(t: Trace, x: Value, axis: int, norm: str) -> Parts:
     if 0 in mirrored[0].shape:
         return real, imag
     rest = mirrored[0].then("flip", axis), mirrored[1].then("flip", axis).then("neg")
-    return concat(t, [real, rest[0]], axis), concat(t, [imag, rest[1]], axis)
+    # The two halves add up to the length, which is the simpler formula.
+    real, imag = (reshaped(concat(t, pair, axis), x.shape) for pair in zip((real, imag), rest, strict=True))
+    return real, imag
 
 
 def _transformed(t: Trace, x: Value, axis: int, norm: str, is_inverse: bool) -> Value:
