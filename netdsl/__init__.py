@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from netdsl.runtime.huggingface.converting import to_transformers
     from netdsl.runtime.huggingface.folder import save_pretrained
     from netdsl.runtime.saving.model_file import restore, save
+    from netdsl.tools.pictures.notebook import draw
     from netdsl.tools.sizing import diff, fit, profile, sweep
 
 __all__ = [
@@ -40,6 +41,7 @@ __all__ = [
     "__version__",
     "compile",
     "diff",
+    "draw",
     "export",
     "exported_program",
     "fit",
@@ -73,6 +75,7 @@ _HOMES = {
     "runtime.foreign_keys": ("to_checkpoint",),
     "runtime.huggingface.converting": ("to_transformers",),
     "runtime.huggingface.folder": ("save_pretrained",),
+    "tools.pictures.notebook": ("draw",),
     "tools.sizing": ("diff", "fit", "profile", "sweep"),
 }
 

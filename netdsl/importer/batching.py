@@ -134,6 +134,8 @@ class _Batching:
         yield spelt()
         if op in _OVER_BATCH:
             yield spelt(over_batch=True)
+        if op == "@" and all(old.rank == 2 for old in node.args):
+            yield "einsum", [*(values[old] for old in node.args), "i d, d j -> i j"], {}
         plain, result = dict(values), node.outputs[0]
         if op in _BROADCASTING and (op != "@" or min(old.rank for old in values) > 1):
             for old in [old for old, new in values.items() if new.tensor.type.has_batch or op in "+*"]:

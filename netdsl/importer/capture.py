@@ -28,6 +28,7 @@ from netdsl.importer.lifting.table import dtype_name
 from netdsl.importer.own_gradients import follow
 from netdsl.importer.places import Place, users_place
 from netdsl.importer.recording import Crash, DataTest, Recorder, Unsupported, need_translated
+from netdsl.importer.running import Runner
 from netdsl.importer.sizes import Decision, Ratio, Restart, Size, Sizes, Unhashable
 from netdsl.importer.trace import NOWHERE, ExternBlock, ModuleCall, Note, Trace
 from netdsl.ir.names import Namespace, identifier
@@ -39,6 +40,7 @@ class Plan(NamedTuple):
     """All that one run must know beforehand."""
 
     shapes: Shapes
+    runner: Runner
     #: Whether the user named the free dimensions.
     has_own_names: bool = False
     #: Libraries take their path without tests of the data when torch says that it is compiling. Some then
@@ -126,7 +128,7 @@ def capture(module: nn.Module, example: Example, plan: Plan) -> Capture:
         sizes.assume(decision)
     floats = [x.dtype for x in (*module.parameters(), *example.tensors.values()) if x.is_floating_point()]
     trace = Trace(module, dtype_name(floats[0] if floats else torch.float32), sizes)
-    trace.frozen, recorder = plan.frozen, Recorder(trace)
+    trace.frozen, recorder = plan.frozen, Recorder(trace, plan.runner)
     tensors = {name: tensor.clone() for name, tensor in example.tensors.items()}
     for name, tensor in tensors.items():
         recorder.bindings.bind(tensor, trace.add_input(name, plan.shapes[name], dtype_name(tensor.dtype)))

@@ -17,6 +17,7 @@ from netdsl.importer.capture import ModuleFailed, Plan, settle
 from netdsl.importer.example import Example, Shapes
 from netdsl.importer.origins import BadSource
 from netdsl.importer.recording import Unsupported
+from netdsl.importer.running import Runner
 from netdsl.importer.sizes import Decision
 from netdsl.ir.nodes import TensorType
 from netdsl.operators.registry import Registry
@@ -83,7 +84,7 @@ def declared_example(module: nn.Module, declarations: Sequence[str]) -> tuple[Ex
             (example, {name: by_tensor[tensor.data_ptr()] for name, tensor in example.tensors.items()})
         )
         try:
-            settle(module, example, Plan(tried[-1][1], has_own_names=True))
+            settle(module, example, Plan(tried[-1][1], Runner(), has_own_names=True))
         except ModuleFailed as failure:
             free = [name for name in sizes if name not in batches]
             if failure.unmet:

@@ -29,8 +29,8 @@ def forward_span(module: nn.Module) -> Span:
     if code is None:
         return NOWHERE
     source, start, _ = Place(code, 0).span
-    line = source.line_text(source.position(start)[0])
-    return Span(source, start + len(line) - len(line.lstrip()), start + len(line))
+    heading = re.compile(r"def \w+").search(source.text, start)
+    return Span(source, *heading.span()) if heading else Span(source, start, start)
 
 
 def crash_report(module: nn.Module, example: Example, failure: ModuleFailed) -> CheckError:

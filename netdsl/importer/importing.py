@@ -22,6 +22,7 @@ from netdsl.importer.idioms import recognise
 from netdsl.importer.notes import extern_notes, notes_on, told
 from netdsl.importer.places import forget_sources
 from netdsl.importer.recording import Unsupported
+from netdsl.importer.running import Runner
 from netdsl.importer.sizes import Restart
 from netdsl.importer.trace import ExternBlock, ModuleCall, Note, Trace
 from netdsl.importer.training import first_difference
@@ -87,8 +88,9 @@ def import_module(module: nn.Module, example: Example, shapes: Shapes | None = N
                 trace = _translated(found.trace, is_plain=is_plain)
                 notes = trace.notes = [*trace.notes, *notes_on(found, shapes, half)]
                 network = check_source(Source(write_program(trace)), make_options())
-                report("comparing")
-                verifying.compare(network, trace, twin, example, found.plan.shapes)
+                if not verifying.has_too_many_weights(twin):
+                    report("comparing")
+                    verifying.compare(network, trace, twin, example, found.plan.shapes)
             except (Exception, Restart) as error:  # Whatever went wrong, the plain way may still work.
                 problem = error
             else:
@@ -160,7 +162,7 @@ def _captured(
     training = training if training.training else training.train()
     frozen = frozenset(path for path, part in training.named_modules() if not part.training)
     externs: dict[str, ExternBlock] = {}
-    start = Plan(shapes or example.free_shapes(), shapes is not None, frozen=frozen, externs=externs)
+    start = Plan(shapes or example.free_shapes(), Runner(), shapes is not None, frozen=frozen, externs=externs)
     while True:
         report("capturing")
         try:

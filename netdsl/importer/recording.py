@@ -20,6 +20,7 @@ from netdsl.importer.bindings import Bindings
 from netdsl.importer.lifting import rule_for
 from netdsl.importer.lifting.table import RULES, Rule, cast, sizes_of
 from netdsl.importer.places import Place, callers, innermost_place, users_place
+from netdsl.importer.running import Runner
 from netdsl.importer.sizes import Decision, Ratio, Restart, Size
 from netdsl.importer.trace import NOWHERE, ModuleCall, Trace, Untranslatable, Value, sizes_in, values_in
 from netdsl.shapes.dims import product
@@ -102,12 +103,12 @@ def need_translated(value: Value) -> Value:
 
 
 class Recorder(TorchFunctionMode):
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: Trace, runner: Runner) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.trace, self.sizes, self.bindings = trace, sizes_of(trace), Bindings(trace)
         self.data_tests: dict[Place | None, DataTest] = {}
         self.crash: Crash | None = None
-        self.is_paused = False
+        self.is_paused, self._runner = False, runner
         #: A method that calls its namesake in the C++ core comes here twice.
         self._entered: list[object] = []
 
@@ -219,7 +220,7 @@ class Recorder(TorchFunctionMode):
         call = self._call(func, name, args, kwargs, has_gradients, bool(changed))
         random_state = torch.get_rng_state() if call.is_constant else None
         try:
-            result = _run(func, *mapped(plain, (args, kwargs)))
+            result = self._runner.run(func, mapped(plain, args), mapped(plain, kwargs), call.is_constant)
         except Exception as error:
             self.crash = self._crash(error, call)
             raise
@@ -309,14 +310,3 @@ class Recorder(TorchFunctionMode):
 
 def _subclasses(kind: type[Function]) -> list[type[Function]]:
     return [each for child in kind.__subclasses__() for each in (child, *_subclasses(child))]
-
-
-def _run(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Without gradients, and without the work and the refusals that only training has."""
-    if func is F.batch_norm and args[1] is not None:
-        kwargs = kwargs | {"training": False}
-    if any(tensor.is_meta for tensor in tensors_in([args, kwargs])):
-        # A model without weights keeps its buffers, whose values the file needs.
-        args, kwargs = mapped(lambda x: x.to("meta") if isinstance(x, Tensor) else x, (args, kwargs))
-    with torch.no_grad():
-        return func(*args, **kwargs)

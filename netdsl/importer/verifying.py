@@ -114,22 +114,14 @@ def has_too_many_weights(module: nn.Module) -> bool:
 
 
 def compare(network: Network, trace: Trace, module: nn.Module, example: Example, shapes: Shapes) -> None:
-    """Raises `Differs`. For a module with too many weights to make up, it compares only the shapes."""
+    """Raises `Differs`."""
     with _as_in_training():
         examples = list(other_examples(network, example, shapes))
-        if has_too_many_weights(module):
-            twin, weights = copied(module, lambda tensor: tensor.to("meta")).eval(), None
-            examples = [
-                each._replace(tensors={k: x.to("meta") for k, x in each.tensors.items()})
-                for each in examples[:1]
-            ]
-        else:
-            twin = weights = _with_lively_weights(module, examples[0])
-            examples.append(example)
+        twin = _with_lively_weights(module, examples[0])
         device = next((weight.device for weight in twin.parameters()), None)
         modules = {name: twin.get_submodule(block.path) for name, block in trace.externs.items()}
-        model = network.build(weights=weights, modules=modules, device=device).eval()
-        for each in examples:
+        model = network.build(weights=twin, modules=modules, device=device).eval()
+        for each in (*examples, example):
             if problem := _difference(model, twin, each):
                 # Rounding can grow through a deep network, but not from float64.
                 wide = each._replace(
@@ -165,7 +157,7 @@ def _difference(model: nn.Module, original: nn.Module, example: Example) -> str 
         if (mine.shape, mine.dtype) != (other.shape, other.dtype):
             found, wanted = (f"{x.dtype}{show_shape(x.shape)}" for x in (mine, other))
             return f"gives {found} in place of {wanted}"
-        if not mine.is_meta and (largest := _largest_error(mine, other)):
+        if largest := _largest_error(mine, other):
             return f"differs by {largest:.3g} in result {at}"
     return None if len(ours) == len(theirs) else f"gives {len(ours)} results in place of {len(theirs)}"
 

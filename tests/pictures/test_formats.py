@@ -10,6 +10,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+import netdsl
 from netdsl.tools.cli import main
 
 ROOT = Path(__file__).parents[2]
@@ -156,7 +157,8 @@ def test_a_png_is_not_written_to_a_terminal(capsys, monkeypatch):
 
 
 def test_mermaid_imports_nothing_heavy():
-    script = f"import sys; from netdsl.tools.cli import main; main(['graph', {GPT2!r}]); "
+    script = f"import sys; import netdsl
+from netdsl.tools.cli import main; main(['graph', {GPT2!r}]); "
     script += "print(*sys.modules, file=sys.stderr)"
     modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr.split()
     assert "netdsl.tools.pictures.mermaid" in modules
@@ -175,3 +177,11 @@ def test_what_mermaid_would_not_draw_is_refused_with_advice_that_works(body, cap
     assert not Path("m.mmd").exists()
     assert main(["graph", "m.net", "-o", "m.mmd"]) == 0
     assert main(["graph", "m.net", "--expand", "-o", "m.dot"]) == 0
+
+
+def test_a_notebook_shows_the_picture_with_or_without_graphviz(monkeypatch):
+    drawing = netdsl.draw(netdsl.loads('input: [B, 4]\nlinear(3, name="only")'))
+    if shutil.which("dot"):
+        assert ">only" in drawing._repr_mimebundle_()["image/svg+xml"]
+    monkeypatch.setenv("PATH", "")
+    assert drawing._repr_mimebundle_()["text/vnd.mermaid"].count("only") == 1

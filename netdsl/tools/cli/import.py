@@ -14,7 +14,7 @@ from netdsl.files import write_text
 from netdsl.network import failure_json
 from netdsl.reports.table import table
 from netdsl.tools.cli import programs
-from netdsl.tools.cli.terminal import UsageError, show, show_json
+from netdsl.tools.cli.terminal import UsageError, show, show_diagnostics, show_json
 
 if TYPE_CHECKING:
     from netdsl.importer.importing import Imported
@@ -64,6 +64,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise
     network, output = imported.network, arguments.output or f"{name}.net"
     notes = list(map(told, imported.notes))
+    show_diagnostics(network.diagnostics)
     for note in notes:
         show([("note", "bold"), (f": {printable(note)}", "")], sys.stderr)
     if not arguments.quiet and (arguments.format == "text" or output == "-"):
