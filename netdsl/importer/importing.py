@@ -162,7 +162,9 @@ def _captured(
     training = training if training.training else training.train()
     frozen = frozenset(path for path, part in training.named_modules() if not part.training)
     externs: dict[str, ExternBlock] = {}
-    start = Plan(shapes or example.free_shapes(), Runner(), shapes is not None, frozen=frozen, externs=externs)
+    start = Plan(
+        shapes or example.free_shapes(), Runner(), shapes is not None, frozen=frozen, externs=externs
+    )
     while True:
         report("capturing")
         try:

@@ -35,13 +35,21 @@ class Runner:
             tensors = list(tensors_in([args, kwargs]))
         with torch.no_grad():
             result = function(*args, **kwargs)
-        if key and isinstance(result, Tensor) and all(result.untyped_storage() is not x.untyped_storage() for x in tensors):
+        if (
+            key
+            and isinstance(result, Tensor)
+            and all(result.untyped_storage() is not x.untyped_storage() for x in tensors)
+        ):
             self._results[key] = _copy(result)
         return result
 
 
 def _form(item: Any) -> Any:
-    return (tuple(item.shape), item.stride(), item.dtype, item.is_meta) if isinstance(item, Tensor) and not item.is_sparse else item
+    return (
+        (tuple(item.shape), item.stride(), item.dtype, item.is_meta)
+        if isinstance(item, Tensor) and not item.is_sparse
+        else item
+    )
 
 
 def _copy(tensor: Tensor) -> Tensor:

@@ -25,8 +25,12 @@ class Drawing:
             return {"text/vnd.mermaid": repr(self)}
 
 
-def draw(network: Network, *, depth: int | None = None, expand: bool = False, horizontal: bool = False) -> Drawing:
+def draw(
+    network: Network, *, depth: int | None = None, expand: bool = False, horizontal: bool = False
+) -> Drawing:
     """What `netdsl graph` draws, as an object that a notebook shows."""
     if not isinstance(network, Network):
-        raise TypeError(f"draw takes a Network, as `load` and `from_torch` give, not {type(network).__name__}")
+        raise TypeError(
+            f"draw takes a Network, as `load` and `from_torch` give, not {type(network).__name__}"
+        )
     return Drawing(network, depth, expand, horizontal)
