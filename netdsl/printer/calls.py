@@ -93,6 +93,7 @@ def operator_call(line: Line, scope: Scope, callee: str) -> Written:
         is_clear = operator.name not in ON_NUMBERS and (
             default is REQUIRED or type(sample) not in (str, bool)
         )
+        is_clear = is_clear and (default is REQUIRED or argument.variadic or bool(operator.implicit_port))
         takes_position = takes_position and argument in operator.positional and is_clear
         if takes_position and argument.variadic and all(column.values()):
             positional += _items(column, scope, use) or [f"*{atom(scope.expression(column, use))}"]

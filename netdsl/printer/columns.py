@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import groupby, islice, permutations
+from itertools import islice, permutations
 from typing import Any, NamedTuple, TypeAlias
 
 from netdsl.ir.names import Namespace, identifier
 from netdsl.operators.arguments import REQUIRED
-from netdsl.printer.literals import Code, atom, literal
+from netdsl.printer.literals import Code, atom, literal, short_list
 from netdsl.printer.merging import Run
 from netdsl.printer.params import NUMBER, SIZE, SIZES, WIDTH, Params
 from netdsl.shapes.dims import Dim, Poly, divide_exactly, floors
@@ -90,12 +90,31 @@ class Scope:
     def condition(self, runs: Collection[Run], hint: str, among: Collection[Run] | None = None) -> str:
         # A flag of a `def` must mean what it says in every call.
         among = among if among and (self.depth or isinstance(self, VariantScope)) else self.runs
-        return self.expression({run: run in runs for run in among}, flag(hint))
+        column = {run: run in runs for run in among}
+        if is_constant(column) or type(self) is not Scope:
+            return self.expression(column, flag(hint))
+        return self.formula(column, flag(hint)) or self._given_in(runs) or self.variable(column, flag(hint))
+
+    def _given_in(self, runs: Collection[Run]) -> str | None:
+        """A size that only a branch needs can be its flag too, by being None in the other calls."""
+        for variable in self.variables:
+            is_positive = all(type(value) is int and value > 0 for value in variable.column.values())
+            if (
+                variable.column.keys() == set(runs)
+                and is_positive
+                and variable.use.default in (REQUIRED, None)
+            ):
+                variable.column = {run: variable.column.get(run) for run in self.runs}
+                variable.use = variable.use._replace(default=None)
+                given = {run: run in runs for run in self.runs}
+                self.known.append(Variable(variable.text, given, Use("given", variable.use.hints)))
+                return f"{variable.text} is not None"
+        return None
 
     def constant(self, value: Any, use: Use, runs: Collection[Run] = ()) -> str:
         if isinstance(value, list):
             rows = (literal(x) if isinstance(x, list) else self.constant(x, use) for x in value)
-            return self.params.table(value, use.role, use.hints[0]) or _table(list(rows))
+            return self.params.table(value, use.role, use.hints[0]) or short_list(list(rows))
         if isinstance(value, tuple) and value:
             return f"({', '.join(self.constant(item, use) for item in value)}{',' * (len(value) == 1)})"
         if isinstance(value, Code) and len(value) > _LONGEST_INLINE:
@@ -249,18 +268,6 @@ def _comparison(known: list[tuple[Variable, list[Any]]], wanted: list[bool]) -> 
         if either == opposite_of_wanted:
             return f"{written(one[1], one[2])} and {written(other[1], other[2])}"
     return None
-
-
-def _table(rows: list[str]) -> str:
-    """A list, in which a row that repeats often stands once."""
-    pieces = []
-    counted = [(row, len(list(group))) for row, group in groupby(rows)]
-    for is_long, group in groupby(counted, lambda pair: pair[1] > 4):
-        if is_long:
-            pieces += [f"[{row}] * {count}" for row, count in group]
-        else:
-            pieces.append(f"[{', '.join(row for row, count in group for _ in range(count))}]")
-    return " + ".join(pieces)
 
 
 class VariantScope(Scope):

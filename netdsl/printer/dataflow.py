@@ -118,6 +118,7 @@ class Dataflow:
         self._loops = {x.body[-1]: x for x in _loops_in(statements)}
         self.parameters = list(dict.fromkeys(name for body in bodies for name in body.parameters))
         self.optional = {x for x in self.parameters if any(x not in body.parameters for body in bodies)}
+        self.optional |= {name for body in bodies for name in body.tested}
         self.operands = {line: list(_operands(line, ports_of(line))) for line in lines_in(statements)}
         self.writes: dict[Origin, list[Write]] = defaultdict(list)
         self.events = [list(as_they_run(statements, (at,))) for at in range(len(bodies))]

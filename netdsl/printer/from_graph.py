@@ -10,8 +10,8 @@ from netdsl.ir.names import Namespace, identifier, labelled, state_key
 from netdsl.ir.nodes import Block, BlockCall, Call, Instance, OpCall, Value
 from netdsl.ir.walking import calls_in, own_buffers, own_weights, walk
 from netdsl.operators.declaration import OWN_KEY
-from netdsl.printer.literals import Code, literal
-from netdsl.printer.outline import INSTANCE, Body, Item, Repeat, Step, Tensor, in_families
+from netdsl.printer.literals import Code, literal, short_list
+from netdsl.printer.outline import INSTANCE, Body, Item, Repeat, Step, Tensor, in_families, steps_in
 
 
 class Widths(Enum):
@@ -49,7 +49,7 @@ class Converter:
             if is_left_open or (argument not in operator.positional and self.widths is not Widths.ALL):
                 step.inferred.add(argument.name)
         if operator.category == "tensors" and isinstance(step.values.get("value"), tuple):
-            step.values["value"] = Code(literal(_as_lists(step.values["value"])))
+            step.values["value"] = Code(_as_lists(step.values["value"]))
         step.values.update(self._settings(call, prefixes))
         return step
 
@@ -112,7 +112,12 @@ class _Outliner:
     def root(self, variant: Variant) -> Body:
         given, graph = variant
         body = self._body(graph.root, list(graph.inputs), [])
-        body.parameters = {name: x for name, x in body.parameters.items() if given.get(name, True)}
+        # An input that is None may have been handed on before it was tested.
+        read = {tensor for step in steps_in(body.items) for tensor in step.inputs}
+        body.parameters = {
+            name: x for name, x in body.parameters.items() if given.get(name, True) or x in read
+        }
+        body.tested = set(given)
         body.results = dict(zip(graph.outputs, body.results.values(), strict=True))
         return body
 
@@ -226,8 +231,8 @@ def _first_name(block: Block) -> str | None:
     return block.parameters[0].name or "x" if block.parameters else None
 
 
-def _as_lists(value: Any) -> Any:
-    return list(map(_as_lists, value)) if isinstance(value, tuple) else value
+def _as_lists(value: Any) -> str:
+    return short_list(list(map(_as_lists, value))) if isinstance(value, tuple) else literal(value)
 
 
 def _scheme(init: Init) -> Code:

@@ -1,6 +1,7 @@
 """Compile-time values as a program writes them."""
 
 import re
+from itertools import groupby
 from typing import Any
 
 from netdsl.codegen.printing import literal as plain_literal
@@ -31,3 +32,15 @@ def atom(text: str) -> str:
     while count:
         outline, count = re.subn(r"\([^()\[\]]*\)|\[[^()\[\]]*\]", "_", outline)
     return text if re.fullmatch(r"-?[\w.]+(?:(?<=\de)-\d+)?", outline) else f"({text})"
+
+
+def short_list(rows: list[str]) -> str:
+    """A list, in which a row that repeats often stands once."""
+    pieces = []
+    counted = [(row, len(list(group))) for row, group in groupby(rows)]
+    for is_long, group in groupby(counted, lambda pair: pair[1] > 4):
+        if is_long:
+            pieces += [f"[{row}] * {count}" for row, count in group]
+        else:
+            pieces.append(f"[{', '.join(row for row, count in group for _ in range(count))}]")
+    return " + ".join(pieces)

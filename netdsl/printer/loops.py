@@ -22,7 +22,7 @@ class LoopScope(Scope):
         self.outer, self.counts, self.depth = outer, counts, outer.depth + 1
         self.longest, self.counters = max(counts.values()), outer.counters
         self._is_counted = False
-        words = re.findall("[a-z]+", re.split(r"\.[0-9]", label)[0])[-2:]
+        words = re.findall("[a-z]+", re.sub("[0-9]+[^0-9]*$", "", label))[-2:]
         self._names = [words[-1], "_".join(words)] if words and words[-1].endswith("s") else []
         #: Stands for the number of iterations until `finished`, when it is known whether a list decides it.
         self._length = f"\0{self.depth}\0"

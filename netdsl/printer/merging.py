@@ -63,25 +63,41 @@ def merge(bodies: dict[Run, list[Item]], fills_rates: bool) -> list[Statement]:
             statements.append(Loop(counts, merge(inner, fills_rates)))
         else:
             statements.append(Line({run: item for run, item in items.items() if isinstance(item, Step)}))
-    for at, (before, line) in enumerate(pairwise(statements)) if fills_rates else ():
-        if isinstance(before, Line) and isinstance(line, Line):
-            # Where it only starts a branch, it need not stand outside that.
-            after = [each.runs for each in statements[at + 2 : at + 3] if line.runs <= each.runs]
-            _fill_rates(before, line, before.runs.intersection(*after) - line.runs)
+    if fills_rates:
+        _fill_rates(statements, set(bodies))
     return statements
 
 
-def _fill_rates(before: Line, line: Line, runs: set[Run]) -> None:
-    model = line.first
-    if not isinstance(model.target, Operator) or model.target.name not in RATES or model.label:
-        return
-    if all(run in before.steps and before.steps[run].outputs == x.inputs for run, x in line.steps.items()):
-        values = model.values | {RATES[model.target.name]: 0.0}
-        for run in runs:
-            results, between = before.steps[run].outputs, Tensor(before.steps[run].outputs[0].shape)
-            line.steps[run] = Step(model.target, dict.fromkeys(model.tensors, between), results, values)
-            before.steps[run].outputs = [between]
-        line.steps = dict(sorted(line.steps.items()))
+def _fill_rates(statements: list[Statement], runs: set[Run]) -> None:
+    #: The step that each run has made last, if it has one result.
+    latest: dict[Run, Step | None] = dict.fromkeys(runs)
+    for statement, after in pairwise([*statements, None]):
+        assert statement is not None
+        if isinstance(statement, Loop):
+            latest.update(dict.fromkeys(statement.runs))
+            continue
+        model, steps = statement.first, statement.steps
+        is_last_dropped = is_dropout(model) and all(
+            (x := latest[run]) and x.outputs == step.inputs for run, step in steps.items()
+        )
+        if is_last_dropped and not model.label:
+            # Where it only starts a branch, it need not stand outside that.
+            for run in (after.runs if after and statement.runs <= after.runs else runs) - statement.runs:
+                if (before := latest[run]) and not before.is_sharing:
+                    steps[run] = _dropout_after(before, model)
+            statement.steps = dict(sorted(steps.items()))
+        latest.update({run: step if len(step.outputs) == 1 else None for run, step in steps.items()})
+
+
+def is_dropout(item: Item) -> bool:
+    return isinstance(item, Step) and isinstance(item.target, Operator) and item.target.name in RATES
+
+
+def _dropout_after(before: Step, model: Step) -> Step:
+    assert isinstance(model.target, Operator)
+    results, before.outputs = before.outputs, [Tensor(before.outputs[0].shape)]
+    values = model.values | {RATES[model.target.name]: 0.0}
+    return Step(model.target, dict.fromkeys(model.tensors, before.outputs[0]), results, values)
 
 
 def align(sequences: Sequence[Sequence[Item]]) -> list[list[tuple[int, int]]]:

@@ -96,6 +96,8 @@ class Body:
     results: dict[str, Tensor]
     #: Compile-time values whose names would suit the parameters of the `def`.
     arguments: dict[str, Any] = field(default_factory=dict)
+    #: The optional inputs that tell the network's variants apart.
+    tested: set[str] = field(default_factory=set)
 
 
 def steps_in(items: Iterable[Item]) -> Iterator[Step]:

@@ -11,8 +11,8 @@ _REGISTRY = Registry()
 
 def arranged(trace: Trace) -> dict[Node, list[ModuleCall]]:
     """The nodes in the order to write them, each with the calls around it, from the root down."""
-    _read_tensors_once(trace)
-    for node in filter(_is_table, trace.nodes()):
+    _read_tensors_once(trace, nodes := trace.nodes())
+    for node in filter(_is_table, nodes):
         node.args[0] = _first_of_its_shape(node.args[0])
     nodes = trace.nodes()
     own = {node: node.call.lineage for node in nodes}
@@ -41,6 +41,8 @@ def arranged(trace: Trace) -> dict[Node, list[ModuleCall]]:
                 starts.get(call, places[x]) for x in readers[node] for call in homes[x][len(home) :][:1]
             ]
             places[node] = min([len(nodes), *firsts, *(places[reader] for reader in readers[node])])
+        elif "" in node.weights and readers[node] and all(homes[x] == homes[node] for x in readers[node]):
+            places[node], is_pinned[node] = min(places[reader] for reader in readers[node]), False
     order = sorted(nodes, key=lambda node: (places[node], is_pinned[node], len(homes[node])))
     placed: dict[Node, None] = {}
     for node in order:
@@ -48,7 +50,7 @@ def arranged(trace: Trace) -> dict[Node, list[ModuleCall]]:
     return {node: homes[node] for node in placed}
 
 
-def _read_tensors_once(trace: Trace) -> None:
+def _read_tensors_once(trace: Trace, nodes: list[Node]) -> None:
     """A `weight` or `buffer` stands once in a program, however often the original read it."""
     firsts: dict[object, Value] = {}
 
@@ -57,7 +59,8 @@ def _read_tensors_once(trace: Trace) -> None:
         first = firsts.setdefault((node.weights[""], value.shape), value) if "" in node.weights else value
         return None if first is value else first
 
-    rewrite(trace, earlier)
+    if any("" in node.weights for node in nodes):
+        rewrite(trace, earlier)
 
 
 def _is_table(node: Node) -> bool:

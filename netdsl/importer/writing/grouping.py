@@ -14,7 +14,7 @@ from netdsl.importer.writing.rolling import rolled
 from netdsl.ir.names import Namespace, identifier
 from netdsl.operators.registry import Registry
 from netdsl.printer.from_graph import sharing_step
-from netdsl.printer.merging import common_items
+from netdsl.printer.merging import common_items, is_dropout
 from netdsl.printer.outline import Body, Item, Repeat, Step, Tensor, in_families
 
 _FEWEST_ALONE = 6
@@ -230,6 +230,8 @@ def _clusters(sequences: list[list[Item]], parameters: list[set[str]]) -> list[l
 
 def _are_variants(one: list[Item], other: list[Item]) -> bool:
     """Whether they have half of the shorter in common, and part in few places."""
+    # A missing dropout needs no branch, as it is one with a rate of 0.
+    one, other = ([x for x in each if not is_dropout(x)] for each in (one, other))
     pairs = [(-1, -1), *common_items(one, other), (len(one), len(other))]
     branches = sum((i + 1, j + 1) != after for (i, j), after in pairwise(pairs))
     return 2 * (len(pairs) - 2) >= min(len(one), len(other)) and branches <= _MOST_BRANCHES

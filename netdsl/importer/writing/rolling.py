@@ -116,10 +116,17 @@ def _irregularity(iterations: list[list[Item]]) -> int:
             for name, value in step.values.items():
                 if type(value) is int and value and name not in step.inferred:
                     columns[step.target, step.tag, seen[step.target, step.tag], name].append(value)
-    ratios = {
-        tuple([value / column[0] for value in column]) for column in columns.values() if len(set(column)) > 1
-    }
-    return len(ratios)
+    whole = (each for each in columns.values() if len(each) == len(iterations) and len(set(each)) > 1)
+    ratios = {tuple([value / column[0] for value in column]) for column in whole}
+    kinds = {frozenset([step.tag for step in all_steps(iteration)]) for iteration in iterations}
+    return len(ratios) + len(kinds) - 1
+
+
+def _widths(iteration: list[Item]) -> frozenset[int]:
+    values = (step.values for step in all_steps(iteration))
+    return frozenset(
+        [each[name] for each in values for name in ("out_channels", "out_features") if name in each]
+    )
 
 
 def _replace(pattern: _Pattern, sequences: list[list[Item]]) -> list[Repeat]:
@@ -140,6 +147,9 @@ def _replace(pattern: _Pattern, sequences: list[list[Item]]) -> list[Repeat]:
             head = _part(items[spans[number - 1][1] if number else 0 : start][::-1], pattern[::-1])[::-1]
             iterations = [each for each in (head, *iterations, tail) if each]
             made = [Repeat(each, pattern) for each in _by_container(iterations)]
+            # Widths that change within the stages would need lists of lists.
+            if len(made) > 1 and any(len(set(map(_widths, each.iterations[1:]))) > 2 for each in made):
+                continue
             limit = start - len(head)
             items[limit : end + len(tail)] = made
             repeats += made

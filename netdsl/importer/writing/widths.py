@@ -109,7 +109,7 @@ def offered_params(trace: Trace, steps: Sequence[Step], outputs: Iterable[Tensor
         and results[0] not in widths[:-1] + given("num_embeddings")
     ):
         suggest("classes", results, ("classes", WIDTH))
-    suggest("heads", given("heads"), ("heads",))
+    suggest("heads", given("heads"), ("heads", SIZE) if min(given("heads"), default=0) > 4 else ("heads",))
     if rates := given("drop_prob"):
         suggest("drop_path_rate", [float(f"{max(rates):.7g}")], ("drop_prob",))
     return found
