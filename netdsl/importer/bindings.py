@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from netdsl.importer.aliases import Alias, written_back
-from netdsl.importer.lifting.table import sizes_of
 from netdsl.importer.trace import ModuleCall, Stored, Trace, Value, name_of_dtype
 
 
@@ -18,8 +17,8 @@ class Bindings:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
         self._aliases: MutableMapping[Tensor, Alias] = cast(Any, WeakIdKeyDictionary)()
-        #: The tensor that each piece of memory was made for.
-        self._owners: WeakKeyDictionary[Any, Alias] = WeakKeyDictionary()
+        #: The tensors that were made on each piece of memory, by their place in it.
+        self._placed: WeakKeyDictionary[Any, dict[object, Alias]] = WeakKeyDictionary()
         self._keys = {id(tensor): key for key, tensor in reversed(trace.tensors.items())}
         self._keys_by_storage = {id(_storage(tensor)): key for key, tensor in trace.tensors.items()}
         self.saved = trace.module.state_dict(keep_vars=True).keys()
@@ -28,14 +27,19 @@ class Bindings:
         self._cut: dict[Value, Value | None] = {}
 
     def bind(self, tensor: Tensor, value: Value) -> None:
-        self._aliases[tensor] = self._owners[_storage(tensor)] = Alias(value)
+        self._note(tensor, Alias(value))
+
+    def _note(self, tensor: Tensor, alias: Alias) -> None:
+        self._aliases[tensor] = alias
+        if tensor.layout is torch.strided:
+            self._placed.setdefault(_storage(tensor), {})[_place(tensor)] = alias
 
     def bind_result(
         self, tensor: Tensor, value: Value, source: Tensor, replay: Callable[[Value], Value]
     ) -> None:
         """The tensor may be a view of `source`. `replay` makes it again from another value of that."""
         if (base := self._aliases.get(source)) and _storage(tensor) is _storage(source):
-            self._aliases[tensor] = base.view(value, replay, partial(written_back, base.value, value))
+            self._note(tensor, base.view(value, replay, partial(written_back, base.value, value)))
         else:
             self.bind(tensor, value)
 
@@ -95,17 +99,17 @@ class Bindings:
 
     def _foreign(self, tensor: Tensor) -> Alias:
         """A tensor that was not seen being made, such as an attribute or one from numpy."""
-        if tensor.is_sparse or tensor.is_meta or self.key_of(tensor):
-            reason = "it uses a sparse tensor, a constant without values, or a view of a weight that it keeps"
-            return Alias(self.untranslated(reason, tensor))
-        if (owner := self._owners.get(_storage(tensor))) is None:
-            return Alias(self.trace.add_constant(tensor.detach().clone()))
-        if (
-            owner.value.has_gradient
-            or tuple(map(sizes_of(self.trace).value, owner.value.shape)) != tensor.shape
-        ):
-            return Alias(self.untranslated("a tensor passes through code that cannot be followed", tensor))
-        return owner
+        placed = self._placed.get(_storage(tensor), {})
+        # As after `Variable(x)`, which torch does not report.
+        if placed and (same := placed.get(_place(tensor))) and not same.value.has_gradient:
+            return same
+        if placed or self.key_of(tensor) or tensor.is_meta or tensor.layout is not torch.strided:
+            return Alias(self.untranslated("it uses a tensor whose making cannot be followed", tensor))
+        return Alias(self.trace.add_constant(tensor.detach().clone()))
+
+
+def _place(tensor: Tensor) -> object:
+    return tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def _storage(tensor: Tensor) -> Any:

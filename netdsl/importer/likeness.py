@@ -6,7 +6,7 @@ from typing import Any
 from netdsl.importer.trace import Node, Trace, Value
 from netdsl.shapes.dims import Poly, evaluate
 
-_TRAINING_ONLY = ("dropout", "drop_path", "detach")
+_TRAINING_ONLY = ("dropout", "drop_path", "sample_normal", "detach")
 #: These change nothing if they leave the shape as it is.
 _RESIZING = ("reshape", "expand", "interpolate", "repeat")
 

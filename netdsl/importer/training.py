@@ -1,5 +1,6 @@
 """Keeps what a module does only in training."""
 
+from itertools import permutations
 from math import isclose
 from typing import Any
 
@@ -18,6 +19,8 @@ def _unscaled(value: Value) -> tuple[Value, float]:
         match _operands(value, op):
             case [Value() as x, float() | int() as number] if number:
                 return x, number if op == "*" else 1 / number
+            case [float() | int() as number, Value() as x] if op == "*":
+                return x, number
     return value, 1.0
 
 
@@ -66,9 +69,27 @@ def _drop_path(node: Node, readers: Readers) -> Value | None:
     return None
 
 
+def _sample_normal(node: Node, readers: Readers) -> Value | None:
+    """`mean + noise * exp(log_var / 2)`."""
+    for mean, spread in permutations(_operands(node.outputs[0], "+"), 2):
+        for noise, deviation in permutations(_operands(spread, "*"), 2):
+            if (
+                isinstance(mean, Value)
+                and isinstance(noise, Value)
+                and noise.op == "randn"
+                and _operands(deviation, "exp")
+            ):
+                log_var, factor = _unscaled(_operands(deviation, "exp")[0])
+                if factor == 0.5 and mean.shape == noise.shape == log_var.shape:
+                    return mean.then("sample_normal", log_var)
+    return None
+
+
 def first_difference(training: Trace, evaluating: Trace) -> Node | None:
     """Gives the training trace our own layers for its noise. Finds where it still differs from the other."""
     rewrite(training, _drop_path)
+    if all(node.op != "randn" for node in evaluating.nodes()):
+        rewrite(training, _sample_normal)
     prints = Fingerprints()
     results = prints.of(evaluating)
     known = range(prints.count)

@@ -129,6 +129,17 @@ def test_training_is_the_same_step_for_step():
     torch.testing.assert_close(netdsl.to_checkpoint(model), dict(module.state_dict()))
 
 
+def test_noise_that_is_only_for_training():
+    def forward(self, x):
+        mean, log_var = self.fc(x).chunk(2, 1)
+        return mean + torch.randn_like(mean) * torch.exp(0.5 * log_var) if self.training else mean
+
+    net, said = imported(module := Function(forward, fc=nn.Linear(4, 6)), torch.randn(2, 4))
+    assert not said
+    assert_same(module.train(), net, torch.randn(5, 4))
+    assert_same(module.eval(), net, torch.randn(5, 4))
+
+
 class Swish(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

@@ -140,12 +140,29 @@ SEQUENCES = [
     lambda x: torch.view_as_real(
         torch.view_as_complex(x.unflatten(2, (-1, 2))) * torch.polar(torch.ones(3), torch.arange(3.0))[None]
     ),
+    lambda x: (
+        x[0, 0].diag(),
+        (x @ x.mT).diagonal(0, 1, 2),
+        (x[0] @ x[0].T).trace(),
+        x[0].clone().fill_diagonal_(2),
+    ),
+    lambda x: (
+        x.median(1),
+        x.count_nonzero(2),
+        torch.bucketize(x, torch.tensor([-1.0, 0.5])),
+        x.rot90(1, (1, 2)),
+    ),
+    lambda x: x.sigmoid().logit() + x.erfc() + torch.logaddexp(x, -x) + F.hardshrink(x) + F.softshrink(x),
+    lambda x: torch.tensordot(x.index_fill(2, torch.tensor([0, -1]), 5), x, ([1, 0], [1, 0])),
+    lambda x: x + torch.autograd.Variable(torch.zeros(x.shape[1], 1) + 2),
     assign,
     change_a_view,
     pad_to_multiple,
     heads,
 ]
 IMAGES = [
+    lambda x: F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2, output_size=x.shape),
+    lambda x: [F.affine_grid(x[:, :2, :3, 0], x.shape, corners) for corners in (False, True)],
     lambda x: F.fold(F.unfold(x, 3, padding=1), x.shape[2:], 3, padding=1),
     lambda x: (
         F.avg_pool2d(x, x.shape[2:]),

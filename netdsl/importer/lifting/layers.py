@@ -8,14 +8,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from netdsl.importer.lifting.creation import eye
 from netdsl.importer.lifting.elementwise import binary, where
 from netdsl.importer.lifting.indexing import getitem
-from netdsl.importer.lifting.layout import expand, reshape, reshaped, unsqueeze, with_rank
+from netdsl.importer.lifting.layout import expand, reshaped, unsqueeze, with_rank
 from netdsl.importer.lifting.reductions import einsum
 from netdsl.importer.lifting.table import RULES, cast, fixed, lifts, owned, per_axis, require_equal, sizes_of
 from netdsl.importer.trace import Stored, Trace, Untranslatable, Value
-from netdsl.shapes.dims import Dim, Poly, product
+from netdsl.shapes.dims import Dim, Poly
 
 
 @lifts("weight_norm")
@@ -24,14 +23,30 @@ def weight_norm(t: Trace, v: Value, g: Value, dim: int = 0) -> Value:
     return binary(t, "*", v, binary(t, "/", g, v.then("norm", 2.0, dim=axes, keepdim=True)))
 
 
+def _own_weights(weight: Value, bias: Value | None) -> tuple[dict[str, Stored] | None, dict[str, Any]]:
+    """Those of a linear layer or a convolution, and its arguments if they come from `weight_norm`."""
+    if weight.node and weight.op == "*" and len(weight.node.inputs) == 2:
+        v, gain = weight.node.args
+        g, length = gain.node.args if gain.op == "/" and len(gain.node.inputs) == 2 else (None, None)
+        if g and length.op == "norm" and length.node.args == [v, 2.0] and g.shape == length.shape:
+            kept = [axis for axis in range(v.rank) if axis not in length.node.keywords["dim"]]
+            parts = {"parametrizations.weight.original0": g, "parametrizations.weight.original1": v}
+            if len(kept) == 1 and g.rank == v.rank and (v.rank > 2 or kept == [0]):
+                return owned(**parts, bias=bias), {"weight_norm": True} | (
+                    {"weight_norm_dim": kept[0]} if kept[0] else {}
+                )
+    return owned(weight=weight, bias=bias), {}
+
+
 @lifts("linear")
 def linear(t: Trace, x: Value, weight: Value, bias: Value | None = None) -> Value:
     if weight.rank != 2:
         raise Untranslatable("the weight of `linear` is not a matrix")
-    if (weights := owned(weight=weight, bias=bias)) is None:
+    weights, normed = _own_weights(weight, bias)
+    if weights is None:
         return x.then("linear", weight, *([bias] if bias else []))
     outputs, inputs = weight.shape
-    return t.add_layer("linear", weights, x, outputs, in_features=inputs, bias=bias is not None)
+    return t.add_layer("linear", weights, x, outputs, in_features=inputs, bias=bias is not None, **normed)
 
 
 @lifts("bilinear")
@@ -46,13 +61,14 @@ def _convolution(name: str, t: Trace, x: Value, weight: Value, bias: Value | Non
         return reshaped(result, result.shape[1:])
     name += {3: "1d", 4: "", 5: "3d"}[weight.rank]
     options = {key: per_axis(t, value) for key, value in options.items()}
-    if (weights := owned(weight=weight, bias=bias)) is None:
+    weights, normed = _own_weights(weight, bias)
+    if weights is None:
         return x.then(name, weight, *([bias] if bias else []), **options)
     whole, grouped = weight.shape[0], weight.shape[1] * options["groups"]
     outputs, inputs = (grouped, whole) if name.startswith("deconv") else (whole, grouped)
     kernel = per_axis(t, weight.shape[2:])
     return t.add_layer(
-        name, weights, x, outputs, kernel, in_channels=inputs, **options, bias=bias is not None
+        name, weights, x, outputs, kernel, in_channels=inputs, **options, bias=bias is not None, **normed
     )
 
 
@@ -86,23 +102,6 @@ def deconv(
 ) -> Value:
     options = {"stride": stride, "padding": padding, "output_padding": output_padding}
     return _convolution("deconv", t, x, weight, bias, **options, dilation=dilation, groups=groups)
-
-
-@lifts("col2im")
-def fold(
-    t: Trace, x: Value, output_size: Any, kernel_size: Any, dilation: Any, padding: Any, stride: Any
-) -> Value:
-    """Adding up overlapping patches is a transposed convolution whose kernels each hold a single one."""
-    area = product(kernel_size)
-    spans = [
-        size + 2 * pad - gap * (k - 1) - 1
-        for size, pad, gap, k in zip(output_size, padding, dilation, kernel_size, strict=True)
-    ]
-    grid = [span // step + 1 for span, step in zip(spans, stride, strict=True)]
-    rest = [fixed(t, span % step) for span, step in zip(spans, stride, strict=True)]
-    ones = reshaped(eye(t, area, dtype=x.dtype), (area, 1, *kernel_size))
-    images = deconv(t, reshape(t, x, -1, area, *grid), ones, None, stride, padding, rest, 1, dilation)
-    return reshaped(images, (x.shape[0], x.shape[1] // area, *output_size))
 
 
 @lifts(F.embedding)
