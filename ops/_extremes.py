@@ -1,6 +1,6 @@
 """Follows the least and greatest of constant ints through layers, so that indices can be checked.
 
-Both are elements that the tensor really has. So where a layer makes the true extremes unknown, an index may
+They are elements that the tensor really has. So where a layer makes the true extremes unknown, an index may
 go unchecked, but no valid one is refused.
 """
 
@@ -11,18 +11,20 @@ from netdsl.operators.lowering import Port
 from netdsl.operators.rules import Rules
 from netdsl.shapes.dims import Dim
 
-Extremes: TypeAlias = tuple[Dim, Dim] | None
+Extremes: TypeAlias = tuple[Dim, ...] | None
+_MOST_KEPT = 4
 
 
 def among(rules: Rules, elements: Iterable[Dim | None]) -> Extremes:
-    known = [element for element in elements if element is not None]
-    if not known:
-        return None
-    least, greatest = known[0], known[-1]
-    for element in known:
-        least = element if rules.proves(least, element) else least
-        greatest = element if rules.proves(element, greatest) else greatest
-    return least, greatest
+    """Those that may be the least or the greatest. With free sizes, several may be."""
+    lowest: list[Dim] = []
+    highest: list[Dim] = []
+    for element in dict.fromkeys(elements):
+        for kept, sign in ((lowest, -1), (highest, 1)):
+            if element is not None and not any(rules.proves(sign * each, sign * element) for each in kept):
+                others = [each for each in kept if not rules.proves(sign * element, sign * each)]
+                kept[:] = [*others, element][:_MOST_KEPT]
+    return (*lowest, *highest) or None
 
 
 def joined(rules: Rules, ports: Sequence[Port]) -> Extremes:

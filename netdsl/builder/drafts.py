@@ -43,7 +43,7 @@ class DraftType:
         #: After an error the rank and dtype may be unknown. `shape` is then the batch and the last axis.
         self.is_unknown = is_unknown
         #: The least and greatest element, if those are known. Such a type is one tensor's, and not interned.
-        self.extremes: tuple[Dim, Dim] | None = None
+        self.extremes: tuple[Dim, ...] | None = None
         #: All of it but its sizes.
         self.form = len(shape), dtype, features, has_batch, rank_choice, is_unknown
         #: The names of the open widths in it.

@@ -350,7 +350,7 @@ class LayerMatch:
         self.operation.results.append(name)
         self.operation.types.append(self.state.up_to_date(result) if result.unknowns else result)
 
-    def _extremes(self, shape: Shape) -> tuple[Dim, Dim] | None:
+    def _extremes(self, shape: Shape) -> tuple[Dim, ...] | None:
         """They hold for a view too, unless it leaves elements out."""
         if self.a.out_extremes or not self.operator.returns_view:
             return self.a.out_extremes

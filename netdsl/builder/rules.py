@@ -139,7 +139,7 @@ class LayerRules:
     def is_batch(self, size: Dim) -> bool:
         return any(x.type.has_batch and x.shape[0] == size for x in self.state.declared_at)
 
-    def extremes(self, port: Port) -> tuple[Dim, Dim] | None:
+    def extremes(self, port: Port) -> tuple[Dim, ...] | None:
         if port.dtype not in DTYPE_CLASSES["index"]:
             return None
         self.depends_on_state = True  # Tensors of one shape differ in this.

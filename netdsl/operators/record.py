@@ -27,7 +27,7 @@ class Args:
     #: `solve` may set these, to override the pattern's dtype and the operator's attributes for one layer.
     out_dtype: str | None = None
     #: The least and greatest element of an int result, if they are known; see `Rules.index_within`.
-    out_extremes: tuple[Dim, Dim] | None = None
+    out_extremes: tuple[Dim, ...] | None = None
     #: All its elements, as nested tuples or ranges, if the program lists them.
     out_table: object = None
     features: int | None

@@ -78,8 +78,8 @@ class Rules(Protocol):
     def is_batch(self, size: Dim) -> bool:
         """Whether it is the size of an input's batch."""
 
-    def extremes(self, port: Port) -> tuple[Dim, Dim] | None:
-        """The least and the greatest element of an int tensor, if they are known at compile time."""
+    def extremes(self, port: Port) -> tuple[Dim, ...] | None:
+        """The elements of an int tensor that may be its least or greatest, if known at compile time."""
 
     def table(self, port: Port) -> object:
         """The `out_table` of the layer that gave this tensor."""

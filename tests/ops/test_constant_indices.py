@@ -55,3 +55,9 @@ def test_indices_are_followed_into_the_batch():
 
 def test_an_ignored_label_is_in_range():
     assert not diagnostics("input: [B, 2, 3]\ncross_entropy(x, expand(tensor([2, -100]), B, -1))")
+
+
+@pytest.mark.parametrize("index", ["pad(arange(T), 0, 1, value=3)", "concat(arange(3), arange(T), axis=0)"])
+def test_a_free_size_and_a_number_may_each_be_the_greatest(index):
+    assert netdsl.loads(f"input: [B, T, 5]\nx[..., {index}]").requires == ["T <= 5"]
+    assert "out of range" in diagnostics(f"input: [B, T, 2]\nx[..., {index}]")[0].message
