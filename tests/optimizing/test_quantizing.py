@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import netdsl
+from netdsl.runtime.engines import sessions
 
 IMAGES = """
 input: [B, 3, H, W]
@@ -46,6 +47,20 @@ def test_convolutions_on_the_engine(quantize):
         assert sum(node.input(0).get_element_type().get_type_name() == "u8" for node in convolutions) >= 3
         loaded = pickle.loads(pickle.dumps(frozen))
         assert error(loaded(x[1:]), frozen(x[1:])) < 0.005 and loaded.accuracy == frozen.accuracy
+
+
+def test_an_engine_that_is_wrong_at_the_least_size_is_checked_at_each(monkeypatch):
+    model, runner = built("input: [B, 8]\nlinear(8)"), sessions.OnnxRuntime.runner
+
+    def wrong_for_few_rows(self, shapes):
+        run = runner(self, shapes)
+        return run if shapes[0][0] > 2 else lambda arrays: run([-arrays[0]])
+
+    monkeypatch.setattr(sessions.OnnxRuntime, "runner", wrong_for_few_rows)
+    frozen = netdsl.freeze(model, "int8", engine="onnxruntime")
+    for rows in (1, 2, 5):
+        x = torch.randn(rows, 8)
+        assert error(frozen(x), model(x)) < 0.02 and (frozen._runners[()]([x]) is None) == (rows < 3)
 
 
 def sensitive():

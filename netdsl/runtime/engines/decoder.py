@@ -104,7 +104,7 @@ class Sequences:
         seen[..., -positions.shape[1] :] |= np.eye(positions.shape[1], dtype=bool)
         return np.where(seen[:, None], np.float32(0), np.float32(-np.inf))
 
-    def _drop_unseen(self, window: int | None, is_seen: Array) -> None:
+    def _drop_unseen(self, window: int | None, is_seen: Any) -> None:
         # The engine takes no empty state.
         is_seen[-1] = True
         if len(is_seen) - (seen := is_seen.sum()) < max(_MANY_UNSEEN, seen):

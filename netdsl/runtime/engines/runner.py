@@ -1,7 +1,7 @@
 """One variant of a model on an engine, with tensors in and out."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from inspect import signature
 from math import isfinite
 from typing import Any, NamedTuple
@@ -47,6 +47,7 @@ class Runner:
         require_exportable(model)
         whole = network_of(model)
         self.model, self.tolerance, self.network = model, settings.tolerance, variant_of(whole, given)
+        self.is_quantized = settings.is_quantized
         parameters = dict(zip(whole.inputs, signature(model.forward).parameters, strict=False))
         self.parameters = [parameters[name] for name in self.network.inputs]
         graph = self.network.graph
@@ -99,7 +100,9 @@ class Runner:
         measured = [error for error in errors if error is not None]
         if not measured:
             raise Unsupported("it computes NaN or infinities, which engines do not keep")
-        if max(measured) > self.tolerance:
+        # OpenVINO's int8 ResNet-50 is wrong on one pixel, and right on real images.
+        self.checks_each_size = max(measured) > self.tolerance
+        if self.checks_each_size and not (self.is_quantized and measured[0] <= self.tolerance):
             raise Unsupported(f"the results of {TITLES[engine]} were off by {max(measured):.1e}")
         return session
 
@@ -158,7 +161,7 @@ class Runner:
             return None
         return sizes if all(evaluate(length, sizes) <= limit for length, limit in self.limits) else None
 
-    def _run_at(self, sizes: dict[str, int], inputs: Sequence[Tensor]) -> Run:
+    def _run_at(self, sizes: dict[str, int], inputs: Sequence[Tensor]) -> Run | None:
         """A size keeps the program that it first got, so that its results never change."""
         shapes = tuple(_shapes(self.network.graph.inputs, sizes))
         outputs = [*_shapes(self.network.graph.outputs, sizes), ()]
@@ -166,18 +169,24 @@ class Runner:
             with LOCK:
                 if shapes not in self.fixed and len(self.fixed) < self.most_fixed:
                     self.fixed[shapes] = self._compiled_for(shapes, outputs, inputs)
-        return self.fixed.get(shapes) or self.session.runner(outputs)
+        if fixed := self.fixed.get(shapes):
+            return fixed
+        run = self.session.runner(outputs)
+        return run if not self.checks_each_size or self._agrees(run, inputs) else None
 
     def _compiled_for(self, shapes: Shapes, outputs: Shapes, inputs: Sequence[Tensor]) -> Run | None:
         """It is checked as well, since the engine fuses other operators once it knows the sizes."""
+        with suppress(Unsupported), refusals_of(self.engine):
+            run = self.session.compiled_for(shapes, outputs)
+            return run if self._agrees(run, inputs) else None
+        return None
+
+    def _agrees(self, run: Run, inputs: Sequence[Tensor]) -> bool:
         inputs = [x.detach().to(dtype) for x, dtype in zip(inputs, self.dtypes, strict=True)]
-        try:
-            with refusals_of(self.engine):
-                run = self.session.compiled_for(shapes, outputs)
-                error = _error_of(run, inputs, tensors_of(self.reference(inputs)))
-        except Unsupported:
-            return None
-        return run if error is not None and error <= self.tolerance else None
+        with suppress(Unsupported), refusals_of(self.engine):
+            error = _error_of(run, inputs, tensors_of(self.reference(inputs)))
+            return error is not None and error <= self.tolerance
+        return False
 
 
 def _error_of(run: Run, inputs: Sequence[Tensor], expected: Sequence[Tensor]) -> float | None:

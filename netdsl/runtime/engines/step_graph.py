@@ -174,7 +174,7 @@ def _with_cached_attention(cut: Any, layers: list[_Attention]) -> StepGraph:
     rows = op.parameter([-1], np.int32)
     masks = {layer.window: op.parameter([-1, 1, -1, -1], np.float32) for layer in layers}
     states: dict[int | None, list[str]] = {window: [] for window in masks}
-    sinks, batch = [], op.shape_of(rows)
+    sinks, batch = list[Any](), op.shape_of(rows)
 
     def with_past(new: Any, layer: _Attention, width: int) -> Any:
         info = openvino.op.util.VariableInfo()

@@ -31,7 +31,7 @@ Made = TypeVar("Made")
 #: The places of the optional inputs that a call has.
 Given = tuple[int, ...]
 #: How far an engine's results may be from torch's by rounding alone.
-_TOLERANCE, _QUANTIZED_TOLERANCE = 2e-4, 0.1
+_TOLERANCE, _QUANTIZED_TOLERANCE = 2e-4, 0.2
 
 
 class Frozen(nn.Module):

@@ -165,7 +165,7 @@ def _effects(model: nn.Module, rounded: dict[Layer, nn.Module], example: Example
             error = rounded[layer](x.detach()) - out
         gate = out.new_zeros(len(layer.weight), *[1] * (layer.weight.ndim - 2), requires_grad=True)
         gates.append((layer, gate, out.numel() * layer.weight[0].numel()))
-        return out + gate * error
+        return torch.addcmul(out, gate, error)
 
     with _watching(rounded, add_gate), torch.enable_grad():
         outputs = None
