@@ -57,7 +57,7 @@ class Bindings:
     def computed(self, tensor: Tensor) -> Value | None:
         """None for a tensor that was there before the module ran."""
         alias = self._aliases.get(tensor)
-        return alias and alias.value
+        return alias.value if alias else None
 
     def computed_values(self, named: Mapping[str, Any]) -> dict[str, Value]:
         found = {name: self.computed(each) for name, each in named.items() if isinstance(each, Tensor)}

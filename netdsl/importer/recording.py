@@ -104,7 +104,7 @@ def need_translated(value: Value) -> Value:
 
 class Recorder(TorchFunctionMode):
     def __init__(self, trace: Trace, runner: Runner) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.trace, self.sizes, self.bindings = trace, sizes_of(trace), Bindings(trace)
         self.data_tests: dict[Place | None, DataTest] = {}
         self.crash: Crash | None = None

@@ -343,6 +343,11 @@ def is_float(value: Value) -> bool:
     return value.dtype in FLOATS
 
 
+def operands(value: Any, op: str) -> list[Any]:
+    """The arguments of the node that made a value, if that is this operator."""
+    return value.node.args if isinstance(value, Value) and value.node and value.op == op else []
+
+
 def values_in(item: Any) -> Iterator[Value]:
     if isinstance(item, Value):
         yield item

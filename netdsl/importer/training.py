@@ -2,21 +2,16 @@
 
 from itertools import permutations
 from math import isclose
-from typing import Any
 
 from netdsl.importer.likeness import Fingerprints
 from netdsl.importer.rewriting import Readers, rewrite
-from netdsl.importer.trace import Node, Trace, Value
-
-
-def _operands(value: Any, op: str) -> list[Any]:
-    return value.node.args if isinstance(value, Value) and value.node and value.op == op else []
+from netdsl.importer.trace import Node, Trace, Value, operands
 
 
 def _unscaled(value: Value) -> tuple[Value, float]:
     """A value before it was multiplied or divided by a number, and that factor."""
     for op in "*/":
-        match _operands(value, op):
+        match operands(value, op):
             case [Value() as x, float() | int() as number] if number:
                 return x, number if op == "*" else 1 / number
             case [float() | int() as number, Value() as x] if op == "*":
@@ -26,11 +21,11 @@ def _unscaled(value: Value) -> tuple[Value, float]:
 
 def _coin(value: Value) -> tuple[Value, float] | None:
     """For zeros and ones at random: the noise that they come from, and the share of ones."""
-    while cast := _operands(value, "cast"):
+    while cast := operands(value, "cast"):
         value = cast[0]
-    match value.op, _operands(value, value.op):
+    match value.op, operands(value, value.op):
         case "floor", [total]:
-            sides = sorted(_operands(total, "+"), key=lambda side: not isinstance(side, Value))
+            sides = sorted(operands(total, "+"), key=lambda side: not isinstance(side, Value))
             noise, share = sides or (None, None)
         case "<" | "<=", [noise, share]:
             pass
@@ -46,7 +41,7 @@ def _coin(value: Value) -> tuple[Value, float] | None:
 def _drop_path(node: Node, readers: Readers) -> Value | None:
     """Stochastic depth, or dropout by hand: `x * coin / keep`, in any order."""
     product, outer = _unscaled(node.outputs[0])
-    sides = _operands(product, "*")
+    sides = operands(product, "*")
     if len(sides) != 2 or not all(isinstance(side, Value) for side in sides):
         return None
     for data, mask in (sides, sides[::-1]):
@@ -71,15 +66,15 @@ def _drop_path(node: Node, readers: Readers) -> Value | None:
 
 def _sample_normal(node: Node, readers: Readers) -> Value | None:
     """`mean + noise * exp(log_var / 2)`."""
-    for mean, spread in permutations(_operands(node.outputs[0], "+"), 2):
-        for noise, deviation in permutations(_operands(spread, "*"), 2):
+    for mean, spread in permutations(operands(node.outputs[0], "+"), 2):
+        for noise, deviation in permutations(operands(spread, "*"), 2):
             if (
                 isinstance(mean, Value)
                 and isinstance(noise, Value)
                 and noise.op == "randn"
-                and _operands(deviation, "exp")
+                and operands(deviation, "exp")
             ):
-                log_var, factor = _unscaled(_operands(deviation, "exp")[0])
+                log_var, factor = _unscaled(operands(deviation, "exp")[0])
                 if factor == 0.5 and mean.shape == noise.shape == log_var.shape:
                     return mean.then("sample_normal", log_var)
     return None

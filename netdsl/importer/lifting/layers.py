@@ -13,7 +13,7 @@ from netdsl.importer.lifting.indexing import getitem
 from netdsl.importer.lifting.layout import expand, reshaped, unsqueeze, with_rank
 from netdsl.importer.lifting.reductions import einsum
 from netdsl.importer.lifting.table import RULES, cast, fixed, lifts, owned, per_axis, require_equal, sizes_of
-from netdsl.importer.trace import Stored, Trace, Untranslatable, Value
+from netdsl.importer.trace import Stored, Trace, Untranslatable, Value, operands
 from netdsl.shapes.dims import Dim, Poly
 
 
@@ -25,16 +25,15 @@ def weight_norm(t: Trace, v: Value, g: Value, dim: int = 0) -> Value:
 
 def _own_weights(weight: Value, bias: Value | None) -> tuple[dict[str, Stored] | None, dict[str, Any]]:
     """Those of a linear layer or a convolution, and its arguments if they come from `weight_norm`."""
-    if weight.node and weight.op == "*" and len(weight.node.inputs) == 2:
-        v, gain = weight.node.args
-        g, length = gain.node.args if gain.op == "/" and len(gain.node.inputs) == 2 else (None, None)
-        if g and length.op == "norm" and length.node.args == [v, 2.0] and g.shape == length.shape:
-            kept = [axis for axis in range(v.rank) if axis not in length.node.keywords["dim"]]
-            parts = {"parametrizations.weight.original0": g, "parametrizations.weight.original1": v}
-            if len(kept) == 1 and g.rank == v.rank and (v.rank > 2 or kept == [0]):
-                return owned(**parts, bias=bias), {"weight_norm": True} | (
-                    {"weight_norm_dim": kept[0]} if kept[0] else {}
-                )
+    match operands(weight, "*"):
+        case [Value() as v, gain] if len(quotient := operands(gain, "/")) == 2:
+            g, length = quotient
+            if operands(length, "norm") == [v, 2.0] and isinstance(g, Value) and g.shape == length.shape:
+                kept = [axis for axis in range(v.rank) if axis not in length.node.keywords["dim"]]
+                parts = {"parametrizations.weight.original0": g, "parametrizations.weight.original1": v}
+                if len(kept) == 1 and g.rank == v.rank and (v.rank > 2 or kept == [0]):
+                    axis = {"weight_norm_dim": kept[0]} if kept[0] else {}
+                    return owned(**parts, bias=bias), {"weight_norm": True, **axis}
     return owned(weight=weight, bias=bias), {}
 
 
