@@ -23,14 +23,13 @@ class Liveness(NamedTuple):
         return tuple([call for call in calls if call in self.times])
 
 
-def liveness(block: Block, *, keep_dead: bool = False) -> Liveness:
-    """`keep_dead` counts every call as live, even that of a block which only checks its input."""
+def liveness(block: Block) -> Liveness:
     reads = Counter(block.results)
     live: dict[Call, tuple[Value, ...]] = {}
     for call in reversed(list(calls_in(block.body))):
-        if keep_dead or any(value in reads for value in call.outputs):
+        if any(value in reads for value in call.outputs):
             # The input of a buffer only says what it starts as.
-            is_stored = not keep_dead and isinstance(call, OpCall) and call.operation.operator.is_tensor
+            is_stored = isinstance(call, OpCall) and call.operation.operator.is_tensor
             live[call] = () if is_stored else call.inputs
             reads.update(live[call])
     times = {call: time for time, call in enumerate(reversed(live))}

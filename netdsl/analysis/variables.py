@@ -1,12 +1,12 @@
 """Turns a block's calls into statements: nests them as the program did, and gives the rest variables.
 
-A variable is used again once its value is dead, as in `x = self.fc(x)`. The generated code, the printed
-program and the estimate of memory all follow these statements.
+A variable is used again once its value is dead, as in `x = self.fc(x)`. The generated code and the
+estimate of memory both follow these statements.
 """
 
 import re
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from math import inf
 from typing import NamedTuple, TypeAlias
 
@@ -70,16 +70,10 @@ def schedule(
     parameters: dict[Value, str],
     namespace: Namespace,
     may_nest: MayNest = _is_short,
-    *,
-    last_operand_first: bool = False,
-    stored: Container[Value] = (),
 ) -> Schedule:
-    """`items` are the block's live calls, rolled or not. New variables are claimed in `namespace`.
-
-    With `last_operand_first`, `may_nest` can keep the calls in their order. `stored` values get no variable.
-    """
-    nested = _nest(items, liveness, may_nest, last_operand_first)
-    allocator = _Allocator(nested, block.results, parameters, namespace, stored)
+    """`items` are the block's live calls, rolled or not. New variables are claimed in `namespace`."""
+    nested = _nest(items, liveness, may_nest)
+    allocator = _Allocator(nested, block.results, parameters, namespace)
     return Schedule(allocator.statements(nested), [allocator.names[value] for value in block.results])
 
 
@@ -102,9 +96,7 @@ class _Loop(NamedTuple):
     body: list[_Tree]
 
 
-def _nest(
-    items: Iterable[Call | Repeat], liveness: Liveness, may_nest: MayNest, backwards: bool
-) -> list[_Tree | _Loop]:
+def _nest(items: Iterable[Call | Repeat], liveness: Liveness, may_nest: MayNest) -> list[_Tree | _Loop]:
     kept: dict[object, _Tree | _Loop] = {}
     for item in items:
         if isinstance(item, Repeat):
@@ -119,10 +111,10 @@ def _nest(
                 inputs = [
                     item.carried.get((call, slot), value) for slot, value in enumerate(liveness.inputs[call])
                 ]
-                _add_tree(call, inputs, body, liveness, may_nest, outliving, backwards)
+                _add_tree(call, inputs, body, liveness, may_nest, outliving)
             kept[object()] = _Loop(item, [tree for tree in body.values() if isinstance(tree, _Tree)])
         else:
-            _add_tree(item, liveness.inputs[item], kept, liveness, may_nest, set(), backwards)
+            _add_tree(item, liveness.inputs[item], kept, liveness, may_nest, set())
     return list(kept.values())
 
 
@@ -133,11 +125,10 @@ def _add_tree(
     liveness: Liveness,
     may_nest: MayNest,
     outliving: set[Value],
-    backwards: bool,
 ) -> None:
     """Adds a call to the statements, which are kept by their first result, and moves temporaries into it."""
     tree = _Tree(call, [], [call], [])
-    for value in reversed(inputs) if backwards else inputs:
+    for value in inputs:
         inner = kept.get(value) if isinstance(value, Value) and not value.name else None
         if (
             isinstance(inner, _Tree)
@@ -153,8 +144,6 @@ def _add_tree(
         else:
             tree.operands.append(value)
             tree.reads.append(value)
-    if backwards:
-        tree.operands.reverse()
     kept[call.outputs[0] if call.outputs else call] = tree
 
 
@@ -173,9 +162,8 @@ class _Allocator:
         results: Sequence[Value],
         parameters: dict[Value, str],
         namespace: Namespace,
-        stored: Container[Value],
     ) -> None:
-        self.namespace, self.parameters, self.stored = namespace, parameters, stored
+        self.namespace, self.parameters = namespace, parameters
         self.names: dict[_Held, str] = dict(parameters.items())
         self.holders: dict[str, _Held] = {name: value for value, name in parameters.items()}
         self.last_read: dict[_Held, float] = {}
@@ -217,7 +205,7 @@ class _Allocator:
         anonymous = [self.names[value] for value in tree.reads if not self._is_named(value)]
         anonymous = [name for name in anonymous if name != IGNORED]
         for value in tree.call.outputs:
-            if value not in self.last_read or value in self.stored:
+            if value not in self.last_read:
                 self.names[value] = IGNORED
                 targets.append(IGNORED)
                 continue

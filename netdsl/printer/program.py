@@ -107,7 +107,7 @@ def checked_lines(
                 if errors
                 else "it would be another network"
             )
-            raise Unprintable(f"this network cannot be written as a program: {problem}", text)
+            raise Unprintable(f"this network cannot be written as a program: {problem}")
         missing = [line for line, each in zip(assertions, wanted, strict=True) if str(each) not in found]
         asserted = missing if missing and outcome.ok and not asserted else assertions
 
