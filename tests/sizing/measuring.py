@@ -70,13 +70,14 @@ def saved_activations(model, inputs):
 
 
 def training_memory(model, inputs):
-    """All that is held after the forward pass of a second step with Adam, the gradients still allocated."""
+    """All that is held as the second backward pass with Adam starts, the gradients still allocated."""
     optimizer = torch.optim.Adam([weight for weight in model.train().parameters() if weight.requires_grad])
     sum(output.sum() for output in tree_leaves(model(*inputs))).backward()
     optimizer.step()
     gc.collect()
     with AllocationTracker(model, inputs) as tracker:
-        outputs = model(*inputs)
+        outputs = tree_leaves(model(*inputs))
+        outputs += [torch.ones_like(output) for output in outputs if output.requires_grad]
     gradients = [weight.grad for weight in model.parameters() if weight.grad is not None]
     resident = [
         *model.parameters(),

@@ -86,7 +86,7 @@ def test_bad_input_lists_what_the_file_accepts(run, words, problem):
     assert status
     assert not out
     assert problem in err
-    assert "vocab=50257, width=768, layers=12 and heads=12" in err
+    assert "vocab=50257, width=768, layers=12, heads=12, hidden=None, context=1024" in err
 
 
 @pytest.mark.parametrize("values", [768, "768", []])
