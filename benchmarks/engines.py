@@ -50,9 +50,14 @@ def openvino(path: Path, inputs: Inputs, calibration: Sequence[Inputs] = (), **q
 
         batches = nncf.Dataset(list(map(arrays_of, calibration)))
         model = nncf.quantize(model, batches, subset_size=len(calibration), **quantizing)
-    model.reshape({name: list(x.shape) for name, x in inputs.items()})
+    fixed = model.clone()
+    fixed.reshape({name: list(x.shape) for name, x in inputs.items()})
     settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
-    request = core.compile_model(model, "CPU", settings).create_infer_request()
+    try:
+        request = core.compile_model(fixed, "CPU", settings).create_infer_request()
+    except RuntimeError:
+        print("OpenVINO cannot compile it for these sizes, and so takes any size")
+        request = core.compile_model(model, "CPU", settings).create_infer_request()
     return lambda: request.infer(arrays, share_inputs=True, share_outputs=True)
 
 
