@@ -25,6 +25,20 @@ def run_net(text, plugins):
         assert codes(text, plugins=plugins) == expected, text
 
 
+def matches(expected, shown):
+    """Each piece between two `...` is taken at its first place, so a mismatch causes no backtracking."""
+    first, *others = map(re.escape, expected.split("..."))
+    pieces = [f"(?>.*?{piece})" for piece in others[:-1]] + [f".*{piece}" for piece in others[-1:]]
+    return re.fullmatch(first + "".join(pieces), shown, re.DOTALL)
+
+
+def test_dots_stand_for_anything():
+    assert matches("a...b...b", "a b b b")
+    assert not matches("a...b...b", "a b")
+    assert not matches("a", "a b")
+    assert not matches("a..." * 40 + "b", "a" * 400)
+
+
 def run_console(text, capsys):
     for command, expected in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", text, re.MULTILINE):
         words = shlex.split(command, comments=True)
@@ -32,8 +46,7 @@ def run_console(text, capsys):
         capsys.readouterr()
         main(words[1:])
         shown = "".join(capsys.readouterr())
-        pattern = ".*".join(map(re.escape, expected.strip().split("...")))
-        assert re.fullmatch(pattern, shown.strip(), re.DOTALL), f"{command}\n{shown}"
+        assert matches(expected.strip(), shown.strip()), f"{command}\n{shown}"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
