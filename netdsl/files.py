@@ -11,6 +11,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from typing import BinaryIO
 
 _OPEN_FILES = "/proc/self/fd"
+_ENDING = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
 @contextmanager
@@ -64,10 +65,11 @@ def _unnamed_file(folder: str) -> int | None:
 
 
 @contextmanager
-def filling_folder(path: str | os.PathLike[str], outdates: re.Pattern[str]) -> Iterator[str]:
-    """Gives a temporary folder whose files go to `path` once all are written.
+def filling_folder(path: str | os.PathLike[str], outdates: re.Pattern[str], last: str) -> Iterator[str]:
+    """Gives a temporary folder whose files go to `path` once all are written: all of them, or none.
 
     A new folder appears at once. An old one keeps its other files, apart from those that `outdates` matches.
+    It lacks the file `last` while the rest are exchanged, so that no reader takes old and new for a whole.
     """
     target = os.path.realpath(path)
     if os.path.exists(target) and not os.path.isdir(target):
@@ -82,14 +84,49 @@ def filling_folder(path: str | os.PathLike[str], outdates: re.Pattern[str]) -> I
         if not os.path.exists(target):
             os.rename(staging, target)
             return
-        new = os.listdir(staging)
-        for name in new:
-            os.replace(os.path.join(staging, name), os.path.join(target, name))
-        for name in os.listdir(target):
-            if name not in new and outdates.fullmatch(name):
-                os.remove(os.path.join(target, name))
+        new = sorted(os.listdir(staging), key=last.__eq__)
+        old = [name for name in os.listdir(target) if name in new or outdates.fullmatch(name)]
+        with _signals_put_off():
+            _exchange(target, sorted(old, key=last.__ne__), staging, new)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def _exchange(target: str, old: list[str], staging: str, new: list[str]) -> None:
+    """If even undoing it fails, or the process is killed, the old files are left in a hidden folder."""
+    aside = _hidden_path(target, "old")
+    os.mkdir(aside)
+    moves = [(os.path.join(target, name), os.path.join(aside, name)) for name in old]
+    moves += [(os.path.join(staging, name), os.path.join(target, name)) for name in new]
+    done = []
+    try:
+        for source, destination in moves:
+            os.rename(source, destination)
+            done.append((source, destination))
+    except BaseException:
+        for source, destination in reversed(done):
+            os.rename(destination, source)
+        os.rmdir(aside)
+        raise
+    shutil.rmtree(aside, ignore_errors=True)
+    os.rmdir(staging)
+
+
+@contextmanager
+def _signals_put_off() -> Iterator[None]:
+    """Only the main thread can handle signals."""
+    is_main, received = threading.current_thread() is threading.main_thread(), []
+    numbers = [
+        number for number in (signal.SIGINT, *_ENDING) if is_main and signal.getsignal(number) is not None
+    ]
+    handlers = {n: signal.signal(n, lambda number, frame: received.append(number)) for n in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for number in received:
+            signal.raise_signal(number)
 
 
 @contextmanager
@@ -119,8 +156,7 @@ def removed_on_termination(path: str) -> Iterator[None]:
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
 
-    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
-    unhandled = [number for number in numbers if signal.getsignal(number) is signal.SIG_DFL]
+    unhandled = [number for number in _ENDING if signal.getsignal(number) is signal.SIG_DFL]
     for number in unhandled:
         signal.signal(number, remove_and_end)
     try:

@@ -12,6 +12,7 @@ from torch import nn
 from netdsl.api import check_source, make_options
 from netdsl.checkpoints.config_families import shipped_file
 from netdsl.checkpoints.config_origin import Pretrained
+from netdsl.checkpoints.headers import CheckpointError
 from netdsl.checkpoints.sources import Location
 from netdsl.diagnostics.error import CheckError
 from netdsl.diagnostics.source import Source, printable
@@ -46,6 +47,10 @@ def from_pretrained(
         raise TypeError(f"from_pretrained takes a folder or a Hub name, not {type(source).__name__}")
     location = Location(source)
     config = location.config(is_required=True)
+    if config.get("quantization_config"):
+        raise CheckpointError(
+            f"{location.name} is quantised, and only weights in floating point can be loaded"
+        )
     options = make_options(params=params, dtype=dtype)
     may_differ = [may_differ] if isinstance(may_differ, str) else list(may_differ)
     build |= {"device": device, "may_differ": may_differ}

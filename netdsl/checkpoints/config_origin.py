@@ -7,14 +7,14 @@ from typing import NamedTuple
 from netdsl.checkpoints.sources import Location
 from netdsl.evaluator.config_spellings import Config
 
-#: The files that `transformers` keeps beside a model for its tokenizer, its processor and `generate`.
-_COMPANIONS = (
+TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.txt", "vocab.json", "merges.txt", "normalizer.json"),
     *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "tekken.json"),
     *("chat_template.jinja", "chat_template.json"),
-    *("preprocessor_config.json", "processor_config.json", "generation_config.json"),
 )
+#: The files that `transformers` keeps beside a model for its tokenizer, its processor and `generate`.
+COMPANIONS = (*TOKENIZER_FILES, "preprocessor_config.json", "processor_config.json", "generation_config.json")
 
 
 class Pretrained(NamedTuple):
@@ -27,4 +27,4 @@ class Pretrained(NamedTuple):
         """The files of its tokenizer and the like. Those on the Hub are fetched now."""
         if not self.source.startswith("hf://") and not os.path.isdir(self.source):
             return []
-        return list(map(Path, Location(self.source).beside(_COMPANIONS)))
+        return list(map(Path, Location(self.source).beside(COMPANIONS)))

@@ -169,6 +169,22 @@ class _Flow:
         return "an input" if wire is None else f"`{self.flat.layers[wire[0]].span.brief}`"
 
 
+def formulas_in(flat: Flat) -> set[str]:
+    """What the layers without weights compute, in all the variants."""
+    return {_describe(layer, False) for layer in flat.layers if not (layer.keys or _passes_through(layer))}
+
+
+def dropout_in(flat: Flat) -> list[tuple[str, object]]:
+    """The operator and the rate of each layer that drops anything."""
+    found = {}
+    for layer in flat.layers:
+        operator = layer.operation.operator
+        is_dropout = operator.category == "regularization"
+        if rate := getattr(layer.operation.args, "p" if is_dropout else "dropout", is_dropout):
+            found[layer.path] = operator.name, rate
+    return sorted(found.values())
+
+
 def _passes_through(layer: Layer) -> bool:
     """Dropout and its kin change nothing outside training."""
     operator = layer.operation.operator

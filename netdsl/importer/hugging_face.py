@@ -153,9 +153,12 @@ def import_pretrained(location: Location) -> tuple[Network, nn.Module]:
     """The network of a model that has no shipped one, and the module of `transformers` with its weights."""
     kind, config = _class_and_config(location, _settings(location))
     folder = PurePosixPath(location.files()[0].replace("\\", "/")).parent
-    module = kind.from_pretrained(
-        str(folder), config=config, dtype=torch.float32, trust_remote_code=False
-    ).eval()
+    module, report = kind.from_pretrained(
+        str(folder), config=config, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+    )
+    # `transformers` fills them at random. Encoders are often published without their pooler.
+    if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
+        raise BadSource(f"{location.name} lacks {len(missing)} of its class's weights, such as {missing[0]}")
     origin = Origin(module, location.name, _usual_inputs(module))
     if origin.inputs is None:
         raise BadSource(

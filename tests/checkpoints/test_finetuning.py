@@ -224,3 +224,38 @@ def test_the_guides_round_trip(tmp_path, monkeypatch):
     exec(page.split("```python\n")[1].split("```")[0], names)
     ids = names["prompt"].input_ids
     torch.testing.assert_close(names["tuned"](ids).logits, names["model"].eval()(ids), rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("case", "options"),
+    [
+        ("BertForSequenceClassification", {"task_type": "SEQ_CLS"}),
+        ("gpt2", {"modules_to_save": ["mlp", "wte"], "fan_in_fan_out": True}),
+        ("llama linear", {"modules_to_save": ["embed_tokens", "lm_head"]}),
+    ],
+)
+@torch.no_grad()
+def test_layers_that_peft_trains_whole_reach_the_model(case, options, tmp_path):
+    theirs, model = original(tmp_path / "in", case), netdsl.from_pretrained(tmp_path / "in")
+    adapted = peft.get_peft_model(netdsl.to_transformers(model), peft.LoraConfig(r=2, **options)).eval()
+    for weight in adapted.parameters():
+        weight += 0.3 * weight.requires_grad * torch.randn_like(weight)
+    ids = torch.tensor([[3, 4, 9]])
+    expected = adapted(input_ids=ids).logits
+    for unmerged in (model, adapted, adapted.get_base_model()):
+        with pytest.raises(ValueError, match=r"[Mm]erge"):
+            netdsl.save_pretrained(unmerged, tmp_path / "out")
+    adapted.merge_and_unload()
+    netdsl.save_pretrained(model, tmp_path / "out")
+    for found in (model(ids), type(theirs).from_pretrained(tmp_path / "out")(ids).logits):
+        torch.testing.assert_close(found, expected, rtol=0, atol=1e-3)
+
+
+def test_an_edited_loss_or_dropout_is_not_left_to_the_class(tmp_path):
+    theirs, ids = original(tmp_path, "gpt2"), torch.tensor([[3, 4, 9]])
+    model = edited(tmp_path, "loss = cross_entropy(", "loss = 2 * cross_entropy(", family="gpt2")
+    found = netdsl.to_transformers(model)(ids, labels=ids, logits_to_keep=1)
+    torch.testing.assert_close(found.loss, 2 * theirs(ids, labels=ids).loss)
+    torch.testing.assert_close(found.logits, theirs(ids, logits_to_keep=1).logits)
+    model = edited(tmp_path, "logits = scores", "logits = dropout(scores, 0.5)", family="gpt2")
+    assert (netdsl.to_transformers(model).train()(ids).logits == 0).any()

@@ -326,3 +326,13 @@ def test_a_folder_without_a_config_is_named(tmp_path):
     (tmp_path / "config.json").unlink()
     with pytest.raises(FileNotFoundError, match=r"No config\.json there"):
         netdsl.from_pretrained(tmp_path)
+
+
+def test_the_importer_is_not_given_weights_that_are_quantised_or_missing(tmp_path):
+    hf.OlmoForCausalLM(hf.OlmoConfig(**DECODER | {"num_hidden_layers": 1})).save_pretrained(tmp_path)
+    edit_config(tmp_path, num_hidden_layers=2)
+    with pytest.raises(ValueError, match=r"lacks 7 .* model\.layers\.1"):
+        netdsl.from_pretrained(tmp_path)
+    edit_config(tmp_path, num_hidden_layers=1, quantization_config={"quant_method": "fp8"})
+    with pytest.raises(netdsl.CheckpointError, match="quantised"):
+        netdsl.from_pretrained(tmp_path)

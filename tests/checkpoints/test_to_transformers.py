@@ -1,7 +1,9 @@
 """Folders and models for `transformers`, against the model that the weights came from."""
 
+import codecs
 import errno
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -9,7 +11,7 @@ import torch
 import transformers as hf
 
 import netdsl
-from tests.checkpoints.test_pretrained import CASES, saved
+from tests.checkpoints.test_pretrained import CASES, edit_config, saved
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -181,3 +183,82 @@ weights: {{
     back = hf.AutoModelForImageClassification.from_pretrained(tmp_path / "out")
     torch.testing.assert_close(back.state_dict(), theirs.state_dict(), rtol=0, atol=0)
     assert model.training
+
+
+def files_in(folder):
+    return {path.name: path.is_file() and path.read_bytes() for path in folder.iterdir()}
+
+
+def test_an_exchange_of_files_is_undone_or_finished_and_never_looks_whole_meanwhile(
+    llama, tmp_path, monkeypatch
+):
+    model, rename = netdsl.from_pretrained(llama), os.rename
+    netdsl.save_pretrained(model, tmp_path, max_shard_size=8000)
+    before, has_config = files_in(tmp_path), []
+    model.embed.weight.data.zero_()
+
+    def save(fault):
+        def interrupted(source, destination):
+            has_config.append((tmp_path / "config.json").exists())
+            if str(destination) == str(tmp_path / "model.safetensors"):
+                fault()
+            rename(source, destination)
+
+        monkeypatch.setattr(os, "rename", interrupted)
+        netdsl.save_pretrained(model, tmp_path)
+
+    with pytest.raises(ZeroDivisionError):
+        save(lambda: 1 / 0)
+    assert files_in(tmp_path) == before
+    assert has_config[0] and not any(has_config[1:])
+    with pytest.raises(KeyboardInterrupt):
+        save(lambda: signal.raise_signal(signal.SIGINT))
+    assert all(files_in(tmp_path).values())
+    assert not hf.AutoModelForCausalLM.from_pretrained(tmp_path).get_input_embeddings().weight.any()
+
+
+def test_a_folder_keeps_the_users_tokenizer_and_loses_another_models(llama, tmp_path):
+    model = netdsl.from_pretrained(llama)
+    (tmp_path / "tokenizer.model").write_text("mine")
+    for _ in range(2):
+        netdsl.save_pretrained(model, tmp_path)
+        assert {"tokenizer.model", "tokenizer.json"} & files_in(tmp_path).keys() == {"tokenizer.model"}
+    edit_config(tmp_path, vocab_size=99)
+    netdsl.save_pretrained(model, tmp_path)
+    assert {"tokenizer.model", "tokenizer.json"} & files_in(tmp_path).keys() == {"tokenizer.json"}
+
+    neck = edited(llama, "scores = ", 'linear(width, name="neck")\nscores = ', skip=["neck"])
+    netdsl.to_transformers(neck).save_pretrained(tmp_path)
+    assert "config.json" not in files_in(tmp_path)
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(FileExistsError, match="holds an adapter"):
+        netdsl.save_pretrained(model, tmp_path)
+
+
+def test_json_files_may_have_a_byte_order_mark_and_crlf(tmp_path):
+    theirs = saved(tmp_path / "in", "gpt2")
+    theirs.generation_config.max_new_tokens = 7
+    theirs.save_pretrained(tmp_path / "in", max_shard_size=8000)
+    edit_config(tmp_path / "in", auto_map={"AutoConfig": "own.Config"})
+    for path in (tmp_path / "in").glob("*.json"):
+        path.write_bytes(codecs.BOM_UTF8 + path.read_bytes().replace(b"\n", b"\r\n"))
+    model = netdsl.from_pretrained(tmp_path / "in")
+    netdsl.save_pretrained(model, tmp_path / "out")
+    for back in (netdsl.to_transformers(model), hf.AutoModelForCausalLM.from_pretrained(tmp_path / "out")):
+        assert back.generation_config.max_new_tokens == 7
+        assert not hasattr(back.config, "auto_map")
+
+
+def test_a_weight_of_another_shape_than_the_config_says_is_refused(tmp_path):
+    saved(tmp_path / "in", "gpt2")
+    converted = netdsl.to_transformers(netdsl.from_pretrained(tmp_path / "in"))
+    converted.resize_token_embeddings(35, mean_resizing=False)
+    with pytest.raises(ValueError, match="`resize=`"):
+        netdsl.save_pretrained(converted, tmp_path / "out")
+
+
+def test_a_new_head_has_the_class_of_its_own_family(tmp_path):
+    saved(tmp_path, "xlm-roberta")
+    with pytest.warns(UserWarning, match="no use for"):
+        model = netdsl.from_pretrained(tmp_path, params={"task": "tagger"}, skip=["classifier"])
+    assert type(netdsl.to_transformers(model)) is hf.XLMRobertaForTokenClassification

@@ -8,9 +8,11 @@ from torch import nn
 from transformers import GenerationConfig
 
 from netdsl.checkpoints.config_origin import Pretrained
+from netdsl.checkpoints.configs import read_config
 from netdsl.checkpoints.headers import CheckpointError
 from netdsl.runtime.huggingface.counterpart import Counterpart
-from netdsl.runtime.huggingface.native import Link, can_share, differences, native_model
+from netdsl.runtime.huggingface.link import Link, can_share
+from netdsl.runtime.huggingface.native import differences, native_model
 from netdsl.runtime.huggingface.running import Runner
 from netdsl.runtime.huggingface.wrapper import NetworkForCausalLM, NetworkModel
 from netdsl.runtime.origin import origin_of, unwrapped
@@ -37,7 +39,9 @@ def _needs_own_class(counterpart: Counterpart, runner: Runner) -> bool:
     """An adapter for a fused layer has no layer of the program to go on. Other tasks have their losses."""
     fit = counterpart.fit
     is_alike = all(route.only_renames for route in fit.routes.values()) and not fit.routing.slices
-    return can_share(fit) and not (is_alike and runner.is_language_model and counterpart.reference)
+    if is_alike and runner.is_language_model and counterpart.reference:
+        return False
+    return can_share(fit) and counterpart.trains_alike()
 
 
 def _name_the_source(converted: Any, pretrained: Pretrained) -> None:
@@ -47,4 +51,4 @@ def _name_the_source(converted: Any, pretrained: Pretrained) -> None:
     with suppress(CheckpointError):
         for file in pretrained.companions() if converted.can_generate() else ():
             if file.name == "generation_config.json":
-                converted.generation_config = GenerationConfig.from_pretrained(file.parent)
+                converted.generation_config = GenerationConfig.from_dict(dict(read_config(str(file))))

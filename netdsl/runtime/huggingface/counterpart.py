@@ -20,7 +20,12 @@ from netdsl.checkpoints.errors import misfit
 from netdsl.checkpoints.fit import Fit
 from netdsl.checkpoints.headers import Stored
 from netdsl.checkpoints.layers import flatten
-from netdsl.checkpoints.program_check import TRAINING_ATTRIBUTES, program_differences
+from netdsl.checkpoints.program_check import (
+    TRAINING_ATTRIBUTES,
+    dropout_in,
+    formulas_in,
+    program_differences,
+)
 from netdsl.diagnostics.error import CheckError
 from netdsl.ir.graph import Graph
 from netdsl.runtime.origin import origin_of, unwrapped
@@ -43,7 +48,9 @@ class Counterpart:
         base = self.origin.pretrained.config if self.origin.pretrained else {}
         #: The contents of its config.json.
         self.config = config_of(self.graph, base) if self.graph.config else deepcopy(dict(base))
-        self.config.pop("_name_or_path", None)
+        # The repository's own code does not come along.
+        for key in ("_name_or_path", "auto_map"):
+            self.config.pop(key, None)
         self.config |= {"dtype": self.dtype, "torch_dtype": self.dtype}
         self.kind = self._class()
         self.name: str = self.kind.__name__
@@ -57,9 +64,18 @@ class Counterpart:
         """An old config may name a class that has been renamed since."""
         names = [*(self.config.get("architectures") or ())]
         names += config_of(self.graph).get("architectures", ()) if self.graph.config else ()
-        for kind in (getattr(transformers, str(name), None) for name in names):
-            if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel):
-                return kind
+        for entry in self.graph.config:
+            # One file may serve several families, each with classes of its own.
+            if entry.key == "architectures":
+                names += [theirs for theirs, ours in entry.choices if (ours,) == entry.values]
+        found = (getattr(transformers, str(name), None) for name in names)
+        kinds: list[Any] = [
+            kind
+            for kind in found
+            if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)
+        ]
+        if kinds:
+            return min(kinds, key=lambda kind: kind.config_class.model_type != self.config.get("model_type"))
         raise ValueError(f"`transformers` has no class for the config's architectures, {names}")
 
     def _match(self) -> None:
@@ -127,6 +143,16 @@ class Counterpart:
         if fit.faults and not (fit.missing or fit.unexpected):
             found += [each.message for each in misfit(fit, self.name)]
         return found + list(dict.fromkeys(self._other_functions())) if self.reference else found
+
+    def trains_alike(self) -> bool:
+        """Whether the class also has the program's loss and dropout, if it has any."""
+        has_loss = "labels" in self.graph.inputs
+        if not self.reference:
+            return not has_loss
+        ours, theirs = flatten(self.graph), flatten(self.reference)
+        if has_loss and formulas_in(ours) != formulas_in(theirs):
+            return False
+        return dropout_in(ours) in ([], dropout_in(theirs))
 
     def _other_functions(self) -> Iterator[str]:
         assert self.reference

@@ -1,14 +1,14 @@
 """An instance of the `transformers` class itself, over a model's weights."""
 
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterator
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from netdsl.checkpoints.fit import Fit, Transfer
 from netdsl.runtime.exporting.sizes import tracing_sizes
 from netdsl.runtime.huggingface.counterpart import Counterpart
+from netdsl.runtime.huggingface.link import put, whole_key
 from netdsl.runtime.huggingface.running import evaluating, their_names
 from netdsl.runtime.inputs import example_inputs
 from netdsl.runtime.saving.model_file import check_values
@@ -25,7 +25,7 @@ def native_model(counterpart: Counterpart) -> Any:
     ours = counterpart.model.state_dict(keep_vars=True)
     makers = dict(Gathering(counterpart.model, layout_of(fit)).makers())
     sample = next(tensor for tensor in ours.values() if tensor.is_floating_point())
-    trained = {_whole(fit, each.source) for each in fit.transfers if ours[each.key].requires_grad}
+    trained = {whole_key(each.source) for each in fit.transfers if ours[each.key].requires_grad}
     for key, empty in native.state_dict(keep_vars=True).items():
         route = fit.routes.get(key)
         if route and route.only_renames and route.keys[0] and type(ours[route.keys[0]]) is type(empty):
@@ -37,80 +37,12 @@ def native_model(counterpart: Counterpart) -> Any:
             tensor = nn.Parameter(tensor, is_trained) if isinstance(empty, nn.Parameter) else tensor
         else:
             continue
-        _put(native, key, tensor)
+        put(native, key, tensor)
     for key, owner in native.all_tied_weights_keys.items():
         is_ours = any(fit.routes[owner].keys) if owner in fit.routes else True
         source, target = (owner, key) if is_ours else (key, owner)
-        _put(native, target, native.get_parameter(source))
+        put(native, target, native.get_parameter(source))
     return native.to(sample.device).train(counterpart.model.training)
-
-
-def _put(root: nn.Module, key: str, tensor: Tensor) -> None:
-    path, _, name = key.rpartition(".")
-    setattr(root.get_submodule(path), name, tensor)
-
-
-def _whole(fit: Fit, source: str) -> str:
-    return source if source[-1] != "]" else _whole(fit, source.rpartition("[")[0])
-
-
-def can_share(fit: Fit) -> bool:
-    """Whether each weight can be a view of one of the class's."""
-    return not fit.folds and not any(
-        each.added
-        or each.region.cuts
-        or (each.route.split and each.route.split.groups > 1)
-        or (each.route.reshape and (each.route.split or each.route.transpose))
-        for each in fit.transfers
-    )
-
-
-class _View(NamedTuple):
-    layer: nn.Module
-    name: str
-    transfer: Transfer
-
-    def of_weight(self) -> Tensor:
-        tensor: Tensor = getattr(self.layer, self.name).detach()
-        source, route = self.transfer.source, self.transfer.route
-        for index in source.split("[")[1:]:
-            tensor = tensor[int(index[:-1])]
-        tensor = tensor.permute(route.axes(tensor.ndim))
-        if route.split:
-            tensor = tensor.narrow(
-                route.split.axis, self.transfer.start, self.transfer.shape[route.split.axis]
-            )
-        return tensor.view(self.transfer.region.shape) if route.reshape else tensor
-
-
-class Link(nn.Module):
-    """Keeps a model's weights inside those of the native one. As its last child, it follows each `.to()`."""
-
-    def __init__(self, native: nn.Module, model: nn.Module, fit: Fit) -> None:
-        super().__init__()
-        ours = model.state_dict(keep_vars=True)
-        self._views = {}
-        for transfer in fit.transfers:
-            path, _, name = _whole(fit, transfer.source).rpartition(".")
-            if getattr(native.get_submodule(path), name) is not ours[transfer.key]:
-                self._views[transfer.key] = _View(native.get_submodule(path), name, transfer)
-        vars(self)["netdsl_model"] = model
-        self._point()
-
-    def _point(self) -> None:
-        model = vars(self)["netdsl_model"]
-        for key, view in self._views.items():
-            path, _, name = key.rpartition(".")
-            getattr(model.get_submodule(path), name).data = view.of_weight()
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self._point()
-        vars(self)["netdsl_model"]._apply(fn)
-        return self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy has weights of its own."""
-        return nn.Identity, ()
 
 
 def differences(counterpart: Counterpart) -> list[str]:

@@ -15,9 +15,10 @@ from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast, MoeModelOutputWithPast
 from transformers.utils.generic import ModelOutput
 
+from netdsl.checkpoints.folders import CONFIG
 from netdsl.files import filling_folder
 from netdsl.runtime.huggingface.counterpart import Counterpart
-from netdsl.runtime.huggingface.folder import WEIGHT_FILES, WEIGHTS, write_folder
+from netdsl.runtime.huggingface.folder import MODEL_FILES, WEIGHTS, write_model
 from netdsl.runtime.huggingface.native import differences
 from netdsl.runtime.huggingface.renaming import Holder, hold_layers, their_paths
 from netdsl.runtime.huggingface.running import IGNORED, Call, Runner, Steps
@@ -114,6 +115,8 @@ class NetworkModel(Holder, PreTrainedModel):  # type: ignore[no-untyped-call]
             results = self._runner.run(call)
         else:
             results = self._with_loss(call, labels, given.get("num_items_in_batch"))
+        if "logits" in results and (kept := given.get("logits_to_keep")) is not None:
+            results["logits"] = results["logits"][:, slice(-kept, None) if isinstance(kept, int) else kept]
         if self._runner.is_language_model and results.keys() <= {"loss", "logits"}:
             output: ModelOutput = CausalLMOutputWithPast(**results)  # type: ignore[arg-type]
         else:
@@ -214,11 +217,15 @@ class NetworkModel(Holder, PreTrainedModel):  # type: ignore[no-untyped-call]
         is_main_process: bool = True,
         state_dict: Mapping[str, Tensor] | None = None,
         max_shard_size: int | str = "50GB",
+        safe_serialization: bool = True,
     ) -> None:
         """A folder of `transformers` if its class stands for the model, or else a file of `netdsl.save`."""
         if not is_main_process:
             return
-        with self._without_noise(), filling_folder(save_directory, outdates=WEIGHT_FILES) as staging:
+        with (
+            self._without_noise(),
+            filling_folder(save_directory, outdates=MODEL_FILES, last=CONFIG) as staging,
+        ):
             counterpart = None if isinstance(self.config, NetworkConfig) else Counterpart(self.netdsl_model)
             if counterpart is None or differences(counterpart):
                 save(self.netdsl_model, os.path.join(staging, WEIGHTS))
@@ -230,7 +237,7 @@ class NetworkModel(Holder, PreTrainedModel):  # type: ignore[no-untyped-call]
                 key: tensors[key]
                 for key in tensors.keys() - counterpart.skeleton.all_tied_weights_keys.keys()
             }
-            write_folder(counterpart, counterpart.fit_of(counterpart.graph, untied), staging, max_shard_size)
+            write_model(counterpart, counterpart.fit_of(counterpart.graph, untied), staging, max_shard_size)
             if self.can_generate():
                 self.generation_config.save_pretrained(staging)
 

@@ -154,6 +154,11 @@ def _check_keys(graph: Graph, tensors: Mapping[str, Tensor]) -> None:
             f"the model no longer has the weights of its network (`{changed[0]}` differs); "
             "merge adapters first, as with `merge_and_unload()`"
         )
+    if fit.misshapen:
+        raise ValueError(
+            f"`{fit.misshapen[0].key}` no longer has the shape that its network gives it; "
+            "to change a size, set its param and load the weights with `resize=`"
+        )
 
 
 def _resized(shape: Shape, weight: Tensor) -> Shape:
