@@ -16,7 +16,7 @@ from netdsl.shapes.dims import Dim, is_open, product, show_shape
 from ._axes import OVER_BATCH, Axis, longer_axis, mixed_axis
 from ._base import BuiltIn, declare
 from ._dtypes import TORCH_DTYPES, check_float16, scalar
-from ._extremes import clamped, mapped
+from ._extremes import clamped, follow_each
 
 
 class Elementwise(BuiltIn[Record]):
@@ -53,9 +53,7 @@ class Composed(Function[Args]):
 
 class Absolute(Function[Args]):
     def solve(self, a: Args, rules: Rules) -> None:
-        a.out_extremes = mapped(
-            rules, a.x, lambda n: n if rules.proves(n, 0) else -n if rules.proves(0, n) else None
-        )
+        follow_each(a, rules, lambda n: n if rules.proves(n, 0) else -n if rules.proves(0, n) else None)
 
 
 class Logistic(Function[Args]):
@@ -487,7 +485,7 @@ class Clamp(BuiltIn[ClampArgs]):
         if a.min is not None and a.max is not None and a.min > a.max:
             rules.refuse(f"min={a.min:g} is above max={a.max:g}", code="E_ARGUMENT", argument="min")
         a.low, a.high = scalar(rules, "min", a.min, a.x.dtype), scalar(rules, "max", a.max, a.x.dtype)
-        a.out_extremes = mapped(rules, a.x, lambda element: clamped(rules, element, a.low, a.high))
+        follow_each(a, rules, lambda element: clamped(rules, element, a.low, a.high))
 
     def torch(self, a: ClampArgs) -> Lowering:
         return method(a.x, "clamp", min=unless(a.low, None), max=unless(a.high, None))

@@ -13,7 +13,7 @@ from netdsl.shapes.dims import Dim, Poly, product
 
 from ._base import BuiltIn, declare
 from ._dtypes import Element, check_float16, dtype_of, element, scalar
-from ._extremes import mapped, paired
+from ._extremes import follow_each, follow_pairs
 
 _NAMES = {"+": "add", "-": "sub", "*": "mul", "/": "div", "@": "matmul"}
 _ON_INTS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
@@ -45,7 +45,7 @@ class Elementwise(BuiltIn[PairArgs]):
             floats_only(rules, a.a, "`/`")
         a.out = broadcast(rules, a.a, a.b, stretch=self.stretch)
         if a.a.dtype not in FLOATS:
-            a.out_extremes = paired(rules, a.a, a.b, _ON_INTS[self.sign])
+            follow_pairs(a, rules, a.a, a.b, _ON_INTS[self.sign])
 
     def memory(self, a: PairArgs) -> Memory:
         return Memory("nothing" if self.sign in "+-" else "factors" if self.sign == "*" else "inputs")
@@ -256,7 +256,7 @@ class Negate(BuiltIn[Args]):
     keeps = "nothing"
 
     def solve(self, a: Args, rules: Rules) -> None:
-        a.out_extremes = mapped(rules, a.x, operator.neg)
+        follow_each(a, rules, operator.neg)
 
     def torch(self, a: Args) -> Lowering:
         return negate(a.x)
@@ -294,8 +294,8 @@ class WithNumber(BuiltIn[WithNumberArgs]):
         if a.x.dtype not in FLOATS:
             left, sign, _ = self.notation.split()
             function = _ON_INTS[sign]
-            a.out_extremes = mapped(
-                rules, a.x, lambda n: function(n, a.operand) if left == "tensor" else function(a.operand, n)
+            follow_each(
+                a, rules, lambda n: function(n, a.operand) if left == "tensor" else function(a.operand, n)
             )
 
     def memory(self, a: WithNumberArgs) -> Memory:

@@ -14,7 +14,7 @@ from netdsl.shapes.dims import Dim, Poly
 
 from ._base import BuiltIn, declare
 from ._dtypes import Element, element
-from ._extremes import mapped
+from ._extremes import follow_each
 from .arithmetic import PairArgs, floats_only, same_dtype
 
 _COMPARISONS = {"==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge"}
@@ -103,7 +103,7 @@ class WithNumber(Sign[WithNumberArgs]):
         elif self.sign in _ARITHMETIC and not self.number_is_first:
             self.check_right_side(rules, a.x, a.number)
             if self.sign != "**" and isinstance(a.number, int):
-                a.out_extremes = mapped(rules, a.x, partial(self.divided, a.number))
+                follow_each(a, rules, partial(self.divided, a.number))
 
     def divided(self, divisor: int, element: Dim) -> Dim | None:
         if isinstance(element, int):

@@ -1,5 +1,7 @@
 """Statistics, running totals and rankings along axes."""
 
+import operator
+
 from netdsl.operators.arguments import KEYWORD_ONLY, REQUIRED, Extent, Flag, Float, Int
 from netdsl.operators.declaration import Memory
 from netdsl.operators.lowering import Lowering, call, method, unless
@@ -11,6 +13,7 @@ from netdsl.shapes.dims import Dim, Shape, product
 
 from ._axes import Axis, mixed_axis, replaced
 from ._base import BuiltIn, declare
+from ._extremes import follow_running
 from .joining import Reduction, ReductionArgs
 
 _FLOATS_ONLY = "x[B, ...] -> out[*]"
@@ -148,6 +151,7 @@ class Cumsum(BuiltIn[CumsumArgs]):
     def solve(self, a: CumsumArgs, rules: Rules) -> None:
         a.axis = mixed_axis(a, rules, "dim")
         a.out_dtype = None if a.x.dtype in FLOATS else "int64"
+        follow_running(a, rules, a.axis, operator.add)
 
     def torch(self, a: CumsumArgs) -> Lowering:
         return method(a.x, "cumsum", a.dim)
@@ -180,7 +184,7 @@ class Cumprod(BuiltIn[CumprodArgs]):
     keeps = "both"
 
     def solve(self, a: CumprodArgs, rules: Rules) -> None:
-        mixed_axis(a, rules, "dim")
+        follow_running(a, rules, mixed_axis(a, rules, "dim"), operator.mul)
         a.out_dtype = None if a.x.dtype in FLOATS else "int64"
 
     def torch(self, a: CumprodArgs) -> Lowering:

@@ -18,7 +18,7 @@ from netdsl.operators.stepping import CACHE, mentions
 from netdsl.shapes.dims import Dim, Poly, Shape, product, show_shape
 
 from ._base import BuiltIn
-from ._extremes import among, cut_from, of_table
+from ._extremes import among, cut_from, set_table
 
 Item: TypeAlias = Dim | slice | list[int] | Port | None
 _WHOLE = slice(None)
@@ -118,8 +118,7 @@ class Slice(BuiltIn[SliceArgs]):
 
     def follow_table(self, a: SliceArgs, rules: Rules, table: object, items: list[Any]) -> None:
         if not any(isinstance(item, Poly) or _has_formula(item) for item in items):
-            a.out_table = cut_from(table, items)
-            a.out_extremes = of_table(a.out_table)
+            set_table(a, cut_from(table, items))
         elif isinstance(table, range) and isinstance(cut := a.cuts[0], slice) and not a.flipped:
             first, step = table.start + table.step * (cut.start or 0), table.step * (cut.step or 1)
             if rules.proves(cut.start or 0, 0):

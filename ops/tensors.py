@@ -17,7 +17,7 @@ from netdsl.shapes.dims import Dim, Shape
 from ._axes import require_sizes
 from ._base import BuiltIn
 from ._dtypes import RANGES, TORCH_DTYPES, dtype_of, scalar
-from ._extremes import of_table
+from ._extremes import set_table
 
 Nested: TypeAlias = float | tuple["Nested", ...]
 
@@ -127,7 +127,7 @@ def _solve_literal(a: Args, rules: Rules, value: Nested) -> None:
             rules.refuse("a number here is too large for any dtype", code="E_ARGUMENT", argument="value")
         scalar(rules, "value", number, a.out_dtype)
     if a.out_dtype == "int64":
-        a.out_table, a.out_extremes = value, of_table(value)
+        set_table(a, value)
 
 
 class Tensor(Batchless[NumbersArgs]):

@@ -353,7 +353,8 @@ class LayerMatch:
     def _extremes(self, shape: Shape) -> tuple[Dim, ...] | None:
         """They hold for a view too, unless it leaves elements out."""
         if self.a.out_extremes or not self.operator.returns_view:
-            return self.a.out_extremes
+            wraps_around = any(type(x) is int and abs(x) >= 2**63 for x in self.a.out_extremes or ())
+            return None if wraps_around else self.a.out_extremes
         extremes = self.rules.extremes(self.inputs[0])
         return extremes if extremes and product(self.inputs[0].shape) == product(shape) else None
 

@@ -152,6 +152,8 @@ def compare(state: State, left: Any, sign: str, right: Any, span: Span) -> bool:
             )
         if state.optional:
             left, right = state.optional.ask(left, span), state.optional.ask(right, span)
+        if type(left) is type(right) is Tensor:
+            state.side_effects += 1  # Another call with tensors of the same types may get another answer.
         return (_original(left) is _original(right)) == (sign == "is")
     if sign in ("in", "not in"):
         return _contains(state, right, left, span) == (sign == "in")

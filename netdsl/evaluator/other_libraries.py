@@ -34,6 +34,7 @@ _OPERATORS = {
     "multiply": "mul",
     "subtract": "sub",
     "view": "reshape",
+    "spatialdropout": "dropout",
     "swish": "silu",
     "mlp": "feed_forward",
     "zeropadding": "pad",
@@ -86,6 +87,11 @@ def operator_respelling(call: tree.Call, written: str, known: list[str]) -> Fix 
         first, *rest = [item.span for item in (*call.arguments, *call.keywords)]
         edits.append(Edit(first._replace(end=rest[0].start if rest else first.end), ""))
         advice += ", and the input's width is inferred"
+    elif re.fullmatch(r"(Spatial)?Dropout\d[dD]|dropout\dd", written):
+        last = [call.callee, *call.arguments, *call.keywords][-1]
+        end, comma = (call.span.end - 1, "") if last is call.callee else (last.span.end, ", ")
+        edits.append(Edit(call.span._replace(start=end, end=end), f"{comma}channels=True"))
+        advice += ", and takes `channels=True`"
     return Fix(advice, tuple(edits))
 
 

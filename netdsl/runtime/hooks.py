@@ -31,4 +31,5 @@ def kind_of(layer: nn.Module) -> type:
 
 def is_bare(layer: nn.Module, kind: type | None = None) -> bool:
     """Whether a layer is of exactly this class, and no hook or patch would miss it if it were not called."""
-    return kind in (None, type(layer), kind_of(layer)) and not (is_customized(layer) or any(GLOBAL_HOOKS))
+    is_of_kind = kind is None or kind is type(layer) or kind is kind_of(layer)
+    return is_of_kind and not (is_customized(layer) or any(GLOBAL_HOOKS))

@@ -1,14 +1,16 @@
 """The values that one symbol may take, and how a condition on that symbol alone narrows them."""
 
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from itertools import count, takewhile
-from math import gcd, lcm
+from math import gcd, inf, lcm
 from typing import NamedTuple
 
 from netdsl.shapes.dims import Dim, Floor, Poly, evaluate, floors, substitute, symbol, terms_of
 
 LONGEST_PERIOD = 2**16
 _LARGEST = 2**64
+_LONGEST_SCAN = 1024
 
 
 class Undecided(Exception):
@@ -83,6 +85,20 @@ def trend(dim: Dim) -> tuple[int, int] | None:
         joint = lcm(period, own_period)
         period, rise = joint, rise * (joint // period) + factor * own_rise * (joint // own_period)
     return period, rise
+
+
+@lru_cache(maxsize=1024)
+def linear_bounds(dim: Poly, domain: Domain) -> tuple[float, float] | None:
+    """A linear formula of one symbol is at its extremes in the first and the last period."""
+    if (linear := trend(dim)) is None or linear[0] > _LONGEST_SCAN:
+        return None
+    (name,), (period, rise) = dim.symbols, linear
+    high = domain.low + period - 1 if domain.high is None else domain.high
+    sizes = range(domain.low, high + 1)
+    values: list[float] = [evaluate(dim, {name: size}) for size in {*sizes[:period], *sizes[-period:]}]
+    if rise and domain.high is None:
+        values.append(inf if rise > 0 else -inf)
+    return min(values), max(values)
 
 
 def direction(dim: Dim) -> int:

@@ -1,14 +1,16 @@
 """What is known about each symbol, and the reasoning that turns conditions on free dimensions into more."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import product as combinations
-from math import inf, lcm, prod
+from math import gcd, inf, lcm, prod
 
 from netdsl.diagnostics.wording import listing
 from netdsl.shapes.dims import (
     Dim,
     Floor,
+    Monomial,
     Poly,
     divide_exactly,
     evaluate,
@@ -18,7 +20,7 @@ from netdsl.shapes.dims import (
     symbol,
     terms_of,
 )
-from netdsl.shapes.domain import LONGEST_PERIOD, Domain, Undecided, narrow, trend
+from netdsl.shapes.domain import LONGEST_PERIOD, Domain, Undecided, linear_bounds, narrow, trend
 from netdsl.shapes.requirements import Requirement, from_domain
 
 _MOST_CLASSES = 4096
@@ -149,9 +151,28 @@ class Facts:
         return f"other layers require {listing(known)}" if known else ""
 
     def bounds(self, dim: Dim) -> tuple[float, float]:
-        """A lower and an upper bound. Counting each symbol from its least value makes them tighter."""
+        """A lower and an upper bound."""
         if isinstance(dim, int):
             return dim, dim
+        least, most = self._bounds_by_terms(dim)
+        if dim.has_floors and (least, most) == (-inf, inf):
+            return self._bounds_by_factors(dim)
+        return least, most
+
+    def _bounds_by_factors(self, dim: Dim) -> tuple[float, float]:
+        """For terms that cancel in part, as in `(H - H // 2) * (W - W // 2)`."""
+        if isinstance(dim, int):
+            return dim, dim
+        name = min(dim.symbols)
+        if len(dim.symbols) == 1:
+            return linear_bounds(dim, self.domains[name]) or self._bounds_by_terms(dim)
+        if (products := _factored(dim, name)).keys() == {1}:
+            return self._bounds_by_terms(dim)
+        ends = [_times(*map(self._bounds_by_factors, pair)) for pair in products.items()]
+        return sum(low for low, _ in ends), sum(high for _, high in ends)
+
+    def _bounds_by_terms(self, dim: Poly) -> tuple[float, float]:
+        """Counting each symbol from its least value makes them tighter."""
         starts = {name: symbol(name) + self.domains[name].low for name in dim.symbols}
         return self._shifted_bounds(substitute(dim, starts))
 
@@ -159,7 +180,7 @@ class Facts:
         least: float = 0
         most: float = 0
         for atoms, factor in terms_of(dim).items():
-            ends: list[float] = [factor]
+            ends: tuple[float, float] = factor, factor
             for atom in atoms:
                 if isinstance(atom, Floor):
                     inner = self._shifted_bounds(atom.numerator)
@@ -167,8 +188,7 @@ class Facts:
                 else:
                     domain = self.domains[atom]
                     span = [0, inf if domain.high is None else domain.high - domain.low]
-                products = [a * b if a and b else 0 for a in ends for b in span]
-                ends = [min(products), max(products)]
+                ends = _times(ends, span)
             least, most = least + ends[0], most + ends[-1]
         return least, most
 
@@ -214,6 +234,25 @@ class Facts:
 
     def requirements(self, names: list[str]) -> list[Requirement]:
         return [found for name in names for found in from_domain(name, self.domains[name])]
+
+
+def _times(one: Sequence[float], other: Sequence[float]) -> tuple[float, float]:
+    products = [a * b if a and b else 0 for a in one for b in other]
+    return min(products), max(products)
+
+
+def _factored(dim: Poly, name: str) -> dict[Dim, Dim]:
+    """The formula as a sum of products: each of a formula of this symbol alone, and of the rest."""
+    by_rest: defaultdict[Monomial, dict[Monomial, int]] = defaultdict(dict)
+    for atoms, factor in dim.terms.items():
+        own = tuple(x for x in atoms if x == name or (isinstance(x, Floor) and x.numerator.symbols == {name}))
+        by_rest[tuple(x for x in atoms if x not in own)][own] = factor
+    products: dict[Dim, Dim] = {}
+    for rest, terms in by_rest.items():
+        common = gcd(*terms.values()) * (1 if terms[max(terms)] > 0 else -1)
+        formula = from_terms({atoms: factor // common for atoms, factor in terms.items()})
+        products[formula] = products.get(formula, 0) + from_terms({rest: common})
+    return products
 
 
 def _only_if(name: str, values: str) -> str:

@@ -143,6 +143,8 @@ class Solver:
     def proves(self, formula: Dim) -> bool:
         """Whether the conditions so far show that `formula >= 0` for every size."""
         formula = self.resolve(formula)
+        if isinstance(formula, int):
+            return formula >= 0
         if is_open(formula):
             return False
         slacks = [

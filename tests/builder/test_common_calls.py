@@ -73,6 +73,8 @@ def twice(x, y):
     return x + y + other
 def stored(x, value):
     x + buffer(value)
+def same(x, y):
+    x * 2 if x is y else x + y
 def odd(x):
     softmax(linear(1)) * x
 def scores(x):
@@ -96,6 +98,7 @@ ITERATIONS = [
     "h = inner(x)\n    x = x + (1 if i == 4 else h)",
     "h = inner(x)\n    x = x + (1 if i == 1 else h)",
     "x = stored(x, tensor([1.0]) * 2 if i < 4 else weight(1))",
+    "x = same(x, x if i < 4 else other)",
     "odd()",
     "x = scores(x)\n    if i == 4:\n        x = x + cross_entropy(x, ids)",
     "x = concat(inner(x), x, axis=1 + i % 2)\n    x = linear(x, 4)[:, :T]",

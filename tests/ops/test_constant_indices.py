@@ -29,6 +29,14 @@ INDICES = [
     "arange(4)[:, None] - arange(3) + 2",
     "arange(4) - arange(4)",
     "full(3, 4)",
+    "abs(arange(-6, 2))[3:] * 2 - 7",
+    "arange(11) % 6",
+    "(9 - arange(9))[2:7:2]",
+    "clamp(arange(-9, 9), -7, 2)[4:]",
+    "cumsum(arange(4), 0)",
+    "cumsum(tensor([[1, -9, 4], [3, 2, 1]]), -1)[:, 1:]",
+    "cumprod(tensor([[1, -2, 2], [3, 4, 1]]), 0)",
+    "arange(4) * (3 - arange(4)) + tensor([[0], [4]])",
 ]
 
 
@@ -51,6 +59,14 @@ def test_each_of_two_like_layers_is_checked():
 def test_indices_are_followed_into_the_batch():
     positions = "expand(buffer(arange(64), name='ids')[:T], B, -1)"
     assert netdsl.loads(f"input: [B, T, 4]\nx + embedding({positions}, 10)").requires == ["T <= 10"]
+
+
+def test_a_table_times_a_free_size_is_a_formula():
+    assert netdsl.loads("input: [B, T, 9]\nx[..., arange(3) * T]").requires == ["T <= 4"]
+
+
+def test_ints_that_wrap_around_are_no_longer_followed():
+    assert not diagnostics("input: [B, 2]\nat = tensor(2)\nfor _ in range(99):\n    at = at * at\nx[:, at]")
 
 
 def test_an_ignored_label_is_in_range():

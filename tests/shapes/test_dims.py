@@ -1,9 +1,12 @@
 """The algebra and the requirement finder, against Python's own integers."""
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from netdsl.shapes.dims import evaluate, show, symbol
+from netdsl.shapes.domain import Domain
+from netdsl.shapes.facts import Facts
 from netdsl.shapes.solver import Solver
 
 SEEDED = settings(max_examples=300, deadline=None, derandomize=True, database=None)
@@ -81,3 +84,21 @@ def test_stacked_strides_collapse():
     for _ in range(5):
         size = (size + 2 - 3) // 2 + 1
     assert str(size) == "(H + 31) // 32"
+
+
+@SEEDED
+@given(formulas("HW", products=True), st.integers(1, 9), st.none() | st.integers(9, 40))
+def test_bounds_hold_for_every_size(text, low, high):
+    facts = Facts()
+    facts.domains["H"] = Domain(low, high)
+    least, most = facts.bounds(symbolic(text))
+    for height in range(low, (high or 40) + 1):
+        for width in (1, 2, 3, 7, 30):
+            assert least <= eval(text, {"H": height, "W": width}) <= most
+
+
+@pytest.mark.parametrize("side", ["{0} // 4 - {0} // 8", "({0} + 24 - 4 * ({0} // 8)) // 28"])
+def test_a_product_of_sizes_with_floors_is_known_to_be_positive(side):
+    facts = Facts()
+    facts.domains.update(H=Domain(4), W=Domain(4))
+    assert facts.bounds(symbol("B") * symbolic(side.format("H")) * symbolic(side.format("W")))[0] == 1

@@ -18,7 +18,7 @@ def test_a_passing_program_keeps_the_promise(seed, tmp_path):
 def test_a_constant_index_that_the_check_missed_is_no_refusal_of_the_data():
     source = "input: [B, 2]\nx[:, cumsum({}, 0)]"
     with pytest.raises(AssertionError, match="a constant index"):
-        properties.keeps_the_promise(source.format("arange(3)"))
+        properties.keeps_the_promise(source.format("arange(2000)"))
     properties.keeps_the_promise(source.format("argsort(sum(x, 0)) + 5"))
 
 

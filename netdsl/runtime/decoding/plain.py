@@ -42,17 +42,17 @@ __all__ = [
 _fingerprints: WeakKeyDictionary[type, object] = WeakKeyDictionary()
 
 
-def is_copy(kind: type, original: type) -> bool:
+def is_copy(kind: type, *originals: type) -> bool:
     """Whether a generated class has the code of one of ours.
 
     Its name would not tell: a plugin or a block may have it, and a pickle may hold an earlier release's code.
     """
-    return _fingerprint(kind) == _fingerprint(original)
+    return _fingerprint(kind) in map(_fingerprint, originals)
 
 
 def extends(kind: type, *originals: type) -> bool:
     """Whether a class, or one of its bases, is a copy of one of these."""
-    return any(is_copy(base, original) for base in kind.__mro__[:-2] for original in originals)
+    return any(is_copy(base, *originals) for base in kind.__mro__[:-2])
 
 
 def _fingerprint(kind: type) -> object:

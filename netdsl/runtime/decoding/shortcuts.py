@@ -35,9 +35,9 @@ def _without_shortcut(layer: Any) -> Any:
 
 
 def is_plain(layer: object, *originals: type) -> bool:
-    if not isinstance(layer, nn.Module) or not is_bare(_without_shortcut(layer)):
+    if not isinstance(layer, nn.Module):
         return False
-    return any(plain.is_copy(type(layer), original) for original in originals)
+    return plain.is_copy(type(layer), *originals) and is_bare(_without_shortcut(layer))
 
 
 def ignores_key_order(kernel: object) -> bool:
@@ -153,8 +153,9 @@ def _settings(part: Any) -> object:
     attributes = getattr(_without_shortcut(part), "__dict__", None)
     if not attributes:
         return part
-    public = [value for name, value in attributes.items() if not name.startswith("_")]
-    return type(part), *map(_settings, [*public, *attributes.get("_modules", {}).values()])
+    public = [value for name, value in attributes.items() if name[0] != "_"]
+    parts = [*public, *attributes.get("_modules", {}).values()]
+    return type(part), *[each if type(each) in (int, float, bool, str) else _settings(each) for each in parts]
 
 
 def _rotation(rotations: Rotations, rope: Any) -> Function | None:

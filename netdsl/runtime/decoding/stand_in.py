@@ -52,12 +52,15 @@ def stand_in(model: nn.Module, may_read_values: bool = True) -> nn.Module:
         lambda kind: plain.extends(kind, plain.experts.MixtureOfExperts)
     )
 
+    may_read_mode: Callable[[type], bool] = cache(lambda kind: _may_read_mode(kind, generated))
+    is_known: Callable[[type], bool] = cache(lambda kind: _is_known(kind, generated))
+
     def needs_copy(module: nn.Module) -> bool:
         # Another thread may call `train()` meanwhile, so a known layer is copied even in eval mode.
-        return (module.training or _is_known(type(module), generated)) and _may_read_mode(module, generated)
+        return (module.training or is_known(type(module))) and may_read_mode(type(module))
 
     def is_training(module: nn.Module) -> bool:
-        return any(part.training and _may_read_mode(part, generated) for part in module.modules())
+        return any(part.training and may_read_mode(type(part)) for part in module.modules())
 
     def visit(module: nn.Module, path: str, is_hooked: bool) -> nn.Module:
         """`is_hooked` holds for all inside a layer with a hook, which may swap their weights at each call."""
@@ -111,9 +114,8 @@ def _is_known(kind: type, generated: str) -> bool:
     return kind.__module__.startswith((generated, "torch.nn.modules."))
 
 
-def _may_read_mode(module: nn.Module, generated: str) -> bool:
+def _may_read_mode(kind: type, generated: str) -> bool:
     """The code of torch's layers and of the generated file is searched. Any other may do anything."""
-    kind = type(module)
     if not _is_known(kind, generated):
         return True
     if kind not in _reads_mode:
