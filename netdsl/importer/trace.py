@@ -217,6 +217,9 @@ class Trace:
         features = axes.input_features(len(shape))
         type = self._builder.state.type(shape, dtype, features, bool(shape))
         self.inputs[name] = Value(self, Tensor(self._seen_as(type), self._builder.root), None, name)
+        if self.has_batch:
+            # `expand` gives a tensor the batch by this size.
+            self._builder.state.declared_at[self.inputs[name].tensor] = NOWHERE
         return self.inputs[name]
 
     def add(self, op: str, /, *args: Any, **keywords: Any) -> Value:

@@ -169,7 +169,9 @@ class Scope:
             return _comparison(known, wanted)
         if not all(map(is_size, wanted)):
             return None
-        sizes = [pair for pair in known if all(map(is_size, pair[1])) and _are_related(pair[0].use, use)]
+        # An argument is worked out even in the runs that ignore it, so it cannot compute with a None there.
+        numbers = [pair for pair in known if all(map(is_size, pair[0].column.values()))]
+        sizes = [pair for pair in numbers if _are_related(pair[0].use, use)]
         text = _arithmetic([pair for pair in sizes if len(set(pair[1])) > 1 or len(sizes) < 8], wanted, use)
         text = text or self._expansion(column, use, sizes)
         if text and use.role in SIZES:

@@ -155,6 +155,10 @@ SEQUENCES = [
     lambda x: x.sigmoid().logit() + x.erfc() + torch.logaddexp(x, -x) + F.hardshrink(x) + F.softshrink(x),
     lambda x: torch.tensordot(x.index_fill(2, torch.tensor([0, -1]), 5), x, ([1, 0], [1, 0])),
     lambda x: x + torch.autograd.Variable(torch.zeros(x.shape[1], 1) + 2),
+    lambda x: (
+        x[:, :1]
+        + torch.arange(6.0).view(1, 2, 3).expand(len(x), -1, -1).permute(0, 2, 1).sin().flatten(1)[:, None]
+    ),
     assign,
     change_a_view,
     pad_to_multiple,
