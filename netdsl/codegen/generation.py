@@ -104,7 +104,7 @@ def _values_that_show(block: Block, showing: dict[Value, bool]) -> Iterator[bool
 
 
 class _Mask(NamedTuple):
-    """An input of bool[B, T]."""
+    """An input of bool[B, T], or of ints that serve as one."""
 
     name: str
     #: It is False at padding, or True if it is inverted. Any other mask may mean anything.
@@ -126,7 +126,7 @@ class _Roles(NamedTuple):
         return len(self.masks) == 1 and not (self.masks[0].is_passed or self.masks[0].is_inverted)
 
 
-def _masks(whole: Graph, graph: Graph, time: Poly) -> list[_Mask]:
+def _masks(whole: Graph, graph: Graph, time: Poly, ids: str) -> list[_Mask]:
     """A step does not take a mask that the program tests, so `generate` has one only to tell the padding."""
     variants = [variant.graph for variant in whole.variants] or [whole]
     shown = {
@@ -134,7 +134,8 @@ def _masks(whole: Graph, graph: Graph, time: Poly) -> list[_Mask]:
             value for each in variants for value in _values_that_show(each.root, {each.inputs[name]: True})
         }
         for name, tensor in whole.inputs.items()
-        if tensor.type.dtype == "bool" and len(tensor.shape) == 2 and time in tensor.shape
+        if len(tensor.shape) == 2 and time in tensor.shape and name != ids
+        if tensor.type.dtype == "bool" or name in graph.inputs
     }
     padding = [_PADDING] if _PADDING in shown else [name for name in shown if len(shown[name]) == 1]
     return [
@@ -153,6 +154,10 @@ def _roles(whole: Graph, graph: Graph, stepping: Stepping) -> _Roles | None:
     stepped = [tensor for tensor in graph.inputs.values() if stepping.time in tensor.shape]
     ids = [t for t in stepped if t.type.dtype in DTYPE_CLASSES["index"] and len(t.shape) == 2]
     masks = [t for t in stepped if t.type.dtype == "bool" and len(t.shape) == 2]
+    if len(ids) > 1:
+        # A tokenizer's mask holds ints.
+        masks += [t for t in ids if any(_values_that_show(graph.root, {t: True}))]
+        ids = [t for t in ids if t not in masks]
     if len(ids) != 1 or len(masks) != len(stepped) - 1:
         return None
     scores = [
@@ -163,7 +168,8 @@ def _roles(whole: Graph, graph: Graph, stepping: Stepping) -> _Roles | None:
         and [type(size) for size in tensor.shape[1:] if size != stepping.time] == [int]
     ]
     scores = ["logits"] if "logits" in scores else scores
-    return _Roles(ids[0], _masks(whole, graph, stepping.time), scores[0]) if len(scores) == 1 else None
+    name = next(name for name, tensor in graph.inputs.items() if tensor is ids[0])
+    return _Roles(ids[0], _masks(whole, graph, stepping.time, name), scores[0]) if len(scores) == 1 else None
 
 
 class GenerationWriter:
@@ -317,6 +323,8 @@ class GenerationWriter:
         for name, tensor in self.graph.inputs.items():
             given = others.get(name, "ids")
             part = f"{held}.part({literal(given)}, ids, cache)"
+            if name in masks and tensor.type.dtype != "bool":
+                part += f".to({stock(f'torch.{tensor.type.dtype}')})"
             if name not in self.graph.optional:
                 inputs.append(part if name in masks else given)
             elif masks[name].is_passed:

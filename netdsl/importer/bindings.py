@@ -22,6 +22,8 @@ class Bindings:
         self._keys = {id(tensor): key for key, tensor in reversed(trace.tensors.items())}
         self._keys_by_storage = {id(_storage(tensor)): key for key, tensor in trace.tensors.items()}
         self.saved = trace.module.state_dict(keep_vars=True).keys()
+        #: The module's tensors that the trace holds as constants.
+        self.constants: MutableMapping[Tensor, None] = cast(Any, WeakIdKeyDictionary)()
         self._state: dict[tuple[str, ModuleCall], Value] = {}
         #: Values that were computed with gradients off, each with its detached self once that is needed.
         self._cut: dict[Value, Value | None] = {}
@@ -49,6 +51,13 @@ class Bindings:
 
     def cut_gradient(self, value: Value) -> None:
         self._cut.setdefault(value)
+
+    def hides_change(self, tensor: Tensor, has_gradients: bool) -> bool:
+        """Whether gradients would pass through a change of it as if there were none, as with `x.data`."""
+        alias = self._aliases.get(tensor)
+        if alias is None or (has_gradients and alias.value.has_gradient):
+            return False
+        return alias.root.value.has_gradient and alias.root.value not in self._cut
 
     def key_of(self, tensor: Tensor) -> str:
         """Of the parameter or buffer whose memory this is, if any."""
@@ -93,6 +102,7 @@ class Bindings:
             node = trace.add_typed("buffer", [(shape, dtype)])
             node.data = tensor
         else:
+            self.constants[tensor] = None
             return trace.add_constant(tensor)
         node.own({"": Stored(key)})
         return node.outputs[0]
@@ -105,6 +115,12 @@ class Bindings:
             return same
         if placed or self.key_of(tensor) or tensor.is_meta or tensor.layout is not torch.strided:
             return Alias(self.untranslated("it uses a tensor whose making cannot be followed", tensor))
+        if isinstance(tensor, torch.nn.Parameter):
+            reason = (
+                "it uses a weight that is not among its parameters (layers in a list need `nn.ModuleList`)"
+            )
+            return Alias(self.untranslated(reason, tensor))
+        self.constants[tensor] = None
         return Alias(self.trace.add_constant(tensor.detach().clone()))
 
 

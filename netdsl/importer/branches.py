@@ -6,7 +6,7 @@ trace is the same as it at sizes where the test has the other answer.
 """
 
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from torch import nn
@@ -23,22 +23,33 @@ from netdsl.importer.trace import Note
 #: After this many seconds, the tests that are left stay requirements.
 SECONDS = 60
 _MOST_PROBES = 4
+_MOST_PATHS = 64
 
 
 def check_data_tests(module: nn.Module, found: Capture) -> list[Note]:
     """Raises `Unsupported` unless each test of a tensor's values changes nothing, or only guards an error."""
-    notes = []
-    for place, test in found.data_tests.items():
-        plan = found.plan._replace(forced={**found.plan.forced, place: not test.answer})
+    notes, harmless = list[Note](), dict[Place | None, bool]()
+    pending = [({place: not test.answer}, test) for place, test in found.data_tests.items()]
+    for answers, test in pending:
+        plan = found.plan._replace(forced={**found.plan.forced, **answers})
         try:
-            is_harmless = compute_alike(found.trace, capture(module, found.example, plan).trace)
+            other = capture(module, found.example, plan)
+            is_harmless = compute_alike(found.trace, other.trace) and len(pending) <= _MOST_PATHS
         except ModuleFailed as failure:
             is_harmless = failure.is_deliberate
-            notes.append(
-                Note("A check of the data, which raises an error in the original, is left out.", test.span)
-            )
+            note = Note("A check of the data, which raises an error in the original, is left out.", test.span)
+            notes += [] if note in notes else [note]
         except (Restart, Unsupported):
             is_harmless = False
+        else:
+            # In `if a and b`, the second test is met only on this path.
+            for place, later in other.data_tests.items():
+                if place not in found.data_tests and place not in answers:
+                    pending.append((answers | {place: not later.answer}, later))
+            # Tests that change nothing alone may do so together.
+            if len(answers) == 1:
+                pending += [(harmless | answers, test)] if harmless else []
+                harmless |= answers
         if not is_harmless:
             raise Unsupported("it branches on the values of a tensor", test.call, test.span)
     return notes
@@ -73,7 +84,7 @@ def without_needless_tests(module: nn.Module, start: Plan, found: Capture) -> Ca
     return found
 
 
-def held_to(found: Capture, others: Iterable[Capture], apart_from: Place | None = None) -> Capture:
+def held_to(found: Capture, others: Sequence[Capture], apart_from: Place | None = None) -> Capture:
     """Adds the requirements under which other captures took their paths. Raises `Restart` if it cannot."""
     tests = [
         each
@@ -81,6 +92,7 @@ def held_to(found: Capture, others: Iterable[Capture], apart_from: Place | None 
         for each in other.decisions
         if each.place not in other.plan.forced and each.place != apart_from
     ]
+    tests += [each for other in others for each in sizes_of(other.trace).assumptions]
     needed = [each for each in tests if sizes_of(found.trace).restricts(each)]
     return found._replace(plan=found.plan._replace(assumed=(*found.plan.assumed, *needed)))
 

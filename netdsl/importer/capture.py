@@ -29,6 +29,7 @@ from netdsl.importer.own_gradients import follow
 from netdsl.importer.places import Place, users_place
 from netdsl.importer.recording import Crash, DataTest, Recorder, Unsupported, need_translated
 from netdsl.importer.running import Runner
+from netdsl.importer.side_effects import side_effects_checked
 from netdsl.importer.sizes import Decision, Ratio, Restart, Size, Sizes, Unhashable
 from netdsl.importer.trace import NOWHERE, ExternBlock, ModuleCall, Note, Trace
 from netdsl.ir.names import Namespace, identifier
@@ -115,7 +116,7 @@ def settle(module: nn.Module, example: Example, plan: Plan) -> Capture:
 
 def capture(module: nn.Module, example: Example, plan: Plan) -> Capture:
     # Nothing may change a parameter during a capture, so those need no memory of their own.
-    module = copied(module, lambda tensor: tensor)
+    module = copied(module)
     if plan.is_compiling and hasattr(module, "set_experts_implementation"):
         # Of transformers' ways to run experts, this one has shapes that do not depend on the routing.
         with suppress(ValueError):
@@ -187,11 +188,8 @@ def _watch(recorder: Recorder, path: str, module: nn.Module, extern: ExternBlock
         else:
             named = dict(zip(_argument_names(forward), args, strict=False)) | kwargs
             trace.call.arguments = recorder.bindings.computed_values(named)
-            buffers = dict(module.named_buffers(path, recurse=False))
-            result = forward(*args, **kwargs)
-            for key, buffer in module.named_buffers(path, recurse=False):
-                if key in recorder.bindings.saved and buffer is not buffers.get(key):
-                    recorder.refuse(f"it changes `{key}` as it runs")
+            with side_effects_checked(recorder, path, module):
+                result = forward(*args, **kwargs)
         # After an error it stays as it is, to show where that was.
         trace.call = outer
         return result

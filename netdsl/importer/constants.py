@@ -11,12 +11,15 @@ from netdsl.importer.lifting.creation import filled
 from netdsl.importer.lifting.layout import concat, expanded, reshaped, stack
 from netdsl.importer.lifting.table import cast, element
 from netdsl.importer.rewriting import Readers, rewrite
-from netdsl.importer.trace import Node, Note, Stored, Trace, Value
+from netdsl.importer.trace import Node, Note, Stored, Trace, Untranslatable, Value
+from netdsl.shapes.dims import show_shape
 
 #: A table of so few numbers is listed, whatever its formula.
 _SHORT = 6
 #: With more than this, a buffer without a formula comes from the checkpoint.
 _LONGEST_LISTED = 256
+#: A constant that is no buffer can only be written out.
+_LONGEST_WRITTEN = 100_000
 
 
 def spell_constants(trace: Trace) -> None:
@@ -36,9 +39,15 @@ def _spelt(node: Node, readers: Readers) -> Value | None:
     value = None if data.is_meta else _formula(trace, data)
     if value is None and key is not None:
         dtype = {} if old.dtype == trace.dtype else {"dtype": old.dtype}
-        note = Note(f"The values of the buffer `{key}` are not in this file. Build with `weights=`.")
+        source = "weights=" if node.weights else "weights=module"
+        note = Note(f"The values of the buffer `{key}` are not in this file. Build with `{source}`.")
         trace.notes += [] if note in trace.notes else [note]
         return trace.add_layer("buffer", {"": Stored(key)}, shape=old.shape, **dtype)
+    if value is None and data.numel() > _LONGEST_WRITTEN:
+        raise Untranslatable(
+            f"a constant of shape {show_shape(old.shape)} is too long to write out; "
+            "keep it with `register_buffer`, so that it can come from `weights=`"
+        )
     value = cast(value or _listed(trace, data), old.dtype)
     if not node.weights:
         return value

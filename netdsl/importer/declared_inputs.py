@@ -14,6 +14,7 @@ from netdsl.evaluator.check import check
 from netdsl.evaluator.declarations import shape_option
 from netdsl.evaluator.options import Options
 from netdsl.importer.capture import ModuleFailed, Plan, settle
+from netdsl.importer.copies import in_mode
 from netdsl.importer.example import Example, Shapes
 from netdsl.importer.origins import BadSource
 from netdsl.importer.recording import Unsupported
@@ -70,7 +71,7 @@ def shapes_advice(module: nn.Module) -> str:
 def declared_example(module: nn.Module, declarations: Sequence[str]) -> tuple[Example, Shapes]:
     """If no sizes will do, it gives some on which the import will report the failure."""
     names = [(declared := shape_option("input", text).name) and declared.name for text in declarations]
-    types = _types(declarations)
+    types, module = _types(declarations), in_mode(module, training=False)
     sizes = _first_sizes(types)
     batches = {str(type.shape[0]) for type in types if type.shape}
     unmet: list[Decision] = []

@@ -4,19 +4,33 @@ import inspect
 import re
 import traceback
 from contextlib import suppress
+from types import TracebackType
 
+import torch
 from torch import nn
 
 from netdsl.diagnostics.diagnostic import Diagnostic, Fix, Label
 from netdsl.diagnostics.error import CheckError
 from netdsl.diagnostics.source import Span
 from netdsl.diagnostics.wording import listing
-from netdsl.importer.capture import ModuleFailed, settle
+from netdsl.importer.capture import ModuleFailed, Plan, settle
+from netdsl.importer.copies import copied
 from netdsl.importer.example import Example
-from netdsl.importer.places import Place, is_users_file
+from netdsl.importer.places import Place, forward_span, is_users_file
 from netdsl.importer.recording import Crash, Unsupported
+from netdsl.importer.sizes import Restart
 from netdsl.importer.trace import NOWHERE, ModuleCall, Value
 from netdsl.shapes.dims import evaluate, show_shape
+
+_WIDTHS = (
+    (nn.modules.batchnorm._NormBase, "num_features", 1),
+    (nn.GroupNorm, "num_channels", 1),
+    (nn.LayerNorm, "normalized_shape", -1),
+    (nn.RMSNorm, "normalized_shape", -1),
+    (nn.RNNBase, "input_size", -1),
+    (nn.RNNCellBase, "input_size", -1),
+    (nn.MultiheadAttention, "embed_dim", -1),
+)
 
 
 def refusal(module: nn.Module, message: str, span: Span | None = None, *advice: str) -> CheckError:
@@ -24,13 +38,40 @@ def refusal(module: nn.Module, message: str, span: Span | None = None, *advice: 
     return CheckError([Diagnostic("E_IMPORT", message, span, fixes=tuple(map(Fix, advice)))])
 
 
-def forward_span(module: nn.Module) -> Span:
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-    if code is None:
-        return NOWHERE
-    source, start, _ = Place(code, 0).span
-    heading = re.compile(r"def \w+").search(source.text, start)
-    return Span(source, *heading.span()) if heading else Span(source, start, start)
+def narrower_plan(module: nn.Module, example: Example, failure: ModuleFailed) -> Plan | None:
+    """For code that runs on plain sizes but not on free ones. None if the fault is the module's own."""
+    try:
+        with torch.no_grad():
+            example.call(copied(module), {name: x.clone() for name, x in example.tensors.items()})
+    except Exception:
+        return None
+    plan, frames = failure.plan, _users_frames(failure)
+    sizes = example.sizes(plan.shapes)
+    batches = {str(shape[0]) for shape in plan.shapes.values() if shape}
+    # `isinstance(size, int)` holds in the files that get our `int`.
+    for frame in frames:
+        if all(frame.tb_frame.f_globals is not scope for scope in plan.scopes):
+            return plan._replace(scopes=(*plan.scopes, frame.tb_frame.f_globals))
+    if not sizes:
+        raise refusal(module, f"this cannot be followed: {failure.__cause__!r}", _last_span(module, failure))
+    # The last axes go first, and the batch last.
+    name = max(reversed(sizes), key=lambda name: name not in batches)
+    restart = Restart({name: sizes[name]}, "the code needs plain ints")
+    restart.place = Place(frames[-1].tb_frame.f_code, frames[-1].tb_lasti) if frames else None
+    return plan.after(restart)
+
+
+def _users_frames(failure: ModuleFailed) -> list[TracebackType]:
+    link, frames = failure.__cause__ and failure.__cause__.__traceback__, []
+    while link:
+        frames += [link] if is_users_file(link.tb_frame.f_code.co_filename) else []
+        link = link.tb_next
+    return frames
+
+
+def _last_span(module: nn.Module, failure: ModuleFailed) -> Span:
+    frames = _users_frames(failure)
+    return Place(frames[-1].tb_frame.f_code, frames[-1].tb_lasti).span if frames else forward_span(module)
 
 
 def crash_report(module: nn.Module, example: Example, failure: ModuleFailed) -> CheckError:
@@ -48,6 +89,7 @@ def crash_report(module: nn.Module, example: Example, failure: ModuleFailed) -> 
         pass
     inputs = listing([f"`{name}` is {show_shape(tensor.shape)}" for name, tensor in example.tensors.items()])
     found = _from_crash(failure.crash) if failure.crash else _from_error(module, failure)
+    found = _wrong_width(failure.call, found.span) or found
     notes = (*found.notes, *_inside(failure.call), f"the module fails in torch when {inputs}")
     return CheckError([found._replace(notes=notes, related=(*found.related, *_made_at(failure.call)))])
 
@@ -79,20 +121,33 @@ def _described(value: Value, position: int) -> str:
 def _from_error(module: nn.Module, failure: ModuleFailed) -> Diagnostic:
     error = failure.__cause__
     assert error is not None
-    span, link = forward_span(module), error.__traceback__
-    while link:
-        code = link.tb_frame.f_code
-        span, link = (
-            Place(code, link.tb_lasti).span if is_users_file(code.co_filename) else span,
-            link.tb_next,
-        )
-    return Diagnostic(
-        "E_IMPORT", f"the module raises {traceback.format_exception_only(error)[0].strip()}", span
-    )
+    message = f"the module raises {traceback.format_exception_only(error)[0].strip()}"
+    given = [f"`{name}` is {show_shape(value.shape)}" for name, value in failure.call.arguments.items()]
+    return Diagnostic("E_IMPORT", message, _last_span(module, failure), listing(given, most=3))
+
+
+def _wrong_width(call: ModuleCall, span: Span) -> Diagnostic | None:
+    """torch's layers that test a width by themselves, or whose function does not know the argument's name."""
+    for kind, argument, axis in _WIDTHS:
+        if isinstance(call.module, kind) and call.arguments:
+            x, wanted = next(iter(call.arguments.values())), getattr(call.module, argument)
+            sizes = wanted if isinstance(wanted, tuple) else (wanted,)
+            start = axis if axis > 0 else max(x.rank - len(sizes), 0)
+            found = x.shape[start : start + len(sizes)]
+            if len(found) == len(sizes) and found != sizes and all(isinstance(size, int) for size in found):
+                ours, theirs = (show_shape(each) if each[1:] else each[0] for each in (found, sizes))
+                has = "the input ends in" if sizes[1:] else f"axis {start} of the input has size"
+                message = f"`{argument}` is {theirs}, but {has} {ours}"
+                taken = (*x.shape[:start], *sizes, *x.shape[start + len(sizes) :])
+                label = f"the input is {show_shape(x.shape)}, and the layer takes {show_shape(taken)}"
+                return Diagnostic(
+                    "E_CONSTRAINT", message, span, label, fixes=(Fix(f"use {argument}={ours}"),)
+                )
+    return None
 
 
 def _inside(call: ModuleCall) -> list[str]:
-    return [f"in `{call.path}`, a {type(call.module).__name__}"] if call.path else []
+    return [f"in the {type(call.module).__name__} `{call.path}`"] if call.path else []
 
 
 def _made_at(call: ModuleCall) -> list[Label]:
@@ -106,4 +161,4 @@ def _made_at(call: ModuleCall) -> list[Label]:
         made = re.compile(rf"self\.{re.escape(name)}\s*=.*").search(source.text, start)
         if made and is_users_file(code.co_filename):
             return [Label(Span(source, *made.span()), f"`{name}` is made here")]
-    return []
+    return _made_at(call.outer)

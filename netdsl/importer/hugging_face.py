@@ -2,16 +2,15 @@
 
 import inspect
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import PurePosixPath
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from netdsl.checkpoints.sources import Location
+from netdsl.importer.copies import without_weights
 from netdsl.importer.example import Example
 from netdsl.importer.importing import import_module
 from netdsl.importer.origins import BadSource, Origin, library
@@ -54,21 +53,6 @@ def _class_and_config(location: Location, settings: Mapping[str, Any]) -> tuple[
     return known[0] if known else transformers.MODEL_MAPPING[type(config)], config
 
 
-@contextmanager
-def _without_weights() -> Iterator[None]:
-    """Parameters go to the meta device. Buffers keep their values, which the program needs."""
-
-    def to_meta(module: nn.Module, name: str, weight: nn.Parameter | None) -> nn.Parameter | None:
-        return (
-            None
-            if weight is None or weight.is_meta
-            else nn.Parameter(weight.to("meta"), weight.requires_grad)
-        )
-
-    with register_module_parameter_registration_hook(cast(Any, to_meta)):
-        yield
-
-
 def _settings(location: Location) -> Mapping[str, Any]:
     if not (settings := location.config()):
         raise BadSource(
@@ -83,7 +67,7 @@ def origin_of_config(location: Location, *, is_reduced: bool = False) -> Origin:
     name = PurePosixPath(location.name.partition("@")[0].replace("\\", "/")).name.lower() or "model"
     try:
         kind, config = _class_and_config(location, _reduced(settings) if is_reduced else settings)
-        with _without_weights():
+        with without_weights():
             module = kind(config).eval()
     except BadSource:
         raise

@@ -1,10 +1,12 @@
 """`from_torch`: captures a module, writes it as a program, and compares the two."""
 
+import random
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -14,17 +16,17 @@ from netdsl.importer import branches, verifying
 from netdsl.importer.batching import with_batch
 from netdsl.importer.capture import Capture, ModuleFailed, Plan, settle
 from netdsl.importer.constants import spell_constants
-from netdsl.importer.copies import copied
+from netdsl.importer.copies import copied, fill_unsaved_buffers, in_mode
 from netdsl.importer.example import Example, Shapes, alike
 from netdsl.importer.externs import CannotBeExtern
-from netdsl.importer.failures import crash_report, refusal
+from netdsl.importer.failures import crash_report, narrower_plan, refusal
 from netdsl.importer.idioms import recognise
-from netdsl.importer.notes import extern_notes, notes_on, told
+from netdsl.importer.notes import extern_notes, notes_on, notes_on_replaced, saved_buffers, told
 from netdsl.importer.places import forget_sources
 from netdsl.importer.recording import Unsupported
 from netdsl.importer.running import Runner
 from netdsl.importer.sizes import Restart
-from netdsl.importer.trace import ExternBlock, ModuleCall, Note, Trace
+from netdsl.importer.trace import ExternBlock, ModuleCall, Note, StaysFrozen, Trace
 from netdsl.importer.training import first_difference
 from netdsl.importer.writing import write_program
 from netdsl.network import Network
@@ -96,9 +98,10 @@ def import_module(module: nn.Module, example: Example, shapes: Shapes | None = N
             else:
                 return Imported(network, [*notes, *extern_notes(trace)])
     reason = f"it needs other sizes: {problem.reason}" if isinstance(problem, Restart) else problem
-    advice = "a module that keeps state between calls, or draws from numpy or `random`, cannot be imported"
+    hint = "a module that keeps state between calls, or draws from numpy or `random`, cannot be imported"
+    advice = [hint] if isinstance(problem, verifying.Differs) else []
     raise refusal(
-        module, f"no program was found that computes what this module does: {reason}", None, advice
+        module, f"no program was found that computes what this module does: {reason}", None, *advice
     ) from problem
 
 
@@ -110,7 +113,9 @@ def translate(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any] 
 
 @contextmanager
 def _own_random_numbers() -> Iterator[None]:
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
         torch.default_generator.manual_seed(0)
         yield
 
@@ -134,6 +139,7 @@ def _twin(module: nn.Module, example: Example) -> tuple[nn.Module, Example, torc
         twin = copied(module, widened)
     except Exception as error:  # Its attributes may be of any kind.
         raise refusal(module, f"the module cannot be copied, which keeps yours unchanged: {error}") from error
+    fill_unsaved_buffers(twin)
     tensors = {
         name: alike(torch.ones((), dtype=x.dtype), x.shape) if x.is_meta else x
         for name, x in example.tensors.items()
@@ -143,7 +149,9 @@ def _twin(module: nn.Module, example: Example) -> tuple[nn.Module, Example, torc
 
 def _translated(trace: Trace, *, is_plain: bool = False) -> Trace:
     if not is_plain:
+        before = saved_buffers(trace)
         recognise(trace)
+        trace.notes += notes_on_replaced(before - saved_buffers(trace))
     spell_constants(trace)
     return with_batch(trace)
 
@@ -157,9 +165,10 @@ def _captured(
     is_plain: bool = False,
 ) -> Capture:
     """With `is_plain`, every test of a size stays a requirement."""
-    training, evaluating = copied(module, lambda tensor: tensor), copied(module, lambda tensor: tensor).eval()
+    training, evaluating = in_mode(module, training=True), in_mode(module, training=False)
     # A module in training mode may have parts that its owner keeps in eval mode.
-    training = training if training.training else training.train()
+    for own, part in zip(module.modules(), training.modules(), strict=True):
+        part.training &= own.training or not module.training
     frozen = frozenset(path for path, part in training.named_modules() if not part.training)
     externs: dict[str, ExternBlock] = {}
     start = Plan(
@@ -181,7 +190,11 @@ def _captured(
                 ) from None
             externs[calls[-1].path] = ExternBlock(calls[-1].path, problem.reason, problem.span)
         except ModuleFailed as failure:
-            raise crash_report(evaluating, example, failure) from failure.__cause__
+            if (plan := narrower_plan(evaluating, example, failure)) is None:
+                raise crash_report(evaluating, example, failure) from failure.__cause__
+            start = plan._replace(has_own_names=True)
+        except StaysFrozen as norm:
+            start = start._replace(frozen=start.frozen | set(norm.args))
 
 
 def _free_capture(module: nn.Module, example: Example, start: Plan, *, is_plain: bool) -> Capture:
@@ -227,7 +240,7 @@ def _with_training(module: nn.Module, example: Example, evaluating: Capture) -> 
         if (node := first_difference(found.trace, evaluating.trace)) is None:
             with suppress(Restart):
                 branches.held_to(found, [evaluating])
-                found.trace.notes = evaluating.trace.notes
+                found.trace.notes = list(dict.fromkeys([*evaluating.trace.notes, *found.trace.notes]))
                 return found._replace(plan=evaluating.plan)
             node = found.trace.nodes()[-1]
         reason, span = "it computes something else", node.span

@@ -35,6 +35,16 @@ def notes_on(found: Capture, asked: Shapes | None, half: torch.dtype | None) -> 
         )
 
 
+def saved_buffers(trace: Trace) -> set[str]:
+    return {node.weights[""].key for node in trace.nodes() if node.op == "buffer" and node.weights}
+
+
+def notes_on_replaced(keys: set[str]) -> Iterator[Note]:
+    if keys:
+        names = listing([f"`{key}`" for key in sorted(keys)], most=2)
+        yield Note(f"The operators compute {names}, so a checkpoint's own values are ignored.")
+
+
 def extern_notes(trace: Trace) -> Iterator[Note]:
     """The file has these beside its declarations."""
     for name, block in trace.externs.items():

@@ -9,6 +9,8 @@ from torch.autograd.function import Function, FunctionCtx
 from netdsl.importer.arguments import mapped, plain, tensors_in
 from netdsl.importer.recording import Recorder
 
+_LARGE = 1e4
+
 
 def follow(recorder: Recorder, function: type[Function], apply: Any, args: Sequence[Any]) -> Any:
     """`apply` is torch's own."""
@@ -37,10 +39,11 @@ def _has_derived_gradient(function: type[Function], apply: Any, args: Sequence[A
     try:
         with torch.enable_grad():
             results = [list(tensors_in(each)) for each in (apply(*args), _forward(function, args))]
-            incoming = [torch.randn_like(x) for x in results[0]]
+            # Large, so that a backward pass which clips them shows.
+            incoming = [_LARGE * torch.randn_like(x) for x in results[0]]
             own, derived = (
                 torch.autograd.grad(each, leaves, incoming, materialize_grads=True) for each in results
             )
     except Exception:  # Its forward pass is then not one that autograd can follow.
         return False
-    return all(torch.allclose(a, b, rtol=1e-3, atol=1e-4) for a, b in zip(own, derived, strict=True))
+    return all(torch.allclose(a, b, rtol=1e-3, atol=1e-4 * _LARGE) for a, b in zip(own, derived, strict=True))

@@ -1,7 +1,9 @@
 """Finds the line of Python that is running."""
 
+import inspect
 import linecache
 import os
+import re
 import sys
 from functools import lru_cache
 from itertools import islice
@@ -12,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from netdsl.diagnostics.source import Source, Span
+from netdsl.importer.trace import NOWHERE
 
 TORCH_FOLDER = str(Path(torch.__file__).parent) + os.sep
 _OWN_FOLDER = str(Path(__file__).parents[1]) + os.sep
@@ -59,6 +62,15 @@ def users_place() -> Place | None:
 
 def users_scope() -> dict[str, Any] | None:
     return next((frame.f_globals for frame in callers() if is_users_file(frame.f_code.co_filename)), None)
+
+
+def forward_span(module: torch.nn.Module) -> Span:
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    if code is None:
+        return NOWHERE
+    source, start, _ = Place(code, 0).span
+    heading = re.compile(r"def \w+").search(source.text, start)
+    return Span(source, *heading.span()) if heading else Span(source, start, start)
 
 
 def forget_sources() -> None:

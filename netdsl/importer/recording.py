@@ -21,7 +21,7 @@ from netdsl.importer.lifting import rule_for
 from netdsl.importer.lifting.table import RULES, Rule, cast, sizes_of
 from netdsl.importer.places import Place, callers, innermost_place, users_place
 from netdsl.importer.running import Runner
-from netdsl.importer.sizes import Decision, Ratio, Restart, Size
+from netdsl.importer.sizes import MOST_FORCED_ANSWERS, Decision, Ratio, Restart, Size
 from netdsl.importer.trace import NOWHERE, ModuleCall, Trace, Untranslatable, Value, sizes_in, values_in
 from netdsl.shapes.dims import product
 
@@ -109,6 +109,9 @@ class Recorder(TorchFunctionMode):
         self.data_tests: dict[Place | None, DataTest] = {}
         self.crash: Crash | None = None
         self.is_paused, self._runner = False, runner
+        #: Whether a note already says that Python's own random numbers were used.
+        self.has_drawn = False
+        self._forced_answers = 0
         #: A method that calls its namesake in the C++ core comes here twice.
         self._entered: list[object] = []
 
@@ -188,6 +191,10 @@ class Recorder(TorchFunctionMode):
         answer = self.sizes.forced.get(place)
         if answer is None:
             answer = not tensors[0].is_meta and read()
+        elif (count := self._forced_answers + 1) > MOST_FORCED_ANSWERS:
+            self.refuse("it loops on the values of a tensor")
+        else:
+            self._forced_answers = count
         if (
             self.data_tests.setdefault(place, DataTest(answer, self.trace.call, self.trace.span)).answer
             != answer
@@ -217,6 +224,8 @@ class Recorder(TorchFunctionMode):
         for key in filter(None, map(self.bindings.key_of, (*changed, *renormed))):
             self.refuse(f"it changes `{key}` as it runs")
         has_gradients = self._has_gradients()
+        if any(self.bindings.hides_change(tensor, has_gradients) for tensor in changed):
+            self.refuse("it changes a tensor behind autograd's back")
         call = self._call(func, name, args, kwargs, has_gradients, bool(changed))
         random_state = torch.get_rng_state() if call.is_constant else None
         try:
@@ -239,8 +248,11 @@ class Recorder(TorchFunctionMode):
                 for x in results
             ]
         for at, (tensor, value) in enumerate(zip(results, values, strict=True)):
-            if not has_gradients and value.has_gradient and value not in call.values:
-                self.bindings.cut_gradient(value)
+            if not has_gradients and value.has_gradient:
+                if value not in call.values:
+                    self.bindings.cut_gradient(value)
+                elif all(tensor is not each for each in tensors):  # A copy, as from `clone`.
+                    value = value.then("detach")
             if changed:
                 self.bindings.change(tensor, value)
             elif not tensors:

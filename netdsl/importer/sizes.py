@@ -18,6 +18,8 @@ from netdsl.shapes.solver import Conflict, Relation, Solver, formula_of, is_met
 
 #: A float is exact in a formula only if it has few binary digits, as 0.5 has and 0.1 has not.
 _LARGEST_DENOMINATOR = 1024
+#: A `while` whose test always gets one answer never ends.
+MOST_FORCED_ANSWERS = 2000
 _BY_LAYER = "a layer takes no other size"
 
 
@@ -70,6 +72,8 @@ class Sizes(Solver):
         self.forced = forced
         #: Those that added a requirement, and those that were forced.
         self.decisions: list[Decision] = []
+        #: What a function's rule took from the example, such as that a slice ends inside its axis.
+        self.assumptions: list[Decision] = []
         self.latest: Decision | None = None
 
     def value(self, dim: Dim) -> int:
@@ -134,7 +138,9 @@ class Sizes(Solver):
         """The answer at the example's sizes, which is required from then on. `relation` is `==` or `>=`."""
         formula = self.final(left - right)
         answer = is_met(self.value(formula), relation)
-        self.assume(Decision(None, formula, relation, answer))
+        decision = Decision(None, formula, relation, answer)
+        if not isinstance(formula, int) and self.restricts(decision):
+            self.assumptions.append(decision)
         return answer
 
     def assume(self, decision: Decision) -> None:
@@ -156,6 +162,8 @@ class Sizes(Solver):
             return answer
         place = innermost_place()
         if place in self.forced:
+            if len(self.decisions) > MOST_FORCED_ANSWERS:
+                raise RecursionError("the loop does not end")
             self.decisions.append(Decision(place, formula, relation, self.forced[place]))
             return self.forced[place]
         self.latest = decision = Decision(place, formula, relation, answer)

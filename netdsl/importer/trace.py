@@ -63,6 +63,10 @@ class Untranslatable(Exception):
         self.diagnostic = diagnostic
 
 
+class StaysFrozen(BaseException):
+    """The batch norm at this path keeps its statistics in training, so the capture must start again."""
+
+
 @dataclass(eq=False)
 class ModuleCall:
     """One run of a module's `forward`."""

@@ -44,13 +44,15 @@ def _with_lively_weights(module: nn.Module, example: Example) -> nn.Module:
         if old.is_floating_point() and old.numel():
             new.data = _lively(old.detach() if old.is_meta else new.data)
     # Statistics of real activations keep a deep network's values in range.
-    norms = [part for part in twin.eval().modules() if isinstance(part, nn.modules.batchnorm._BatchNorm)]
+    twin.eval()
+    norms = [part for part in twin.modules() if isinstance(part, nn.modules.batchnorm._BatchNorm)]
+    modes = [norm.training for norm in norms]
     for norm in norms:
         norm.training, norm.momentum = True, 1.0
     with suppress(ValueError):  # torch refuses to take the variance of one value.
         _ = norms and example.call(twin, _fresh(example))
-    for norm in norms:
-        norm.training = False
+    for norm, mode in zip(norms, modes, strict=True):
+        norm.training = mode
         if norm.running_var is not None:
             norm.running_var += 0.1 * norm.running_var.mean() + _FAINT
     return twin

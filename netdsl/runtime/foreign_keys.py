@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from netdsl.checkpoints.choosing import Choices, find_fit
 from netdsl.runtime.origin import origin_of
 from netdsl.runtime.weights.gathering import Gathering
-from netdsl.runtime.weights.layout import Layout, layout_of
+from netdsl.runtime.weights.layout import Layout, layout_from, layout_of
 from netdsl.runtime.weights.reading import Checkpoint, WeightSource
 
 
@@ -20,15 +20,17 @@ def to_checkpoint(
     The keys are those of `like`, which is anything that `weights=` takes, or else of the checkpoint that the
     model was loaded from. As in `state_dict()`, tensors may share memory with the model.
     """
-    return {key: make() for key, make in Gathering(model, _layout(model, like, mapping)).makers()}
+    layout = _layout(model, like, mapping)
+    tensors = {key: make() for key, make in Gathering(model, layout).makers() if key not in layout.unsaved}
+    return tensors | dict(layout.ignored)
 
 
 def _layout(model: nn.Module, like: WeightSource | None, mapping: str | None) -> Layout:
     origin = origin_of(model)
     graph = origin.network.graph
     if like is not None:
-        contents = Checkpoint(like, needs_values=False).contents
-        return layout_of(find_fit(graph, origin.network.options, contents, Choices((), ("*",), mapping)))
+        checkpoint, choices = Checkpoint(like, needs_values=False), Choices((), ("*",), mapping)
+        return layout_from(checkpoint, find_fit(graph, origin.network.options, checkpoint.contents, choices))
     if origin.layout and mapping in (None, origin.layout.mapping):
         return origin.layout
     if graph.config and not mapping and find_spec("transformers") and find_spec("accelerate"):

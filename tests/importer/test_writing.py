@@ -110,7 +110,7 @@ def test_params_have_the_names_of_the_config_and_rates_rise():
     other = Language(13, 24, 6, 3)
     model = assert_computes(text, other, torch.randint(13, (3, 7)), **other.config)
     assert model.head.weight is model.embed.weight
-    assert netdsl.to_checkpoint(model).keys() == other.state_dict().keys() - {"spare.weight", "spare.bias"}
+    assert netdsl.to_checkpoint(model).keys() == other.state_dict().keys()
     rates = [each.p for each in model.modules() if isinstance(each, nn.Dropout)]
     assert rates == pytest.approx(other.rates[-len(rates) :]) and len(rates) >= 5
 

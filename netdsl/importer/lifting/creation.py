@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from netdsl.importer.lifting.layout import expand, expanded, stack
+from netdsl.importer.lifting.layout import detach, expand, expanded, stack
 from netdsl.importer.lifting.table import RULES, cast, dtype_name, element, fixed, lifts, listed
 from netdsl.importer.sizes import Quotient
 from netdsl.importer.trace import Trace, Untranslatable, Value, sizes_in, values_in
@@ -99,7 +99,7 @@ def bernoulli(t: Trace, x: Value, p: float | None = None) -> Value:
     return cast(t.add("rand", *x.shape).then("<", cast(x, t.dtype) if p is None else p), x.dtype)
 
 
-@lifts("tensor as_tensor asarray scalar_tensor")
+@lifts("as_tensor asarray scalar_tensor")
 def tensor(t: Trace, data: Any, dtype: Any = None, **placement: Any) -> Value:
     if isinstance(data, Value):
         return cast(data, dtype)
@@ -109,12 +109,17 @@ def tensor(t: Trace, data: Any, dtype: Any = None, **placement: Any) -> Value:
         return t.add_constant(
             torch.as_tensor(data, dtype=dtype and getattr(torch, dtype_name(dtype)), device="cpu")
         )
-    return stack(t, [tensor(t, each, dtype) for each in data])
+    return detach(t, stack(t, [tensor(t, each, dtype) for each in data]))
+
+
+@lifts("tensor")
+def tensor_copy(t: Trace, data: Any, dtype: Any = None, **placement: Any) -> Value:
+    return detach(t, tensor(t, data, dtype))
 
 
 @lifts("new_tensor")
 def new_tensor(t: Trace, x: Value, data: Any, dtype: Any = None, **placement: Any) -> Value:
-    return tensor(t, data, dtype or x.dtype)
+    return tensor_copy(t, data, dtype or x.dtype)
 
 
 @lifts("arange")

@@ -13,7 +13,7 @@ from netdsl.importer.lifting.indexing import getitem
 from netdsl.importer.lifting.layout import expand, reshaped, unsqueeze, with_rank
 from netdsl.importer.lifting.reductions import einsum
 from netdsl.importer.lifting.table import RULES, cast, fixed, lifts, owned, per_axis, require_equal, sizes_of
-from netdsl.importer.trace import Stored, Trace, Untranslatable, Value, operands
+from netdsl.importer.trace import StaysFrozen, Stored, Trace, Untranslatable, Value, operands
 from netdsl.shapes.dims import Dim, Poly
 
 
@@ -174,6 +174,10 @@ def batch_norm(
         name: value.node.weights[""] for name, value in named.items() if value.node and value.op == "buffer"
     }
     path = statistics["running_mean"].key.rpartition(".")[0] if len(statistics) == 2 else None
+    if path is not None and path not in t.frozen and training != t.module.training:
+        if training:
+            raise Untranslatable("a batch norm stays in training mode")
+        raise StaysFrozen(path)
     if path is None or path in t.frozen:
         if training:
             raise Untranslatable("a batch norm updates statistics that are not buffers")

@@ -20,7 +20,7 @@ from netdsl.runtime.building.adapters import mark_ties
 from netdsl.runtime.building.generated_code import keep_code_of, load_module
 from netdsl.runtime.origin import Origin
 from netdsl.runtime.weights.filling import fill
-from netdsl.runtime.weights.layout import layout_of
+from netdsl.runtime.weights.layout import layout_from
 from netdsl.runtime.weights.reading import Checkpoint, WeightSource
 
 Device: TypeAlias = str | int | torch.device | None
@@ -71,7 +71,7 @@ def build(
     if changes := list(summary(fit, checkpoint.name).changes()):
         logging.getLogger("netdsl").warning("\n".join([f"Weights from {checkpoint.name}:", *changes]))
     if fit.mapping or fit.folds or not (fit.graph.mappings or fit.moves):
-        origin.layout = layout_of(fit, checkpoint.originals)
+        origin.layout = layout_from(checkpoint, fit)
     return externs.attach(model, modules)
 
 

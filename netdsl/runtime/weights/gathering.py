@@ -32,20 +32,20 @@ class Gathering:
         _check_keys(graph, self.tensors)
         self._rules = _rules_of(graph, layout)
         self._routing = Routing(layout.shapes, self._rules)
-        if unnamed := self._unnamed():
+        if unnamed := self._unnamed(needs_tied=not layout.shapes):
             self._warn_of_lost_names(unnamed)
             self._routing = Routing(foreign_keys(unnamed, self._rules) | layout.shapes, self._rules)
-            if unnamed := self._unnamed():
+            if unnamed := self._unnamed(needs_tied=False):
                 raise ValueError(
                     f"no key of the mapping is known to give `{next(iter(unnamed))}`; "
                     "pass `like=` a checkpoint or a module that has the keys you want"
                 )
         self._regions = Regions(self._routing, self._shapes)
 
-    def _unnamed(self) -> dict[str, Shape]:
+    def _unnamed(self, *, needs_tied: bool) -> dict[str, Shape]:
         """The weights that no key leads to. A checkpoint that held one of two tied keys goes on doing so."""
         named = {key for route in self._routing.routes.values() for key in route.keys}
-        if self._layout.shapes:
+        if not needs_tied:
             named |= {key for key in self._graph.ties if self._is_tied(key)}
             named |= {
                 owner for key, owner in self._graph.ties.items() if self._is_tied(key) and self._has(key)

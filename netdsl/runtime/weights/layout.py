@@ -11,6 +11,7 @@ from netdsl.checkpoints.fit import Fit
 from netdsl.checkpoints.key_routes import Shape
 from netdsl.checkpoints.weight_norm import NormPair
 from netdsl.ir.key_rules import Rule
+from netdsl.runtime.weights.reading import Checkpoint
 
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
 
@@ -27,6 +28,20 @@ class Layout(NamedTuple):
     after: tuple[Rule, ...] = ()
     #: Stored tensors that loading has rounded, which serve for as long as their weights are unchanged.
     originals: Mapping[str, Tensor] = _NOTHING
+    #: Stored tensors that the mapping ignores, as they were.
+    ignored: Mapping[str, Tensor] = _NOTHING
+    #: The buffers that a module gave, but that its state dict does not have.
+    unsaved: frozenset[str] = frozenset()
+
+
+def layout_from(checkpoint: Checkpoint, fit: Fit) -> Layout:
+    """With what the checkpoint's own module needs, besides the model's weights, to take them back."""
+    layout, unsaved = layout_of(fit, checkpoint.originals), checkpoint.contents.optional
+    # A family's checkpoints may hold whole other models, and so may a training script's file.
+    is_whole = not fit.graph.config and not any(None in rule.targets for rule in layout.before + layout.after)
+    keys = [key for key, route in fit.routes.items() if is_whole and not any(route.keys)]
+    kept = {key: checkpoint.kept(key) for key in keys if key not in unsaved}
+    return layout._replace(ignored={key: x for key, x in kept.items() if x is not None}, unsaved=unsaved)
 
 
 def layout_of(fit: Fit, originals: Mapping[str, Tensor] = _NOTHING) -> Layout:

@@ -151,6 +151,13 @@ class Checkpoint:
             self._loaded[key] = self.read(key)
             self.originals[key] = self._loaded[key].to("cpu", copy=True)
 
+    def kept(self, key: str) -> Tensor | None:
+        """A tensor that no weight takes, if it is in memory already or there is room for it."""
+        if key in self.stored and key not in self._loaded:
+            self.keep_original(key)
+        tensor = self.originals.get(key, self._loaded.get(key))
+        return None if tensor is None or tensor.is_meta else tensor
+
     def read(self, key: str) -> Tensor:
         """The result may be the caller's own tensor, so it must not be changed or kept."""
         if key in self._loaded:

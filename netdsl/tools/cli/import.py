@@ -117,7 +117,7 @@ def _from_origin(origin: "Origin", shapes: list[str]) -> "Imported":
 
     module = unwrapped(origin.module)
     if shapes:
-        return import_module(module, *declared_example(module.eval(), shapes))
+        return import_module(module, *declared_example(module, shapes))
     if origin.inputs is None:
         raise UsageError(f"the model's inputs are not known; {shapes_advice(module)}")
     return import_module(module, example_of(origin))
