@@ -132,63 +132,57 @@ REDUCTIONS = [
 ]
 
 
-class CumsumArgs(Args):
-    dim = Axis.field(REQUIRED, "The axis to add along.", alias="axis", sample=(-1,))
+class RunningArgs(Args):
+    dim = Axis.field(REQUIRED, "The axis to run along.", alias="axis", sample=(-1,))
     axis: int
 
 
-class Cumsum(BuiltIn[CumsumArgs]):
+class Running(BuiltIn[RunningArgs]):
+    ports = "x[B, ...]:any -> out[B, ...]"
+    is_product = False
+
+    def solve(self, a: RunningArgs, rules: Rules) -> None:
+        a.axis = mixed_axis(a, rules, "dim")
+        a.out_dtype = None if a.x.dtype in FLOATS else "int64"
+        follow_running(a, rules, a.axis, operator.mul if self.is_product else operator.add)
+
+    def torch(self, a: RunningArgs) -> Lowering:
+        return method(a.x, self.name, a.dim)
+
+    def causal(self, a: RunningArgs, time: Dim) -> bool:
+        return True
+
+    def cached(self, a: RunningArgs, time: Dim) -> Lowering | None:
+        if a.x.shape[a.axis] != time:
+            return None
+        is_product = unless(self.is_product, False)
+        return call("impl/cached_recurrence.py:running_total", a.x, CACHE, a.axis, is_product=is_product)
+
+    def state_shapes(self, a: RunningArgs) -> dict[str, Shape]:
+        return {"total": replaced(a.x.shape, a.axis, 1)}
+
+
+class Cumsum(Running):
     """The running total along an axis.
 
     `out[i] = x[0] + ... + x[i]`. Integers and bools add up to int64, exactly. It is causal.
     """
 
     identity = "cumsum@1"
-    ports = "x[B, ...]:any -> out[B, ...]"
     examples = ("input: [B, T, 7]\ncumsum(1)", "input ids: int64[B, T]\ncumsum(ids != 0, 1)")
     keeps = "nothing"
 
-    def solve(self, a: CumsumArgs, rules: Rules) -> None:
-        a.axis = mixed_axis(a, rules, "dim")
-        a.out_dtype = None if a.x.dtype in FLOATS else "int64"
-        follow_running(a, rules, a.axis, operator.add)
 
-    def torch(self, a: CumsumArgs) -> Lowering:
-        return method(a.x, "cumsum", a.dim)
-
-    def causal(self, a: CumsumArgs, time: Dim) -> bool:
-        return True
-
-    def cached(self, a: CumsumArgs, time: Dim) -> Lowering | None:
-        if a.x.shape[a.axis] != time:
-            return None
-        return call("impl/cached_recurrence.py:running_total", a.x, CACHE, a.axis)
-
-    def state_shapes(self, a: CumsumArgs) -> dict[str, Shape]:
-        return {"total": replaced(a.x.shape, a.axis, 1)}
-
-
-class CumprodArgs(Args):
-    dim = Axis.field(REQUIRED, "The axis to multiply along.", alias="axis", sample=(-1,))
-
-
-class Cumprod(BuiltIn[CumprodArgs]):
+class Cumprod(Running):
     """The running product along an axis.
 
-    `out[i] = x[0] * ... * x[i]`. Integers and bools give int64.
+    `out[i] = x[0] * ... * x[i]`. Integers and bools give int64. It is causal. It cannot be exported to ONNX.
     """
 
     identity = "cumprod@1"
-    ports = "x[B, ...]:any -> out[B, ...]"
     examples = ("input: [B, T, 7]\ncumprod(sigmoid(), 1)", "input ids: int64[B, T]\ncumprod(ids != 0, 1)")
     keeps = "both"
-
-    def solve(self, a: CumprodArgs, rules: Rules) -> None:
-        follow_running(a, rules, mixed_axis(a, rules, "dim"), operator.mul)
-        a.out_dtype = None if a.x.dtype in FLOATS else "int64"
-
-    def torch(self, a: CumprodArgs) -> Lowering:
-        return method(a.x, "cumprod", a.dim)
+    is_product = True
 
 
 class RankingArgs(Args):

@@ -97,6 +97,9 @@ class Proof:
     def _verdict(self, call: Call, operation: Operation) -> tuple[str, Advice] | None:
         operator, time = operation.operator, self.time
         inputs, outputs = ([t.shape for t in side if mentions(t.shape, time)] for side in _sides(call))
+        if not call.inputs and self._reads_other_rows(operation):
+            advice = "leave that axis out: the tensor broadcasts, and `expand` gives it the batch"
+            return "depends on the size of the batch", Advice(advice)
         if self._reads_other_rows(operation):
             return "lets one example of the batch read another", Advice("leave axis 0, the batch, alone")
         if self._reads_batch_size(operation):

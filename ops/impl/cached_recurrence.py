@@ -73,13 +73,16 @@ def delayed(x: Tensor, cache: Cache | None, axis: int, delay: int, fill: float) 
     return padded.narrow(axis, x.shape[axis] - length, length)
 
 
-def running_total(x: Tensor, cache: Cache | None, axis: int) -> Tensor:
-    """`cumsum`, from where the last step left it. In 16 bits the total would soon stop growing."""
+def running_total(x: Tensor, cache: Cache | None, axis: int, is_product: bool = False) -> Tensor:
+    """`cumsum` or `cumprod`, from where the last step left it. In 16 bits a total would soon stop growing."""
     if cache is None:
-        return x.cumsum(axis)
+        return x.cumprod(axis) if is_product else x.cumsum(axis)
     state, is_float = cache.state(), x.is_floating_point()
     wide = torch.promote_types(x.dtype, torch.float32) if is_float else torch.int64
-    totals: Tensor = clear_padding(x.to(wide), cache, axis).cumsum(axis) + state.get("total", 0)
+    if is_product:
+        totals: Tensor = clear_padding(x.to(wide), cache, axis, 1).cumprod(axis) * state.get("total", 1)
+    else:
+        totals = clear_padding(x.to(wide), cache, axis).cumsum(axis) + state.get("total", 0)
     if cache.padding is not None and not cache.length:
         # Padding gets the first token's total, as a 0 there could be a divisor or make an index of -1.
         first = totals.take_along_dim(cache.padding.to(x.device).view(-1, *[1] * (x.ndim - 1)), axis)

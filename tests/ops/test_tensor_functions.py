@@ -276,7 +276,7 @@ input ids: int64[B, T]
 keep = cast(ids != 0, "int64")
 h = embedding(cumsum(keep, 1) * keep, 32, 8) + embedding(ids, 5, 8)
 h += embedding(expand(arange(T), B, -1) + ones(T, dtype="int64"), 32, 8)
-linear(cumsum(sin(h), 1), 5)
+linear(cumsum(sin(h), 1) + 9 * cumprod(cos(h), 1), 5)
 """
     torch.manual_seed(0)
     model = netdsl.loads(source, dtype="float64").build(generate=True).eval()
