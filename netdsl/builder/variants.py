@@ -133,7 +133,8 @@ class VariantBuilder(Builder):
             return False
         sizes: set[Dim] = {1}
         for value in (*request.positional, *request.keywords.values()):
-            if type(value) is Tensor and not self.optional.name_of(value):
+            name = self.optional.name_of(value)
+            if type(value) is Tensor and (name is None or self.optional.answers.get(name)):
                 sizes.update(value.shape)
         return sizes.issuperset(request.keywords[port].shape)
 

@@ -16,6 +16,8 @@ from netdsl.shapes.dims import Shape, show_shape
 
 HEADINGS = ("index", "name", "operation", "input shapes", "output shapes")
 _STYLES = ("dim", "bold", "cyan", "", "green")
+#: A longer cell, as of a join of many tensors, sticks out and does not widen all other rows.
+_WIDEST_COLUMN = 160
 Ports = tuple[tuple[str, Shape], ...]
 
 
@@ -174,12 +176,15 @@ def table(graph: Graph, expand: bool = False) -> Styled:
             [(f"\n{section.title}: ", "bold"), (f"-> {section.outputs}\n", "")]
         )
         lines += [texts for texts, _ in section.rows]
-    widths = [max(map(len, column)) + 2 for column in zip(*lines, strict=True)]
+    widths = [
+        max([len(text) for text in column if len(text) <= _WIDEST_COLUMN])
+        for column in zip(*lines, strict=True)
+    ]
     pieces: Styled = [("Network: ", "bold"), (f"{signature(graph)}\n", "")]
     for at, line in enumerate(lines):
         pieces += titles.get(at, ())
         shown = line[: 5 if line[4] else 4 if line[3] else 3]
-        texts = [text.ljust(width) for text, width in zip(shown[:-1], widths, strict=False)] + [
+        texts = [text.ljust(width) + "  " for text, width in zip(shown[:-1], widths, strict=False)] + [
             f"{shown[-1]}\n"
         ]
         pieces += zip(texts, ("bold",) * 5 if line is HEADINGS else _STYLES, strict=False)

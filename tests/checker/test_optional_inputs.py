@@ -230,3 +230,18 @@ def test_attention_without_its_optional_mask_makes_no_mask_of_its_own(monkeypatc
     monkeypatch.setattr(F, "scaled_dot_product_attention", noting)
     torch.testing.assert_close(model(x), wanted)
     assert masks == [None]
+
+
+def test_a_shared_block_hands_a_mask_on_for_an_optional_input_too():
+    model = build("""
+input x: [B, T, 4]
+input keep: bool[B, T] = None
+input y: [B, T, 4] = None
+def encoder(x, mask):
+    attention(2, mask=mask)
+encode = shared(encoder)
+out = encode(x, keep) if y is None else encode(x, keep) - encode(y, keep)
+""")
+    x, y = torch.randn(2, 2, 3, 4, dtype=torch.float64)
+    for keep in (None, torch.tensor([[True, False, True], [True, True, False]])):
+        torch.testing.assert_close(model(x, keep, y), model(x, keep) - model(y, keep))
