@@ -27,6 +27,12 @@ from netdsl.syntax.reading import read_file
 #: Flags that only the weights can decide. As in `transformers`, an encoder may lack its pooler, and a head
 #: that differs from the embeddings is not tied, whatever the config says.
 _UNSAID = ("pooler", "tied")
+#: What changes the training of some shipped family, whose published models mostly leave it off.
+_FOR_TRAINING = (
+    *("attention_dropout", "attention_probs_dropout_prob", "hidden_dropout_prob", "resid_pdrop", "dropout"),
+    *("activation_dropout", "encoder_layerdrop", "decoder_layerdrop", "apply_spec_augment"),
+    *("output_router_logits", "router_jitter_noise"),
+)
 
 
 def from_pretrained(
@@ -60,6 +66,10 @@ def from_pretrained(
         build["weights"] = source if os.path.exists(source) else location.folder()
         with gc_paused():
             model = _shipped(file, options._replace(config=given), build)
+        declared = {entry.key for entry in origin_of(model).network.graph.config}
+        if unread := [key for key in _FOR_TRAINING if config.get(key) and key not in declared]:
+            message = f"{location.name} sets {listing(unread)} for training, which {file} does not follow"
+            warnings.warn(printable(message), stacklevel=2)
     else:
         model = _imported(location, options, build)
     origin = origin_of(model)
@@ -73,8 +83,8 @@ def from_pretrained(
 
 def _shipped(file: str, options: Options, build: dict[str, Any]) -> nn.Module:
     network = check_source(read_file(file), options)
-    # The networks that take labels are the language models.
-    build = {"generate": "labels" in network.optional, **build}
+    # The files without a choice of heads are the language models.
+    build = {"generate": "task" not in network.params, **build}
     try:
         return _built(network, build)
     except CheckError:

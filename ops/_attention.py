@@ -332,4 +332,4 @@ def solve_self_attention(a: HeadArgs, positions: PositionArgs, rules: Rules, eps
         )
     if positions.rope:
         blamed = "heads" if a.head_dim is None else "head_dim"
-        solve_rotary(positions.rotary, rules, a.projections.head_dim, blamed, positions.rope_dim)
+        solve_rotary(positions.rotary, rules, a.T, a.projections.head_dim, blamed, positions.rope_dim)

@@ -1,6 +1,6 @@
 """The options of rotary positions, shared by `rope` and the attention operators."""
 
-from math import log
+from math import inf, log, sqrt
 from typing import Any
 
 from netdsl.operators.arguments import (
@@ -27,6 +27,20 @@ _SCALINGS = {
     "yarn": "impl/rotary.py:YarnScaling",
     "llama3": "impl/rotary.py:Llama3Scaling",
 }
+#: Past the original length, these turn all positions anew, so no cache could hold their keys.
+_BY_LENGTH = ("longrope", "dynamic")
+
+
+class _Factors(Field[tuple[float, ...]]):
+    type = "list of floats"
+    constraints = "each above 0"
+
+    def accepts(self, value: Any) -> bool:
+        is_list = isinstance(value, list | tuple)
+        return is_list and all(type(each) in (int, float) and 0 < each < inf for each in value)
+
+    def normalize(self, value: Any) -> Any:
+        return tuple(map(float, value))
 
 
 def present(**keywords: object) -> dict[str, object]:
@@ -35,19 +49,30 @@ def present(**keywords: object) -> dict[str, object]:
 
 
 _LLAMA3, _YARN = when(rope_scaling="llama3"), when(rope_scaling="yarn")
+_LONGROPE = when(rope_scaling="longrope")
 
 
 class RotaryArgs(Args):
     _ = KEYWORD_ONLY
     rope_interleaved = Flag.field(False, "Pair neighbouring features (GPT-J), not halves.")
-    rope_scaling = Choice.field("none", "How to stretch to longer inputs.", ("none", *_SCALINGS))
+    rope_scaling = Choice.field(
+        "none",
+        "How to stretch to longer inputs. `dynamic` and `longrope` take no more than "
+        "`rope_original_length` tokens, up to which `dynamic` is plain RoPE.",
+        ("none", *_SCALINGS, *_BY_LENGTH),
+    )
     rope_scale = Float.field(
-        1.0, "The stretch factor.", low=1e-3, high=1e6, needs=when(rope_scaling=tuple(_SCALINGS)), sample=(4,)
+        1.0,
+        "The stretch factor.",
+        low=1e-3,
+        high=1e6,
+        needs=when(rope_scaling=(*_SCALINGS, *_BY_LENGTH)),
+        sample=(4,),
     )
     rope_original_length = Int.field(
         None,
-        "The length before stretching: by default 4096 for yarn and 8192 for llama3.",
-        needs=when(rope_scaling=("yarn", "llama3")),
+        "The length before stretching: by default 8192 for llama3, and else 4096.",
+        needs=when(rope_scaling=("yarn", "llama3", *_BY_LENGTH)),
     )
     rope_low_freq_factor = Float.field(
         1.0, "Frequencies with fewer turns are slowed.", above=0, needs=_LLAMA3
@@ -57,7 +82,11 @@ class RotaryArgs(Args):
     rope_beta_fast = Float.field(32.0, "Frequencies with more turns are kept.", low=1e-6, needs=_YARN)
     rope_truncate = Flag.field(True, "Round the blended range out to whole feature pairs.", needs=_YARN)
     rope_attention_factor = Float.field(
-        None, "Multiplies the rotated features; by default `0.1 * ln(rope_scale) + 1`.", above=0, needs=_YARN
+        None,
+        "Multiplies the rotated features; by default `0.1 * ln(rope_scale) + 1` for yarn, and "
+        "`sqrt(1 + ln(rope_scale) / ln(rope_original_length))` for longrope.",
+        above=0,
+        needs=when(rope_scaling=("yarn", "longrope")),
     )
     rope_mscale = Float.field(
         None,
@@ -67,6 +96,10 @@ class RotaryArgs(Args):
         needs=_YARN,
     )
     rope_mscale_all_dim = Float.field(None, "Goes with `rope_mscale`.", low=0, needs=_YARN)
+    rope_short_factor = _Factors.field(None, "Divides the frequency of each pair.", needs=_LONGROPE)
+    rope_long_factor = _Factors.field(
+        None, "The same past the original length. If the two are equal, any length is taken.", needs=_LONGROPE
+    )
     #: The number of features that turn, and the grid of the tokens if there is one.
     rotated: Dim
     grid: Shape | None
@@ -115,7 +148,7 @@ def free_grid_positions(a: RotaryArgs) -> Lowering | None:
 
 
 def solve_rotary(
-    a: RotaryArgs, rules: Rules, head_dim: Dim, argument: str, rope_dim: Dim | None = None
+    a: RotaryArgs, rules: Rules, tokens: Dim, head_dim: Dim, argument: str, rope_dim: Dim | None = None
 ) -> None:
     """`argument` is the one that decides `head_dim`."""
     a.rotated = head_dim
@@ -126,6 +159,8 @@ def solve_rotary(
     if a.grid:
         message = "RoPE on this grid needs {1} features in a head, two for each axis, but there are {0}"
         rules.at_least(a.rotated, 2 * len(a.grid), message, argument)
+    if a.rope_scaling in _BY_LENGTH:
+        _solve_by_length(a, rules, tokens)
     if a.rope_low_freq_factor >= a.rope_high_freq_factor:
         _refuse_order(
             rules,
@@ -144,6 +179,20 @@ def solve_rotary(
         rules.refuse(message, code="E_ARGUMENT", argument=given)
 
 
+def _solve_by_length(a: RotaryArgs, rules: Rules, tokens: Dim) -> None:
+    for name in ("rope_short_factor", "rope_long_factor"):
+        if (factors := getattr(a, name)) is not None:
+            message = f"`{name}` is for {{0}} features, two for each of its numbers, but {{1}} are rotated"
+            rules.equal(2 * len(factors), a.rotated, message, name)
+    is_same_at_any_length = a.rope_short_factor is not None and a.rope_short_factor == a.rope_long_factor
+    if a.grid or (a.position_ids is not None and not is_same_at_any_length):
+        message = f"{a.rope_scaling} scaling goes by the number of tokens, so it takes no positions or grid"
+        rules.refuse(message, code="E_ARGUMENT", argument="rope_scaling")
+    if not is_same_at_any_length:
+        message = f"{a.rope_scaling} scaling is computed for up to {{0}} tokens, but there are {{1}}"
+        rules.at_least(a.rope_original_length or 4096, tokens, message, "rope_scaling")
+
+
 def _refuse_order(rules: Rules, relation: str, **values: float) -> None:
     low, high = values
     message = f"`{low}` is {values[low]:g}, but must {relation} `{high}`, {values[high]:g}"
@@ -155,7 +204,9 @@ def yarn_magnitude(a: RotaryArgs, strength: float) -> float:
 
 
 def _scaling(a: RotaryArgs) -> Lowering | None:
-    if a.rope_scaling == "none":
+    if a.rope_short_factor is not None:
+        return new("impl/rotary.py:PairScaling", a.rope_short_factor)
+    if a.rope_scaling not in _SCALINGS:
         return None
     options = present(length=a.rope_original_length)
     if a.rope_scaling == "llama3":
@@ -166,11 +217,13 @@ def _scaling(a: RotaryArgs) -> Lowering | None:
 
 
 def rotary(a: RotaryArgs, head_dim: Dim, theta: float) -> Lowering:
-    yarn_gain = yarn_magnitude(a, a.rope_mscale or 1) / yarn_magnitude(a, a.rope_mscale_all_dim or 0)
+    gain = yarn_magnitude(a, a.rope_mscale or 1) / yarn_magnitude(a, a.rope_mscale_all_dim or 0)
+    if a.rope_scaling == "longrope":
+        gain = sqrt(1 + log(max(a.rope_scale, 1), max(a.rope_original_length or 4096, 2)))
     options = present(
         theta=unless(theta, 10000.0),
         scaling=_scaling(a),
-        gain=unless(a.rope_attention_factor or yarn_gain, 1.0),
+        gain=unless(a.rope_attention_factor or gain, 1.0),
         rotate=reference("impl/rotary.py:rotate_neighbours") if a.rope_interleaved else None,
     )
     if a.grid and free_grid_positions(a):

@@ -339,7 +339,7 @@ class LatentAttention(Attending[LatentAttentionArgs]):
         a.rotates = a.rope and a.qk_rope_head_dim != 0
         require_rotation(a.rotary, rules, a.rotates, _ROTATES[0])
         if a.rotates:
-            solve_rotary(a.rotary, rules, a.qk_rope_head_dim, "qk_rope_head_dim")
+            solve_rotary(a.rotary, rules, a.T, a.qk_rope_head_dim, "qk_rope_head_dim")
 
     def kernel(self, a: LatentAttentionArgs) -> Kernel:
         scale = a.softmax_scale

@@ -70,7 +70,7 @@ class Rope(Positional[RopeArgs]):
             if ids.rank == 2 and ids.shape[0] != 1:
                 rules.equal(ids.shape[0], a.B, "axis 0 of `position_ids` is {0}, but the batch is {1}")
         solve_grid(a.rotary, rules, a.spatial_shape, a.T)
-        solve_rotary(a.rotary, rules, a.head_dim, "heads", a.rope_dim)
+        solve_rotary(a.rotary, rules, a.T, a.head_dim, "heads", a.rope_dim)
 
     def memory(self, a: RopeArgs) -> Memory:
         positions = product(a.position_ids.shape) if a.position_ids else a.T

@@ -379,6 +379,17 @@ class TransformerBlockArgs(WidthArgs):
     )
     zero_centered = Flag.field(False, "The norms' gains are `1 + weight`.", needs=when(norm="rms_norm"))
     post_norm = Flag.field(False, "Normalise after each residual sum, and not before each branch.")
+    residual_dropout = Float.field(
+        0.0, "Dropout rate of each branch's result.", low=0, below=1, sample=(0.25,)
+    )
+    ffn_dropout = Float.field(
+        None,
+        "Overrides `dropout` for the hidden layer.",
+        low=0,
+        below=1,
+        needs=when(ffn_kind="mlp"),
+        sample=(0.25,),
+    )
     attention = Group(HeadArgs)
     positions = Group(PositionArgs)
     #: `hidden`, or what `mlp_ratio` makes it.

@@ -137,8 +137,6 @@ def _difference(claim: _Claim, name: str) -> Difference:
     elif setting == "zero_centered" and hasattr(layer.operation.args, "qk_norm"):
         ours = f'has qk_norm="{_QK_NORMS[found]}"'
         advice = f'pass `qk_norm="{_QK_NORMS[bool(wanted.value)]}"`'
-    elif wanted.value == "dynamic":
-        advice = f"no layer has that scaling, which starts past {section.context} tokens"
     message = f"`{layer.path}` {ours}, but the config.json of {name} {wanted.reason}"
     if not advice and not wanted.reason.endswith(literal(wanted.value)):
         message += f", which means {literal(wanted.value)}"

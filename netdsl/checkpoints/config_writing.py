@@ -1,6 +1,7 @@
 """The `config.json` of a network, from its `config` declaration."""
 
 from copy import deepcopy
+from fnmatch import fnmatchcase
 from typing import Any
 
 from netdsl.evaluator import config_spellings as spellings
@@ -13,7 +14,9 @@ _SCALING_DEFAULTS: dict[str, dict[str, float]] = {
     "linear": {"factor": 1.0},
     "llama3": {"factor": 1.0, "original_max_position_embeddings": 8192}
     | {"low_freq_factor": 1.0, "high_freq_factor": 4.0},
-    "yarn": {"factor": 1.0, "original_max_position_embeddings": 4096},
+} | {
+    kind: {"factor": 1.0, "original_max_position_embeddings": 4096}
+    for kind in ("yarn", "longrope", "dynamic")
 }
 
 
@@ -26,6 +29,8 @@ def config_of(graph: Graph, base: Config | None = None) -> dict[str, Any]:
     for entry in graph.config:
         if entry.form == "rope":
             _write_rope(config, entry)
+            continue
+        if entry.values == (None,) and fnmatchcase(entry.key, spellings.DROPOUT):
             continue
         options, old = _values(entry), spellings.value_of(base, entry.key)
         is_unchanged = any(spellings.usual_form(entry.key, option) == old for option in options)
@@ -75,8 +80,7 @@ def _write_rope(config: dict[str, Any], entry: ConfigEntry) -> None:
         raise ValueError(f"a config.json has no words for {entry.params[1]}={entry.values[1]!r}")
     if scaling:
         scaling |= {keys[name]: value for name, value in options.items() if value is not None}
-        if (length := "original_max_position_embeddings") in config and length in scaling:
-            config[length] = scaling[length]
+        _write_lengths(config, scaling)
     rope = {"rope_type": "default", **(scaling or {}), "rope_theta": float(theta)}
     if layer_type:
         config["rope_parameters"] = (config.get("rope_parameters") or {}) | {layer_type: rope}
@@ -86,3 +90,19 @@ def _write_rope(config: dict[str, Any], entry: ConfigEntry) -> None:
         config["rope_local_base_freq"] = float(theta)
     else:
         config |= {"rope_theta": float(theta), "rope_scaling": scaling}
+
+
+def _write_lengths(config: dict[str, Any], scaling: dict[str, Any]) -> None:
+    """Some kinds of scaling read them from the config itself."""
+    length, longest, kind = (
+        "original_max_position_embeddings",
+        "max_position_embeddings",
+        scaling["rope_type"],
+    )
+    if kind == "dynamic":
+        config[longest] = scaling.pop(length)
+    elif kind == "longrope":
+        config[length] = scaling[length]
+        config.setdefault(longest, round(scaling["factor"] * scaling[length]))
+    elif length in config and length in scaling:
+        config[length] = scaling[length]

@@ -245,11 +245,22 @@ class _Reader:
         if kind == "yarn":
             self._imply_yarn(source)
         self._copy(source, {name: (key,) for name, key in spellings.SCALINGS.get(kind, {}).items()})
+        if kind == "longrope":
+            self._read_pair_factors(source)
         share_key = "rotary_pct" if "rotary_pct" in source else "partial_rotary_factor"
         if share := self.number(share_key, source):
             self._set("rotary_share", share, share_key, source)
         elif self.family in _FAMILIES:
             self.settings["rotary_share"] = Wanted(1.0, "rotates whole heads")
+
+    def _read_pair_factors(self, source: Config) -> None:
+        """A network may use the long factors at every length."""
+        for key in spellings.FACTORS:
+            if isinstance(source.get(key), list) and isinstance(source.get("long_factor"), list):
+                self._set(f"rope_{key}", tuple(source[key]), key, source)
+                others = (tuple(source["long_factor"]),)
+                self.settings[f"rope_{key}"] = self.settings[f"rope_{key}"]._replace(others=others)
+        self.settings.setdefault("rope_attention_factor", Wanted(None, "has no attention factor"))
 
     def _imply_yarn(self, source: Config) -> None:
         factor, mscale, all_dims = (

@@ -21,7 +21,7 @@ _SCALING = ("rope_scale", "rope_original_length", "rope_low_freq_factor", "rope_
 _FOLLOWERS = {
     "heads": ("head_dim", "scale", "rope_dim"),
     "head_dim": ("scale", "rope_dim"),
-    "rope_scaling": (*_SCALING, "rope_attention_factor"),
+    "rope_scaling": (*_SCALING, "rope_attention_factor", "rope_short_factor", "rope_long_factor"),
     "rope_scale": ("rope_attention_factor",),
 }
 _MOST_ERRORS = 12
@@ -61,10 +61,11 @@ def followers(unequal: Iterable[str], found: Mapping[str, Any], wanted: Mapping[
 
 def scaling_advice(setting: str, wanted: Mapping[str, Any]) -> str:
     """A kind of RoPE scaling comes with several arguments."""
-    if setting != "rope_scaling" or wanted[setting] not in ("linear", "yarn", "llama3"):
+    counts = {"linear": 2, "yarn": 3, "dynamic": 3, "llama3": 5}
+    if setting != "rope_scaling" or wanted[setting] not in counts:
         return ""
     names = [name for name in (setting, *_SCALING) if wanted.get(name) is not None]
-    used = names[: {"linear": 2, "yarn": 3, "llama3": 5}[wanted[setting]]]
+    used = names[: counts[wanted[setting]]]
     return f"pass {', '.join(f'`{name}={literal(wanted[name])}`' for name in used)}"
 
 

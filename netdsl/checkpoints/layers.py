@@ -15,7 +15,7 @@ from netdsl.operators import traits
 _NOT_THE_FUNCTION = ("dropout", "momentum", "init_value", "init_alpha", "chunk_size", "policy")
 #: The arguments that have another name in some operator.
 _USUAL_NAMES = {"theta": "rope_theta", "softmax_scale": "scale"}
-_YARN_LENGTH, _LLAMA3_LENGTH = 4096, 8192
+_USUAL_LENGTH, _LLAMA3_LENGTH = 4096, 8192
 
 #: Where a tensor comes from: a layer's index and the number of its result, or None for a network's input.
 Wire = tuple[int, int] | None
@@ -101,8 +101,9 @@ def settings_of(operation: Operation) -> dict[str, Any]:
         settings["rope_dim"] = vars(args).get("rotated", settings["rope_dim"])
     if settings.get("rope_scaling") == "llama3":
         settings["rope_original_length"] = settings["rope_original_length"] or _LLAMA3_LENGTH
+    if settings.get("rope_scaling") in ("yarn", "longrope", "dynamic"):
+        settings["rope_original_length"] = settings["rope_original_length"] or _USUAL_LENGTH
     if settings.get("rope_scaling") == "yarn":
-        settings["rope_original_length"] = settings["rope_original_length"] or _YARN_LENGTH
         mscales = settings.get("rope_mscale"), settings.get("rope_mscale_all_dim")
         settings["rope_attention_factor"] = settings["rope_attention_factor"] or yarn_gain(
             settings["rope_scale"], *mscales

@@ -24,6 +24,8 @@ class Resizing(NamedTuple):
     old: Shape
     new: Shape
     grids: Grids | None = None
+    #: The rows before the first position, as in RoBERTa, whose positions follow that of padding.
+    reserved: int = 0
 
     def __str__(self) -> str:
         how = {
@@ -48,7 +50,9 @@ def resizings(graph: Graph, shapes: dict[str, tuple[Shape, Shape]]) -> dict[str,
         (old, new), category = shapes[key], layer.operation.operator.category
         if _holds_positions(flat, layer, key) and len(old) >= 2 and old[-2] != new[-2]:
             grids = None if _looks_up_ids(layer) else _grids(flat, old[-2], new[-2])
-            found[key] = Resizing("positions", old, new, grids)
+            padding = getattr(layer.operation.args, "padding_idx", None)
+            is_first = padding is not None and 0 <= padding < min(old[-2], new[-2]) - 1
+            found[key] = Resizing("positions", old, new, grids, (padding or 0) + 1 if is_first else 0)
         elif old[0] != new[0] and (old[0], new[0]) in vocabularies and category in ("embedding", "dense"):
             found[key] = Resizing("vocabulary", old, new)
         elif category == "embedding" or not layer.inputs:

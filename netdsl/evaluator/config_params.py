@@ -78,8 +78,8 @@ class Configuring:
             self.params[scaling] = {}
         elif kind not in spellings.SCALINGS:
             self._refuse(entry.span, "rope_type", kind, ["default", *spellings.SCALINGS])
-        elif "factor" not in rope:
-            self._refuse(entry.span, "factor", None, [])
+        elif absent := {"factor", *(spellings.FACTORS if kind == "longrope" else ())} - rope.keys():
+            self._refuse(entry.span, min(absent), None, [])
         else:
             if not (rope.get("mscale") and rope.get("mscale_all_dim")):
                 # `transformers` passes over either of them alone.

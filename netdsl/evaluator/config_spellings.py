@@ -10,10 +10,13 @@ ACTIVATION_KEYS = ("hidden_activation", "hidden_act", "activation_function", "de
 ACTIVATIONS = {"swish": "silu", "gelu_python": "gelu"} | dict.fromkeys(
     ("gelu_new", "gelu_fast", "gelu_accurate", "gelu_pytorch_tanh", "gelu_python_tanh"), "gelu_tanh"
 )
+FACTORS = ("short_factor", "long_factor")
 _STRETCH = {"rope_scale": "factor", "rope_original_length": "original_max_position_embeddings"}
 #: For each kind of RoPE scaling that `attention` has, its arguments with their keys in a config.
 SCALINGS = {
     "linear": {"rope_scale": "factor"},
+    "dynamic": _STRETCH,
+    "longrope": _STRETCH | {f"rope_{key}": key for key in ("attention_factor", *FACTORS)},
     "llama3": _STRETCH | {f"rope_{key}": key for key in ("low_freq_factor", "high_freq_factor")},
     "yarn": _STRETCH
     | {
@@ -24,6 +27,8 @@ SCALINGS = {
 #: For text, these turn features as plain RoPE does.
 UNSCALED = ("default", "mrope")
 SYNONYMS = {"num_experts": "num_local_experts", "num_local_experts": "num_experts"}
+#: The keys and params of dropout rates.
+DROPOUT = "*drop*"
 SLIDING, FULL = "sliding_attention", "full_attention"
 
 
@@ -59,6 +64,13 @@ def rope_of(config: Config, layer_type: str = "") -> dict[str, Any]:
     rope["rope_type"] = str(rope.get("rope_type") or rope.get("type") or "default")
     length, longest = "original_max_position_embeddings", config.get("max_position_embeddings")
     rope[length] = (not layer_type and config.get(length)) or rope.get(length) or longest
+    if config.get("model_type") == "phi3" and rope["rope_type"] in ("su", "yarn"):
+        rope["rope_type"] = "longrope"
+    if rope["rope_type"] == "dynamic":
+        rope[length] = longest
+    are_known = type(longest) is int and type(rope[length]) is int and rope[length] > 0
+    if rope["rope_type"] == "longrope" and rope.get("factor") is None and are_known:
+        rope["factor"] = longest / rope[length]
     return {key: value for key, value in rope.items() if value is not None}
 
 

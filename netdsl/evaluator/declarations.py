@@ -141,7 +141,11 @@ class Declarations:
             return
         self.params.define_those_in(node.value)
         if node.kind == "input":
-            self._declare_input(node)
+            node = node._replace(value=self._branch(node.value))
+            if node.is_optional and type(node.value) is tree.Literal and node.value.value is None:
+                self._leave_out_input(node)
+            else:
+                self._declare_input(node)
             return
         written = node.value and annotations.read_shape(node.value)
         sizes = {
@@ -155,14 +159,19 @@ class Declarations:
         """A `weights` declaration with the branch that holds in place of each `a if condition else b`."""
         if not isinstance(node.value, tree.Dictionary):
             return node
-        pairs = []
-        for pattern, action in node.value.pairs:
-            while type(action) is tree.Conditional:
-                self.params.define_those_in(action.condition)
-                holds = self.interpreter.expressions.test(action.condition)
-                action = action.then if holds else action.otherwise
-            pairs.append((pattern, action))
+        pairs = [(pattern, self._branch(action)) for pattern, action in node.value.pairs]
         return node._replace(value=node.value._replace(pairs=tuple(pairs)))
+
+    def _branch(self, value: Any) -> Any:
+        if type(value) is tree.Group and type(value.inner) is tree.Conditional:
+            value = value.inner
+        while type(value) is tree.Conditional:
+            self.params.define_those_in(value.condition)
+            value = value.then if self.interpreter.expressions.test(value.condition) else value.otherwise
+        return value
+
+    def _leave_out_input(self, node: tree.Declaration) -> None:
+        self.interpreter.expressions.environment.assign(name_of(node), None)
 
     def _declare_input(self, node: tree.Declaration) -> None:
         assert node.value is not None

@@ -170,6 +170,11 @@ class _Declarations(Declarations):
         parameter = tree.Parameter(tree.Name(node.span, name), node.value, None)
         annotations.check_parameter(expressions, self.block, parameter, [])
 
+    def _leave_out_input(self, node: tree.Declaration) -> None:
+        if self.values[name := name_of(node)] is not None:
+            raise argument_error(f"with these params, `{self.block.name}` has no input `{name}`", node.span)
+        super()._leave_out_input(node)
+
     def _axes(self, node: tree.Declaration) -> list[tuple[tree.Expression, Dim]]:
         """The written axes of an input with their sizes, if it is given a tensor of that rank."""
         written, tensor = getattr(node.value, "items", ()), self.values[name_of(node)]

@@ -157,3 +157,13 @@ class YarnScaling:
         index = torch.arange(pairs, dtype=frequencies.dtype, device=frequencies.device)
         slowed = ((index - start) / (end - start or 1e-3)).clamp(0, 1)
         return torch.lerp(frequencies, frequencies / self.factor, slowed)
+
+
+class PairScaling:
+    """Slows each frequency by a factor of its own, as LongRoPE does."""
+
+    def __init__(self, factors: tuple[float, ...]) -> None:
+        self.factors = factors
+
+    def __call__(self, frequencies: Tensor, pairs: int, theta: float) -> Tensor:
+        return frequencies / frequencies.new_tensor(self.factors)

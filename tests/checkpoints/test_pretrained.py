@@ -38,6 +38,9 @@ def rope(kind="default", theta=50.0, **more):
     return {"rope_parameters": {"rope_type": kind, "rope_theta": theta, **more}}
 
 
+LONGROPE = rope(
+    "longrope", short_factor=[1.5, 2], long_factor=[3.0, 9.0], original_max_position_embeddings=12
+)
 CASES = {
     "llama": ("LlamaForCausalLM", DECODER | {"head_dim": 6, "attention_bias": True, "mlp_bias": True}),
     "llama linear": (
@@ -49,6 +52,10 @@ CASES = {
         DECODER | rope("llama3", **STRETCH, low_freq_factor=0.2, high_freq_factor=3.0),
     ),
     "llama yarn": ("LlamaForCausalLM", DECODER | rope("yarn", **STRETCH, beta_fast=2.0, mscale=2.0)),
+    "llama dynamic": (
+        "LlamaForCausalLM",
+        DECODER | rope("dynamic", factor=2.0) | {"max_position_embeddings": 12},
+    ),
     "mistral": ("MistralForCausalLM", DECODER | rope() | {"sliding_window": 3, "head_dim": 6}),
     "mistral without a window": ("MistralForCausalLM", DECODER | {"sliding_window": None}),
     "qwen2": ("Qwen2ForCausalLM", DECODER | WINDOWS | rope("yarn", **STRETCH, attention_factor=1.5)),
@@ -64,6 +71,7 @@ CASES = {
         | {"rope_theta": 90.0, "rope_scaling": {"rope_type": "linear", "factor": 2.0}},
     ),
     "phi3": ("Phi3ForCausalLM", DECODER | rope(partial_rotary_factor=0.5) | {"sliding_window": 3}),
+    "phi3.5": ("Phi3ForCausalLM", DECODER | LONGROPE | {"original_max_position_embeddings": 12}),
     "mixtral": (
         "MixtralForCausalLM",
         DECODER | rope() | {"sliding_window": 3, "num_local_experts": 4, "num_experts_per_tok": 3},
@@ -85,6 +93,7 @@ CASES = {
         for head in ("Model", "ForMaskedLM", "ForSequenceClassification", "ForTokenClassification")
     },
     "bert spans": ("BertForQuestionAnswering", ENCODER | {"num_labels": 2}),
+    "bert regression": ("BertForSequenceClassification", ENCODER | {"num_labels": 1}),
     "bert untied": ("BertForMaskedLM", ENCODER | {"tie_word_embeddings": False, "hidden_act": "silu"}),
     "xlm-roberta": ("XLMRobertaForMaskedLM", ENCODER | {"pad_token_id": 0}),
     "t5": ("T5ForConditionalGeneration", T5 | {"layer_norm_epsilon": 0.02}),
@@ -130,7 +139,14 @@ def results(ours, theirs):
         given, expected = (ids, keep, target), theirs(ids, keep, decoder_input_ids=target, labels=labels)
     elif "segments" in names:
         given = ids, target % config.type_vocab_size, keep
-        expected = theirs(ids, keep.long(), given[1])
+        head, labels = type(theirs).__name__, labels.where(labels < 0, labels % config.num_labels)
+        if "Sequence" in head:
+            labels = labels[:, 0] if config.num_labels > 1 else torch.tensor([0.5, -2.0])
+        targets = {"labels": labels} if "labels" in names else {}
+        if "Question" in head:
+            labels = torch.tensor([[2, 5], [3, 40]])
+            targets = {"start_positions": labels[:, 0], "end_positions": labels[:, 1]}
+        expected = theirs(ids, keep.long(), given[1], **targets)
     else:
         given, expected = (ids, keep), theirs(ids, attention_mask=keep.long(), labels=labels)
     if "labels" in names:
@@ -174,7 +190,7 @@ def test_there_and_back(case, tmp_path):
     assert_same(network.build(weights=theirs.state_dict()).eval(), again)
 
 
-@pytest.mark.parametrize("case", ["qwen3", "gemma3", "qwen2_moe", "phi3"])
+@pytest.mark.parametrize("case", ["qwen3", "gemma3", "qwen2_moe", "phi3", "phi3.5"])
 def test_generating_past_the_window(case, tmp_path):
     theirs, prompt = saved(tmp_path, case), torch.tensor([[5, 9, 4, 17]])
     expected = theirs.generate(prompt, max_new_tokens=8, do_sample=False)
@@ -192,7 +208,7 @@ def test_generating_from_an_encoder(case, tmp_path):
     assert torch.equal(found, tokens)
 
 
-@pytest.mark.parametrize("case", ["llama 3", "qwen2", "gemma3", "phi3", "qwen2_moe"])
+@pytest.mark.parametrize("case", ["llama 3", "qwen2", "gemma3", "phi3", "phi3.5", "qwen2_moe"])
 def test_the_spellings_of_transformers_4(case, tmp_path):
     theirs = saved(tmp_path, case)
     new = copy.deepcopy(theirs.config.rope_parameters)
@@ -215,13 +231,13 @@ def test_the_spellings_of_transformers_4(case, tmp_path):
     ("case", "changes", "words"),
     [
         ("llama", {"hidden_act": "gelu"}, '"hidden_act": "gelu"'),
-        ("llama", rope("dynamic", factor=2.0), '"rope_type": "dynamic"'),
+        ("llama", rope("proportional"), '"rope_type": "proportional"'),
         ("llama", rope(partial_rotary_factor=0.5), '"partial_rotary_factor": 0.5'),
         ("llama", {"is_causal": False}, '"is_causal": false'),
         ("mistral", {"layer_types": ["full_attention"] * 3}, '"layer_types"'),
         ("qwen3", {"layer_types": ["chunked_attention"] * 3}, "chunked_attention"),
-        ("phi3", rope("longrope"), '"rope_type": "longrope"'),
-        ("phi3", rope("yarn", **STRETCH), "LongRoPE"),
+        ("phi3", rope("longrope"), '"long_factor": null'),
+        ("phi3", rope("linear", factor=2.0), "LongRoPE"),
         ("gemma3", {"use_bidirectional_attention": True}, '"use_bidirectional_attention": true'),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ("BertModel", {"position_embedding_type": "relative_key"}, "relative_key"),
@@ -336,3 +352,91 @@ def test_the_importer_is_not_given_weights_that_are_quantised_or_missing(tmp_pat
     edit_config(tmp_path, num_hidden_layers=1, quantization_config={"quant_method": "fp8"})
     with pytest.raises(netdsl.CheckpointError, match="quantised"):
         netdsl.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("case", ["phi3.5", "llama dynamic"])
+def test_a_scaling_that_goes_by_the_length_is_refused_past_its_limit(case, tmp_path):
+    saved(tmp_path, case)
+    model, ids = netdsl.from_pretrained(tmp_path), torch.full((1, 13), 3)
+    model.step(ids[:, :12], cache := model.new_cache())
+    for run in (
+        lambda: model(ids),
+        lambda: model.generate(ids[:, :5], 9),
+        lambda: model.step(ids[:, :1], cache),
+    ):
+        with pytest.raises(ValueError, match="12"):
+            run()
+
+
+@torch.no_grad()
+def test_the_long_factors_serve_past_that_limit(tmp_path):
+    theirs, ids = saved(tmp_path / "in", "phi3.5"), torch.randint(2, 31, (2, 15))
+    model = netdsl.from_pretrained(tmp_path / "in", params={"long": True})
+    torch.testing.assert_close(model(ids), theirs(ids).logits, atol=1e-3, rtol=0)
+    assert torch.equal(model.generate(ids, 6), theirs.generate(ids, max_new_tokens=6, do_sample=False))
+    netdsl.save_pretrained(model, tmp_path / "out")
+    assert_same(model, type(theirs).from_pretrained(tmp_path / "out"))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "gpt2",
+        "t5",
+        "BertForSequenceClassification",
+        "RobertaForSequenceClassification",
+        "BertForTokenClassification",
+    ],
+)
+def test_dropout_is_that_of_transformers(case, tmp_path, monkeypatch):
+    """Dropout is replaced by a factor that tells its rate, so that the two models can be compared."""
+
+    def attend(q, k, v, attn_mask=None, dropout_p=0.0, *rest, **options):
+        return plain(q, k, v, attn_mask, 0.0, *rest, **options) * (1 + dropout_p)
+
+    kind, plain = type(saved(tmp_path, case)), torch.nn.functional.scaled_dot_product_attention
+    keys = [key for key in json.loads((tmp_path / "config.json").read_text()) if "drop" in key]
+    edit_config(tmp_path, **{key: (number + 1) / 10 for number, key in enumerate(keys)})
+    monkeypatch.setattr("torch.nn.functional.scaled_dot_product_attention", attend)
+    monkeypatch.setattr(
+        "torch.nn.functional.dropout", lambda x, p, training, inplace=False: x * (1 + p * training)
+    )
+    theirs, ours = (
+        kind.from_pretrained(tmp_path, attn_implementation="eager"),
+        netdsl.from_pretrained(tmp_path),
+    )
+    assert_same(ours.train(), theirs.train())
+
+
+def test_loading_weights_neither_adds_dropout_nor_takes_it_out_of_the_config(tmp_path):
+    theirs = saved(tmp_path, "gpt2")
+    model = netdsl.load("netdsl:gpt2.net").build(weights=tmp_path)
+    assert_same(model.train(), theirs)
+    assert config_of(network_of(model).graph, origin_of(model).pretrained.config)["attn_pdrop"] == 0.1
+    assert list(model.state_dict()) == list(netdsl.from_pretrained(tmp_path).state_dict())
+
+
+def test_a_setting_for_training_that_is_not_followed_is_named(tmp_path):
+    saved(tmp_path, "mixtral")
+    edit_config(tmp_path, output_router_logits=True)
+    with pytest.warns(UserWarning, match="output_router_logits"):
+        netdsl.from_pretrained(tmp_path)
+
+
+def test_robertas_positions_are_stretched_from_its_first(tmp_path):
+    old = saved(tmp_path, "RobertaModel").embeddings.position_embeddings.weight
+    new = netdsl.from_pretrained(tmp_path, params={"context": 25}, resize=["positions"]).positions.weight
+    torch.testing.assert_close(torch.cat([new[:2], new[2::2]]), old)
+
+
+def test_an_input_may_depend_on_params():
+    source = """
+import "netdsl:bert.net" as bert
+input ids: int64[B, T]
+input labels: int64[B]
+bert(ids, labels=labels, layers=1, task="classifier")
+"""
+    assert netdsl.loads(source).graph.outputs["out"].shape == ()
+    with pytest.raises(netdsl.CheckError, match="has no input `labels`"):
+        netdsl.loads(source.replace("classifier", "encoder"))
+    assert "labels" not in netdsl.load("netdsl:bert.net").inputs

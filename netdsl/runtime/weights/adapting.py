@@ -46,7 +46,9 @@ def _interpolated(table: Tensor, resizing: Resizing) -> Tensor:
         grid = F.interpolate(torch.unflatten(features[..., leading:], -1, old), new, mode="bicubic")
         features = torch.cat([features[..., :leading], grid.flatten(-2)], -1)
     else:
-        features = F.interpolate(features, resizing.new[-2], mode="linear", align_corners=True)
+        leading, length = resizing.reserved, resizing.new[-2] - resizing.reserved
+        line = F.interpolate(features[..., leading:], length, mode="linear", align_corners=True)
+        features = torch.cat([features[..., :leading], line], -1)
     return features.mT.reshape(*table.shape[:-2], -1, table.shape[-1])
 
 
