@@ -68,9 +68,9 @@ def rope_of(config: Config, layer_type: str = "") -> dict[str, Any]:
         rope["rope_type"] = "longrope"
     if rope["rope_type"] == "dynamic":
         rope[length] = longest
-    are_known = type(longest) is int and type(rope[length]) is int and rope[length] > 0
-    if rope["rope_type"] == "longrope" and rope.get("factor") is None and are_known:
-        rope["factor"] = longest / rope[length]
+    lacks_factor, original = rope["rope_type"] == "longrope" and rope.get("factor") is None, rope[length]
+    if lacks_factor and isinstance(longest, int) and isinstance(original, int) and original > 0:
+        rope["factor"] = longest / original
     return {key: value for key, value in rope.items() if value is not None}
 
 
