@@ -86,6 +86,11 @@ def _write_rope(config: dict[str, Any], entry: ConfigEntry) -> None:
         config["rope_parameters"] = (config.get("rope_parameters") or {}) | {layer_type: rope}
     else:
         config["rope_parameters"] = rope
+    if scaling and kind == "longrope":
+        # In `transformers` 4, Phi-3 takes only these keys, and works out the rest.
+        short = {"type": kind} | {key: scaling.get(key) for key in spellings.FACTORS}
+        implied = spellings.rope_of(config | {"rope_scaling": short})
+        scaling = short if all(implied.get(key) == value for key, value in scaling.items()) else scaling
     if layer_type == spellings.SLIDING:
         config["rope_local_base_freq"] = float(theta)
     else:

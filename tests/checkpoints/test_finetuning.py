@@ -1,6 +1,7 @@
 """`Trainer`, TRL and `peft` do to a converted model what they do to the original."""
 
 import copy
+import pickle
 
 import peft
 import pytest
@@ -9,6 +10,7 @@ import torch
 import transformers as hf
 
 import netdsl
+from tests.checkpoints.test_pretrained import CASES
 from tests.checkpoints.test_to_transformers import EXAMPLES, edited, inputs_for, llama, original  # noqa: F401
 
 # ruff: noqa: F811
@@ -259,3 +261,28 @@ def test_an_edited_loss_or_dropout_is_not_left_to_the_class(tmp_path):
     torch.testing.assert_close(found.logits, theirs(ids, logits_to_keep=1).logits)
     model = edited(tmp_path, "logits = scores", "logits = dropout(scores, 0.5)", family="gpt2")
     assert (netdsl.to_transformers(model).train()(ids).logits == 0).any()
+
+
+@pytest.mark.parametrize("case", ["mixtral", "vit"])
+def test_training_resumes_where_published_keys_are_not_those_in_memory(case, tmp_path):
+    given = inputs_for(original(tmp_path, case))
+    ((name, batch),) = given.items()
+    rows = [{name: row, "labels": row if name == "input_ids" else 1} for row in batch]
+    models = [netdsl.from_pretrained(tmp_path) for _ in range(2)]
+    for model, start in zip(models, (None, str(tmp_path / "checkpoint-1")), strict=True):
+        options = arguments(tmp_path, save_strategy="steps", save_steps=1)
+        hf.Trainer(netdsl.to_transformers(model), options, train_dataset=rows).train(start)
+    assert_alike(*models)
+    assert_alike(netdsl.from_pretrained(tmp_path / "checkpoint-2"), models[0])
+    back = getattr(hf, CASES[case][0]).from_pretrained(tmp_path / "checkpoint-2")
+    torch.testing.assert_close(back(batch).logits, models[0](batch), rtol=0, atol=1e-3)
+
+
+def test_a_copy_of_an_instance_saves_and_changes_only_itself(tmp_path):
+    theirs, model = original(tmp_path / "in", "gpt2"), netdsl.from_pretrained(tmp_path / "in")
+    converted, ids = netdsl.to_transformers(model), torch.tensor([[3, 4]])
+    for other in (copy.deepcopy(converted), pickle.loads(pickle.dumps(converted))):
+        other.lm_head = torch.nn.Linear(12, 31, bias=False)
+        other.save_pretrained(tmp_path / "out")
+        assert torch.equal(netdsl.from_pretrained(tmp_path / "out").n4.weight, other.lm_head.weight)
+    torch.testing.assert_close(model(ids), theirs(ids).logits)

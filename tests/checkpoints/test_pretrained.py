@@ -375,6 +375,8 @@ def test_the_long_factors_serve_past_that_limit(tmp_path):
     torch.testing.assert_close(model(ids), theirs(ids).logits, atol=1e-3, rtol=0)
     assert torch.equal(model.generate(ids, 6), theirs.generate(ids, max_new_tokens=6, do_sample=False))
     netdsl.save_pretrained(model, tmp_path / "out")
+    written = json.loads((tmp_path / "out/config.json").read_text())["rope_scaling"]
+    assert written == {"type": "longrope", "short_factor": [3, 9], "long_factor": [3, 9]}
     assert_same(model, type(theirs).from_pretrained(tmp_path / "out"))
 
 

@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -28,6 +29,8 @@ def to_transformers(model: nn.Module) -> Any:
     if counterpart and _needs_own_class(counterpart, runner) and not differences(counterpart):
         converted = native_model(counterpart)
         converted.netdsl_link = Link(converted, counterpart.model, counterpart.fit)
+        # `Trainer` resumes by `load_state_dict`, and would pass over weights stored under published keys.
+        converted.save_pretrained = partial(converted.save_pretrained, save_original_format=False)
     else:
         converted = (NetworkForCausalLM if runner.is_language_model else NetworkModel)(runner, counterpart)
     if pretrained:

@@ -24,6 +24,13 @@ from netdsl.runtime.huggingface.renaming import Holder, hold_layers, their_paths
 from netdsl.runtime.huggingface.running import IGNORED, Call, Runner, Steps
 from netdsl.runtime.saving.model_file import save
 
+_UNSUPPORTED = (
+    "past_key_values",
+    "output_hidden_states",
+    "output_attentions",
+    "shift_labels",
+    "start_positions",
+)
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
@@ -97,7 +104,7 @@ class NetworkModel(Holder, PreTrainedModel):  # type: ignore[no-untyped-call]
         """`Trainer` passes on only the columns that are named here."""
         if (steps := given.get("netdsl_steps")) and (attention_mask is None or attention_mask.all()):
             return CausalLMOutputWithPast(logits=steps.last_logits(input_ids))
-        for name in ("past_key_values", "output_hidden_states", "output_attentions", "shift_labels"):
+        for name in _UNSUPPORTED:
             if given.get(name) is not None and given[name] is not False:
                 raise ValueError(f"a model from `netdsl.to_transformers` does not take `{name}`")
         if (
