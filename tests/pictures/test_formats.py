@@ -157,8 +157,7 @@ def test_a_png_is_not_written_to_a_terminal(capsys, monkeypatch):
 
 
 def test_mermaid_imports_nothing_heavy():
-    script = f"import sys; import netdsl
-from netdsl.tools.cli import main; main(['graph', {GPT2!r}]); "
+    script = f"import sys; from netdsl.tools.cli import main; main(['graph', {GPT2!r}]); "
     script += "print(*sys.modules, file=sys.stderr)"
     modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr.split()
     assert "netdsl.tools.pictures.mermaid" in modules
