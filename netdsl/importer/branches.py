@@ -64,6 +64,9 @@ def without_needless_tests(module: nn.Module, start: Plan, found: Capture) -> Ca
         test = next((each for each in (*fixing, *found.decisions) if each.place not in tried), None)
         if test is None:
             break
+        # In `if a or b`, one answer for `a` would hide `b`, which could then never be tried.
+        beside = [each for each in found.decisions if each.place not in tried and _follows(each, test)]
+        test = beside[0] if beside and test not in fixing else test
         tried.add(test.place)
         plan = start._replace(scopes=found.plan.scopes) if test in fixing else found.plan
         for answer in (not test.answer, test.answer):
@@ -82,6 +85,13 @@ def without_needless_tests(module: nn.Module, start: Plan, found: Capture) -> Ca
                     found = better
                     break
     return found
+
+
+def _follows(later: Decision, test: Decision) -> bool:
+    """Whether it is further along the same line."""
+    if not (later.place and test.place) or later.place.code is not test.place.code:
+        return False
+    return later.place.offset > test.place.offset and later.place.span.line == test.place.span.line
 
 
 def held_to(found: Capture, others: Sequence[Capture], apart_from: Place | None = None) -> Capture:

@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import wraps
-from types import MappingProxyType
+from types import MappingProxyType, SimpleNamespace
 from typing import Any, NamedTuple, cast
 from unittest.mock import patch
 
@@ -55,7 +55,7 @@ class Plan(NamedTuple):
     frozen: frozenset[str] = frozenset()
     #: By the path of the module.
     externs: Mapping[str, ExternBlock] = MappingProxyType({})
-    #: The globals of the files that turn sizes into plain ints. They get an `int` and a `len` that do not.
+    #: The globals of the files that turn sizes into plain ints. Their `int`, `len` and `math.sqrt` then do not.
     scopes: tuple[dict[str, Any], ...] = ()
     #: Why sizes were fixed.
     restarts: tuple[Restart, ...] = ()
@@ -146,6 +146,9 @@ def capture(module: nn.Module, example: Example, plan: Plan) -> Capture:
             crash = recorder.crash if recorder.crash and recorder.crash.error is error else None
             latest = sizes.latest and sizes.latest._replace(answer=not sizes.latest.answer)
             raise ModuleFailed(plan, trace.call, crash, crash.unmet if crash else latest) from error
+    if caught := recorder.crash:
+        for size in (size for value in caught.tensors for size in value.shape[1:]):
+            sizes.fix(size, "the code catches an error that depends on it")
     _take_outputs(recorder, result)
     for requirement in trace.requirements:
         if not requirement.holds(sizes.example):
@@ -224,6 +227,10 @@ def _len(sized: Any) -> Any:
     return sized.shape[0] if isinstance(sized, torch.Tensor) and sized.ndim else builtins.len(sized)
 
 
+def _sqrt(number: Any) -> Any:
+    return number**0.5 if isinstance(number, Size) else math.sqrt(number)
+
+
 @contextmanager
 def _traceable(recorder: Recorder, plan: Plan) -> Iterator[None]:
     thread = threading.get_ident()
@@ -248,4 +255,7 @@ def _traceable(recorder: Recorder, plan: Plan) -> Iterator[None]:
                 if name not in scope:
                     scope[name] = stand_in
                     stack.callback(scope.pop, name, None)
+            if scope.get("math") is math:
+                scope["math"] = SimpleNamespace(**vars(math) | {"sqrt": _sqrt})
+                stack.callback(scope.update, math=math)
         yield

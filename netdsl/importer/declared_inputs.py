@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Mapping, Sequence
 from itertools import chain
+from math import prod
 
 import torch
 from torch import nn
@@ -27,6 +28,7 @@ from netdsl.shapes.dims import evaluate
 _USUAL_SIZES = (224, 32, 64, 28, 256, 128, 96, 512, 1024)
 _LARGEST_SIZE = 65536
 _MOST_TRIALS = 12
+_MOST_ELEMENTS = 2**28
 
 
 def _types(declarations: Sequence[str]) -> list[TensorType]:
@@ -41,6 +43,8 @@ def _types(declarations: Sequence[str]) -> list[TensorType]:
 def _tensor(type: TensorType, sizes: Mapping[str, int]) -> torch.Tensor:
     """Zeros and ones are in range for any table, and do for a mask too."""
     shape, dtype = [max(evaluate(size, sizes), 1) for size in type.shape], getattr(torch, type.dtype)
+    if prod(shape) > _MOST_ELEMENTS:
+        raise BadSource(f"an input of shape {shape} is too large to try; give letters for its free sizes")
     noise = torch.randn(shape)
     return noise.to(dtype) if dtype.is_floating_point else (noise > -0.5).to(dtype)
 

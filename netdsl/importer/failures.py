@@ -1,9 +1,11 @@
 """Explains, at a line of the user's Python, why a module cannot run or cannot be imported."""
 
 import inspect
+import os
 import re
 import traceback
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from types import TracebackType
 
 import torch
@@ -15,8 +17,8 @@ from netdsl.diagnostics.source import Span
 from netdsl.diagnostics.wording import listing
 from netdsl.importer.capture import ModuleFailed, Plan, settle
 from netdsl.importer.copies import copied
-from netdsl.importer.example import Example
-from netdsl.importer.places import Place, forward_span, is_users_file
+from netdsl.importer.example import Example, Shapes
+from netdsl.importer.places import Place, forward_span, heading_span, is_users_file
 from netdsl.importer.recording import Crash, Unsupported
 from netdsl.importer.sizes import Restart
 from netdsl.importer.trace import NOWHERE, ModuleCall, Value
@@ -36,6 +38,23 @@ _WIDTHS = (
 def refusal(module: nn.Module, message: str, span: Span | None = None, *advice: str) -> CheckError:
     span = span if span and span is not NOWHERE else forward_span(module)
     return CheckError([Diagnostic("E_IMPORT", message, span, fixes=tuple(map(Fix, advice)))])
+
+
+@contextmanager
+def blaming(module: nn.Module, maker: Span | None) -> Iterator[None]:
+    """A module of torch's layers alone runs no line of the user's, so errors go to the one that makes it."""
+    try:
+        yield
+    except CheckError as error:
+        places = (heading_span(type(module).__init__), maker)
+        span = next((each for each in places if each and _is_users(each)), None)
+        if span is None or all(_is_users(each.span) for each in error.diagnostics):
+            raise
+        raise CheckError([each._replace(span=span) for each in error.diagnostics]) from error.__cause__
+
+
+def _is_users(span: Span) -> bool:
+    return span is not NOWHERE and is_users_file(os.path.abspath(span.source.name))
 
 
 def narrower_plan(module: nn.Module, example: Example, failure: ModuleFailed) -> Plan | None:
@@ -74,13 +93,16 @@ def _last_span(module: nn.Module, failure: ModuleFailed) -> Span:
     return Place(frames[-1].tb_frame.f_code, frames[-1].tb_lasti).span if frames else forward_span(module)
 
 
-def crash_report(module: nn.Module, example: Example, failure: ModuleFailed) -> CheckError:
+def crash_report(
+    module: nn.Module, example: Example, failure: ModuleFailed, asked: Shapes | None
+) -> CheckError:
     """It runs the module again with only the batch free, so that the checker's message has numbers."""
     sizes = example.sizes(failure.plan.shapes)
     shapes = {
         name: shape[:1] + tuple(evaluate(size, sizes) for size in shape[1:])
         for name, shape in failure.plan.shapes.items()
     }
+    is_by_size = failure.unmet is not None
     try:
         settle(module, example, failure.plan._replace(shapes=shapes))
     except ModuleFailed as again:
@@ -91,6 +113,10 @@ def crash_report(module: nn.Module, example: Example, failure: ModuleFailed) -> 
     found = _from_crash(failure.crash) if failure.crash else _from_error(module, failure)
     found = _wrong_width(failure.call, found.span) or found
     notes = (*found.notes, *_inside(failure.call), f"the module fails in torch when {inputs}")
+    if asked and found.code == "E_DTYPE":
+        found = found._replace(fixes=(Fix("an input of ids is given as in --input-shape 'int64[B, T]'"),))
+    elif asked and is_by_size and not all(isinstance(n, int) for shape in asked.values() for n in shape[1:]):
+        notes += ("no other sizes were found that it takes; if it needs particular ones, give those",)
     return CheckError([found._replace(notes=notes, related=(*found.related, *_made_at(failure.call)))])
 
 

@@ -19,10 +19,17 @@ from netdsl.importer.constants import spell_constants
 from netdsl.importer.copies import copied, fill_unsaved_buffers, in_mode
 from netdsl.importer.example import Example, Shapes, alike
 from netdsl.importer.externs import CannotBeExtern
-from netdsl.importer.failures import crash_report, narrower_plan, refusal
+from netdsl.importer.failures import blaming, crash_report, narrower_plan, refusal
 from netdsl.importer.idioms import recognise
-from netdsl.importer.notes import extern_notes, notes_on, notes_on_replaced, saved_buffers, told
-from netdsl.importer.places import forget_sources
+from netdsl.importer.notes import (
+    extern_notes,
+    notes_on,
+    notes_on_replaced,
+    notes_on_training,
+    saved_buffers,
+    told,
+)
+from netdsl.importer.places import forget_sources, users_place
 from netdsl.importer.recording import Unsupported
 from netdsl.importer.running import Runner
 from netdsl.importer.sizes import Restart
@@ -64,7 +71,8 @@ def from_torch(
         raise TypeError(
             "from_torch needs an example of the inputs, as in `from_torch(module, (torch.randn(2, 16),))`"
         )
-    imported = import_module(module, example)
+    with blaming(module, (caller := users_place()) and caller.span):
+        imported = import_module(module, example)
     for note in imported.notes:
         warnings.warn(printable(told(note)), stacklevel=2)
     return imported.network
@@ -88,7 +96,11 @@ def import_module(module: nn.Module, example: Example, shapes: Shapes | None = N
             try:
                 report("writing")
                 trace = _translated(found.trace, is_plain=is_plain)
-                notes = trace.notes = [*trace.notes, *notes_on(found, shapes, half)]
+                notes = trace.notes = [
+                    *trace.notes,
+                    *notes_on(found, shapes, half),
+                    *notes_on_training(module),
+                ]
                 network = check_source(Source(write_program(trace)), make_options())
                 if not verifying.has_too_many_weights(twin):
                     report("comparing")
@@ -191,7 +203,7 @@ def _captured(
             externs[calls[-1].path] = ExternBlock(calls[-1].path, problem.reason, problem.span)
         except ModuleFailed as failure:
             if (plan := narrower_plan(evaluating, example, failure)) is None:
-                raise crash_report(evaluating, example, failure) from failure.__cause__
+                raise crash_report(evaluating, example, failure, shapes) from failure.__cause__
             start = plan._replace(has_own_names=True)
         except StaysFrozen as norm:
             start = start._replace(frozen=start.frozen | set(norm.args))

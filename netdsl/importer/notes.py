@@ -35,6 +35,21 @@ def notes_on(found: Capture, asked: Shapes | None, half: torch.dtype | None) -> 
         )
 
 
+def notes_on_training(module: torch.nn.Module) -> Iterator[Note]:
+    """These act outside the forward pass, which is all that a capture sees."""
+    parts = [*module.named_modules(), *module.named_parameters()]
+    kinds = ("_backward_hooks", "_backward_pre_hooks", "_post_accumulate_grad_hooks")
+    if hooked := [name for name, part in parts if any(getattr(part, kind, None) for kind in kinds)]:
+        names = listing([f"`{name or type(module).__name__}`" for name in hooked], most=2)
+        yield Note(f"The hooks on the gradients of {names} are left out.")
+    owners: dict[int, str] = {}
+    for key, weight in module.named_parameters():
+        if type(weight) is torch.nn.Parameter and not (weight.is_meta or weight.is_sparse) and weight.numel():
+            first = owners.setdefault(weight.data_ptr(), key)
+            if first != key:
+                yield Note(f"`{first}` and `{key}` are two parameters on one memory. Here they train apart.")
+
+
 def saved_buffers(trace: Trace) -> set[str]:
     return {node.weights[""].key for node in trace.nodes() if node.op == "buffer" and node.weights}
 

@@ -17,8 +17,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from netdsl.diagnostics.source import Span
 from netdsl.diagnostics.wording import listing
-from netdsl.importer.places import is_users_file
+from netdsl.importer.places import heading_span, is_users_file
 
 _FORMS = (
     "mine.py:Net, package.module:factory, timm:NAME, torchvision:NAME, hf://owner/name or a model's folder"
@@ -35,6 +36,8 @@ class Origin(NamedTuple):
     name: str
     #: By the keywords of `forward`, or with None its first argument, if they are known.
     inputs: dict[str | None, torch.Tensor] | None = None
+    #: The function that makes it.
+    maker: Span | None = None
 
 
 def library(name: str) -> Any:
@@ -60,9 +63,9 @@ def find_origin(source: str) -> Origin:
             raise BadSource(f"{source} is no file or folder; name a model as {_FORMS}")
         file = _python_module(home)
         name = name or _only_class(file, home)
-        return Origin(
-            _made(_member(file, home, name), f"{home}:{name}", args, kwargs), _default_name(home, name)
-        )
+        maker = _member(file, home, name)
+        module = _made(maker, f"{home}:{name}", args, kwargs)
+        return Origin(module, _default_name(home, name), maker=heading_span(maker))
 
 
 def _arguments(text: str) -> tuple[list[Any], dict[str, Any]]:

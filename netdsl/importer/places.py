@@ -13,11 +13,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from netdsl import ops
 from netdsl.diagnostics.source import Source, Span
 from netdsl.importer.trace import NOWHERE
 
 TORCH_FOLDER = str(Path(torch.__file__).parent) + os.sep
-_OWN_FOLDER = str(Path(__file__).parents[1]) + os.sep
+#: In a checkout, the operators lie beside the package.
+_OWN_FOLDERS = tuple(str(Path(folder)) + os.sep for folder in (Path(__file__).parents[1], *ops.__path__))
 
 
 class Place(NamedTuple):
@@ -32,7 +34,7 @@ class Place(NamedTuple):
 
 
 def is_users_file(file: str) -> bool:
-    return not file.startswith((TORCH_FOLDER, _OWN_FOLDER))
+    return not file.startswith((TORCH_FOLDER, *_OWN_FOLDERS))
 
 
 def callers() -> list[FrameType]:
@@ -40,9 +42,9 @@ def callers() -> list[FrameType]:
     frames = []
     frame: FrameType | None = sys._getframe(1)
     while frame and not (
-        frame.f_code.co_name == "capture" and frame.f_code.co_filename.startswith(_OWN_FOLDER)
+        frame.f_code.co_name == "capture" and frame.f_code.co_filename.startswith(_OWN_FOLDERS)
     ):
-        if not frame.f_code.co_filename.startswith(_OWN_FOLDER):
+        if not frame.f_code.co_filename.startswith(_OWN_FOLDERS):
             frames.append(frame)
         frame = frame.f_back
     return frames
@@ -65,7 +67,11 @@ def users_scope() -> dict[str, Any] | None:
 
 
 def forward_span(module: torch.nn.Module) -> Span:
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    return heading_span(type(module).forward)
+
+
+def heading_span(function: Any) -> Span:
+    code = getattr(inspect.unwrap(function), "__code__", None)
     if code is None:
         return NOWHERE
     source, start, _ = Place(code, 0).span

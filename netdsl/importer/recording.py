@@ -18,10 +18,11 @@ from netdsl.diagnostics.source import Span
 from netdsl.importer.arguments import mapped, plain, tensors_in
 from netdsl.importer.bindings import Bindings
 from netdsl.importer.lifting import rule_for
+from netdsl.importer.lifting.creation import filled
 from netdsl.importer.lifting.table import RULES, Rule, cast, sizes_of
 from netdsl.importer.places import Place, callers, innermost_place, users_place
 from netdsl.importer.running import Runner
-from netdsl.importer.sizes import MOST_FORCED_ANSWERS, Decision, Ratio, Restart, Size
+from netdsl.importer.sizes import MOST_FORCED_ANSWERS, Decision, Power, Ratio, Restart, Size
 from netdsl.importer.trace import NOWHERE, ModuleCall, Trace, Untranslatable, Value, sizes_in, values_in
 from netdsl.shapes.dims import product
 
@@ -270,6 +271,8 @@ class Recorder(TorchFunctionMode):
         def lifted(item: Any) -> Any:
             if isinstance(item, Tensor):
                 return self.bindings.value_of(item, has_gradients)
+            if isinstance(item, Power) and name in ("mul", "rmul", "div", "truediv"):
+                return filled(self.trace, (), item.base.dim, self.trace.dtype).then("**", item.exponent)
             if isinstance(item, Size | Ratio):
                 return self.sizes.final(item.dim) if isinstance(item, Size) else item.quotient
             is_numpy_scalar = hasattr(item, "item") and getattr(item, "ndim", None) == 0

@@ -274,6 +274,8 @@ class _Number:
     def __pow__(self, exponent: Any) -> Any:
         if isinstance(self, Size) and type(exponent) is int and exponent >= 0:
             return self.sizes.wrap(product([self.dim] * exponent))
+        if isinstance(self, Size) and type(exponent) in (int, float):
+            return Power(self, exponent)
         return self._plain("the code takes a power of it") ** exponent
 
     def __rpow__(self, base: Any) -> Any:
@@ -305,7 +307,11 @@ class _Number:
             raise
 
     def __float__(self) -> float:
-        return float(self._plain("the code needs it as a plain float"))
+        try:
+            return float(self._plain("the code needs it as a plain float"))
+        except Restart as restart:
+            restart.scope = users_scope()
+            raise
 
     def __deepcopy__(self, memo: object) -> Any:
         return self
@@ -361,6 +367,28 @@ class Ratio(_Number, torch.SymFloat):
 
     def is_integer(self) -> bool:
         return bool(self == self.__floor__())
+
+
+class Power(Ratio):
+    """Such as `T ** 0.5`. It stays free as a tensor's factor or divisor, and any other use fixes it."""
+
+    def __init__(self, base: Size, exponent: float) -> None:
+        self.base, self.exponent, self.sizes = base, exponent, base.sizes
+
+    @property
+    def quotient(self) -> Quotient:  # type: ignore[override]
+        return self._quotient_of(self._plain(""))
+
+    def _plain(self, reason: str) -> Any:
+        return self.base._plain("the code takes a power of it") ** self.exponent
+
+    def __rtruediv__(self, other: Any) -> Any:
+        is_one = type(other) in (int, float) and other == 1
+        return Power(self.base, -self.exponent) if is_one else self._combined(other, "/", self)
+
+    @property
+    def example(self) -> float:
+        return float(self.base.example**self.exponent)
 
 
 def _is_number(value: object) -> bool:

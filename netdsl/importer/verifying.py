@@ -33,7 +33,12 @@ def _lively(weight: Tensor) -> Tensor:
             weight[0].numel() if weight.ndim > 1 else 4
         )
     low, high = weight.aminmax()
-    return weight + 0.2 * torch.randn_like(weight) if low == high or max(-low, high) < _FAINT else weight
+    if low == high or max(-low, high) < _FAINT:
+        return weight + 0.2 * torch.randn_like(weight)
+    # A part that starts at zero would hide a fault as well.
+    return (
+        weight if weight.all() else torch.where(weight == 0, weight.std() * torch.randn_like(weight), weight)
+    )
 
 
 def _with_lively_weights(module: nn.Module, example: Example) -> nn.Module:

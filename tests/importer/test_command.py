@@ -41,6 +41,12 @@ class Tagger(nn.Module):
 
 def make():
     return Tagger(30)
+
+
+class Tutorial(Net):
+    def forward(self, image):
+        x = F.max_pool2d(self.conv2(F.max_pool2d(self.conv1(image), 2)), 2)
+        return self.fc(x.view(-1, 400))
 """
 
 
@@ -67,6 +73,11 @@ def test_it_finds_the_sizes_that_a_model_takes(run):
     assert out.startswith("Network: [B, 3, 32, 32] -> [B, 10]")
     assert "mine.py:15: This fixes axis 2 of `image` at 32 and axis 3 of `image` at 32" in err
     assert netdsl.load("net.net").parameter_count == 6882
+
+
+def test_it_finds_the_sizes_that_a_view_takes(run):
+    _, out, _ = run("mine.py:Tutorial", "--input-shape", "B,3,H,W")
+    assert out.startswith("Network: [B, 3, 32, 32] -> [B, 10]")
 
 
 def test_named_inputs_and_arguments(run):
@@ -119,7 +130,7 @@ def test_a_file_is_overwritten_only_with_force(run):
     ("words", "message"),
     [
         (["mine.py:Nett"], "did you mean `Net`"),
-        (["mine.py"], "defines Net and Tagger; choose one"),
+        (["mine.py"], "defines Net, Tagger and Tutorial; choose one"),
         (["other.py:Net"], "there is no file other.py"),
         (["no_package.models:Net"], "no Python module `no_package.models`"),
         (["resnet"], "name a model as"),

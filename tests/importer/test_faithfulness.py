@@ -137,6 +137,51 @@ def test_a_branch_that_cuts_is_not_taken_for_idle(function, length, requirement)
     assert imported(Function(function), torch.randn(2, length))[0].requires == [requirement]
 
 
+def test_either_of_two_tests_only_skips_work():
+    def forward(self, x):
+        height, width = (math.ceil(size / 2) * 2 for size in x.shape[2:])
+        if height != x.size(2) or width != x.size(3):
+            x = F.interpolate(x, (height, width), mode="bilinear")
+        return F.pixel_unshuffle(x, 2)
+
+    net, _ = imported(module := Function(forward), torch.randn(2, 3, 8, 10))
+    assert net.requires == []
+    assert_same(module, net, torch.randn(1, 3, 4, 7), torch.randn(1, 3, 5, 2))
+
+
+def test_a_part_of_a_bias_that_is_zeroed_in_every_call():
+    def forward(self, x):
+        bias = self.layer.bias.clone()
+        bias[2:4].zero_()
+        return F.linear(x, self.layer.weight, bias)
+
+    module = Function(forward, layer=nn.Linear(4, 6))
+    module.layer.bias.data[2:4] = 0
+    net, _ = imported(module, X)
+    nn.init.normal_(module.layer.bias)
+    assert_same(module, net, X)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda self, x: x / x.size(1) ** 0.5,
+        lambda self, x: x * (1 / math.sqrt(x.size(1))),
+        lambda self, x: x.size(1) ** -0.5 * x,
+        lambda self, x: x.unflatten(1, (-1, 5)).contiguous().view(-1, 5, 4),
+    ],
+)
+def test_the_length_stays_free(function):
+    net, said = imported(module := Function(function), X)
+    assert said == ""
+    assert_same(module, net, torch.randn(3, 15, 4))
+
+
+def test_a_root_that_is_used_as_a_size_fixes_it():
+    module = Function(lambda self, x: x.unflatten(1, (int(x.size(1) ** 0.5), -1)))
+    assert "axis 1 of `x_0` at 9" in imported(module, torch.randn(2, 9))[1]
+
+
 def moving_average(self, x):
     y = x - self.mean
     if self.training:
@@ -163,6 +208,29 @@ def test_what_python_does_on_the_side_is_told(module, words):
     state = random.getstate()
     assert words in imported(around(module), X)[1]
     assert random.getstate() == state
+
+
+def test_hooks_on_gradients_and_shared_memory_are_told():
+    module = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    module[0].bias.register_hook(lambda gradient: 0 * gradient)
+    module[1].weight.data = module[0].weight.data
+    said = imported(module, X)[1]
+    assert "gradients of `0.bias`" in said and "`0.weight` and `1.weight`" in said
+
+
+def test_an_error_that_the_module_catches_fixes_the_size():
+    def forward(self, x):
+        try:
+            return x.view(x.size(0), -1, 32)
+        except RuntimeError:
+            return x
+
+    assert imported(Function(forward), X)[0].inputs["x_0"].shape == ("B", 5, 4)
+
+
+def test_a_module_of_torchs_layers_alone_is_blamed_at_the_call():
+    with pytest.raises(netdsl.CheckError, match=r"(?s)test_faithfulness\.py.*in_features=4"):
+        netdsl.from_torch(nn.Sequential(nn.Linear(3, 2)), X)
 
 
 def test_code_that_wants_plain_ints_is_not_said_to_crash():

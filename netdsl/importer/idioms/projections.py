@@ -76,6 +76,8 @@ def _projected_rows(linear: Node, start: int, length: int, groups: int) -> dict[
                 own_start -= tensor.shape[0]
             if tensor.shape == (length,) and constant(tensor) == 0:
                 continue
+            if own_start + length > tensor.shape[0]:
+                return None
         if (own := _rows_of(tensor, own_start, length, groups)) is None:
             return None
         found[name] = own

@@ -60,6 +60,10 @@ def reshape(t: Trace, x: Value, *shape: Any, size: Any = None, **named: Any) -> 
     if sizes.value(count) % sizes.value(known) or (
         -1 not in wanted and sizes.value(count) != sizes.value(known)
     ):
+        # Other sizes of the input may fit, and the failed requirement says which.
+        whole = product(x.shape[1:]) if wanted[0] == -1 else count
+        if isinstance(whole, Poly) and whole.symbols - sizes.batches:
+            sizes.require(whole, "%" if -1 in wanted[1:] else "==", known, None)
         raise Untranslatable(_misfit(x, wanted), is_mistake=True)
     if -1 not in wanted:
         require_equal(t, count, known)
@@ -70,7 +74,8 @@ def reshape(t: Trace, x: Value, *shape: Any, size: Any = None, **named: Any) -> 
     # The other axes should divide by themselves, or the rows of the result would mix examples.
     batch = x.shape[0] if x.rank and wanted[0] == -1 and count == product(x.shape) else 1
     each = sizes.quotient(count, batch)
-    if batch != 1 and isinstance(each, Poly) and sizes.value(each) == known:
+    keeps_last_axes = len(wanted) > 1 and x.shape[1 - len(wanted) :] == wanted[1:]
+    if batch != 1 and not keeps_last_axes and isinstance(each, Poly) and sizes.value(each) == known:
         require_equal(t, each, known)
     sizes.require(each if not sizes.value(each) % sizes.value(known) else count, "%", known, None)
     return reshaped(x, [sizes.quotient(count, known) if size == -1 else size for size in wanted])

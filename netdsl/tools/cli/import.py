@@ -112,12 +112,15 @@ def _imported(source: str, shapes: list[str]) -> "tuple[str, Imported]":
 
 def _from_origin(origin: "Origin", shapes: list[str]) -> "Imported":
     from netdsl.importer.declared_inputs import declared_example, shapes_advice
+    from netdsl.importer.failures import blaming
     from netdsl.importer.hugging_face import example_of
     from netdsl.importer.importing import import_module, unwrapped
 
     module = unwrapped(origin.module)
     if shapes:
-        return import_module(module, *declared_example(module, shapes))
+        example, declared = declared_example(module, shapes)
+        with blaming(module, origin.maker):
+            return import_module(module, example, declared)
     if origin.inputs is None:
         raise UsageError(f"the model's inputs are not known; {shapes_advice(module)}")
     return import_module(module, example_of(origin))
