@@ -6,6 +6,7 @@ import os
 import re
 import sys
 from functools import lru_cache
+from importlib import import_module
 from itertools import islice
 from pathlib import Path
 from types import CodeType, FrameType
@@ -13,13 +14,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from netdsl import ops
 from netdsl.diagnostics.source import Source, Span
 from netdsl.importer.trace import NOWHERE
 
 TORCH_FOLDER = str(Path(torch.__file__).parent) + os.sep
 #: In a checkout, the operators lie beside the package.
-_OWN_FOLDERS = tuple(str(Path(folder)) + os.sep for folder in (Path(__file__).parents[1], *ops.__path__))
+_OWN_FOLDERS = tuple(
+    str(folder) + os.sep for folder in (Path(__file__).parents[1], *import_module("netdsl.ops").__path__)
+)
 
 
 class Place(NamedTuple):

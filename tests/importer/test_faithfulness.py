@@ -168,7 +168,7 @@ def test_a_part_of_a_bias_that_is_zeroed_in_every_call():
         lambda self, x: x / x.size(1) ** 0.5,
         lambda self, x: x * (1 / math.sqrt(x.size(1))),
         lambda self, x: x.size(1) ** -0.5 * x,
-        lambda self, x: x.unflatten(1, (-1, 5)).contiguous().view(-1, 5, 4),
+        lambda self, x: (x @ torch.eye(4)).unflatten(1, (-1, 5)).view(-1, 5, 4),
     ],
 )
 def test_the_length_stays_free(function):

@@ -8,7 +8,7 @@ from netdsl.importer.idioms.layouts import Axis, Layout, View, is_move, joined, 
 from netdsl.importer.idioms.matching import add_layer, depends_on_input, either_order, made_by, on, options
 from netdsl.importer.rewriting import Readers
 from netdsl.importer.trace import Node, Stored, Value
-from netdsl.shapes.dims import Dim
+from netdsl.shapes.dims import Dim, evaluate
 
 
 class Rows(NamedTuple):
@@ -76,7 +76,7 @@ def _projected_rows(linear: Node, start: int, length: int, groups: int) -> dict[
                 own_start -= tensor.shape[0]
             if tensor.shape == (length,) and constant(tensor) == 0:
                 continue
-            if own_start + length > tensor.shape[0]:
+            if own_start + length > evaluate(tensor.shape[0], {}):
                 return None
         if (own := _rows_of(tensor, own_start, length, groups)) is None:
             return None
