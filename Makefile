@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile --constraint constraints.txt
 BENCHMARKS := checking modules examples chart training quantizing compiling decoding gpu loading building sizing \
-	editor pictures
+	planning editor pictures
 
 .PHONY: demo install lint test test-checkpoints bench
 

@@ -1,7 +1,7 @@
-"""Trains llama.net on several processes or machines, with torch's own DDP or FSDP2.
+"""Trains llama.net on several processes or machines.
 
-    torchrun --nproc-per-node 2 examples/train_distributed.py --engine ddp
-    torchrun --nproc-per-node 2 examples/train_distributed.py --engine fsdp
+    torchrun --nproc-per-node 2 examples/train_distributed.py
+    torchrun --nproc-per-node 4 examples/train_distributed.py --tensor 2
     python examples/train_distributed.py
 
 The processes share out each batch, so all three print the same losses.
@@ -14,60 +14,43 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
-from torch.nn.parallel import DistributedDataParallel
 
 import netdsl
 
-VOCAB = 64
-SIZE = {"vocab": VOCAB, "width": 32, "hidden": 64, "layers": 2, "heads": 4, "kv_heads": 2}
+SIZE = {"vocab": 64, "width": 32, "hidden": 64, "layers": 2, "heads": 4, "kv_heads": 2}
 LENGTH = 16
 
 
-def distribute(model: nn.Module, engine: str, device: torch.device) -> nn.Module:
-    if engine == "ddp":
-        return DistributedDataParallel(model)
-    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
-    # `layer(name="layers")` in a loop made a ModuleList. Only the block that is running is gathered.
-    for block in model.get_submodule("layers").children():
-        fully_shard(block, mesh=mesh)
-    # The root takes the rest, which keeps the embedding and the head that is tied to it in one group.
-    fully_shard(model, mesh=mesh)
-    return model
-
-
-def make_batch(size: int, step: int) -> Tensor:
-    """Rows that count up from a random token. Every process makes the same ones."""
-    starts = torch.randint(VOCAB, (size, 1), generator=torch.Generator().manual_seed(step))
-    return (starts + torch.arange(LENGTH + 1)) % VOCAB
-
-
-def train(arguments: argparse.Namespace, device: torch.device, rank: int, processes: int) -> None:
-    # FSDP keeps a slice of each process's own weights, so they must all start from the same ones.
+def train(arguments: argparse.Namespace, rank: int, processes: int) -> None:
     torch.manual_seed(0)
-    network = netdsl.load(Path(__file__).with_name("llama.net"), params=SIZE)
-    model = network.build(device=device, optimize=True)
+    model = netdsl.load(Path(__file__).with_name("llama.net"), params=SIZE).build(optimize=True)
     if dist.is_initialized():
-        model = distribute(model, arguments.engine, device)
+        # A model that is too large for one process is built with device="meta".
+        netdsl.distribute(model, tensor=arguments.tensor, shards=1 if arguments.engine == "ddp" else None)
+    else:
+        model.to(arguments.device)
+    device = next(model.parameters()).device
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
     for step in range(arguments.steps):
-        ids = make_batch(arguments.batch, step)[rank::processes].to(device)
+        # Rows that count up from a random token. Processes that split the layers take the same rows.
+        starts = torch.randint(64, (arguments.batch, 1), generator=torch.Generator().manual_seed(step))
+        rows = (starts + torch.arange(LENGTH + 1)) % 64
+        ids = rows.unflatten(0, (processes // arguments.tensor, -1))[rank // arguments.tensor].to(device)
         loss = model(ids, labels=ids)
-        optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        mean = loss.detach() / processes
+        optimizer.zero_grad()
+        total = loss.detach().clone()
         if dist.is_initialized():
-            dist.all_reduce(mean)
+            dist.all_reduce(total)
         if rank == 0:
-            print(f"step {step:3}  loss {mean.item():.6f}", flush=True)
+            print(f"step {step:3}  loss {total.item() / processes:.6f}", flush=True)
 
 
-def main() -> None:
+if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Train a small Llama, alone or under torchrun.")
-    parser.add_argument("--engine", choices=("ddp", "fsdp"), default="ddp")
+    parser.add_argument("--tensor", type=int, default=1, help="processes that split each layer")
+    parser.add_argument("--engine", choices=("ddp", "fsdp"), default="fsdp", help="ddp shards no weights")
     parser.add_argument(
         "--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu"
     )
@@ -75,24 +58,19 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=16, help="rows in a step, over all processes")
     arguments = parser.parse_args()
     rank, processes = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-    if arguments.batch < 1 or arguments.batch % processes:
-        parser.error(f"--batch must be a positive multiple of the number of processes, {processes}")
-
-    device = torch.device(arguments.device)
-    if device.type == "cuda":
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+    if (
+        arguments.tensor < 1
+        or processes % arguments.tensor
+        or arguments.batch % (processes // arguments.tensor)
+    ):
+        parser.error(
+            f"--tensor must divide the {processes} processes, and what that leaves must divide --batch"
+        )
     if dist.is_torchelastic_launched():
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    try:
-        train(arguments, device, rank, processes)
-        if dist.is_initialized():
-            # A worker thread that still held a tensor when Python shut down would abort the process.
-            dist.barrier()
-            gc.collect()
-    finally:
-        if dist.is_initialized():
-            dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main()
+        dist.init_process_group("nccl" if arguments.device == "cuda" else "gloo")
+    train(arguments, rank, processes)
+    if dist.is_initialized():
+        # A worker thread that still held a tensor when Python shut down would abort the process.
+        dist.barrier()
+        gc.collect()
+        dist.destroy_process_group()

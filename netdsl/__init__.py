@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from netdsl.network import Network
     from netdsl.pretrained import from_pretrained
     from netdsl.runtime.compiling import compile
+    from netdsl.runtime.distributing import distribute
     from netdsl.runtime.exporting import ExportError, export, exported_program
     from netdsl.runtime.foreign_keys import to_checkpoint
     from netdsl.runtime.freezing import freeze
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from netdsl.runtime.huggingface.folder import save_pretrained
     from netdsl.runtime.saving.model_file import restore, save
     from netdsl.tools.pictures.notebook import draw
+    from netdsl.tools.planning import plan
     from netdsl.tools.sizing import diff, fit, profile, sweep
 
 __all__ = [
@@ -41,6 +43,7 @@ __all__ = [
     "__version__",
     "compile",
     "diff",
+    "distribute",
     "draw",
     "export",
     "exported_program",
@@ -50,6 +53,7 @@ __all__ = [
     "from_torch",
     "load",
     "loads",
+    "plan",
     "profile",
     "restore",
     "save",
@@ -76,6 +80,8 @@ _HOMES = {
     "runtime.huggingface.converting": ("to_transformers",),
     "runtime.huggingface.folder": ("save_pretrained",),
     "tools.pictures.notebook": ("draw",),
+    "runtime.distributing": ("distribute",),
+    "tools.planning": ("plan",),
     "tools.sizing": ("diff", "fit", "profile", "sweep"),
 }
 

@@ -102,6 +102,7 @@ def _check_roles(network: Network) -> None:
     roles = {
         f"{path}.{key}": role
         for path, layer in layers_in(graph.root)
+        if not traits.input_roles(layer.operator, layer.args)
         for key, role in (traits.weight_roles(layer.operator, layer.args) or {}).items()
     }
     sizes = sample_sizes(graph.free, graph.requirements, 3)

@@ -120,6 +120,16 @@ class Kernel(NamedTuple):
         leading = (self.batch, self.kv_heads, kept)
         return {"keys": (*leading, key_width), "values": (*leading, value_width)}
 
+    def roles(self) -> Roles:
+        has_heads = (
+            self.score_bias is not None and self.score_bias.rank == 4 and self.score_bias.shape[1] != 1
+        )
+        return {"score_bias": AxisRole(1, "heads", self.heads)} if has_heads else {}
+
+    def unsplit(self) -> Dim:
+        """The elements of a mask that all heads share."""
+        return 0 if self.score_bias or self.position_bias or self.window else self._bias_size(in_blocks=False)
+
     def _bias_size(self, in_blocks: bool) -> Dim:
         """The elements of the one tensor that masks and position schemes add to the scores."""
         ports = [port for port in (self.mask, self.score_bias) if port is not None]
@@ -258,6 +268,7 @@ class Projections(NamedTuple):
             optimized=lean,
             packed=lean - mixing.saved if is_plain else None,
             recipes="takes",
+            unsplit=kernel.unsplit(),
         )
 
     def module(self, width: Dim, kernel: Kernel, **extras: object) -> Lowering:

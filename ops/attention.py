@@ -120,8 +120,11 @@ class Attention(Attending[AttentionArgs]):
         return weights
 
     def weight_roles(self, a: AttentionArgs) -> Roles | None:
-        """With a bias for each head, the heads also differ in something that is not a projection."""
-        return None if a.score_bias or self.kernel(a).position_bias else a.projections.roles()
+        """With a position bias, the heads also differ in something that is not a projection."""
+        return None if self.kernel(a).position_bias else a.projections.roles()
+
+    def input_roles(self, a: AttentionArgs) -> Roles:
+        return self.kernel(a).roles()
 
     def macs(self, a: AttentionArgs) -> Dim:
         return a.projections.macs(self.kernel(a), a.D, a.D)
@@ -188,8 +191,11 @@ class CrossAttention(Attending[CrossAttentionArgs]):
     def weights(self, a: CrossAttentionArgs) -> Weights:
         return a.projections.weights(a.D, a.C)
 
-    def weight_roles(self, a: CrossAttentionArgs) -> Roles | None:
-        return None if a.score_bias else a.projections.roles()
+    def weight_roles(self, a: CrossAttentionArgs) -> Roles:
+        return a.projections.roles()
+
+    def input_roles(self, a: CrossAttentionArgs) -> Roles:
+        return head_kernel(a, a.S).roles()
 
     def macs(self, a: CrossAttentionArgs) -> Dim:
         return a.projections.macs(head_kernel(a, a.S), a.D, a.C)

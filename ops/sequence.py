@@ -266,6 +266,10 @@ class MixtureOfExperts(PositionWise[ExpertArgs]):
             weights |= _block_weights(a, a.gated, f"experts.{index}.")
         return weights
 
+    def weight_roles(self, a: ExpertArgs) -> Roles:
+        roles = _block_roles(a, a.gated).items()
+        return {f"experts.{index}.{key}": role for index in range(a.experts) for key, role in roles}
+
     def active_parameters(self, a: ExpertArgs) -> int:
         expert = sum(product(shape) for shape in _block_weights(a, a.gated).values())
         return evaluate(a.experts * a.D + a.top_k * expert, {})
@@ -280,7 +284,8 @@ class MixtureOfExperts(PositionWise[ExpertArgs]):
         per_token = max(a.top_k * in_expert // a.experts, max(3 * a.top_k, 4) * evaluate(a.D, {}))
         scratch = product((*a.x.shape[:-1], per_token - a.D))
         lean = None if expert.optimized is None else a.top_k * (expert.optimized + 3 * size)
-        return Memory(saved=a.top_k * (expert.saved + 3 * size), scratch=scratch, optimized=lean)
+        routed = 3 * a.top_k * size
+        return Memory(saved=a.top_k * expert.saved + routed, scratch=scratch, optimized=lean, unsplit=routed)
 
     def torch(self, a: ExpertArgs) -> Lowering:
         expert = "impl/feed_forward.py:GatedFeedForward" if a.gated else "impl/feed_forward.py:FeedForward"

@@ -119,11 +119,8 @@ class Ledger:
         self._state_bytes = (
             OPTIMIZER_STATES[training.optimizer] * ITEM_BYTES[training.optimizer_dtype or graph.dtype]
         )
-        owners = set(graph.frozen)
-        for pattern in training.freeze:
-            owners.update(graph.ties.get(key, key) for key in keys_matching(graph, pattern))
         self.plan = plan_packing(graph) if training.optimize else None
-        self._frozen = owners | {key for key, owner in graph.ties.items() if owner in owners}
+        self._frozen = frozen_keys(graph, training.freeze)
         with self._within_limits():
             self._timeline = Timeline(graph, self._frozen, training, self.plan)
         self._counts: dict[Operation, dict[str, int]] = {}
@@ -178,13 +175,8 @@ class Ledger:
 
     def _find_unknown(self) -> None:
         for operation in dict.fromkeys([run.operation for run in self._timeline.runs]):
-            if isinstance(operation.operator, Extern):
-                self._unknown[operation] = [Unknown(operation.operator.name, "parameters", _OF_PARAMETERS)]
-            for trait, what, fields in _TRAITS:
-                if trait(operation.operator, operation.args) is None:
-                    self._unknown.setdefault(operation, []).append(
-                        Unknown(operation.operator.name, what, fields)
-                    )
+            if found := unknown_costs(operation):
+                self._unknown[operation] = found
 
     def _own(self, path: str, operation: Operation, seen: set[str]) -> _Owned:
         if path in seen or not (operation.weights or operation.buffers):
@@ -270,6 +262,21 @@ class Ledger:
                 self._at_trials[size] = [evaluate(size, trial) for trial in self._trials]
             score = [so_far + times * more for so_far, more in zip(score, self._at_trials[size], strict=True)]
         return score
+
+
+def unknown_costs(operation: Operation) -> list[Unknown]:
+    operator = operation.operator
+    found = [Unknown(operator.name, "parameters", _OF_PARAMETERS)] if isinstance(operator, Extern) else []
+    missing = [(what, fields) for trait, what, fields in _TRAITS if trait(operator, operation.args) is None]
+    return found + [Unknown(operator.name, what, fields) for what, fields in missing]
+
+
+def frozen_keys(graph: Graph, patterns: Iterable[str]) -> set[str]:
+    """Those that the program freezes, those that match, and all that are tied to either."""
+    owners = set(graph.frozen)
+    for pattern in patterns:
+        owners.update(graph.ties.get(key, key) for key in keys_matching(graph, pattern))
+    return owners | {key for key, owner in graph.ties.items() if owner in owners}
 
 
 def keys_matching(graph: Graph, pattern: str) -> list[str]:

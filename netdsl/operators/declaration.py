@@ -61,6 +61,8 @@ class Memory(NamedTuple):
     packed: Dim | None = None
     #: With `optimize=True`, a layer that "takes" recipes saves no result of one that "gives" them.
     recipes: Literal["gives", "takes"] | None = None
+    #: Of the elements `saved`, those that do not run over its heads or hidden features.
+    unsplit: Dim = 0
 
 
 class _RecordArguments:

@@ -69,6 +69,12 @@ def weight_roles(operator: Operator, a: Args) -> Roles | None:
     return None
 
 
+@trait
+def input_roles(operator: Operator, a: Args) -> Roles:
+    """The same for the tensors that its module takes by keyword."""
+    return {}
+
+
 def mixes(operator: Operator, a: Args) -> tuple[int, ...] | None:
     """The axes of the inputs along which a position reads others, apart from what `cached` keeps."""
     return a.mixes if "mixes" in vars(a) and "mixes" not in operator.by_name else operator.mixes

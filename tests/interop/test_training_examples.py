@@ -31,8 +31,7 @@ def test_the_small_gpt2_learns_to_reverse_lists(monkeypatch, capsys):
     assert int(re.search(r"(\d+)% of 500 new lists", text)[1]) >= 85
 
 
-@pytest.mark.parametrize("engine", ["ddp", "fsdp"])
-def test_two_processes_give_the_losses_of_one(engine, monkeypatch, capsys):
+def test_two_processes_give_the_losses_of_one(monkeypatch, capsys):
     alone = losses(run_here(monkeypatch, capsys, *DISTRIBUTED))
     assert alone[-1] < 0.8 * alone[0]
     # torchrun's own store listens on every interface. So this plays its part, with a store on loopback.
@@ -49,7 +48,7 @@ def test_two_processes_give_the_losses_of_one(engine, monkeypatch, capsys):
         "GLOO_SOCKET_IFNAME": next(name for _, name in socket.if_nameindex() if name.startswith("lo")),
         "OMP_NUM_THREADS": "1",
     }
-    command = [sys.executable, *DISTRIBUTED, "--engine", engine]
+    command = [sys.executable, *DISTRIBUTED]
     workers = [
         subprocess.Popen(command, env=environment | {"RANK": rank}, stdout=subprocess.PIPE, text=True)
         for rank in "01"

@@ -52,30 +52,43 @@ def build(
     modules = externs.check_names(origin.network.graph, modules)
     externs.try_modules(origin.network.graph, modules)
     if weights is None:
-        for name, value in choices._asdict().items():
-            if value:
-                raise ValueError(f"{name}= is about a checkpoint, so it needs weights=")
+        refuse_choices(choices)
         if _resolved(device) != _META:
-            _require_values(origin.network.graph, None)
+            require_values(origin.network.graph, None)
         return externs.attach(factory(origin)(_resolved(device)), modules)
-    # A module's config is for programs that declare one. One that was imported from it may compute anything.
-    is_declared = bool(origin.network.graph.config) or not isinstance(weights, nn.Module)
-    checkpoint = Checkpoint(weights, with_config=choices.wants_config and is_declared)
+    checkpoint = open_checkpoint(origin, weights, choices)
     origin.network = origin.network.for_checkpoint(checkpoint.contents, choices)
     origin.pretrained = checkpoint.pretrained
     fit = find_fit(origin.network.graph, origin.network.options, checkpoint.contents, choices)
-    _require_values(origin.network.graph, fit.skipped)
+    require_values(origin.network.graph, fit.skipped)
     model = loaded_model(origin, device, checkpoint, fit)
     externs.load_into(modules, checkpoint, fit)
+    remember_fit(origin, checkpoint, fit)
+    return externs.attach(model, modules)
+
+
+def refuse_choices(choices: Choices) -> None:
+    for name, value in choices._asdict().items():
+        if value:
+            raise ValueError(f"{name}= is about a checkpoint, so it needs weights=")
+
+
+def open_checkpoint(origin: Origin, weights: WeightSource, choices: Choices) -> Checkpoint:
+    # A module's config is for programs that declare one. One that was imported from it may compute anything.
+    is_declared = bool(origin.network.graph.config) or not isinstance(weights, nn.Module)
+    return Checkpoint(weights, with_config=choices.wants_config and is_declared)
+
+
+def remember_fit(origin: Origin, checkpoint: Checkpoint, fit: Fit) -> None:
+    """Logs what loading changed, and keeps what the way back needs."""
     origin.ignored = [key for key in fit.ignored if key in fit.routes and not any(fit.routes[key].keys)]
     if changes := list(summary(fit, checkpoint.name).changes()):
         logging.getLogger("netdsl").warning("\n".join([f"Weights from {checkpoint.name}:", *changes]))
     if fit.mapping or fit.folds or not (fit.graph.mappings or fit.moves):
         origin.layout = layout_from(checkpoint, fit)
-    return externs.attach(model, modules)
 
 
-def _require_values(graph: Graph, skipped: Collection[str] | None) -> None:
+def require_values(graph: Graph, skipped: Collection[str] | None) -> None:
     """Refuses to leave unfilled a buffer that only a checkpoint has the values of. None skips everything."""
     for root in graph.roots if skipped is None or skipped else ():
         for path, layer in layers_in(root, repeats=False):
@@ -97,13 +110,11 @@ def loaded_model(
     if device.type == "meta":
         raise ValueError("the meta device holds no values, so weights cannot be loaded onto it")
     model = make(_META)
-    fresh = _modules_to_initialize(model, [*fit.skipped, *fit.resized])
-    if not _can_start_empty(model, fresh):
+    fresh = [*fit.skipped, *fit.resized]
+    if not can_start_empty(model, fresh):
         model = make(device)
     elif fresh:
-        _allocate(model, device, only=fresh)
-        with device, _NoMetaFills():
-            model.reset_parameters()  # type: ignore[operator]
+        initialize(model, fresh, device)
     _allocate(model, device, dtypes=prepare(model) if prepare else None)
     fill(model, checkpoint, fit)
     for module in model.modules():
@@ -112,6 +123,13 @@ def loaded_model(
         elif _is_constant(module):
             module.reset_parameters()  # type: ignore[operator]
     return model
+
+
+def initialize(model: nn.Module, keys: list[str], device: torch.device) -> None:
+    """Gives the layers with these keys their first values, in a model on the meta device."""
+    _allocate(model, device, only=_modules_to_initialize(model, keys))
+    with device, _NoMetaFills():
+        model.reset_parameters()  # type: ignore[operator]
 
 
 def _resolved(device: Device) -> torch.device:
@@ -144,8 +162,9 @@ def _modules_to_initialize(model: nn.Module, skipped: list[str]) -> set[nn.Modul
     return {model.get_submodule(key.rpartition(".")[0]) for key in skipped}
 
 
-def _can_start_empty(model: nn.Module, fresh: set[nn.Module]) -> bool:
+def can_start_empty(model: nn.Module, keys: list[str]) -> bool:
     """A plugin's module may hold values that neither a checkpoint nor `reset_parameters` brings."""
+    fresh = _modules_to_initialize(model, keys)
     holders = (model.get_submodule(key.rpartition(".")[0]) for key in tables_of(model))
     return all(map(_is_constant, holders)) and all(hasattr(module, "reset_parameters") for module in fresh)
 

@@ -24,6 +24,7 @@ from netdsl.runtime.saving.model_file import check_values
 from netdsl.runtime.weights.gathering import Gathering
 from netdsl.runtime.weights.layout import layout_of
 from netdsl.runtime.weights.writing import Pending, write_tensors
+from netdsl.runtime.whole_model import is_distributed, write_once
 
 WEIGHTS = "model.safetensors"
 #: What an earlier model leaves in a folder.
@@ -40,6 +41,9 @@ def save_pretrained(
 
     Raises `ValueError`, with what differs, if no class of `transformers` computes what the model does.
     """
+    if is_distributed(model):
+        write_once(model, lambda whole: save_pretrained(whole, folder, max_shard_size=max_shard_size))
+        return
     if hasattr(model, "merge_and_unload"):
         raise ValueError("this is a model of `peft`: pass what its `merge_and_unload()` returns")
     if os.path.exists(os.path.join(folder, _ADAPTER)):

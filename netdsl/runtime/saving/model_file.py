@@ -22,10 +22,14 @@ from netdsl.runtime.origin import Origin, origin_of, unwrapped
 from netdsl.runtime.saving.changes import apply_changes, changes_of, current_dtype, retie, ties_after
 from netdsl.runtime.weights.reading import Checkpoint, dtype_name
 from netdsl.runtime.weights.writing import Pending, write_tensors
+from netdsl.runtime.whole_model import is_distributed, write_once
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Writes a built model's weights and network. If that fails, an earlier file at `path` stays whole."""
+    if is_distributed(model):
+        write_once(model, lambda whole: save(whole, path))
+        return
     origin, inner = origin_of(model), unwrapped(model)
     graph, tensors = origin.network.graph, inner.state_dict()
     check_values(tensors)

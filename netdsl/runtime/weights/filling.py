@@ -37,18 +37,32 @@ def fill(model: nn.Module, checkpoint: Checkpoint, fit: Fit) -> None:
     weights = model.state_dict(keep_vars=True)
     stored = {key: space_for(weights[key], resizing.old) for key, resizing in fit.resized.items()}
     targets = {key: stored.get(fit.owner(key), weight) for key, weight in weights.items()}
-    # Most of a read is the system mapping fresh pages, which threads do side by side.
-    readers = ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_READERS))
-    try:
-        _transfer(targets, checkpoint, fit, readers)
-    finally:
-        readers.shutdown(cancel_futures=True)
+    fill_tensors(targets, checkpoint, fit, fit.transfers)
     for key, old in stored.items():
         layer = model.get_submodule(key.rpartition(".")[0])
         adapt(weights[key], old, fit.resized[key], is_transposed=getattr(layer, "transposed", False) is True)
 
 
-def _transfer(tensors: dict[str, Tensor], checkpoint: Checkpoint, fit: Fit, readers: Executor) -> None:
+def fill_tensors(
+    tensors: dict[str, Tensor], checkpoint: Checkpoint, fit: Fit, chosen: list[Transfer]
+) -> None:
+    # Most of a read is the system mapping fresh pages, which threads do side by side.
+    readers = ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_READERS))
+    try:
+        _transfer(tensors, checkpoint, fit, chosen, readers)
+    finally:
+        readers.shutdown(cancel_futures=True)
+
+
+def is_plain(transfer: Transfer, shape: tuple[int, ...], fit: Fit) -> bool:
+    """Whether the stored tensor, of this shape, has the weight's elements in the weight's order."""
+    is_cut = transfer.route.split or transfer.region.cuts or fit.owner(transfer.key) in fit.resized
+    return transfer.route.axes(len(shape)) == tuple(range(len(shape))) and not (is_cut or transfer.added)
+
+
+def _transfer(
+    tensors: dict[str, Tensor], checkpoint: Checkpoint, fit: Fit, chosen: list[Transfer], readers: Executor
+) -> None:
     copies, reads = set(fit.copies), list[Future[None]]()
 
     def submit(*call: Any) -> None:
@@ -58,15 +72,14 @@ def _transfer(tensors: dict[str, Tensor], checkpoint: Checkpoint, fit: Fit, read
         while reads:
             reads.pop().result()
 
-    for source, group in groupby(fit.transfers, key=lambda transfer: transfer.source):
+    for source, group in groupby(chosen, key=lambda transfer: transfer.source):
         transfers = list(group)
         checkpoint.prepare(source, fit)
         first, shape = transfers[0], checkpoint.stored[source].shape
         if first.added:
             checkpoint.keep_original(source)
-        is_cut = first.route.split or first.region.cuts or fit.owner(first.key) in fit.resized
-        is_plain = first.route.axes(len(shape)) == tuple(range(len(shape))) and not is_cut and not first.added
-        if is_plain and first not in copies and checkpoint.read_whole(source, tensors[first.key], submit):
+        is_whole = is_plain(first, shape, fit) and first not in copies
+        if is_whole and checkpoint.read_whole(source, tensors[first.key], submit):
             continue
         if not copies.isdisjoint(transfers):
             finish_reads()
@@ -79,16 +92,21 @@ def _transfer(tensors: dict[str, Tensor], checkpoint: Checkpoint, fit: Fit, read
                 ours, theirs = window.overlap(first_row, rows)
                 if transfer.added:
                     theirs = theirs.double() + transfer.added
-                if transfer not in copies:
-                    _copy(ours, theirs)
-                    if ours.dtype == torch.float16 and _has_overflowed(ours, theirs):
-                        raise overflow(fit, transfer, checkpoint.name)
-                elif not torch.allclose(ours, theirs.to(ours), rtol=0, atol=0, equal_nan=True):
-                    raise disagreement(fit, transfer, checkpoint.name)
+                take(ours, theirs, transfer, fit, checkpoint.name, is_copy=transfer in copies)
         for transfer, part in parts.items():
             if part.data_ptr() != (region := regions[transfer]).data_ptr():
                 region.copy_(part.view(region.shape))
     finish_reads()
+
+
+def take(ours: Tensor, theirs: Tensor, transfer: Transfer, fit: Fit, name: str, *, is_copy: bool) -> None:
+    """A second copy of a tied weight is only compared."""
+    if not is_copy:
+        _copy(ours, theirs)
+        if ours.dtype == torch.float16 and _has_overflowed(ours, theirs):
+            raise overflow(fit, transfer, name)
+    elif not torch.allclose(ours, theirs.to(ours), rtol=0, atol=0, equal_nan=True):
+        raise disagreement(fit, transfer, name)
 
 
 def _copy(ours: Tensor, theirs: Tensor) -> None:

@@ -186,21 +186,22 @@ class Checkpoint:
             tensor.is_contiguous() and storage.nbytes() == tensor.nbytes and storage.data_ptr() in self._spare
         )
 
-    def chunks(self, key: str) -> Iterator[tuple[int, Tensor]]:
+    def chunks(self, key: str, only: slice = slice(None)) -> Iterator[tuple[int, Tensor]]:
         """Runs of rows, each with the index of its first. A scalar is one row. A run lasts until the next."""
         stored = self.stored[key]
         rows, *row_shape = stored.shape or (1,)
         dtype: torch.dtype = getattr(torch, stored.dtype)
         row_bytes = prod(row_shape) * dtype.itemsize
         step = max(1, min(rows, _CHUNK_BYTES // max(1, row_bytes)))
+        start, stop, _ = only.indices(rows)
         if key in self._loaded:
-            whole = self._loaded.pop(key).reshape(rows, *row_shape)
-            yield from ((first, whole[first : first + step]) for first in range(0, rows, step))
+            whole = self._loaded.pop(key).reshape(rows, *row_shape)[:stop]
+            yield from ((first, whole[first : first + step]) for first in range(start, stop, step))
             return
         buffer = torch.empty(step, *row_shape, dtype=dtype, device="cpu")
-        for first in range(0, rows, step):
-            _read(stored, first * row_bytes, buffer[: rows - first])
-            yield first, buffer[: rows - first]
+        for first in range(start, stop, step):
+            _read(stored, first * row_bytes, buffer[: stop - first])
+            yield first, buffer[: stop - first]
 
 
 def _bytes(stored: Stored) -> int:

@@ -22,6 +22,7 @@ COMMANDS = {
     "ops": "list the operators, or show one's reference page",
     "explain": "explain an error or warning code",
     "profile": "report parameters, multiply-adds and memory by block",
+    "plan": "list the layouts over many devices that fit their memory",
     "sweep": "report the costs of every combination of some params",
     "fit": "find the value of a param that gives a parameter count",
     "diff": "compare two programs, or one under two settings",

@@ -2,9 +2,8 @@
 
 import argparse
 
-from netdsl.analysis.costs import OPTIMIZER_STATES
 from netdsl.tools.cli import programs
-from netdsl.tools.cli.sizing import command, show_report
+from netdsl.tools.cli.sizing import add_training_flags, command, show_report
 from netdsl.tools.sizing.profiling import AUTOCAST_DTYPES, DEPTH, profile
 
 
@@ -15,19 +14,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--expand", action="store_true", help="list each run of a loop on its own")
     programs.add_given_flag(parser)
-    training = parser.add_argument_group("training")
-    training.add_argument("--optimize", action="store_true", help="as built with optimize=True")
+    training = add_training_flags(parser)
     training.add_argument(
         "--autocast", choices=AUTOCAST_DTYPES, help="mixed precision, with products in this dtype"
-    )
-    training.add_argument(
-        "--optimizer", choices=list(OPTIMIZER_STATES), default="adam", help="(default adam)"
-    )
-    training.add_argument(
-        "--optimizer-dtype", metavar="DTYPE", help="of its state (default: the weights' dtype)"
-    )
-    training.add_argument(
-        "--freeze", action="append", default=[], metavar="GLOB", help="layers or weights that are not trained"
     )
     programs.add_format_flag(parser)
     programs.add_program_flags(parser)

@@ -1,4 +1,4 @@
-"""What `profile`, `sweep`, `fit` and `diff` share."""
+"""What `profile`, `plan`, `sweep`, `fit` and `diff` share."""
 
 import argparse
 import os
@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, Protocol
 
+from netdsl.analysis.costs import OPTIMIZER_STATES
 from netdsl.diagnostics.error import CheckError
 from netdsl.diagnostics.render import Styled
 from netdsl.evaluator.options import Typed
@@ -45,6 +46,21 @@ def add_settings_flag(parser: "argparse._ActionsContainer", flag: str, help: str
     parser.add_argument(
         flag, action="append", default=[], type=programs.setting, metavar="NAME=VALUE", help=help
     )
+
+
+def add_training_flags(parser: argparse.ArgumentParser) -> "argparse._ArgumentGroup":
+    training = parser.add_argument_group("training")
+    training.add_argument("--optimize", action="store_true", help="as built with optimize=True")
+    training.add_argument(
+        "--optimizer", choices=list(OPTIMIZER_STATES), default="adam", help="(default adam)"
+    )
+    training.add_argument(
+        "--optimizer-dtype", metavar="DTYPE", help="of its state (default: the weights' dtype)"
+    )
+    training.add_argument(
+        "--freeze", action="append", default=[], metavar="GLOB", help="layers or weights that are not trained"
+    )
+    return training
 
 
 def read_template(path: str, arguments: argparse.Namespace) -> Template:

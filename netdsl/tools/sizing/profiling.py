@@ -174,7 +174,7 @@ def profile(
         raise RequestError(error) from None
     patterns = (freeze,) if isinstance(freeze, str) else tuple(freeze)
     training = Training(optimize, autocast, optimizer, optimizer_dtype, patterns)
-    _check_training(training, network.graph)
+    check_training(training, network.graph)
     ledger = Ledger(network.graph, training)
     notes = _loss_hint(whole.graph, network.graph)
     if ledger.plan:
@@ -196,7 +196,7 @@ def profile(
     )
 
 
-def _check_training(training: Training, graph: Graph) -> None:
+def check_training(training: Training, graph: Graph) -> None:
     for name, value, choices in (
         ("autocast", training.autocast, (None, *AUTOCAST_DTYPES)),
         ("optimizer", training.optimizer, tuple(OPTIMIZER_STATES)),
@@ -211,15 +211,19 @@ def _check_training(training: Training, graph: Graph) -> None:
             raise RequestError(f"there is no weight or layer {pattern!r} to freeze")
 
 
-def _loss_hint(whole: Graph, called: Graph) -> list[str]:
-    def has_loss(graph: Graph) -> bool:
-        return any(not value.shape for value in graph.outputs.values())
+def _has_loss(graph: Graph) -> bool:
+    return any(not value.shape for value in graph.outputs.values())
 
-    for given, graph in () if has_loss(called) else whole.variants:
-        if has_loss(graph):
-            flags = " ".join(f"--given {name}" for name, is_given in given.items() if is_given)
-            return [f"With {flags} the program computes its loss, which is then counted."]
-    return []
+
+def inputs_for_loss(whole: Graph) -> tuple[str, ...]:
+    """The optional inputs with which the program first computes a loss."""
+    given = next((given for given, graph in whole.variants if _has_loss(graph)), {})
+    return tuple([name for name, is_given in given.items() if is_given])
+
+
+def _loss_hint(whole: Graph, called: Graph) -> list[str]:
+    flags = "" if _has_loss(called) else " ".join(f"--given {name}" for name in inputs_for_loss(whole))
+    return [f"With {flags} the program computes its loss, which is then counted."] if flags else []
 
 
 def _name(calls: list[Call]) -> str:

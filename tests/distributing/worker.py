@@ -1,0 +1,346 @@
+"""One of a group of gloo processes. It runs every case, and writes how each ended as JSON."""
+
+import json
+import os
+import sys
+import traceback
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file, save_file
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.testing import assert_close
+
+import netdsl
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+BATCH, LENGTH, VOCAB = 4, 8, 36
+DECODER = {"vocab": VOCAB, "width": 16, "hidden": 20, "layers": 2, "heads": 8, "kv_heads": 4}
+PARAMS = {
+    "llama": DECODER | {"mlp_bias": True, "attn_bias": True},
+    "qwen3": DECODER | {"head_dim": 4, "layers": 1},
+    "mixtral": DECODER | {"experts": 3, "layers": 1},
+    "t5": {"vocab": VOCAB, "width": 12, "hidden": 20, "layers": 1, "heads": 4, "head_dim": 4},
+    "vit": {"classes": 5, "size": 8, "patch": 4, "width": 16, "layers": 1, "heads": 4},
+    "gpt2": {"vocab": VOCAB + 1, "width": 16, "layers": 1, "heads": 4},
+}
+#: Scalar and bare weights, a constant, shared layers, a tie between blocks, and a router's logits.
+ODD = """
+input x: [B, T, 8]
+borrowed = shared(swiglu, hidden=4)
+def block(x, like=None):
+    return borrowed(x) + feed_forward(linear(x, 8, tie=like, name="mix"), 12, name="mlp")
+twice = shared(block)
+y = twice(twice(x * weight(name="gain") + weight(8, name="shift") + tensor([1.0] * 8)))
+y = block(block(y, name="first"), like="first.mix", name="second")
+y, logits = moe(transformer_block(y, 4), 3, 8, return_logits=True)
+concat(y, logits, axis=-1)
+"""
+
+
+def network(name, **params):
+    return (
+        netdsl.loads(ODD)
+        if name == "odd"
+        else netdsl.load(EXAMPLES / f"{name}.net", params=PARAMS[name] | params)
+    )
+
+
+def built(net, **options):
+    torch.manual_seed(0)
+    model = net.build(**options)
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight.add_(torch.randn(weight.shape) / 10)
+    return model
+
+
+def batch_for(name, length=LENGTH):
+    torch.manual_seed(1)
+    ids, keep = torch.randint(VOCAB, (BATCH, length)), torch.arange(length) < torch.randint(3, 9, (BATCH, 1))
+    return {
+        "t5": {"source": ids.flip(0), "keep": keep, "target": ids, "labels": ids.flip(1)},
+        "vit": {"image": torch.randn(BATCH, 3, 8, 8)},
+        "odd": {"x": torch.randn(BATCH, length, 8)},
+    }.get(name, {"ids": ids, "keep": keep, "labels": ids})
+
+
+def loss_of(model, batch, data=1):
+    rank = dist.get_rank() // (dist.get_world_size() // data)
+    result = model(**{name: x.chunk(data)[rank] for name, x in batch.items()})
+    return result.square().mean() if result.ndim else result
+
+
+def mean(loss):
+    total = loss.detach().float().clone()
+    dist.all_reduce(total)
+    return total / dist.get_world_size()
+
+
+def whole(model):
+    return {key: x.full_tensor() if hasattr(x, "full_tensor") else x for key, x in model.state_dict().items()}
+
+
+def assert_same_step(model, alone, batch, data, tolerance=2e-5):
+    expected, loss = loss_of(alone, batch), loss_of(model, batch, data)
+    expected.backward()
+    loss.backward()
+    assert_close(mean(loss), expected.detach(), rtol=tolerance, atol=tolerance)
+    for (key, ours), theirs in zip(model.named_parameters(), alone.parameters(), strict=True):
+        assert (ours.grad is None) == (theirs.grad is None), key
+        if theirs.grad is not None:
+            assert ours.grad.placements == ours.placements, key
+            assert_close(
+                ours.grad.full_tensor(),
+                theirs.grad,
+                rtol=tolerance,
+                atol=tolerance,
+                msg=f"{key}: {{}}".format,
+            )
+
+
+def gradients(name, layout, optimize=False, length=LENGTH, **params):
+    net = network(name, **params)
+    model = netdsl.distribute(built(net, optimize=optimize), **layout)
+    assert_same_step(model, built(net), batch_for(name, length), layout.get("data", 1))
+    if layout.get("tensor", 1) > 1:
+        split = [x for key, x in model.named_parameters() if key.endswith(("q_proj.weight", "up.weight"))]
+        assert split and all(x.placements[-1].is_shard() for x in split)
+
+
+def training(layout):
+    """Two steps of Adam with clipping, of which the second is resumed from a distributed checkpoint."""
+    net, batch = network("llama"), batch_for("llama")
+
+    def step(model, optimizer, data):
+        loss_of(model, batch, data).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def with_optimizer(model):
+        return model, torch.optim.AdamW(model.parameters(), eps=1e-4, foreach=True)
+
+    alone, first = with_optimizer(built(net)), with_optimizer(netdsl.distribute(built(net), **layout))
+    step(*alone, 1), step(*alone, 1), step(*first, layout["data"])
+    folder = FOLDER / f"resume{layout['data']}"
+    dcp.save(dict(zip("mo", get_state_dict(*first), strict=True)), checkpoint_id=folder)
+    second = with_optimizer(netdsl.distribute(net.build(device="meta"), data=dist.get_world_size()))
+    state = dict(zip("mo", get_state_dict(*second), strict=True))
+    dcp.load(state, checkpoint_id=folder)
+    set_state_dict(*second, model_state_dict=state["m"], optim_state_dict=state["o"])
+    step(*second, dist.get_world_size())
+    assert_close(whole(second[0]), alone[0].state_dict(), atol=1e-5, rtol=1e-5)
+
+
+def from_meta(layout):
+    source = "input x: [B, 64]\nlinear(64, init={'weight': 0}, bias=False, name='zero')\nbatch_norm()\n"
+    source += "feed_forward(64, name='f')\n"
+    torch.manual_seed(dist.get_rank())
+    net = netdsl.loads(source + "y = relu()\ny + tensor([2.0] * 64)")
+    model = netdsl.distribute(net.build(device="meta"), **layout)
+    state = whole(model)
+    assert not state["zero.weight"].any()
+    assert len(state["f.up.weight"].unique(dim=0)) == 64
+    assert state["f.up.weight"].std() == pytest.approx(64**-0.5 / 3**0.5, rel=0.1)
+    assert_close(model.eval()(torch.ones(2, 64)), net.build(weights=state).eval()(torch.ones(2, 64)))
+    tied = netdsl.distribute(network("llama").build(device="meta"), **layout)
+    assert tied.head.weight is tied.embed.weight
+    assert tied.embed.weight.full_tensor().std().item() == pytest.approx(0.02, rel=0.2)
+
+
+def loading(name, layout):
+    """Foreign keys, which for GPT-2 are fused and transposed."""
+    net, path = network(name), FOLDER / f"{name}{dist.get_rank()}.safetensors"
+    alone = built(net)
+    save_file({key: x.clone() for key, x in netdsl.to_checkpoint(alone, mapping=None).items()}, path)
+    model = netdsl.distribute(net.build(device="meta"), **layout, weights=path)
+    assert_close(whole(model), alone.state_dict(), rtol=0, atol=0)
+    assert_same_step(model, alone, batch_for(name), layout["data"])
+
+
+def reads_its_share():
+    net, path = network("llama", tied=False), FOLDER / f"own{dist.get_rank()}.safetensors"
+    save_file(built(net).state_dict(), path)
+    from netdsl.runtime.weights import reading
+
+    sizes, read = [], reading._read
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(reading, "_read", lambda *args: (sizes.append(args[-1].nbytes), read(*args)))
+        netdsl.distribute(net.build(device="meta"), weights=path)
+    assert sum(sizes) == 4 * net.parameter_count // dist.get_world_size()
+
+
+def saving(layout):
+    net = network("llama")
+    alone, model = built(net), netdsl.distribute(built(net), **layout, recompute=1)
+    model(batch_for("llama")["ids"])
+    netdsl.save(model, FOLDER / "saved.safetensors")
+    restored = netdsl.restore(FOLDER / "saved.safetensors")
+    assert_close(restored.state_dict(), alone.state_dict(), rtol=0, atol=0)
+    assert restored.head.weight is restored.embed.weight
+    with pytest.raises(OSError, match="missing"):
+        netdsl.save(model, FOLDER / "missing" / "saved.safetensors")
+    model.norm.register_forward_hook(lambda *_: None)
+    with pytest.raises(ValueError, match="has a hook"):
+        netdsl.save(model, FOLDER / "saved.safetensors")
+
+
+def pretrained(layout):
+    net = network("llama")
+    alone = built(net)
+    netdsl.save_pretrained(netdsl.distribute(built(net), **layout), FOLDER / "folder")
+    stored = load_file(FOLDER / "folder" / "model.safetensors")
+    assert_close(stored["model.layers.1.mlp.down_proj.weight"], alone.layers[1].mlp.down.weight.detach())
+    model = netdsl.distribute(net.build(device="meta"), **layout, weights=FOLDER / "folder")
+    assert_close(whole(model), alone.state_dict(), rtol=0, atol=0)
+
+
+def mixed_precision(name, layout):
+    net = network(name)
+    model = netdsl.distribute(built(net), **layout, precision="bfloat16", recompute=True)
+    assert_same_step(model, built(net), batch_for(name), layout["data"], tolerance=0.05)
+    assert {weight.dtype for weight in model.parameters()} == {torch.float32}
+    assert loss_of(model, batch_for(name)).dtype == torch.bfloat16
+
+
+def running_statistics(layout):
+    net = netdsl.loads(
+        "input x: [B, 3, 4, 4]\ndef b(x):\n    return batch_norm(conv(x, 4, 1), name='n')\nb(name='b')"
+    )
+    model, alone = netdsl.distribute(built(net), **layout, precision="bfloat16", recompute=True), built(net)
+    assert_same_step(model, alone, {"x": batch_for("vit")["image"][..., :4, :4]}, 1, tolerance=0.05)
+    assert_close(model.b.n.running_mean, alone.b.n.running_mean, atol=2e-3, rtol=0)
+    assert model.b.n.num_batches_tracked == 1
+
+
+def dropout(layout):
+    """With the seeds apart, the devices that share examples still agree, also when blocks run again."""
+    source = (
+        "input x: [B, T, 8]\ndef b(x):\n    return dropout(attention(x, 4, dropout=0.5), 0.5)\nb()\nlinear(8)"
+    )
+    found = []
+    for recompute in (False, True):
+        model = netdsl.distribute(built(netdsl.loads(source)), **layout, recompute=recompute)
+        batch = batch_for("odd")
+        torch.manual_seed(dist.get_rank())
+        loss = loss_of(model, batch)
+        loss.backward()
+        assert_close(mean(loss), loss.detach())
+        assert loss != loss_of(model, batch)
+        found.append([weight.grad.full_tensor() for weight in model.parameters()])
+    assert_close(*found)
+
+
+def lora(layout):
+    import peft
+
+    def adapted(model, **options):
+        targets = ["q_proj", "o_proj", "up", "down"]
+        return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=targets, **options))
+
+    net, batch = network("llama"), batch_for("llama")
+    model, alone = (adapted(built(net), init_lora_weights=False) for _ in range(2))
+    assert_same_step(netdsl.distribute(model, **layout), alone, batch, layout["data"])
+    model = netdsl.distribute(adapted(net.build(device="meta")), **layout, weights=built(net))
+    assert_close(loss_of(model, batch), loss_of(built(net), batch))
+
+
+def serving(layout):
+    net, ids = network("llama"), batch_for("llama")["ids"]
+    alone = built(net, generate=True).eval()
+    model = netdsl.distribute(built(net, generate=True), **layout, serve=True)
+    assert torch.equal(model.generate(ids, 5), alone.generate(ids, 5))
+    cache = model.new_cache()
+    assert_close(torch.cat([model.step(x, cache) for x in ids.chunk(2, 1)], 1), alone(ids))
+    with pytest.raises(ValueError, match="serve=True"):
+        netdsl.distribute(built(net, generate=True)).generate(ids, 5)
+
+
+def planned():
+    net = network("llama")
+    plan = netdsl.plan(net, devices=dist.get_world_size(), memory="1GiB", dims={"B": BATCH, "T": LENGTH})
+    for layout in (plan.layouts[0], json.loads(json.dumps(plan.to_json()))["layouts"][-1]):
+        assert_same_step(netdsl.distribute(built(net), layout), built(net), batch_for("llama"), 1)
+
+
+def bad_input():
+    """Only process 0 calls, so any collective would hang."""
+    model = network("llama", kv_heads=1).build(device="meta")
+    for error, message, layout in (
+        (ValueError, "take 6 processes, but the group has", {"data": 3, "tensor": 2}),
+        (ValueError, "tensor must be an int", {"tensor": 0}),
+        (ValueError, "does not divide", {"shards": 3}),
+        (ValueError, "up to 2", {"recompute": 3}),
+        (ValueError, "needs weights=", {"skip": ["head"]}),
+        (netdsl.CheckError, "1 KV head does not divide over 2 devices", {"tensor": 2}),
+        (netdsl.CheckError, "embed", {"weights": {"embed.weight": torch.zeros(3, 3)}}),
+    ):
+        if dist.get_rank() == 0:
+            with pytest.raises(error, match=message):
+                netdsl.distribute(model, **layout)
+    assert all(type(weight) is torch.nn.Parameter for weight in model.parameters())
+
+
+def cases(processes):
+    if processes == 2:
+        sharded, split = {"data": 2}, {"data": 1, "tensor": 2}
+        layouts = {"replicated": {"data": 2, "shards": 1}, "sharded": sharded, "split": split}
+        others = {
+            "training": partial(training, split),
+            "pretrained": partial(pretrained, split),
+            "dropout": partial(dropout, split),
+            "serving": partial(serving, split),
+            "statistics": partial(running_statistics, sharded),
+            "lora": partial(lora, split),
+            "share": reads_its_share,
+            "planned": planned,
+            "bad input": bad_input,
+        }
+    else:
+        both = {"data": 2, "tensor": 2}
+        layouts = {
+            "hybrid": {"data": 4, "shards": 2},
+            "both": both | {"recompute": True},
+            "replicated split": both | {"shards": 1},
+        }
+        others = {
+            "qwen3 split": partial(gradients, "qwen3", {"tensor": 4}),
+            # Large enough for recipes and chunks, and with shards of unequal sizes.
+            "recipes": partial(gradients, "llama", both, True, 256, width=64, hidden=134, layers=1, vocab=38),
+            "training": partial(training, both),
+            "from meta": partial(from_meta, both),
+            "saving": partial(saving, both),
+            "llama loading": partial(loading, "llama", both),
+            "gpt2 loading": partial(loading, "gpt2", both),
+            "llama precision": partial(mixed_precision, "llama", both),
+            "vit precision": partial(mixed_precision, "vit", {"data": 4}),
+        }
+    return others | {
+        f"{name} {kind}": partial(gradients, name, layout, optimize=at % 2 == number % 2)
+        for at, name in enumerate(("llama", "mixtral", "t5", "vit", "odd"))
+        for number, (kind, layout) in enumerate(layouts.items(), processes // 2)
+    }
+
+
+if __name__ == "__main__":
+    FOLDER, rank, processes = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
+    store, timeout = f"file://{FOLDER}/store", timedelta(seconds=120)
+    dist.init_process_group("gloo", store, timeout, processes, rank)
+    outcomes = {}
+    for name, case in cases(processes).items():
+        if sys.argv[4:] and name not in sys.argv[4:]:
+            continue
+        try:
+            case()
+            outcomes[name] = ""
+        except (Exception, pytest.fail.Exception):
+            outcomes[name] = traceback.format_exc()
+        (FOLDER / f"{rank}.json").write_text(json.dumps(outcomes))
+    dist.barrier()
+    os._exit(0)
