@@ -179,7 +179,14 @@ class Convolutional(BuiltIn[Convolved]):
 
     def is_stock(self, a: Convolved, padding: object) -> bool:
         """Whether one of torch's own layers can do it all."""
-        return padding is not None and not (a.spectral_norm or a.weight_norm or a.channels_last)
+        has_extras = a.spectral_norm or a.weight_norm or a.channels_last
+        return padding is not None and not (has_extras or self.needs_channels_first(a))
+
+    def needs_channels_first(self, a: Convolved) -> bool:
+        """With one channel last in memory, oneDNN can get a result that is one column wide wrong."""
+        if self.transposed or self.axes == 1:
+            return False
+        return a.C_in == 1 and a.windows[-2].stride == 1 and a.windows[-1].stride > 1
 
     def module(self, a: Convolved, padding: object, **extras: object) -> Lowering:
         kernel, stride, dilation = zip(*a.windows, strict=True)
@@ -195,6 +202,7 @@ class Convolutional(BuiltIn[Convolved]):
             return new(self.stock, a.C_in, a.C_out, compact(kernel), **options)
         options["transposed"] = unless(self.transposed, False)
         options["channels_last"] = unless(a.channels_last, False)
+        options["reorders"] = unless(self.needs_channels_first(a), False)
         if a.weight_norm:
             target = "impl/weight_norm.py:WeightNormConv"
             return new(target, a.C_in, a.C_out, kernel, dim=a.weight_norm_dim, **options)

@@ -25,11 +25,12 @@ class Conv(nn.Module):
         channels_last: bool = False,
         pad: nn.Module | None = None,
         trim: nn.Module | None = None,
+        reorders: bool = False,
         **options: Any,
     ) -> None:
         super().__init__()
         self.transposed, self.channels_last, self.pad, self.trim = transposed, channels_last, pad, trim
-        self.options = {"groups": groups, **options}
+        self.options, self.reorders = {"groups": groups, **options}, reorders
         functions: tuple[Callable[..., Tensor], ...]
         if transposed:
             functions = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
@@ -55,6 +56,8 @@ class Conv(nn.Module):
             x = x.movedim(-1, 1)
         if pad := pad or self.pad:
             x = pad(x)
+        if self.reorders:  # With one channel, `contiguous()` would keep strides that oneDNN gets wrong.
+            x = x.clone(memory_format=torch.contiguous_format)
         x = self.convolve(x, self.kernel(), self.bias, **self.options)
         if self.trim is not None:
             x = self.trim(x)

@@ -95,13 +95,13 @@ def test_a_factor_that_would_overflow_the_weights_is_not_folded():
 def test_narrow_images_in_either_layout(channels, kernel):
     source = f"input: [B, {channels}, H, W]\nrelu(conv(32, {kernel}, stride=(1, 2)))\nconv(8, 1)"
     model = trained(netdsl.loads(source))
+    exact, lean = copy.deepcopy(model).double(), netdsl.loads(source).build(optimize=True, weights=model)
     frozen = freeze(model)
     for width in range(kernel, kernel + 7):
         x = torch.randn(2, 12, width, channels).permute(0, 3, 1, 2)
-        # torch itself can be wrong on one channel in the other layout.
-        contiguous = x.clone(memory_format=torch.contiguous_format)
-        for given in (x, contiguous):
-            torch.testing.assert_close(frozen(given), model(contiguous), **CLOSE)
+        for given in (x, x.clone(memory_format=torch.contiguous_format)):
+            for each in (model, lean, frozen):
+                torch.testing.assert_close(each(given), exact(x.double()).float(), **CLOSE)
 
 
 class Calls(TorchFunctionMode):
