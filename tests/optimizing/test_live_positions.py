@@ -6,6 +6,8 @@ import pickle
 import random
 import re
 import socket
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -277,6 +279,19 @@ def pickled(model, inputs):
 )
 def test_the_other_uses_of_a_module(use):
     torch.testing.assert_close(*(use(model, batch("holes")) for model in llama()))
+
+
+@pytest.mark.parametrize("kind", ["full", "holes"])
+def test_threads_share_a_model_with_a_budget(kind):
+    (plain, lean), inputs = llama(memory_budget="20kB"), batch(kind)[: 1 if kind == "full" else 3]
+
+    def gradient(model):
+        return torch.autograd.grad(1024 * model(*inputs).square().mean(), model.embed.weight)
+
+    with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(gradient, [lean] * 24))
+    torch.testing.assert_close(found, [gradient(plain)] * 24)
+    assert not any("forward" in vars(layer) for layer in lean.modules())
 
 
 @pytest.mark.parametrize("mode", ["autocast", "bfloat16", "float16"])

@@ -4,7 +4,9 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
+from threading import RLock
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +20,9 @@ from netdsl.ir.names import state_key
 from netdsl.ir.nodes import Call
 from netdsl.runtime.training.packing import drops_out
 from netdsl.shapes.dims import evaluate, product
+
+#: A model's layers are patched by one thread at a time.
+_LOCKS: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
 
 
 class Budget:
@@ -98,15 +103,16 @@ class _Restored:
 @contextmanager
 def recomputing(model: nn.Module, blocks: Sequence[Call]) -> Iterator[None]:
     """For the model's own `forward`. A block's own hooks stay outside what runs twice."""
-    patched: dict[nn.Module, object] = {}
-    for path in dict.fromkeys(block.path for block in blocks):
-        with suppress(AttributeError):  # The caller has removed it.
-            layer = model.get_submodule(path)
-            patched.setdefault(layer, vars(layer).get("forward"))
-            vars(layer)["forward"] = partial(recomputed_block, layer, layer.forward)
-    try:
-        yield
-    finally:
-        for layer, own in patched.items():
-            del vars(layer)["forward"]
-            vars(layer).update({"forward": own} if own else {})
+    with _LOCKS.setdefault(model, RLock()) if blocks else nullcontext():
+        patched: dict[nn.Module, object] = {}
+        for path in dict.fromkeys(block.path for block in blocks):
+            with suppress(AttributeError):  # The caller has removed it.
+                layer = model.get_submodule(path)
+                patched.setdefault(layer, vars(layer).get("forward"))
+                vars(layer)["forward"] = partial(recomputed_block, layer, layer.forward)
+        try:
+            yield
+        finally:
+            for layer, own in patched.items():
+                del vars(layer)["forward"]
+                vars(layer).update({"forward": own} if own else {})
