@@ -100,6 +100,42 @@ def test_wrong_inputs_get_the_errors_of_the_plain_build(engine):
             assert str(found.value) == str(expected.value)
 
 
+LOOKUPS = """
+input x: [B, T, 4]
+input rows: int64[B]
+input columns: int64[B, T, 1]
+input places: int64[B, T, 4]
+input sums: int64[B]
+input classes: int64[B, T]
+h = linear(x, 4)
+h = scatter_add(h, -1, places, h) + gather(h, 2, columns) + cast(one_hot(classes, 4))
+index_add(h, 0, sums, h)[arange(B), rows]
+"""
+
+
+@both
+def test_an_index_out_of_range_is_refused_and_harms_no_memory(engine):
+    (model, frozen), x = pair(LOOKUPS, engine), torch.randn(2, 3, 4)
+    indices = [torch.randint(2, shape) for shape in [(2,), (2, 3, 1), (2, 3, 4), (2,), (2, 3)]]
+    for at in range(len(indices)):
+        for wrong in (4, 2**21, -100):
+            with pytest.raises((IndexError, RuntimeError)):
+                frozen(x, *indices[:at], torch.full_like(indices[at], wrong), *indices[at + 1 :])
+        torch.testing.assert_close(on_the_engine(frozen, x, *indices), model(x, *indices))
+
+
+@pytest.mark.parametrize(
+    ("source", "x"),
+    [
+        ('input: [B, T]\ncast(x * 1000, "int64")', torch.tensor([[1e7, -3e8]])),
+        ("input: int64[B, T]\ncumsum(x, 1)", torch.full((1, 999), 2**22 - 1)),
+    ],
+)
+def test_integers_stay_exact_as_they_grow(source, x):
+    model, frozen = pair(source, "openvino")
+    assert torch.equal(frozen(x), model(x))
+
+
 @both
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf, 1e4, -1e4])
 def test_nan_stays_nan(engine, value):

@@ -5,7 +5,7 @@ graph gets one more output, which is not finite if an input or an operator that 
 values, or an index was out of range. Such a call is run again by torch.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ _PARTIAL |= {"Acos", "Asin", "Acosh", "Atanh"}
 _KEEP_INFINITY = {"Where", "Add", "Cast", "Identity", "ReduceMax", "ReduceMin", "MaxPool", "Pad", "Trilu"}
 _KEEP_INFINITY |= {"Reshape", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Concat", "Slice", "Max", "Min"}
 _END_INFINITY = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Clip", "Shape"}
-_LOOKUPS = ("Gather", "GatherElements", "GatherND")
+_LOOKUPS = ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND")
 #: OpenVINO starts these from the largest finite number of this sign.
 _EXTREMES = {"ReduceMax": -1, "MaxPool": -1, "ReduceMin": 1}
 
@@ -36,10 +36,11 @@ def add_alarm(graph: Any) -> None:
     def as_float(value: Any) -> Any:
         return value if value.dtype == ir.DataType.FLOAT else op("Cast", value, to=ir.DataType.FLOAT)
 
-    def outside(indices: Any, low: Any, end: Any) -> Any:
-        below = op("Less", as_float(op("ReduceMin", indices, keepdims=0)), low)
-        above = op("GreaterOrEqual", as_float(op("ReduceMax", indices, keepdims=0)), end)
-        return op("Where", op("Or", below, above), number(np.inf), number(0))
+    def outside(indices: Any, ends: Any) -> Any:
+        indices = as_float(indices)
+        is_outside = op("Or", op("Less", indices, number(0)), op("GreaterOrEqual", indices, as_float(ends)))
+        is_any = op("Greater", op("ReduceSum", as_float(is_outside), keepdims=0), number(0))
+        return op("Where", is_any, number(np.inf), number(0))
 
     def number(value: float) -> Any:
         return op("Constant", value=ir.tensor(np.array(value, np.float32)))
@@ -59,22 +60,32 @@ def add_alarm(graph: Any) -> None:
     # Squares also overflow for inputs so large that the layers' own sums might.
     alarms = [op("ReduceSumSquare", as_float(value), keepdims=0) for value in dict.fromkeys(watched)]
     for node in nodes:
-        if node.op_type in _LOOKUPS and node.inputs[1] in varying:
-            table, indices = node.inputs
-            axes = [node.attributes.get_int("axis", 0)]
-            columns = [indices]
-            if node.op_type == "GatherND":
-                axes = list(range(indices.shape[-1]))
-                columns = [op("Gather", indices, op("Constant", value_int=at), axis=-1) for at in axes]
-            for axis, column in zip(axes, columns, strict=True):
-                size = op("Gather", op("Shape", table), op("Constant", value_int=axis))
-                alarms.append(outside(column, number(0), as_float(size)))
+        if node.op_type == "OneHot":
+            alarms.append(outside(node.inputs[0], node.inputs[1]))
+        elif node.op_type in _LOOKUPS and node.inputs[1] in varying:
+            indices, ends = node.inputs[1], _ends_of_indices(op, node)
+            alarms.append(outside(indices, ends))
+            if node.op_type != "Gather":
+                # Out of range, OpenVINO would read or write beyond the tensor, and may end the process.
+                last = op("CastLike", op("Sub", ends, op("Constant", value_int=1)), indices)
+                zero = op("CastLike", op("Constant", value_int=0), indices)
+                node.replace_input_with(1, op("Max", op("Min", indices, last), zero))
     total = alarms[0] if len(alarms) == 1 else op("Sum", *alarms, number(0))
     total.name, total.type, total.shape = "netdsl.alarm", ir.TensorType(ir.DataType.FLOAT), ir.Shape([])
     graph.extend(tape.nodes)
+    graph.sort()
     graph.outputs.append(total)
     for node in (node for node, _ in readers if node.op_type in _EXTREMES):
         _restore_infinity(graph, node)
+
+
+def _ends_of_indices(op: Callable[..., Any], node: Any) -> Any:
+    """The size of the axis that a lookup indexes, or of each."""
+    table, indices = node.inputs[:2]
+    if node.op_type.endswith("ND"):
+        first = node.attributes.get_int("batch_dims", 0)
+        return op("Shape", table, start=first, end=first + indices.shape[-1])
+    return op("Gather", op("Shape", table), op("Constant", value_int=node.attributes.get_int("axis", 0)))
 
 
 def _may_leave_the_numbers(node: Any, varying: set[Any]) -> bool:

@@ -19,6 +19,7 @@ _OPENVINOS_BEST = {
     *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Not", "And", "Or", "IsNaN"),
     *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile", "Identity"),
     *("Concat", "Split", "Slice", "DepthToSpace", "SpaceToDepth", "QuantizeLinear", "DequantizeLinear"),
+    "OneHot",
 }
 
 
@@ -57,10 +58,15 @@ def engines_for(graph: Any, is_quantized: bool) -> list[str]:
 def require_exact_integers(graph: Any) -> None:
     """OpenVINO holds integers in 32 bits and computes with them as floats. Small sums are still exact."""
     for node in reading_values(graph):
-        dtype = node.outputs[0].dtype
-        is_product = node.op_type == "Mul" and not any(map(_is_switch, node.inputs))
-        if (is_product or node.op_type in ("Div", "Mod", "Pow")) and dtype is not None and dtype.is_integer():
-            raise Unsupported(f"OpenVINO has no exact {node.op_type} for integers")
+        kind, dtype = node.op_type, node.outputs[0].dtype
+        if dtype is None or not dtype.is_integer():
+            continue
+        source = node.inputs[0].dtype
+        is_rounding = kind == "Cast" and source is not None and source.is_floating_point()
+        is_product = kind == "Mul" and not any(map(_is_switch, node.inputs))
+        is_long_sum = kind in ("CumSum", "ReduceSum") and not _is_switch(node.inputs[0])
+        if is_rounding or is_product or is_long_sum or kind in ("Div", "Mod", "Pow", "MatMul", "ReduceProd"):
+            raise Unsupported(f"OpenVINO has no exact {kind} for integers")
 
 
 def _is_switch(factor: Any) -> bool:
@@ -68,4 +74,4 @@ def _is_switch(factor: Any) -> bool:
     node, constant = factor.producer(), constant_of(factor)
     if constant is not None:
         return bool((abs(constant) <= 1).all())
-    return bool(node and node.op_type == "Cast" and str(node.inputs[0].dtype) == "BOOL")
+    return str(factor.dtype) == "BOOL" or bool(node and node.op_type == "Cast" and _is_switch(node.inputs[0]))

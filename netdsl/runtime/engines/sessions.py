@@ -15,8 +15,8 @@ from netdsl.runtime.engines.loading import as_file, load
 Arrays = list[np.ndarray[Any, Any]]
 Shapes = Sequence[tuple[int, ...]]
 Run = Callable[[Arrays], Arrays]
-#: The integers that a float holds exactly.
-_EXACT = 2**24
+#: A float holds these integers exactly, and sums of a few of them.
+_EXACT = 2**22
 
 
 class Session(Protocol):
@@ -132,6 +132,8 @@ def _is_tiny_product(op: Any) -> bool:
 def infer(request: Any, inputs: Arrays, outputs: Arrays) -> None:
     """The engine reads and writes the arrays themselves."""
     tensor = load("openvino").Tensor
+    # The last is the alarm. OpenVINO can stop at a failed operator without raising an error.
+    outputs[-1].fill(np.nan)
     for at, array in enumerate(outputs):
         request.set_output_tensor(at, tensor(array, shared_memory=True))
     request.infer(inputs, share_inputs=True, share_outputs=True)

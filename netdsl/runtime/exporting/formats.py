@@ -225,7 +225,7 @@ def translate(program: ExportedProgram, keep_weights: bool, **names: Any) -> "to
     with kernels_kept_whole(), blaming("to ONNX"):
         onnx = torch.onnx.export(
             _with_plain_losses(program),
-            custom_translation_table=onnx_translations(),
+            custom_translation_table=onnx_translations() | {torch.ops.aten.one_hot.default: _one_hot},
             opset_version=_BFLOAT16_OPSET if torch.bfloat16 in dtypes else _OPSET,
             optimize=not keep_weights,
             verbose=False,
@@ -238,6 +238,14 @@ def translate(program: ExportedProgram, keep_weights: bool, **names: Any) -> "to
     _choose_bools_as_ints(onnx.model.graph)
     _keep_nan_in_attention(onnx.model.graph)
     return onnx
+
+
+def _one_hot(x: Any, num_classes: int) -> Any:
+    """torch would write a comparison, in which `freeze` could not see a class that is out of range."""
+    from onnxscript import opset18
+
+    op: Any = opset18
+    return op.OneHot(x, op.Constant(value_int=num_classes), op.Constant(value_ints=[0, 1]))
 
 
 def _guarded(onnx: "torch.onnx.ONNXProgram", network: Network) -> "torch.onnx.ONNXProgram":
