@@ -42,6 +42,7 @@ from netdsl.runtime.progress import progress
 _HALVES = (torch.float16, torch.bfloat16)
 #: A module that differs in training becomes an extern block only if it has less of the weights than this.
 _SMALL_SHARE = 0.25
+_IN_TRAINING = "in training mode"
 
 
 class Imported(NamedTuple):
@@ -186,14 +187,20 @@ def _captured(
     start = Plan(
         shapes or example.free_shapes(), Runner(), shapes is not None, frozen=frozen, externs=externs
     )
+    may_be_extern = True
     while True:
         report("capturing")
         try:
             found = _free_capture(evaluating, example, start, is_plain=is_plain)
             if not found.trace.outputs:
                 raise refusal(module, "the module gives no tensor")
-            return _with_training(training, example, found)
+            return _with_training(training, found, may_be_extern=may_be_extern)
         except Unsupported as problem:
+            if isinstance(problem, CannotBeExtern) and problem.reason.startswith(_IN_TRAINING):
+                # A larger block would cost more than the training path is worth, so a note must do.
+                del externs[problem.call.path]
+                may_be_extern = False
+                continue
             calls = problem.call.lineage[: -1 if isinstance(problem, CannotBeExtern) else None]
             if not calls or calls[-1].path in externs:
                 advice = "in a submodule that takes and gives only tensors, it can be an `extern` block"
@@ -233,7 +240,7 @@ def _free_capture(module: nn.Module, example: Example, start: Plan, *, is_plain:
     return found
 
 
-def _with_training(module: nn.Module, example: Example, evaluating: Capture) -> Capture:
+def _with_training(module: nn.Module, evaluating: Capture, *, may_be_extern: bool) -> Capture:
     """The capture in training mode, if it differs only by layers that follow the mode by themselves."""
     call: ModuleCall | None = None
     span: Span | None
@@ -257,8 +264,14 @@ def _with_training(module: nn.Module, example: Example, evaluating: Capture) -> 
             node = found.trace.nodes()[-1]
         reason, span = "it computes something else", node.span
         call = node.call if len(found.trace.outputs) == len(evaluating.trace.outputs) else None
-    if call and span and _is_small(call, module) and call.path not in evaluating.plan.externs:
-        raise Unsupported(f"in training mode {reason}", call, span)
+    if (
+        may_be_extern
+        and call
+        and span
+        and _is_small(call, module)
+        and call.path not in evaluating.plan.externs
+    ):
+        raise Unsupported(f"{_IN_TRAINING} {reason}", call, span)
     evaluating.trace.notes.append(
         Note(f"This is the module's path in eval mode. In training mode {reason}.", span)
     )

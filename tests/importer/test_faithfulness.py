@@ -210,6 +210,17 @@ def test_what_python_does_on_the_side_is_told(module, words):
     assert random.getstate() == state
 
 
+class Scaled(nn.Module):
+    def forward(self, x, factor):
+        return x * factor if self.training else x
+
+
+def test_a_training_path_that_can_be_no_extern_block_is_a_note():
+    module = Function(lambda self, x: self.part(self.layer(x), 2), part=Scaled(), layer=nn.Linear(4, 4))
+    net, said = imported(module, X)
+    assert "In training mode it computes something else" in said and "extern" not in net.source
+
+
 def test_hooks_on_gradients_and_shared_memory_are_told():
     module = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
     module[0].bias.register_hook(lambda gradient: 0 * gradient)
