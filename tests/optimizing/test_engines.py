@@ -234,6 +234,18 @@ def test_the_rule(body, engine):
     torch.testing.assert_close(on_the_engine(frozen, x), model(x), atol=2e-5, rtol=0)
 
 
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs AVX2")
+def test_a_norm_of_any_width_survives_with_avx2():
+    script = """
+import torch, netdsl
+model, x = netdsl.loads("input: [B, T, 12]\\nlayer_norm()").build(), torch.randn(2, 3, 12)
+torch.testing.assert_close(netdsl.freeze(model, engine="openvino")(x), model(x))
+"""
+    subprocess.run(
+        [sys.executable, "-c", script], env=os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}, check=True
+    )
+
+
 class Own(nn.ReLU):
     pass
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from netdsl.runtime.engines.choosing import MANY_WEIGHTS
-from netdsl.runtime.engines.loading import as_file, load
+from netdsl.runtime.engines.loading import Unsupported, as_file, load
 
 Arrays = list[np.ndarray[Any, Any]]
 Shapes = Sequence[tuple[int, ...]]
@@ -100,7 +100,7 @@ class Requests:
             "INFERENCE_PRECISION_HINT": openvino.Type.dynamic if has_bfloat16 else openvino.Type.f32,
             "KV_CACHE_PRECISION": openvino.Type.f32,
             # Beside 8-bit weights, it rounds activations in groups of this many. A small model gains nothing.
-            "DYNAMIC_QUANTIZATION_GROUP_SIZE": 32 if is_large else 0,
+            "DYNAMIC_QUANTIZATION_GROUP_SIZE": 16 if is_large else 0,
             "PERFORMANCE_HINT": "LATENCY",
             "INFERENCE_NUM_THREADS": torch.get_num_threads(),
             "ENABLE_CPU_PINNING": False,
@@ -111,6 +111,7 @@ class Requests:
             # OpenVINO 2026.5 fuses a chain of these, and on some graphs that ends the process.
             settings["SNIPPETS_MODE"] = "DISABLE"
         self.compiled = _core().compile_model(model, "CPU", settings)
+        _require_safe_norms(self.compiled)
         self.idle: list[Any] = []
         self.give_back = self.idle.append
 
@@ -119,6 +120,19 @@ class Requests:
             return self.idle.pop()
         except IndexError:
             return self.compiled.create_infer_request()
+
+
+def _require_safe_norms(compiled: Any) -> None:
+    """With its AVX2 kernels, OpenVINO 2026.5 ends the process in a norm over other widths."""
+    has = torch.cpu.get_capabilities()
+    is_capped = os.getenv("ONEDNN_MAX_CPU_ISA", "").upper().startswith(("SSE", "AVX2"))
+    if has["architecture"] != "x86_64" or (has.get("avx512_f") and not is_capped):
+        return
+    for op in compiled.get_runtime_model().get_ops():
+        if op.get_rt_info()["layerType"].astype(str) == "MVN":
+            width = list(op.get_output_partial_shape(0))[-1]
+            if width.is_dynamic or width.get_length() % 16:
+                raise Unsupported("without AVX-512, OpenVINO needs a multiple of 16 for the width of a norm")
 
 
 def _is_tiny_product(op: Any) -> bool:
