@@ -154,11 +154,11 @@ def from_meta(layout):
     assert tied.embed.weight.full_tensor().std().item() == pytest.approx(0.02, rel=0.2)
 
 
-def loading(name, layout):
-    """Foreign keys, which for GPT-2 are fused and transposed."""
+def loading(name, layout, mapping=None):
+    """GPT-2's foreign tensors are fused and transposed."""
     net, path = network(name), FOLDER / f"{name}{dist.get_rank()}.safetensors"
     alone = built(net)
-    save_file({key: x.clone() for key, x in netdsl.to_checkpoint(alone, mapping=None).items()}, path)
+    save_file({key: x.clone() for key, x in netdsl.to_checkpoint(alone, mapping=mapping).items()}, path)
     model = netdsl.distribute(net.build(device="meta"), **layout, weights=path)
     assert_close(whole(model), alone.state_dict(), rtol=0, atol=0)
     assert_same_step(model, alone, batch_for(name), layout["data"])
@@ -294,6 +294,7 @@ def cases(processes):
         others = {
             "training": partial(training, split),
             "pretrained": partial(pretrained, split),
+            "gpt2 loading": partial(loading, "gpt2", split),
             "dropout": partial(dropout, split),
             "serving": partial(serving, split),
             "statistics": partial(running_statistics, sharded),
@@ -307,17 +308,16 @@ def cases(processes):
         layouts = {
             "hybrid": {"data": 4, "shards": 2},
             "both": both | {"recompute": True},
-            "replicated split": both | {"shards": 1},
         }
         others = {
+            "replicated split": partial(gradients, "odd", both | {"shards": 1}),
             "qwen3 split": partial(gradients, "qwen3", {"tensor": 4}),
             # Large enough for recipes and chunks, and with shards of unequal sizes.
             "recipes": partial(gradients, "llama", both, True, 256, width=64, hidden=134, layers=1, vocab=38),
             "training": partial(training, both),
             "from meta": partial(from_meta, both),
             "saving": partial(saving, both),
-            "llama loading": partial(loading, "llama", both),
-            "gpt2 loading": partial(loading, "gpt2", both),
+            "llama loading": partial(loading, "llama", both, "own"),
             "llama precision": partial(mixed_precision, "llama", both),
             "vit precision": partial(mixed_precision, "vit", {"data": 4}),
         }
