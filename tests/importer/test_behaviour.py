@@ -79,7 +79,8 @@ def test_a_flattened_image_is_fixed_and_a_batch_of_one_is_not():
     module = Function(
         lambda self, x: self.fc(self.conv(x).view(-1, 72)), conv=nn.Conv2d(1, 2, 3), fc=nn.Linear(72, 5)
     )
-    net, _ = imported(module, torch.zeros(1, 1, 8, 8))
+    net, said = imported(module, torch.zeros(1, 1, 8, 8))
+    assert "fixes axis 2 of `x_0` at 8 and axis 3" in said
     assert net.inputs["x_0"].shape == ("B", 1, 8, 8)
     assert_same(module, net, torch.randn(4, 1, 8, 8))
 
