@@ -16,7 +16,7 @@ def notes_on(found: Capture, asked: Shapes | None, half: torch.dtype | None) -> 
     """A width that a layer's weight decides is worth no word, unless the user asked for it to be free."""
     plan, example = found.plan, found.example
     for restart in plan.restarts:
-        is_width = restart.is_by_layer and len(restart.values) == 1
+        is_width = restart.is_by_layer and len(restart.axes) == 1
         axes = restart.axes if asked or not is_width else []
         sizes = [f"axis {axis} of `{name}` at {plan.shapes[name][axis]}" for name, axis in axes]
         if sizes:
