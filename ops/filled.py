@@ -124,10 +124,13 @@ NOISE = [
         base,
         name + suffix,
         f"{words}, {shape}.\n\nIt is drawn anew in each call, in eval mode too.",
-        function=f"torch.{name}_like",
+        function=function,
         examples=(f"input: [B, T, 7]\nx + 0.001 * {name}{suffix}({example})",),
     )
-    for name, words in (("rand", "Uniform noise from 0 up to 1"), ("randn", "Standard normal noise"))
+    for name, function, words in (
+        ("rand", "torch.rand_like", "Uniform noise from 0 up to 1"),
+        ("randn", "torch.randn_like", "Standard normal noise"),
+    )
     for base, suffix, shape, example in (
         (Noise, "", "of a given size and without a batch", "T, 7"),
         (NoiseLike, "_like", "with the shape and dtype of its input", "x"),

@@ -4,6 +4,7 @@ import codecs
 import errno
 import os
 import signal
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -190,8 +191,11 @@ def files_in(folder):
 
 
 def test_an_exchange_of_files_is_undone_or_finished_and_never_looks_whole_meanwhile(
-    llama, tmp_path, monkeypatch
+    llama, tmp_path, monkeypatch, request
 ):
+    # A shell starts a background job with Ctrl-C ignored.
+    request.addfinalizer(partial(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT)))
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     model, rename = netdsl.from_pretrained(llama), os.rename
     netdsl.save_pretrained(model, tmp_path, max_shard_size=8000)
     before, has_config = files_in(tmp_path), []

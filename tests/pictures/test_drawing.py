@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import netdsl
+from netdsl.ir.walking import walk
 from netdsl.network import variant_of
 from netdsl.tools.pictures import labels
 from netdsl.tools.pictures.drawing import draw
@@ -48,7 +49,8 @@ def total(items):
 
 
 def assert_whole(picture, network):
-    made = [box for box in boxes_in(picture.items) if "".join(box.lines).startswith(("arange", "weight"))]
+    sources = tuple(call.kind for call in walk(network.graph.root) if not call.inputs)
+    made = [box for box in boxes_in(picture.items) if "".join(box.lines).startswith(sources)]
     # An optional input that this variant does not read has no box.
     inputs = [item for item in picture.items[: len(network.inputs)] if not isinstance(item, Cluster)]
     reached = {*inputs, *made}
