@@ -22,7 +22,8 @@ def speed_up(row: dict, name: str) -> float:
 
 
 def main() -> None:
-    rows = [row for name in CASES for row in json.loads((RESULTS / f"{name}.json").read_text())[:2]]
+    files = [RESULTS / f"{name}.json" for name in CASES]
+    rows = [row for file in files if file.exists() for row in json.loads(file.read_text())[:2]]
     # Text stays text, and the same results give the same file.
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "netdsl", "font.size": 9})
     figure, panels = plt.subplots(1, 2, figsize=(8, 5), sharex=True, sharey=True, layout="constrained")
