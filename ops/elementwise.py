@@ -15,26 +15,26 @@ from .arithmetic import EitherArgs, PairArgs, fit_sides
 from .notation import check_exponent
 
 _FUNCTIONS = {
-    "sin": ("inputs", "The sine.\n\n`x` is in radians."),
-    "cos": ("inputs", "The cosine.\n\n`x` is in radians."),
-    "tan": ("result", "The tangent.\n\n`x` is in radians."),
-    "atan": ("inputs", "The inverse tangent.\n\nThe result is in radians."),
-    "asin": ("inputs", "The inverse sine.\n\nThe result is in radians, and NaN outside -1 to 1."),
-    "acos": ("inputs", "The inverse cosine.\n\nThe result is in radians, and NaN outside -1 to 1."),
-    "sinh": ("inputs", "The hyperbolic sine.\n\n`out = (exp(x) - exp(-x)) / 2`."),
-    "cosh": ("inputs", "The hyperbolic cosine.\n\n`out = (exp(x) + exp(-x)) / 2`."),
-    "rsqrt": ("result", "The reciprocal of the square root.\n\n`out = 1 / sqrt(x)`."),
-    "erf": ("inputs", "The error function.\n\nIt rises from -1 to 1."),
-    "log2": ("inputs", "The logarithm to base 2.\n\n`out = log(x) / log(2)`."),
-    "log10": ("inputs", "The logarithm to base 10.\n\n`out = log(x) / log(10)`."),
-    "exp2": ("result", "The power of 2.\n\n`out = 2 ** x`."),
-    "log1p": ("inputs", "The logarithm of 1 plus a value.\n\nIt stays exact near 0."),
-    "expm1": ("result", "The exponential function, less 1.\n\nIt stays exact near 0."),
-    "floor": ("nothing", "Rounds down to a whole number.\n\nThe result is still a float."),
-    "ceil": ("nothing", "Rounds up to a whole number.\n\nThe result is still a float."),
-    "round": ("nothing", "Rounds to the nearest whole number.\n\nHalves go to the even one."),
-    "trunc": ("nothing", "Rounds towards 0.\n\nThe result is still a float."),
-    "sign": ("nothing", "The sign of each element.\n\nIt is -1, 0 or 1."),
+    "torch.sin": ("inputs", "The sine.\n\n`x` is in radians."),
+    "torch.cos": ("inputs", "The cosine.\n\n`x` is in radians."),
+    "torch.tan": ("result", "The tangent.\n\n`x` is in radians."),
+    "torch.atan": ("inputs", "The inverse tangent.\n\nThe result is in radians."),
+    "torch.asin": ("inputs", "The inverse sine.\n\nThe result is in radians, and NaN outside -1 to 1."),
+    "torch.acos": ("inputs", "The inverse cosine.\n\nThe result is in radians, and NaN outside -1 to 1."),
+    "torch.sinh": ("inputs", "The hyperbolic sine.\n\n`out = (exp(x) - exp(-x)) / 2`."),
+    "torch.cosh": ("inputs", "The hyperbolic cosine.\n\n`out = (exp(x) + exp(-x)) / 2`."),
+    "torch.rsqrt": ("result", "The reciprocal of the square root.\n\n`out = 1 / sqrt(x)`."),
+    "torch.erf": ("inputs", "The error function.\n\nIt rises from -1 to 1."),
+    "torch.log2": ("inputs", "The logarithm to base 2.\n\n`out = log(x) / log(2)`."),
+    "torch.log10": ("inputs", "The logarithm to base 10.\n\n`out = log(x) / log(10)`."),
+    "torch.exp2": ("result", "The power of 2.\n\n`out = 2 ** x`."),
+    "torch.log1p": ("inputs", "The logarithm of 1 plus a value.\n\nIt stays exact near 0."),
+    "torch.expm1": ("result", "The exponential function, less 1.\n\nIt stays exact near 0."),
+    "torch.floor": ("nothing", "Rounds down to a whole number.\n\nThe result is still a float."),
+    "torch.ceil": ("nothing", "Rounds up to a whole number.\n\nThe result is still a float."),
+    "torch.round": ("nothing", "Rounds to the nearest whole number.\n\nHalves go to the even one."),
+    "torch.trunc": ("nothing", "Rounds towards 0.\n\nThe result is still a float."),
+    "torch.sign": ("nothing", "The sign of each element.\n\nIt is -1, 0 or 1."),
 }
 FUNCTIONS = [
     declare(
@@ -42,11 +42,12 @@ FUNCTIONS = [
         Function,
         name,
         doc,
-        function=f"torch.{name}",
+        function=function,
         keeps=keeps,
         examples=(f"input: [B, T, 7]\n{name}(sigmoid() / 4 + 0.125)",),
     )
-    for name, (keeps, doc) in _FUNCTIONS.items()
+    for function, (keeps, doc) in _FUNCTIONS.items()
+    for name in [function.partition(".")[2]]
 ]
 TESTS = [
     declare(
@@ -54,12 +55,16 @@ TESTS = [
         Function,
         name,
         f"Whether each element is {words}.\n\nThe result is bool.",
-        function=f"torch.{name}",
+        function=function,
         ports="x[B, ...]:any -> out[B, ...]:bool",
         keeps="nothing",
         examples=(f"input: [B, T, 7]\n{name}()",),
     )
-    for name, words in (("isnan", "NaN"), ("isinf", "infinite"), ("isfinite", "neither NaN nor infinite"))
+    for name, function, words in (
+        ("isnan", "torch.isnan", "NaN"),
+        ("isinf", "torch.isinf", "infinite"),
+        ("isfinite", "torch.isfinite", "neither NaN nor infinite"),
+    )
 ]
 
 
