@@ -118,12 +118,6 @@ def import_module(module: nn.Module, example: Example, shapes: Shapes | None = N
     ) from problem
 
 
-def translate(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> Trace:
-    """The trace that `write_program` is given."""
-    twin, example, _ = _twin(module, Example.of(module, args, kwargs or {}))
-    return _translated(_captured(twin, example, None, lambda stage: None).trace)
-
-
 @contextmanager
 def _own_random_numbers() -> Iterator[None]:
     with torch.random.fork_rng(devices=[]), ExitStack() as stack:

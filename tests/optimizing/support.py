@@ -9,6 +9,16 @@ def recomputing_at_any_size(model):
     return model
 
 
+def pair(network, **options):
+    torch.manual_seed(0)
+    plain, lean = network.build(), network.build(optimize=True, **options)
+    with torch.no_grad():
+        for weight in plain.parameters():
+            weight.normal_(std=0.3)
+    lean.load_state_dict(plain.state_dict())
+    return plain, recomputing_at_any_size(lean)
+
+
 def saved_bytes(model, *inputs):
     storages = {}
 

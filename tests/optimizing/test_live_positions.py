@@ -27,7 +27,7 @@ from netdsl.analysis.live_positions import live_positions
 from netdsl.operators.registry import Registry
 from netdsl.runtime.inputs import example_inputs
 from netdsl.runtime.training import attention, forward
-from tests.optimizing.support import recomputing_at_any_size
+from tests.optimizing.support import pair
 from tests.sizing.cases import SMALL, small
 from tests.sizing.measuring import AllocationTracker
 from tests.soundness.programs import example_calls
@@ -96,16 +96,6 @@ def at_any_size(monkeypatch):
     monkeypatch.setattr(packing, "_FEWEST_ROWS", 1)
     monkeypatch.setattr(packing, "_FEWEST_SCORES", 1)
     monkeypatch.setattr(recompute, "SMALLEST_RECOMPUTED", 1)
-
-
-def pair(network, **options):
-    torch.manual_seed(0)
-    plain, lean = network.build(), network.build(optimize=True, **options)
-    with torch.no_grad():
-        for weight in plain.parameters():
-            weight.normal_(std=0.3)
-    lean.load_state_dict(plain.state_dict())
-    return plain, recomputing_at_any_size(lean)
 
 
 def llama(**options):

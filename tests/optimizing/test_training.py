@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import netdsl
-from tests.optimizing.support import recomputing_at_any_size, saved_bytes
+from tests.optimizing.support import pair, saved_bytes
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SMALL_LLAMA = {"vocab": 64, "width": 32, "hidden": 88, "layers": 2, "heads": 4, "kv_heads": 4}
@@ -40,16 +40,6 @@ BODIES = [
     "transpose(1, 2)\ntranspose(conv1d(16, 1), 1, 2)\nrms_norm()\nmoe(3, 8, expert_kind='swiglu')",
     "reshape(T, 4, 4)\npermute(3, 1, 2)\nconv(6, 3, padding=1)\nbatch_norm()\nconv(4, 1, groups=2)",
 ]
-
-
-def pair(network, **options):
-    torch.manual_seed(0)
-    plain, lean = network.build(), network.build(optimize=True, **options)
-    with torch.no_grad():
-        for weight in plain.parameters():
-            weight.normal_(std=0.3)
-    lean.load_state_dict(plain.state_dict())
-    return plain, recomputing_at_any_size(lean)
 
 
 def results(model, x, run=None):
