@@ -69,7 +69,8 @@ def filling_folder(path: str | os.PathLike[str], outdates: re.Pattern[str], last
     """Gives a temporary folder whose files go to `path` once all are written: all of them, or none.
 
     A new folder appears at once. An old one keeps its other files, apart from those that `outdates` matches.
-    It lacks the file `last` while the rest are exchanged, so that no reader takes old and new for a whole.
+    Where there are no links, it lacks the file `last` while the rest are exchanged, so that no reader takes
+    old and new for a whole.
     """
     target = os.path.realpath(path)
     if os.path.exists(target) and not os.path.isdir(target):
@@ -87,9 +88,49 @@ def filling_folder(path: str | os.PathLike[str], outdates: re.Pattern[str], last
         new = sorted(os.listdir(staging), key=last.__eq__)
         old = [name for name in os.listdir(target) if name in new or outdates.fullmatch(name)]
         with _signals_put_off():
-            _exchange(target, sorted(old, key=last.__ne__), staging, new)
+            if links := _linked_copy(target, old):
+                _switch(target, links, staging, sorted({*old, *new}))
+            else:
+                _exchange(target, sorted(old, key=last.__ne__), staging, new)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def _linked_copy(target: str, names: list[str]) -> str | None:
+    """A hidden folder whose link `current` leads to these files. Not every file system has links."""
+    links = _hidden_path(target, "links")
+    try:
+        os.makedirs(os.path.join(links, "old"))
+        os.symlink("old", os.path.join(links, "current"))
+        for name in names:
+            if os.path.exists(file := os.path.realpath(os.path.join(target, name))):
+                os.link(file, os.path.join(links, "old", name))
+    except OSError:
+        shutil.rmtree(links, ignore_errors=True)
+        return None
+    return links
+
+
+def _switch(target: str, links: str, staging: str, names: list[str]) -> None:
+    """Every name leads through `current` for a moment, so one renaming replaces all the files."""
+
+    def point(path: str, destination: str) -> None:
+        os.symlink(destination, link := _hidden_path(links, "link"))
+        os.replace(link, path)
+
+    current = os.path.join(links, "current")
+    try:
+        os.rename(staging, os.path.join(links, "new"))
+        for name in names:
+            point(os.path.join(target, name), os.path.join(os.path.basename(links), "current", name))
+        point(current, "new")
+    finally:
+        for name in names:
+            if os.path.exists(os.path.join(current, name)):
+                os.replace(os.path.join(current, name), os.path.join(target, name))
+            elif os.path.islink(os.path.join(target, name)):
+                os.remove(os.path.join(target, name))
+        shutil.rmtree(links, ignore_errors=True)
 
 
 def _exchange(target: str, old: list[str], staging: str, new: list[str]) -> None:

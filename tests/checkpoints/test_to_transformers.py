@@ -3,9 +3,11 @@
 import codecs
 import errno
 import os
+import shutil
 import signal
 from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -190,12 +192,53 @@ def files_in(folder):
     return {path.name: path.is_file() and path.read_bytes() for path in folder.iterdir()}
 
 
-def test_an_exchange_of_files_is_undone_or_finished_and_never_looks_whole_meanwhile(
+def visible_files(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+
+
+def test_a_folder_holds_one_whole_model_after_every_step_of_a_save(llama, tmp_path, monkeypatch):
+    """Each of these states is what `kill -9` would leave, and what the next save must cope with."""
+    folder, replace, states = tmp_path / "out", os.replace, []
+    netdsl.save_pretrained(netdsl.from_pretrained(llama), folder, max_shard_size=8000)
+    old, model = visible_files(folder), netdsl.from_pretrained(llama, params={"vocab": 40}, resize=["*"])
+
+    def watched(source, destination):
+        replace(source, destination)
+        states.append(shutil.copytree(folder, tmp_path / str(len(states)), symlinks=True))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", watched)
+        netdsl.save_pretrained(model, folder)
+    new = visible_files(folder)
+    assert sorted(new) == sorted(os.listdir(folder)) and not any(map(os.path.islink, folder.iterdir()))
+    assert old["config.json"] != new["config.json"] and old.keys() != new.keys()
+    switch = [visible_files(state) for state in states].index(new)
+    assert list(map(visible_files, states)) == [old] * switch + [new] * (len(states) - switch)
+    for state, vocab in ((states[switch - 1], 31), (states[switch], 40)):
+        assert len(hf.AutoModelForCausalLM.from_pretrained(state).lm_head.weight) == vocab
+        netdsl.save_pretrained(model, state)
+        assert visible_files(state) == new
+
+
+def test_an_error_before_the_switch_leaves_the_old_files(llama, tmp_path, monkeypatch):
+    model, replace = netdsl.from_pretrained(llama), os.replace
+    netdsl.save_pretrained(model, tmp_path, max_shard_size=8000)
+    before = files_in(tmp_path)
+    monkeypatch.setattr(
+        os, "replace", lambda old, new: 1 / 0 if new.endswith("current") else replace(old, new)
+    )
+    with pytest.raises(ZeroDivisionError):
+        netdsl.save_pretrained(model, tmp_path)
+    assert files_in(tmp_path) == before and not any(map(os.path.islink, tmp_path.iterdir()))
+
+
+def test_without_links_an_exchange_is_undone_or_finished_and_never_looks_whole_meanwhile(
     llama, tmp_path, monkeypatch, request
 ):
     # A shell starts a background job with Ctrl-C ignored.
     request.addfinalizer(partial(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT)))
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    monkeypatch.setattr(os, "symlink", Mock(side_effect=PermissionError))
     model, rename = netdsl.from_pretrained(llama), os.rename
     netdsl.save_pretrained(model, tmp_path, max_shard_size=8000)
     before, has_config = files_in(tmp_path), []
