@@ -1,5 +1,6 @@
 """`from_torch`: captures a module, writes it as a program, and compares the two."""
 
+import logging
 import random
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -109,6 +110,10 @@ def import_module(module: nn.Module, example: Example, shapes: Shapes | None = N
             except (Exception, Restart) as error:  # Whatever went wrong, the plain way may still work.
                 problem = error
             else:
+                if problem:
+                    logging.getLogger("netdsl.importer").debug(
+                        "fell back to the plain form", exc_info=problem
+                    )
                 return Imported(network, [*notes, *extern_notes(trace)])
     reason = f"it needs other sizes: {problem.reason}" if isinstance(problem, Restart) else problem
     hint = "a module that keeps state between calls, or draws from numpy or `random`, cannot be imported"
