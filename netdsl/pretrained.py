@@ -27,12 +27,8 @@ from netdsl.syntax.reading import read_file
 #: Flags that only the weights can decide. As in `transformers`, an encoder may lack its pooler, and a head
 #: that differs from the embeddings is not tied, whatever the config says.
 _UNSAID = ("pooler", "tied")
-#: What changes the training of some shipped family, whose published models mostly leave it off.
-_FOR_TRAINING = (
-    *("attention_dropout", "attention_probs_dropout_prob", "hidden_dropout_prob", "resid_pdrop", "dropout"),
-    *("activation_dropout", "encoder_layerdrop", "decoder_layerdrop", "apply_spec_augment"),
-    *("output_router_logits", "router_jitter_noise"),
-)
+#: Noise that `transformers` adds in training, and that the language has no layer for.
+_TRAINING_NOISE = ("apply_spec_augment", "router_jitter_noise")
 
 
 def from_pretrained(
@@ -66,8 +62,7 @@ def from_pretrained(
         build["weights"] = source if os.path.exists(source) else location.folder()
         with gc_paused():
             model = _shipped(file, options._replace(config=given), build)
-        declared = {entry.key for entry in origin_of(model).network.graph.config}
-        if unread := [key for key in _FOR_TRAINING if config.get(key) and key not in declared]:
+        if unread := [key for key in _TRAINING_NOISE if config.get(key)]:
             message = f"{location.name} sets {listing(unread)} for training, which {file} does not follow"
             warnings.warn(printable(message), stacklevel=2)
     else:

@@ -35,6 +35,13 @@ GATES = {"swiglu": ("silu",), "geglu": ("gelu", "gelu_tanh"), "reglu": ("relu",)
 _KINDS = ("mlp", *GATES)
 _GAIN_LIMIT = 65504  # The largest float16.
 _ACTIVATION = Choice.field("gelu", "The hidden layer's activation.", tuple(ACTIVATIONS))
+_DROPOUT = Float.field(0.0, "Dropout rate of the hidden layer.", low=0, below=1, sample=(0.25,))
+_GATE_MODULES = {
+    "silu": new("nn.SiLU"),
+    "gelu": new("nn.GELU"),
+    "gelu_tanh": new("nn.GELU", "tanh"),
+    "relu": new("nn.ReLU"),
+}
 
 
 class BlockArgs(WidthArgs):
@@ -95,6 +102,7 @@ class GatedArgs(BlockArgs):
     hidden = Size.field(REQUIRED, "Width of the gate and up projections.")
     _ = KEYWORD_ONLY
     bias = Flag.field(False, "Give all three projections a bias.")
+    dropout = _DROPOUT
 
 
 GatedRecord = TypeVar("GatedRecord", bound=GatedArgs)
@@ -114,18 +122,20 @@ class Gated(PositionWise[GatedRecord]):
         return product((3, *a.x.shape, a.hidden))
 
     def memory(self, a: GatedRecord) -> Memory:
-        return _block_memory(a, self.activation(a), gated=True)
+        return _block_memory(a, self.activation(a), gated=True, dropout=a.dropout)
 
     def torch(self, a: GatedRecord) -> Lowering:
         activation = reference(ACTIVATIONS[self.activation(a)])
+        if a.dropout:  # Dropping a factor drops the product.
+            activation = new("nn.Sequential", _GATE_MODULES[self.activation(a)], new("nn.Dropout", a.dropout))
         return new("impl/feed_forward.py:GatedFeedForward", a.D, a.hidden, activation, bias=a.bias)
 
 
 class SwiGLU(Gated[GatedArgs]):
     """A feed-forward block with a SiLU gate.
 
-    `out = down(silu(gate(x)) * up(x))` on the last axis, at every position independently. It has no
-    dropout, normalisation or state, and computes in the incoming dtype.
+    `out = down(silu(gate(x)) * up(x))` on the last axis, at every position independently. `dropout`
+    applies before `down`. It has no normalisation or state, and computes in the incoming dtype.
 
     Parameters: `3 * D * hidden`, plus `2 * hidden + D` with biases.
     """
@@ -173,7 +183,7 @@ class FeedForwardArgs(BlockArgs):
     hidden = Size.field(REQUIRED, "Width of the hidden layer.")
     _ = KEYWORD_ONLY
     activation = _ACTIVATION
-    dropout = Float.field(0.0, "Dropout rate of the hidden layer.", low=0, below=1, sample=(0.25,))
+    dropout = _DROPOUT
     bias = BIAS
     equalized = EQUALIZED
 

@@ -12,7 +12,15 @@ from netdsl.ir.walking import calls_in
 from netdsl.operators import traits
 
 #: Arguments that change only how a layer starts, trains or is scheduled.
-_NOT_THE_FUNCTION = ("dropout", "momentum", "init_value", "init_alpha", "chunk_size", "policy")
+_NOT_THE_FUNCTION = (
+    "dropout",
+    "momentum",
+    "init_value",
+    "init_alpha",
+    "chunk_size",
+    "policy",
+    "return_logits",
+)
 #: The arguments that have another name in some operator.
 _USUAL_NAMES = {"theta": "rope_theta", "softmax_scale": "scale"}
 _USUAL_LENGTH, _LLAMA3_LENGTH = 4096, 8192

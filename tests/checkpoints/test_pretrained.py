@@ -384,7 +384,8 @@ def test_the_long_factors_serve_past_that_limit(tmp_path):
     "case",
     [
         "gpt2",
-        "t5",
+        *("t5", "t5 1.1", "whisper", "vit", "llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3", "phi3"),
+        *("mixtral", "qwen2_moe", "qwen3_moe"),
         "BertForSequenceClassification",
         "RobertaForSequenceClassification",
         "BertForTokenClassification",
@@ -398,10 +399,11 @@ def test_dropout_is_that_of_transformers(case, tmp_path, monkeypatch):
 
     kind, plain = type(saved(tmp_path, case)), torch.nn.functional.scaled_dot_product_attention
     keys = [key for key in json.loads((tmp_path / "config.json").read_text()) if "drop" in key]
+    keys = [key for key in keys if "layerdrop" not in key]
     edit_config(tmp_path, **{key: (number + 1) / 10 for number, key in enumerate(keys)})
     monkeypatch.setattr("torch.nn.functional.scaled_dot_product_attention", attend)
     monkeypatch.setattr(
-        "torch.nn.functional.dropout", lambda x, p, training, inplace=False: x * (1 + p * training)
+        "torch.nn.functional.dropout", lambda x, p, training=True, inplace=False: x * (1 + p * training)
     )
     theirs, ours = (
         kind.from_pretrained(tmp_path, attn_implementation="eager"),
@@ -420,9 +422,30 @@ def test_loading_weights_neither_adds_dropout_nor_takes_it_out_of_the_config(tmp
 
 def test_a_setting_for_training_that_is_not_followed_is_named(tmp_path):
     saved(tmp_path, "mixtral")
-    edit_config(tmp_path, output_router_logits=True)
-    with pytest.warns(UserWarning, match="output_router_logits"):
+    edit_config(tmp_path, router_jitter_noise=0.1)
+    with pytest.warns(UserWarning, match="router_jitter_noise"):
         netdsl.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("case", ["mixtral", "qwen2_moe", "qwen3_moe"])
+def test_experts_are_balanced_if_the_config_says_so(case, tmp_path):
+    kind, ids = type(saved(tmp_path, case)), torch.tensor([[5, 9, 4, 17]])
+    edit_config(tmp_path, output_router_logits=True, router_aux_loss_coef=0.5)
+    theirs, ours = kind.from_pretrained(tmp_path), netdsl.from_pretrained(tmp_path)
+    assert_same(ours, theirs)
+    assert torch.equal(ours.generate(ids, 3), theirs.generate(ids, max_new_tokens=3, do_sample=False))
+    for model in (ours, netdsl.to_transformers(ours)):
+        loss = model(ids, labels=ids)
+        torch.testing.assert_close(getattr(loss, "loss", loss), theirs(ids, labels=ids).loss)
+
+
+@pytest.mark.parametrize("key", ["encoder_layerdrop", "decoder_layerdrop"])
+def test_whisper_skips_layers_only_in_training(key, tmp_path):
+    kind = type(saved(tmp_path, "whisper"))
+    edit_config(tmp_path, **{key: 1.0})
+    theirs, ours = kind.from_pretrained(tmp_path), netdsl.from_pretrained(tmp_path)
+    for mode in (False, True):
+        assert_same(ours.train(mode), theirs.train(mode))
 
 
 def test_robertas_positions_are_stretched_from_its_first(tmp_path):
