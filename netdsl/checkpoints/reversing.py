@@ -85,6 +85,9 @@ def _leads_to(key: str, old: str, pattern: str, target: str, index: int) -> bool
 def _unreshaped(rule: Rule, shape: Shape) -> Shape:
     if rule.stored is None:
         return shape
-    rest = prod(shape) // abs(prod(rule.stored))
-    stored = tuple([rest if size == -1 else size for size in rule.stored])
+    sizes = [size for size in rule.stored if isinstance(size, int)]
+    if ... in rule.stored:
+        return (*shape, *sizes)
+    rest = prod(shape) // abs(prod(sizes))
+    stored = tuple([rest if size == -1 else size for size in sizes])
     return stored if prod(stored) == prod(shape) else shape

@@ -11,7 +11,7 @@ from netdsl.diagnostics.source import Span
 from netdsl.diagnostics.wording import listing, nearest, respelling
 from netdsl.evaluator.options import Options
 from netdsl.ir.graph import Graph
-from netdsl.ir.key_rules import Join, KeyMapping, Rule, Split
+from netdsl.ir.key_rules import Join, KeyMapping, Rule, Split, StoredShape
 from netdsl.ir.names import Namespace, identifier
 from netdsl.ir.nodes import Block, OpCall, Operation
 from netdsl.syntax import tree
@@ -192,11 +192,16 @@ class _Reader:
             )
         return axes
 
-    def _shape(self, node: tree.Expression) -> tuple[int, ...]:
+    def _shape(self, node: tree.Expression) -> StoredShape:
         items = node.items if isinstance(node, tree.Sequence) else None
+        if items and items[0].span.text == "..." and all(item.span.text == "1" for item in items[1:]):
+            return (..., *[1] * len(items[1:]))
         shape = tuple([-1 if item.span.text == "-1" else self._int(item, least=1) for item in items or ()])
         if items is None or shape.count(-1) > 1:
-            raise argument_error("`stored` is a shape with at most one -1: `stored=(1, -1, 768)`", node.span)
+            advice = "write it as in `stored=(1, -1, 768)` or `stored=(..., 1, 1)`"
+            raise argument_error(
+                "`stored` is a shape with at most one -1, or `...` and ones", node.span, advice
+            )
         return shape
 
     def warn_of_unknown_names(self, roots: list[Block]) -> None:

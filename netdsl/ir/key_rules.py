@@ -1,8 +1,12 @@
 """What a `weights` declaration says. `netdsl.checkpoints` applies it."""
 
+from types import EllipsisType
 from typing import NamedTuple
 
 from netdsl.diagnostics.source import Span
+
+#: One size may be -1, and a leading `...` stands for the shape of the network's weight.
+StoredShape = tuple[int | EllipsisType, ...]
 
 
 class Split(NamedTuple):
@@ -28,8 +32,8 @@ class Rule(NamedTuple):
     split: Split | None = None
     reshape: bool = False
     span: Span | None = None
-    #: The shape before `reshape`, if the rule states it. One size may be -1.
-    stored: tuple[int, ...] | None = None
+    #: The shape before `reshape`, if the rule states it.
+    stored: StoredShape | None = None
     #: Each index of axis 0 becomes a tensor, and the `#` of the target is that index.
     unstack: bool = False
     #: The last `*` of the pattern is the tensor's index on a new axis 0.

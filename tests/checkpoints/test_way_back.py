@@ -9,6 +9,7 @@ from torch import nn
 
 import netdsl
 from tests.checkpoints.test_mappings import assert_equal, load  # noqa: F401
+from tests.importer.oracle import Function, imported
 from tests.support import diagnostics
 
 
@@ -32,6 +33,7 @@ CASES = {
         {"a": A},
         {"p": A.mT[..., 0::2], "q": A.mT[..., 1::2]},
     ),
+    "kernel": ('"a": reshape("b", stored=(..., 1, 1))', {"a": A.view(12, 5, 1, 1)}, {"b": A.view(12, 5)}),
     "reshape": ('"a": reshape("b", stored=(3, -1, 5))', {"a": A}, {"b": A.view(12, 5)}),
     "add": ('"a": add(-1, "b")', {"a": A.round()}, {"b": A.round() - 1}),
     "join": ('("a", "c"): join("j", axis=1)', {"a.w": A, "c.w": C}, {"j.w": torch.cat([A, C], 1)}),
@@ -138,6 +140,18 @@ linear(x, 7, bias=False, name="head", tie="embed")
     for tensor in model.state_dict().values():
         tensor.zero_()
     assert torch.equal(module.head(module.embed(ids) * module.gain), expected)
+
+
+def test_an_imported_squeeze_excite_goes_back_to_its_convolutions():
+    def forward(m, x):
+        return x * m.b(m.a(x.mean((2, 3), keepdim=True)).relu()).sigmoid()
+
+    module = Function(forward, a=nn.Conv2d(6, 2, 1), b=nn.Conv2d(2, 6, 1))
+    net, _ = imported(module, torch.randn(2, 6, 5, 5))
+    assert "squeeze_excite(" in net.source
+    # A model that is filled through its own keys remembers no other shapes.
+    model = net.build(weights=net.build(weights=module).state_dict())
+    torch.testing.assert_close(netdsl.to_checkpoint(model), module.state_dict(), rtol=0, atol=0)
 
 
 def test_an_extern_is_copied_from_the_module():

@@ -9,7 +9,7 @@ from netdsl.checkpoints.key_routes import compiled, replaced
 from netdsl.importer.trace import Trace, Untranslatable
 from netdsl.importer.writing.layers import Layer, aliases_in
 from netdsl.ir.graph import Graph
-from netdsl.ir.key_rules import Rule, Split
+from netdsl.ir.key_rules import Rule, Split, StoredShape
 from netdsl.ir.names import state_key
 
 #: These are folded into `weight` before any rule runs.
@@ -129,19 +129,24 @@ def _starred(parts: list[str]) -> str:
 def _rule(pattern: str, targets: tuple[str | None, ...], move: _Move, trace: Trace, key: str) -> Rule:
     """One rule with all the actions, which `_spelt_out` takes apart."""
     shape = tuple(trace.tensors[key].shape) if move.is_reshaped and key in trace.tensors else ()
-    # The width is -1, so that a change of it leaves the rule as it is.
-    last = max((at for at, size in enumerate(shape) if size > 1), default=None)
-    stored = tuple([-1 if at == last else size for at, size in enumerate(shape)])
-    is_known = bool(shape) and (shape[0] == 1 or max(shape) == prod(shape))
-    is_known = is_known and not (move.is_transposed or move.split)
+    is_known = bool(shape) and not (move.is_transposed or move.split)
     return Rule(
         pattern,
         targets,
         transpose=() if move.is_transposed else None,
         split=move.split,
         reshape=move.is_reshaped,
-        stored=stored if is_known else None,
+        stored=_stored_shape(shape) if is_known else None,
     )
+
+
+def _stored_shape(shape: tuple[int, ...]) -> StoredShape | None:
+    """It leaves out the width, so that a change of it leaves the rule as it is."""
+    last = max((at for at, size in enumerate(shape) if size > 1), default=None)
+    if shape[0] == 1 or max(shape) == prod(shape):
+        return tuple([-1 if at == last else size for at, size in enumerate(shape)])
+    is_pointwise_kernel = last == 1 and len(shape) > 2
+    return (..., *shape[2:]) if is_pointwise_kernel else None
 
 
 def _served(rule: Rule, pending: dict[str, _Move], settled: list[str], trace: Trace) -> set[str]:
