@@ -176,7 +176,7 @@ class Cumsum(Running):
 class Cumprod(Running):
     """The running product along an axis.
 
-    `out[i] = x[0] * ... * x[i]`. Integers and bools give int64. It is causal. It cannot be exported to ONNX.
+    `out[i] = x[0] * ... * x[i]`. Integers and bools give int64. It is causal.
     """
 
     identity = "cumprod@1"
@@ -202,7 +202,7 @@ class TopKArgs(CountArgs, RankingArgs):
 class TopK(BuiltIn[TopKArgs]):
     """The `k` largest values along an axis, in order, and their positions.
 
-    Which of several equal values it takes is up to torch.
+    Of equal values, the earlier one comes first, as in `sort`.
     """
 
     identity = "topk@1"
@@ -215,10 +215,10 @@ class TopK(BuiltIn[TopKArgs]):
         a.values = a.indices = replaced(a.x.shape, axis, a.k)
 
     def memory(self, a: TopKArgs) -> Memory:
-        return Memory("nothing", saved_bytes=8 * product(a.indices))
+        return Memory("inputs", saved_bytes=16 * product(a.indices), scratch_bytes=5 * product(a.x.shape))
 
     def torch(self, a: TopKArgs) -> Lowering:
-        return method(a.x, "topk", a.k, dim=unless(a.dim, -1), largest=unless(a.largest, True))
+        return call("impl/sorting.py:stable_topk", a.x, a.k, dim=a.dim, largest=a.largest)
 
 
 class SortArgs(RankingArgs):
@@ -228,7 +228,7 @@ class SortArgs(RankingArgs):
 class Sort(BuiltIn[SortArgs]):
     """The values along an axis in order, and the positions that they came from.
 
-    The order of equal values is up to torch.
+    It is stable: equal values keep their order, also with `descending`.
     """
 
     identity = "sort@1"
@@ -243,7 +243,7 @@ class Sort(BuiltIn[SortArgs]):
         return Memory("nothing", saved_bytes=8 * product(a.indices))
 
     def torch(self, a: SortArgs) -> Lowering:
-        return method(a.x, self.name, dim=a.dim, descending=unless(a.descending, False))
+        return method(a.x, self.name, dim=a.dim, descending=unless(a.descending, False), stable=True)
 
 
 class Argsort(Sort):

@@ -242,7 +242,7 @@ class MixtureOfExperts(PositionWise[ExpertArgs]):
     The bias-free `router` scores the experts by softmax or sigmoid. The `top_k` highest scores are
     renormalised to sum to 1, unless `norm_topk_prob=False`. Times `routed_scaling_factor`, they weigh those
     experts' results. One renormalised score is constant, so the router then learns from the gradient of the
-    chosen expert's log-score. No token is dropped.
+    chosen expert's log-score. Of experts with equal logits the first is chosen. No token is dropped.
 
     `y, logits = moe(..., return_logits=True)` also gives what `balancing_loss` takes.
 

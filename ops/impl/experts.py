@@ -14,6 +14,12 @@ def expert_loads(chosen: Tensor, experts: int) -> list[int]:
     return chosen.new_zeros(experts).scatter_add(0, chosen, torch.ones_like(chosen)).tolist()
 
 
+def best_experts(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Of equal scores the first wins, which `topk` does not promise."""
+    ordered, experts = scores.sort(descending=True, stable=True)
+    return ordered[..., :count], experts[..., :count]
+
+
 class MixtureOfExperts(nn.Module):
     """Sorts the tokens by the experts that they chose, so that each expert runs once, on its own tokens."""
 
@@ -36,7 +42,7 @@ class MixtureOfExperts(nn.Module):
 
     def route(self, scores: Tensor) -> tuple[Tensor, Tensor]:
         """The weights and the numbers of the chosen experts, both [tokens, top_k]."""
-        logits, chosen = scores.topk(self.top_k)
+        logits, chosen = best_experts(scores, self.top_k)
         if self.top_k == 1:
             # One renormalised score is a constant. This is 1 too, with the gradient of the log-score.
             log_score = F.logsigmoid(logits) if self.sigmoid else scores.log_softmax(-1).gather(-1, chosen)
@@ -61,7 +67,7 @@ class UnnormalizedExperts(MixtureOfExperts):
     """Weighs the chosen experts by their scores as they are, which need not sum to 1."""
 
     def route(self, scores: Tensor) -> tuple[Tensor, Tensor]:
-        logits, chosen = scores.topk(self.top_k)
+        logits, chosen = best_experts(scores, self.top_k)
         weights = logits.sigmoid() if self.sigmoid else scores.softmax(-1).gather(-1, chosen)
         return weights * self.scale, chosen
 
@@ -74,7 +80,7 @@ def balancing_loss(routers: list[Tensor], top_k: int, mask: Tensor | None = None
     if mask is not None:
         is_token = is_token & mask[..., None]
     chances = wide.where(is_token, 0).softmax(-1)
-    choices = torch.zeros_like(chances).scatter(-1, wide.topk(top_k)[1], 1.0)
+    choices = torch.zeros_like(chances).scatter(-1, best_experts(wide, top_k)[1], 1.0)
     count = is_token.sum().clamp(min=1)
     shares, means = (x.where(is_token, 0).flatten(0, -2).sum(0) / count for x in (choices, chances))
     return ((shares * means).sum() * logits.shape[-1]).to(logits.dtype)

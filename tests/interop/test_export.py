@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from torch.testing import assert_close
 
 import netdsl
-from netdsl.runtime.exporting import ExportError, export, exported_program
+from netdsl.runtime.exporting import ExportError, export, exported_program, onnx_rules
 from netdsl.tools.cli import main
 from tests.support import build
 
@@ -174,14 +174,45 @@ def test_recurrent_layers_take_any_length_in_onnx():
         assert_close(run_onnx("m.onnx", x=x), [model(x)])
 
 
-def test_a_translation_that_holds_for_one_size_is_refused_until_that_size_is_fixed(folder, capsys):
-    source = "input: [B, 2, H, 7]\nadaptive_avg_pool(3)"
-    (folder / "m.net").write_text(source)
-    assert main(["export", "m.net"]) == 1
-    assert "for every size of H" in capsys.readouterr().err
+def test_a_translation_that_holds_for_one_size_is_refused(folder, monkeypatch):
+    """torch's own for an adaptive pooling is one."""
+    monkeypatch.setattr(onnx_rules, "translations", dict)
+    with pytest.raises(ExportError, match="for every size of H"):
+        export(build("input: [B, 2, H, 7]\nadaptive_avg_pool(3)", "float32"), "m.onnx")
+
+
+def test_a_dimension_can_be_fixed(folder):
+    (folder / "m.net").write_text("input: [B, 2, H, 7]\nadaptive_avg_pool(3)")
     assert main(["export", "m.net", "--dim", "H=8"]) == 0
     x = torch.randn(5, 2, 8, 7)
+    assert axes(onnx.load("m.onnx").graph.input[0]) == ("B", 2, 8, 7)
     assert_close(run_onnx("m.onnx", x=x), [torch.nn.functional.adaptive_avg_pool2d(x, 3)])
+
+
+@pytest.mark.parametrize(
+    "results",
+    [
+        [
+            "argsort(x)",
+            "sort(x, 2, True)[1]",
+            "topk(x, 1, 1)[1]",
+            "argmin(x, 3)",
+            "balancing_loss(x[:, 0], 1)",
+        ],
+        ["cumprod(x, 2)", "cumprod(x > -0.5, -1)", "adaptive_avg_pool(x, 3)", "adaptive_max_pool(x, (2, 5))"],
+        ["x // 0.1", "x % -0.1", "0.5 % (x + 2)", 'cast(x * 9, "int64") // -2', "x % H"],
+    ],
+    ids=["ties", "along an axis", "division"],
+)
+@pytest.mark.filterwarnings("error")
+def test_our_own_translations(results):
+    lines = [f"output y{at}" for at in range(len(results))]
+    lines += [f"y{at} = {result}" for at, result in enumerate(results)]
+    model = build("input x: [B, 2, H, 40]\n" + "\n".join(lines), "float32")
+    export(model, "m.onnx")
+    for shape in [(1, 2, 1, 40), (2, 2, 6, 40), (3, 2, 37, 40)]:
+        x = torch.randint(-2, 3, shape) / 2
+        assert_close(run_onnx("m.onnx", x=x), list(model(x).values()))
 
 
 def test_inputs_and_outputs_keep_their_names():

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import tempfile
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -203,7 +204,7 @@ def _to_onnx(
     if fixed := pinned_axes(program, network.graph):
         raise ExportError(
             f"cannot export the model to ONNX for every size of {', '.join(fixed)}: torch translates one of "
-            f"its layers, such as an adaptive pooling, for one size only; {_FIX_IT}, or write a .pt2 file"
+            f"its layers for one size only; {_FIX_IT}, or write a .pt2 file"
         )
     for value, spec in zip(onnx.model.graph.outputs, network.outputs.values(), strict=True):
         value.shape = ir.Shape(spec.shape)
@@ -217,15 +218,19 @@ def translate(program: ExportedProgram, keep_weights: bool, **names: Any) -> "to
     """
     from onnxscript import optimizer
 
+    from netdsl.runtime.exporting.onnx_rules import repair, translations
+
     def should_fold(node: Any) -> bool | None:
         is_weight = node.op_type in ("Transpose", "Cast") and len(node.inputs[0].shape or ()) > 1
         return False if is_weight else None
 
     dtypes = {getattr(node.meta.get("val"), "dtype", None) for node in program.graph.nodes}
-    with kernels_kept_whole(), blaming("to ONNX"):
+    with kernels_kept_whole(), blaming("to ONNX"), warnings.catch_warnings():
+        # torch copies a class of its own that it has deprecated.
+        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
         onnx = torch.onnx.export(
             _with_plain_losses(program),
-            custom_translation_table=onnx_translations() | {torch.ops.aten.one_hot.default: _one_hot},
+            custom_translation_table=onnx_translations() | translations(),
             opset_version=_BFLOAT16_OPSET if torch.bfloat16 in dtypes else _OPSET,
             optimize=not keep_weights,
             verbose=False,
@@ -234,18 +239,8 @@ def translate(program: ExportedProgram, keep_weights: bool, **names: Any) -> "to
         assert onnx is not None
         if keep_weights:
             optimizer.optimize_ir(onnx.model, should_fold=should_fold)
-    _shield_cubic_resizes(onnx.model.graph)
-    _choose_bools_as_ints(onnx.model.graph)
-    _keep_nan_in_attention(onnx.model.graph)
+    repair(onnx.model.graph)
     return onnx
-
-
-def _one_hot(x: Any, num_classes: int) -> Any:
-    """torch would write a comparison, in which `freeze` could not see a class that is out of range."""
-    from onnxscript import opset18
-
-    op: Any = opset18
-    return op.OneHot(x, op.Constant(value_int=num_classes), op.Constant(value_ints=[0, 1]))
 
 
 def _guarded(onnx: "torch.onnx.ONNXProgram", network: Network) -> "torch.onnx.ONNXProgram":
@@ -269,52 +264,6 @@ def _with_plain_losses(program: ExportedProgram) -> ExportedProgram:
     rules = {op: rule for op, rule in table.items() if losses.match(str(op))}
     decomposed: ExportedProgram = program.run_decompositions(rules)
     return decomposed
-
-
-def _shield_cubic_resizes(graph: Any) -> None:
-    """ONNX Runtime would move a transpose past one, into a layout in which it cannot shrink an image.
-
-    It moves none past a reshape that merges axes.
-    """
-    from onnxscript import ir
-
-    for node in list(graph):
-        if node.op_type == "Resize" and node.attributes.get_string("mode") == "cubic":
-            shape = ir.node("Shape", [node.inputs[0]])
-            flat = ir.node("Flatten", [node.inputs[0]])
-            back = ir.node("Reshape", [flat.outputs[0], shape.outputs[0]])
-            graph.insert_before(node, [shape, flat, back])
-            node.replace_input_with(0, back.outputs[0])
-
-
-def _choose_bools_as_ints(graph: Any) -> None:
-    """ONNX Runtime has no `Where` for bools, so it gets one for ints."""
-    from onnxscript import ir
-
-    for node in list(graph):
-        if node.op_type == "Where" and node.outputs[0].dtype == ir.DataType.BOOL:
-            cond, *sides = node.inputs
-            casts = [ir.node("Cast", [side], {"to": ir.DataType.INT32}) for side in sides]
-            choice = ir.node("Where", [cond, *(cast.outputs[0] for cast in casts)])
-            graph.insert_before(node, [*casts, choice])
-            node.op_type, node.attributes["to"] = "Cast", ir.AttrInt64("to", ir.DataType.BOOL)
-            node.resize_inputs(1)
-            node.replace_input_with(0, choice.outputs[0])
-
-
-def _keep_nan_in_attention(graph: Any) -> None:
-    """torch zeroes NaN after a masked softmax, for rows that see no key. Our kernels leave it no such row.
-
-    It would hide a real NaN, and keep runtimes from fusing the attention.
-    """
-    from onnxscript import ir
-
-    for node in list(graph):
-        is_ours = "DotProduct" in node.metadata_props.get("pkg.torch.onnx.class_hierarchy", "")
-        test = node.inputs[0].producer() if is_ours and node.op_type == "Where" else None
-        if test and test.op_type == "IsNaN":
-            ir.convenience.replace_all_uses_with(node.outputs[0], node.inputs[2])
-            graph.remove([node, test], safe=True)
 
 
 def _validate_onnx(path: str) -> None:
