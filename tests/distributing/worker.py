@@ -154,6 +154,67 @@ def from_meta(layout):
     assert tied.embed.weight.full_tensor().std().item() == pytest.approx(0.02, rel=0.2)
 
 
+def dependent_starts():
+    """Values that are computed from their module's other tensors, and a bare weight in a block."""
+    source = "input x: [B, 64]\nlinear(64, weight_norm=True, name='w')\ndef b(x):\n"
+    source += "    return x + weight(64, name='shift', init=3.0)\nb(name='b')"
+    state = whole(netdsl.distribute(netdsl.loads(source).build(device="meta")))
+    lengths, directions = (state[f"w.parametrizations.weight.original{at}"] for at in (0, 1))
+    assert_close(lengths[:, 0], directions.norm(dim=1))
+    assert state["b.shift"].eq(3).all()
+
+
+def values_in_process_0():
+    net = network("odd")
+    model = netdsl.distribute(net.build(device="meta") if dist.get_rank() else built(net))
+    assert_close(whole(model), built(net).state_dict(), rtol=0, atol=0)
+
+
+def disagreements():
+    """Every process raises, so the group can go on."""
+    rank, net = dist.get_rank(), network("llama")
+    with pytest.raises(ValueError, match="0 and 1 differ in their data"):
+        netdsl.distribute(built(net), tensor=1 + rank)
+    with pytest.raises(ValueError, match="differ in their model"):
+        netdsl.distribute(built(network("llama", layers=1 + rank)))
+    state = {key: x.clone() for key, x in built(net).state_dict().items()}
+    with pytest.raises(ValueError, match="differ in their weights="):
+        netdsl.distribute(built(net), weights=state if rank else None)
+    state["head.weight"][-1] += 1  # Only the last process reads this row.
+    with pytest.raises(netdsl.CheckError if rank else RuntimeError, match=r"head\.weight"):
+        netdsl.distribute(net.build(device="meta"), weights=state)
+
+
+def uneven_labels():
+    """By the manual's recipe, with no label at all in process 0."""
+    net, batch = network("llama"), batch_for("llama")
+    batch["labels"] = batch["ids"].masked_fill(
+        torch.arange(LENGTH) < torch.tensor([[8], [8], [5], [0]]), -100
+    )
+    model, alone, counts = netdsl.distribute(built(net)), built(net), batch["labels"][:, 1:] != -100
+    (loss_of(model, batch, 2) * 2 * counts.chunk(2)[dist.get_rank()].sum() / counts.sum()).backward()
+    loss_of(alone, batch).backward()
+    assert_close([x.grad.full_tensor() for x in model.parameters()], [x.grad for x in alone.parameters()])
+
+
+def budget(layout):
+    """The blocks that a budget recomputes call a shared layer of the model's."""
+    net = network("odd")
+    model = netdsl.distribute(built(net, optimize=True, memory_budget=1), **layout)
+    with pytest.warns(UserWarning, match="budget is too small"):
+        assert_same_step(model, built(net), batch_for("odd"), 1)
+
+
+def recurrence(layout):
+    net = netdsl.loads("input x: [B, T, 8]\ndef b(x):\n    return lstm(x, 8)\nb()\ngru(4)")
+    model, alone = netdsl.distribute(built(net), **layout), built(net)
+    for _ in range(2):
+        assert_same_step(model, alone, batch_for("odd"), layout["data"])
+        for each in (model, alone):
+            torch.optim.SGD(each.parameters(), 1.0).step()
+            each.zero_grad()
+
+
 def loading(name, layout, mapping=None):
     """GPT-2's foreign tensors are fused and transposed."""
     net, path = network(name), FOLDER / f"{name}{dist.get_rank()}.safetensors"
@@ -217,6 +278,10 @@ def running_statistics(layout):
     assert_same_step(model, alone, {"x": batch_for("vit")["image"][..., :4, :4]}, 1, tolerance=0.05)
     assert_close(model.b.n.running_mean, alone.b.n.running_mean, atol=2e-3, rtol=0)
     assert model.b.n.num_batches_tracked == 1
+    net = netdsl.loads("extern n(x: [B, 4]) -> [B, 4]\ninput x: [B, 4]\nn()\nlinear(2)")
+    model = netdsl.distribute(net.build(modules={"n": torch.nn.BatchNorm1d(4)}), precision="bfloat16")
+    model(torch.ones(2, 4)).sum().backward()
+    assert_close(model.n.running_mean, torch.full((4,), 0.1))
 
 
 def dropout(layout):
@@ -241,14 +306,23 @@ def lora(layout):
     import peft
 
     def adapted(model, **options):
-        targets = ["q_proj", "o_proj", "up", "down"]
-        return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=targets, **options))
+        targets = ["embed", "q_proj", "o_proj", "up", "down"]
+        config = peft.LoraConfig(r=2, target_modules=targets, modules_to_save=["head"], **options)
+        return peft.get_peft_model(model, config)
 
-    net, batch = network("llama"), batch_for("llama")
+    net, batch = network("llama", tied=False), batch_for("llama")
     model, alone = (adapted(built(net), init_lora_weights=False) for _ in range(2))
     assert_same_step(netdsl.distribute(model, **layout), alone, batch, layout["data"])
+    model.save_pretrained(FOLDER / f"adapter{dist.get_rank()}")
+    stored = load_file(FOLDER / f"adapter{dist.get_rank()}" / "adapter_model.safetensors")
+    assert_close(stored, peft.get_peft_model_state_dict(alone))
     model = netdsl.distribute(adapted(net.build(device="meta")), **layout, weights=built(net))
-    assert_close(loss_of(model, batch), loss_of(built(net), batch))
+    loss = loss_of(model, batch)
+    assert_close(loss, loss_of(built(net), batch))
+    loss.backward()
+    assert model.embed.lora_embedding_A["default"].grad.full_tensor().any()
+    with pytest.raises(ValueError, match=r"magnitude_vector.* does not say how it starts"):
+        netdsl.distribute(adapted(net.build(device="meta"), use_dora=True))
 
 
 def serving(layout):
@@ -301,6 +375,12 @@ def cases(processes):
             "lora": partial(lora, split),
             "share": reads_its_share,
             "planned": planned,
+            "dependent starts": dependent_starts,
+            "values in process 0": values_in_process_0,
+            "disagreements": disagreements,
+            "uneven labels": uneven_labels,
+            "budget": partial(budget, split),
+            "recurrence": partial(recurrence, sharded),
             "bad input": bad_input,
         }
     else:

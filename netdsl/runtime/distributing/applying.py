@@ -1,5 +1,6 @@
 """`distribute`: checks a layout, and applies it in the order that torch's engines need."""
 
+import hashlib
 import os
 from collections.abc import Collection, Iterable
 from functools import partial
@@ -18,6 +19,7 @@ from netdsl.diagnostics.error import CheckError
 from netdsl.ir.graph import Graph
 from netdsl.ir.walking import layers_in
 from netdsl.runtime.distributing import splitting
+from netdsl.runtime.distributing.agreeing import require_same
 from netdsl.runtime.distributing.local import replace_tensors, run_on_local_weights, wrap
 from netdsl.runtime.distributing.shares import Values
 from netdsl.runtime.origin import origin_of, own_origin, unwrapped
@@ -59,16 +61,22 @@ def distribute(
     values = Values(inner, weights, Choices.of(skip, may_differ, mapping, ()))
     # The collectives start here.
     device = _device()
+    require_same(_facts(inner, layout, values))
     mesh = _mesh(layout, device)
     units = _layers_at(inner, gathered_units(graph, set(blocks)))
     if layout.serve:
         model.requires_grad_(False).eval()
+    for layer in inner.modules():
+        if isinstance(layer, nn.RNNBase):
+            # On a GPU this moves the weights to a buffer of cuDNN's, which FSDP would never fill again.
+            wrap(layer, "flatten_parameters", lambda _: None)
     replace_tensors(inner, partial(_placeholder, mesh, placements, layout.uses_fsdp))
     if layout.tensor > 1:
         splitting.split_layers(inner, splits, mesh["tensor"])
     kept = _stateful_layers(inner, graph) if layout.precision else []
     recomputed = _layers_at(inner, blocks[: layout.recompute])
-    run_on_local_weights(inner, units, recomputed, kept, layout.precision)
+    may_run_again = _layers_at(inner, blocks) if origin_of(inner).memory_budget is not None else recomputed
+    run_on_local_weights(inner, units, may_run_again, kept, layout.precision)
     for block in recomputed:
         wrap(block, "forward", partial(recomputed_block, block))
     if layout.uses_fsdp:
@@ -126,10 +134,21 @@ def _resolved(layout: Layout | dict[str, Any] | None, given: dict[str, Any], blo
     return Layout(**fields)._replace(recompute=blocks if recompute is True else recompute)
 
 
+def _facts(model: nn.Module, layout: Layout, values: Values) -> dict[str, object]:
+    """What decides the collectives. Long lists are hashed, since each process gets those of all."""
+    weights = [(key, x.shape, x.dtype, x.requires_grad) for key, x in model.named_parameters()]
+    lists = {"model (its weights' names, shapes, dtypes and freezing)": weights, "weights=": values.sent_keys}
+    hashes = {name: hashlib.sha256(repr(items).encode()).digest() for name, items in lists.items()}
+    return {
+        name: getattr(layout, name) for name in ("data", "tensor", "shards", "precision", "serve")
+    } | hashes
+
+
 def _device() -> torch.device:
-    """The accelerator, unless the group was made for the CPU."""
+    """The accelerator, if the group has a backend of its own for it."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if accelerator is None or dist.get_backend() == "gloo":
+    backends = dict(pair.split(":") for pair in dist.get_backend_config().split(","))
+    if accelerator is None or backends.get(accelerator.type, "gloo") in ("gloo", "fake"):
         return torch.device("cpu")
     if "LOCAL_RANK" in os.environ:
         torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]) % torch.accelerator.device_count())
@@ -163,9 +182,9 @@ def _layers_at(model: nn.Module, paths: Iterable[str]) -> list[nn.Module]:
 def _stateful_layers(model: nn.Module, graph: Graph) -> list[nn.Module]:
     """Those with running statistics, which stay in the precision that those are kept in."""
     layers = (each for root in graph.roots for each in layers_in(root, repeats=False))
-    return _layers_at(
-        model, [path for path, layer in layers if layer.buffers and not layer.operator.is_tensor]
-    )
+    declared = [path for path, layer in layers if layer.buffers and not layer.operator.is_tensor]
+    externs = [x for x in _layers_at(model, graph.externs) if any(map(torch.is_floating_point, x.buffers()))]
+    return [*_layers_at(model, declared), *externs]
 
 
 def _shard(

@@ -125,5 +125,6 @@ def _plain(tensor: Tensor) -> Tensor:
     if mesh.mesh_dim_names == ("tensor",):
         return tensor.to_local()
     # A scalar, which FSDP does not take. Its gradient is averaged here.
-    summed = [Replicate() if name == "tensor" else Partial("avg") for name in mesh.mesh_dim_names or ()]
+    axes = zip(mesh.mesh_dim_names or (), mesh.shape, strict=True)
+    summed = [Replicate() if name == "tensor" or size == 1 else Partial("avg") for name, size in axes]
     return tensor.redistribute(mesh, tensor.placements).to_local(grad_placements=summed)

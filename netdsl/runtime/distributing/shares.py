@@ -1,7 +1,7 @@
 """Gives each process its share of the values: a checkpoint's, a new model's, or those of process 0."""
 
-from collections.abc import Iterator
-from typing import Any
+import re
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.distributed as dist
@@ -10,11 +10,18 @@ from torch.distributed.tensor import DTensor
 
 from netdsl.checkpoints.choosing import Choices, find_fit
 from netdsl.checkpoints.fit import Fit, Transfer
+from netdsl.ir.walking import layers_in
 from netdsl.runtime.building import models
+from netdsl.runtime.distributing.agreeing import failing_together
 from netdsl.runtime.distributing.local import replace_tensors
 from netdsl.runtime.origin import origin_of
 from netdsl.runtime.weights.filling import fill_tensors, is_plain, take
 from netdsl.runtime.weights.reading import Checkpoint, WeightSource
+
+#: In the keys of `peft`: the place of a wrapped layer, of its trainable copy, and of an adapter's factors.
+_PEFTS_WRAPPER = re.compile(r"\.(base_layer|original_module)\.")
+_PEFTS_COPY = re.compile(r"\.modules_to_save\.[^.]+\.")
+_FACTOR = re.compile(r"\.lora_(embedding_)?[AB]\.")
 
 
 def share_of(tensor: Tensor) -> tuple[Tensor, tuple[slice, ...]]:
@@ -58,24 +65,41 @@ class Values:
             models.refuse_choices(choices)
         tensors = self._own_tensors()
         read = {tensors[each.key] for each in self._fit.transfers} if self._fit else set()
-        self._new_keys = [key for key, x in tensors.items() if x.is_meta and x.numel() and x not in read]
-        known = _tensors(self._twin()) if self._new_keys else {}
-        if unknown := [key for key in self._new_keys if key not in known and ".lora_" not in key]:
+        originals = {key: _PEFTS_COPY.sub(".", key) for key in tensors if _PEFTS_COPY.search(key)}
+        self._copies = {
+            key: of for key, of in originals.items() if tensors[key].is_meta or tensors[of] in read
+        }
+        first_keys = {x: key for key, x in reversed(tensors.items())}
+        #: What process 0 sends. The order must not depend on which processes have a model on the meta device.
+        self._sent = {
+            key: x.detach()
+            for key, x in tensors.items()
+            if first_keys[x] == key and x.numel() and x not in read and key not in self._copies
+        }
+        self._new_keys = [key for key, x in self._sent.items() if x.is_meta and not _FACTOR.search(key)]
+        if self._new_keys:
+            self._check_new_keys()
+
+    def _check_new_keys(self) -> None:
+        graph, twin = self._origin.network.graph, self._twin()
+        known = _tensors(twin)
+        if unknown := [key for key in self._new_keys if key not in known]:
             raise ValueError(
                 f"`{unknown[0]}` is on the meta device, and the program does not say how it starts"
             )
-        if self._new_keys:
-            fresh = [key for key in self._new_keys if key in known]
-            if not models.can_start_empty(self._twin(), fresh):
-                raise ValueError(
-                    "a plugin's layer cannot start on the meta device; build the model on the CPU"
-                )
-            models.require_values(network.graph, self._fit.skipped if self._fit else None)
-        self._held = {key: x.detach() for key, x in tensors.items() if not (x.is_meta or x in read)}
+        # The model's own `reset_parameters` fills the program's `weight(...)` and `buffer(...)`.
+        bare = {path for root in graph.roots for path, layer in layers_in(root) if layer.operator.is_tensor}
+        if not models.can_start_empty(twin, [key for key in self._new_keys if key not in bare]):
+            raise ValueError("a plugin's layer cannot start on the meta device; build the model on the CPU")
+        models.require_values(graph, self._fit.skipped if self._fit else None)
+
+    @property
+    def sent_keys(self) -> list[str]:
+        return list(self._sent)
 
     def _own_tensors(self) -> dict[str, Tensor]:
         """By the program's keys, also where `peft` has wrapped a layer."""
-        return {key.replace(".base_layer.", "."): x for key, x in _tensors(self._inner).items()}
+        return {_PEFTS_WRAPPER.sub(".", key): x for key, x in _tensors(self._inner).items()}
 
     def _twin(self) -> nn.Module:
         return models.factory(self._origin)(torch.device("meta"))
@@ -83,50 +107,58 @@ class Values:
     @torch.no_grad()
     def fill(self, device: torch.device) -> None:
         self._inner.to_empty(device=device)
-        targets, done = self._own_tensors(), set[Tensor]()
-        for key, whole in self._whole_values(device):
-            if targets[key] not in done and whole.numel():
-                whole = whole.to(device).contiguous()
-                dist.broadcast(whole, 0)
-                _take_share(targets[key], whole)
-                done.add(targets[key])
+        targets = self._own_tensors()
+        # Every process draws the new values, so that processes which were seeded alike stay so.
+        new = _new_values(self._twin, self._new_keys, device)
+        for key in list(self._sent):
+            whole = self._sent.pop(key)
+            if whole.is_meta:
+                whole = _new_factor(key, whole, device) if _FACTOR.search(key) else next(new)
+            whole = whole.to(device, targets[key].dtype).contiguous()
+            dist.broadcast(whole, 0)
+            _take_share(targets[key], whole)
         if self._checkpoint and self._fit:
-            _read_shares(targets, self._checkpoint, self._fit)
+            with failing_together():
+                _read_shares(targets, self._checkpoint, self._fit)
             self._origin.pretrained = self._checkpoint.pretrained
             models.remember_fit(self._origin, self._checkpoint, self._fit)
-
-    def _whole_values(self, device: torch.device) -> Iterator[tuple[str, Tensor]]:
-        while self._held:
-            yield self._held.popitem()
-        targets = self._own_tensors()
-        for key in self._new_keys:
-            if ".lora_" in key:
-                yield key, _new_factor(key, targets[key], device)
-        if keys := [key for key in self._new_keys if ".lora_" not in key]:
-            yield from _new_values(self._twin(), keys, device)
+        for key, original in self._copies.items():
+            targets[key].copy_(targets[original])
 
 
 def _new_factor(key: str, like: Tensor, device: torch.device) -> Tensor:
     """As `peft` starts them by default, so that the adapter adds nothing at first."""
-    factor = torch.zeros(like.shape, dtype=like.dtype, device=device)
-    return nn.init.kaiming_uniform_(factor, a=5**0.5) if ".lora_A." in key else factor
+    factor = torch.zeros_like(like, device=device)
+    if ".lora_A." in key:
+        nn.init.kaiming_uniform_(factor, a=5**0.5)
+    elif ".lora_embedding_B." in key:
+        nn.init.normal_(factor)
+    return factor
 
 
-def _new_values(twin: Any, keys: list[str], device: torch.device) -> Iterator[tuple[str, Tensor]]:
-    """Initialises a few layers of a second model at a time, up to the size of the largest tensor."""
-    tensors = _tensors(twin)
-    room = max(tensor.nbytes for tensor in tensors.values())
-    batches: list[list[str]] = [[]]
-    used = 0
+def _new_values(make: Callable[[], nn.Module], keys: list[str], device: torch.device) -> Iterator[Tensor]:
+    """Initialises a few modules of a second model at a time, up to the size of the largest tensor."""
+    twin = make()
+    sizes = {key: x.nbytes for key, x in _tensors(twin).items()}
+    room, used, ready = max(sizes.values()), 0, dict[str, Tensor]()
+    # A module's tensors are drawn together: weight norm's lengths depend on its directions.
+    by_module: dict[str, list[str]] = {}
     for key in keys:
-        if used + tensors[key].nbytes > room:
+        by_module.setdefault(key.rpartition(".")[0], []).append(key)
+    batches: list[list[str]] = [[]]
+    for own in by_module.values():
+        size = sum(sizes[key] for key in own)
+        if used and used + size > room:
             batches, used = [*batches, []], 0
-        batches[-1].append(key)
-        used += tensors[key].nbytes
-    for batch in batches:
-        models.initialize(twin, batch, device)
-        yield from ((key, x.detach()) for key, x in _tensors(twin).items() if key in batch)
-        replace_tensors(twin, _on_meta)
+        batches[-1] += own
+        used += size
+    for key in keys:
+        if key not in ready:
+            batch = batches.pop(0)
+            models.initialize(twin, batch, device)
+            ready |= {name: x.detach() for name, x in _tensors(twin).items() if name in batch}
+            replace_tensors(twin, _on_meta)
+        yield ready.pop(key)
 
 
 def _on_meta(tensor: Tensor) -> Tensor:

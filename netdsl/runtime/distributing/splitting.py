@@ -53,7 +53,7 @@ def _with_factors(model: nn.Module, key: str, axis: int) -> Iterator[Tensor]:
     path, _, name = key.rpartition(".")
     layer: Any = model.get_submodule(path)
     if not hasattr(_base(layer), name) or (_base(layer) is not layer and not _is_plain_lora(layer)):
-        raise ValueError(f"`{path}` is now a {type(layer).__name__}, which cannot be split over devices")
+        raise ValueError(f"`{path}` has been replaced, and only plain LoRA can be split over devices")
     yield getattr(_base(layer), name)
     if _base(layer) is not layer and name == "weight":
         yield from getattr(layer, _FACTORS[axis]).parameters()
