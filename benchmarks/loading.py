@@ -23,12 +23,11 @@ assert getattr(out, "logits", out)[0, -1].argmax() == {}
 """
 
 
-def first_logits(folders: dict[str, str], rounds: int = 5) -> None:
+def first_logits(folders: dict[str, str], rounds: int = 3) -> None:
     cases = {
         "GPT-2, from a folder": (GPT2, folders[GPT2], "float32"),
         "GPT-2, by its Hub name, already downloaded": (GPT2, GPT2, "float32"),
         "SmolLM2-135M in float32, from a folder": (SMOLLM, folders[SMOLLM], "float32"),
-        "SmolLM2-135M in bfloat16, as it is stored": (SMOLLM, folders[SMOLLM], "bfloat16"),
     }
     rows = []
     for label, (name, source, dtype) in cases.items():

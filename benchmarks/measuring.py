@@ -30,17 +30,23 @@ class Timing(NamedTuple):
 
 
 def race(
-    contenders: Mapping[str, Callable[[], object]], rounds: int = 9, least: float = 0.05
+    contenders: Mapping[str, Callable[[], object]],
+    rounds: int = 9,
+    least: float = 0.05,
+    is_warm: bool = False,
 ) -> dict[str, Timing]:
     """After a warm-up, times each contender once a round, repeating a quick one for `least` seconds."""
-    repeats = {}
-    for name, run in contenders.items():
+    repeats = dict.fromkeys(contenders, 1)
+    for name, run in () if is_warm else contenders.items():
         run()
         once = _seconds(run, 1) if least else 1
         repeats[name] = max(1, round(least / once))
     timings = {name: Timing([]) for name in contenders}
     for turn in range(rounds):
         for name in list(contenders)[:: -1 if turn % 2 else 1]:
+            if repeats[name] > 1:
+                # The one before has left its data in the caches, and its threads spinning.
+                contenders[name]()
             timings[name].rounds.append(_seconds(contenders[name], repeats[name]))
     return timings
 

@@ -23,7 +23,9 @@ def training_step(model: nn.Module, *inputs: Tensor) -> Callable[[], object]:
     def step() -> None:
         model.zero_grad()
         out = model(*inputs)
-        (out["loss"] if isinstance(out, dict) else out.float().square().mean()).backward()
+        outputs = out if isinstance(out, dict) else {"result": out}
+        loss = outputs["loss"] if "loss" in outputs else sum(x.square().mean() for x in outputs.values())
+        loss.backward()
 
     return step
 

@@ -1,19 +1,19 @@
 """Training with `optimize=True`, beside `transformers` on real text and beside the plain build.
 
-Arguments choose the cases; see `CASES`. Without any, the headline cases run. `--tiny` is a quick trial.
+Arguments choose the cases; see `CASES`. Without any, all run. `--tiny` is a quick trial.
 """
 
 import argparse
 import ast
 import random
-import resource
-import subprocess
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from itertools import cycle
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import cases
@@ -23,9 +23,13 @@ from measuring import EXAMPLES, print_table, race, ratio, scratch_folder
 from modules import training_step
 from peft import LoraConfig, get_peft_model
 from torch import Tensor, nn
+from trl.trainer.utils import add_fused_lm_head
 
 import netdsl
 from netdsl.runtime.inputs import example_inputs
+
+sys.path.append(str(EXAMPLES.parent))
+from tests.sizing.measuring import AllocationTracker, storage_bytes
 
 SMOL, BERT = "HuggingFaceTB/SmolLM2-135M-Instruct", "google-bert/bert-base-uncased"
 CLASSIFIER = """
@@ -104,22 +108,28 @@ def call_peer(model: nn.Module, batch: Batch) -> Tensor:
     return model(**batch).loss
 
 
-def smol(
-    settings: Settings, is_ours: bool, lora: bool = False, checkpoints: bool = False, compiles: bool = False
-) -> Any:
+def call_trl(model: nn.Module, batch: Batch) -> Tensor:
+    """The loss of `SFTTrainer`, whose head runs in tiles and only where there is a label."""
+    out = model(**batch, fused_lm_head=True)
+    return -out.log_probs.sum() / out.label_mask.sum()
+
+
+def smol(settings: Settings, call: Callable[..., Tensor], *options: str) -> Any:
+    """The options are "lora", "checkpointing" and "compile"."""
     depth = {"num_hidden_layers": settings.layers} if settings.layers else {}
     model = hf.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32, use_cache=False, **depth)
-    if is_ours:
+    if call is call_ours:
         network = netdsl.load(EXAMPLES / "llama.net", params={"layers": model.config.num_hidden_layers})
         model = network.build(weights=model.state_dict(), optimize=True)
-    if checkpoints:
+    if call is call_trl:
+        add_fused_lm_head(model)
+    if "checkpointing" in options:
         model.activation_checkpointing_enable()
-    if lora:
-        names = ["gate", "up", "down"] if is_ours else ["gate_proj", "up_proj", "down_proj"]
+    if "lora" in options:
+        names = ["gate", "up", "down"] if call is call_ours else ["gate_proj", "up_proj", "down_proj"]
         targets = ["q_proj", "k_proj", "v_proj", "o_proj", *names]
         model = get_peft_model(model, LoraConfig(r=16, target_modules=targets))
-    run = torch.compile(model, dynamic=True) if compiles else model
-    return model, partial(call_ours if is_ours else call_peer, run)
+    return model, partial(call, torch.compile(model, dynamic=True) if "compile" in options else model)
 
 
 def classifier(settings: Settings, is_ours: bool) -> Any:
@@ -136,20 +146,31 @@ def classifier(settings: Settings, is_ours: bool) -> Any:
     return model, partial(call_ours, model)
 
 
-def uneven(settings: Settings, lora: bool = False, tuned: bool = False) -> dict[str, Contender]:
-    """`tuned` adds the peer's other settings. Each contender takes the same examples."""
+def uneven(settings: Settings) -> dict[str, Contender]:
+    """With the peer's other settings. Each contender takes the same examples."""
     rows = examples(SMOL, settings)
-    ours, peer = (partial(smol, settings, is_ours, lora) for is_ours in (True, False))
+    ours, peer, trl = (partial(smol, settings, call) for call in (call_ours, call_peer, call_trl))
     random_order, by_length = list(map(padded, rows)), list(map(padded, sorted_by_length(rows)))
-    contenders = {PEER: Contender(peer, random_order), OURS: Contender(ours, random_order)}
-    if tuned:
-        contenders[f"{PEER}, sorted by length"] = Contender(peer, by_length)
-        contenders[f"{PEER}, flattening collator"] = Contender(peer, list(map(flattened, rows)))
-        contenders[f"{PEER}, checkpointing"] = Contender(partial(peer, checkpoints=True), random_order)
-        contenders[f"{OURS}, sorted by length"] = Contender(ours, by_length)
+    contenders = {
+        PEER: Contender(peer, random_order),
+        OURS: Contender(ours, random_order),
+        f"{PEER}, sorted by length": Contender(peer, by_length),
+        f"{PEER}, flattening collator": Contender(peer, list(map(flattened, rows))),
+        "TRL, padding-free": Contender(trl, list(map(flattened, rows))),
+        "TRL, checkpointing": Contender(partial(trl, "checkpointing"), random_order),
+    }
     if settings.device != "cpu":
-        contenders[f"{PEER}, torch.compile"] = Contender(partial(peer, compiles=True), random_order)
+        contenders[f"{PEER}, torch.compile"] = Contender(partial(peer, "compile"), random_order)
     return contenders
+
+
+def both(settings: Settings, batches: list[Batch], *options: str) -> dict[str, Contender]:
+    calls = {PEER: call_peer, OURS: call_ours}
+    return {name: Contender(partial(smol, settings, call, *options), batches) for name, call in calls.items()}
+
+
+def lora(settings: Settings) -> dict[str, Contender]:
+    return both(settings, list(map(padded, examples(SMOL, settings))), "lora")
 
 
 def full(settings: Settings) -> dict[str, Contender]:
@@ -157,10 +178,10 @@ def full(settings: Settings) -> dict[str, Contender]:
     size = settings.rows // 2 * settings.length
     blocks = stream[: len(stream) // size * size].view(-1, settings.rows // 2, settings.length)
     batches = [{"input_ids": ids, "labels": ids} for ids in blocks[: settings.steps]]
-    return {name: Contender(partial(smol, settings, name == OURS), batches) for name in (PEER, OURS)}
+    return both(settings, batches)
 
 
-def bert(settings: Settings, tuned: bool = False) -> dict[str, Contender]:
+def bert(settings: Settings) -> dict[str, Contender]:
     def labelled(batches: list[Rows]) -> list[Batch]:
         return [padded(rows) | {"labels": torch.arange(len(rows)) % 2} for rows in batches]
 
@@ -169,51 +190,69 @@ def bert(settings: Settings, tuned: bool = False) -> dict[str, Contender]:
         name: Contender(partial(classifier, settings, name == OURS), labelled(rows)) for name in (PEER, OURS)
     }
     by_length = found[PEER]._replace(batches=labelled(sorted_by_length(rows)))
-    return found | ({f"{PEER}, sorted by length": by_length} if tuned else {})
+    return found | {f"{PEER}, sorted by length": by_length}
 
 
-RACES: dict[str, Callable[[Settings], dict[str, Contender]]] = {
-    "smollm2": uneven,
-    "lora": partial(uneven, lora=True),
-    "bert": bert,
-    "full": full,
-    "smollm2-peers": partial(uneven, tuned=True),
-    "lora-peers": partial(uneven, lora=True, tuned=True),
-    "bert-peers": partial(bert, tuned=True),
-}
-HEADLINE = ["smollm2", "lora", "bert", "full"]
-CASES = [*RACES, "peak", "examples", "narrow", "gated"]
+RACES = {"smollm2": uneven, "lora": lora, "bert": bert, "full": full}
+CASES = [*RACES, "examples", "narrow", "gated"]
 
 
 class Trainer:
-    """Whole steps with the optimiser, on a contender's batches in turn. A GPU runs them in bfloat16."""
+    """Whole steps with the optimiser. A GPU runs them in bfloat16."""
 
-    def __init__(self, contender: Contender, device: str) -> None:
-        self.model, self.loss = contender.make()
+    def __init__(self, make: Callable[[], Any], device: str) -> None:
+        self.model, self.loss_of = make()
         weights = [weight for weight in self.model.to(device).train().parameters() if weight.requires_grad]
         self.optimizer, self.device = torch.optim.AdamW(weights, lr=1e-5, fused=True), device
-        self.batches: Iterator[Batch] = cycle(contender.batches)
 
-    def step(self) -> None:
-        batch = {name: value.to(self.device) for name, value in next(self.batches).items()}
+    def loss(self, batch: Batch) -> Tensor:
         with torch.autocast(self.device, torch.bfloat16, enabled=self.device != "cpu"):
-            loss = self.loss(batch)
-        loss.backward()
+            return self.loss_of({name: value.to(self.device) for name, value in batch.items()})
+
+    def update(self) -> None:
         self.optimizer.step()
         self.optimizer.zero_grad()
-        loss.item()
+
+    def stepping(self, batches: list[Batch]) -> Callable[[], None]:
+        """Each call takes the next batch."""
+        following = cycle(batches)
+
+        def step() -> None:
+            (loss := self.loss(next(following))).backward()
+            self.update()
+            loss.item()
+
+        return step
+
+    def memory(self, batch: Batch) -> tuple[int, int]:
+        """Takes a step. The bytes that it saves, and the peak of all tensors with the optimiser's state."""
+        with AllocationTracker(self.model, []) as tracker:
+            with counting_saved(self.model) as saved:
+                loss = self.loss(batch)
+            loss.backward()
+        self.update()
+        state = [tensor for each in self.optimizer.state.values() for tensor in each.values()]
+        return sum(saved.values()), tracker.peak + storage_bytes([*self.model.parameters(), *state])
+
+
+@contextmanager
+def counting_saved(model: nn.Module) -> Iterator[dict[object, int]]:
+    """The bytes of the storages that autograd is given for the backward pass, without the weights."""
+    weights, sizes = {weight.untyped_storage().data_ptr() for weight in model.parameters()}, {}
+
+    def count(tensor: Tensor) -> Tensor:
+        if (storage := tensor.untyped_storage()).data_ptr() not in weights:
+            sizes[storage.data_ptr()] = storage.nbytes()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+        yield sizes
 
 
 def saved_bytes(model: nn.Module, run: Callable[[], object]) -> int:
-    """The storages that autograd is given for the backward pass, each once and without the weights."""
-    saved: list[Tensor] = []
-    with torch.autograd.graph.saved_tensors_hooks(
-        lambda tensor: saved.append(tensor.detach()), lambda none: none
-    ):
+    with counting_saved(model) as saved:
         run()
-    sizes = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in saved}
-    weights = {weight.untyped_storage().data_ptr() for weight in model.parameters()}
-    return sum(size for pointer, size in sizes.items() if pointer not in weights)
+    return sum(saved.values())
 
 
 def saved_ratio(lean: nn.Module, plain: nn.Module, *inputs: Tensor | None) -> float:
@@ -221,43 +260,23 @@ def saved_ratio(lean: nn.Module, plain: nn.Module, *inputs: Tensor | None) -> fl
 
 
 def run_race(case: str, settings: Settings) -> list[list[object]]:
-    """Each contender races the first. Sorting makes steps uneven, so the ratio is of the total times."""
-    (first, baseline), *others = RACES[case](settings).items()
-    rows, trainers = [], {first: Trainer(baseline, settings.device)}
-    for name, contender in others:
-        trainers = {first: trainers[first], name: Trainer(contender, settings.device)}
-        saved = {}
-        for key, each in ((first, baseline), (name, contender)):
-            batch = {port: value.to(settings.device) for port, value in each.batches[0].items()}
-            with torch.autocast(settings.device, torch.bfloat16, enabled=settings.device != "cpu"):
-                saved[key] = saved_bytes(trainers[key].model, partial(trainers[key].loss, batch))
-        steps = {key: trainer.step for key, trainer in trainers.items()}
-        theirs, own = (sum(timing.rounds) for timing in race(steps, len(contender.batches), least=0).values())
-        seconds = [f"{total / len(contender.batches):.2f} s" for total in (theirs, own)]
-        memory = f"{saved[name] / saved[first]:.2f}x of {saved[first] / 2**30:.2f} GiB"
-        rows.append(
-            [case, name, f"{real_share(contender.batches):.0%}", *seconds, f"{theirs / own:.2f}x", memory]
-        )
-        print(*rows[-1], sep=" | ", file=sys.stderr, flush=True)
-    return rows
-
-
-def print_own_peak(case: str, name: str, settings: Settings) -> None:
-    trainer = Trainer(RACES[case](settings)[name], settings.device)
-    for _ in range(2):
-        trainer.step()
-    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    print(resident if settings.device == "cpu" else torch.cuda.max_memory_allocated())
-
-
-def peaks(flags: list[str]) -> None:
-    """Each in a process of its own."""
-    rows = []
-    for case in HEADLINE:
-        commands = [[sys.executable, __file__, case, "--peak-of", name, *flags] for name in (PEER, OURS)]
-        theirs, ours = (int(subprocess.check_output(command).split()[-1]) for command in commands)
-        rows.append([case, f"{theirs / 2**30:.2f} GiB", f"{ours / 2**30:.2f} GiB", f"{ours / theirs:.2f}x"])
-    print_table("The peak memory of the whole process", ["Case", PEER, OURS, "Ratio"], rows)
+    """Sorting makes steps uneven, so the ratio is of the total times. Measuring memory is the warm-up."""
+    contenders, trainer_of = RACES[case](settings), cache(partial(Trainer, device=settings.device))
+    longest = {
+        name: max(each.batches, key=lambda x: x["input_ids"].numel()) for name, each in contenders.items()
+    }
+    memory = {name: trainer_of(each.make).memory(longest[name]) for name, each in contenders.items()}
+    steps = {name: trainer_of(each.make).stepping(each.batches) for name, each in contenders.items()}
+    timings = race(steps, len(contenders[PEER].batches), least=0, is_warm=settings.device == "cpu")
+    seconds = {name: fmean(timing.rounds) for name, timing in timings.items()}
+    return [
+        [
+            *(case, name, f"{real_share(each.batches):.0%}"),
+            *(f"{seconds[name]:.2f} s", f"{seconds[PEER] / seconds[name]:.2f}x"),
+            *(f"{memory[name][0] / memory[PEER][0]:.3f}x", f"{memory[name][1] / 2**30:.2f} GiB"),
+        ]
+        for name, each in contenders.items()
+    ]
 
 
 def each_example(names: list[str], rounds: int) -> None:
@@ -327,9 +346,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=2, help="timed steps, each on a batch of its own")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--tiny", action="store_true")
-    parser.add_argument("--peak-of", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    chosen = options.cases or HEADLINE
+    chosen = options.cases or CASES
     named = [name.removeprefix("example:") for name in chosen if name not in CASES]
     if unknown := [name for name in named if name not in cases.CASES]:
         parser.error(f"there is no case {unknown[0]}")
@@ -337,20 +355,22 @@ def main() -> None:
     settings = settings._replace(rows=4, length=96, steps=1, layers=1) if options.tiny else settings
     hf.logging.set_verbosity_error()
     hf.logging.disable_progress_bar()
-    if options.peak_of:
-        return print_own_peak(chosen[0], options.peak_of, settings)
     if rows := [row for case in chosen if case in RACES for row in run_race(case, settings)]:
-        headings = ["Case", "Contender", "Real tokens", PEER, "Contender", "Speed", "Saved activations"]
+        headings = [
+            "Case",
+            "Contender",
+            "Real tokens",
+            "Step",
+            "Speed-up",
+            "Saved activations",
+            "Peak memory",
+        ]
         print_table("A training step with AdamW, beside transformers on random batches", headings, rows)
-    if "peak" in chosen:
-        flags = [f"--{name}={getattr(options, name)}" for name in ("rows", "length", "device")]
-        peaks([*flags, "--tiny"] if options.tiny else flags)
     for name, run in (("narrow", narrow_llamas), ("gated", gated_blocks)):
         if name in chosen:
             run()
     if named or "examples" in chosen:
-        each_example(named or list(cases.CASES), 1 if options.tiny else 7)
-    return None
+        each_example(named or list(cases.CASES), 1 if options.tiny else 5)
 
 
 if __name__ == "__main__":
