@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from netdsl import limits
@@ -37,7 +38,7 @@ def bounded(number: Any) -> Any:
         if number.bit_length() > limits.INTEGER_BITS:
             raise _too_large()
     elif type(number) is float and not math.isfinite(number):
-        raise _too_large()
+        raise limits.LimitExceeded("a number grows too large for a float")
     return number
 
 
@@ -68,7 +69,7 @@ def arithmetic(state: State, left: Any, sign: str, right: Any, span: Span) -> An
         except ZeroDivisionError:
             raise argument_error("division by zero", span) from None
         except OverflowError:
-            raise _too_large() from None
+            result = math.inf
         if isinstance(result, complex):
             raise argument_error("a negative number has no fractional power", span)
         return bounded(result)
@@ -101,23 +102,22 @@ def update_list(state: State, items: list[Any], sign: str, right: Any, span: Spa
 def _symbolic(state: State, left: Any, sign: str, right: Any, span: Span) -> Any:
     """Keeps a formula where the algebra has one. Otherwise the dimensions must be known by now."""
     left, right = (state.solver.resolve(side) if isinstance(side, Poly) else side for side in (left, right))
+    if sign in ("/", "//", "%") and right == 0:
+        raise argument_error("division by zero", span)
     formulas = [side for side in (left, right) if isinstance(side, Poly)]
     state.budget.charge(8 * math.prod(len(formula.terms) + len(formula.key) // 40 for formula in formulas))
     if formulas and all(type(side) in (int, Poly) for side in (left, right)):
         result: Dim | None = None
         if sign == "**" and type(right) is int and 0 <= right <= _HIGHEST_POWER:
             result = product([left] * right)
-        elif sign in ("+", "-", "*") or (sign in ("//", "%") and right != 0):
-            try:
+        elif sign in ("+", "-", "*", "//", "%"):
+            with suppress(NotDivisible):
                 result = _ARITHMETIC[sign](left, right)
-            except NotDivisible:
-                result = None
         if result is not None:
             for factor in result.terms.values() if isinstance(result, Poly) else (result,):
                 bounded(factor)
             return result
-    if sign == "/" and right == 0:
-        raise argument_error("division by zero", span)
+
     left, right = (number(state, side, span, f"`{sign}`") for side in (left, right))
     return arithmetic(state, left, sign, right, span)
 

@@ -1,6 +1,6 @@
 """Warns where a param has a namesake in an imported file, which it does not set."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from netdsl.builder.failures import POISON
 from netdsl.builder.quoting import describe
@@ -34,11 +34,8 @@ def warn_of_unpassed_params(reporter: Reporter, ours: Params, imports: Imports) 
     for call in imports.network_calls:
         if call.span.source is ours.program.source:
             # An output's declared shape may lie beyond `until=`.
-            read = _words(
-                node
-                for node in call.body
-                if getattr(node, "kind", None) not in ("output", "weights", "config")
-            )
+            unread = ("output", "weights", "config")
+            read = _words(node for node in call.body if getattr(node, "kind", None) not in unread)
             warn(call.params, read, call.span, call.span.text.partition("(")[0])
 
 
@@ -65,20 +62,5 @@ def _words(body: Iterable[tree.Statement | tree.Branch]) -> set[str]:
         inner = _words(node.branches if isinstance(node, tree.If) else getattr(node, "body", ()))
         if isinstance(node, tree.Def):
             inner -= {parameter.name.name for parameter in node.parameters}
-        words |= inner | set(_variables(node))
+        words |= inner | set(tree.names_in(node))
     return words
-
-
-def _variables(node: object) -> Iterator[str]:
-    """Those that a statement's own line reads."""
-    pending = [node]
-    while pending:
-        part = pending.pop()
-        if isinstance(part, tree.Name):
-            yield part.name
-        elif isinstance(part, tree.Keyword):
-            pending.append(part.value)
-        elif isinstance(part, tree.Param | tree.Parameter):
-            pending += (part.default, getattr(part, "shape", None))
-        elif isinstance(part, tuple) and not isinstance(part, Span | tree.Literal):
-            pending += part

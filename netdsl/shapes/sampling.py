@@ -37,17 +37,16 @@ def sample_sizes(
 
 def _candidates(name: str, own: Sequence[Requirement], skipped: int) -> Iterator[int]:
     """Sizes that meet a dimension's own requirements: a run of neighbours, the least, then ever larger."""
-    bounds = {r.relation: r.right for r in own if not r.modulus and r.left == symbol(name)}
+    plain = [each for each in own if not each.modulus and each.left == symbol(name)]
+    bounds = {each.relation: each.right for each in plain if isinstance(each.right, int)}
     low, high = bounds.get(">=", 1), bounds.get("<=", limits.SIZE)
-    assert isinstance(low, int) and isinstance(high, int)
 
     def valid(sizes: range) -> Iterator[int]:
         return (size for size in sizes[:_MOST_TRIALS] if all(each.holds({name: size}) for each in own))
 
     size = first = min(high, low + skipped)
-    for size in islice(
-        chain(valid(range(first, high + 1)), valid(range(first - 1, low - 1, -1))), _NEIGHBOURS
-    ):
+    neighbours = chain(valid(range(first, high + 1)), valid(range(first - 1, low - 1, -1)))
+    for size in islice(neighbours, _NEIGHBOURS):
         yield size
     yield from islice(valid(range(low, first)), 2)
     while size := next(valid(range(size * 5 // 4 + 1, high + 1)), 0):

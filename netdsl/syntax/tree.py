@@ -255,15 +255,34 @@ class Broken(NamedTuple):
 
 
 def names_in(node: object) -> list[str]:
-    """The names that an expression mentions, in order."""
+    """The variables that an expression, or a statement's own line, mentions, in order."""
     names, pending = [], [node]
     while pending:
         part = pending.pop()
         if isinstance(part, Name):
             names.append(part.name)
+        elif isinstance(part, Keyword):
+            pending.append(part.value)
+        elif isinstance(part, Attribute):
+            pending.append(part.base)
+        elif isinstance(part, Param | Parameter):
+            pending += (part.default, getattr(part, "shape", None))
+        elif isinstance(part, Comprehension):
+            own = names_in(tuple([clause.target for clause in part.clauses]))
+            inside = names_in((part.key, part.value, part.clauses[1:]))
+            names += [name for name in inside if name not in own]
+            pending.append(part.clauses[0].source)
         elif isinstance(part, tuple) and not isinstance(part, Span | Literal):
             pending += reversed(part)
     return names
+
+
+def declarations(body: Body, kind: str) -> list[Declaration]:
+    return [node for node in body if type(node) is Declaration and node.kind == kind]
+
+
+def param_names(body: Body) -> list[str]:
+    return [node.name.name for node in body if type(node) is Param]
 
 
 def assigns(body: Body, name: str) -> bool:

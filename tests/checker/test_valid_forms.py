@@ -161,3 +161,11 @@ def test_advised_sizes_drop_no_pixels(source, advice):
     (error,) = [found for found in diagnostics(source) if found.severity == "error"]
     assert advice in error.fixes[0].text
     assert codes(apply_edits(source, error.fixes[0].edits)) == []
+
+
+@pytest.mark.parametrize(
+    ("size", "wanted"),
+    [("glu_width(D=256)", 680), ("sum(N for N in [1, 2])", 3), ("sum(T for T in [T, 1])", "T + 1")],
+)
+def test_a_keyword_or_a_comprehensions_variable_is_no_free_dimension(size, wanted):
+    assert netdsl.loads(f"input x: [B, {size}]\nrelu()").inputs["x"].shape == ("B", wanted)

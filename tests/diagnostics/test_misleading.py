@@ -67,3 +67,17 @@ def test_another_function_is_not_corrected_to_one_of_ours(name):
 def test_a_slip_is_corrected(name, meant):
     (error,) = diagnostics(f"{INPUT}{name}(x)")
     assert f"`{meant}`" in error.fixes[0].text
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        ("B // 0", "division by zero"),
+        ("B % 0", "division by zero"),
+        ("exp(1000)", "a number grows too large for a float"),
+        ("2.0 ** 5000", "a number grows too large for a float"),
+    ],
+)
+def test_failed_arithmetic_names_its_cause(value, message):
+    (error,) = diagnostics(f"input x: [B, 8]\nv = {value}\nrelu()")
+    assert error.message == message

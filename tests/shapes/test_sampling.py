@@ -16,6 +16,7 @@ from netdsl.shapes.sampling import sample_sizes
         "H * W <= 6",
         "(H + W) % 64 == 0",
         "B * H * W >= 100000",
+        "H >= (H // 10) * (H // 10)",
     ],
 )
 def test_joint_requirements(claim, start):
