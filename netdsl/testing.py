@@ -7,7 +7,6 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from netdsl.analysis.counts import count_macs
 from netdsl.api import Plugin, check_source, make_options
 from netdsl.diagnostics.diagnostic import apply_edits
 from netdsl.diagnostics.error import CheckError
@@ -39,10 +38,9 @@ def check_operator(name: str, *, plugins: Iterable[Plugin] = ()) -> None:
     _expect(operator.examples and operator.__doc__, f"{operator.identity} needs a docstring and examples")
     for example in operator.examples:
         written = check_source(Source(example), options)
-        networks = [
-            written,
-            *(check_source(Source(example), options._replace(dtype=d)) for d in ("float64", "bfloat16")),
-        ]
+        networks = [written]
+        for dtype in ("float64", "bfloat16"):
+            networks.append(check_source(Source(example), options._replace(dtype=dtype)))
         for text in _variations(operator, written):
             try:
                 networks.append(check_source(Source(text), options))
@@ -55,12 +53,11 @@ def check_operator(name: str, *, plugins: Iterable[Plugin] = ()) -> None:
 
 
 def _variations(operator: Operator, network: Network) -> Iterator[str]:
+    layers = [call for call in calls_in(network.graph.root.body) if isinstance(call, OpCall)]
     calls = [
-        s
-        for s in calls_in(network.graph.root.body)
-        if isinstance(s, OpCall)
-        and s.operation.operator.identity == operator.identity
-        and not s.operation.operator.notation
+        call
+        for call in layers
+        if call.operation.operator.identity == operator.identity and not call.operation.operator.notation
     ]
     _expect(calls, f"this example does not call `{operator.name}`:\n{network.graph.source.text}")
     call = calls[0]
@@ -86,11 +83,10 @@ def check_network(network: Network, *, macs: bool = True) -> None:
         for start, is_training in ((1, False), (3, True), (6, False)):
             if (sizes := sample_sizes(graph.free, graph.requirements, start)) is not None:
                 _check_run(network, model.train(is_training), sizes)
-        stated_by_all = all(
-            traits.macs(layer.operator, layer.args) is not None for _, layer in layers_in(graph.root)
-        )
-        if macs and stated_by_all and sizes is not None:
-            counted, stated = _counted_macs(network, model, sizes), evaluate(count_macs(graph.root), sizes)
+        declared_macs = [traits.macs(layer.operator, layer.args) for _, layer in layers_in(graph.root)]
+        if macs and None not in declared_macs and sizes is not None:
+            stated = sum(evaluate(each or 0, sizes) for each in declared_macs)
+            counted = _counted_macs(network, model, sizes)
             _expect(counted == stated, f"torch counts {counted} multiply-adds at {sizes}, not {stated}")
     except Exception as error:
         raise AssertionError(f"{error}\nin this {graph.dtype} program:\n{graph.source.text}") from error
@@ -119,9 +115,8 @@ def _check_roles(network: Network) -> None:
             _expect(key in weights, f"`{key}` has a role, but is not in the state dict")
             weight, count = weights[key], evaluate(parts, {})
             _expect(weight.shape[axis] % count == 0, f"axis {axis} of `{key}` is not {count} {role}")
-            weight.copy_(
-                weight.movedim(axis, 0).unflatten(0, (count, -1)).flip(0).flatten(0, 1).movedim(0, axis)
-            )
+            blocks = weight.movedim(axis, 0).unflatten(0, (count, -1))
+            weight.copy_(blocks.flip(0).flatten(0, 1).movedim(0, axis))
         torch.manual_seed(0)
         problem = f"the roles of the weights' axes are not the declared ones in:\n{graph.source.text}"
         torch.testing.assert_close(model(*inputs), expected, rtol=1e-3, atol=1e-4, msg=problem)

@@ -1,18 +1,18 @@
 """Pairs the layers of two networks, and says how each pair differs."""
 
-import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from netdsl.analysis.variants import condition_text
 from netdsl.ir.graph import Graph
-from netdsl.ir.names import state_key
+from netdsl.ir.names import is_automatic, state_key
 from netdsl.ir.nodes import Block, BlockCall, Call, OpCall, Operation, Value
 from netdsl.ir.walking import calls_in, own_buffers, own_weights, producers
 from netdsl.operators import traits
 from netdsl.shapes.dims import Poly, show_shape
 
 Pair: TypeAlias = tuple[Call | None, Call | None]
+_Key: TypeAlias = Callable[[Call], Hashable]
 
 
 class Change(NamedTuple):
@@ -61,7 +61,7 @@ def own_keys(call: Call) -> list[str]:
 
 
 def _pairs_with_weights(olds: list[Call], news: list[Call]) -> list[tuple[Call, Call]]:
-    pairs = _paired(olds, news, _PAIRING_KEYS)
+    pairs = _paired(olds, news)
     return [(old, new) for old, new in pairs if old and new and own_keys(old)]
 
 
@@ -98,7 +98,7 @@ class _Comparison:
         self._partners: dict[str, str] = {}
 
     def of_blocks(self, before: Block, after: Block) -> Iterator[Change]:
-        pairs = list(_paired(list(calls_in(before.body)), list(calls_in(after.body)), _PAIRING_KEYS))
+        pairs = list(_paired(list(calls_in(before.body)), list(calls_in(after.body))))
         wiring = _Wiring(before, after, pairs)
         for old, new in pairs:
             if old and new:
@@ -114,9 +114,9 @@ class _Comparison:
 
     def _of_pair(self, old: Call, new: Call, wiring: list[str]) -> Iterator[Change]:
         operation = " -> ".join(dict.fromkeys((old.kind, new.kind)))
-        details = [f"was {old.label}"] if old.label != new.label and _has_weights(new) else []
+        details = [f"was {old.label}"] if old.label != new.label and own_weights(new) else []
         is_other_module = old.is_reuse != new.is_reuse or self._partners.get(old.path) != new.path
-        if is_other_module and _has_weights(new):
+        if is_other_module and own_weights(new):
             details.append(f"weights: {_weights_text(old)} -> {_weights_text(new)}")
         are_blocks = isinstance(old, BlockCall) and isinstance(new, BlockCall)
         if not are_blocks:
@@ -136,9 +136,8 @@ class _Comparison:
         for name in _weight_names(new) if any(self._with_settings) else ():
             keys = state_key(old.path, name), state_key(new.path, name)
             if keys[0] in self._with_settings[0] or keys[1] in self._with_settings[1]:
-                details += _differences(
-                    *(self._settings(name or "weight", key, side) for side, key in enumerate(keys))
-                )
+                before, after = (self._settings(name or "weight", key, side) for side, key in enumerate(keys))
+                details += _differences(before, after)
         return details
 
     def _settings(self, name: str, key: str, side: int) -> dict[str, str]:
@@ -203,7 +202,7 @@ def _keyword_ports(call: Call) -> dict[int, str]:
     """The optional ports that a layer uses, by their position among its inputs."""
     if isinstance(call, BlockCall):
         return {}
-    optional = {port.name for port in call.operation.operator.declared.inputs if port.optional}
+    optional = call.operation.operator.optional_ports
     return {at: port for at, port in enumerate(call.operation.ports) if port in optional}
 
 
@@ -234,13 +233,9 @@ def _weight_names(call: Call) -> list[str]:
     return [] if isinstance(call, BlockCall) else list(own_weights(call))
 
 
-def _has_weights(call: Call) -> bool:
-    return bool(own_weights(call))
-
-
 def _role(call: Call) -> Hashable:
     """A name that the user chose. A numbered layer goes by its operation, as an insertion renumbers it."""
-    return (call.kind, call.run) if re.fullmatch(r"n\d+", call.name) else call.label
+    return (call.kind, call.run) if is_automatic(call.name) else call.label
 
 
 def _arguments(call: Call) -> dict[str, str]:
@@ -260,7 +255,7 @@ def _text(value: Any) -> str:
     return str(value) if isinstance(value, Poly | str) else repr(value)
 
 
-_PAIRING_KEYS: Sequence[Callable[[Call], Hashable]] = (
+_PAIRING_KEYS: Sequence[_Key] = (
     lambda call: (_role(call), *_arguments(call).items()),
     _role,
     lambda call: call.label,
@@ -268,7 +263,7 @@ _PAIRING_KEYS: Sequence[Callable[[Call], Hashable]] = (
 )
 
 
-def _paired(olds: list[Call], news: list[Call], keys: Sequence[Callable[[Call], Hashable]]) -> Iterator[Pair]:
+def _paired(olds: list[Call], news: list[Call], keys: Sequence[_Key] = _PAIRING_KEYS) -> Iterator[Pair]:
     """Pairs calls in order by the first key, and what is left between those pairs by the next."""
     if not (keys and olds and news):
         yield from [(old, None) for old in olds]

@@ -8,12 +8,12 @@ its last two, for queries and keys: a bias on its way to attention.
 Each row of a batch must also decode as it would alone, so no layer may cross the batch.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from netdsl.analysis.liveness import liveness
 from netdsl.ir.graph import Graph
-from netdsl.ir.nodes import Block, BlockCall, Call, OpCall, Operation, TensorType, Value
+from netdsl.ir.nodes import Block, BlockCall, Call, OpCall, Operation, TensorType
 from netdsl.ir.walking import calls_in, layers_in, producers, walk
 from netdsl.operators import traits
 from netdsl.operators.axes import BATCH
@@ -84,9 +84,8 @@ class Proof:
     def _objections(self, block: Block, composite: Call | None) -> Iterator[Objection]:
         for call in liveness(block).times:
             if call.block:
-                yield from self._objections(
-                    call.block, composite or (call if isinstance(call, OpCall) else None)
-                )
+                outermost = composite or (call if isinstance(call, OpCall) else None)
+                yield from self._objections(call.block, outermost)
             elif isinstance(call, OpCall):
                 operation = call.operation
                 if operation not in self._verdicts:
@@ -96,7 +95,8 @@ class Proof:
 
     def _verdict(self, call: Call, operation: Operation) -> tuple[str, Advice] | None:
         operator, time = operation.operator, self.time
-        inputs, outputs = ([t.shape for t in side if mentions(t.shape, time)] for side in _sides(call))
+        inputs = [value.shape for value in call.inputs if mentions(value.shape, time)]
+        outputs = [value.shape for value in call.outputs if mentions(value.shape, time)]
         if not call.inputs and self._reads_other_rows(operation):
             advice = "leave that axis out: the tensor broadcasts, and `expand` gives it the batch"
             return "depends on the size of the batch", Advice(advice)
@@ -187,7 +187,7 @@ class Proof:
         )
 
     def _meets_time(self, call: Call) -> bool:
-        if any(mentions(tensor.shape, self.time) for side in _sides(call) for tensor in side):
+        if any(mentions(tensor.shape, self.time) for tensor in (*call.inputs, *call.outputs)):
             return True
         return call.block is not None and any(map(self._meets_time, calls_in(call.block.body)))
 
@@ -216,7 +216,3 @@ class Proof:
 def _as_batch(time: Poly) -> tuple[str, Advice]:
     advice = Advice("first add it to a tensor that has the batch")
     return f"needs a batch, and is given a sequence along {time} without one", advice
-
-
-def _sides(call: Call) -> tuple[Sequence[Value], Sequence[Value]]:
-    return call.inputs, call.outputs

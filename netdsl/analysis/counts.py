@@ -1,14 +1,11 @@
-"""Counts over a solved network."""
+"""Counts the parameters of a solved network."""
 
-from collections import Counter
 from collections.abc import Callable
 from math import prod
 from typing import cast
 
 from netdsl.ir.nodes import Block, BlockCall, Call, Operation
-from netdsl.ir.walking import layers_in
-from netdsl.operators import traits
-from netdsl.shapes.dims import Dim, Shape
+from netdsl.shapes.dims import Shape
 
 #: The size of a weight.
 elements = cast(Callable[[Shape], int], prod)
@@ -32,9 +29,3 @@ def call_parameters(call: Call, counts: dict[Operation, int]) -> int:
         own = sum(map(elements, operation.weights.values()))
         counts[operation] = count_parameters(operation.block, counts) if operation.block else own
     return counts[operation]
-
-
-def count_macs(block: Block) -> Dim:
-    """The multiply-adds that the layers declare for one run of a block."""
-    runs = Counter(layer for _, layer in layers_in(block))
-    return sum([(traits.macs(layer.operator, layer.args) or 0) * times for layer, times in runs.items()])

@@ -84,9 +84,7 @@ class Likeness:
             shared = tuple([(call.label, self.of_call(call)) for call in block.members if call.shared])
             results = tuple([places[result] for result in block.results])
             key = block.name, len(block.parameters), len(borrowed), shared, body, results
-            if block.branch:
-                return self._known.setdefault(block, self._number((key, _outline(block.branch, places))))
-            self._known[block] = self._number(key)
+            self._known[block] = self._number((key, block.branch and _outline(block.branch, places)))
         return self._known[block]
 
     def of_iteration(self, body: Body) -> Hashable:

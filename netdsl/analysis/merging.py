@@ -188,11 +188,10 @@ class _Merger:
             callee = None if node.shared else callees.get(node.path)
             if isinstance(callee, OpCall):
                 assert isinstance(call, OpCall)
-                call = (
-                    call._replace(shared=callee.shared)
-                    if callee.shared
-                    else call._replace(target=callee.target)
-                )
+                if callee.shared:
+                    call = call._replace(shared=callee.shared)
+                else:
+                    call = call._replace(target=callee.target)
             elif callee and isinstance(node, BlockCall):
                 call = self._block_call(call, _keys(_inner(form, node)), callee, parameters)
             self.replaced[node] = call

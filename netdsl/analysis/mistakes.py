@@ -53,7 +53,9 @@ def find_mistakes(graph: Graph, operations: Collection[Operation]) -> Iterator[t
     """`operations` are those of all the graph's calls."""
     mistakes: dict[Operation, list[Mistake]] = {}
     needs: dict[Operation, list[Need]] = {}
-    for operation in operations:
+    operators = {operation.operator for operation in operations}
+    declaring = {each for each in operators if hasattr(each, "mistakes") or hasattr(each, "needs")}
+    for operation in [each for each in operations if each.operator in declaring]:
         if found := list(meanings.mistakes(operation.operator, operation.args)):
             mistakes[operation] = found
         if wanted := list(meanings.needs(operation.operator, operation.args)):
@@ -77,12 +79,8 @@ def find_mistakes(graph: Graph, operations: Collection[Operation]) -> Iterator[t
 
 def _mask_needs(operation: Operation) -> Iterator[Need]:
     """An optional mask is always True for what to keep."""
-    for pattern in operation.operator.declared.inputs:
-        if (
-            pattern.optional
-            and pattern.name.endswith("mask")
-            and (port := vars(operation.args)[pattern.name])
-        ):
+    for name in operation.operator.optional_ports:
+        if name.endswith("mask") and (port := vars(operation.args)[name]):
             yield Need(port, "kept")
 
 

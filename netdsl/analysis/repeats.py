@@ -1,6 +1,6 @@
 """Finds the iterations of a loop that repeat, and rolls them into one body."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from itertools import groupby, pairwise
 from typing import NamedTuple, TypeAlias
 
@@ -78,25 +78,6 @@ def roll(body: Body, liveness: Liveness, key: Callable[[Call], Hashable]) -> Ite
                     end += 1
                 yield _repeat(tuple(iterations[start:end]), link)
             start = end
-
-
-def unroll(rolled: Iterable[Call | Repeat]) -> Iterator[Call]:
-    """The inverse of `roll`. It wires and numbers each iteration as the body, run again, would."""
-    for item in rolled:
-        if not isinstance(item, Repeat):
-            yield item
-            continue
-        handed = {carried: carried.initial for carried in item.carried.values()}
-        for number, iteration in enumerate(item.iterations):
-            made = dict(zip(_made_by(item.body), _made_by(iteration), strict=True))
-            for first, call in zip(item.body, iteration, strict=True):
-                inputs = [
-                    handed[item.carried[first, slot]] if (first, slot) in item.carried else made.get(x, x)
-                    for slot, x in enumerate(first.inputs)
-                ]
-                run = None if first.run is None else first.run + number * item.strides[first][0]
-                yield call._replace(inputs=tuple(inputs), name=first.name, run=run)
-            handed = {carried: made[carried.next] for carried in handed}
 
 
 class _Link(NamedTuple):

@@ -39,7 +39,7 @@ def _slots_in_call(call: Call, fuller: Call, key: Key) -> Slots | None:
     own, other = call.operation, fuller.operation
     if own.operator is not other.operator or key(own) != key(other):
         return None
-    optional = {port.name for port in own.operator.declared.inputs if port.optional}
+    optional = own.operator.optional_ports
     if list(own.ports) != [port for port in other.ports if port in own.ports or port not in optional]:
         return None
     return tuple(own.ports.index(port) if port in own.ports else None for port in other.ports)

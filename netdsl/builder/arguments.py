@@ -17,7 +17,7 @@ from netdsl.operators.declaration import Operator
 from netdsl.operators.lowering import Port
 from netdsl.operators.pattern import PortPattern
 from netdsl.operators.validation import SETTINGS
-from netdsl.shapes.dims import Poly, show_shape
+from netdsl.shapes.dims import Poly
 
 _NEUTRAL_DEFAULTS = (None, 0, 1, "none")
 
@@ -54,11 +54,8 @@ class Binding:
             self._bind_positional(positional)
         for argument in operator.arguments:
             if argument.collects_keywords:
-                others = {
-                    key: keywords.pop(key)
-                    for key in list(keywords)
-                    if not self._argument(key) or key == argument.name
-                }
+                keys = [key for key in keywords if not self._argument(key) or key == argument.name]
+                others = {key: keywords.pop(key) for key in keys}
                 self._set(argument, others, next(iter(others), argument.name))
         for keyword, value in keywords.items():
             self._bind_keyword(keyword, value)
@@ -100,6 +97,10 @@ class Binding:
     def _refuse(self, message: str, span: Span | None, *fixes: Fix | str | None) -> None:
         self.errors.append(Refusal("E_ARGUMENT", message, span or self.request.site.span, *fixes).diagnostic)
 
+    @property
+    def _usage(self) -> str:
+        return f"it is `{self.operator.signature(8)}`"
+
     def _argument(self, keyword: str) -> Argument | None:
         operator = self.operator
         return operator.by_name.get(keyword) or next(
@@ -133,9 +134,8 @@ class Binding:
                 self.ports[tensor.slot] = f"{port.name}[{index}]" if port.variadic else port.name
             value = tensors if port.variadic else value
         elif value is not None and tensors:
-            self._refuse(
-                f"`{port.name}` takes a tensor, not {_describe(value)}", self.request.site.argument(port.name)
-            )
+            message = f"`{port.name}` takes a tensor, not {describe(value)}"
+            self._refuse(message, self.request.site.argument(port.name))
         elif not port.optional and not self.errors:
             message = f"`{self.operator.name}` is missing its input `{port.name}`"
             self._refuse(message, None, f"a join names all its inputs: `{self.operator.signature(8)}`")
@@ -170,15 +170,11 @@ class Binding:
         if positional:
             place, most = min(positional), len(operator.positional)
             takes = f"at most {count(most, 'positional argument')}" if most else "no positional arguments"
-            extra = (
-                "a further tensor" if isinstance(positional[place], Port) else _describe(positional[place])
-            )
+            extra = "a further tensor" if isinstance(positional[place], Port) else describe(positional[place])
             message = f"`{operator.name}` takes {takes}, so {extra} has no place"
             has_input_width = any(a.default is INFERRED for a in operator.arguments[most:])
             advice = "the input's width is inferred, so leave it out" if has_input_width else None
-            self._refuse(
-                message, self.request.site.argument(place), advice, f"it is `{operator.signature(8)}`"
-            )
+            self._refuse(message, self.request.site.argument(place), advice, self._usage)
 
     def _bind_keyword(self, keyword: str, value: Any) -> None:
         operator, argument = self.operator, self._argument(keyword)
@@ -188,22 +184,14 @@ class Binding:
             free = [name for name in known if name not in self.request.keywords]
             fixes = keyword_fixes(self.request.site, written.key, value, free) if written else []
             message = f"`{operator.name}` has no argument `{keyword}`"
-            self._refuse(
-                message, written and written.key, *(fixes or [Fix(f"it is `{operator.signature(8)}`")])
-            )
+            self._refuse(message, written and written.key, *(fixes or [Fix(self._usage)]))
         elif argument.name in self.given:
-            self._refuse(
-                f"`{argument.name}` is given twice",
-                written and written.whole,
-                f"it is `{operator.signature(8)}`",
-            )
+            self._refuse(f"`{argument.name}` is given twice", written and written.whole, self._usage)
         else:
             self._set(argument, value, keyword)
 
     def _set(self, argument: Argument, value: Any, place: int | str) -> None:
-        if value is None and argument.default in (None, INFERRED):
-            return
-        if value is None and self.state.reporter.composite:
+        if value is None and (argument.default in (None, INFERRED) or self.state.reporter.composite):
             return
         self.given[argument.name] = place
         if type(value) is int:
@@ -217,7 +205,7 @@ class Binding:
         kind = {"int": "an int", "ints": "ints", "int or tuple of ints": "an int or a tuple of ints"}
         wanted = f"{kind.get(argument.type, f'a {argument.type}')} {argument.constraints}".strip()
         wanted = argument.constraints if argument.type == "string" and argument.constraints else wanted
-        message = f"`{argument.name}` must be {wanted}, not {_describe(value)}"
+        message = f"`{argument.name}` must be {wanted}, not {describe(value)}"
         self._refuse(message, span, _value_fix(argument, value, span))
 
     def _known(self, value: Any, argument: Argument, place: int | str) -> Any:
@@ -232,7 +220,7 @@ class Binding:
         for name, default in operator.defaults.items():
             if self.values.setdefault(name, default) is REQUIRED and not self.errors:
                 message = f"`{operator.name}` is missing its argument `{name}`"
-                self._refuse(message, None, f"it is `{operator.signature(8)}`")
+                self._refuse(message, None, self._usage)
         if self.errors:
             return
         for name in self.given:
@@ -241,31 +229,19 @@ class Binding:
                 edits = self.request.site.set_arguments(self.given, {name: None})
                 message = f"`{name}` has no effect without {argument.needs.text}"
                 written = self.request.site.keyword(name)
-                self._refuse(
-                    message,
-                    written and written.whole,
-                    Fix(f"remove `{name}`, or pass {argument.needs.text}", edits),
-                )
+                fix = Fix(f"remove `{name}`, or pass {argument.needs.text}", edits)
+                self._refuse(message, written and written.whole, fix)
 
     def _has_no_effect(self, argument: Argument) -> bool:
         assert argument.needs is not None
-        return not self._is_neutral(argument) and not argument.needs.holds(
-            self.operator.record(**self.values)
-        )
-
-    def _is_neutral(self, argument: Argument) -> bool:
-        at_default = bool(self.values[argument.name] == argument.default)
-        return at_default and (
-            argument.default in _NEUTRAL_DEFAULTS or self.state.reporter.composite is not None
-        )
+        is_default = self.values[argument.name] == argument.default
+        if is_default and (argument.default in _NEUTRAL_DEFAULTS or self.state.reporter.composite):
+            return False
+        return not argument.needs.holds(self.operator.record(**self.values))
 
 
 def _holds_port(value: Any) -> bool:
     return isinstance(value, Port) or (type(value) in (tuple, list) and any(map(_holds_port, value)))
-
-
-def _describe(value: Any) -> str:
-    return f"a tensor {show_shape(value.shape)}" if isinstance(value, Port) else describe(value)
 
 
 def _value_fix(argument: Argument, value: Any, span: Span) -> Fix | str | None:

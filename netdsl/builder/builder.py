@@ -278,6 +278,7 @@ class Builder:
         return graph._replace(parameter_count=count, ties=ties, inits=settings.inits, frozen=frozen)
 
     def report_unused(self) -> None:
+        """A variant overrides this, as another variant may use what it does not."""
         report_unused(self.state, self.root)
 
     def abandon(self, source: Source) -> Graph:

@@ -28,7 +28,7 @@ class Completion:
         # Expanding a composite adds its layers to the list.
         for step in self.solved:
             if step.operation.operator.block:
-                self._guarded(lambda step, operation: expand(step), step)
+                self._guarded(expand, step)
 
     def complete(self) -> None:
         completed: dict[tuple[object, ...], DraftOperation] = {}
@@ -42,7 +42,7 @@ class Completion:
             else:
                 self._guarded(self._complete, step)
 
-    def _guarded(self, action: Callable[[OpStep, DraftOperation], None], step: OpStep) -> bool:
+    def _guarded(self, action: Callable[[OpStep], None], step: OpStep) -> bool:
         """Runs the action once the operation's widths are put in. Tells whether it did so without error."""
         state, operation = self.state, step.operation
         if not operation.is_fixed and not self._put_in_widths(operation):
@@ -50,14 +50,14 @@ class Completion:
             return False
         state.reporter.composite = self.composites.owners.get(step)
         try:
-            self._check_arguments(step, operation)
-            action(step, operation)
+            self._check_arguments(step)
+            action(step)
         except (limits.LimitExceeded, RecursionError):
             raise
         except Exception as error:
             state.reporter.incomplete = True
             if not isinstance(error, _Repeated):
-                state.reporter.report(as_refusal(error, step).diagnostic, step.frame)
+                state.reporter.report(as_refusal(error, step), step.frame)
             state.reporter.composite = None
             return False
         state.reporter.composite = None
@@ -77,9 +77,9 @@ class Completion:
                 del operation.arguments[name]
         return True
 
-    def _check_arguments(self, step: OpStep, operation: DraftOperation) -> None:
-        values = vars(operation.args)
-        for argument in operation.operator.widths:
+    def _check_arguments(self, step: OpStep) -> None:
+        values = vars(step.operation.args)
+        for argument in step.operation.operator.widths:
             value = values[argument.name]
             if type(value) is Poly:
                 raise self._not_fixed(step, f"`{argument.name}` would be {value}", value)
@@ -87,7 +87,8 @@ class Completion:
                 message = f"`{argument.name}` comes to {value:,}, but must be {argument.constraints}"
                 raise Refusal("E_CONSTRAINT", message, step.span)
 
-    def _complete(self, step: OpStep, operation: DraftOperation) -> None:
+    def _complete(self, step: OpStep) -> None:
+        operation = step.operation
         operator, args = operation.operator, operation.args
         if operator.block:
             return
@@ -97,11 +98,8 @@ class Completion:
                 dim = next(dim for dim in shape if isinstance(dim, Poly))
                 raise self._not_fixed(step, f"its `{key or 'weight'}` would be {show_shape(shape)}", dim)
             if elements(shape) > limits.WEIGHT_ELEMENTS:
-                raise Refusal(
-                    "E_LIMIT",
-                    f"its `{key or 'weight'}` would be {show_shape(shape)}, more than torch can hold",
-                    step.span,
-                )
+                message = f"its `{key or 'weight'}` would be {show_shape(shape)}, more than torch can hold"
+                raise Refusal("E_LIMIT", message, step.span)
         # A built-in operator is never built for its batch size.
         if not (operation.is_fixed and operator.is_built_in):
             free: list[Poly] = []

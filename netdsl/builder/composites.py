@@ -30,10 +30,9 @@ class Composites:
         self._solved_before = len(self.layers.solved)
         for tensor, port in zip(step.inputs, operation.ports, strict=True):
             type = state.refreshed(tensor)
-            block.parameters.append(
-                Tensor(state.type(type.shape, type.dtype, type.features, type.has_batch), block)
-            )
-            block.parameters[-1].name = port.partition("[")[0]
+            parameter = Tensor(state.type(type.shape, type.dtype, type.features, type.has_batch), block)
+            parameter.name = port.partition("[")[0]
+            block.parameters.append(parameter)
         return {name: _with_tensors(value, block) for name, value in vars(operation.args).items()}
 
     def end(self, step: OpStep, scopes: Scopes, settings: WeightSettings, result: Any) -> None:

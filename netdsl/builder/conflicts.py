@@ -25,12 +25,12 @@ def report_conflicts(state: State) -> None:
     """Reports the conditions that waited for a width and then failed."""
     conflicts, state.solver.conflicts = state.solver.conflicts, []
     for conflict in conflicts:
-        state.reporter.report(explain(state, conflict).diagnostic, conflict.condition.blame.frame)
+        state.reporter.report(explain(state, conflict), conflict.condition.blame.frame)
 
 
 def explain(state: State, conflict: Conflict) -> Refusal:
     blame: Blame = conflict.condition.blame
-    left, right = _final(state, blame.left), _final(state, blame.right)
+    left, right = state.solver.final(blame.left), state.solver.final(blame.right)
     words = ["?" if is_open(dim) else str(dim) for dim in (left, right)]
     message = blame.message.replace("{0}", words[0]).replace("{1}", words[1])
     related = list(_inferred_from(state, blame))
@@ -39,17 +39,12 @@ def explain(state: State, conflict: Conflict) -> Refusal:
     for tensor, axis, found, other in _conflicting_axes(state, blame.tensors, left, right):
         if found == blamed:
             continue
-        tensor, axis = origin_of(state, tensor, axis)
+        tensor, axis = _origin_of(state, tensor, axis)
         span = tensor.step.span if tensor.step else state.declared_at.get(tensor)
         if span and span != blame.span and not is_open(found):
             related.append(Label(span, f"{found} comes from here"))
         is_mismatch = conflict.condition.relation == "==" and not blame.argument
-        if (
-            is_mismatch
-            and isinstance(tensor.step, OpStep)
-            and isinstance(found, int)
-            and isinstance(other, int)
-        ):
+        if is_mismatch and isinstance(tensor.step, OpStep) and type(found) is int and type(other) is int:
             fixes.append(_producer_fix(state, tensor.step, axis, found, other))
     names = [_name(tensor, None) for tensor in blame.tensors]
     label = shapes_label(state, blame.step) if blame.step else _label(state, blame.tensors, names, False)
@@ -58,12 +53,8 @@ def explain(state: State, conflict: Conflict) -> Refusal:
     return Refusal("E_CONSTRAINT", message, blame.span, *dict.fromkeys(fixes), **details)
 
 
-def _final(state: State, dim: Dim) -> Dim:
-    return state.solver.facts.simplify(state.solver.resolve(dim))
-
-
 def _shape(state: State, tensor: Tensor) -> Shape:
-    return tuple(_final(state, dim) for dim in tensor.shape)
+    return tuple(map(state.solver.final, tensor.shape))
 
 
 def shapes_label(state: State, step: OpStep, with_dtypes: bool = False) -> str:
@@ -79,20 +70,18 @@ def _name(tensor: Tensor, text: str | None) -> str:
 
 
 def _label(state: State, tensors: Sequence[Tensor], names: list[str], with_dtypes: bool) -> str:
-    return listing(
-        (
-            f"{name} is {tensor.type.dtype if with_dtypes else ''}{show_shape(_shape(state, tensor))}"
-            for name, tensor in zip(names, tensors, strict=True)
-            if not tensor.type.is_unknown
-        ),
-        most=4,
-    )
+    texts = [
+        f"{name} is {tensor.type.dtype if with_dtypes else ''}{show_shape(_shape(state, tensor))}"
+        for name, tensor in zip(names, tensors, strict=True)
+        if not tensor.type.is_unknown
+    ]
+    return listing(texts, most=4)
 
 
 def _inferred_from(state: State, blame: Blame) -> Iterator[Label]:
     solver = state.solver
     for name in sorted({name for dim in (blame.left, blame.right) for name in getattr(dim, "unknowns", ())}):
-        value = _final(state, symbol(name))
+        value = solver.final(symbol(name))
         if not is_open(value) and (span := solver.deciders[name].blame.span) != blame.span:
             yield Label(span, f"{value} is inferred from here")
 
@@ -122,15 +111,12 @@ def _conflicting_axes(
 def _argument_for(step: OpStep, axis: int) -> str | None:
     """The argument that sets an axis of a layer's first result."""
     operator = step.operation.operator
-    names = (
-        parse_pattern(operator.pattern(step.operation.args))
-        .outputs[0]
-        .names_by_axis(len(step.outputs[0].shape))
-    )
+    result = parse_pattern(operator.pattern(step.operation.args)).outputs[0]
+    names = result.names_by_axis(len(step.outputs[0].shape))
     return next((name for name, a in operator.by_name.items() if names[axis:][:1] == [a.dim or name]), None)
 
 
-def origin_of(state: State, tensor: Tensor, axis: int) -> tuple[Tensor, int]:
+def _origin_of(state: State, tensor: Tensor, axis: int) -> tuple[Tensor, int]:
     """Follows a size back through the layers that only pass it on."""
     size = state.solver.resolve(tensor.shape[axis])
     while True:
@@ -167,11 +153,8 @@ def _argument_fixes(state: State, blame: Blame, relation: str, left: Dim, right:
     if not (step and name and blame.would_pass and isinstance(left, int) and isinstance(right, int)):
         return
     value: Any = resolved(state.solver, getattr(step.operation.args, name, None))
-    if (
-        isinstance(value, tuple)
-        and len(set(value)) == 1
-        and not step.operation.operator.by_name[name].variadic
-    ):
+    argument = step.operation.operator.by_name.get(name)
+    if isinstance(value, tuple) and len(set(value)) == 1 and argument and not argument.variadic:
         value = value[0]
     if value not in (left, right) or min(left, right) < 1:
         return

@@ -1,11 +1,12 @@
 """Makes sure that one module with one set of weights can serve all the variants of a network."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from netdsl.analysis.counts import elements
 from netdsl.builder.layer_names import Labels
-from netdsl.builder.sharing import Modules, buffer_values, layers_of
+from netdsl.builder.sharing import Modules, buffer_values, build_for_any_input, layers_of
 from netdsl.diagnostics.diagnostic import Diagnostic, Label, Refusal
 from netdsl.ir.graph import Graph, Variant, describe_inputs
 from netdsl.ir.names import RUN
@@ -37,6 +38,14 @@ def join_variants(variants: Sequence[Variant]) -> tuple[Graph, list[Diagnostic]]
     ), errors
 
 
+class _Disagreement(NamedTuple):
+    call: Call
+    variant: Variant
+    other: Call
+    other_variant: Variant
+    problem: str
+
+
 class _Joining:
     def __init__(self, variants: Sequence[Variant]) -> None:
         self._variants = variants
@@ -65,8 +74,7 @@ class _Joining:
     def adds_state(self) -> bool:
         """Whether a layer that the first variant lacks has weights or buffers."""
         firsts = (calls[0] for calls in self._calls.values())
-        added = [call for call, variant in firsts if variant is not self._variants[0]]
-        return any(layer.weights or layer.buffers for call in added for layer in layers_of(call))
+        return _has_state(call for call, variant in firsts if variant is not self._variants[0])
 
     def errors(self) -> Iterator[Diagnostic]:
         for members in self._members.values():
@@ -76,9 +84,8 @@ class _Joining:
                 clashes = (labels.add(label, call.span) for label, call in members.items())
                 yield from (clash.diagnostic for clash in clashes if clash)
         seen = set()
-        for call, variant, other, theirs, problem in (
-            self._name_clashes() or self._misfits() or self._settings()
-        ):
+        disagreements = self._name_clashes() or self._misfits() or self._settings()
+        for call, variant, other, theirs, problem in disagreements:
             if call.span not in seen:
                 seen.add(call.span)
                 here, there = describe_inputs(variant.given), describe_inputs(theirs.given)
@@ -87,28 +94,28 @@ class _Joining:
                 advice = _ADVICE if call.run == other.run else _LOOP_ADVICE
                 yield Refusal("E_CONSTRAINT", message, call.span, advice, related=related).diagnostic
 
-    def _name_clashes(self) -> list[tuple[Call, Variant, Call, Variant, str]]:
+    def _name_clashes(self) -> list[_Disagreement]:
         found = []
         for calls in self._last.values():
             (first, other), *rest = calls.items()
             for number, call in rest:
                 if call.run != other.run:
                     # Which input a run count stands for would differ, and that matters only to weights.
-                    if not self._has_state(call.path.removesuffix(str(call.run))):
+                    if not _has_state(self._calls_under(call.path.removesuffix(str(call.run)))):
                         continue
                     problem = "is made another number of times"
                 elif (type(call), call.kind, call.shared) != (type(other), other.kind, other.shared):
                     problem = "is another kind of layer"
                 else:
                     continue
-                found.append((call, self._variants[number], other, self._variants[first], problem))
+                here, there = self._variants[number], self._variants[first]
+                found.append(_Disagreement(call, here, other, there, problem))
         return found
 
-    def _has_state(self, prefix: str) -> bool:
-        calls = (call for path, each in self._calls.items() if path.startswith(prefix) for call, _ in each)
-        return any(layer.weights or layer.buffers for call in calls for layer in layers_of(call))
+    def _calls_under(self, prefix: str) -> Iterator[Call]:
+        return (call for path, each in self._calls.items() if path.startswith(prefix) for call, _ in each)
 
-    def _misfits(self) -> list[tuple[Call, Variant, Call, Variant, str]]:
+    def _misfits(self) -> list[_Disagreement]:
         """As for a shared instance, layers that differ are first asked to be built for any input."""
         pairs = []
         for calls in self._calls.values():
@@ -118,18 +125,10 @@ class _Joining:
             modules = Modules({other.shared: other for _, _, other, _ in pairs if other.shared})
             known: dict[tuple[Operation, Operation], bool] = {}
             misfits = [pair for pair in pairs if not _agree(pair[0], pair[2], modules, known)]
-            layers = [
-                layer
-                for pair in misfits
-                for call, _ in self._calls[pair[0].path]
-                for layer in layers_of(call)
-            ]
-            if all(layer.args.for_any_input for layer in layers):
-                return [(*pair, "needs other layers or sizes") for pair in misfits]
-            for layer in layers:
-                layer.args.for_any_input = True
+            if not build_for_any_input(call for pair in misfits for call, _ in self._calls[pair[0].path]):
+                return [_Disagreement(*pair, "needs other layers or sizes") for pair in misfits]
 
-    def _settings(self) -> list[tuple[Call, Variant, Call, Variant, str]]:
+    def _settings(self) -> list[_Disagreement]:
         found = []
         first: dict[str, tuple[object, Variant]] = {}
         formulas: dict[Hashable, int] = {}
@@ -138,7 +137,9 @@ class _Joining:
             for (call, _), *_ in self._calls.values()
         )
         settings = [(graph.ties, graph.inits, graph.frozen) for _, graph in self._variants]
-        for variant in self._variants if has_buffers or settings != settings[:1] * len(settings) else ():
+        if not has_buffers and all(each == settings[0] for each in settings):
+            return []
+        for variant in self._variants:
             graph, frozen = variant.graph, set(variant.graph.frozen)
             starts = {call.path: n for call, n in buffer_values(graph.root, formulas)} if has_buffers else {}
             for key in graph.weights() | graph.buffers():
@@ -146,10 +147,13 @@ class _Joining:
                 earlier, theirs = first.setdefault(key, (setting, variant))
                 if earlier != setting:
                     call = [call for call in walk(graph.root) if f"{key}.".startswith(f"{call.path}.")][-1]
-                    found.append(
-                        (call, variant, call, theirs, "has another `tie=`, `init=`, `trainable=` or value")
-                    )
+                    problem = "has another `tie=`, `init=`, `trainable=` or value"
+                    found.append(_Disagreement(call, variant, call, theirs, problem))
         return found
+
+
+def _has_state(calls: Iterable[Call]) -> bool:
+    return any(layer.weights or layer.buffers for call in calls for layer in layers_of(call))
 
 
 def _agree(call: Call, other: Call, modules: Modules, known: dict[tuple[Operation, Operation], bool]) -> bool:

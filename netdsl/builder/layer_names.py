@@ -32,20 +32,16 @@ class WholeName(NamedTuple):
         """The name that all the runs share, and this one's number."""
         if self.number is None:
             return self.text, None
-        return self.text[: self.number.start] + RUN + self.text[self.number.stop :], int(
-            self.text[self.number]
-        )
+        before, after = self.text[: self.number.start], self.text[self.number.stop :]
+        return before + RUN + after, int(self.text[self.number])
 
 
 def name_problem(name: Any) -> tuple[str, str, str | None] | None:
     """The code, message and advice for a name that no layer can have."""
     if not isinstance(name, str):
         return "E_ARGUMENT", f"`name` takes a string, not {describe(name)}", None
-    if (
-        len(name) > _LONGEST_NAME
-        or not (name.isidentifier() or re.fullmatch(_KEY, name))
-        or not _is_normal(name)
-    ):
+    is_key = len(name) <= _LONGEST_NAME and (name.isidentifier() or re.fullmatch(_KEY, name))
+    if not (is_key and _is_normal(name)):
         advice = "join parts with dots, each made of letters, digits, spaces and `_ - + / : @ = ,`"
         return "E_NAME", f"{describe(name)} cannot name a layer", advice
     for part in name.split("."):
@@ -74,8 +70,7 @@ class Labels:
     def add(self, label: str, span: Span) -> Refusal | None:
         containers = [label[:at] for at, sign in enumerate(label) if sign == "."]
         if label in self._layers:
-            related = (Label(self._layers[label], f"this is `{label}` already"),)
-            return Refusal("E_NAME", f"two layers of one block are called `{label}`", span, related=related)
+            return named_twice(label, span, self._layers[label])
         if label in self._containers:
             inner, other = self._containers[label]
             return _clash(label, inner, span, Label(other, f"this is `{inner}`"))
@@ -86,6 +81,11 @@ class Labels:
         for outer in containers:
             self._containers.setdefault(outer, (label, span))
         return None
+
+
+def named_twice(name: str, span: Span, first: Span) -> Refusal:
+    related = (Label(first, f"this is `{name}` already"),)
+    return Refusal("E_NAME", f"two layers of one block are called `{name}`", span, related=related)
 
 
 def _clash(outer: str, inner: str, span: Span, other: Label) -> Refusal:

@@ -58,24 +58,21 @@ class Layers:
                 parts += (keyword, value if type(value) is int else self._key(value, tensors))
         key, block = tuple(parts), scopes.current.block
         step = OpStep(site, block, scopes.consume_all(tensors), scopes.statement, state.reporter.frame)
+        binding = None
         if known := self._reusable.get(key):
             step.operation = known
-            scopes.add(step, name, instance)
         elif self._renamable and (renamable := self._renamable.get(key)):
             state.budget.charge(SOLVING_STEPS)
             self._rename(step, *renamable)
-            scopes.add(step, name, instance)
         else:
             form = tuple([p.form if type(p) is DraftType else int if type(p) is int else p for p in key])
             plan = self._plans.get(form)
             state.budget.charge(SOLVING_STEPS + len(tensors))
-            if plan and plan.solutions and self._find_solution(step, key, plan):
-                scopes.add(step, name, instance)
-            else:
+            if not (plan and plan.solutions and self._find_solution(step, key, plan)):
                 binding = self._bind(step, operator, request, tensors, plan)
-                scopes.add(step, name, instance)
-                if not binding.errors:
-                    self._solve(step, binding, key, form, plan)
+        scopes.add(step, name, instance)
+        if binding and not binding.errors:
+            self._solve(step, binding, key, form, plan)
         state.budget.count_layers(1)
         for result in step.operation.types:
             step.outputs.append(Tensor(result, block, step))
@@ -147,7 +144,7 @@ class Layers:
             raise
         except Exception as error:
             if not isinstance(error, AlreadyReported):
-                self.state.reporter.report(as_refusal(error, step).diagnostic, step.frame)
+                self.state.reporter.report(as_refusal(error, step), step.frame)
             match.recover()
             return
         if match.has_unknown_input:
@@ -180,12 +177,10 @@ def as_refusal(error: Exception, step: OpStep) -> Refusal:
     operator = step.operation.operator
     if isinstance(error, NotDivisible):
         if error.divisor.unknowns:
-            return Refusal(
-                "E_AMBIGUOUS", f"`{operator.name}` needs a width that is still open here", step.span
-            )
-        return Refusal(
-            "E_CONSTRAINT", f"`{operator.name}` needs a fixed number in place of {error.divisor}", step.span
-        )
+            message = f"`{operator.name}` needs a width that is still open here"
+            return Refusal("E_AMBIGUOUS", message, step.span)
+        message = f"`{operator.name}` needs a fixed number in place of {error.divisor}"
+        return Refusal("E_CONSTRAINT", message, step.span)
     file = type(operator).__module__.rpartition(".")[2]
     message = f"the declaration of {operator.identity} in {file}.py is broken"
     return Refusal("E_OPERATOR", f"{message}: {type(error).__name__}: {error}", step.span)

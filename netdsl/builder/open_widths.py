@@ -30,7 +30,7 @@ def settle_widths(state: State) -> None:
         solutions = settle(solver, group)
         if is_open(solver.resolve(dim)) and not solver.is_poisoned(dim):
             origin: Origin = solver.origins[name]
-            state.reporter.report(_ambiguous(state, origin, dim, solutions).diagnostic, origin.step.frame)
+            state.reporter.report(_ambiguous(state, origin, dim, solutions), origin.step.frame)
             solver.poisoned.update(group.unknowns)
     report_conflicts(state)
 
@@ -55,26 +55,14 @@ def _ambiguous(state: State, origin: Origin, dim: Poly, solutions: list[dict[str
     name = step.operation.operator.name
     advice = Advice("state it, or declare an output shape that decides it")
     if origin.argument and values:
-        example = next(
-            (
-                value
-                for value in (64, 60)
-                if dim == symbol(min(dim.symbols))
-                and not solutions
-                and solver.facts.domains[min(dim.symbols)].has(value)
-            ),
-            values[0],
-        )
-        advice = Advice(
-            f"state it, such as `{origin.argument}={example}`, or declare an output shape that decides it",
-            {origin.argument: example},
-        )
-    return Refusal(
-        "E_AMBIGUOUS",
-        f"nothing decides {origin.what} of this `{name}`: {choices}",
-        step.span,
-        fix_for(step, advice),
-    )
+        # Where a range of sizes would do, a usual width makes a better example than the least.
+        domain = solver.facts.domains[min(dim.symbols)]
+        usual = [value for value in (64, 60) if dim.lone_symbol and not solutions and domain.has(value)]
+        example = (usual or values)[0]
+        text = f"state it, such as `{origin.argument}={example}`, or declare an output shape that decides it"
+        advice = Advice(text, {origin.argument: example})
+    message = f"nothing decides {origin.what} of this `{name}`: {choices}"
+    return Refusal("E_AMBIGUOUS", message, step.span, fix_for(step, advice))
 
 
 def _alternatives(values: list[int], more: bool) -> str:

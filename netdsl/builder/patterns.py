@@ -210,9 +210,7 @@ class LayerMatch:
         if port.features is None:
             return
         if works_on == "last" and port.rank >= 4 and port.features != port.rank - 1:
-            order = ", ".join(
-                str(axis) for axis in (*range(1, port.rank), port.features) if axis != port.features
-            )
+            order = ", ".join(str(axis) for axis in range(1, port.rank) if axis != port.features)
             advice = (
                 "`flatten()` or `reshape` it first, "
                 f"or move the features last with `permute({order}, {port.features})`"
@@ -334,12 +332,8 @@ class LayerMatch:
                 self.rules.refuse(f"a tensor has at most {limits.RANK} axes", code="E_LIMIT")
             features = override[0] if override else self._features(rank)
             features = None if features is None or rank <= 1 else features % rank
-            traits = self.layout.results[key] = (
-                self._dtype(pattern),
-                features,
-                self._has_batch(rank),
-                self._rank_choice(pattern, rank),
-            )
+            traits = self._dtype(pattern), features, self._has_batch(rank), self._rank_choice(pattern, rank)
+            self.layout.results[key] = traits
         result = self.state.type(shape, *traits)
         if result.dtype not in FLOATS and (extremes := self._extremes(shape)):
             result = DraftType(shape, *traits, False)
@@ -445,8 +439,6 @@ def _set_dtype(declaration: Span, dtype: str) -> tuple[Edit, ...]:
     """Edits an input's declaration, unless a flag such as `--input-shape` gave it."""
     old = re.search(r"\w*(?=\[)", declaration.text)
     source, start, _ = declaration
-    return (
-        (Edit(Span(source, start + old.start(), start + old.end()), dtype),)
-        if old and source.name[0] != "-"
-        else ()
-    )
+    if not old or source.name.startswith("-"):
+        return ()
+    return (Edit(Span(source, start + old.start(), start + old.end()), dtype),)

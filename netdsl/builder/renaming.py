@@ -82,12 +82,9 @@ class Solution:
             widths.append(solver.unknown(tuple.__new__(Origin, (step, what, argument))))
         for left, first, right, second in self.equations:
             # It holds at once, so no more than its span is ever asked for.
-            solver.require(
-                left if first is None else widths[first],
-                "==",
-                right if second is None else widths[second],
-                step,
-            )
+            left = left if first is None else widths[first]
+            right = right if second is None else widths[second]
+            solver.require(left, "==", right, step)
         if self.origins:
             return RenamedOperation(self, widths, self._result_types(state, widths))
         # The equation has often left just the widths that the last iteration had.

@@ -23,8 +23,9 @@ class Reporter:
         self.composite: OpStep | None = None
         self._reported: set[object] = set()
 
-    def report(self, diagnostic: Diagnostic, frame: Frame | None) -> None:
+    def report(self, problem: Diagnostic | Refusal, frame: Frame | None) -> None:
         """Records a problem, unless it is an earlier one again, from another iteration or call."""
+        diagnostic = problem.diagnostic if isinstance(problem, Refusal) else problem
         if self.composite:
             texts = tuple(fix._replace(edits=()) for fix in diagnostic.fixes)
             message = f"inside `{self.composite.operation.operator.name}`: {diagnostic.message}"
@@ -41,17 +42,16 @@ class Reporter:
             notes = [_note(frame, diagnostic.span) for frame in frames[:_MOST_NOTES]]
             self.diagnostics.append(diagnostic._replace(notes=(*diagnostic.notes, *notes), callers=callers))
         self._reported |= keys
-        if (
-            len(self.diagnostics) >= limits.ERRORS
-            and sum(found.severity == "error" for found in self.diagnostics) >= limits.ERRORS
-        ):
+        if len(self.diagnostics) < limits.ERRORS:
+            return
+        if sum(found.severity == "error" for found in self.diagnostics) >= limits.ERRORS:
             raise limits.LimitExceeded(f"checking stops after {limits.ERRORS} errors")
 
     def fail(self, error: Refusal | AlreadyReported) -> Any:
         """Reports a failed evaluation, and returns the value that stands for its result."""
         self.incomplete = True
         if isinstance(error, Refusal):
-            self.report(error.diagnostic, self.frame)
+            self.report(error, self.frame)
         return POISON
 
     def has_errors(self) -> bool:

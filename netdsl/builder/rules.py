@@ -212,7 +212,7 @@ class LayerRules:
     def warn(self, code: str, message: str, advice: Advice | str | None = None) -> None:
         self.is_reusable, self.depends_on_state = False, True
         warning = Refusal(code, message, self.step.span, fix_for(self.step, advice))
-        self.state.reporter.report(warning.diagnostic, self.step.frame)
+        self.state.reporter.report(warning, self.step.frame)
 
 
 def _rank_advice(port: Port, ranks: Sequence[int]) -> Advice | str | None:

@@ -5,10 +5,10 @@ from typing import Any
 
 from netdsl.builder.drafts import BlockStep, DraftBlock, DraftNode, Shared, Step, Tensor
 from netdsl.builder.failures import POISON
-from netdsl.builder.layer_names import Labels, WholeName, name_problem
+from netdsl.builder.layer_names import Labels, WholeName, name_problem, named_twice
 from netdsl.builder.requests import SharedLayer
 from netdsl.builder.state import State
-from netdsl.diagnostics.diagnostic import Label, Refusal
+from netdsl.diagnostics.diagnostic import Refusal
 from netdsl.diagnostics.site import Site
 from netdsl.diagnostics.source import Span
 from netdsl.ir.names import labelled
@@ -89,7 +89,7 @@ class Scopes:
             return True
         if problem := name_problem(name):
             (code, message, advice), reporter = problem, self.state.reporter
-            reporter.report(Refusal(code, message, site.argument("name"), advice).diagnostic, reporter.frame)
+            reporter.report(Refusal(code, message, site.argument("name"), advice), reporter.frame)
             return False
         self._valid_names.add(name)
         return True
@@ -105,7 +105,7 @@ class Scopes:
             for member in scope.block.members:
                 scope.labels.add(labelled(member.name, member.run), member.span)
         if scope.labels and (clash := scope.labels.add(labelled(step.name, step.run), site.span)):
-            self.state.reporter.report(clash.diagnostic, self.state.reporter.frame)
+            self.state.reporter.report(clash, self.state.reporter.frame)
         scope.block.members.append(step)
 
     def _claim(self, scope: Scope, name: str, site: Site, in_loop: bool) -> int | None:
@@ -114,11 +114,8 @@ class Scopes:
         if claim is None:
             claim = scope.claims[name] = _Claim(site, scope.loop if in_loop else None, scope.body)
         elif not claim.admits(site, scope, in_loop):
-            related = (Label(claim.site.span, f"this is `{name}` already"),)
-            refusal = Refusal(
-                "E_NAME", f"two layers of one block are called `{name}`", site.span, related=related
-            )
-            self.state.reporter.report(refusal.diagnostic, self.state.reporter.frame)
+            reporter = self.state.reporter
+            reporter.report(named_twice(name, site.span, claim.site.span), reporter.frame)
         if not in_loop:
             return None
         claim.site, claim.iteration = site, scope.body
@@ -149,9 +146,8 @@ class Scopes:
         owner = self._of_block[instance.owner]
         if owner.finished:
             message = "this shared instance belongs to a block call that has ended"
-            self.state.reporter.report(
-                Refusal("E_NAME", message, step.span, "make it outside and pass it in").diagnostic, step.frame
-            )
+            advice = "make it outside and pass it in"
+            self.state.reporter.report(Refusal("E_NAME", message, step.span, advice), step.frame)
             owner = self.current
         if instance.shared is None:
             name = self._instance_name(instance, owner)

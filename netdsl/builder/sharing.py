@@ -1,18 +1,18 @@
 """Makes sure that the calls of a shared instance can be one module."""
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache
 
 from netdsl.analysis.likeness import Likeness
-from netdsl.analysis.sharing import fullest_calls, has_other_inputs, slots_in
+from netdsl.analysis.sharing import Key, fullest_calls, has_other_inputs, slots_in
 from netdsl.builder.blame import Blame
 from netdsl.builder.conflicts import explain
 from netdsl.builder.drafts import DraftOperation, OpStep, Step
 from netdsl.builder.state import State
 from netdsl.diagnostics.diagnostic import Label, Refusal
 from netdsl.ir.nodes import Block, Call, Instance, OpCall, Operation, Value
-from netdsl.ir.walking import crossings, layers_in, walk
+from netdsl.ir.walking import crossings, layers_in, original, walk
 from netdsl.operators.arguments import INFERRED
 from netdsl.operators.declaration import Weights
 from netdsl.operators.templates import template_of
@@ -53,35 +53,29 @@ class Sharing:
                 )
                 blame = Blame(step.span, step.frame, message, now, before, step.inputs, step)
                 if now != before and (conflict := self.state.solver.require(now, "==", before, blame)):
-                    self.state.reporter.report(explain(self.state, conflict).diagnostic, step.frame)
+                    self.state.reporter.report(explain(self.state, conflict), step.frame)
                     return
 
     def check_reuse(self, root: Block, calls: Mapping[Step, Call]) -> None:
-        fullest = fullest_calls(root) if self._reuses else {}
+        if not self._reuses:
+            return
+        fullest = fullest_calls(root)
         pairs = [(step, calls[step]) for step in self._reuses]
         while True:
             modules = Modules(fullest)
             misfits = [(step, call) for step, call in pairs if not modules.agree(call, _first(step, calls))]
             # Operations are reused, so a change for one instance may call for one in another.
             changed = {call.shared for _, call in misfits}
-            layers = [
-                layer
-                for call in (calls.values() if changed else ())
-                if call.shared in changed
-                for layer in layers_of(call)
-            ]
-            if all(layer.args.for_any_input for layer in layers):
+            if not (changed and build_for_any_input(c for c in calls.values() if c.shared in changed)):
                 break
-            for layer in layers:
-                layer.args.for_any_input = True
         for step, call in misfits:
             first = _first(step, calls)
             message = f"this call of `{call.name}` needs other layers or sizes than its first call"
             related = (Label(first.span, "the first call"),) if first.span != call.span else ()
             advice = "a shared instance is one module: its calls must run the same layers, built the same way"
             refusal = Refusal("E_CONSTRAINT", message, call.span, advice, related=related)
-            self.state.reporter.report(refusal.diagnostic, step.frame)
-        steps = self._first_at.values() if self._reuses and not misfits else ()
+            self.state.reporter.report(refusal, step.frame)
+        steps = () if misfits else self._first_at.values()
         if any(isinstance(step, OpStep) and step.operation.operator.is_tensor for step in steps):
             self._check_buffers(root, calls)
 
@@ -94,9 +88,7 @@ class Sharing:
                     f"`{call.path}` is shared, so it cannot have another value here than in its first call"
                 )
                 advice = "make the value outside the shared block, and pass it in"
-                self.state.reporter.report(
-                    Refusal("E_CONSTRAINT", message, call.span, advice).diagnostic, frames[call]
-                )
+                self.state.reporter.report(Refusal("E_CONSTRAINT", message, call.span, advice), frames[call])
 
 
 def buffer_values(root: Block, formulas: dict[Hashable, int]) -> Iterator[tuple[OpCall, int]]:
@@ -104,16 +96,20 @@ def buffer_values(root: Block, formulas: dict[Hashable, int]) -> Iterator[tuple[
     across, numbers = crossings(root), dict[Value, int]()
     for call in walk(root):
         if isinstance(call, OpCall):
-            inputs = []
-            for value in call.inputs:
-                while value in across:
-                    value = across[value]
-                inputs.append(numbers.get(value))
+            inputs = [numbers.get(original(value, across)) for value in call.inputs]
             formula = call.operation.operator, repr(call.operation.arguments), *inputs
             for at, value in enumerate(call.outputs):
                 numbers[value] = formulas.setdefault((formula, at), len(formulas))
             if call.operation.operator.is_tensor:
                 yield call, numbers[call.outputs[0]]
+
+
+def build_for_any_input(calls: Iterable[Call]) -> bool:
+    """Asks their layers for modules that take any input. False if all have been asked before."""
+    layers = [layer for call in calls for layer in layers_of(call) if not layer.args.for_any_input]
+    for layer in layers:
+        layer.args.for_any_input = True
+    return bool(layers)
 
 
 def _first(step: Step, calls: Mapping[Step, Call]) -> Call:
@@ -132,21 +128,16 @@ def _shapes(operation: DraftOperation) -> Weights:
     if not operation.operator.block:
         return weights_so_far(operation)
     # A composite's weights are not known before it expands, but they follow from its widths.
-    inferable = (
-        name for name, argument in operation.operator.by_name.items() if argument.default is INFERRED
-    )
-    return {name: (size,) for name in inferable if (size := getattr(operation.args, name)) is not INFERRED}
+    sizes = {each.name: getattr(operation.args, each.name) for each in operation.operator.inferable}
+    return {name: (size,) for name, size in sizes.items() if size is not INFERRED}
 
 
 class Modules:
     def __init__(self, fullest: Mapping[Instance, Call]) -> None:
         self._fullest = fullest
         self._template = cache(lambda operation: template_of(operation.operator.torch(operation.args)))
+        self._code: Key = lambda operation: self._template(operation).code
         self._likeness = Likeness(self._code)
-
-    def _code(self, operation: Operation) -> Hashable:
-        code: Hashable = self._template(operation).code
-        return code
 
     def agree(self, call: Call, first: Call) -> bool:
         """Whether one module can serve both calls of an instance."""

@@ -33,10 +33,8 @@ class Tying:
             if must_exist and not layers:
                 raise _no_target(setting, key, target, _layer_paths(setting.blocks[-1]))
             for candidate, layer in layers.items():
-                theirs, mine = (
-                    _weights_so_far(layer).get(candidate),
-                    own.get(state_key(setting.step.path, key)),
-                )
+                theirs = _weights_so_far(layer).get(candidate)
+                mine = own.get(state_key(setting.step.path, key))
                 if theirs is not None and mine is not None:
                     self._equate(setting, key, mine, candidate, theirs)
                     break
@@ -72,14 +70,11 @@ class Tying:
     def link(self, setting: Setting, key: str, target: str, weights: Weights) -> None:
         """Ties one key, now that all the `weights` of the network are known."""
         full = state_key(setting.step.path, key)
-        found = next(
-            (candidate for candidate in _candidates(setting, key, target) if candidate in weights), None
-        )
+        found = next((name for name in _candidates(setting, key, target) if name in weights), None)
         # In a loop or a block, the first run of a layer may well be the one that all its runs are tied to.
         if found is None or (found == full and setting.step.run is None and len(setting.blocks) == 1):
-            raise _no_target(
-                setting, key, target, [known.rpartition(".")[0] for known in weights if known != full]
-            )
+            layers = [known.rpartition(".")[0] for known in weights if known != full]
+            raise _no_target(setting, key, target, layers)
         self._equate(setting, key, weights[full], found, weights[found])
         if "." not in found + full:
             # torch converts a module's own parameters one by one, with no chance to tie them again.

@@ -97,18 +97,8 @@ class Converter:
         else:
             kind, target = nodes.BlockCall, self.block(step.block)
         shared, is_reuse = (_instance(step.shared), step.is_reuse) if step.shared else (None, False)
-        fields = (
-            target,
-            inputs,
-            outputs,
-            step.name,
-            step.run,
-            step.path,
-            shared,
-            is_reuse,
-            step.site,
-            step.statement,
-        )
+        names = step.name, step.run, step.path
+        fields = target, inputs, outputs, *names, shared, is_reuse, step.site, step.statement
         call = self.calls[step] = _new(kind, fields)
         return call
 

@@ -17,7 +17,7 @@ def report_unused(state: State, root: DraftBlock) -> None:
 def report_unused_input(state: State, tensor: Tensor) -> None:
     advice = "pass it to a layer, or remove it; only the first input starts as the current tensor"
     error = Refusal("E_UNUSED", f"the input `{tensor.name}` is never used", state.declared_at[tensor], advice)
-    state.reporter.report(error.diagnostic, None)
+    state.reporter.report(error, None)
 
 
 def report_dead_end(state: State, step: Step, root: DraftBlock) -> None:
@@ -27,7 +27,7 @@ def report_dead_end(state: State, step: Step, root: DraftBlock) -> None:
         message = f"`{name}` is never used, so {message}"
     if name and step.parent is root:
         advice = f"use `{name}`, declare it with `output {name}`, or remove the layer"
-    state.reporter.report(Refusal("E_UNUSED", message, step.span, advice).diagnostic, step.frame)
+    state.reporter.report(Refusal("E_UNUSED", message, step.span, advice), step.frame)
 
 
 def dead_ends(root: DraftBlock) -> list[Step]:

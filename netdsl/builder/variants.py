@@ -183,7 +183,8 @@ class VariantBuilder(Builder):
                 if is_width and is_open(solver.resolve(own)):
                     message = f"`{name}` cannot be {{0}} here and {{1}} with other inputs"
                     blame = Blame(step.span, step.frame, message, own, other, step.inputs, step)
-                    solver.conflicts += filter(None, [solver.require(own, "==", other, blame)])
+                    if conflict := solver.require(own, "==", other, blame):
+                        solver.conflicts.append(conflict)
 
     def _refuse_missing_sizes(self, graph: Graph, missing: list[str]) -> None:
         """Only inputs that may be absent have these free dimensions."""
@@ -196,9 +197,7 @@ class VariantBuilder(Builder):
                 ):
                     message = f"{name} is a size of the optional input `{owners[0]}`, which may be None here"
                     advice = f"test `{owners[0]} is None` first, and use {name} only where it is given"
-                    self.state.reporter.report(
-                        Refusal("E_ARGUMENT", message, call.span, advice).diagnostic, None
-                    )
+                    self.state.reporter.report(Refusal("E_ARGUMENT", message, call.span, advice), None)
                     break
 
 

@@ -69,31 +69,30 @@ class WeightSettings:
                 except Refusal as error:
                     self.state.poison(setting.step.outputs)
                     if not (self.state.reporter.incomplete and error.diagnostic.code == "E_NAME"):
-                        self.state.reporter.report(error.diagnostic, setting.step.frame)
+                        self.state.reporter.report(error, setting.step.frame)
 
     def apply(self, root: Block, calls: Mapping[Step, Call], is_whole: bool) -> None:
         """Works out every key's settings. Unless the network `is_whole`, keys may be missing from it."""
-        weights = self.weights = weights_in(root) if self.given else {}
+        self.weights = weights_in(root) if self.given else {}
         # Ties come first, as the others act on a weight's owner. Then blocks, so that their layers win.
-        for setting in sorted(
-            self.given, key=lambda setting: (setting.keyword != "tie", len(setting.blocks))
-        ):
-            keys = list(own_weights(calls[setting.step]))
-            state_keys = own_buffers(calls[setting.step]) if setting.keyword == "trainable" else []
+        for setting in sorted(self.given, key=lambda each: (each.keyword != "tie", len(each.blocks))):
             try:
-                for pattern in sorted(setting.entries, key=lambda pattern: "*" not in pattern):
-                    matches = [key for key in (*keys, *state_keys) if fnmatchcase(key, pattern)]
-                    is_blanket = pattern == "*" and setting.keyword == "trainable"
-                    if (
-                        not matches
-                        and not is_blanket
-                        and (is_whole or (keys and isinstance(setting.step, OpStep)))
-                    ):
-                        raise _no_such_key(setting, pattern, keys)
-                    for key in matches if is_whole or setting.keyword != "tie" else ():
-                        self._set(setting, key, setting.entries[pattern], weights)
+                self._apply(setting, calls[setting.step], is_whole)
             except Refusal as error:
-                self.state.reporter.report(error.diagnostic, setting.step.frame)
+                self.state.reporter.report(error, setting.step.frame)
+
+    def _apply(self, setting: Setting, call: Call, is_whole: bool) -> None:
+        keys = list(own_weights(call))
+        state_keys = own_buffers(call) if setting.keyword == "trainable" else []
+        knows_all_keys = is_whole or (keys and isinstance(setting.step, OpStep))
+        for pattern in sorted(setting.entries, key=lambda pattern: "*" not in pattern):
+            matches = [key for key in (*keys, *state_keys) if fnmatchcase(key, pattern)]
+            is_blanket = pattern == "*" and setting.keyword == "trainable"
+            if knows_all_keys and not (matches or is_blanket):
+                raise _no_such_key(setting, pattern, keys)
+            if is_whole or setting.keyword != "tie":
+                for key in matches:
+                    self._set(setting, key, setting.entries[pattern], self.weights)
 
     def adopt(self, inner: "WeightSettings", prefix: str) -> None:
         """Takes over what holds inside a composite. The program's own settings come later, and win."""
@@ -119,10 +118,8 @@ class WeightSettings:
         # Half of the largest float, so that the width of a uniform range is one too.
         largest = 32752 if self.state.dtype == "float16" else 1e38
         if any(isinstance(number, float) and abs(number) > largest for _, number in init.keywords):
-            raise argument_error(
-                f"the values for `{key or setting.step.name}` are too large for {self.state.dtype}",
-                setting.span_of(),
-            )
+            message = f"the values for `{key or setting.step.name}` are too large for {self.state.dtype}"
+            raise argument_error(message, setting.span_of())
         return init
 
 
@@ -136,11 +133,7 @@ def _no_such_key(setting: Setting, pattern: str, keys: list[str]) -> Refusal:
     span, fix = setting.span_of(pattern), setting.respelling(pattern, keys)
     if setting.keyword != "tie" and any(key.endswith(f".{pattern}") for key in keys):
         fix = Fix(f'"*.{pattern}" matches those of the layers inside it', (Edit(span, f'"*.{pattern}"'),))
-    has = (
-        f"its weights are {listing((f'`{key or setting.step.name}`' for key in keys), most=8)}"
-        if keys
-        else "it has no weights"
-    )
-    return Refusal(
-        "E_ARGUMENT", f"no weight of this layer matches {describe(pattern or '*')}", span, fix, notes=(has,)
-    )
+    names = [f"`{key or setting.step.name}`" for key in keys]
+    note = f"its weights are {listing(names, most=8)}" if keys else "it has no weights"
+    message = f"no weight of this layer matches {describe(pattern or '*')}"
+    return Refusal("E_ARGUMENT", message, span, fix, notes=(note,))

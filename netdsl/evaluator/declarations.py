@@ -299,7 +299,7 @@ class Declarations:
                 state.reporter.incomplete |= name not in results
                 state.poison(results.get(name, self.interpreter.calls.current.now))
                 if isinstance(error, Refusal):
-                    state.reporter.report(error.diagnostic, None)
+                    state.reporter.report(error, None)
         if not results and not state.reporter.incomplete:
             span = next(iter(self.outputs.values())).declaration.span
             advice = "assign at least one of them for every set of optional inputs"

@@ -216,7 +216,7 @@ class _Reader:
                     text = re.sub(rf"\b{name}\b", match, span.text)
                     fix = Fix(f"did you mean `{match}`?", (Edit(span, text),))
                 message = f"the network has no layer or weight called `{name}`"
-                self.state.reporter.report(Refusal("W_WEIGHTS", message, span, fix).diagnostic, None)
+                self.state.reporter.report(Refusal("W_WEIGHTS", message, span, fix), None)
 
 
 def _constant(call: tree.Call) -> float:

@@ -21,7 +21,7 @@ def warn_of_unpassed_params(reporter: Reporter, ours: Params, imports: Imports) 
                 message = f"`{name}` is {describe(own)} here, but stays {describe(value)} in {file}"
                 advice = f"pass it, or any other value that you mean: `{example}({name}={name})`"
                 related = (Label(theirs.nodes[name].span, "this is another param"),)
-                reporter.report(Refusal("W_PARAM", message, span, advice, related=related).diagnostic, None)
+                reporter.report(Refusal("W_PARAM", message, span, advice, related=related), None)
 
     for node, (_, theirs) in imports.uses:
         # The default of a param that is passed is not used, nor is what it reads.

@@ -75,9 +75,13 @@ class Graph(NamedTuple):
     configured: Mapping[str, Any] = MappingProxyType({})
 
     @property
+    def graphs(self) -> list["Graph"]:
+        """That of each variant."""
+        return [variant.graph for variant in self.variants] or [self]
+
+    @property
     def roots(self) -> list[Block]:
-        """The root of each variant."""
-        return [variant.graph.root for variant in self.variants] or [self.root]
+        return [graph.root for graph in self.graphs]
 
     @property
     def parameter_text(self) -> str:

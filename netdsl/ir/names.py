@@ -6,25 +6,9 @@ import re
 from collections.abc import Iterable
 
 # Python's own words, the built-ins that generated methods use, and names that linters find ambiguous.
-RESERVED = frozenset(
-    {
-        *keyword.kwlist,
-        "self",
-        "super",
-        "getattr",
-        "setattr",
-        "str",
-        "range",
-        "zip",
-        "list",
-        "len",
-        "int",
-        "float",
-        "ValueError",
-        "l",
-        "O",
-        "I",
-    }
+RESERVED = frozenset(keyword.kwlist).union(
+    ("self", "super", "getattr", "setattr", "str", "range", "zip", "list", "len", "int", "float"),
+    ("ValueError", "l", "O", "I"),
 )
 #: Where the number of a run stands in a name, if that is not after a last dot: `layer*`, `blocks.*.attn`.
 RUN = "*"

@@ -1,6 +1,6 @@
 """The ways to visit a network."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from netdsl.ir.names import state_key
 from netdsl.ir.nodes import Arm, Block, BlockCall, Branch, Call, Loop, Node, Operation, Value
@@ -63,12 +63,8 @@ def own_buffers(call: Call) -> list[str]:
         assert not isinstance(call, BlockCall)
         return [key for key in call.operation.buffers if key]
     layers = layers_in(call.block, repeats=False)
-    return [
-        f"{path}.{key}".removeprefix(call.block.prefix)
-        for path, layer in layers
-        for key in layer.buffers
-        if key
-    ]
+    keys = [f"{path}.{key}" for path, layer in layers for key in layer.buffers if key]
+    return [key.removeprefix(call.block.prefix) for key in keys]
 
 
 def producers(block: Block) -> dict[Value, Call]:
@@ -84,3 +80,10 @@ def crossings(block: Block) -> dict[Value, Value]:
             found.update(zip(call.block.parameters, call.inputs, strict=True))
             found.update(zip(call.outputs, call.block.results, strict=True))
     return found
+
+
+def original(value: Value, crossings: Mapping[Value, Value]) -> Value:
+    """The input, or the result of an operator, that a value is on the other side of any blocks' edges."""
+    while value in crossings:
+        value = crossings[value]
+    return value

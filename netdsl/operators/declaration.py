@@ -211,6 +211,10 @@ class Operator(Generic[Record]):
         return parse_pattern(self.ports)
 
     @cached_property
+    def optional_ports(self) -> list[str]:
+        return [port.name for port in self.declared.inputs if port.optional]
+
+    @cached_property
     def by_name(self) -> dict[str, Argument]:
         return {argument.name: argument for argument in self.arguments if argument is not KEYWORD_ONLY}
 
@@ -239,11 +243,10 @@ class Operator(Generic[Record]):
 
     def signature(self, most: int | None = None) -> str:
         """`linear(out_features?, *, bias=True)`, with a join's ports in front, cut after `most` items."""
-        ports = self.declared.inputs
-        named = [] if self.implicit_port else [port for port in ports if not port.optional]
+        named = [] if self.implicit_port else [port for port in self.declared.inputs if not port.optional]
         words = [f"*{port.name}" if port.variadic else port.name for port in named]
         words += map(str, self.positional)
-        keywords = [f"{port.name}=None" for port in ports if port.optional]
+        keywords = [f"{port}=None" for port in self.optional_ports]
         keywords += [str(a) for a in self.by_name.values() if a not in self.positional]
         if keywords and not any(word.startswith("*") for word in (*words, keywords[0])):
             words.append("*")

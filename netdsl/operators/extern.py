@@ -62,24 +62,20 @@ class Extern(Operator[Args]):
                 rules.refuse(f"{what}, but it has {port.rank} axes")
             for axis, size in enumerate(between if between and ANY_AXES in signature.sizes else ()):
                 rules.equal(port.shape[at + axis], size, f"{what}, but axis {at + axis} is {{0}}, not {{1}}")
-            sized.append(
-                (what, port, {axis: size for axis, size in enumerate(sizes) if not isinstance(size, str)})
-            )
-            for axis, size in sized[-1][2].items():
+            wanted = {axis: size for axis, size in enumerate(sizes) if not isinstance(size, str)}
+            sized.append((what, port, wanted))
+            for axis, size in wanted.items():
                 if isinstance(size, Poly) and size.lone_symbol:
                     bound.setdefault(size.lone_symbol, port.shape[axis])
         for what, port, wanted in sized:
             for axis, size in wanted.items():
-                rules.equal(
-                    port.shape[axis], substitute(size, bound), f"{what}, but axis {axis} is {{0}}, not {{1}}"
-                )
+                message = f"{what}, but axis {axis} is {{0}}, not {{1}}"
+                rules.equal(port.shape[axis], substitute(size, bound), message)
         shapes = [self._shape(signature, bound, between or (), rules) for signature in self.outputs.values()]
         vars(a).update(zip(self.outputs, shapes, strict=True))
         batches = [port.shape[:1] for _, port, _ in sized if port.has_batch]
-        a.features, a.has_batch = (
-            None,
-            all(shape[:1] in batches for shape in shapes if shape) and bool(batches),
-        )
+        a.features = None
+        a.has_batch = bool(batches) and all(shape[:1] in batches for shape in shapes if shape)
 
     def _shape(self, signature: Signature, bound: dict[str, Dim], between: Shape, rules: Rules) -> Shape:
         shape: list[Dim] = []

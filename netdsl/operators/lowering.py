@@ -16,9 +16,8 @@ Target: TypeAlias = str | Callable[..., Any]
 
 #: How tightly an expression binds, in Python and in a program.
 ANY, COMPARISON, OR, XOR, AND, SUM, PRODUCT, SIGN, POWER, ATOM = range(10)
-_LEFT_TO_RIGHT = {"|": OR, "^": XOR, "&": AND, "+": SUM, "-": SUM} | dict.fromkeys(
-    ("*", "/", "//", "%", "@"), PRODUCT
-)
+_LEFT_TO_RIGHT = {"|": OR, "^": XOR, "&": AND, "+": SUM, "-": SUM}
+_LEFT_TO_RIGHT |= dict.fromkeys(("*", "/", "//", "%", "@"), PRODUCT)
 
 
 def precedences(sign: str) -> tuple[int, int, int]:

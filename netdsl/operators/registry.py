@@ -36,10 +36,6 @@ def _category(name: str) -> Catalogue:
     return catalogue
 
 
-def _built_in() -> Iterator[Catalogue]:
-    return map(_category, import_module("netdsl.ops").CATEGORIES)
-
-
 def built_in_versions(name: str) -> dict[int, Operator]:
     ops = import_module("netdsl.ops")
     homes = [category for category, names in ops.CATEGORIES.items() if name in names.split()]
@@ -137,10 +133,8 @@ def _entry_point_files() -> Iterator[bytes]:
         with suppress(OSError):
             for name in os.listdir(folder or "."):
                 if name.endswith((".dist-info", ".egg-info")):
-                    with (
-                        suppress(OSError),
-                        open(os.path.join(folder, name, "entry_points.txt"), "rb") as file,
-                    ):
+                    path = os.path.join(folder, name, "entry_points.txt")
+                    with suppress(OSError), open(path, "rb") as file:
                         yield file.read()
 
 
@@ -181,11 +175,6 @@ class Registry:
         """Why plugins did not load. This matters only to a program that calls an operator not found."""
         return self._given.failures + _installed().failures
 
-    def _catalogues(self) -> Iterator[Catalogue]:
-        yield self._given.catalogue
-        yield _installed().catalogue
-        yield from _built_in()
-
     def versions(self, name: str) -> dict[int, Operator]:
         if not is_open_to_plugins(name):
             return built_in_versions(name)
@@ -214,7 +203,8 @@ class Registry:
     def operators(self) -> list[Operator]:
         """Every operator that is called by name, at its newest version."""
         newest: dict[str, Operator] = {}
-        for catalogue in self._catalogues():
+        built_in = map(_category, import_module("netdsl.ops").CATEGORIES)
+        for catalogue in (self._given.catalogue, _installed().catalogue, *built_in):
             for name, versions in catalogue.items():
                 newest.setdefault(name, versions[max(versions)])
         return [operator for operator in newest.values() if not operator.notation]

@@ -13,7 +13,6 @@ class Slot(NamedTuple):
     """Stands for one of the layer's input tensors."""
 
     slot: int
-    kind: str = "slot"
 
 
 class Hole(NamedTuple):
@@ -57,12 +56,8 @@ def template_of(lowering: Lowering | Port, substitutes: Mapping[Target, Target] 
         if isinstance(part, Lowering):
             inside = in_constructor or part.form == "new"
             args = tuple([visit(arg, inside) for arg in part.args])
-            code = Lowering(
-                part.form,
-                (substitutes or {}).get(part.target, part.target),
-                args,
-                tuple([(k, visit(v, inside)) for k, v in part.keywords]),
-            )
+            keywords = tuple([(keyword, visit(value, inside)) for keyword, value in part.keywords])
+            code = Lowering(part.form, (substitutes or {}).get(part.target, part.target), args, keywords)
             if inside and not in_constructor:
                 modules.append(code)
             return code

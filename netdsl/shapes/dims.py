@@ -51,7 +51,7 @@ class Poly:
         self.has_floors = "~" in self.key
         symbols = _NONE.union(*terms)
         if self.has_floors:
-            symbols = _NONE.union(*map(_symbols_in, symbols))
+            symbols = _NONE.union(*map(_symbols_of_atom, symbols))
         self.symbols = symbols
         self.unknowns = frozenset([name for name in symbols if name[0] == "?"]) if "?" in self.key else _NONE
         #: The symbol's name, if this is one symbol and nothing more.
@@ -140,7 +140,7 @@ def _leading_first(term: tuple[Monomial, int]) -> tuple[int, Monomial]:
     return -len(term[0]), term[0]
 
 
-def _symbols_in(atom: str) -> Iterable[str]:
+def _symbols_of_atom(atom: str) -> Iterable[str]:
     return atom.numerator.symbols if isinstance(atom, Floor) else (atom,)
 
 
@@ -158,6 +158,10 @@ def product(dims: Iterable[Dim]) -> Dim:
     for dim in dims:
         result = result * dim
     return result
+
+
+def symbols_of(*dims: object) -> frozenset[str]:
+    return _NONE.union(*[dim.symbols for dim in dims if isinstance(dim, Poly)])
 
 
 def is_open(dim: Dim) -> bool:

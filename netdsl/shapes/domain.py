@@ -133,10 +133,11 @@ def narrow(domain: Domain, formula: Poly, is_equation: bool) -> Domain | None:
             return domain
         if values != sorted(values, reverse=slope < 0):
             raise Undecided
-    low = (
-        _first(lambda size: slope * value(size) >= 0, domain.low) if is_equation or slope > 0 else domain.low
-    )
-    past = _first(lambda size: slope * value(size) > 0, domain.low) if is_equation or slope < 0 else _LARGEST
+    low, past = domain.low, _LARGEST
+    if is_equation or slope > 0:
+        low = _first(lambda size: slope * value(size) >= 0, domain.low)
+    if is_equation or slope < 0:
+        past = _first(lambda size: slope * value(size) > 0, domain.low)
     return None if low == _LARGEST else domain.between(low, None if past == _LARGEST else past - 1)
 
 

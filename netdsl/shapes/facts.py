@@ -18,6 +18,7 @@ from netdsl.shapes.dims import (
     from_terms,
     substitute,
     symbol,
+    symbols_of,
     terms_of,
 )
 from netdsl.shapes.domain import LONGEST_PERIOD, Domain, Undecided, linear_bounds, narrow, trend
@@ -194,7 +195,7 @@ class Facts:
 
     def _congruences(self, dim: Dim) -> dict[str, tuple[int, int]]:
         """The modulus and residue of each free dimension that has just one residue."""
-        domains = ((name, self.domains[name]) for name in getattr(dim, "symbols", ()) if name[0] != "?")
+        domains = ((name, self.domains[name]) for name in symbols_of(dim) if name[0] != "?")
         return {n: (d.modulus, min(d.residues)) for n, d in domains if d.modulus > 1 and len(d.residues) == 1}
 
     def _in_periods(self, dim: Dim) -> Dim:

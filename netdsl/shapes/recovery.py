@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from netdsl.shapes.dims import Dim, Poly, Shape, symbol
+from netdsl.shapes.dims import Dim, Poly, Shape, symbol, symbols_of
 
 
 class Reading(NamedTuple):
@@ -15,10 +15,6 @@ class Reading(NamedTuple):
     offset: Dim
 
 
-def _is_plain(dim: Poly) -> bool:
-    return dim == symbol(min(dim.symbols))
-
-
 def recover_sizes(shapes: Mapping[str, Shape]) -> dict[str, Reading]:
     """In an order in which each offset uses only earlier dimensions. Plain axes are preferred."""
     found: dict[str, Reading] = {}
@@ -28,7 +24,7 @@ def recover_sizes(shapes: Mapping[str, Shape]) -> dict[str, Reading]:
         for at, dim in enumerate(shape)
         if isinstance(dim, Poly)
     ]
-    axes.sort(key=lambda axis: not _is_plain(axis[2]))
+    axes.sort(key=lambda axis: not axis[2].lone_symbol)
     while True:
         before = len(found)
         for name, at, dim in axes:
@@ -36,7 +32,7 @@ def recover_sizes(shapes: Mapping[str, Shape]) -> dict[str, Reading]:
                 (free,) = missing
                 factor = dim.terms.get((free,), 0)
                 offset = dim - factor * symbol(free)
-                if factor and free not in getattr(offset, "symbols", ()):
+                if factor and free not in symbols_of(offset):
                     found[free] = Reading(name, at, factor, offset)
         if len(found) == before:
             return found

@@ -4,7 +4,17 @@ import operator
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from netdsl.shapes.dims import Dim, divide_exactly, evaluate, floors, from_terms, show, symbol, terms_of
+from netdsl.shapes.dims import (
+    Dim,
+    divide_exactly,
+    evaluate,
+    floors,
+    from_terms,
+    show,
+    symbol,
+    symbols_of,
+    terms_of,
+)
 from netdsl.shapes.domain import Domain
 
 _TESTS = {"==": operator.eq, "!=": operator.ne, ">=": operator.ge, "<=": operator.le, "<": operator.lt}
@@ -21,7 +31,7 @@ class Requirement(NamedTuple):
 
     @property
     def symbols(self) -> list[str]:
-        return sorted({name for side in (self.left, self.right) for name in getattr(side, "symbols", ())})
+        return sorted(symbols_of(self.left, self.right))
 
     @property
     def slack(self) -> "Dim | None":

@@ -66,7 +66,7 @@ def decide(solver: Solver, dim: Dim) -> Dim:
     dim = solver.resolve(dim)
     if isinstance(dim, Poly) and dim.unknowns:
         settle(solver, group_of(solver, dim.unknowns))
-    return solver.facts.simplify(solver.resolve(dim))
+    return solver.final(dim)
 
 
 class _Search:

@@ -15,6 +15,7 @@ from netdsl.shapes.dims import (
     is_open,
     substitute,
     symbol,
+    symbols_of,
 )
 from netdsl.shapes.domain import Undecided, direction, narrow
 from netdsl.shapes.facts import Facts, Impossible
@@ -147,12 +148,8 @@ class Solver:
             return formula >= 0
         if is_open(formula):
             return False
-        slacks = [
-            requirement.slack
-            for requirement in islice(self.joint, _MOST_JOINT_FACTS)
-            if requirement.slack is not None
-        ]
-        return any(self.facts.bounds(formula - slack)[0] >= 0 for slack in (0, *slacks))
+        slacks = [0, *(requirement.slack for requirement in islice(self.joint, _MOST_JOINT_FACTS))]
+        return any(self.facts.bounds(formula - slack)[0] >= 0 for slack in slacks if slack is not None)
 
     def wake(self) -> None:
         while self._woken:
@@ -258,7 +255,7 @@ class Solver:
         for name in sorted(formula.unknowns - in_floors, key=self._replacement_order):
             rest = from_terms({atoms: f for atoms, f in formula.terms.items() if name not in atoms})
             factor = divide_exactly(formula - rest, symbol(name))
-            if factor is None or name in getattr(factor, "symbols", ()):
+            if factor is None or name in symbols_of(factor):
                 continue
             if not is_open(factor) and not is_open(rest):
                 if isinstance(factor, int) and factor < 0:

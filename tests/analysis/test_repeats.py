@@ -6,7 +6,7 @@ import pytest
 
 import netdsl
 from netdsl.analysis.liveness import liveness
-from netdsl.analysis.repeats import Repeat, roll, unroll
+from netdsl.analysis.repeats import Repeat, roll
 from netdsl.ir.nodes import BlockCall
 from netdsl.ir.walking import calls_in, walk
 from tests.soundness.test_wiring import write_program
@@ -14,6 +14,29 @@ from tests.soundness.test_wiring import write_program
 
 def rolled(block):
     return list(roll(block.body, liveness(block), lambda call: call.kind))
+
+
+def made_by(calls):
+    return [value for call in calls for value in call.outputs]
+
+
+def unroll(items):
+    """The inverse of `roll`. It wires and numbers each iteration as the body, run again, would."""
+    for item in items:
+        if not isinstance(item, Repeat):
+            yield item
+            continue
+        handed = {carried: carried.initial for carried in item.carried.values()}
+        for number, iteration in enumerate(item.iterations):
+            made = dict(zip(made_by(item.body), made_by(iteration), strict=True))
+            for first, call in zip(item.body, iteration, strict=True):
+                inputs = [
+                    handed[item.carried[first, slot]] if (first, slot) in item.carried else made.get(x, x)
+                    for slot, x in enumerate(first.inputs)
+                ]
+                run = None if first.run is None else first.run + number * item.strides[first][0]
+                yield call._replace(inputs=tuple(inputs), name=first.name, run=run)
+            handed = {carried: made[carried.next] for carried in handed}
 
 
 def test_unrolling_gives_the_calls_back():
