@@ -111,8 +111,6 @@ def _plain(value: Any) -> Any:
 def _declarations(shapes: Shapes | None) -> list[str]:
     if isinstance(shapes, Mapping):
         return [f"{name}: {text}" for name, shape in shapes.items() for text in _declarations(shape)]
-    return (
-        []
-        if shapes is None
-        else [shapes if isinstance(shapes, str) else f"[{', '.join(map(str, _plain(list(shapes))))}]"]
-    )
+    if shapes is None:
+        return []
+    return [shapes if isinstance(shapes, str) else f"[{', '.join(map(str, _plain(list(shapes))))}]"]

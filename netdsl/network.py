@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, overload
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict, Unpack, overload
 
 from netdsl.analysis.variants import all_outputs
 from netdsl.diagnostics.diagnostic import Diagnostic
@@ -32,16 +32,28 @@ class TensorSpec(NamedTuple):
     dtype: str
 
 
+class _BuildOptions(TypedDict, total=False):
+    weights: "WeightSource | None"
+    skip: Iterable[str]
+    resize: Iterable[str]
+    may_differ: Iterable[str]
+    mapping: str | None
+    device: "Device"
+    modules: "Mapping[str, torch.nn.Module] | None"
+    optimize: bool
+    memory_budget: int | str | None
+
+
 class Network:
     """A program that passed its check, from `netdsl.load` or `netdsl.loads`. It prints as its table."""
 
-    def __init__(self, analysis: Outcome, options: Options) -> None:
-        if not analysis.ok:
-            raise CheckError(analysis.diagnostics)
-        self.graph = analysis.graph
+    def __init__(self, outcome: Outcome, options: Options) -> None:
+        if not outcome.ok:
+            raise CheckError(outcome.diagnostics)
+        self.graph = outcome.graph
         self.options = options._replace(params={**self.graph.configured, **options.params}, config=None)
         #: The warnings.
-        self.diagnostics: tuple[Diagnostic, ...] = tuple(analysis.diagnostics)
+        self.diagnostics: tuple[Diagnostic, ...] = tuple(outcome.diagnostics)
 
     @property
     def parameter_count(self) -> int:
@@ -105,36 +117,10 @@ class Network:
         return python_source(self.graph, self.options, class_name, generate=generate, optimize=optimize)
 
     @overload
-    def build(
-        self,
-        *,
-        weights: "WeightSource | None" = None,
-        skip: Iterable[str] = (),
-        resize: Iterable[str] = (),
-        may_differ: Iterable[str] = (),
-        mapping: str | None = None,
-        device: "Device" = None,
-        modules: "Mapping[str, torch.nn.Module] | None" = None,
-        generate: Literal[True],
-        optimize: bool = False,
-        memory_budget: int | str | None = None,
-    ) -> "GeneratingModel": ...
+    def build(self, *, generate: Literal[True], **options: Unpack[_BuildOptions]) -> "GeneratingModel": ...
 
     @overload
-    def build(
-        self,
-        *,
-        weights: "WeightSource | None" = None,
-        skip: Iterable[str] = (),
-        resize: Iterable[str] = (),
-        may_differ: Iterable[str] = (),
-        mapping: str | None = None,
-        device: "Device" = None,
-        modules: "Mapping[str, torch.nn.Module] | None" = None,
-        generate: bool = False,
-        optimize: bool = False,
-        memory_budget: int | str | None = None,
-    ) -> "torch.nn.Module": ...
+    def build(self, *, generate: bool = False, **options: Unpack[_BuildOptions]) -> "torch.nn.Module": ...
 
     def build(
         self,

@@ -22,7 +22,8 @@ _LOOP_ADVICE = 'name each run after what it is for, as in `name=f"proj{i}"`, so 
 
 def join_variants(variants: Sequence[Variant]) -> tuple[Graph, list[Diagnostic]]:
     """The graph of the first variant, with the count and settings of all, and what keeps them apart."""
-    graph, graphs = variants[0].graph._replace(variants=tuple(variants)), [each.graph for each in variants]
+    graph = variants[0].graph._replace(variants=tuple(variants))
+    graphs = graph.graphs
     graph = graph._replace(externs={name: extern for each in graphs for name, extern in each.externs.items()})
     joining = _Joining(variants)
     errors = list(joining.errors())

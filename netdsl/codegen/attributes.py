@@ -29,11 +29,9 @@ def attribute(path: str, index: str = "", modules: Container[str] = ()) -> str:
 def assignment(path: str, value: str, index: str = "", modules: Container[str] = ()) -> str:
     owner, _, name = path.rpartition(".")
     target = attribute(owner, index, modules) if owner else "self"
-    return (
-        f"{target}.{name} = {value}"
-        if _is_plain(name)
-        else f"setattr({target}, {_name(name, index)}, {value})"
-    )
+    if _is_plain(name):
+        return f"{target}.{name} = {value}"
+    return f"setattr({target}, {_name(name, index)}, {value})"
 
 
 def _is_plain(part: str) -> bool:

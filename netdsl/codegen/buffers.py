@@ -4,20 +4,19 @@ from collections.abc import Iterator
 from typing import Any
 
 from netdsl.codegen.library import Library
-from netdsl.codegen.printing import CallSite, Printer, Use, constant
+from netdsl.codegen.printing import CallSite, Printer, Use, constant, port_arguments
 from netdsl.ir.graph import Graph
 from netdsl.ir.names import Namespace
 from netdsl.ir.nodes import Block, OpCall, Value
-from netdsl.ir.walking import crossings, walk
+from netdsl.ir.walking import crossings, original, walk
 from netdsl.operators import traits
 from netdsl.operators.lowering import Lowering, Port
 from netdsl.operators.templates import Hole, template_of
 
 
-def initial_values(graph: Graph, library: Library) -> Iterator[tuple[str, tuple[str, ...]]]:
+def initial_values(graph: Graph, library: Library) -> dict[str, tuple[str, ...]]:
     """The key of each buffer, with its code: any statements, and then an expression."""
-    found = [pair for root in graph.roots for pair in _Writer(root, graph.dtype, library).buffers("")]
-    return iter(dict(found).items())
+    return dict(pair for root in graph.roots for pair in _Writer(root, graph.dtype, library).buffers(""))
 
 
 class _Writer:
@@ -47,37 +46,27 @@ class _Writer:
             lines.append(f"{targets}{',' if operator.declared.outputs[0].variadic else ''} = {expression}")
         return *lines, self._expression(buffer, value, names)
 
-    def _original(self, value: Value) -> Value:
-        while value in self._crossings:
-            value = self._crossings[value]
-        return value
-
     def _sources(self, buffer: OpCall) -> list[OpCall]:
         """The calls that its value comes from, in their order."""
         places, pending = set[int](), list(buffer.inputs)
         while pending:
-            if (at := self._places[self._original(pending.pop())]) not in places:
+            if (at := self._places[original(pending.pop(), self._crossings)]) not in places:
                 places.add(at)
                 pending += self._calls[at].inputs
         return [self._calls[at] for at in sorted(places)]
 
     def _expression(self, call: OpCall, lowering: Lowering | Port, names: dict[Value, str]) -> str:
         code, _, values, module = template_of(lowering)
-        operator, inputs = call.operation.operator, [names[self._original(value)] for value in call.inputs]
+        inputs = [names[original(value, self._crossings)] for value in call.inputs]
 
         def fill(hole: Hole, _: str | None) -> Any:
             return constant(values[hole.number])
 
-        printer = Printer(self._library, operator.folder, fill)
+        printer = Printer(self._library, call.operation.operator.folder, fill)
         if module:
             # The layer has no weights, so a new one will do. It needs the model's dtype if that is wider.
             made = f"{printer.print(module)}{'.double()' if self._dtype == 'float64' else ''}"
-            optional = {port.name for port in operator.declared.inputs if port.optional}
-            ports = zip(call.operation.ports, inputs, strict=True)
-            arguments = [f"{port}={name}" if port in optional else name for port, name in ports]
-            arguments.sort(key=lambda argument: "=" in argument)
-            printer = printer._replace(
-                site=CallSite([made], lambda: [[argument] for argument in arguments], None)
-            )
+            arguments = port_arguments(call.operation).values()
+            printer = printer._replace(site=CallSite([made], lambda: list(arguments), None))
         parts = printer.print(code).parts
         return "".join(inputs[part.slot] if isinstance(part, Use) else str(part) for part in parts)

@@ -1,10 +1,10 @@
 """Decides which calls run a generated class, and with which inputs."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import NamedTuple
 
 from netdsl.analysis.merging import Merged
-from netdsl.analysis.sharing import Slots, fullest_calls, has_other_inputs, slots_in
+from netdsl.analysis.sharing import Key, Slots, fullest_calls, has_other_inputs, slots_in
 from netdsl.ir.names import is_automatic
 from netdsl.ir.nodes import Block, Call, OpCall, Operation, Value
 from netdsl.operators.templates import Template
@@ -23,6 +23,7 @@ class Callees:
         self._template, self._fullest, self._slots = template, fullest_calls(merged.root), merged.slots
         self._known: dict[Call, Callee | None] = {}
         self._wrappers: dict[Operation, Block] = {}
+        self._code: Key = lambda operation: template(operation).code
 
     def of(self, call: Call) -> Callee | None:
         """None for a call that is written out in its caller's `forward`."""
@@ -43,10 +44,6 @@ class Callees:
         slots = slots_in(block, model, self._code)
         assert slots is not None, "the builder refuses calls that cannot share their code"
         return slots
-
-    def _code(self, operation: Operation) -> Hashable:
-        code: Hashable = self._template(operation).code
-        return code
 
     def _needs_wrapper(self, call: OpCall, first: Call) -> bool:
         """A layer with a name is a module that can be hooked, even if its code is a function call."""

@@ -77,11 +77,8 @@ def _layer_error(objection: Objection) -> Diagnostic:
     fix = None
     # A composite may not have the arguments that the layer inside it wants changed.
     if isinstance(call, OpCall) and not call.shared and advice.arguments:
-        fix = (
-            fix_for(call, advice)
-            if advice.arguments.keys() <= call.operation.operator.by_name.keys()
-            else None
-        )
+        takes_them = advice.arguments.keys() <= call.operation.operator.by_name.keys()
+        fix = fix_for(call, advice) if takes_them else None
     message = f"generation needs a causal network, but `{call.path}` ({call.kind}) {problem}"
     return Diagnostic("E_CONSTRAINT", message, call.span, fixes=(fix or Fix(advice.text),))
 
@@ -93,11 +90,8 @@ def _shape_errors(proof: Proof, kind: str, tensors: Mapping[str, Value]) -> Iter
                 f"generation needs one entry for each position along {proof.time}, "
                 f"but the {kind} `{name}` is {show_shape(tensor.shape)}"
             )
-            span = (
-                maker.span
-                if (maker := producers(proof.graph.root).get(tensor))
-                else _declaration(proof.graph, kind, name)
-            )
+            maker = producers(proof.graph.root).get(tensor)
+            span = maker.span if maker else _declaration(proof.graph, kind, name)
             fix = Fix(f"give it {proof.time} as exactly one of the axes after the batch")
             yield Diagnostic("E_CONSTRAINT", message, span, fixes=(fix,))
 

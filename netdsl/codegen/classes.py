@@ -14,7 +14,7 @@ from netdsl.codegen.callees import Callees
 from netdsl.codegen.columns import Column, Columns
 from netdsl.codegen.forward import CallCode, ForwardWriter
 from netdsl.codegen.library import Library
-from netdsl.codegen.printing import CallSite, Code, Member, Part, Printer, Use, called
+from netdsl.codegen.printing import CallSite, Code, Member, Part, Printer, Use, called, port_arguments
 from netdsl.ir.names import MODULE_ATTRIBUTES, Namespace, identifier
 from netdsl.ir.nodes import Arm, Block, Call, Instance, OpCall, Operation, Value
 from netdsl.ir.walking import arms_of, calls_in
@@ -45,17 +45,11 @@ class ModuleClass:
         }
         #: The variable for the cache of a step, if this code is given one.
         self.cache = self.locals.claim("cache") if has_cache else None
-        attributes = Namespace(
-            {
-                *file.library.namespace.taken,
-                *MODULE_ATTRIBUTES,
-                *(s.label.partition(".")[0] for s in block.members),
-            }
-        )
+        members = [call.label.partition(".")[0] for call in block.members]
+        attributes = Namespace({*file.library.namespace.taken, *MODULE_ATTRIBUTES, *members})
         #: The constructor's parameters for the modules of externs.
         self.supplied: list[str] = []
-        self.columns = Columns(blocks, is_shared, attributes, self.locals, self.tensors)
-        self.columns.optional = self._optional
+        self.columns = Columns(blocks, is_shared, attributes, self.locals, self.tensors, self._optional)
 
     def constructor_lines(self, without: Container[str] = ()) -> list[str]:
         held = [
@@ -73,11 +67,8 @@ class ModuleClass:
             for name, values in child.columns.constructor.values():
                 code = str(self.columns.in_constructor(self._column(values, calls), name))
                 # A variable explains itself; a literal needs its keyword.
-                is_positional = (
-                    code[-1].isalpha()
-                    and code not in ("True", "False", "None")
-                    and "=" not in "".join(arguments)
-                )
+                is_variable = code[-1].isalpha() and code not in ("True", "False", "None")
+                is_positional = is_variable and "=" not in "".join(arguments)
                 arguments.append(code if is_positional else f"{name}={code}")
             return f"{child.name}({', '.join(arguments)})"
         template = self._template(call, None)
@@ -153,7 +144,7 @@ class ModuleClass:
             code = self._printer(calls, source, site).print(self._template(call, site).code)
             unpacks |= call.operation.operator.declared.outputs[0].variadic
         if self.cache and stepping and call is stepping.head:
-            parts = [new for part in code.parts for new in self._wanted(call, part, stepping)]
+            parts = [new for part in code.parts for new in self._selected(call, part, stepping)]
             code = code._replace(parts=parts)
         shapes = [
             [self.columns.name_for(sizes) for sizes in zip(*(t.shape for t in tensors), strict=True)]
@@ -164,18 +155,13 @@ class ModuleClass:
         return CallCode(code, unpacks, shapes)
 
     def _port_arguments(self, call: OpCall) -> list[list[Part]]:
-        arguments: list[list[Part]] = []
-        for port in call.operation.operator.declared.inputs:
-            for slot, name in enumerate(call.operation.ports):
-                if name.partition("[")[0] != port.name:
-                    continue
-                argument: list[Part] = [f"{port.name}=", Use(slot)] if port.optional else [Use(slot)]
-                if call.inputs[slot] in self._optional and must_be_left_out(call.operation, name):
-                    argument = [f"**{self.file.helpers['without_none']}(", *argument, ")"]
-                arguments.append(argument)
-        return arguments
+        arguments = port_arguments(call.operation)
+        for slot, port in enumerate(call.operation.ports):
+            if call.inputs[slot] in self._optional and must_be_left_out(call.operation, port):
+                arguments[slot] = [f"**{self.file.helpers['without_none']}(", *arguments[slot], ")"]
+        return list(arguments.values())
 
-    def _wanted(self, call: Call, part: Part, stepping: Stepping) -> list[Part]:
+    def _selected(self, call: Call, part: Part, stepping: Stepping) -> list[Part]:
         """Cuts a sequence down to the positions whose results the caller wants."""
         if not isinstance(part, Use) or stepping.time not in call.inputs[part.slot].shape:
             return [part]
@@ -246,8 +232,8 @@ class FileContext:
 
 def must_be_left_out(operation: Operation, port: str) -> bool:
     """Whether an absent input cannot be passed as None. Every built-in module takes that for its mask."""
-    is_optional = any(each.optional and each.name == port for each in operation.operator.declared.inputs)
-    return is_optional and not (port == "mask" and operation.operator.is_built_in)
+    operator = operation.operator
+    return port in operator.optional_ports and not (port == "mask" and operator.is_built_in)
 
 
 def _list_class(call: Call) -> str:

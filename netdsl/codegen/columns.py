@@ -43,14 +43,11 @@ class Columns:
         init: Namespace,
         forward: Namespace,
         tensors: Mapping[Value, str],
+        optional: Container[Value],
     ) -> None:
-        self.blocks, self.is_shared, self.init, self.forward, self.tensors = (
-            blocks,
-            is_shared,
-            init,
-            forward,
-            tensors,
-        )
+        """The `optional` tensors may be None, and so have no shape to read."""
+        self.blocks, self.is_shared, self.init, self.forward = blocks, is_shared, init, forward
+        self.tensors, self.optional = tensors, optional
         self.constructor: dict[tuple[str, ...], Parameter] = {}
         self.passed: dict[tuple[str, ...], Parameter] = {}
         #: The constructor parameters that `forward` reads, and the sizes that it reads first of all.
@@ -58,8 +55,7 @@ class Columns:
         self.sizes: dict[str, str] = {}
         #: For the whole network: the variable for a free dimension, read off the inputs on first use.
         self.free_variables: Callable[[str], str] | None = None
-        #: The tensors that may be None, and so have no shape to read.
-        self.optional: Container[Value] = ()
+
         self._multiples: dict[tuple[str, ...], str] = {}
         plain = (int, float, str, bool)
         self._arguments = {
@@ -72,9 +68,8 @@ class Columns:
         key = _key(column)
         if len(set(key)) == 1:
             return constant(column[0])
-        for name, values in self._arguments.items():
-            if _key(values) == key:
-                return Code([self._parameter(column, name)])
+        if name := self._argument_with(column):
+            return Code([self._parameter(column, name)])
         if key not in self.constructor and all(type(value) is int for value in column):
             for name, values in self._arguments.items():
                 factor = column[0] // values[0] if type(values[0]) is int and values[0] > 2 else 0
@@ -84,6 +79,10 @@ class Columns:
                     self._multiples[key] = f"{factor} * {self._parameter(values, name)}"
                     return Code([self._multiples[key]], PRODUCT)
         return Code([self._parameter(column, hint)])
+
+    def _argument_with(self, column: Column) -> str | None:
+        """The parameter of the program's block that had these values."""
+        return next((name for name, values in self._arguments.items() if _key(values) == _key(column)), None)
 
     def _parameter(self, column: Column, hint: str) -> str:
         key = _key(column)
@@ -97,9 +96,8 @@ class Columns:
         if not is_symbolic and len(set(_key(column))) == 1:
             return constant(column[0])
         if self.free_variables:
-            return _formula(
-                column[0], {name: self.free_variables(name) for name in sorted(column[0].symbols)}
-            )
+            variables = {name: self.free_variables(name) for name in sorted(column[0].symbols)}
+            return _formula(column[0], variables)
         if all(type(value) in (int, Poly) for value in column) and (code := self._from_shapes(column, calls)):
             return code
         if is_symbolic or self.is_shared:
@@ -108,9 +106,7 @@ class Columns:
                 name = self.forward.claim(identifier(hint, "size"))
                 self.passed[key] = Parameter(name, dict(zip(self.blocks, column, strict=True)))
             return Code([self.passed[key].name])
-        name = self._parameter(
-            column, next((n for n, v in self._arguments.items() if _key(v) == _key(column)), hint)
-        )
+        name = self._parameter(column, self._argument_with(column) or hint)
         self.stored[name] = None
         return Code([f"self.{name}"])
 
@@ -127,9 +123,8 @@ class Columns:
             plain = {name: (symbol(name),) * len(column) for name in sorted(dim.symbols)}
             if all(sizes in outer for sizes in plain.values()):
                 return _formula(dim, {name: self._size(outer, sizes) for name, sizes in plain.items()})
-        for pair in combinations(
-            [sizes for sizes in outer if any(isinstance(size, Poly) for size in sizes)], 2
-        ):
+        symbolic = [sizes for sizes in outer if any(isinstance(size, Poly) for size in sizes)]
+        for pair in combinations(symbolic, 2):
             if list(map(product, zip(*pair, strict=True))) == list(column):
                 return Code([" * ".join(self._size(outer, sizes) for sizes in pair)], PRODUCT)
         return None
@@ -148,11 +143,8 @@ class Columns:
         """For a shape comment."""
         if len(set(column)) == 1:
             return str(column[0])
-        return (
-            parameter.name
-            if (parameter := self.constructor.get(_key(column)))
-            else self._multiples.get(_key(column), "_")
-        )
+        parameter = self.constructor.get(_key(column))
+        return parameter.name if parameter else self._multiples.get(_key(column), "_")
 
 
 def _formula(dim: Poly, names: Mapping[str, str]) -> Code:

@@ -177,16 +177,11 @@ class ForwardWriter:
             return f"for {', '.join(names.values())} in {items}:"
         index = self._loop_variable(None, "i")
         first = min(m.run or 0 for _, m, _ in moving) if all(stride == 1 for *_, stride in moving) else 0
-        self._modules = {
-            (
-                call,
-                member.number,
-            ): attribute(labelled(member.name, RUN), _position((member.run or 0) - first, stride, index))
-            for call, member, stride in moving
-        }
-        return (
-            f"for {index} in range({first}, {first + times}):" if first else f"for {index} in range({times}):"
-        )
+        for call, member, stride in moving:
+            position = _position((member.run or 0) - first, stride, index)
+            self._modules[call, member.number] = attribute(labelled(member.name, RUN), position)
+        bounds = f"{first}, {first + times}" if first else times
+        return f"for {index} in range({bounds}):"
 
     def _loop_variable(self, key: object, *wishes: str) -> str:
         if key not in self._loop_variables:

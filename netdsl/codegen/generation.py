@@ -128,10 +128,11 @@ class _Roles(NamedTuple):
 
 def _masks(whole: Graph, graph: Graph, time: Poly, ids: str) -> list[_Mask]:
     """A step does not take a mask that the program tests, so `generate` has one only to tell the padding."""
-    variants = [variant.graph for variant in whole.variants] or [whole]
     shown = {
         name: {
-            value for each in variants for value in _values_that_show(each.root, {each.inputs[name]: True})
+            value
+            for each in whole.graphs
+            for value in _values_that_show(each.root, {each.inputs[name]: True})
         }
         for name, tensor in whole.inputs.items()
         if len(tensor.shape) == 2 and time in tensor.shape and name != ids
@@ -191,10 +192,8 @@ class GenerationWriter:
         )
         self.returns = "dict[str, Tensor]" if len(graph.outputs) > 1 else "Tensor"
         required = [name for name in self.tensors.values() if name not in self.optional]
-        self.required, self.parameters = (
-            ", ".join(required),
-            ", ".join(f"{name}: Tensor" for name in required),
-        )
+        self.required = ", ".join(required)
+        self.parameters = ", ".join(f"{name}: Tensor" for name in required)
         #: The optional ones follow the cache.
         self.keywords = "".join(f", {name}={name}" for name in self.optional)
         self.defaults = "".join(f", {name}: Tensor | None = None" for name in self.optional)

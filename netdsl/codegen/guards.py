@@ -1,6 +1,7 @@
 """Writes the function that checks a model's inputs on entry."""
 
 from collections.abc import Callable
+from itertools import chain
 
 from netdsl.analysis.variants import Conditional, all_requirements, condition_text
 from netdsl.codegen.printing import literal
@@ -9,7 +10,7 @@ from netdsl.ir.graph import Graph
 from netdsl.ir.names import Namespace, identifier
 from netdsl.ir.nodes import Value
 from netdsl.operators.pattern import FLOATS
-from netdsl.shapes.dims import Poly, show, show_shape, symbol, terms_of
+from netdsl.shapes.dims import Poly, show, show_shape, symbol, symbols_of, terms_of
 from netdsl.shapes.recovery import Reading, recover_sizes
 from netdsl.shapes.requirements import Requirement
 
@@ -56,7 +57,7 @@ class FreeSizes:
         if isinstance(offset, int) and offset < 0:
             text += f" + {-offset}"
         elif offset != 0:
-            shown = show(offset, {free: self(free) for free in sorted(getattr(offset, "symbols", ()))})
+            shown = show(offset, {free: self(free) for free in sorted(symbols_of(offset))})
             text += f" - {shown}" if len(terms_of(offset)) == 1 else f" - ({shown})"
         if factor != 1:
             text = f"({text}) // {factor}" if offset != 0 else f"{text} // {factor}"
@@ -79,47 +80,31 @@ def guard_function(graph: Graph, name: str, tensors: dict[Value, str], globals: 
     def refuse_shape(tensor: Value, conditions: list[str], context: str = "", wanted: str = "") -> None:
         if conditions:
             found = f"it is {{list({tensors[tensor]}.shape)}}{context}"
-            refuse(
-                if_given(tensor, " or ".join(conditions)),
-                f"{tensor.name} must have the shape {show_shape(tensor.shape)}",
-                found,
-                wanted,
-            )
+            requirement = f"{tensor.name} must have the shape {show_shape(tensor.shape)}"
+            refuse(if_given(tensor, " or ".join(conditions)), requirement, found, wanted)
 
     def bindings(names: list[str]) -> str:
         return ", ".join(f"{sizes(free)} = {{{sizes(free)}}}" for free in names)
 
     namespace = Namespace({*globals, *tensors.values()})
     sizes = FreeSizes(graph, tensors, namespace, lambda text, variable: lines.append(f"{variable} = {text}"))
-    readings = [
-        *sizes.readings.values(),
-        *(each for found in sizes.optional_readings.values() for each in found),
-    ]
+    readings = [*sizes.readings.values(), *chain(*sizes.optional_readings.values())]
     #: Other inputs give all their free sizes, so their whole shape is compared at once.
-    determined = {tensor for tensor in graph.inputs.values() if _symbols(tensor)}
+    determined = {tensor for tensor in graph.inputs.values() if symbols_of(*tensor.shape)}
     determined -= {tensor for tensor in determined if any(each.input == tensors[tensor] for each in readings)}
     for tensor in graph.inputs.values():
-        fixed = [
-            f"{tensors[tensor]}.shape[{axis}] != {dim}"
-            for axis, dim in enumerate(tensor.shape)
-            if isinstance(dim, int)
-        ]
+        variable, shape = tensors[tensor], tensor.shape
+        fixed = [f"{variable}.shape[{axis}] != {dim}" for axis, dim in enumerate(shape) if type(dim) is int]
         if tensor not in determined:
-            refuse_shape(tensor, [f"{tensors[tensor]}.ndim != {len(tensor.shape)}", *fixed])
-        condition, wanted = _dtype_test(tensors[tensor], tensor.type.dtype)
-        refuse(
-            if_given(tensor, condition),
-            f"{tensor.name} must be {wanted}",
-            f"it is {{{tensors[tensor]}.dtype}}",
-        )
+            refuse_shape(tensor, [f"{variable}.ndim != {len(shape)}", *fixed])
+        condition, wanted = _dtype_test(variable, tensor.type.dtype)
+        refuse(if_given(tensor, condition), f"{tensor.name} must be {wanted}", f"it is {{{variable}.dtype}}")
     for tensor in graph.inputs.values():
         if tensor in determined:
-            names = {free: sizes(free) for free in _symbols(tensor)}
-            shape = ", ".join(show(dim, names) for dim in tensor.shape) + (
-                "," if len(tensor.shape) == 1 else ""
-            )
-            wanted = f" = {{[{shape.rstrip(',')}]}}"
-            refuse_shape(tensor, [f"{tensors[tensor]}.shape != ({shape})"], wanted=wanted)
+            names = {free: sizes(free) for free in sorted(symbols_of(*tensor.shape))}
+            listed = ", ".join(show(dim, names) for dim in tensor.shape)
+            expected = f"({listed},)" if len(tensor.shape) == 1 else f"({listed})"
+            refuse_shape(tensor, [f"{tensors[tensor]}.shape != {expected}"], wanted=f" = {{[{listed}]}}")
             continue
         conditions, involved = [], set[str]()
         for axis, dim in enumerate(tensor.shape):
@@ -140,19 +125,14 @@ def guard_function(graph: Graph, name: str, tensors: dict[Value, str], globals: 
             if tests and set(tests).isdisjoint(conditions):
                 conditions.append(tests[0] if len(tests) == 1 else f"({' or '.join(tests)})")
         if all(free in sizes.readings or free in sizes.optional_readings for free in requirement.symbols):
-            conditions.append(
-                requirement.text({free: sizes(free) for free in requirement.symbols}, negated=True)
-            )
+            names = {free: sizes(free) for free in requirement.symbols}
+            conditions.append(requirement.text(names, negated=True))
             refuse(" and ".join(conditions), f"the model requires {each}", bindings(requirement.symbols))
     parameters = ", ".join(
         f"{variable}: Tensor | None = None" if tensor in optional else f"{variable}: Tensor"
         for tensor, variable in tensors.items()
     )
     return [f"def {name}({parameters}) -> None:", *indented(lines)]
-
-
-def _symbols(tensor: Value) -> list[str]:
-    return sorted({name for dim in tensor.shape if isinstance(dim, Poly) for name in dim.symbols})
 
 
 def _dtype_test(variable: str, dtype: str) -> tuple[str, str]:
@@ -178,12 +158,7 @@ def _no_empty_axes(graph: Graph) -> list[Requirement]:
     }
     # An empty batch passes, as it does through torch's own layers.
     batches = {str(tensor.shape[0]) for tensor in graph.inputs.values() if tensor.shape}
-    lengths = {
-        name
-        for tensor in graph.inputs.values()
-        for dim in tensor.shape[1:]
-        for name in getattr(dim, "symbols", ())
-    }
+    lengths = symbols_of(*[dim for tensor in graph.inputs.values() for dim in tensor.shape[1:]])
     return [
         Requirement(symbol(free), ">=", 1)
         for free in graph.free

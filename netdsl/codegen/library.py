@@ -7,9 +7,8 @@ from contextlib import suppress
 from typing import Any
 
 from netdsl.codegen.notebooks import is_from_cell, source_of
-from netdsl.codegen.sources import Import, Statement, as_file, names_in, own_file
+from netdsl.codegen.sources import Import, Place, Statement, as_file, names_in, own_file
 from netdsl.codegen.sources import LibraryError as LibraryError
-from netdsl.codegen.sources import Place as Place
 from netdsl.ir.names import BUILTINS, Namespace
 from netdsl.operators.lowering import Target
 

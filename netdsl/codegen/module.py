@@ -30,13 +30,8 @@ _TABLE = "TABLE"
 
 
 def check_class_name(name: str) -> None:
-    if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) or name in {
-        *RESERVED,
-        *BUILTINS,
-        *STOCK,
-        _GUARD,
-        _TABLE,
-    }:
+    taken = {*RESERVED, *BUILTINS, *STOCK, _GUARD, _TABLE}
+    if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) or name in taken:
         raise ValueError(f"{name!a} cannot be the name of the generated class")
 
 
@@ -192,7 +187,7 @@ def _model(graph: Graph, stepped: Graph, model: ModuleClass, recompute: list[str
     constructor += map(assignment, graph.externs, model.supplied)
     constructor.append(f"self._as_built = {describe}(self)")
     optional = [model.tensors[graph.inputs[name]] for name in graph.optional]
-    keys = [list(variant.graph.outputs) for variant in graph.variants] or [list(graph.outputs)]
+    keys = [list(each.outputs) for each in graph.graphs]
     unless_traced = model.file.helpers.get("unless_traced")
     forward = [f"{name} = {unless_traced}({name})" for name in optional if unless_traced]
     forward += [f"{_GUARD}({', '.join(model.tensors.values())})", *model.forward_lines(keys)]
@@ -214,11 +209,5 @@ def _model(graph: Graph, stepped: Graph, model: ModuleClass, recompute: list[str
         if body:
             lines += ["", *indented([f"def {signature}:", *indented(body)])]
     guard = guard_function(graph, _GUARD, model.tensors, library.namespace.taken)
-    return [
-        [
-            f"@{library.stock('torch.fx.wrap')}  # Tracing records the call, as it cannot follow an `if`.",
-            *guard,
-        ],
-        *(generation.functions if generation else []),
-        lines,
-    ]
+    wrap = f"@{library.stock('torch.fx.wrap')}  # Tracing records the call, as it cannot follow an `if`."
+    return [[wrap, *guard], *(generation.functions if generation else []), lines]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeAlias
 
 from netdsl.codegen.library import Library
+from netdsl.ir.nodes import Operation
 from netdsl.operators.lowering import ANY, ATOM, SIGN, Lowering, precedences
 from netdsl.operators.templates import Hole, Slot
 
@@ -72,6 +73,16 @@ def joined(items: Iterable[list[Part]], separator: str = ", ") -> list[Part]:
 
 def called(function: list[Part], arguments: Iterable[list[Part]]) -> Code:
     return Code([*function, "(", *joined(arguments), ")"])
+
+
+def port_arguments(operation: Operation) -> dict[int, list[Part]]:
+    """By slot, the tensors that a layer's module is called with: in port order, optional ones by name."""
+    return {
+        slot: [f"{port.name}=", Use(slot)] if port.optional else [Use(slot)]
+        for port in operation.operator.declared.inputs
+        for slot, name in enumerate(operation.ports)
+        if name.partition("[")[0] == port.name
+    }
 
 
 class CallSite(NamedTuple):

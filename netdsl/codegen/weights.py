@@ -81,7 +81,7 @@ class WeightLines:
         if not any(layer.buffers for layer in self._tensors.values()):
             return []
         by_code: dict[tuple[str, ...], list[str]] = {}
-        for key, code in initial_values(self.graph, self.library):
+        for key, code in initial_values(self.graph, self.library).items():
             by_code.setdefault(code, []).append(key)
         family_sizes, lines = Counter(map(_pattern, self.graph.buffers())), list[str]()
         for (*statements, value), keys in by_code.items():
@@ -95,12 +95,10 @@ class WeightLines:
         return lines
 
     def _init_call(self, init: Init) -> Callable[[str], str]:
-        is_ours = init.function == "orthogonal_" and self.graph.dtype.endswith("16")
-        function = (
-            support(self.library, init.function)
-            if is_ours
-            else self.library.stock(f"nn.init.{init.function}")
-        )
+        if init.function == "orthogonal_" and self.graph.dtype.endswith("16"):
+            function = support(self.library, init.function)
+        else:
+            function = self.library.stock(f"nn.init.{init.function}")
         keywords = "".join(f", {name}={literal(value)}" for name, value in init.keywords)
         return lambda weight: f"{function}({weight}{keywords})"
 

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from netdsl import limits
 from netdsl.builder.blame import Blame
 from netdsl.builder.conflicts import explain
 from netdsl.builder.drafts import Tensor
@@ -12,7 +13,7 @@ from netdsl.diagnostics.diagnostic import Label, Refusal
 from netdsl.diagnostics.source import Span
 from netdsl.diagnostics.wording import listing, respelling
 from netdsl.evaluator.expressions import Expressions
-from netdsl.evaluator.values import Definition
+from netdsl.evaluator.values import Definition, Environment
 from netdsl.operators.pattern import DTYPES
 from netdsl.shapes.dims import Dim, Poly, show_shape
 from netdsl.syntax import tree
@@ -28,10 +29,20 @@ class WrittenShape(NamedTuple):
 
 def read_shape(node: tree.Expression) -> WrittenShape:
     if isinstance(node, tree.Sequence) and not any(type(item) is tree.Starred for item in node.items):
-        return WrittenShape(node.span, None, node.items)
-    if isinstance(node, tree.Index) and isinstance(node.base, tree.Name):
-        return WrittenShape(node.span, read_dtype(node.base.name, node.base.span, DTYPES), node.items)
-    raise Refusal("E_SYNTAX", "expected a shape, such as `[B, 16]` or `int64[B, T]`", node.span)
+        dtype = None
+    elif isinstance(node, tree.Index) and isinstance(node.base, tree.Name):
+        dtype = read_dtype(node.base.name, node.base.span, DTYPES)
+    else:
+        raise Refusal("E_SYNTAX", "expected a shape, such as `[B, 16]` or `int64[B, T]`", node.span)
+    if len([axis for axis in node.items if not is_ellipsis(axis)]) > limits.RANK:
+        raise Refusal("E_LIMIT", f"a tensor has at most {limits.RANK} axes", node.span)
+    return WrittenShape(node.span, dtype, node.items)
+
+
+def new_dimensions(environment: Environment, shape: "tree.Expression | None") -> list[str]:
+    """The free dimensions that an input's shape introduces."""
+    names = dict.fromkeys(tree.names_in(shape))
+    return [name for name in names if name[0].isupper() and not environment.owner(name)]
 
 
 def read_dtype(name: str, span: Span, allowed: tuple[str, ...]) -> str:
@@ -120,9 +131,8 @@ def check_parameter(
             return
         written = read_shape(parameter.shape)
         if type(tensor) is not Tensor:
-            raise argument_error(
-                f"`{name}` of `{block.name}` takes a tensor, not {describe(tensor)}", written.span
-            )
+            message = f"`{name}` of `{block.name}` takes a tensor, not {describe(tensor)}"
+            raise argument_error(message, written.span)
         places = align(state, written, tensor, f"`{name}`")
         for at in list(places):
             if is_new(node := axes[at]):

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -163,11 +163,8 @@ def compare(state: State, left: Any, sign: str, right: Any, span: Span) -> bool:
         return _compare_dims(state, left, _ORDERINGS[sign], right, span)
     if (type(left) in _NUMBERS and type(right) in _NUMBERS) or type(left) is type(right) is str:
         return bool(_ORDERINGS[sign](left, right))
-    advice = (
-        "this runs at compile time, when a tensor has no values"
-        if Tensor in (type(left), type(right))
-        else None
-    )
+    has_tensor = Tensor in (type(left), type(right))
+    advice = "this runs at compile time, when a tensor has no values" if has_tensor else None
     raise argument_error(f"`{sign}` cannot compare {describe(left)} and {describe(right)}", span, advice)
 
 
@@ -231,6 +228,16 @@ def iterable(value: Any, span: Span) -> Any:
         advice = "write `range(n)`" if type(value) is int else None
         raise argument_error(f"expected a list, tuple or range, not {describe(value)}", span, advice)
     return value
+
+
+def live_items(items: Iterable[Any], span: Span) -> Iterator[Any]:
+    """For a loop: the items as its body leaves them."""
+    try:
+        yield from items
+    except RecursionError:
+        raise
+    except RuntimeError:
+        raise argument_error("the dict gains a key while the loop runs over it", span) from None
 
 
 def items_of(state: State, value: Any, span: Span) -> Any:

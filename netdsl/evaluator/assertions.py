@@ -10,7 +10,7 @@ from netdsl.builder.quoting import describe
 from netdsl.diagnostics.diagnostic import Refusal
 from netdsl.evaluator import arithmetic
 from netdsl.evaluator.expressions import Expressions
-from netdsl.shapes.dims import Dim, Poly, evaluate, symbol
+from netdsl.shapes.dims import Dim, Poly, evaluate, symbol, symbols_of
 from netdsl.shapes.domain import trend
 from netdsl.shapes.solver import Relation, is_met
 from netdsl.syntax import tree
@@ -111,9 +111,8 @@ class _Assertion:
         if claim is False:
             raise Refusal("E_CONSTRAINT", _message(self.expressions, self.node), self.span, label=self.label)
         if isinstance(claim, Test):
-            blame = Blame(
-                self.span, self.state.reporter.frame, _message(self.expressions, self.node), *claim.written
-            )
+            message = _message(self.expressions, self.node)
+            blame = Blame(self.span, self.state.reporter.frame, message, *claim.written)
             if conflict := self.state.solver.require(claim.left, claim.relation, claim.right, blame):
                 raise explain(self.state, conflict)
         elif isinstance(claim, Junction):
@@ -127,7 +126,7 @@ class _Assertion:
             if isinstance(part, Test) and part.relation == ">=" and solver.proves(part.left - part.right):
                 return []
         formulas = [test.left - test.right for test in _tests(claim)]
-        names = {name for formula in formulas for name in getattr(formula, "symbols", ())}
+        names = symbols_of(*formulas)
         trends = [trend(formula) or (1, 1) for formula in formulas]
         period = math.lcm(*(period for period, _ in trends))
         if len(names) != 1 or any(rise for _, rise in trends) or period > _LONGEST_PERIOD:

@@ -45,26 +45,21 @@ class Context:
 
 def call_builtin(state: State, builtin: Builtin, request: Request, *, lazy: bool = False) -> Any:
     """Those in `ITERATORS` give a list, or if `lazy` an iterator that sees changes to what it reads."""
-    if builtin.name != "append" and any(
-        v is POISON for v in (*request.positional, *request.keywords.values())
-    ):
+    site, positional, keywords = request
+    if builtin.name != "append" and any(value is POISON for value in (*positional, *keywords.values())):
         raise AlreadyReported
     state.budget.charge(3)
     try:
-        result = builtin.function(
-            Context(state, builtin.name, request.site.span), *request.positional, **request.keywords
-        )
+        result = builtin.function(Context(state, builtin.name, site.span), *positional, **keywords)
     except TypeError:
         from inspect import signature
 
         parameters = list(signature(builtin.function).parameters.values())[1:]
         words = ", ".join(str(parameter.replace(annotation=parameter.empty)) for parameter in parameters)
-        raise argument_error(
-            f"these are not the arguments of `{builtin.name}({words})`", request.site.span
-        ) from None
+        raise argument_error(f"these are not the arguments of `{builtin.name}({words})`", site.span) from None
     if builtin.name in ITERATORS and not lazy:
         result = list(result)
-        state.budget.charge(len(result) * (1 + len(request.positional)) // 2)
+        state.budget.charge(len(result) * (1 + len(positional)) // 2)
     return arithmetic.bounded(result)
 
 
@@ -167,10 +162,9 @@ def _sum(context: Context, /, items: Any, start: Any = 0) -> Any:
     return total
 
 
+_NAMES = "sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh erf floor ceil trunc"
 _MATH: dict[str, Callable[[Any], Any]] = {
-    **{name: getattr(math, name) for name in ("sqrt", "sin", "cos", "tan", "atan", "erf", "floor", "ceil")},
-    **{name: getattr(math, name) for name in ("exp", "expm1", "log", "log2", "log1p")},
-    **{name: getattr(math, name) for name in ("sinh", "cosh", "asin", "acos", "trunc", "log10", "exp2")},
+    **{name: getattr(math, name) for name in _NAMES.split()},
     "abs": abs,
     "rsqrt": lambda value: 1 / math.sqrt(value),
     "sign": lambda value: (value > 0) - (value < 0),
@@ -215,6 +209,7 @@ def _glu_width(context: Context, /, D: Any, multiplier: Any = 4, multiple: Any =
 
 _BOUND: dict[str, Any] = {"low": -1e30, "high": 1e30}
 _MEAN, _STD = Float("mean", 0.0, "", **_BOUND), Float("std", 1.0, "", low=0.0, high=1e30)
+_CUTS = [Float("a", -2.0, "", **_BOUND), Float("b", 2.0, "", **_BOUND)]
 _GAIN = [Float("gain", 1.0, "", low=0.0, high=1e30)]
 _NONLINEARITIES = ("linear", "conv1d", "conv2d", "conv3d", "sigmoid", "tanh", "relu", "leaky_relu", "selu")
 _KAIMING = [
@@ -226,15 +221,7 @@ _KAIMING = [
 _SCHEMES: dict[str, tuple[str, list[Any]]] = {
     "normal": ("normal_", [_MEAN, _STD]),
     "uniform": ("uniform_", [Float("a", 0.0, "", **_BOUND), Float("b", 1.0, "", **_BOUND)]),
-    "truncated_normal": (
-        "trunc_normal_",
-        [
-            _MEAN,
-            Float("std", 1.0, "", above=0.0, high=1e30),
-            Float("a", -2.0, "", **_BOUND),
-            Float("b", 2.0, "", **_BOUND),
-        ],
-    ),
+    "truncated_normal": ("trunc_normal_", [_MEAN, Float("std", 1.0, "", above=0.0, high=1e30), *_CUTS]),
     "xavier_normal": ("xavier_normal_", _GAIN),
     "xavier_uniform": ("xavier_uniform_", _GAIN),
     "kaiming_normal": ("kaiming_normal_", _KAIMING),
@@ -248,21 +235,18 @@ def _scheme(context: Context, /, *values: Any, **keywords: Any) -> Init:
     by_name: dict[str, Argument] = {argument.name: argument for argument in arguments}
     given = dict(zip(by_name, values, strict=False))
     if len(values) > len(by_name) or not keywords.keys() <= by_name.keys() - given.keys():
-        raise argument_error(
-            f"these are not the arguments of `{context.name}({', '.join(map(str, arguments))})`", context.span
-        )
+        usage = f"{context.name}({', '.join(map(str, arguments))})"
+        raise argument_error(f"these are not the arguments of `{usage}`", context.span)
     given |= keywords
     for name, value in given.items():
         if not by_name[name].accepts(value):
-            raise argument_error(
-                f"`{name}` must be {by_name[name].constraints}, not {describe(value)}", context.span
-            )
+            message = f"`{name}` must be {by_name[name].constraints}, not {describe(value)}"
+            raise argument_error(message, context.span)
     full = {name: given.get(name, argument.default) for name, argument in by_name.items()}
     if "b" in full and full["a"] >= full["b"]:
         raise argument_error(f"the lower bound a={full['a']} is not below b={full['b']}", context.span)
-    return Init(
-        function, tuple((name, by_name[name].normalize(given[name])) for name in by_name if name in given)
-    )
+    settings = [(name, by_name[name].normalize(given[name])) for name in by_name if name in given]
+    return Init(function, tuple(settings))
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -311,12 +295,10 @@ def _append(items: list[Any], context: Context, /, item: Any) -> None:
 
 
 def _pop(items: list[Any], context: Context, /, index: Any = -1) -> Any:
+    if not items and context.state.reporter.incomplete:
+        raise AlreadyReported
     if not items:
-        raise (
-            AlreadyReported
-            if context.state.reporter.incomplete
-            else argument_error("the list is empty, so nothing is left to pop", context.span)
-        )
+        raise argument_error("the list is empty, so nothing is left to pop", context.span)
     at = arithmetic.position(context.state, items, index, context.span)
     context.state.budget.charge((len(items) - at % len(items)) // 1000)
     context.state.side_effects += 1

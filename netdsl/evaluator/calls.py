@@ -37,10 +37,9 @@ class CurrentTensor:
         self.at_statement: Tensor | None = None
 
     def missing(self, message: str, span: Span, advice: str) -> Refusal:
-        related = (
-            [Label(self.several_results_at, "this gives several results")] if self.several_results_at else []
-        )
-        return Refusal("E_ARGUMENT", message, span, advice, related=tuple(related))
+        at = self.several_results_at
+        related = (Label(at, "this gives several results"),) if at else ()
+        return Refusal("E_ARGUMENT", message, span, advice, related=related)
 
 
 class Calls:
@@ -124,9 +123,8 @@ class Calls:
                 callee = chosen_form(callee, request)
             outputs = self.builder.call_operator(callee, request, options, shared)
             current.now = outputs[0] if len(outputs) == 1 else None
-            result = (
-                current.now if current.now and not callee.declared.outputs[0].variadic else tuple(outputs)
-            )
+            is_single = current.now and not callee.declared.outputs[0].variadic
+            result = current.now if is_single else tuple(outputs)
         if current.now is None:
             current.several_results_at = request.site.span
         return result

@@ -33,9 +33,8 @@ class CompositeBlocks:
         path = os.path.join(operator.folder, file)
         interpreter = Interpreter(builder, self._options)
         if path not in self._libraries:
-            self._libraries[path] = (
-                Imports(interpreter, _parsed(path).source).load(_parsed(path), {}).environment
-            )
+            program = _parsed(path)
+            self._libraries[path] = Imports(interpreter, program.source).load(program, {}).environment
         block = self._libraries[path].callables[name]
         values = {
             name: values[name] if name in values else block.defaults[name] for name in block.parameter_names

@@ -1,9 +1,9 @@
 """Runs comprehensions. Each `for` in one is a loop like any other, so its layers are numbered and rolled."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-from netdsl.builder.failures import AlreadyReported, argument_error
+from netdsl.builder.failures import AlreadyReported
 from netdsl.diagnostics.diagnostic import Refusal
 from netdsl.evaluator import arithmetic
 from netdsl.evaluator.expressions import Expressions
@@ -46,19 +46,11 @@ class Comprehensions:
                 self._run(node, depth + 1, made)
             return
         with self.builder.loop(span, None if target.span.text == "_" else target.span) as begin_iteration:
-            for index, item in enumerate(self._items(source)):
+            items = arithmetic.iterable(expressions.evaluate_lazily(source), source.span)
+            for index, item in enumerate(arithmetic.live_items(items, source.span)):
                 begin_iteration(index, item)
                 self.state.budget.charge(1)
                 scopes.statement += 1
                 self.store(target, item)
                 self._run(node, depth + 1, made)
         scopes.statement += 1
-
-    def _items(self, source: tree.Expression) -> Iterator[Any]:
-        items = arithmetic.iterable(self.expressions.evaluate_lazily(source), source.span)
-        try:
-            yield from items
-        except RecursionError:
-            raise
-        except RuntimeError:
-            raise argument_error("the dict gains a key while the loop runs over it", source.span) from None

@@ -40,12 +40,11 @@ class Configuring:
     def __init__(self, program: Program, given: GivenConfig) -> None:
         self._program, self._given = program, given
         self._errors: list[Diagnostic] = []
-        self._node = next((node for node in program.body if getattr(node, "kind", "") == "config"), None)
+        self._node = next(iter(tree.declarations(program.body, "config")), None)
         #: The values that the config gives to params.
         self.params: dict[str, Any] = {}
-        names = [node.name.name for node in program.body if type(node) is tree.Param]
         try:
-            entries = list(entries_of(self._node, names)) if type(self._node) is tree.Declaration else []
+            entries = list(entries_of(self._node, tree.param_names(program.body))) if self._node else []
         except Refusal:
             # The declaration reports this when it runs.
             entries = []

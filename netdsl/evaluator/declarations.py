@@ -1,7 +1,6 @@
 """Inputs, outputs and the dtype, from the program's declarations and from the caller's options."""
 
 import re
-from itertools import compress, repeat
 from typing import Any, NamedTuple
 
 from netdsl import limits
@@ -19,7 +18,7 @@ from netdsl.evaluator.statements import Interpreter
 from netdsl.evaluator.values import CALLABLES, holds_tensor
 from netdsl.ir.config_entries import ConfigEntry
 from netdsl.operators.pattern import FLOATS
-from netdsl.shapes.dims import Dim, Poly, symbol
+from netdsl.shapes.dims import Dim, Poly, symbol, symbols_of
 from netdsl.shapes.recovery import recover_sizes
 from netdsl.syntax import tree
 from netdsl.syntax.parser import Program, parse
@@ -46,12 +45,8 @@ def shape_option(kind: str, text: str) -> tree.Declaration:
     program = parse(Source(f"{kind} {name}".strip() + f": {shape}", f"--{kind}-shape"))
     if program.errors or len(program.body) != 1 or not isinstance(program.body[0], tree.Declaration):
         span = Span(program.source, 0, len(program.source.text))
-        raise Refusal(
-            "E_SYNTAX",
-            f"cannot read this {kind} shape",
-            span,
-            "write `B,16`, `[B, 16]` or `ids: int64[B, T]`",
-        )
+        advice = "write `B,16`, `[B, 16]` or `ids: int64[B, T]`"
+        raise Refusal("E_SYNTAX", f"cannot read this {kind} shape", span, advice)
     return program.body[0]
 
 
@@ -82,13 +77,11 @@ class Declarations:
             after = max((at + 1 for at in _places(body, kind) if not body[at].is_optional), default=0)
             body[after:after] = added
         last_input = max(_places(body, "input"), default=0)
-        early = {at for at in _places(body, "output") if at < last_input}
-        order = (
-            sorted(range(len(body)), key=lambda at: last_input + 0.5 if at in early else at)
-            if early
-            else None
-        )
-        return body if order is None else [body[at] for at in order]
+        early = [at for at in _places(body, "output") if at < last_input]
+        body[last_input + 1 : last_input + 1] = [body[at] for at in early]
+        for at in reversed(early):
+            del body[at]
+        return body
 
     def _replace(self, body: list[Any], option: tree.Declaration) -> list[tree.Declaration]:
         """Puts an option in the place of its declaration. Returns it if there is none."""
@@ -106,16 +99,13 @@ class Declarations:
 
     def set_dtype(self) -> None:
         try:
-            for at in _places(self.program.body, "dtype"):
-                node: Any = self.program.body[at]
+            for node in tree.declarations(self.program.body, "dtype"):
                 self._claim(node)
-                self.state.dtype = annotations.read_dtype(
-                    node.value.span.text.strip("\"'"), node.value.span, FLOATS
-                )
+                span = (node.value or node).span
+                self.state.dtype = annotations.read_dtype(span.text.strip("\"'"), span, FLOATS)
             if (dtype := self.options.dtype) is not None:
-                self.state.dtype = annotations.read_dtype(
-                    dtype, Span(Source(dtype, "--dtype"), 0, len(dtype)), FLOATS
-                )
+                span = Span(Source(dtype, "--dtype"), 0, len(dtype))
+                self.state.dtype = annotations.read_dtype(dtype, span, FLOATS)
         except Refusal as error:
             self.state.reporter.fail(error)
 
@@ -123,9 +113,8 @@ class Declarations:
         earlier = self._seen.setdefault((node.kind, name_of(node)), node.span)
         if earlier is not node.span:
             what = f"the {node.kind} `{name_of(node)}`" if name_of(node) else f"the {node.kind}"
-            raise Refusal(
-                "E_NAME", f"{what} is declared twice", node.span, related=(Label(earlier, "first here"),)
-            )
+            related = (Label(earlier, "first here"),)
+            raise Refusal("E_NAME", f"{what} is declared twice", node.span, related=related)
 
     def declare(self, node: tree.Declaration) -> None:
         if node.kind == "dtype":
@@ -176,19 +165,15 @@ class Declarations:
     def _declare_input(self, node: tree.Declaration) -> None:
         assert node.value is not None
         state, expressions = self.state, self.interpreter.expressions
-        for name in tree.names_in(node.value):
-            if name[0].isupper() and not expressions.environment.owner(name):
-                self.interpreter.dimension_names.append(name)
-                self._introduced_at[name] = node.span
-                size = self.options.dims.get(name)
-                expressions.environment.assign(
-                    name, symbol(name) if size is None else size if _is_size(size) else POISON
-                )
+        for name in annotations.new_dimensions(expressions.environment, node.value):
+            self.interpreter.dimension_names.append(name)
+            self._introduced_at[name] = node.span
+            size = self.options.dims.get(name)
+            value = symbol(name) if size is None else size if _is_size(size) else POISON
+            expressions.environment.assign(name, value)
         try:
             written = annotations.read_shape(node.value)
             shape = tuple([self._input_size(axis) for axis in written.axes])
-            if len(shape) > limits.RANK:
-                raise Refusal("E_LIMIT", f"a tensor has at most {limits.RANK} axes", written.span)
             tensor = self.builder.add_input(name_of(node), shape, written.dtype, node.span)
         except (Refusal, AlreadyReported) as error:
             state.reporter.fail(error)
@@ -234,15 +219,11 @@ class Declarations:
         return size
 
     def missing_input(self, body: tree.Body) -> Refusal | None:
-        if _places(body, "input"):
-            return None
-        if any(isinstance(node, tree.Broken) for node in body):
+        if _places(body, "input") or any(isinstance(node, tree.Broken) for node in body):
             return None
         line = "input x: [B, 16]"
-        fix = Fix(
-            f"add a line like `{line}` at the top, or pass `--input-shape B,16`",
-            (Edit(self.start, f"{line}\n"),),
-        )
+        advice = f"add a line like `{line}` at the top, or pass `--input-shape B,16`"
+        fix = Fix(advice, (Edit(self.start, f"{line}\n"),))
         return Refusal("E_NAME", "the network has no input", body[0].span if body else self.start, fix)
 
     def check_dimensions(self) -> None:
@@ -250,24 +231,18 @@ class Declarations:
         for name, size in self.options.dims.items():
             if name not in names and not state.reporter.incomplete:
                 accepted = f"its free dimensions are {listing(names)}" if names else "it has none"
-                state.reporter.fail(
-                    Refusal(
-                        "E_NAME", f"the program has no free dimension `{name}` to fix", self.start, accepted
-                    )
-                )
+                message = f"the program has no free dimension `{name}` to fix"
+                state.reporter.fail(Refusal("E_NAME", message, self.start, accepted))
             elif not _is_size(size):
-                state.reporter.fail(
-                    argument_error(
-                        f"{name} must be an int from 1 to {limits.SIZE:,}, not {describe(size)}", self.start
-                    )
-                )
+                message = f"{name} must be an int from 1 to {limits.SIZE:,}, not {describe(size)}"
+                state.reporter.fail(argument_error(message, self.start))
         shapes = {
             name: tensor.shape for name, tensor in self.builder.inputs.items() if not tensor.type.is_unknown
         }
         optional = set(state.optional.names.values() if state.optional else ())
         required = {name: shape for name, shape in shapes.items() if name not in optional}
         readable = recover_sizes(required)
-        present = {free for shape in shapes.values() for dim in shape for free in getattr(dim, "symbols", ())}
+        present = symbols_of(*[dim for shape in shapes.values() for dim in shape])
         for name in names:
             if name not in present and name not in self.options.dims and not state.reporter.incomplete:
                 message = f"the free dimension {name} cancels out, so it cannot be read off the inputs"
@@ -275,14 +250,11 @@ class Declarations:
                 state.reporter.fail(Refusal("E_CONSTRAINT", message, self._introduced_at[name], advice))
         for name, shape in shapes.items():
             found = recover_sizes(required | {name: shape}) if name in optional else readable
-            for lost in sorted(
-                {free for dim in shape for free in getattr(dim, "symbols", ())} - found.keys()
-            )[:1]:
+            if lost := min(symbols_of(*shape) - found.keys(), default=""):
                 message = f"the free dimension {lost} cannot be read off the inputs"
                 advice = f"give some axis the size `{lost}`, or one like `2 * {lost} + 1`"
-                state.reporter.fail(
-                    Refusal("E_CONSTRAINT", message, state.declared_at[self.builder.inputs[name]], advice)
-                )
+                span = state.declared_at[self.builder.inputs[name]]
+                state.reporter.fail(Refusal("E_CONSTRAINT", message, span, advice))
 
     def add_outputs(self) -> None:
         """Finds the outputs once the program has run, and checks them against their declarations."""
@@ -342,10 +314,8 @@ class Declarations:
 
     def _result(self, name: str, node: tree.Declaration | None) -> Tensor:
         expressions, current = self.interpreter.expressions, self.interpreter.calls.current
-        values, span = (
-            expressions.environment.values,
-            node.span if node else current.several_results_at or self.start,
-        )
+        values = expressions.environment.values
+        span = node.span if node else current.several_results_at or self.start
         if node and node.name and name not in values:
             if name in expressions.maybe_defined:
                 raise AlreadyReported
@@ -369,8 +339,7 @@ class Declarations:
 
 
 def _places(body: tree.Body, kind: str) -> list[int]:
-    declarations = compress(enumerate(body), map(isinstance, body, repeat(tree.Declaration)))
-    return [at for at, node in declarations if isinstance(node, tree.Declaration) and node.kind == kind]
+    return [at for at, node in enumerate(body) if type(node) is tree.Declaration and node.kind == kind]
 
 
 def _is_size(value: object) -> bool:

@@ -283,22 +283,17 @@ class Expressions:
             if found:
                 return found
             if not self.environment.owner(node.name):
-                raise (
-                    AlreadyReported
-                    if node.name in self.maybe_defined
-                    else self._unknown_operator(call, node.name)
-                )
+                if node.name in self.maybe_defined:
+                    raise AlreadyReported
+                raise self._unknown_operator(call, node.name)
         if isinstance(node, tree.Attribute):
             root = node.base
             while isinstance(root, tree.Attribute):
                 root = root.base
-            if (
-                isinstance(root, tree.Name)
-                and root.name in other_libraries.MODULES
-                and not self.environment.owner(root.name)
-            ):
+            if root.span.text in other_libraries.MODULES and not self.environment.owner(root.span.text):
                 raise self._unknown_operator(call, node.member.name)
-        self.choices += type(node) is not tree.Attribute
+        else:
+            self.choices += 1
         value = self.evaluate(node)
         if value is not POISON and not isinstance(value, CALLABLES):
             message = f"`{node.span.brief}` is {describe(value)}, not an operator or a block"
@@ -372,11 +367,8 @@ def _subscript_problem(item: Any) -> str | None:
     if type(item) is not slice:
         if item is None or item is ... or item is POISON or type(item) in (int, Poly, Tensor):
             return None
-        if (
-            type(item) is list
-            and item
-            and any(all(type(x) is kind or x is POISON for x in item) for kind in (int, bool))
-        ):
+        kinds = {type(x) for x in item if x is not POISON} if type(item) is list and item else None
+        if kinds in (set(), {int}, {bool}):
             return None
         return f"an index is an int, a slice, a tensor, a list of ints, None or `...`, not {describe(item)}"
     for bound in (item.start, item.stop):

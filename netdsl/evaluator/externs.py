@@ -13,7 +13,7 @@ from netdsl.evaluator.expressions import Expressions
 from netdsl.evaluator.values import Environment, Instance
 from netdsl.operators.extern import ANY_AXES, ANY_SIZE, Extern, Signature
 from netdsl.operators.validation import SETTINGS
-from netdsl.shapes.dims import Poly, symbol
+from netdsl.shapes.dims import Poly, symbol, symbols_of
 from netdsl.syntax import tree
 
 
@@ -55,13 +55,9 @@ def _operator(expressions: Expressions, node: tree.Extern, free: list[str]) -> E
             raise argument_error(message, key.span, "write `x: [B, 16]`")
         shapes[key.name] = annotations.read_shape(shape)
     for axis in (axis for shape in shapes.values() for axis in shape.axes):
-        is_dimension = isinstance(axis, tree.Name) and axis.name[0].isupper()
-        if (
-            is_dimension
-            and isinstance(axis, tree.Name)
-            and (axis.name in free or not environment.owner(axis.name))
-        ):
-            environment.assign(axis.name, symbol(axis.name))
+        is_unbound = isinstance(axis, tree.Name) and (axis.name in free or not environment.owner(axis.name))
+        if is_unbound and (dimension := axis.span.text)[0].isupper():
+            environment.assign(dimension, symbol(dimension))
     inputs = {key: _signature(expressions, shape) for key, shape in shapes.items()}
     outputs = []
     for written in map(annotations.read_shape, node.results):
@@ -87,7 +83,7 @@ def _signature(expressions: Expressions, written: annotations.WrittenShape) -> S
         size = annotations.size_of(expressions, axis)
         if isinstance(size, Poly):
             size = expressions.state.decided(size, axis.span, "an extern's shape")
-        if unbound := set(getattr(size, "symbols", ())) - expressions.environment.values.keys():
+        if unbound := symbols_of(size) - expressions.environment.values.keys():
             advice = f"give an axis of one of its inputs the size `{min(unbound)}`"
             raise Refusal(
                 "E_NAME", f"{min(unbound)} cannot be read off the extern's inputs", axis.span, advice
@@ -95,6 +91,4 @@ def _signature(expressions: Expressions, written: annotations.WrittenShape) -> S
         if isinstance(size, int) and size > limits.SIZE:
             raise argument_error(f"a size is at most {limits.SIZE:,}", axis.span)
         sizes.append(size)
-    if len(sizes) > limits.RANK:
-        raise Refusal("E_LIMIT", f"a tensor has at most {limits.RANK} axes", written.span)
     return Signature(written.dtype, tuple(sizes))

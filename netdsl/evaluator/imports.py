@@ -13,6 +13,8 @@ from netdsl.diagnostics.error import CheckError
 from netdsl.diagnostics.source import Source
 from netdsl.diagnostics.wording import listing, respelling
 from netdsl.evaluator import arithmetic
+from netdsl.evaluator.annotations import new_dimensions
+from netdsl.evaluator.declarations import name_of
 from netdsl.evaluator.params import Params
 from netdsl.evaluator.statements import Interpreter, TopLevel
 from netdsl.evaluator.values import Environment
@@ -59,9 +61,8 @@ class Imports:
                 value = library.values[name.name]
             elif library and name.name not in self.interpreter.expressions.maybe_defined:
                 message = f"{node.file.value} defines no block or value `{name.name}`"
-                self.state.reporter.fail(
-                    Refusal("E_IMPORT", message, name.span, respelling(name.span, library.values))
-                )
+                fix = respelling(name.span, library.values)
+                self.state.reporter.fail(Refusal("E_IMPORT", message, name.span, fix))
             environment.assign(alias.name, value)
 
     def _network(self, node: tree.Import, name: tree.Name) -> Any:
@@ -76,27 +77,25 @@ class Imports:
 
         for error in program.errors:
             self.state.reporter.report(error, None)
-        return ImportedNetwork(self.interpreter, program, run_import, self.network_calls).definition(
-            node, name
-        )
+        network = ImportedNetwork(self.interpreter, program, run_import, self.network_calls)
+        return network.definition(node, name)
 
     def _library(self, params: Params, node: tree.Import) -> Environment:
         program, overrides = self._program(node), {}
-        names = [each.name.name for each in program.body if type(each) is tree.Param]
+        names = tree.param_names(program.body)
         for span, key, written in node.settings:
             if key.name not in names and not program.errors:
                 advice = respelling(key.span, names) or f"its params are {listing(names) or 'none'}"
                 raise Refusal("E_IMPORT", f"{node.file.value} has no param `{key.name}`", key.span, advice)
             params.define_those_in(written)
-            overrides[key.name] = arithmetic.number(
-                self.state, self.interpreter.evaluate(written), span, "a param"
-            )
-        if overrides or program.source not in self._libraries:
+            value = self.interpreter.evaluate(written)
+            overrides[key.name] = arithmetic.number(self.state, value, span, "a param")
+        if overrides:
             library = self.load(program, overrides)
-            if not overrides:
-                self._libraries[program.source] = library
-        else:
+        elif program.source in self._libraries:
             library = self._libraries[program.source]
+        else:
+            library = self._libraries[program.source] = self.load(program, {})
         if node.span.source is self._under_way[0]:
             self.uses.append((node, library))
         return library.environment
@@ -121,9 +120,8 @@ class Imports:
                 source = self.sources[path] = self.interpreter.options.read(path, name)
             except (OSError, ValueError) as error:
                 del self._programs[path]
-                raise Refusal(
-                    "E_IMPORT", f"cannot read {name}: {getattr(error, 'strerror', error)}", span
-                ) from None
+                message = f"cannot read {name}: {getattr(error, 'strerror', error)}"
+                raise Refusal("E_IMPORT", message, span) from None
             except CheckError as error:
                 self.state.reporter.report(error.diagnostics[0], None)
                 raise AlreadyReported from None
@@ -146,14 +144,8 @@ class Imports:
 
         def declare(node: tree.Declaration) -> None:
             if node.kind == "input":
-                free = [
-                    name
-                    for name in tree.names_in(node.value)
-                    if name[0].isupper() and not library.owner(name)
-                ]
-                library.values |= dict.fromkeys([node.name.name if node.name else "x", *free], POISON)
-                if node.is_optional and node.name:
-                    library.values[node.name.name] = None
+                library.values |= dict.fromkeys(new_dimensions(library, node.value), POISON)
+                library.values[name_of(node)] = None if node.is_optional else POISON
 
         self._under_way.append(program.source)
         errors = len(state.reporter.diagnostics) - len(program.errors)

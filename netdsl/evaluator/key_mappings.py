@@ -13,7 +13,7 @@ from netdsl.evaluator.options import Options
 from netdsl.ir.graph import Graph
 from netdsl.ir.key_rules import Join, KeyMapping, Rule, Split, StoredShape
 from netdsl.ir.names import Namespace, identifier
-from netdsl.ir.nodes import Block, OpCall, Operation
+from netdsl.ir.nodes import Block, OpCall
 from netdsl.syntax import tree
 
 if TYPE_CHECKING:
@@ -37,17 +37,12 @@ def read_mappings(
     mappings: dict[str, KeyMapping] = {}
     for node in declarations:
         name, reader = node.name.name if node.name else "", _Reader(state, graph.params)
-        head = Span(
-            node.span.source, node.span.start, node.name.span.end if node.name else node.span.start + 7
-        )
+        head = node.span._replace(end=node.name.span.end if node.name else node.span.start + len("weights"))
         if name in mappings:
-            advice, first = (
-                "give each its own name: `weights timm: {...}`",
-                Label(mappings[name].span, "first here"),
-            )
-            state.reporter.fail(
-                Refusal("E_NAME", f"`{head.brief}` is declared twice", head, advice, related=(first,))
-            )
+            advice = "give each its own name: `weights timm: {...}`"
+            first = (Label(mappings[name].span, "first here"),)
+            error = Refusal("E_NAME", f"`{head.brief}` is declared twice", head, advice, related=first)
+            state.reporter.fail(error)
         mappings[name] = KeyMapping(name, head, reader.read(node))
         # Other params may well leave out layers that a mapping speaks of.
         if not state.reporter.has_errors() and not options.params:
@@ -79,11 +74,8 @@ class _Reader:
     def read(self, node: tree.Declaration) -> tuple[Rule, ...]:
         if not isinstance(node.value, tree.Dictionary):
             advice = 'write it in place: `weights: {"their_name": "our_name"}`'
-            self.state.reporter.fail(
-                argument_error(
-                    "a `weights` declaration is a dict of rules", (node.value or node).span, advice
-                )
-            )
+            message = "a `weights` declaration is a dict of rules"
+            self.state.reporter.fail(argument_error(message, (node.value or node).span, advice))
             return ()
         for patterns, action in node.value.pairs:
             several = patterns.items if isinstance(patterns, tree.Sequence) else ()
@@ -157,11 +149,8 @@ class _Reader:
 
     def _target(self, pattern: str, node: tree.Expression, *, unstacks: bool = False) -> str | None:
         if isinstance(node, tree.Call):
-            raise argument_error(
-                "actions do not nest",
-                node.span,
-                "give each a rule of its own: every rule that matches applies",
-            )
+            advice = "give each a rule of its own: every rule that matches applies"
+            raise argument_error("actions do not nest", node.span, advice)
         if not isinstance(node, tree.Literal) or not isinstance(target := node.value, str | None):
             raise argument_error(f"`{node.span.brief}` is not what a rule can do", node.span, _ACTIONS)
         if not target:
@@ -205,10 +194,17 @@ class _Reader:
         return shape
 
     def warn_of_unknown_names(self, roots: list[Block]) -> None:
-        known: set[str] = set()
-        for root in roots:
-            if not known.issuperset(self._written):
-                known.update(_names_under(root, set()))
+        known, blocks = set[str](), list(roots)
+        # Outer blocks come first, so the first of many like layers is usually the last to be looked into.
+        for block in blocks:
+            if known.issuperset(self._written):
+                return
+            for call in block.members:
+                known.update(call.label.split("."))
+                if inner := call.block:
+                    blocks.append(inner)
+                elif isinstance(call, OpCall):
+                    known.update(".".join([*call.target.weights, *call.target.buffers]).split("."))
         for name, span in self._written.items():
             if name not in known:
                 fix = None
@@ -263,17 +259,3 @@ def _check_names(text: str, span: Span, refused: str) -> None:
     if sign := next((sign for sign in text if sign in refused), None):
         advice = "the only signs are `*`, a `^` that starts a pattern, and `#` in a new name"
         raise argument_error(f"`{sign}` means nothing here", span, advice)
-
-
-def _names_under(block: Block, seen: set[Operation]) -> Iterator[str]:
-    """The names that state-dict keys are made of."""
-    for call in block.members:
-        yield from call.label.split(".")
-        if isinstance(call, OpCall):
-            operation = call.operation
-            if operation in seen:
-                continue
-            seen.add(operation)
-            yield from ".".join([*operation.weights, *operation.buffers]).split(".")
-        if call.block:
-            yield from _names_under(call.block, seen)

@@ -48,31 +48,27 @@ class ImportedNetwork:
     ) -> None:
         self.interpreter, self.program, self.run_import, self.calls = interpreter, program, run_import, calls
         self.state, self.builder = interpreter.state, interpreter.builder
-        self.params = [
-            node.name.name
-            for node in program.body
-            if type(node) is tree.Param and node.name.name not in SETTINGS
-        ]
+        self.params = [name for name in tree.param_names(program.body) if name not in SETTINGS]
+        self.inputs = tree.declarations(program.body, "input")
 
     def definition(self, node: tree.Import, name: tree.Name) -> Definition:
-        inputs = _declared(self.program.body, "input")
         if self.program.errors:
             raise AlreadyReported
-        if not inputs:
+        if not self.inputs:
             advice = f"for its blocks, write `from {node.file.span.text} import name`"
             raise Refusal(
                 "E_IMPORT", f"{node.file.value} has no input, so it is no network", node.file.span, advice
             )
         defaults: dict[str, Any] = dict.fromkeys([*self.params, _UNTIL], _NOT_GIVEN)
-        names = dict.fromkeys([*map(name_of, inputs), *defaults])
-        defaults |= {name_of(each): None for each in inputs if each.is_optional}
+        names = dict.fromkeys([*map(name_of, self.inputs), *defaults])
+        defaults |= {name_of(each): None for each in self.inputs if each.is_optional}
         parameters = tuple([tree.Parameter(tree.Name(name.span, each), None, None) for each in names])
         return Definition(tree.Def(node.span, name, parameters, []), Environment(), defaults, self._run)
 
     def _run(self, block: Definition, values: dict[str, Any]) -> Any:
         step = self.builder.scopes.current.step
         assert step is not None
-        for node in _declared(self.program.body, "input"):
+        for node in self.inputs:
             name = name_of(node)
             if type(value := values[name]) is not Tensor and not (value is None and node.is_optional):
                 message = f"the input `{name}` of `{block.name}` takes a tensor, not {describe(value)}"
@@ -100,7 +96,7 @@ class ImportedNetwork:
             ]
             self.interpreter.run_file(constants, top_level)
         if not step.is_reuse:
-            mappings = list(map(declarations.decided, _declared(self.program.body, "weights")))
+            mappings = list(map(declarations.decided, tree.declarations(self.program.body, "weights")))
             self.calls.append(NetworkCall(step.path, step.span, params, body, mappings))
         return result
 
@@ -114,36 +110,26 @@ class ImportedNetwork:
         for at, statement in enumerate(body):
             known = len(block.body)
             self.interpreter.run_file([statement], top_level)
-            found = [
-                step
-                for step in _steps(block.body[known:])
-                if until in (step.name, labelled(step.name, step.run))
-            ]
+            added = _steps(block.body[known:])
+            found = [step for step in added if until in (step.name, labelled(step.name, step.run))]
             if at == last or (last is None and found):
                 result = variables.get(until) if at == last else found[-1].outputs
                 result = result[0] if at != last and result and len(result) == 1 else result
                 # What only the later layers would have read is not this call's fault.
-                for tensor in (
-                    *block.parameters,
-                    *(each for step in _steps(block.body) for each in step.outputs),
-                ):
+                made = [tensor for step in _steps(block.body) for tensor in step.outputs]
+                for tensor in (*block.parameters, *made):
                     if tensor is not result:
                         self.builder.keep_unused(tensor)
                 return result, at + 1
         self.state.poison([step.outputs for step in _steps(block.body)])
         if self.state.reporter.incomplete:
             raise AlreadyReported
-        names = dict.fromkeys(
-            [
-                *(name for name, value in variables.items() if type(value) is Tensor),
-                *(step.name for step in block.members),
-            ]
-        )
+        tensors = [name for name, value in variables.items() if type(value) is Tensor]
+        names = dict.fromkeys([*tensors, *(step.name for step in block.members)])
         match = nearest(until, names)
-        advice = f'did you mean "{match}"?' if match else f"it has {listing(names, most=12)}"
-        raise Refusal(
-            "E_NAME", f"`{block.name}` has no variable or layer `{until}` at its top level", span, advice
-        )
+        advice = f'did you mean "{match}"?' if match else f"it has {listing(names)}"
+        message = f"`{block.name}` has no variable or layer `{until}` at its top level"
+        raise Refusal("E_NAME", message, span, advice)
 
 
 class _Declarations(Declarations):
@@ -185,8 +171,8 @@ class _Declarations(Declarations):
         """Those in a formula come from any input that has them alone, or else by solving it."""
         expressions = self.interpreter.expressions
         environment = expressions.environment
-        new = {name for name in tree.names_in(formula) if name[0].isupper() and not environment.owner(name)}
-        for node in _declared(self.program.body, "input") if new else ():
+        new = annotations.new_dimensions(environment, formula)
+        for node in tree.declarations(self.program.body, "input"):
             for axis, found in self._axes(node):
                 if type(axis) is tree.Name and axis.name in new:
                     environment.assign(axis.name, found)
@@ -206,7 +192,7 @@ class _Declarations(Declarations):
         """One tensor, or a dict of several, of which the caller may read only some."""
         results = {}
         is_bound = self.interpreter.expressions.environment.values.__contains__
-        has_variants = any(node.is_optional for node in _declared(self.program.body, "input"))
+        has_variants = any(node.is_optional for node in tree.declarations(self.program.body, "input"))
         present = [
             name for name in self.outputs if is_bound(name) or not (has_variants or self.is_conditional(name))
         ]
@@ -218,10 +204,6 @@ class _Declarations(Declarations):
         for tensor in results.values():
             self.builder.keep_unused(tensor)
         return OnDemand(results)
-
-
-def _declared(body: tree.Body, kind: str) -> list[tree.Declaration]:
-    return [node for node in body if type(node) is tree.Declaration and node.kind == kind]
 
 
 def _steps(body: list[DraftNode]) -> Iterator[Step]:

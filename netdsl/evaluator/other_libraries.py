@@ -54,11 +54,7 @@ _LOOKALIKES = (
     r"|hardtanh|median|randint(_like)?|a(sin|cos|tan)h|sinc|erf(c|inv)|i?fft[2n]?|msort|fold|sgn"
 )
 _CONSTANTS = {"true": "True", "false": "False", "none": "None", "null": "None"}
-_PYTHON_ADVICE = {
-    "list": "write `[*items]`",
-    "tuple": "write `(*items,)`",
-    "dict": 'write `{"key": value}`',
-    "float": "ints and floats mix freely, and `/` always gives a float",
+_OTHER_FORMS = {
     **dict.fromkeys(("rfft2", "rfftn"), "write `rfft(x, dim=(-2, -1))`"),
     **dict.fromkeys(("irfft2", "irfftn"), "write `irfft(real, imag, (H, W), dim=(-2, -1))`"),
 }
@@ -78,12 +74,12 @@ def operator_respelling(call: tree.Call, written: str, known: list[str]) -> Fix 
     """The fix for a call of `written`, which is the last part of a name such as `nn.Conv2d`."""
     match = operator_for(written, known)
     if match is None:
-        if written in _PYTHON_ADVICE:
-            return Fix(_PYTHON_ADVICE[written])
+        if written in _OTHER_FORMS:
+            return Fix(_OTHER_FORMS[written])
         match = _misspelt(written, known)
         return Fix(f"did you mean `{match}`?", (Edit(call.callee.span, match),)) if match else None
     edits, advice = [Edit(call.callee.span, match)], f"here it is called `{match}`"
-    if re.fullmatch(_WIDTH_FIRST, written) and len(call.arguments) >= 2 - ("Norm" in written):
+    if re.fullmatch(_WIDTH_FIRST, written) and len(call.arguments) >= (1 if "Norm" in written else 2):
         first, *rest = [item.span for item in (*call.arguments, *call.keywords)]
         edits.append(Edit(first._replace(end=rest[0].start if rest else first.end), ""))
         advice += ", and the input's width is inferred"

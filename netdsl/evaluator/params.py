@@ -23,8 +23,13 @@ _KINDS |= {list: "a list", tuple: "a list"}
 class Params:
     def __init__(self, interpreter: Interpreter, program: Program, overrides: Mapping[str, Any]) -> None:
         self.interpreter, self.program, self.overrides = interpreter, program, overrides
-        self.nodes = {node.name.name: node for node in reversed(program.body) if type(node) is tree.Param}
+        #: The first declaration of each, in order.
+        self.nodes: dict[str, tree.Param] = {}
+        for node in program.body:
+            if type(node) is tree.Param:
+                self.nodes.setdefault(node.name.name, node)
         self.values: dict[str, Any] = {}
+        self.reporter = interpreter.state.reporter
 
     def define(self, node: tree.Param) -> None:
         name, first = node.name.name, self.nodes[node.name.name]
@@ -39,20 +44,18 @@ class Params:
             try:
                 value = self._override(node, value)
             except Refusal as error:
-                value = self.interpreter.state.reporter.fail(error)
+                value = self.reporter.fail(error)
         self.values[name] = _copy(value, {})
         self.interpreter.expressions.environment.assign(name, value)
 
     def define_those_in(self, expression: "tree.Expression | None") -> None:
         """A shape may use a param that is declared below it. Those before that param come along."""
-        wanted = [
-            self.nodes[name].span.start
-            for name in tree.names_in(expression)
-            if name in self.nodes and name not in self.values
-        ]
-        for node in sorted(self.nodes.values(), key=lambda node: node.span.start) if wanted else ():
-            if node.span.start <= max(wanted):
-                self.define(node)
+        wanted = (self.nodes.keys() & tree.names_in(expression)) - self.values.keys()
+        for name, node in self.nodes.items():
+            if not wanted:
+                return
+            wanted.discard(name)
+            self.define(node)
 
     def _override(self, node: tree.Param, default: Any) -> Any:
         value = self.overrides[node.name.name]
@@ -67,8 +70,7 @@ class Params:
         return _copy(value, {})
 
     def _accepted(self) -> str:
-        nodes = sorted(self.nodes.values(), key=lambda node: node.span.start)
-        words = [f"{node.name.name}={node.default.span.brief}" for node in nodes]
+        words = [f"{name}={node.default.span.brief}" for name, node in self.nodes.items()]
         return f"the params are {listing(words, most=30)}" if words else "it declares no `param`"
 
     def check_overrides(self) -> None:
@@ -77,22 +79,16 @@ class Params:
                 match = nearest(str(name), self.nodes)
                 span = Span(self.program.source, 0, 0)
                 message = f"the program has no param `{name}` to set"
-                self.interpreter.state.reporter.fail(
-                    Refusal("E_NAME", message, span, match and f"did you mean `{match}`?", self._accepted())
-                )
+                advice = match and f"did you mean `{match}`?"
+                self.reporter.fail(Refusal("E_NAME", message, span, advice, self._accepted()))
 
 
 def _read(text: str, default: Any) -> Any:
-    if text.lower() in ("true", "false") and not isinstance(default, str):
-        return text.lower() == "true"
-    if (
-        text.isascii()
-        and text.isdigit()
-        and text[0] != "0"
-        and len(text) < 20
-        and not isinstance(default, str)
-    ):
-        return int(text)
+    if not isinstance(default, str):
+        if text.lower() in ("true", "false"):
+            return text.lower() == "true"
+        if text.isascii() and text.isdigit() and text[0] != "0" and len(text) < 20:
+            return int(text)
     import ast  # It is slow to import.
 
     try:

@@ -30,7 +30,7 @@ class Outcome(NamedTuple):
 def evaluate_program(program: Program, options: Options) -> Outcome:
     if options.config:
         return _configured(program, options, options.config)
-    if any(type(node) is tree.Declaration and node.is_optional for node in program.body):
+    if any(node.is_optional for node in tree.declarations(program.body, "input")):
         from netdsl.evaluator.variants import all_variants
 
         with all_variants(program, options) as result:
@@ -58,9 +58,8 @@ def _outcome(result: Pass) -> Outcome:
 
         with within_limits(result.interpreter, program):
             own = read_mappings(state, options, mappings, graph)
-            graph = graph._replace(
-                mappings=(*own, *carried_mappings(state, result.imports.network_calls, own))
-            )
+            carried = carried_mappings(state, result.imports.network_calls, own)
+            graph = graph._replace(mappings=(*own, *carried))
     graph = graph._replace(config=result.declarations.config)
     order = {program.source: 0}
     # With `--dim T=1`, a single token is a size that is being tried, and no fault of the program.

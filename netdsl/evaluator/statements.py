@@ -1,7 +1,7 @@
 """Runs statements."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from netdsl import limits
@@ -85,9 +85,8 @@ class Interpreter:
                     return leaving
             except (Refusal, AlreadyReported) as error:
                 state.reporter.fail(error)
-                if isinstance(statement, tree.For | tree.If | tree.Def) and (
-                    leaving := self._skip(statement)
-                ):
+                has_body = isinstance(statement, tree.For | tree.If | tree.Def)
+                if has_body and (leaving := self._skip(statement)):
                     return leaving
         return None
 
@@ -99,9 +98,8 @@ class Interpreter:
         value = self.evaluate(node.value)
         if type(node.value) is tree.Name and isinstance(value, CALLABLES):
             fix = Fix("call it", (Edit(node.span, f"{node.span.text}()"),))
-            raise Refusal(
-                "E_SYNTAX", f"`{node.span.brief}` is not called, so this line does nothing", node.span, fix
-            )
+            message = f"`{node.span.brief}` is not called, so this line does nothing"
+            raise Refusal("E_SYNTAX", message, node.span, fix)
 
     def _assign(self, node: tree.Assign) -> None:
         if node.is_augmented:
@@ -146,24 +144,21 @@ class Interpreter:
                 self.state.side_effects += 1
             environment.assign(target.name, value)
         elif isinstance(target, tree.Sequence):
-            if type(value) in (str, dict) and len(value) == len(target.items):
-                value = list(value)
-            if value is not POISON and (
-                type(value) not in (tuple, list, range) or len(value) != len(target.items)
-            ):
-                found = count(len(value), "value") if type(value) in (tuple, list, range) else describe(value)
-                value = self.state.reporter.fail(
-                    argument_error(
-                        f"cannot unpack {found} into {count(len(target.items), 'name')}", target.span
-                    )
-                )
-            self.state.budget.charge(len(target.items))
-            for item, part in zip(
-                target.items, [POISON] * len(target.items) if value is POISON else list(value), strict=True
-            ):
+            parts = self._unpacked(value, len(target.items), target.span)
+            for item, part in zip(target.items, parts, strict=True):
                 self.store(item, part)
         elif isinstance(target, tree.Index):
             self._store_item(target, *self._place(target), value)
+
+    def _unpacked(self, value: Any, names: int, span: Span) -> list[Any]:
+        self.state.budget.charge(names)
+        if type(value) in (tuple, list, range, str, dict) and len(value) == names:
+            return list(value)
+        if value is not POISON:
+            found = count(len(value), "value") if type(value) in (tuple, list, range) else describe(value)
+            message = f"cannot unpack {found} into {count(names, 'name')}"
+            self.state.reporter.fail(argument_error(message, span))
+        return [POISON] * names
 
     def _place(self, target: tree.Index) -> tuple[Any, Any]:
         """The list or dict of an item that is assigned to, and its index."""
@@ -190,15 +185,12 @@ class Interpreter:
             raise argument_error(message, node.span, f"write `def {node.name.name}(x):`")
         for parameter in node.parameters:
             if (name := parameter.name.name) in SETTINGS:
-                raise Refusal(
-                    "E_NAME",
-                    f"every call takes `{name}=` already",
-                    parameter.name.span,
-                    "rename the parameter",
-                )
+                message = f"every call takes `{name}=` already"
+                raise Refusal("E_NAME", message, parameter.name.span, "rename the parameter")
         environment = self.expressions.environment
         defaults = {p.name.name: self.evaluate(p.default) for p in node.parameters if p.default}
-        self.state.side_effects += node.name.name in environment.read_inside
+        if node.name.name in environment.read_inside:
+            self.state.side_effects += 1
         environment.assign(node.name.name, Definition(node, environment, defaults))
 
     def _extern(self, node: tree.Extern) -> None:
@@ -237,8 +229,9 @@ class Interpreter:
             expressions.choices += 1
         choices, layers_before = (expressions.choices, self.state.common_calls), budget.layers
         variable = None if node.target.span.text == "_" else node.target.span
+        live = items if type(items) is range else arithmetic.live_items(items, node.items.span)
         with self.builder.loop(node.span, variable) as begin_iteration:
-            for index, item in enumerate(items if type(items) is range else self._live(node, items)):
+            for index, item in enumerate(live):
                 begin_iteration(index, item)
                 budget.steps_left -= 1
                 self.store(node.target, item)
@@ -256,21 +249,7 @@ class Interpreter:
                     raise too_many_layers()
         return None
 
-    def _live(self, node: tree.For, items: Iterable[Any]) -> Iterator[Any]:
-        """The items as the loop's body leaves them. A failure ends the loop."""
-        try:
-            yield from items
-        except Refusal as error:
-            self.state.reporter.fail(error)
-            self._skip(node)
-        except RecursionError:
-            raise
-        except RuntimeError:
-            self.state.reporter.fail(
-                argument_error("the dict gains a key while the loop runs over it", node.items.span)
-            )
-
-    def _skip(self, node: tree.Broken | tree.For | tree.If | tree.Def) -> Exit | None:
+    def _skip(self, node: tree.Statement) -> Exit | None:
         """Poisons whatever a statement that cannot run might have changed."""
         self.state.reporter.incomplete = True
         environment = self.expressions.environment

@@ -134,9 +134,8 @@ def _diagnostics(runs: list[_Run]) -> list[Diagnostic]:
     found: dict[object, tuple[Diagnostic, list[dict[str, bool]]]] = {}
     for run in runs:
         for each in run.builder.state.reporter.diagnostics:
-            found.setdefault((each.code, each.span, each.message, each.callers), (each, []))[1].append(
-                run.given
-            )
+            _, variants = found.setdefault((each.code, each.span, each.message, each.callers), (each, []))
+            variants.append(run.given)
     noted = []
     for each, variants in found.values():
         if len(variants) < len(runs) and each.code not in ("E_UNUSED", "E_LIMIT") and variants[0]:

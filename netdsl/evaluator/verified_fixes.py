@@ -1,7 +1,7 @@
 """Advice that takes further passes: input sizes that would work, and proof that each edit mends its error."""
 
 from collections.abc import Iterator
-from itertools import groupby, takewhile
+from itertools import takewhile
 
 from netdsl.diagnostics.diagnostic import Diagnostic, Edit, Fix, apply_edits
 from netdsl.diagnostics.source import Source
@@ -91,32 +91,21 @@ class _Adviser:
         """Frees the inputs' fixed lengths, and reads the sizes that work off the requirements that result."""
         if error.message.startswith("a weight"):
             return
-        shapes = {
-            name: tensor.shape
-            for name, tensor in self.graph.inputs.items()
-            if tensor.type.dtype != UNKNOWN_DTYPE
-        }
-        places = [
-            (size, name, axis)
-            for name, shape in shapes.items()
-            for axis, size in enumerate(shape)
-            if isinstance(size, int) and axis >= (2 if len(shape) > 3 else 1)
-        ]
-        by_size = {
-            size: [place[1:] for place in group] for size, group in groupby(sorted(places), lambda p: p[0])
-        }
+        by_size: Places = {}
+        for name, tensor in sorted(self.graph.inputs.items()):
+            first_length = 2 if len(tensor.shape) > 3 else 1
+            for axis, size in enumerate(tensor.shape):
+                if isinstance(size, int) and axis >= first_length and tensor.type.dtype != UNKNOWN_DTYPE:
+                    by_size.setdefault(size, []).append((name, axis))
+        every = sorted(by_size)
         # A height and a width are often both wrong, so all are freed at once before each is alone.
-        for sizes in [list(by_size), *([size] for size in by_size if len(by_size) > 1)]:
-            probe = (
-                self._pass(
-                    (), self._with_sizes({p: f"{_PROBE}{size}" for size in sizes for p in by_size[size]})
-                )
-                if sizes
-                else None
-            )
-            domains = {size: probe.domains[f"{_PROBE}{size}"] for size in sizes} if probe else {}
+        for sizes in [every, *([size] for size in every if len(every) > 1)]:
+            freed = {place: f"{_PROBE}{size}" for size in sizes for place in by_size[size]}
+            if not freed or (probe := self._pass((), self._with_sizes(freed))) is None:
+                return
+            domains = {size: probe.domains[f"{_PROBE}{size}"] for size in sizes}
             wrong = {size: domain for size, domain in domains.items() if not domain.has(size)}
-            if not probe or not wrong:
+            if not wrong:
                 continue
             # The sizes below and those above are each tried, so that none is advised untested.
             sides = [{size: domain.nearest(size)[end] for size, domain in wrong.items()} for end in (0, -1)]
@@ -171,14 +160,13 @@ class _Adviser:
         return self.options._replace(input_shapes=shapes, dims=dims)
 
     def _written_axes(self, name: str) -> tuple[tree.Expression, ...]:
-        inputs = (n for n in self.program.body if isinstance(n, tree.Declaration) and n.kind == "input")
+        inputs = tree.declarations(self.program.body, "input")
         return next((getattr(node.value, "items", ()) for node in inputs if name_of(node) == name), ())
 
     def _edits(self, changes: dict[tuple[str, int], str]) -> tuple[Edit, ...]:
         nodes = [(self._written_axes(name)[axis : axis + 1], text) for (name, axis), text in changes.items()]
-        if self.options.input_shapes or not all(
-            node and isinstance(node[0], tree.Literal) for node, _ in nodes
-        ):
+        are_literals = all(node and isinstance(node[0], tree.Literal) for node, _ in nodes)
+        if self.options.input_shapes or not are_literals:
             return ()
         return tuple(Edit(node[0].span, text) for node, text in nodes)
 
