@@ -154,3 +154,15 @@ def test_other_states_decode_in_torch(layer):
     frozen = netdsl.freeze(model)
     assert "Generates on torch: " in str(frozen)
     torch.testing.assert_close(frozen.generate(prompts(3, 1), 4), model.generate(prompts(3, 1), 4))
+
+
+def test_a_table_that_is_sliced_decodes_on_the_engine():
+    lines = ["input ids: int64[B, T]", "embedding(ids, 30, 16) + weight(24, 16)[:T]", *TABLE.splitlines()[3:]]
+    model, frozen = pair("\n".join(lines))
+    torch.testing.assert_close(frozen.generate(prompts(5, 2), 12), model.generate(prompts(5, 2), 12))
+
+
+def test_a_limit_on_the_batch_holds():
+    frozen = netdsl.freeze(netdsl.loads(f"{TABLE}\nassert B <= 2").build(generate=True))
+    with pytest.raises(ValueError, match="B <= 2"):
+        frozen.generate(prompts(1, 1, 1), 2)

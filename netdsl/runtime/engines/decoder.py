@@ -17,7 +17,7 @@ from netdsl.runtime.engines.loading import Unsupported, is_installed, load, refu
 from netdsl.runtime.engines.preparing import require_exportable, show_progress
 from netdsl.runtime.engines.runner import Settings
 from netdsl.runtime.engines.sessions import Requests, infer
-from netdsl.runtime.engines.step_graph import require_plain_attention, step_graph
+from netdsl.runtime.engines.step_graph import pads_prompts, step_graph, vocabulary_size
 
 Array: TypeAlias = np.ndarray[Any, Any]
 #: A step reads at most so much of a prompt, as its mask has a row for each token.
@@ -35,10 +35,9 @@ class Decoder:
         if settings.engine == "onnxruntime" or not is_installed(self.engine):
             raise Unsupported("only OpenVINO decodes")
         require_exportable(model)
-        require_plain_attention(model)
-        self.model, graph = model, step_graph(model)
+        self.model, self.vocab = model, vocabulary_size(model)
+        graph = step_graph(model)
         show_progress(model, "compiling it for OpenVINO")
-        self.vocab = model.step(torch.zeros(1, 1, dtype=torch.int64), model.new_cache()).shape[-1]
         with refusals_of(self.engine):
             self.states, self.compiled = graph.states, Requests(graph.model).compiled
             error = self._error()
@@ -49,8 +48,10 @@ class Decoder:
         """Over a padded prompt, one token and several."""
         ids = torch.randint(min(self.vocab, 50), (2, 8), generator=torch.Generator().manual_seed(0))
         cache, sequences, found, expected = self.model.new_cache(), Sequences(self, 2), [], []
-        cache.padding = torch.tensor([[0], [2]])
-        positions = torch.arange(8) - cache.padding
+        positions = torch.arange(8).repeat(2, 1)
+        if pads_prompts(self.model):
+            cache.padding = torch.tensor([[0], [2]])
+            positions -= cache.padding
         for part in (slice(0, 4), slice(4, 5), slice(5, 8)):
             found.append(sequences.step(ids[:, part].numpy(), positions[:, part].numpy(), wanted=1))
             expected.append(self.model.step(ids[:, part], cache, last_only=True))

@@ -20,6 +20,8 @@ from netdsl.runtime.engines.loading import Unsupported, load, refusals_of
 from netdsl.runtime.engines.preparing import exporting, twin_of
 from netdsl.runtime.engines.sessions import read_with_openvino
 from netdsl.runtime.exporting.formats import blaming, translate
+from netdsl.runtime.origin import network_of
+from netdsl.shapes.dims import Poly
 
 _PLACEHOLDER = "CachedAttention"
 
@@ -48,8 +50,9 @@ class _TracingCache:
     longest = float("inf")
     last_only = False
 
-    def __init__(self, positions: Tensor) -> None:
-        self.given, self.batch, self.padding = positions, positions.shape[0], positions[:, :1]
+    def __init__(self, positions: Tensor, is_padded: bool) -> None:
+        self.given, self.batch = positions, positions.shape[0]
+        self.padding = positions[:, :1] if is_padded else None
         self.layers: list[_Attention] = []
 
     def state(self) -> dict[Any, Any]:
@@ -73,7 +76,7 @@ class _Step(nn.Module):
         self.model, self.record = model, layers.extend
 
     def forward(self, ids: Tensor, positions: Tensor, wanted: Tensor) -> Tensor:
-        cache, cuts = _TracingCache(positions), []
+        cache, cuts = _TracingCache(positions, pads_prompts(self.model)), []
 
         def select_positions(x: Tensor, cache: Any, axis: int = 1) -> Tensor:
             cuts.append(axis)
@@ -87,8 +90,12 @@ class _Step(nn.Module):
         return logits if cuts else select_positions(logits, cache)
 
 
-def require_plain_attention(model: Any) -> None:
-    """Takes one step in torch, to see what the layers keep."""
+def vocabulary_size(model: Any) -> int:
+    """Takes one step in torch, and raises `Unsupported` unless an engine can take its place."""
+    graph = network_of(model).graph
+    batch = next(iter(graph.inputs.values())).shape[0]
+    if not isinstance(batch, Poly) or any(batch.symbols & set(each.symbols) for each in graph.requirements):
+        raise Unsupported("it does not take every size of batch")
     cache = model.new_cache()
     attend = cache.attend
 
@@ -100,11 +107,19 @@ def require_plain_attention(model: Any) -> None:
 
     cache.attend = checked
     try:
-        model.step(torch.zeros(1, 2, dtype=torch.int64), cache)
+        logits = model.step(torch.zeros(1, 2, dtype=torch.int64), cache)
     except (TypeError, ValueError) as error:
         raise Unsupported("a step takes more than ids") from error
     if {key for state in cache.states.values() for key in state} != {"past"}:
         raise Unsupported("the layers keep something else than keys and values")
+    if not isinstance(logits, Tensor) or logits.shape[:-1] != (1, 2):
+        raise Unsupported("a step gives something else than logits [B, T, vocab]")
+    return logits.shape[-1]
+
+
+def pads_prompts(model: Any) -> bool:
+    """The other way to decode prompts of different lengths keeps all rows at one position."""
+    return plain.decoding.decode_padded.__name__ in model.generate.__code__.co_names
 
 
 def _rotate_halves(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
