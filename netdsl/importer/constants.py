@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from netdsl.importer.lifting.creation import filled
-from netdsl.importer.lifting.layout import concat, expanded, reshaped, stack
+from netdsl.importer.lifting.layout import concat, expanded, reshaped
 from netdsl.importer.lifting.table import cast, element
 from netdsl.importer.rewriting import Readers, rewrite
 from netdsl.importer.trace import Node, Note, Stored, Trace, Untranslatable, Value
@@ -74,7 +74,7 @@ def _formula(trace: Trace, data: Tensor) -> Value | None:
     """None if it would take a long list."""
     if data.numel() > 1 and (data == data.flatten()[0]).all():
         return filled(trace, tuple(data.shape), _listed_number(data.flatten()[0]), _dtype(trace, data))
-    if data.numel() <= _SHORT:
+    if data.numel() == 1 or (data.numel() <= _SHORT and data.ndim <= 2):
         return _listed(trace, data)
     core = data
     for axis in range(data.ndim):
@@ -83,7 +83,8 @@ def _formula(trace: Trace, data: Tensor) -> Value | None:
         inner = _formula(trace, core.squeeze())
         return inner and expanded(reshaped(inner, core.shape), data.shape)
     found = next(
-        filter(None, (each(trace, data) for each in (_progression, _triangle, _sinusoids, _sum))), None
+        filter(None, (each(trace, data) for each in (_progression, _triangle, _sinusoids, _distances, _sum))),
+        None,
     )
     return found or (_listed(trace, data) if data.numel() <= _LONGEST_LISTED else _bordered(trace, data))
 
@@ -144,11 +145,26 @@ def _sinusoids(trace: Trace, data: Tensor) -> Value | None:
             turned = reshaped(cast(trace.add("arange", length), trace.dtype), (length, 1)).then("*", rates)
             parts = [turned.then("sin"), turned.then("cos")]
             return (
-                reshaped(stack(trace, parts, 2), (length, 2 * half))
+                reshaped(trace.add("stack", *parts, axis=2), (length, 2 * half))
                 if is_in_turns
                 else concat(trace, parts, 1)
             )
     return None
+
+
+def _distances(trace: Trace, data: Tensor) -> Value | None:
+    """A multiple of how far each position is from each other one. The rows may skip positions."""
+    if data.ndim != 2 or data.is_floating_point() or data.dtype is torch.bool or data[0, 1] <= 0:
+        return None
+    (rows, columns), factor = data.shape, int(data[0, 1])
+    step = int(data[1, 0]) // factor
+    if step < 1 or not torch.equal(
+        data.long(), (torch.arange(rows)[:, None] * step - torch.arange(columns)).abs() * factor
+    ):
+        return None
+    starts = trace.add("arange", *((rows,) if step == 1 else (0, rows * step, step)))
+    distances = reshaped(starts, (rows, 1)).then("-", trace.add("arange", columns)).then("abs")
+    return distances if factor == 1 else distances.then("*", factor)
 
 
 def _splits(shape: torch.Size) -> Iterator[tuple[int, ...]]:

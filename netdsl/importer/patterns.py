@@ -92,19 +92,31 @@ class Pattern:
             # The batch stays one only if it has a name.
             batch = Factor(1)
             before, after = [[batch], *before[1:]], [[batch, *after[0]], *after[1:]]
-        letters = _IMAGE_NAMES.get((len(before), type.features or 0)) or _USUAL_NAMES.get(len(before), "")
-        taken = set(letters)
-        spare = (name for name in _spare_names() if name not in taken)
+        _name_factors(before, after, type.features)
         sizes: dict[str, Dim] = {}
-        for at, axis in enumerate(before):
-            letter = letters[at] if letters else next(spare) if at else "b"
-            for number, factor in enumerate(axis, start=1):
-                factor.name = letter if len(axis) == 1 else f"{letter}{number}"
-            left_out = next((factor for factor in axis if isinstance(factor.size, Poly)), None) or (
-                axis and axis[-1]
-            )
+        for axis in filter(None, before):
+            left_out = next((factor for factor in axis if isinstance(factor.size, Poly)), axis[-1])
             sizes |= {factor.name: factor.size for factor in axis if factor is not left_out}
         return self.x.then("rearrange", f"{_side(before)} -> {_side(after)}".strip(), **sizes)
+
+
+def _name_factors(before: Axes, after: Axes, features: int | None) -> None:
+    """After the axes of the side that has more of them, if those have usual names."""
+    tokens, heads = sorted((before, after), key=len)
+    has_heads = len(tokens) == 3 and len(heads) == 4 and len(tokens[2]) == 2 and heads[3] == tokens[2][1:]
+    if has_heads and all(len(axis) == 1 for axis in tokens[:2]) and tokens[2][:1] in heads:
+        for factor, name in zip(chain(*tokens), ("b", "t", "heads", "d"), strict=True):
+            factor.name = name
+        return
+    named = before
+    if features is not None and len(before) < len(after) <= 4 and before[features] in after[1:]:
+        named, features = after, after.index(before[features], 1)
+    letters = _IMAGE_NAMES.get((len(named), features or 0)) or _USUAL_NAMES.get(len(named), "")
+    spare = _spare_names()
+    for at, axis in enumerate(named):
+        letter = letters[at] if letters else next(spare) if at else "b"
+        for number, factor in enumerate(axis, start=1):
+            factor.name = letter if len(axis) == 1 else f"{letter}{number}"
 
 
 def _spare_names() -> Iterator[str]:

@@ -26,6 +26,14 @@ def indented(lines: Iterable[str]) -> list[str]:
     return [INDENT + line for line in lines]
 
 
+def _start_of_filling(lines: list[str], kept: Kept) -> int:
+    """The first line of the outermost statement that first appends to a list."""
+    at = next(at for at, line in enumerate(lines) if line.lstrip().startswith(f"{kept.name}.append("))
+    while lines[at].startswith((INDENT, "elif ", "else:")):
+        at -= 1
+    return at
+
+
 class BodyWriter:
     def __init__(
         self,
@@ -57,7 +65,11 @@ class BodyWriter:
         self.flow.nest(self.statements, self._may_nest)
         self.flow.allocate(self._may_omit, self._unpacks)
         self._name_variables()
-        return [*self._opening(), *self._text(self.statements, self.scope)]
+        text = self._text(self.statements, self.scope)
+        for kept in dict.fromkeys(self.flow.lists.values()):
+            first = [self.parameters[origin] for origin in kept.origins if isinstance(origin, str)]
+            text.insert(0 if first else _start_of_filling(text, kept), f"{kept.name} = [{', '.join(first)}]")
+        return [*self._opening(), *text]
 
     def _definition(self, line: Line) -> Definition | None:
         target = line.first.target
@@ -170,7 +182,8 @@ class BodyWriter:
         target, line = operand.line.first.target, operand.line
         while line in self.flow.outer:
             line = self.flow.outer[line]
-            if len(self.flow.operands[line]) > 1 and self._ports(line)[1] > 1:
+            first, *others = self.flow.operands[line]
+            if others and (first.position is not None or self._ports(line)[1] > 1):
                 return False
         if any(isinstance(origin, tuple) and self._is_notation(origin[0]) for origin in operand.origins):
             return False
@@ -184,7 +197,9 @@ class BodyWriter:
             )
         if definition := self._definition(operand.line):
             return list(definition.required) == [operand.port]
-        return isinstance(target, Operator) and not target.notation and target.implicit_port == operand.port
+        # Without its tensor, a `buffer` would be one that has no value.
+        assert isinstance(target, Operator)
+        return not (target.notation or target.is_tensor) and target.implicit_port == operand.port
 
     def _name_variables(self) -> None:
         flow, scope, in_use = self.flow, self.scope, dict[str, Holder]()
@@ -268,9 +283,6 @@ class BodyWriter:
         for name in flow.parameters if self.is_root else ():
             if not any(write.reads for write in flow.writes[name]):
                 yield f"unused({name})"
-        for kept in dict.fromkeys(flow.lists.values()):
-            first = [self.parameters[origin] for origin in kept.origins if isinstance(origin, str)]
-            yield f"{kept.name} = [{', '.join(first)}]"
         for key in flow.parameters:
             yield from (f"{copy.final.name} = {self.parameters[key]}" for copy in flow.copies[key])
 
@@ -296,7 +308,8 @@ class BodyWriter:
 
     def _flag_hint(self, branch: list[Statement]) -> str:
         steps = [x.first for each in branch if isinstance(each, Line) for x in self.trees[each][::-1]]
-        names = [x for step in steps if (x := name_hint(step.label)) and not is_automatic(x)]
+        modules = (name_hint((step.label or "").partition(".")[0]) or name_hint(step.label) for step in steps)
+        names = [name for name in modules if name and not is_automatic(name)]
         if not names and any(getattr(step.target, "notation", None) == "tensor + tensor" for step in steps):
             return "has_residual"
         names += [step.target.name for step in steps if step.target]

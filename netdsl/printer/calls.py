@@ -13,7 +13,7 @@ from netdsl.operators.declaration import Operator
 from netdsl.operators.lowering import ATOM, SIGN, precedences
 from netdsl.operators.validation import SETTINGS
 from netdsl.printer.columns import Column, Scope, Use, Variable, exact, is_constant
-from netdsl.printer.literals import atom, literal
+from netdsl.printer.literals import Code, atom, literal
 from netdsl.printer.merging import Line, Run
 from netdsl.printer.outline import INSTANCE, Body
 from netdsl.printer.params import NUMBER, SIZE, WIDTH
@@ -27,6 +27,7 @@ _HINTS = {
     "drop_prob": "drop_rate",
     "shape": "size",
     "operand": "amount",
+    "rope_short_factor": "rope_factors",
 }
 _AXIS_HINTS = {"H": "rows", "W": "columns", "T": "length"}
 _NUMBERS = re.compile(r"(0|[1-9][0-9]{0,8})")
@@ -73,7 +74,8 @@ def operator_call(line: Line, scope: Scope, callee: str) -> Written:
     assert isinstance(operator, Operator)
     if "subscript" in line.first.values:
         return Written(callee, list(_subscript(_column(line, "subscript"), scope)), [])
-    takes_position = True
+    # A number may stand in the place of a tensor, as in `where(mask, x, 0.0)`.
+    takes_position, ports = True, [port.name for port in operator.declared.inputs]
     for name, argument in operator.by_name.items():
         default = REQUIRED if argument.default is INFERRED else argument.default
         column = _column(line, name, default)
@@ -97,7 +99,7 @@ def operator_call(line: Line, scope: Scope, callee: str) -> Written:
         takes_position = takes_position and argument in operator.positional and is_clear
         if takes_position and argument.variadic and all(column.values()):
             positional += _items(column, scope, use) or [f"*{atom(scope.expression(column, use))}"]
-        elif takes_position or operator.notation:
+        elif takes_position or operator.notation or argument.alias in ports:
             positional.append(_value(column, scope, use))
         else:
             keywords.append(f"{name}={_value(column, scope, use)}")
@@ -184,7 +186,7 @@ def _axis_hint(column: Column) -> list[str]:
 
 def _value(column: Column, scope: Scope, use: Use) -> str:
     if not is_constant(column) and (items := _items(column, scope, use)):
-        return f"({', '.join(items)}{',' * (len(items) == 1)})"
+        return literal(tuple(map(Code, items)))
     return scope.expression(column, use)
 
 

@@ -98,7 +98,7 @@ class Scope:
     def _given_in(self, runs: Collection[Run]) -> str | None:
         """A size that only a branch needs can be its flag too, by being None in the other calls."""
         for variable in self.variables:
-            is_positive = all(type(value) is int and value > 0 for value in variable.column.values())
+            is_positive = all(type(value) in (int, float) and value > 0 for value in variable.column.values())
             if (
                 variable.column.keys() == set(runs)
                 and is_positive
@@ -116,9 +116,11 @@ class Scope:
             rows = (literal(x) if isinstance(x, list) else self.constant(x, use) for x in value)
             return self.params.table(value, use.role, use.hints[0]) or short_list(list(rows))
         if isinstance(value, tuple) and value:
-            return f"({', '.join(self.constant(item, use) for item in value)}{',' * (len(value) == 1)})"
+            text = literal(tuple([Code(self.constant(item, use)) for item in value]))
+            is_table = len(text) > _LONGEST_INLINE and all(type(item) is float for item in value)
+            return self.params.constant(text, use.hints[0]) if is_table else text
         if isinstance(value, Code) and len(value) > _LONGEST_INLINE:
-            return self.params.constant(value)
+            return self.params.constant(value, "table")
         # In a branch, a variable may happen to have one value.
         for variable, values in self.visible(runs) if 1 < len(runs) < len(self.runs) else ():
             if variable.use.role == use.role and set(map(exact, values)) == {exact(value)}:

@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 
 from netdsl.analysis.variants import all_outputs
-from netdsl.formatter.wrapping import INDENT
-from netdsl.formatter.wrapping import WIDTH as MARGIN
 from netdsl.ir.graph import Graph
 from netdsl.ir.key_rules import Rule, Split
 from netdsl.ir.nodes import Value
@@ -39,16 +37,11 @@ def signature_lines(graph: Graph, params: Params) -> Iterator[str]:
 
 def mapping_lines(graph: Graph) -> Iterator[str]:
     for mapping in graph.mappings:
-        yield f"weights {mapping.name}".strip() + ": {"
-        line = ""
-        for action, patterns in _grouped(mapping.rules):
-            item = f"{literal(tuple(patterns) if len(patterns) > 1 else patterns[0])}: {action},"
-            if line and len(f"{line} {item}") > MARGIN:
-                yield line
-                line = ""
-            line = f"{line} {item}" if line else INDENT + item
-        yield line
-        yield "}"
+        items = [
+            f"{literal(tuple(patterns) if len(patterns) > 1 else patterns[0])}: {action}"
+            for action, patterns in _grouped(mapping.rules)
+        ]
+        yield f"weights {mapping.name}".strip() + ": {" + ", ".join(items) + "}"
 
 
 def _grouped(rules: tuple[Rule, ...]) -> list[tuple[str, list[str]]]:

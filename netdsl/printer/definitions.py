@@ -127,7 +127,7 @@ class Definitions:
         shapes = [tensor.shape for tensor in tensors if tensor.shape]
         if len(shapes) < len(bodies) or len(set(map(len, shapes))) > 1 or len(scope.known) > 8:
             return []
-        rank, features = len(shapes[0]), tensors[0].features
+        rank, features = len(shapes[0]), tensors[-1].features
         if features is None:
             features = 1 if rank > 3 and isinstance(shapes[0][1], int) else rank - 1
         found = []

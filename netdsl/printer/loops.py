@@ -9,9 +9,15 @@ from netdsl.printer.columns import Column, Scope, Use, Variable, exact, flag, is
 from netdsl.printer.literals import atom, literal
 from netdsl.printer.merging import RATES, Run
 from netdsl.printer.params import DEPTH, NUMBER, SIZES
+from netdsl.shapes.dims import Dim, Poly, symbol
 
 _LONGEST_PERIOD = 6
 _LONGEST_HEADER = 50
+_HALVINGS: dict[str, Callable[[Dim, int], Dim]] = {
+    "{} // {}": lambda side, stride: side // stride,
+    "({} - 1) // {} + 1": lambda side, stride: (side - 1) // stride + 1,
+    "{} // {} % 2": lambda side, stride: side // stride % 2,
+}
 
 
 class LoopScope(Scope):
@@ -61,6 +67,8 @@ class LoopScope(Scope):
         if kinds == {int}:
             found = found or self._linear(column, use) or self._doubling(column, use)
             found = found or self._total(column, use)
+        if kinds == {Poly}:
+            found = found or self._halving(column)
         if kinds == {float} and use.role in RATES.values():
             found = found or self._rising(column, use)
         return found or self._choice(column, use) or self._cycle(column, use)
@@ -144,6 +152,21 @@ class LoopScope(Scope):
                 return f"{end} * 2 ** ({self._length} - 1 - {self.index})"
             base = self.outer.expression(bases, use)
             return f"{atom(base) if ' if ' in base or ' + ' in base else base} // 2**{self.index}"
+        return None
+
+    def _halving(self, column: Column) -> str | None:
+        """The side of an image at each level of a pyramid, or the row that halving it leaves over."""
+        symbols = {name for value in column.values() for name in value.symbols}
+        if len(symbols) != 1 or len(column) < 3 or len(self.counts) > 1:
+            return None
+        side = symbol(symbols.pop())
+        for form, function in _HALVINGS.items():
+            powers = {function(side, 2**power): power for power in range(12)}
+            if not all(value in powers for value in column.values()):
+                continue
+            levels = {run: powers[value] for run, value in column.items()}
+            if level := self._linear(levels, Use(NUMBER, ("level",))):
+                return form.format(side, f"2**{level}" if level.isidentifier() else f"2 ** ({level})")
         return None
 
     def _total(self, column: Column, use: Use) -> str | None:

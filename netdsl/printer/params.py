@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable
+from math import sqrt
 from typing import Any, NamedTuple
 
 from netdsl.ir.names import Namespace
@@ -41,7 +42,24 @@ class Params:
             )
         if self.may_add and role == DEPTH:
             return self._add(value, role, *wishes, "layers", "depth")
+        if self.may_add and role in ("operand", "scale") and type(value) is float:
+            return self._root(value, role)
         return self._scaled(value, role) if role in SIZES and type(value) is int else None
+
+    def _root(self, value: float, role: str) -> str | None:
+        """Embeddings and scores are scaled by the root of a width."""
+        size = round(max(value, 1 / value) ** 2) if 1e-3 < value < 1e3 else 1
+        forms = {
+            "sqrt({})": sqrt(size),
+            "{}**0.5": size**0.5,
+            "{}**-0.5": size**-0.5,
+            "1 / sqrt({})": 1 / sqrt(size),
+        }
+        form = next((form for form, number in forms.items() if number == value), None)
+        widths = [x for x in self.offered if x.roles[0] == WIDTH and x.value == size and role == "operand"]
+        if form and widths:
+            return form.format(self._use(widths[0]))
+        return form.format(size) if form and len(repr(value)) > 10 else None
 
     def _scaled(self, value: int, role: str) -> str | None:
         width, heads = (next((x for x in self.offered if x.roles[0] == y), None) for y in (WIDTH, "heads"))
@@ -69,9 +87,9 @@ class Params:
             return self._use(param)
         return self._add(tuple(values), f"{role}s", hint, f"stage_{hint}")
 
-    def constant(self, text: str) -> str:
+    def constant(self, text: str, hint: str) -> str:
         if text not in self.constants:
-            self.constants[text] = self._claim("table")
+            self.constants[text] = self._claim(hint)
         return self.constants[text]
 
     def _claim(self, *wishes: str) -> str:

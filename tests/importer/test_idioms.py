@@ -473,7 +473,11 @@ def stored(m, x, at):
         *[(each, ["rope=True", "rope_interleaved=True"]) for each in (stored, assigned, paired)],
         (lambda m, x, at: halves(x, -angles(at)), ["-rope"]),
         (lambda m, x, at: halves(x, angles(at.clamp(max=8))), ["position_ids="]),
-        (lambda m, x, at: halves(x, at[:, None] * torch.tensor([1.0, 0.3, 0.2])), ["-rope"]),
+        (
+            lambda m, x, at: halves(x, at[:, None] * torch.tensor([1.0, 0.3, 0.2])),
+            ["rope_short_factor=", "-cos"],
+        ),
+        (lambda m, x, at: halves(x, at[:, None] * torch.tensor([1.0, 0.0, 0.2])), ["-rope"]),
     ],
 )
 def test_rotary_positions(turn, parts):
@@ -508,7 +512,7 @@ def test_position_tables():
 
     assert_has(imported(Net(learned, cls=(1, 1, WIDTH), table=(1, 20, WIDTH))), "cls_token(", "pos_embed(")
     assert_has(imported(looked_up(0)), "pos_embed(")
-    assert_has(imported(looked_up(2)), "-pos_embed(")
+    assert_has(imported(looked_up(2)), "-pos_embed(", "embedding(arange(2, T + 2), ")
     assert_has(imported(fixed(sinusoids(1e4))), "sinusoidal_positions(")
     assert_has(imported(fixed(sinusoids(1e4)[:, :12] * (torch.arange(12) < 11)[:, None])), "-sinusoidal")
 
@@ -631,11 +635,66 @@ def test_buckets_of_distances():
     assert_has(imported(transformers.T5EncoderModel(config), ids, 50), "max_distance=40", "-log(")
 
 
-def test_an_imported_llama_generates():
+@pytest.mark.parametrize("was_bfloat16", [False, True])
+def test_an_imported_llama_generates(was_bfloat16):
     original, (prompt,) = language_model("llama", num_key_value_heads=1).eval(), ids(2, 7)
+    if was_bfloat16:  # This rounds the frequencies too.
+        assert "rope=True" in netdsl.from_torch(original.bfloat16(), (prompt,)).source
+        original.float()
     network = netdsl.from_torch(original, (prompt,))
     expected = original.generate(
         prompt, max_new_tokens=5, min_new_tokens=5, do_sample=False, eos_token_id=None
     )
     model = network.build(weights=original, generate=True, optimize=True).eval()
     assert torch.equal(model.generate(prompt, 5, temperature=0), expected)
+
+
+def test_positions_that_are_counted_in_floats():
+    assert_has(imported(language_model("opt", ffn_dim=8), ids), "causal=True", "-cumsum", "-mask")
+
+
+@pytest.mark.parametrize(
+    "rates, order, parts",
+    [
+        (1e4 ** -(torch.arange(4) / 4), 1, ["sinusoidal_embed(", "-max_period", "-roll"]),
+        (torch.exp(torch.arange(4) * -math.log(1e4) / 3), -1, ["sinusoidal_embed(", "max_period", "roll("]),
+        (torch.tensor([1.0, 0.5, 0.4, 0.1]), 1, ["-sinusoidal_embed("]),
+    ],
+)
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32])
+def test_time_steps(rates, order, parts, dtype):
+    def forward(m, x):
+        turned = x[:, None] * m.rates
+        return torch.cat((turned.sin(), turned.cos())[::order], -1)
+
+    assert_has(imported(Net(forward, rates=rates), lambda n, _: ((torch.rand(n) * 50).to(dtype),)), *parts)
+
+
+@pytest.mark.parametrize(
+    "function, parts",
+    [
+        (lambda x: torch.stack((x.sin(), x.cos()), -1), ["stack(", "axis=3", "-unsqueeze"]),
+        (lambda x: torch.stack((x.sin(), x.cos(), x)).sum(0), ["sum(stack(", "-rearrange"]),
+        (lambda x: torch.stack((x.sin(), x)).mean(0), ["mean(stack(", "-rearrange"]),
+        (lambda x: torch.cat((x.unflatten(2, (2, -1)), x.sin().unflatten(2, (2, -1))), 2), ["-stack"]),
+        (lambda x: x.amax(1, keepdim=True).squeeze(1), ["amax(", "-keepdim", "-squeeze"]),
+        (lambda x: x * math.sqrt(5) + x.sin() / torch.tensor(7.0).sqrt(), ["* sqrt(5)", "/ sqrt(7)"]),
+        (lambda x: torch.where(x > 0, x, 0.5) + torch.where(x > 1, 2.0, x), ["0.5)", "2.0, ", "-_value"]),
+        (lambda x: x.unflatten(2, (4, 6)).transpose(1, 2), ['"b t (heads d) -> b heads t d", heads=4']),
+    ],
+)
+def test_short_spellings(function, parts):
+    assert_has(imported(Net(lambda m, x: function(x))), *parts)
+
+
+@pytest.mark.parametrize("step, factor", [(1, 1), (2, 9)])
+def test_a_table_of_distances_is_a_formula(step, factor):
+    table = (torch.arange(0, 9, step)[:, None] - torch.arange(9)).abs() * factor
+    module = Net(lambda m, x: x.sum() * m.bias[m.table], table=table, bias=(99,))
+    assert_has(imported(module), "abs(", "-tensor(")
+
+
+def test_a_fault_in_an_idiom_gives_a_right_file_and_is_logged(monkeypatch, fallbacks):
+    monkeypatch.setattr("netdsl.importer.idioms.pointwise._agree", lambda *_: True)
+    assert_has(imported(Net(lambda m, x: x * torch.sigmoid(3 * x))), "sigmoid(", "-gelu")
+    assert "differs" in str(fallbacks.pop().exc_info[1])

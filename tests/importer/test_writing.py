@@ -239,3 +239,63 @@ def test_any_wiring_keeps_its_layout(seed):
     text = imported(module, torch.randn(2, 4))
     assert "def tangle" in text
     assert_computes(text, module, torch.randn(3, 4))
+
+
+def stage(inputs, outputs):
+    layers = nn.Conv2d(inputs, outputs, 3, padding=1), nn.ReLU(), nn.Conv2d(outputs, outputs, 1), nn.ReLU()
+    return nn.Sequential(*layers)
+
+
+class Helped(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.middle, self.last = stage(3, 4), stage(4, 6), stage(10, 5)
+
+    def forward(self, x):
+        x = self.first(x)
+        return self.last(torch.cat((x, F.interpolate(self.middle(F.max_pool2d(x, 2)), x.shape[2:])), 1))
+
+
+def test_like_sequentials_share_a_def():
+    text = imported(module := Helped(), torch.randn(2, 3, 8, 8))
+    assert "def conv_block(x, channels):" in text and text.count("conv(") == 2
+    assert_computes(text, module, torch.randn(1, 3, 9, 7))
+
+
+class Pyramid(nn.Module):
+    def __init__(self, levels, rounds_up):
+        super().__init__()
+        self.downs = nn.ModuleList(Double(4, 4) for _ in range(levels))
+        self.ups, self.rounds_up = nn.ModuleList(Double(4, 4) for _ in range(levels)), rounds_up
+
+    def forward(self, x):
+        skips = []
+        for down in self.downs:
+            skips.append(down(x))
+            x = F.max_pool1d(skips[-1], 2, ceil_mode=self.rounds_up)
+        for up, skip in zip(self.ups, reversed(skips), strict=True):
+            x = up(F.interpolate(x, skip.shape[2:]) + skip)
+        return x
+
+
+@pytest.mark.parametrize("rounds_up", [False, True])
+def test_the_sizes_of_a_pyramid_follow_its_depth(rounds_up):
+    text = imported(Pyramid(3, rounds_up), torch.randn(2, 4, 19))
+    assert_computes(text, Pyramid(4, rounds_up), torch.randn(1, 4, 43), downs=4)
+
+
+class Interleaved(nn.Module):
+    def __init__(self, heads):
+        super().__init__()
+        self.heads, self.qkv, self.out = heads, nn.Linear(8, 24), nn.Linear(8, 8)
+
+    def forward(self, x):
+        q, k, v = self.qkv(x).unflatten(2, (self.heads, -1)).transpose(1, 2).chunk(3, -1)
+        return self.out(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+
+
+def test_a_mapping_has_rules_for_stages_and_not_for_each_layer():
+    module = nn.Sequential(*(nn.Sequential(*(Interleaved(heads) for _ in range(4))) for heads in (2, 4)))
+    text = imported(module, torch.randn(2, 5, 8))
+    assert text.count("split(") == 2
+    assert_computes(text, module, torch.randn(1, 7, 8))

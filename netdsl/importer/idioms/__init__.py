@@ -10,6 +10,7 @@ from netdsl.importer.idioms import (
     feed_forward,
     images,
     masks,
+    moves,
     norms,
     pointwise,
     position_biases,
@@ -17,7 +18,6 @@ from netdsl.importer.idioms import (
     rotary,
     tokens,
 )
-from netdsl.importer.idioms.moves import as_chunks
 from netdsl.importer.idioms.tidying import tidy
 from netdsl.importer.rewriting import Readers, Rewrite, rewrite
 from netdsl.importer.trace import Node, Stored, Trace, Value, upstream
@@ -28,7 +28,13 @@ _PASSES: tuple[tuple[Rewrite, ...], ...] = (
     (projections.linear_by_hand, images.same_padding, dot_product.without_only_head),
     (norms.gain_of_norm, rotary.rope_by_hand, dot_product.attention_by_hand, images.squeeze_excite),
     (projections.bias_by_hand, rotary.partial_rope, dot_product.scale_in_kernel, images.global_avg_pool),
-    (tokens.patch_embed, tokens.cls_token, tokens.pos_embed, tokens.sinusoidal_positions),
+    (
+        tokens.patch_embed,
+        tokens.cls_token,
+        tokens.pos_embed,
+        tokens.sinusoidal_positions,
+        tokens.sinusoidal_embed,
+    ),
     (dot_product.heads_out_of_batch, norms.feature_scale, experts.mixture_of_experts),
     (dot_product.shared_heads, position_biases.relative_bias),
     (masks.plain_masks,),
@@ -46,7 +52,7 @@ def recognise(trace: Trace) -> None:
             if rewrite(trace, *(_guarded(rule, kept) for rule in rules)):
                 tidy(trace)
         if not (torn := _torn_weights(trace, calls) - kept):
-            rewrite(trace, as_chunks())
+            rewrite(trace, moves.as_chunks(), moves.stack, moves.reduced_stack, moves.without_kept_axes)
             return
         kept |= torn
         trace.outputs = outputs

@@ -1,14 +1,15 @@
 """Reads sines and cosines of positions, computed or stored, and finds what gives their frequencies."""
 
 from collections.abc import Iterator
-from math import isclose, log
+from math import inf, isclose, log
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from netdsl.importer.idioms.elements import Element, Index, Reader, Term
 from netdsl.importer.idioms.layouts import VIEWS
-from netdsl.importer.idioms.matching import is_number, made_by
+from netdsl.importer.idioms.matching import depends_on_input
+from netdsl.importer.rewriting import is_number, made_by
 from netdsl.importer.trace import Value, is_float
 from netdsl.shapes.dims import Poly, substitute
 
@@ -18,6 +19,7 @@ else:
     from netdsl.ops.impl import rotary
 
 STEPS = (*VIEWS, "concat", "neg", "+", "-", "*", "cast", "where")
+THETA = 10000.0
 _TABLES = ("cos", "sin", "tensor", "buffer", "full")
 
 
@@ -35,19 +37,12 @@ def is_table(value: Value, depth: int = 12) -> bool:
     return bool(node and depth and all(is_table(source, depth - 1) for source in node.inputs))
 
 
-def _scaled_element(reader: Reader, term: Term) -> tuple[Element, float] | None:
-    if not isinstance(term, Poly) or len(term.terms) != 1 or len(*term.terms) != 1:
-        return None
-    element = reader.elements.get(next(iter(term.symbols)))
-    return (element, next(iter(term.terms.values()))) if element else None
-
-
 def _at_pair(index: Index, pair: Term, number: int) -> Index:
     return tuple(substitute(at, dict.fromkeys(getattr(pair, "symbols", ()), number)) for at in index)
 
 
 def angles_of(reader: Reader, cos_term: Term, sin_term: Term, pair: Term, pairs: int) -> Angles | None:
-    cosines, sines = _scaled_element(reader, cos_term), _scaled_element(reader, sin_term)
+    cosines, sines = reader.scaled_element(cos_term), reader.scaled_element(sin_term)
     if not (cosines and sines) or cosines[1] != sines[1] or cosines[1] <= 0:
         return None
     (cos, gain), (sin, _) = cosines, sines
@@ -63,7 +58,7 @@ def angles_of(reader: Reader, cos_term: Term, sin_term: Term, pair: Term, pairs:
     frequencies, position = torch.full((pairs,), factor, dtype=torch.float64, device="cpu"), []
     for atom in atoms:
         element = reader.elements.get(atom)
-        if element is None or not is_float(element.value):
+        if element is None or not is_float(element.value) or depends_on_input(element.value):
             position.append(atom)
             continue
         numbers = [reader.read(element.value, _at_pair(element.at, pair, each)) for each in range(pairs)]
@@ -112,28 +107,50 @@ def _scalings(factor: float) -> Iterator[tuple[Any, dict[str, Any]]]:
         yield rotary.YarnScaling(factor, length, truncate=False), yarn | {"rope_truncate": False}
 
 
-def frequency_options(frequencies: torch.Tensor, gain: float) -> dict[str, Any] | None:
-    """The arguments with which `rope` has these frequencies, to within the rounding of float32."""
+def _geometric(theta: float, pairs: int) -> torch.Tensor:
+    return torch.pow(theta, torch.arange(pairs, dtype=torch.float64, device="cpu") / -pairs)
+
+
+def _agree(ours: torch.Tensor, frequencies: torch.Tensor) -> bool:
+    """To within the rounding of float32."""
+    return torch.allclose(ours, frequencies, rtol=2e-6, atol=0)
+
+
+def _bases(frequencies: torch.Tensor) -> list[float]:
+    """A scaling leaves the ratio of two pairs that it slows alike: the first two, or the last two."""
     pairs = len(frequencies)
+    spans = [(0, pairs - 1), (0, 1), (pairs - 2, pairs - 1)] if pairs > 1 else []
+    ratios = [(frequencies[fast] / frequencies[slow]) ** (pairs / (slow - fast)) for fast, slow in spans]
+    return [ratio.item() for ratio in ratios if 1 < ratio < inf]
+
+
+def base_of(angles: Angles) -> float | None:
+    """The base of frequencies that are its powers, with no scaling and no gain."""
+    pairs = len(angles.frequencies)
+    thetas = [each for base in _bases(angles.frequencies) for each in _shortest(base)] or [THETA]
+    fitting = (theta for theta in thetas if _agree(_geometric(theta, pairs), angles.frequencies))
+    return next(fitting, None) if angles.gain == 1 else None
+
+
+def rope_options(angles: Angles) -> dict[str, Any] | None:
+    """The arguments with which `rope` has these frequencies."""
+    _, frequencies, gain = angles
+    pairs, bases = len(frequencies), _bases(frequencies)
     if not bool((frequencies > 0).all()):
         return None
-    # A scaling leaves the ratio of two pairs that it slows alike: the first two, or the last two.
-    spans = [(0, pairs - 1), (0, 1), (pairs - 2, pairs - 1)] if pairs > 1 else []
-    ratios = [
-        (frequencies[fast] / frequencies[slow]).item() ** (pairs / (slow - fast)) for fast, slow in spans
-    ]
-    steps = torch.arange(pairs, dtype=torch.float64, device="cpu") / -pairs
-    for theta in [each for ratio in ratios for each in _shortest(ratio) if each > 1] or [10000.0]:
-        plain, base = theta**steps, {} if theta == 10000 else {"theta": theta}
-        if gain == 1 and torch.allclose(plain, frequencies, rtol=2e-6, atol=0):
-            return base
+    if theta := base_of(angles):
+        return {"theta": theta}
+    for theta in [each for base in bases for each in _shortest(base)] or [THETA]:
+        plain = _geometric(theta, pairs)
         for factor in _shortest((plain[-1] / frequencies[-1]).item(), 4):
             for scaling, keywords in _scalings(factor) if 1e-3 <= factor <= 1e6 else ():
                 is_yarn = keywords["rope_scaling"] == "yarn"
-                if (gain == 1 or is_yarn) and torch.allclose(
-                    scaling(plain, pairs, theta), frequencies, rtol=2e-6, atol=0
-                ):
+                if (gain == 1 or is_yarn) and _agree(scaling(plain, pairs, theta), frequencies):
                     is_default = not is_yarn or isclose(gain, 0.1 * log(max(factor, 1)) + 1, rel_tol=1e-6)
                     own_gain = {} if is_default else {"rope_attention_factor": float(gain)}
-                    return base | keywords | {"rope_scale": factor} | own_gain
-    return None
+                    return {"theta": theta, "rope_scale": factor, **keywords, **own_gain}
+    # Any others, such as those that `model.bfloat16()` has rounded, take a factor for each pair.
+    theta = max(float(f"{bases[0]:.2g}"), 2.0) if bases else THETA
+    factors = tuple(float(f"{each:.8g}") for each in (_geometric(theta, pairs) / frequencies).tolist())
+    keywords = {"rope_scaling": "longrope", "rope_short_factor": factors, "rope_long_factor": factors}
+    return {"theta": theta, **keywords, **({} if gain == 1 else {"rope_attention_factor": float(gain)})}

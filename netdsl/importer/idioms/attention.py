@@ -2,11 +2,21 @@
 
 from typing import Any, NamedTuple
 
-from netdsl.importer.idioms.layouts import Axis, Layout, Piece, View, arranged, is_move, is_view, joined
-from netdsl.importer.idioms.matching import given, holder, is_private, made_by, on, options
+from netdsl.importer.idioms.layouts import (
+    Axis,
+    Layout,
+    Piece,
+    View,
+    again,
+    arranged,
+    is_move,
+    is_view,
+    joined,
+)
+from netdsl.importer.idioms.matching import given, holder, is_private, on, options
 from netdsl.importer.idioms.position_biases import with_position_bias
 from netdsl.importer.idioms.projections import Rows, projection, stored_parts, whole_projection
-from netdsl.importer.rewriting import Readers
+from netdsl.importer.rewriting import Readers, made_by
 from netdsl.importer.trace import Node, Stored, Value
 from netdsl.shapes.dims import Dim
 
@@ -147,5 +157,8 @@ def attention_layer(node: Node, readers: Readers) -> Value | None:
             head_dim=None if q.heads * head_dim == width else head_dim,
         )
         keywords = sizes | scoring | norms[0] | rope | biases
+        if reshape := made_by(keywords.get("mask"), "reshape"):
+            # In the layer's own module it cancels against the reshape that the layer's mask needs.
+            keywords["mask"] = again(reshape, {})
         op = "attention" if is_self else "cross_attention"
         return arranged(q.source.trace.add_layer(op, weights, *inputs, q.heads, **keywords), layout)

@@ -10,18 +10,9 @@ import torch
 from netdsl.importer.idioms.elements import einsum_axes
 from netdsl.importer.idioms.layouts import MOVES, View, again, arranged, is_view, matching_runs, swapped
 from netdsl.importer.idioms.masks import LOW, total, with_heads, without_heads
-from netdsl.importer.idioms.matching import (
-    cast_like,
-    either_order,
-    given,
-    is_number,
-    is_private,
-    made_by,
-    on,
-    unscaled,
-)
+from netdsl.importer.idioms.matching import cast_like, given, is_private, on
 from netdsl.importer.lifting.layout import expanded, permuted, reshaped, with_rank
-from netdsl.importer.rewriting import Readers
+from netdsl.importer.rewriting import Readers, either_order, is_number, made_by, unscaled
 from netdsl.importer.trace import Node, Value
 from netdsl.shapes.dims import Shape, evaluate, product
 

@@ -13,9 +13,10 @@ import torch
 
 from netdsl import limits
 from netdsl.importer.idioms.layouts import factored, matching_runs, start_and_step
-from netdsl.importer.idioms.matching import is_number, options
+from netdsl.importer.idioms.matching import options
 from netdsl.importer.idioms.pointwise import ARITHMETIC, COMPARISONS, FUNCTIONS
 from netdsl.importer.lifting.layout import permuted, reshaped
+from netdsl.importer.rewriting import is_number
 from netdsl.importer.trace import Node, Trace, Value, is_float
 from netdsl.shapes.dims import (
     Dim,
@@ -97,8 +98,16 @@ class Reader:
 
     def element(self, term: Term) -> Element | None:
         """The element that a term is, with nothing done to it."""
-        is_lone = isinstance(term, Poly) and list(term.terms.values()) == [1] and len(*term.terms) == 1
-        return self.elements.get(next(iter(term.symbols))) if is_lone else None
+        found = self.scaled_element(term)
+        return found[0] if found and found[1] == 1 else None
+
+    def scaled_element(self, term: Term) -> tuple[Element, float] | None:
+        """The element that a term is a multiple of, and the factor."""
+        if not isinstance(term, Poly) or len(term.terms) != 1:
+            return None
+        ((atoms, factor),) = term.terms.items()
+        element = self.elements.get(atoms[0]) if len(atoms) == 1 else None
+        return (element, factor) if element else None
 
     def spread(self, element: Element, index: Index) -> Value | None:
         """The element's tensor with an axis for each entry of the index, if it has only whole ones."""
@@ -216,8 +225,8 @@ class Reader:
         if op == "cast" and not is_known:
             if result.dtype == "bool":
                 return not (self._holds(first) and self._holds(-first))
-            if result.dtype in ("int64", "int32") and not is_float(node.args[0]):
-                return first
+            if result.dtype in ("int64", "int32"):
+                return self._whole(first) if is_float(node.args[0]) else first
             if result.dtype in (result.trace.dtype, "float32", "float64"):
                 return first
         if op == "abs" and not is_known:
@@ -243,13 +252,17 @@ class Reader:
             return next(filter(is_number, terms))
         return ARITHMETIC[op](*terms)
 
+    def _whole(self, term: Poly) -> Term:
+        """A formula of the index alone, with ints for its factors."""
+        if not term.symbols.isdisjoint(self.elements) or any(factor % 1 for factor in term.terms.values()):
+            raise _Unreadable
+        return from_terms({atoms: int(factor) for atoms, factor in term.terms.items()})
+
     def _holds(self, term: Term) -> bool:
         """Whether a formula of the index is at least 0 in this case."""
         if not isinstance(term, Poly):
             return bool(term >= 0)
-        if not term.symbols.isdisjoint(self.elements) or any(f % 1 for f in term.terms.values()):
-            raise _Unreadable
-        term = from_terms({atoms: int(factor) for atoms, factor in term.terms.items()})
+        term = self._whole(term)
         if self._always_holds(term) or self._always_holds(-term - 1):
             return self._always_holds(term)
         if next(iter(term.terms.values())) < 0:

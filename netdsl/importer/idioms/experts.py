@@ -4,19 +4,9 @@ from typing import Any, NamedTuple
 
 from netdsl.importer.idioms.feed_forward import GATED
 from netdsl.importer.idioms.layouts import Layout, Piece, View, is_view, joined, unreshaped
-from netdsl.importer.idioms.matching import (
-    add_layer,
-    cast_like,
-    either_order,
-    given,
-    is_private,
-    made_by,
-    on,
-    uncast,
-    unscaled,
-)
+from netdsl.importer.idioms.matching import add_layer, cast_like, given, is_private, on
 from netdsl.importer.idioms.pointwise import activation_name
-from netdsl.importer.rewriting import Readers
+from netdsl.importer.rewriting import Readers, either_order, made_by, uncast, unscaled
 from netdsl.importer.trace import Node, Stored, Value
 
 

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from netdsl.importer.idioms.matching import add_layer, either_order, is_private, made_by, on, options, uncast
+from netdsl.importer.idioms.matching import add_layer, is_private, on, options
 from netdsl.importer.idioms.pointwise import activation_name
 from netdsl.importer.idioms.projections import sliced_projection, stored_parts, whole_projection
-from netdsl.importer.rewriting import Readers
+from netdsl.importer.rewriting import Readers, either_order, made_by, uncast
 from netdsl.importer.trace import Node, Stored, Value
 
 _ACTIVATIONS = ("gelu", "relu", "silu", "quick_gelu")

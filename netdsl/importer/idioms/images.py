@@ -3,18 +3,9 @@
 from typing import Any
 
 from netdsl.importer.idioms.layouts import again, unreshaped
-from netdsl.importer.idioms.matching import (
-    add_layer,
-    either_order,
-    given,
-    is_private,
-    made_by,
-    on,
-    options,
-    per_axis,
-)
+from netdsl.importer.idioms.matching import add_layer, given, is_private, on, options, per_axis
 from netdsl.importer.idioms.pointwise import activation_name
-from netdsl.importer.rewriting import Readers
+from netdsl.importer.rewriting import Readers, either_order, made_by
 from netdsl.importer.trace import Node, Stored, Value
 
 _CONVOLUTIONS = ("conv1d", "conv", "conv3d")

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from netdsl.importer.idioms.matching import uncast
 from netdsl.importer.lifting.layout import permuted, reshaped
+from netdsl.importer.rewriting import uncast
 from netdsl.importer.trace import Node, Value, substituted, values_in
 from netdsl.shapes.dims import Dim, Poly, Shape, divide_exactly, product, substitute, symbol
 

@@ -1,15 +1,14 @@
 """Reads what the masks and biases of an attention kernel say, and says it with the kernel's own options."""
 
-from collections.abc import Iterator
 from contextlib import nullcontext
 from functools import reduce
 from math import inf
 from typing import NamedTuple
 
 from netdsl.importer.idioms.elements import Case, Element, Index, Reader, Term, constant
-from netdsl.importer.idioms.matching import cast_like, depends_on_input, given, is_number, made_by, on
+from netdsl.importer.idioms.matching import cast_like, chained, depends_on_input, given, on
 from netdsl.importer.lifting.layout import reshaped, with_rank
-from netdsl.importer.rewriting import Readers
+from netdsl.importer.rewriting import Readers, is_number, made_by
 from netdsl.importer.trace import Node, Value
 from netdsl.shapes.dims import Shape, terms_of
 
@@ -49,14 +48,6 @@ def with_heads(value: Value) -> Value:
 
 def without_heads(value: Value) -> Value:
     return reshaped(value, value.shape[:-3] + value.shape[-2:])
-
-
-def summands(bias: Value | None, depth: int = 4) -> Iterator[Value]:
-    if depth and (plus := made_by(bias, "+")) and len(plus.inputs) == 2:
-        for side in plus.args:
-            yield from summands(side, depth - 1)
-    elif bias is not None:
-        yield bias
 
 
 def total(op: str, terms: list[Value], rank: int) -> Value | None:
@@ -163,7 +154,7 @@ def plain_masks(node: Node, readers: Readers) -> Value | None:
     if not (mask or bias) or "window_size" in keywords:
         return None
     scores, mask = _Scores(node), mask and with_heads(mask)
-    readings = [(term, scores.reading(term)) for term in [*([mask] if mask else []), *summands(bias)]]
+    readings = [(term, scores.reading(term)) for term in [*([mask] if mask else []), *chained(bias, "+")]]
     # With a finite fill, a query that sees no key attends to all of them, where ours gives zeros.
     may_be_blind = any(
         bool(found.visible.truths) if found else term is mask or depends_on_input(term)

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache, wraps
-from typing import Any, TypeGuard
+from typing import Any
 
-from netdsl.importer.rewriting import Readers, Rewrite
-from netdsl.importer.trace import ModuleCall, Node, Stored, Untranslatable, Value, is_float
+from netdsl.importer.rewriting import Readers, Rewrite, made_by
+from netdsl.importer.trace import ModuleCall, Node, Stored, Untranslatable, Value
 from netdsl.operators.registry import Registry
 
 _find_operator = cache(Registry().find)
@@ -27,15 +27,6 @@ def on(*ops: str) -> Callable[[Rewrite], Rewrite]:
     return limited
 
 
-def made_by(item: object, *ops: str) -> Node | None:
-    """The node of a tensor, if it is one of these operators."""
-    return item.node if isinstance(item, Value) and item.op in ops else None
-
-
-def is_number(item: object) -> TypeGuard[float]:
-    return isinstance(item, int | float)
-
-
 def options(node: Node) -> dict[str, Any]:
     """The tensors and arguments of a named operator by their names, with the defaults."""
     operator = _find_operator(node.op)
@@ -46,35 +37,18 @@ def options(node: Node) -> dict[str, Any]:
     return found | dict(zip(names, node.args, strict=False)) | node.keywords
 
 
-def either_order(node: Node) -> tuple[tuple[Any, Any], tuple[Any, Any]]:
-    left, right = node.args
-    return (left, right), (right, left)
-
-
-def uncast(value: Value) -> Value:
-    """The tensor before casts that only change how precisely it is computed."""
-    while (cast := made_by(value, "cast")) and is_float(value) and is_float(cast.args[0]):
-        if value.dtype not in (value.trace.dtype, "float32", "float64"):
-            break
-        value = cast.args[0]
-    return value
-
-
 def cast_like(value: Value, model: Value) -> Value:
     if value.dtype == model.dtype:
         return value
     return value.then("cast", "compute" if model.dtype == value.trace.dtype else model.dtype)
 
 
-def unscaled(value: Value) -> tuple[Value, float]:
-    """A tensor, and the number that it was multiplied by to give this one."""
-    value = uncast(value)
-    if (node := made_by(value, "*", "/")) and is_float(value):
-        for tensor, number in either_order(node)[: 2 if node.op == "*" else 1]:
-            if is_number(number) and number and is_float(tensor):
-                source, factor = unscaled(tensor)
-                return source, factor * number if node.op == "*" else factor / number
-    return value, 1.0
+def chained(value: Value | None, op: str, depth: int = 4) -> list[Value]:
+    """The tensors of a sum or a product, however it is bracketed."""
+    node = made_by(value, op)
+    if node is None or len(node.inputs) != 2 or not depth:
+        return [value] if value else []
+    return [each for side in node.inputs for each in chained(side, op, depth - 1)]
 
 
 def between(node: Node, *inputs: Value | None) -> set[Node]:

@@ -1,19 +1,14 @@
 """Shortens the reshapes, permutes and slices of a trace."""
 
 from netdsl.importer.idioms.layouts import MOVES, View, again, moved, moves_to, start_and_step, swapped
-from netdsl.importer.idioms.matching import (
-    bottlenecks,
-    depends_on_input,
-    is_private,
-    made_by,
-    on,
-)
+from netdsl.importer.idioms.matching import bottlenecks, depends_on_input, is_private, on
 from netdsl.importer.idioms.pointwise import ARITHMETIC, COMPARISONS
 from netdsl.importer.lifting.layout import reshaped
-from netdsl.importer.rewriting import Readers, Rewrite
+from netdsl.importer.rewriting import Readers, Rewrite, made_by
 from netdsl.importer.trace import ModuleCall, Node, Value, upstream
 from netdsl.shapes.dims import Dim
 
+_REDUCTIONS = ("mean", "sum", "amax", "amin")
 _BLOCKS = ("feed_forward", "swiglu", "geglu", "reglu", "moe")
 _ON_ROWS = (*_BLOCKS, "linear", "layer_norm", "rms_norm", "dropout", "relu", "gelu", "silu", "sigmoid")
 
@@ -44,7 +39,7 @@ def _batch_first(value: Value) -> Value | None:
     return permute.inputs[0] if permute and permute.args[1:] == [1, 0, *range(2, value.rank)] else None
 
 
-@on(*_ON_ROWS, *ARITHMETIC, "permute", "embedding", "[]", "mean", "sum", "amax")
+@on(*_ON_ROWS, *ARITHMETIC, "permute", "embedding", "[]", *_REDUCTIONS)
 def swap_later(node: Node, readers: Readers) -> Value | None:
     """torch's Transformer has the sequence first. Put off step by step, its swaps meet and cancel."""
     result = node.outputs[0]
@@ -56,7 +51,7 @@ def swap_later(node: Node, readers: Readers) -> Value | None:
         return x
     if x.rank != 3 - (node.op == "embedding"):
         return None
-    if node.op in ("mean", "sum", "amax") and node.keywords == {"dim": (0,), "keepdim": False}:
+    if node.op in _REDUCTIONS and node.keywords == {"dim": (0,), "keepdim": False}:
         return again(node, sources, dim=(1,))
     if node.op == "[]" and len(node.inputs) == 1 and not isinstance(node.args[1][0], slice):
         first, second, last = node.args[1]
@@ -173,3 +168,44 @@ def as_chunks() -> Rewrite:
         return made[key][wanted.index(run)]
 
     return chunk
+
+
+def _stacked(value: Value) -> tuple[list[Value], int] | None:
+    """The tensors that a `concat` joins along a new axis, and that axis."""
+    if (concat := made_by(value, "concat")) is None:
+        return None
+    axis = concat.keywords["axis"]
+    shape = value.shape[:axis] + value.shape[axis + 1 :]
+    parts = [step.args[0] for part in concat.args if (step := made_by(part, "reshape"))]
+    is_stack = len(parts) == len(concat.args) == value.shape[axis] and all(x.shape == shape for x in parts)
+    return (parts, axis) if is_stack else None
+
+
+@on("concat")
+def stack(node: Node, readers: Readers) -> Value | None:
+    parts, axis = _stacked(node.outputs[0]) or ([], 0)
+    return node.outputs[0].trace.add("stack", *parts, axis=axis) if axis else None
+
+
+@on(*_REDUCTIONS)
+def reduced_stack(node: Node, readers: Readers) -> Value | None:
+    """`stack(xs).sum(0)` needs no axis before the batch."""
+    (stacked, *_), result = node.args, node.outputs[0]
+    parts, axis = _stacked(stacked) or ([], 1)
+    if axis or not result.rank or node.keywords != {"dim": (0,), "keepdim": False}:
+        return None
+    return again(node, {stacked: result.trace.add("stack", *parts, axis=1)}, dim=(1,))
+
+
+@on("reshape")
+def without_kept_axes(node: Node, readers: Readers) -> Value | None:
+    """`amax(x, 2, keepdim=True)[:, :, 0]` is `amax(x, 2)`."""
+    reduced, result = node.args[0], node.outputs[0]
+    reduction = made_by(reduced, *_REDUCTIONS)
+    if reduction is None or not reduction.keywords.get("keepdim") or len(readers[reduced]) > 1:
+        return None
+    axes = reduction.keywords.get("dim") or ()
+    if not axes or result.shape != tuple(size for axis, size in enumerate(reduced.shape) if axis not in axes):
+        return None
+    with result.trace.at(reduction):
+        return again(reduction, {}, keepdim=False)

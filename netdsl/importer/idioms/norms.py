@@ -10,18 +10,15 @@ from netdsl.importer.idioms.layouts import Layout, View, is_move
 from netdsl.importer.idioms.matching import (
     add_layer,
     cast_like,
+    chained,
     depends_on_input,
-    either_order,
-    is_number,
     is_private,
-    made_by,
     on,
     options,
-    uncast,
 )
 from netdsl.importer.idioms.projections import vector
 from netdsl.importer.lifting.layout import permuted
-from netdsl.importer.rewriting import Readers
+from netdsl.importer.rewriting import Readers, either_order, is_number, made_by, uncast
 from netdsl.importer.trace import Node, Value, is_float
 
 _ROOTS = {"sqrt": 0.5, "rsqrt": -0.5}
@@ -191,14 +188,6 @@ def unit_length(node: Node, readers: Readers) -> Value | None:
     return node.outputs[0].trace.add("l2_norm", x, dim=axis, eps=eps)
 
 
-def _operands(value: Value, op: str, depth: int = 2) -> list[Value]:
-    """Of a sum or a product, however it is bracketed."""
-    node = made_by(value, op)
-    if node is None or len(node.inputs) != 2 or not depth:
-        return [value]
-    return [each for side in node.inputs for each in _operands(side, op, depth - 1)]
-
-
 def _responding(value: Value) -> tuple[Value, float] | None:
     """The image and the epsilon of `n / (mean(n) + eps)`, where n is the norm of each channel."""
     ratio = made_by(value, "/")
@@ -214,9 +203,9 @@ def _responding(value: Value) -> tuple[Value, float] | None:
 
 @on("+")
 def global_response_norm(node: Node, readers: Readers) -> Value | None:
-    terms = _operands(node.outputs[0], "+")
+    terms = chained(node.outputs[0], "+", 2)
     for x, scaled, offset in permutations(terms) if len(terms) == 3 and node.outputs[0].rank == 4 else ():
-        factors, bias = _operands(scaled, "*"), vector(offset)
+        factors, bias = chained(scaled, "*", 2), vector(offset)
         for image, response, other in permutations(factors) if len(factors) == 3 else ():
             found, gain = _responding(response), vector(other)
             if not (found and gain and bias) or image is not x or found[0] is not x:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from netdsl.importer.idioms.matching import between, bottlenecks, cast_like, is_private, on, options, uncast
-from netdsl.importer.rewriting import Readers
+from netdsl.importer.idioms.matching import between, bottlenecks, cast_like, is_private, on, options
+from netdsl.importer.rewriting import Readers, uncast
 from netdsl.importer.trace import Node, Value, is_float, sizes_in
 
 ARITHMETIC: dict[str, Callable[..., Any]] = {

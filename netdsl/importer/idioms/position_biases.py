@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from netdsl.importer.idioms.elements import Reader
-from netdsl.importer.idioms.masks import scores_shape, summands, total
-from netdsl.importer.idioms.matching import bottlenecks, depends_on_input, given, made_by, on
+from netdsl.importer.idioms.masks import scores_shape, total
+from netdsl.importer.idioms.matching import bottlenecks, chained, depends_on_input, given, on
 from netdsl.importer.idioms.pointwise import FUNCTIONS, computed
 from netdsl.importer.lifting.layout import permuted, reshaped
-from netdsl.importer.rewriting import Readers
+from netdsl.importer.rewriting import Readers, made_by
 from netdsl.importer.trace import Node, Stored, Value, sizes_in
 from netdsl.shapes.dims import Poly, Shape, evaluate
 
@@ -26,7 +26,7 @@ _FARTHEST = 1 << 13
 def with_position_bias(kernel: Node) -> tuple[dict[str, Any], dict[str, Stored]]:
     """The keywords and the weights for `attention`, with one of its own biases for a given one."""
     keywords, shape = dict(kernel.keywords), scores_shape(kernel)
-    terms = list(summands(keywords.pop("score_bias", None)))
+    terms = chained(keywords.pop("score_bias", None), "+")
     for at, term in enumerate(terms):
         if depends_on_input(term):
             continue

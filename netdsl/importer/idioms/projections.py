@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from netdsl.importer.idioms.elements import constant
 from netdsl.importer.idioms.layouts import Axis, Layout, View, is_move, joined, swapped
-from netdsl.importer.idioms.matching import add_layer, depends_on_input, either_order, made_by, on, options
-from netdsl.importer.rewriting import Readers
+from netdsl.importer.idioms.matching import add_layer, depends_on_input, on, options
+from netdsl.importer.rewriting import Readers, either_order, made_by
 from netdsl.importer.trace import Node, Stored, Value
 from netdsl.shapes.dims import Dim, evaluate
 

@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 
-from netdsl.importer.idioms.angles import STEPS, angles_of, frequency_options, is_table
+from netdsl.importer.idioms.angles import STEPS, angles_of, is_table, rope_options
 from netdsl.importer.idioms.elements import Index, Reader, Term
 from netdsl.importer.idioms.layouts import VIEWS, View, start_and_step, swapped, unreshaped
-from netdsl.importer.idioms.matching import bottlenecks, cast_like, given, made_by, on
+from netdsl.importer.idioms.matching import bottlenecks, cast_like, given, on
 from netdsl.importer.lifting.layout import reshaped
-from netdsl.importer.rewriting import Readers
+from netdsl.importer.rewriting import Readers, made_by
 from netdsl.importer.trace import Node, Value, is_float
 from netdsl.shapes.dims import Poly, substitute
 
@@ -51,19 +51,12 @@ def _rotated(x: Value, result: Value, is_interleaved: bool) -> Value | None:
     if not (rows[0] and rows[1]):
         return None
     # The matrix of a rotation is [[cos, -sin], [sin, cos]].
-    views = [
-        angles_of(reader, cos, sin, pair, pairs) for cos, sin in ((rows[0][0], -rows[0][1]), rows[1][::-1])
-    ]
-    first, second = views
-    if not (
-        first and second and first[::2] == second[::2] and torch.equal(first.frequencies, second.frequencies)
-    ):
+    first = angles_of(reader, rows[0][0], -rows[0][1], pair, pairs)
+    second = angles_of(reader, rows[1][1], rows[1][0], pair, pairs)
+    if not (first and second) or (first.position, first.gain) != (second.position, second.gain):
         return None
-    keywords, place = (
-        frequency_options(first.frequencies, first.gain),
-        _token_axis(reader, first.position, leading),
-    )
-    if keywords is None or place is None:
+    keywords, place = rope_options(first), _token_axis(reader, first.position, leading)
+    if keywords is None or place is None or not torch.equal(first.frequencies, second.frequencies):
         return None
     axis, position_ids = place
     keywords |= given(rope_interleaved=is_interleaved or None, position_ids=position_ids)

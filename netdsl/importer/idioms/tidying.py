@@ -1,21 +1,15 @@
 """Removes steps that do nothing. Most rules stay within one module's call, so that like calls stay alike."""
 
-from math import isfinite
+from math import isfinite, sqrt
+
+import numpy as np
 
 from netdsl.importer.idioms import moves
 from netdsl.importer.idioms.elements import constant
 from netdsl.importer.idioms.layouts import MOVES, again
-from netdsl.importer.idioms.matching import (
-    between,
-    depends_on_input,
-    either_order,
-    is_number,
-    made_by,
-    on,
-    options,
-)
+from netdsl.importer.idioms.matching import between, depends_on_input, on, options
 from netdsl.importer.idioms.pointwise import COMPARISONS, FUNCTIONS
-from netdsl.importer.rewriting import Readers, Rewrite, rewrite
+from netdsl.importer.rewriting import Readers, Rewrite, either_order, is_number, made_by, rewrite
 from netdsl.importer.trace import Node, Trace, Value, is_float, substituted
 
 _NEUTRAL = {"+": 0, "-": 0, "*": 1, "/": 1, "**": 1}
@@ -71,6 +65,12 @@ def _is_literal(value: Value) -> bool:
     return not frontier
 
 
+def _before_rounding(number: float) -> float:
+    """The root of an int, or else the shortest decimal, that is this number in float32."""
+    root = sqrt(round(number**2)) if 1 < number < 1000 else 0.0
+    return root if np.float32(root) == np.float32(number) else float(str(np.float32(number)))
+
+
 @on(*_BINARY, "where", "maximum", "minimum")
 def _number_for_tensor(node: Node, readers: Readers) -> Value | None:
     """`x / sqrt(tensor(64.0))` is `x / 8.0`."""
@@ -89,6 +89,7 @@ def _number_for_tensor(node: Node, readers: Readers) -> Value | None:
             if node.op in "&|" and number == (node.op == "&"):
                 return others[0]
         elif node.op == "where" or isfinite(number):
+            number = _before_rounding(number) if operand.dtype == "float32" else number
             number = float(number) if is_float(operand) else number
             args = substituted(node.args, {operand: number if isfinite(number) else str(number)})
             if (found := result.trace.add(node.op, *args)).dtype == result.dtype:

@@ -1,22 +1,11 @@
-"""What turns an image or ids into a sequence: patches, a class token and positions."""
+"""What turns an image or ids into a sequence: patches, a class token and positions or time steps."""
 
-from netdsl.importer.idioms.angles import angles_of, frequency_options, is_table
+from netdsl.importer.idioms.angles import angles_of, base_of, is_table
 from netdsl.importer.idioms.elements import Reader
-from netdsl.importer.idioms.layouts import VIEWS, Layout, View, is_move, swapped
-from netdsl.importer.idioms.matching import (
-    add_layer,
-    depends_on_input,
-    either_order,
-    given,
-    holder,
-    is_private,
-    made_by,
-    on,
-    options,
-    per_axis,
-)
-from netdsl.importer.rewriting import Readers
-from netdsl.importer.trace import Node, Value
+from netdsl.importer.idioms.layouts import VIEWS, Layout, View, again, is_move, swapped
+from netdsl.importer.idioms.matching import add_layer, depends_on_input, is_private, on, options, per_axis
+from netdsl.importer.rewriting import Readers, either_order, made_by
+from netdsl.importer.trace import Node, Value, substituted
 from netdsl.shapes.dims import product
 
 
@@ -74,20 +63,24 @@ def pos_embed(node: Node, readers: Readers) -> Value | None:
         if element is None or element.value.node is not table or not depends_on_input(x):
             continue
         if table.op == "weight":
-            shape, stored = element.value.shape, table.weights[""]
-            is_by_position = (
-                element.at == (*[0] * (len(shape) - 2), token, feature) and product(shape[:-2]) == 1
-            )
-        else:
-            shape, stored = tuple(table.args[1:3]), table.weights["weight"]
-            # The row of `padding_idx` gets no gradient.
-            is_by_position = element.at[-1] == feature and "padding_idx" not in table.keywords
-            is_by_position &= reader.read(table.args[0], element.at[:-1]) == token
-        if not is_by_position or shape[-1] != x.shape[2]:
+            *leading, rows_held, width = 1, *element.value.shape
+            is_by_position = element.at[-2:] == (token, feature) and product(leading) == 1
+            if is_by_position and width == x.shape[2]:
+                weights = {"weight": table.weights[""]._replace(is_reshaped=element.value.rank != 2)}
+                return add_layer(node, "pos_embed", weights, x, rows_held)
             continue
-        weights = {"weight": stored._replace(is_reshaped=len(shape) != 2)}
-        with x.trace.at(node, table.call if table.op == "embedding" else holder(node, weights)):
-            return node.outputs[0].trace.add_layer("pos_embed", weights, x, shape[-2])
+        ids, rows_held, width = table.args[:3]
+        first = reader.read(ids, element.at[:-1])
+        first = first - token if first is not None else None
+        if not isinstance(first, int) or first < 0 or element.at[-1] != feature or width != x.shape[2]:
+            continue
+        # The row of `padding_idx` gets no gradient.
+        if first == 0 and "padding_idx" not in table.keywords:
+            with x.trace.at(node, table.call):
+                return node.outputs[0].trace.add_layer("pos_embed", table.weights, x, rows_held)
+        with x.trace.at(table):
+            found = again(table, {ids: x.trace.add("arange", first, x.shape[1] + first)})
+        return node.outputs[0].trace.add("+", *substituted(node.args, {rows: found}))
     return None
 
 
@@ -103,10 +96,30 @@ def sinusoidal_positions(node: Node, readers: Readers) -> Value | None:
         for is_interleaved, places in ((True, (2 * pair + 1, 2 * pair)), (False, (pair + pairs, pair))):
             cos, sin = (reader.read(table, (*leading, place)) for place in places)
             angles = angles_of(reader, cos, sin, pair, pairs)
-            found = frequency_options(angles.frequencies, angles.gain) if angles else None
-            if not angles or found is None or found.keys() - {"theta"} or angles.position not in leading:
+            if not angles or angles.position not in leading or (base := base_of(angles)) is None:
                 continue
-            keywords = given(max_period=found.get("theta"), interleaved=None if is_interleaved else False)
+            keywords = {"max_period": base, "interleaved": is_interleaved}
             axis = leading.index(angles.position)
             return swapped(swapped(x, axis, 1).then("sinusoidal_positions", **keywords), axis, 1)
     return None
+
+
+@on("concat")
+def sinusoidal_embed(node: Node, readers: Readers) -> Value | None:
+    """The sines and cosines of one number for each example, such as a diffusion model's time step."""
+    result = node.outputs[0]
+    if [part.op for part in node.args] not in (["sin", "cos"], ["cos", "sin"]) or result.rank != 2:
+        return None
+    sines, cosines = sorted(node.args, key=lambda part: part.op == "cos")
+    pairs = sines.shape[1]
+    if not isinstance(pairs, int) or result.shape[1] != 2 * pairs or result.dtype != result.trace.dtype:
+        return None
+    reader = Reader(result.trace)
+    example, pair = index = reader.index(sines.shape)
+    angles = angles_of(reader, reader.read(cosines, index), reader.read(sines, index), pair, pairs)
+    element = reader.element(angles.position) if angles else None
+    steps = reader.spread(element, (example,)) if element else None
+    if not (angles and steps) or steps.shape != result.shape[:1] or (base := base_of(angles)) is None:
+        return None
+    found = steps.then("sinusoidal_embed", 2 * pairs, max_period=base)
+    return found if node.args[0] is sines else found.then("roll", pairs, 1)

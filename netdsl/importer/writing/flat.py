@@ -62,8 +62,15 @@ def flat_program(trace: Trace, nodes: list[Node], layers: list[Layer]) -> Flat:
 
 def _output_names(name: str, value: Value) -> list[str]:
     """An item of a tuple has only a number, so it takes the name of its Python variable."""
-    names = assigned_names(value.node.span) if value.node and re.fullmatch(r"out_\d+", name) else []
-    return [*map(_spelt, filter(is_telling, names if len(names) == 1 else [])), _spelt(name)]
+    if value.node is None or not re.fullmatch(r"out_\d+", name):
+        return [_spelt(name)]
+    variables = assigned_names(value.node.span)
+    wishes = list(filter(is_telling, variables)) if len(variables) == 1 else []
+    if len(value.trace.outputs) == 1:
+        wishes.append("out")
+    elif value.op.endswith(("_loss", "cross_entropy")):
+        wishes.append("loss")
+    return [*map(_spelt, wishes), name]
 
 
 def _spelt(name: str) -> str:

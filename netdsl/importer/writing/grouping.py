@@ -6,6 +6,8 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
+from torch import nn
+
 from netdsl.diagnostics.source import Span
 from netdsl.importer.trace import ModuleCall, Node
 from netdsl.importer.writing.layers import prefixes
@@ -81,26 +83,23 @@ class Grouping:
             parts = [x.members if isinstance(x, _Group) and x not in closed else [x] for x in group.members]
             group.members = [member for part in parts for member in part]
         inner = {group: group.inner for group in groups if group in closed}
-        for family in in_families(inner, lambda group: id(type(group.call.module))):
+        for family in in_families(inner, lambda group: _chain(group.call.module) or type(group.call.module)):
             sequences = [self._sequence(group) for group in family]
             #: The name of each parameter, by the first step and port to read it.
             names: dict[Hashable, str] = {}
             for group in family:
                 inputs, group.results = self._edges(group)
                 group.parameters = self._parameters(group, inputs, names) if inputs and group.results else {}
-            for cluster in _clusters(rolled(sequences), [set(group.parameters) for group in family]):
+            for cluster in _clusters(rolled(sequences), [_signature(group) for group in family]):
                 self._define([family[at] for at in cluster], rolled([sequences[at] for at in cluster]))
         return rolled([self._sequence(self.root)])[0]
 
     def _is_closed(self, twins: list[_Group]) -> bool:
         """Whether a module can be a block: its calls run its own layers, all alike, and nothing else does."""
         call = twins[0].call
-        if (
-            type(call.module).__module__.startswith("torch.nn.")
-            and "transformer" not in type(call.module).__module__
-        ):
-            return False
-        if len({group.call for group in twins}) < len(twins):
+        library = type(call.module).__module__
+        is_container = library.startswith("torch.nn.") and "transformer" not in library
+        if (is_container and not _chain(call.module)) or len({group.call for group in twins}) < len(twins):
             return False
         paths = [self.paths[step] for group in twins for step in group.steps if step in self.paths]
         kinds = {tuple([(step.key, self.paths.get(step)) for step in group.steps]) for group in twins}
@@ -120,14 +119,19 @@ class Grouping:
         longest = max(sequences, key=len)
         named = sum(isinstance(item, Repeat) or item in self.paths for item in longest)
         has_loop = any(isinstance(item, Repeat) for item in longest)
-        if len(groups) == 1:
+        module = groups[0].call.module
+        if _chain(module):
+            # The text has it once for each attribute that holds one, however often their owners run.
+            places = len({_place(group.call) for group in groups})
+            is_worthwhile = places >= 2 and (places - 1) * len(longest) >= _FEWEST_ALONE
+        elif len(groups) == 1:
             is_worthwhile = len(longest) >= _FEWEST_ALONE and not has_loop and named >= 2
             is_worthwhile = is_worthwhile and 2 * len(groups[0].steps) < len(self.root.steps)
         else:
             is_worthwhile = len(longest) >= 4 or named >= 2 or (named > 0 and len(longest) == 3 and has_loop)
         if not is_worthwhile or not all(group.parameters for group in groups):
             return
-        family, name = object(), self._name(type(groups[0].call.module).__name__)
+        family, name = object(), self._name(module)
         for group, items in zip(groups, sequences, strict=True):
             steps, parameters, results = list(group.contents()), group.parameters, group.results
             numbered = {str(at): tensor for at, tensor in enumerate(results)}
@@ -144,8 +148,10 @@ class Grouping:
                     for step in layers:
                         del step.values["trainable"]
 
-    def _name(self, class_name: str) -> str:
-        name = snake_case(class_name)
+    def _name(self, module: nn.Module) -> str:
+        name = snake_case(type(module).__name__)
+        if layers := _chain(module):
+            name = re.sub("[123]d$", "", snake_case(layers[0].__name__)) + "_block"
         return self.namespace.claim(name, *([f"{name}_block"] if Registry().find(name) else []))
 
     def _edges(self, group: _Group) -> tuple[list[Tensor], list[Tensor]]:
@@ -177,6 +183,23 @@ class Grouping:
                 )
                 found[namespace.claim(wish)] = tensor
         return found
+
+
+def _chain(module: nn.Module) -> tuple[type, ...]:
+    """For a `Sequential` of torch's own layers, the classes of those with weights.
+
+    A helper function often makes these where others would write a class.
+    """
+    layers = list(module.children()) if type(module) is nn.Sequential else []
+    are_plain = all(type(x).__module__.startswith("torch.nn.") and not list(x.children()) for x in layers)
+    return tuple(type(layer) for layer in layers if are_plain and list(layer.parameters()))
+
+
+def _place(call: ModuleCall) -> tuple[type, str]:
+    """The class of the user's that holds a module, and the module's name there."""
+    owners = (each for each in call.lineage[-2::-1] if type(each.module) is not nn.Sequential)
+    owner = next(owners, call.lineage[0])
+    return type(owner.module), call.path.removeprefix(owner.path)
 
 
 def with_instances(items: list[Item], steps: Sequence[Step]) -> list[Item]:
@@ -213,8 +236,12 @@ def _under(group: _Group) -> Iterator[_Group]:
         yield from _under(inner)
 
 
+def _signature(group: _Group) -> set[str]:
+    return {*group.parameters, f"{len(group.results)} results"}
+
+
 def _clusters(sequences: list[list[Item]], parameters: list[set[str]]) -> list[list[int]]:
-    """Variants share a `def` with a longer one that takes all their tensors."""
+    """Variants share a `def` with a longer one that takes all their tensors and gives as many."""
     clusters: list[list[int]] = []
     known: dict[Hashable, list[int]] = {}
     for at in sorted(range(len(sequences)), key=lambda at: (-len(parameters[at]), -len(sequences[at]))):
@@ -233,8 +260,10 @@ def _are_variants(one: list[Item], other: list[Item]) -> bool:
     # A missing dropout needs no branch, as it is one with a rate of 0.
     one, other = ([x for x in each if not is_dropout(x)] for each in (one, other))
     pairs = [(-1, -1), *common_items(one, other), (len(one), len(other))]
-    branches = sum((i + 1, j + 1) != after for (i, j), after in pairwise(pairs))
-    return 2 * (len(pairs) - 2) >= min(len(one), len(other)) and branches <= _MOST_BRANCHES
+    gaps = [(next_i - i > 1, next_j - j > 1) for (i, j), (next_i, next_j) in pairwise(pairs)]
+    common, (shorter, longer) = len(pairs) - 2, sorted([len(one), len(other)])
+    is_tangled = sum(map(any, gaps)) > _MOST_BRANCHES or sum(map(all, gaps)) > _MOST_BRANCHES // 2
+    return 2 * common >= shorter and 4 * common >= longer and not is_tangled
 
 
 def _name_after(span: Span, tensors: list[Tensor]) -> None:

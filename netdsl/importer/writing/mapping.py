@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import product
 from math import prod
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from netdsl.ir.names import state_key
 _NORMALIZED = re.compile(r"(weight_[gv]|parametrizations\.weight\.original[01])$")
 #: A pattern cannot hold all that a name can, but `*` matches it.
 _SIGN = r"[#^*?{}\[\]()|\\$]"
+_FEW_RULES = 8
 _SIGNS = re.compile(f"{_SIGN}(?:[^.]*{_SIGN})?")
 
 
@@ -29,7 +31,17 @@ class _Move(NamedTuple):
 
 
 def find_rules(trace: Trace, layers: list[Layer], graph: Graph) -> list[Rule]:
-    moves, rules = _moves(trace, layers, graph), list[Rule]()
+    moves = _moves(trace, layers, graph)
+    rules = _covering(moves, trace)
+    if len(rules) > _FEW_RULES:
+        # Exceptions must come before the general rule, and they may be in the last stage.
+        rules = min(rules, _covering(dict(reversed(moves.items())), trace), key=len)
+    return [*_unstacking(layers), *_spelt_out(rules)]
+
+
+def _covering(moves: dict[str, _Move], trace: Trace) -> list[Rule]:
+    """For each key in turn that no rule moves yet, the most general one that moves no other key wrongly."""
+    rules = []
     pending = {key: move for key, move in moves.items() if move != _Move((key,))}
     # Keys to ignore go first, as the rules for the others may then be shorter.
     for key in sorted(pending, key=lambda key: any(moves[key].targets)):
@@ -43,7 +55,7 @@ def find_rules(trace: Trace, layers: list[Layer], graph: Graph) -> list[Rule]:
                 break
         else:
             raise Untranslatable(f"no rule of a `weights` mapping can tell the key {key!r} from the others")
-    return [*_unstacking(layers), *_spelt_out(rules)]
+    return rules
 
 
 def _unstacking(layers: list[Layer]) -> list[Rule]:
@@ -112,18 +124,24 @@ def _moving(key: str, move: _Move, trace: Trace) -> Iterator[Rule]:
     most = min(map(len, named)) - 1
     tail = next((at for at in range(most) if len({path[-1 - at] for path in named}) > 1), most)
     head = next((at for at in range(most) if len({path[at] for path in named}) > 1), most)
-    for anchor, start in [*(("", start) for start in range(head, -1, -1)), ("^", 0)]:
-        for kept in dict.fromkeys([min(tail, 1), tail, 0]):
-            cut = [path[start : len(path) - kept] for path in paths]
+    starts = [*(("", start) for start in range(head, -1, -1)), ("^", 0)]
+    # A rule for all layers is best, then one for a stage, and last one for this layer.
+    for numbers, (anchor, start), kept in product(
+        (0, 1, most + 1), starts, dict.fromkeys([min(tail, 1), tail, 0])
+    ):
+        cut = [path[start : len(path) - kept] for path in paths]
+        if start + kept <= most and (anchor or not cut[0][0].isdigit()):
             has_same_numbers = len({tuple(filter(str.isdigit, each)) for each in cut if each}) == 1
-            if start + kept <= most and not (cut[0][0].isdigit() and not anchor):
-                for spell in (_starred, ".".join) if has_same_numbers else (".".join,):
-                    pattern, *targets = map(spell, cut)
-                    yield _rule(anchor + pattern, tuple([x or None for x in targets]), move, trace, key)
+            pattern, *targets = (
+                _starred(each, numbers) if has_same_numbers else ".".join(each) for each in cut
+            )
+            yield _rule(anchor + pattern, tuple([x or None for x in targets]), move, trace, key)
 
 
-def _starred(parts: list[str]) -> str:
-    return ".".join("*" if part.isdigit() else part for part in parts)
+def _starred(parts: list[str], kept: int = 0) -> str:
+    """With `*` for all numbers but the first few."""
+    starred = [at for at, part in enumerate(parts) if part.isdigit()][kept:]
+    return ".".join("*" if at in starred else part for at, part in enumerate(parts))
 
 
 def _rule(pattern: str, targets: tuple[str | None, ...], move: _Move, trace: Trace, key: str) -> Rule:

@@ -1,7 +1,7 @@
 """Writes a trace flat, and then in the best layout that is found to check to the same network."""
 
 from collections.abc import Mapping
-from contextlib import suppress
+from logging import getLogger
 from textwrap import wrap
 from typing import Any
 
@@ -47,9 +47,13 @@ def write_program(trace: Trace) -> str:
     rules = find_rules(trace, layers, outcome.graph)
     graph = outcome.graph._replace(mappings=(KeyMapping("", NOWHERE, tuple(rules)),) if rules else ())
     for infers in (True, False) if homes else ():
-        with suppress(Unprintable):
-            root, params = _outline(trace, graph, flat, homes, infers)
+        root, params = _outline(trace, graph, flat, homes, infers)
+        try:
             lines, outcome = checked_lines(graph, [root], params, options)
+        except Unprintable:
+            if not infers:
+                getLogger("netdsl.importer").debug("fell back to a line for each layer", exc_info=True)
+        else:
             return _finished(trace, params.with_fixed(lines, _fixed(params, lines, options)), outcome)
     return _finished(trace, [*flat.lines, "", *mapping_lines(graph)], outcome)
 

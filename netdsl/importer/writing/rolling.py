@@ -9,6 +9,7 @@ from netdsl.printer.merging import align
 from netdsl.printer.outline import Body, Item, Repeat, Step, all_steps, is_light, steps_in
 
 _LONGEST_PERIOD = 100
+_MOST_LISTS = 12
 _Pattern = tuple[Hashable, ...]
 
 
@@ -57,11 +58,15 @@ def _numbers(item: Item) -> list[str]:
 
 
 def _phase(items: list[Item], period: int) -> int:
-    """Where the iterations start: best so that each has the layers of one module, and starts with one."""
+    """Where the iterations start: best so that each has one module's layers, none is lost, and one leads."""
 
-    def badness(start: int) -> tuple[int, bool]:
+    def badness(start: int) -> tuple[int, int, bool]:
         firsts = {numbers[0] for item in items[start : start + period] if (numbers := _numbers(item))}
-        return len(firsts), not any(step.label for step in steps_in(items[start : start + 1]))
+        return (
+            len(firsts),
+            -((len(items) - start) // period),
+            not any(step.label for step in steps_in(items[start : start + 1])),
+        )
 
     return min(range(min(period, len(items) - 2 * period + 1)), key=badness)
 
@@ -79,11 +84,11 @@ def _is_worthwhile(items: list[Item], period: int) -> bool:
     iterations = [items[at : at + period] for at in range(0, count * period, period)]
     if repeats := [item for item in items if isinstance(item, Repeat)]:
         is_deep = any(isinstance(x, Repeat) for each in repeats for inner in each.iterations for x in inner)
-        return not is_deep and _is_wired_evenly(iterations)
+        return not is_deep and _is_wired_evenly(iterations) and _irregularity(iterations) <= _MOST_LISTS
     if any(map(_is_stage, body)):
         labels = (step.label or "" for step in steps_in(body))
         is_list = count > 2 or any(part.isdigit() for label in labels for part in label.split("."))
-        return is_list and _is_wired_evenly(iterations) and _irregularity(iterations) <= count + 1
+        return is_list and _is_wired_evenly(iterations) and _irregularity(iterations) <= count + 3
     lines = max(sum(isinstance(item, Step) and not is_light(item) for item in body), period / 4)
     return (
         (count - 1) * lines >= 3 and _is_wired_evenly(iterations) and 2 * _irregularity(iterations) <= count

@@ -73,22 +73,18 @@ def offered_params(trace: Trace, steps: Sequence[Step], outputs: Iterable[Tensor
     """Those of the original's config, and then any that the layers themselves suggest."""
     namespace, found = Namespace({*trace.inputs, *trace.outputs, *trace.free, *trace.externs}), []
     widths = [size for step in steps if (size := _width_of(step))]
-    settings = list(_settings_of(trace.module))
-    for prefix, key, value in settings:
-        roles = next((roles for names, roles in _SETTINGS.items() if re.fullmatch(names, key)), None)
-        value = tuple(value) if isinstance(value, list | tuple) else value
-        is_number = all(type(x) in (int, float) for x in (value if type(value) is tuple else [value]))
-        is_number = is_number and bool(
-            roles and (type(value) is tuple) == (roles[0] in (f"{DEPTH}s", f"{WIDTH}s"))
-        )
-        if not (roles and is_number and value) or (roles[0] == WIDTH and not _is_base(value, widths, 0.3)):
-            continue
-        # Where two towers agree, nothing tells which of them a constant is from.
-        twins = [each[0] for each in settings if each[1] == key and each[2] == value] or [prefix]
-        if twins[0] == prefix:
-            found.append(
-                Param(namespace.claim(identifier(key if len(twins) > 1 else prefix + key)), value, roles)
-            )
+    names: dict[tuple[Any, tuple[str, ...], str], list[str]] = defaultdict(list)
+    for name, key, value in _settings_of(trace.module):
+        roles = next((roles for keys, roles in _SETTINGS.items() if re.fullmatch(keys, key)), None)
+        value = tuple(value) if isinstance(value, list) else value
+        if roles and _suits(value, roles[0]) and (roles[0] != WIDTH or _is_base(value, widths, 0.3)):
+            # Where two towers agree, nothing tells which of them a constant is from, so they share it.
+            common = key if roles[0] == DEPTH else re.sub("^(en|de)coder_", "", key)
+            names[value, roles, common].append(name)
+    taken = {name for twins in names.values() for name in twins}
+    for (value, roles, common), twins in names.items():
+        name = common if len(twins) > 1 and (common in twins or common not in taken) else twins[0]
+        found.append(Param(namespace.claim(identifier(name)), value, roles))
 
     def suggest(name: str, values: Iterable[Any], roles: tuple[str, ...]) -> None:
         if len(distinct := set(values)) == 1 and not any(each.roles[0] == roles[0] for each in found):
@@ -115,6 +111,12 @@ def offered_params(trace: Trace, steps: Sequence[Step], outputs: Iterable[Tensor
     return found
 
 
+def _suits(value: Any, role: str) -> bool:
+    """Whether it is a number, or for the role of a list a tuple of them."""
+    numbers = value if role in (f"{DEPTH}s", f"{WIDTH}s") else (value,)
+    return isinstance(numbers, tuple) and all(type(x) in (int, float) for x in numbers) and bool(value)
+
+
 def _width_of(step: Step) -> int | None:
     assert isinstance(step.target, Operator)
     return next((step.values.get(x.name) for x in step.target.inferable if x.name in _WIDTHS), None)
@@ -131,16 +133,16 @@ def _is_base(size: Any, widths: list[int], share: float) -> bool:
 
 
 def _settings_of(module: nn.Module) -> Iterator[tuple[str, str, Any]]:
-    """Each with a prefix for the part of the config that it stands in."""
+    """The name, key and value of each. The name of one in a part of the config starts with that part's."""
     config = getattr(module, "config", None)
     entries = config if isinstance(config, Mapping) else getattr(config, "__dict__", None) or vars(module)
     for key, value in entries.items():
         if isinstance(key, str):
-            yield "", key, value
+            yield key, key, value
             is_part = key.endswith("_config") and hasattr(value, "__dict__")
             parts = vars(value) if is_part else value if key == "rope_parameters" and value else {}
             prefix = key.removesuffix("config") if is_part else ""
-            yield from ((prefix, name, each) for name, each in parts.items())
+            yield from ((prefix + name, name, each) for name, each in parts.items())
 
 
 def fixed_params(params: Params, passes: Callable[[Mapping[str, Any]], bool]) -> set[str]:
