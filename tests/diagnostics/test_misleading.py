@@ -2,6 +2,7 @@
 
 import pytest
 
+from netdsl.diagnostics.codes import explanations, page
 from tests.support import codes, diagnostics
 
 INPUT = "input x: [B, 4, 4]\n"
@@ -81,3 +82,7 @@ def test_a_slip_is_corrected(name, meant):
 def test_failed_arithmetic_names_its_cause(value, message):
     (error,) = diagnostics(f"input x: [B, 8]\nv = {value}\nrelu()")
     assert error.message == message
+
+
+def test_no_explanation_hides_another_of_the_same_code():
+    assert len(explanations()) == page().count("\n## ")
