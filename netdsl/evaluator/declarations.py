@@ -283,12 +283,15 @@ class Declarations:
 
     def is_conditional(self, name: str) -> bool:
         """Whether an `if` on a param assigns this output, so that some settings may do without it."""
-        return any(
-            tree.assigns([node], name)
-            for node in self.program.body
-            if type(node) is tree.If
-            and not self.params.nodes.keys().isdisjoint(tree.names_in(node.branches[0].condition))
-        )
+        bodies = [self.program.body]
+        while bodies:
+            for node in bodies.pop():
+                if type(node) is tree.If and tree.assigns([node], name):
+                    conditions = tuple([branch.condition for branch in node.branches])
+                    if not self.params.nodes.keys().isdisjoint(tree.names_in(conditions)):
+                        return True
+                    bodies += [branch.body for branch in node.branches]
+        return False
 
     def report_unassigned(self, name: str) -> None:
         """For an output that no variant has."""

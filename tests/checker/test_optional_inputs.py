@@ -245,3 +245,20 @@ out = encode(x, keep) if y is None else encode(x, keep) - encode(y, keep)
     x, y = torch.randn(2, 2, 3, 4, dtype=torch.float64)
     for keep in (None, torch.tensor([[True, False, True], [True, True, False]])):
         torch.testing.assert_close(model(x, keep, y), model(x, keep) - model(y, keep))
+
+
+@pytest.mark.parametrize(
+    "test", ["if y is not None:\n    if has_aux:", "if y is None:\n    pass\nelif has_aux:"]
+)
+def test_an_inner_test_of_a_param_may_leave_an_output_out(test):
+    source = f"""param has_aux = False
+input x: [B, 4]
+input y: [B, 4] = None
+output out
+output aux
+out = x if y is None else x + y
+{test}
+        aux = linear(y, 1)
+"""
+    assert list(netdsl.loads(source).outputs) == ["out"]
+    assert list(netdsl.loads(source, params={"has_aux": True}).outputs) == ["out", "aux"]
