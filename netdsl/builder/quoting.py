@@ -1,4 +1,4 @@
-"""Values as messages and fixes spell them."""
+"""Values as messages spell them."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ from netdsl.builder.drafts import Tensor
 from netdsl.builder.failures import POISON
 from netdsl.diagnostics.source import shorten
 from netdsl.ir.graph import Init
+from netdsl.operators.arguments import literal
 from netdsl.operators.declaration import Operator
 from netdsl.operators.lowering import Port
 from netdsl.shapes.dims import Poly, show_shape
@@ -25,7 +26,9 @@ def describe(value: Any) -> str:
         return "`...`"
     if isinstance(value, tuple | list):
         return _describe_sequence(value)
-    return literal(value) if _is_scalar(value) else getattr(value, "description", f"a {type(value).__name__}")
+    if _is_scalar(value):
+        return literal(_shortened(value))
+    return getattr(value, "description", f"a {type(value).__name__}")
 
 
 def _describe_sequence(items: tuple[Any, ...] | list[Any]) -> str:
@@ -40,18 +43,12 @@ def _describe_sequence(items: tuple[Any, ...] | list[Any]) -> str:
             return f"a {kind}"
         if not _is_scalar(item):
             return f"a {kind} that holds {describe(item)}"
-    return literal(items)
+    return literal((list if isinstance(items, list) else tuple)(map(_shortened, items)))
 
 
 def _is_scalar(value: Any) -> bool:
     return value is None or isinstance(value, int | float | str | Poly)
 
 
-def literal(value: Any) -> str:
-    """A number, string, None, or a flat sequence of those, as a program would spell it."""
-    if isinstance(value, str):
-        return '"' + shorten(value).replace("\\", "\\\\").replace('"', '\\"') + '"'
-    if isinstance(value, tuple | list):
-        items = ", ".join(map(literal, value))
-        return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
-    return str(value)
+def _shortened(value: Any) -> Any:
+    return shorten(value) if isinstance(value, str) else value

@@ -1,5 +1,6 @@
 """What a front end hands to the builder."""
 
+from types import NoneType
 from typing import Any, NamedTuple
 
 from netdsl.builder.drafts import DraftBlock, Shared, Tensor
@@ -18,8 +19,7 @@ class Request(NamedTuple):
 def chosen_form(operator: Operator, request: Request) -> Operator:
     """The operator, or its `second_form` if the call is for that. It may add keywords to the request."""
     _, positional, keywords = request
-    if len(positional) < 2 and not keywords and operator.implicit_port:
-        return operator
+
     name, at = operator.second_form_with, int(operator.implicit_port is not None)
     value = keywords.get(name or "", positional[at] if len(positional) > at else None)
     if type(value) is not (str if name == "equation" else Tensor) or not operator.is_built_in:
@@ -27,9 +27,7 @@ def chosen_form(operator: Operator, request: Request) -> Operator:
     form = operator.second_form
     # As in torch, an optional tensor may follow the required ones without its keyword.
     for port in form.declared.inputs[at + 1 :]:
-        is_next = len(positional) > at + 1 and (
-            positional[at + 1] is None or type(positional[at + 1]) is Tensor
-        )
+        is_next = len(positional) > at + 1 and type(positional[at + 1]) in (Tensor, NoneType)
         if is_next and port.name not in keywords:
             keywords[port.name] = positional.pop(at + 1)
     return form

@@ -9,7 +9,7 @@ def report_unused(state: State, root: DraftBlock) -> None:
     for tensor in state.declared_at:
         if not tensor.used:
             report_unused_input(state, tensor)
-    for step in dead_ends(root):
+    for step in dead_ends(root.body):
         state.poison(step.outputs)
         report_dead_end(state, step, root)
 
@@ -30,11 +30,8 @@ def report_dead_end(state: State, step: Step, root: DraftBlock) -> None:
     state.reporter.report(Refusal("E_UNUSED", message, step.span, advice), step.frame)
 
 
-def dead_ends(root: DraftBlock) -> list[Step]:
-    return _dead_ends(root.body, [])
-
-
-def _dead_ends(body: list[DraftNode], dead: list[Step]) -> list[Step]:
+def dead_ends(body: list[DraftNode]) -> list[Step]:
+    dead: list[Step] = []
     for node in body:
         if isinstance(node, OpStep):
             for tensor in node.outputs:
@@ -44,8 +41,8 @@ def _dead_ends(body: list[DraftNode], dead: list[Step]) -> list[Step]:
                 dead.append(node)
         elif isinstance(node, DraftLoop):
             for iteration in node.iterations:
-                _dead_ends(iteration, dead)
-        elif inner := _dead_ends(node.block.body, []):
+                dead += dead_ends(iteration)
+        elif inner := dead_ends(node.block.body):
             # A result that the caller drops is the call's fault, not the block's.
             dead += [node] if node.outputs and not any(tensor.used for tensor in node.outputs) else inner
     return dead

@@ -139,7 +139,7 @@ class VariantBuilder(Builder):
         return sizes.issuperset(request.keywords[port].shape)
 
     def report_unused(self) -> None:
-        self.dead_ends = dead_ends(self.root)
+        self.dead_ends = dead_ends(self.root.body)
 
     def finish(self, source: Source, free: Iterable[str], run_composite: CompositeRunner) -> Graph:
         self._adopt_widths()

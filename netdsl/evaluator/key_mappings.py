@@ -235,15 +235,11 @@ def _check_index(action: str, pattern: str, target: str, span: Span) -> None:
 
 
 def _keywords(action: str, call: tree.Call) -> dict[str, tree.Expression]:
-    found: dict[str, tree.Expression] = {}
-    for keyword in call.keywords:
-        name, accepted = keyword.key.name, _KEYWORDS[action]
-        if name not in accepted or name in found:
-            advice = f"it takes {listing(f'`{word}`' for word in accepted) or 'no keywords'}"
-            what = f"second `{name}`" if name in found else f"`{name}`"
-            raise argument_error(f"`{action}` takes no {what}", keyword.span, advice)
-        found[name] = keyword.value
-    return found
+    for span, key, _ in call.keywords:
+        if key.name not in _KEYWORDS[action]:
+            advice = f"it takes {listing(f'`{word}`' for word in _KEYWORDS[action]) or 'no keywords'}"
+            raise argument_error(f"`{action}` takes no `{key.name}`", span, advice)
+    return {keyword.key.name: keyword.value for keyword in call.keywords}
 
 
 def _check_names(text: str, span: Span, refused: str) -> None:

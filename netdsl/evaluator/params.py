@@ -50,7 +50,8 @@ class Params:
 
     def define_those_in(self, expression: "tree.Expression | None") -> None:
         """A shape may use a param that is declared below it. Those before that param come along."""
-        wanted = (self.nodes.keys() & tree.names_in(expression)) - self.values.keys()
+        undefined = self.nodes.keys() - self.values.keys()
+        wanted = undefined and undefined.intersection(tree.names_in(expression))
         for name, node in self.nodes.items():
             if not wanted:
                 return

@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Iterator, Mapping
 
-from netdsl.builder.quoting import literal
 from netdsl.diagnostics.diagnostic import Edit
 from netdsl.diagnostics.site import KeywordSpans, Site
 from netdsl.diagnostics.source import Span
+from netdsl.operators.arguments import literal
 from netdsl.operators.rules import Written
 from netdsl.syntax import tree
 

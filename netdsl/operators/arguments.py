@@ -40,8 +40,13 @@ def when(**settings: bool | str | tuple[str, ...]) -> Condition:
 
 
 def literal(value: object) -> str:
-    """As a program would write it."""
-    return f'"{value}"' if isinstance(value, str) else str(value)
+    """A number, string, None, or a sequence of those, as a program would write it."""
+    if isinstance(value, str):
+        return '"' + value.replace("\\", "\\\\").replace('"', '\\"') + '"'
+    if isinstance(value, tuple | list):
+        items = ", ".join(map(literal, value))
+        return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+    return str(value)
 
 
 class Argument:
