@@ -261,8 +261,7 @@ class Declarations:
         state, results = self.state, self.builder.outputs
         for name in self.outputs or ["out"]:
             output = self.outputs.get(name)
-            is_named = output and output.declaration.name
-            if is_named and self._is_unassigned(name) and (state.optional or self.is_conditional(name)):
+            if self._is_left_out(name, has_variants=state.optional is not None):
                 continue
             try:
                 tensor = self.builder.add_output(name, self._result(name, output and output.declaration))
@@ -277,11 +276,14 @@ class Declarations:
             advice = "assign at least one of them for every set of optional inputs"
             state.reporter.fail(Refusal("E_NAME", "no output is assigned", span, advice))
 
-    def _is_unassigned(self, name: str) -> bool:
-        expressions = self.interpreter.expressions
-        return expressions.environment.values.get(name) is None and name not in expressions.maybe_defined
+    def _is_left_out(self, name: str, has_variants: bool) -> bool:
+        """Whether this is a named output that the program has not assigned, and need not."""
+        expressions, output = self.interpreter.expressions, self.outputs.get(name)
+        if expressions.environment.values.get(name) is not None or name in expressions.maybe_defined:
+            return False
+        return bool(output and output.declaration.name) and (has_variants or self._is_conditional(name))
 
-    def is_conditional(self, name: str) -> bool:
+    def _is_conditional(self, name: str) -> bool:
         """Whether an `if` on a param assigns this output, so that some settings may do without it."""
         bodies = [self.program.body]
         while bodies:
@@ -295,7 +297,7 @@ class Declarations:
 
     def report_unassigned(self, name: str) -> None:
         """For an output that no variant has."""
-        if self.is_conditional(name):
+        if self._is_conditional(name):
             return
         try:
             self._result(name, self.outputs[name].declaration)

@@ -191,11 +191,9 @@ class _Declarations(Declarations):
     def results(self) -> Any:
         """One tensor, or a dict of several, of which the caller may read only some."""
         results = {}
-        is_bound = self.interpreter.expressions.environment.values.__contains__
+
         has_variants = any(node.is_optional for node in tree.declarations(self.program.body, "input"))
-        present = [
-            name for name in self.outputs if is_bound(name) or not (has_variants or self.is_conditional(name))
-        ]
+        present = [name for name in self.outputs if not self._is_left_out(name, has_variants)]
         for name in present or self.outputs or ["out"]:
             results[name] = self._result(name, self.outputs[name].declaration if self.outputs else None)
             self._check_output(name, results[name])

@@ -138,3 +138,20 @@ def test_optional_inputs_may_be_left_out_or_passed_on(load, tmp_path):
     model.a.load_state_dict(theirs.state_dict(), strict=False)
     torch.testing.assert_close((model(x), model(x, keep)), (theirs(x), theirs(x, keep)))
     assert load('import "masked.net" as masked\ninput: [B, 2, 4]\nmasked(y=x)').outputs["out"].shape == ()
+
+
+@pytest.mark.parametrize(
+    ("outputs", "first", "last"),
+    [
+        ("output out\noutput aux\noutput loss", "loss = None", "aux = relu(x)\nout = tanh(x)"),
+        ("output: [B, 4]\noutput aux\noutput loss", "", "aux = relu(x)\ntanh(x)"),
+    ],
+)
+def test_an_imported_network_has_the_outputs_that_it_has_alone(tmp_path, monkeypatch, outputs, first, last):
+    monkeypatch.chdir(tmp_path)
+    inputs, loss = "input x: [B, 4]\ninput y: [B, 4] = None", "if y is not None:\n    loss = mse_loss(x, y)"
+    (tmp_path / "inner.net").write_text(f"{inputs}\n{outputs}\n{first}\n{loss}\n{last}\n")
+    assert list(netdsl.load("inner.net").variant().outputs) == ["out", "aux"]
+    outer = 'import "inner.net" as inner\ninput x: [B, 4]\nresults = inner()\nresults["out"] + results["aux"]'
+    x = torch.randn(2, 4)
+    torch.testing.assert_close(netdsl.loads(outer).build()(x), x.tanh() + x.relu())
