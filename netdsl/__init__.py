@@ -10,58 +10,37 @@ if not os.path.isdir(os.path.join(__path__[0], "ops")):
 
 from netdsl.gc_pause import gc_paused
 from netdsl.pickling import serve_moved_modules
-from netdsl.version import VERSION as __version__
+from netdsl.version import VERSION
 
+__version__ = VERSION
 serve_moved_modules()
 
 if TYPE_CHECKING:
-    from netdsl.api import load, loads
-    from netdsl.checkpoints.headers import CheckpointError
-    from netdsl.diagnostics.diagnostic import Diagnostic
-    from netdsl.diagnostics.error import CheckError
-    from netdsl.importer.importing import from_torch
-    from netdsl.network import Network
-    from netdsl.pretrained import from_pretrained
-    from netdsl.runtime.compiling import compile
-    from netdsl.runtime.distributing import distribute
-    from netdsl.runtime.exporting import ExportError, export, exported_program
-    from netdsl.runtime.foreign_keys import to_checkpoint
-    from netdsl.runtime.freezing import freeze
-    from netdsl.runtime.huggingface.converting import to_transformers
-    from netdsl.runtime.huggingface.folder import save_pretrained
-    from netdsl.runtime.saving.model_file import restore, save
-    from netdsl.tools.pictures.notebook import draw
-    from netdsl.tools.planning import plan
-    from netdsl.tools.sizing import diff, fit, profile, sweep
-
-__all__ = [
-    "CheckError",
-    "CheckpointError",
-    "Diagnostic",
-    "ExportError",
-    "Network",
-    "__version__",
-    "compile",
-    "diff",
-    "distribute",
-    "draw",
-    "export",
-    "exported_program",
-    "fit",
-    "freeze",
-    "from_pretrained",
-    "from_torch",
-    "load",
-    "loads",
-    "plan",
-    "profile",
-    "restore",
-    "save",
-    "save_pretrained",
-    "sweep",
-    "to_checkpoint",
-    "to_transformers",
-]
+    from netdsl.api import load as load
+    from netdsl.api import loads as loads
+    from netdsl.checkpoints.headers import CheckpointError as CheckpointError
+    from netdsl.diagnostics.diagnostic import Diagnostic as Diagnostic
+    from netdsl.diagnostics.error import CheckError as CheckError
+    from netdsl.importer.importing import from_torch as from_torch
+    from netdsl.network import Network as Network
+    from netdsl.pretrained import from_pretrained as from_pretrained
+    from netdsl.runtime.compiling import compile as compile
+    from netdsl.runtime.distributing import distribute as distribute
+    from netdsl.runtime.exporting import ExportError as ExportError
+    from netdsl.runtime.exporting import export as export
+    from netdsl.runtime.exporting import exported_program as exported_program
+    from netdsl.runtime.foreign_keys import to_checkpoint as to_checkpoint
+    from netdsl.runtime.freezing import freeze as freeze
+    from netdsl.runtime.huggingface.converting import to_transformers as to_transformers
+    from netdsl.runtime.huggingface.folder import save_pretrained as save_pretrained
+    from netdsl.runtime.saving.model_file import restore as restore
+    from netdsl.runtime.saving.model_file import save as save
+    from netdsl.tools.pictures.notebook import draw as draw
+    from netdsl.tools.planning import plan as plan
+    from netdsl.tools.sizing import diff as diff
+    from netdsl.tools.sizing import fit as fit
+    from netdsl.tools.sizing import profile as profile
+    from netdsl.tools.sizing import sweep as sweep
 
 # Imported on first use, so that each command loads only what it needs.
 _HOMES = {
@@ -84,6 +63,9 @@ _HOMES = {
     "tools.planning": ("plan",),
     "tools.sizing": ("diff", "fit", "profile", "sweep"),
 }
+_NAMES = sorted(["__version__", *(name for names in _HOMES.values() for name in names)])
+if not TYPE_CHECKING:
+    __all__ = _NAMES
 
 
 def __getattr__(name: str) -> Any:
@@ -95,4 +77,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return _NAMES
