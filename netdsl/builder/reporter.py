@@ -42,7 +42,7 @@ class Reporter:
             notes = [_note(frame, diagnostic.span) for frame in frames[:_MOST_NOTES]]
             self.diagnostics.append(diagnostic._replace(notes=(*diagnostic.notes, *notes), callers=callers))
         self._reported |= keys
-        if len(self.diagnostics) < limits.ERRORS:
+        if diagnostic.severity != "error" or len(self.diagnostics) < limits.ERRORS:
             return
         if sum(found.severity == "error" for found in self.diagnostics) >= limits.ERRORS:
             raise limits.LimitExceeded(f"checking stops after {limits.ERRORS} errors")

@@ -50,8 +50,10 @@ class Params:
 
     def define_those_in(self, expression: "tree.Expression | None") -> None:
         """A shape may use a param that is declared below it. Those before that param come along."""
-        undefined = self.nodes.keys() - self.values.keys()
-        wanted = undefined and undefined.intersection(tree.names_in(expression))
+        if len(self.values) == len(self.nodes):
+            return
+        mentioned = tree.names_in(expression)
+        wanted = {name for name in mentioned if name in self.nodes and name not in self.values}
         for name, node in self.nodes.items():
             if not wanted:
                 return

@@ -9,6 +9,7 @@ import pytest
 
 import netdsl
 from netdsl import limits
+from netdsl.diagnostics.diagnostic import Diagnostic
 from tests.support import codes
 
 VECTOR = "input: [B, 8]\n"
@@ -103,3 +104,12 @@ def test_mutated_examples_give_a_network_or_a_check_error():
         except netdsl.CheckError as error:
             assert "is broken" not in str(error) and "network of an imported file" not in str(error), source
     assert passed
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_warnings_take_work_in_proportion_to_their_number(monkeypatch):
+    looks, severity = [], Diagnostic.severity.fget
+    monkeypatch.setattr(Diagnostic, "severity", property(lambda self: looks.append(0) or severity(self)))
+    network = netdsl.loads("input: [B, 1]\n" + "softmax()\n" * 1000)
+    assert len(network.diagnostics) == 1000
+    assert len(looks) < 20 * 1000
