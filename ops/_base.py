@@ -1,4 +1,4 @@
-"""The base of the built-in operators, and records of the usual patterns' names."""
+"""The base class of the built-in operators, and records for the dimensions that many patterns name."""
 
 from functools import cached_property
 

@@ -3,16 +3,15 @@
 from typing import TypeVar
 
 from netdsl.operators.arguments import Extent, Spatial
-from netdsl.operators.declaration import Operator
 from netdsl.operators.lowering import Lowering, Port, call, unless
 from netdsl.operators.record import Args
 from netdsl.operators.rules import Rules
 from netdsl.operators.stepping import mentions
-from netdsl.shapes.dims import Dim, Shape, product
+from netdsl.shapes.dims import Dim, product
 
 from ._base import BuiltIn
 from ._dtypes import require_one_dtype
-from ._spatial import AXIS_NAMES, Window, compact, halves
+from ._spatial import AXIS_NAMES, Window, compact, halves, transposed_size
 
 _CONVOLUTIONS = {1: "F.conv1d", 2: "F.conv2d", 3: "F.conv3d"}
 _TRANSPOSED = {1: "F.conv_transpose1d", 2: "F.conv_transpose2d", 3: "F.conv_transpose3d"}
@@ -167,13 +166,8 @@ class ComputedTransposed(Convolutional[ComputedTransposedArgs]):
         rules.equal(a.x.shape[1], a.weight.shape[0], "the input has {0} channels, but `weight` takes {1}")
         self.solve_channels(a, rules, a.weight.shape[1] * a.group_count)
         pads, extras = (rules.per_axis(name, self.axes) for name in ("padding", "output_padding"))
-        sizes: Shape = ()
-        for size, window, pad, extra in zip(a.x.shape[2:], a.windows, pads, extras, strict=True):
-            if extra >= max(window.stride, window.dilation):
-                message = f"output_padding is {extra}, but must be less than the stride or the dilation"
-                rules.refuse(message, code="E_ARGUMENT", argument="output_padding")
-            sizes += ((size - 1) * window.stride + window.span - 2 * pad + extra,)
-            rules.at_least(sizes[-1], 1, f"a padding of {pad} trims an axis to {{0}}", "padding")
+        axes = zip(AXIS_NAMES[self.axes], a.x.shape[2:], a.windows, pads, extras, strict=True)
+        sizes = [transposed_size(rules, *axis) for axis in axes]
         a.out = (a.x.shape[0], a.weight.shape[1] * a.group_count, *sizes)
 
     def macs(self, a: ComputedTransposedArgs) -> Dim:
@@ -183,10 +177,3 @@ class ComputedTransposed(Convolutional[ComputedTransposedArgs]):
         options = self.options(a, (0,)) | {"padding": unless(a.padding, 0)}
         function = _TRANSPOSED[self.axes]
         return call(function, *self.tensors(a), **options, output_padding=unless(a.output_padding, 0))
-
-
-LINEAR = ComputedLinear()
-
-
-def convolution(identity: str, axes: int, transposed: bool) -> Operator:
-    return ComputedTransposed(identity, axes) if transposed else ComputedConvolution(identity, axes)

@@ -14,7 +14,17 @@ from netdsl.operators.stepping import CACHE, axes_of, uncalled
 from netdsl.shapes.dims import Dim, Shape, product
 
 from ._base import BuiltIn
-from ._spatial import AXIS_NAMES, PADDING_MODES, Window, compact, halves, pad_module, same_margins, symmetric
+from ._spatial import (
+    AXIS_NAMES,
+    PADDING_MODES,
+    Window,
+    compact,
+    halves,
+    pad_module,
+    same_margins,
+    symmetric,
+    transposed_size,
+)
 from .dense import SPECTRAL_NORM, WEIGHT_NORM, normed_weights, refuse_with_weight_norm
 
 #: Each policy's kernel size, stride and padding.
@@ -86,9 +96,9 @@ class Convolutional(BuiltIn[Convolved]):
 
     @cached_property
     def second_form(self) -> Operator:
-        from ._computed import convolution
+        from ._computed import ComputedConvolution, ComputedTransposed
 
-        return convolution(self.identity, self.axes, self.transposed)
+        return (ComputedTransposed if self.transposed else ComputedConvolution)(self.identity, self.axes)
 
     def pattern(self, a: Convolved) -> str:
         return "x[B, L, C_in] -> out[B, OL, C_out]" if a.channels_last else self.ports
@@ -294,13 +304,8 @@ class Convolution(Convolutional[PlainRecord]):
         if a.padding_mode == "zeros" and symmetric(self.margins(a)) is not None:
             return Memory()
         # It convolves a padded copy.
-        padded = product(
-            (
-                a.B,
-                a.C_in,
-                *(size + window.span - 1 for size, window in zip(self.sizes(a), a.windows, strict=True)),
-            )
-        )
+        sizes = [size + window.span - 1 for size, window in zip(self.sizes(a), a.windows, strict=True)]
+        padded = product((a.B, a.C_in, *sizes))
         return Memory("nothing" if a.padding_mode == "zeros" else "inputs", saved=padded, scratch=padded)
 
     def torch(self, a: PlainRecord) -> Lowering:
@@ -313,15 +318,10 @@ class Convolution(Convolutional[PlainRecord]):
         return self.module(a, None, pad=pad_module(a.windows, margins, a.padding_mode))
 
     def causal(self, a: PlainRecord, time: Dim) -> bool | Advice:
-        answer = super().causal(a, time)
-        if (
-            answer is True
-            and a.padding_mode in ("reflect", "circular")
-            and self.window_along(a, time).kernel > 1
-        ):
-            return Advice(
-                f"{a.padding_mode} padding copies later positions: remove it", {"padding_mode": None}
-            )
+        answer, wraps = super().causal(a, time), a.padding_mode in ("reflect", "circular")
+        if answer is True and wraps and self.window_along(a, time).kernel > 1:
+            message = f"{a.padding_mode} padding copies later positions: remove it"
+            return Advice(message, {"padding_mode": None})
         return answer
 
     def cached(self, a: PlainRecord, time: Dim) -> Lowering | None:
@@ -382,21 +382,8 @@ class TransposedConvolution(Convolutional[TransposedRecord]):
             a.extras = tuple(max(0, window.stride - window.span) for window in a.windows)
             return tuple(size * window.stride for size, window in zip(self.sizes(a), a.windows, strict=True))
         a.extras = rules.per_axis("output_padding", self.axes)
-        results = []
-        for name, size, window, padding, extra in zip(
-            AXIS_NAMES[self.axes], self.sizes(a), a.windows, a.pads, a.extras, strict=True
-        ):
-            if extra >= max(window.stride, window.dilation):
-                rules.refuse(
-                    f"output_padding is {extra}, but must be less than the stride ({window.stride}) "
-                    f"or the dilation ({window.dilation})",
-                    code="E_ARGUMENT",
-                    argument="output_padding",
-                )
-            result = (size - 1) * window.stride + window.span - 2 * padding + extra
-            rules.at_least(result, 1, f"a padding of {padding} trims the {name} to {{0}}", "padding")
-            results.append(result)
-        return tuple(results)
+        axes = zip(AXIS_NAMES[self.axes], self.sizes(a), a.windows, a.pads, a.extras, strict=True)
+        return tuple([transposed_size(rules, *axis) for axis in axes])
 
     def torch(self, a: TransposedRecord) -> Lowering:
         excess = [max(0, window.span - window.stride) for window in a.windows]

@@ -3,17 +3,7 @@
 from math import inf, log, sqrt
 from typing import Any
 
-from netdsl.operators.arguments import (
-    KEYWORD_ONLY,
-    Choice,
-    Condition,
-    Field,
-    Flag,
-    Float,
-    Int,
-    Size,
-    when,
-)
+from netdsl.operators.arguments import KEYWORD_ONLY, Choice, Condition, Field, Flag, Float, Int, Size, when
 from netdsl.operators.lowering import Lowering, Port, call, new, reference, unless
 from netdsl.operators.record import Args
 from netdsl.operators.rules import Rules
@@ -162,16 +152,9 @@ def solve_rotary(
     if a.rope_scaling in _BY_LENGTH:
         _solve_by_length(a, rules, tokens)
     if a.rope_low_freq_factor >= a.rope_high_freq_factor:
-        _refuse_order(
-            rules,
-            "be below",
-            rope_low_freq_factor=a.rope_low_freq_factor,
-            rope_high_freq_factor=a.rope_high_freq_factor,
-        )
+        _refuse_order(a, rules, "rope_low_freq_factor", "be below", "rope_high_freq_factor")
     if a.rope_beta_slow > a.rope_beta_fast:
-        _refuse_order(
-            rules, "be below or equal to", rope_beta_slow=a.rope_beta_slow, rope_beta_fast=a.rope_beta_fast
-        )
+        _refuse_order(a, rules, "rope_beta_slow", "be below or equal to", "rope_beta_fast")
     if (a.rope_mscale is None) != (a.rope_mscale_all_dim is None):
         # Libraries disagree on what one of them means alone.
         message = "`rope_mscale` and `rope_mscale_all_dim` go together: give both, as the config does"
@@ -193,9 +176,8 @@ def _solve_by_length(a: RotaryArgs, rules: Rules, tokens: Dim) -> None:
         rules.at_least(a.rope_original_length or 4096, tokens, message, "rope_scaling")
 
 
-def _refuse_order(rules: Rules, relation: str, **values: float) -> None:
-    low, high = values
-    message = f"`{low}` is {values[low]:g}, but must {relation} `{high}`, {values[high]:g}"
+def _refuse_order(a: RotaryArgs, rules: Rules, low: str, relation: str, high: str) -> None:
+    message = f"`{low}` is {vars(a)[low]:g}, but must {relation} `{high}`, {vars(a)[high]:g}"
     rules.refuse(message, code="E_ARGUMENT", argument=low if rules.given(low) else high)
 
 

@@ -59,6 +59,19 @@ class Window(NamedTuple):
         return self.span - 1 - (size - 1) % self.stride
 
 
+def transposed_size(rules: Rules, name: str, size: Dim, window: Window, padding: int, extra: int) -> Dim:
+    """What a transposed convolution makes of one axis. `extra` is its `output_padding`."""
+    if extra >= max(window.stride, window.dilation):
+        message = (
+            f"output_padding is {extra}, but must be less than the stride ({window.stride}) "
+            f"or the dilation ({window.dilation})"
+        )
+        rules.refuse(message, code="E_ARGUMENT", argument="output_padding")
+    result = (size - 1) * window.stride + window.span - 2 * padding + extra
+    rules.at_least(result, 1, f"a padding of {padding} trims the {name} to {{0}}", "padding")
+    return result
+
+
 def halves(total: int) -> tuple[int, int]:
     """Padding for the two ends of an axis. As in torch and TensorFlow, the far end takes the odd one."""
     return total // 2, total - total // 2

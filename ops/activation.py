@@ -1,6 +1,7 @@
 """Activations and other functions that keep their input's shape."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from netdsl.operators.arguments import KEYWORD_ONLY, REQUIRED, Choice, Float, Size
 from netdsl.operators.axes import example_axes
@@ -51,11 +52,6 @@ class Composed(Function[Args]):
         return Memory(self.keeps or "nothing", saved=size, scratch=size)
 
 
-class Absolute(Function[Args]):
-    def solve(self, a: Args, rules: Rules) -> None:
-        follow_each(a, rules, lambda n: n if rules.proves(n, 0) else -n if rules.proves(0, n) else None)
-
-
 class Logistic(Function[Args]):
     gives = "probabilities"
 
@@ -63,115 +59,77 @@ class Logistic(Function[Args]):
         yield Need(a.x, "unsquashed")
 
 
-def _function(
-    name: str, function: str, summary: str, formula: str, base: type = Function, **others: object
+def declare_function(
+    module: str, example: str, base: type, function: str, doc: str, **others: object
 ) -> type:
-    """Declares a function without arguments."""
-    others.setdefault("examples", (f"input: [B, T, 7]\n{name}()",))
-    return declare(__name__, base, name, f"{summary}\n\n{formula}", function=function, **others)
+    """A torch function without arguments. Its name fills the `{}` of `example`."""
+    name = function.rpartition(".")[2]
+    examples = (f"input: [B, T, 7]\n{example.format(name)}",)
+    return declare(module, base, name, doc, function=function, examples=examples, **others)
 
 
+_plain = partial(declare_function, __name__, "{}()")
+_bounded, _logistic = partial(_plain, Activation), partial(_plain, Logistic)
+_of_positive = partial(declare_function, __name__, "softplus()\n{}()", Function)
 FUNCTIONS = [
-    _function(
-        "relu", "torch.relu", "The rectified linear unit.", "`out = max(x, 0)`.", Activation, keeps="result"
-    ),
-    _function("relu6", "F.relu6", "A ReLU that saturates at 6.", "`out = min(max(x, 0), 6)`.", Activation),
-    _function(
-        "silu", "F.silu", "The sigmoid linear unit, also called swish.", "`out = x * sigmoid(x)`.", Activation
-    ),
-    _function(
-        "mish", "F.mish", "A smooth, self-gated activation.", "`out = x * tanh(softplus(x))`.", Activation
-    ),
-    _function(
-        "hardswish",
-        "F.hardswish",
-        "A piecewise approximation of SiLU.",
-        "`out = x * relu6(x + 3) / 6`.",
-        Activation,
-    ),
-    _function(
-        "hardsigmoid",
-        "F.hardsigmoid",
-        "A piecewise linear approximation of the sigmoid.",
-        "`out = relu6(x + 3) / 6`.",
-        Logistic,
-    ),
-    _function(
-        "sigmoid",
-        "torch.sigmoid",
-        "The logistic function, from 0 to 1.",
-        "`out = 1 / (1 + exp(-x))`.",
-        Logistic,
-        keeps="result",
-    ),
-    _function(
-        "tanh",
+    _bounded("torch.relu", "The rectified linear unit.\n\n`out = max(x, 0)`.", keeps="result"),
+    _bounded("F.relu6", "A ReLU that saturates at 6.\n\n`out = min(max(x, 0), 6)`."),
+    _bounded("F.silu", "The sigmoid linear unit, also called swish.\n\n`out = x * sigmoid(x)`."),
+    _bounded("F.mish", "A smooth, self-gated activation.\n\n`out = x * tanh(softplus(x))`."),
+    _bounded("F.hardswish", "A piecewise approximation of SiLU.\n\n`out = x * relu6(x + 3) / 6`."),
+    _bounded(
         "torch.tanh",
-        "The hyperbolic tangent, from -1 to 1.",
-        "`out = (exp(x) - exp(-x)) / (exp(x) + exp(-x))`.",
-        Activation,
+        "The hyperbolic tangent, from -1 to 1.\n\n`out = (exp(x) - exp(-x)) / (exp(x) + exp(-x))`.",
         keeps="result",
     ),
-    _function(
-        "selu",
+    _logistic(
+        "F.hardsigmoid", "A piecewise linear approximation of the sigmoid.\n\n`out = relu6(x + 3) / 6`."
+    ),
+    _logistic(
+        "torch.sigmoid", "The logistic function, from 0 to 1.\n\n`out = 1 / (1 + exp(-x))`.", keeps="result"
+    ),
+    _plain(
+        Function,
         "F.selu",
-        "The self-normalising exponential linear unit.",
-        "`out = 1.0507 * elu(x, alpha=1.6733)`.",
+        "The self-normalising exponential linear unit.\n\n`out = 1.0507 * elu(x, alpha=1.6733)`.",
         gives="activated",
     ),
-    _function("softsign", "F.softsign", "A slow tanh.", "`out = x / (1 + abs(x))`.", Composed),
-    _function(
-        "tanhshrink",
-        "F.tanhshrink",
-        "What tanh takes away.",
-        "`out = x - tanh(x)`.",
-        Composed,
-        keeps="nothing",
+    _plain(Composed, "F.softsign", "A slow tanh.\n\n`out = x / (1 + abs(x))`."),
+    _plain(Composed, "F.tanhshrink", "What tanh takes away.\n\n`out = x - tanh(x)`.", keeps="nothing"),
+    _plain(Composed, "F.logsigmoid", "The logarithm of the sigmoid.\n\n`out = -softplus(-x)`."),
+    _plain(Function, "torch.exp", "The exponential function.\n\n`out = e ** x`.", keeps="result"),
+    _of_positive(
+        "torch.log", "The natural logarithm.\n\n`out = ln(x)`, which is NaN below 0 and minus infinity at 0."
     ),
-    _function(
-        "logsigmoid", "F.logsigmoid", "The logarithm of the sigmoid.", "`out = -softplus(-x)`.", Composed
-    ),
-    _function("exp", "torch.exp", "The exponential function.", "`out = e ** x`.", keeps="result"),
-    _function(
-        "log",
-        "torch.log",
-        "The natural logarithm.",
-        "`out = ln(x)`, which is NaN below 0 and minus infinity at 0.",
-        examples=("input: [B, T, 7]\nsoftplus()\nlog()",),
-    ),
-    _function(
-        "sqrt",
-        "torch.sqrt",
-        "The square root.",
-        "`out = x ** 0.5`, which is NaN below 0.",
-        keeps="result",
-        examples=("input: [B, T, 7]\nsoftplus()\nsqrt()",),
-    ),
-    _function(
-        "abs",
-        "torch.abs",
-        "The absolute value.",
-        "`out = max(x, -x)`.",
-        Absolute,
-        ports="x[B, ...]:number -> out[B, ...]",
-        examples=("input left: [B, 7]\ninput right: [B, 7]\nabs(left - right)",),
-    ),
+    _of_positive("torch.sqrt", "The square root.\n\n`out = x ** 0.5`, which is NaN below 0.", keeps="result"),
 ]
 
 
-class QuickGELU(Activation[Args]):
+class Absolute(Function[Args]):
+    """The absolute value.
+
+    `out = max(x, -x)`.
+    """
+
+    identity = "abs@1"
+    function = "torch.abs"
+    ports = "x[B, ...]:number -> out[B, ...]"
+    examples = ("input left: [B, 7]\ninput right: [B, 7]\nabs(left - right)",)
+
+    def solve(self, a: Args, rules: Rules) -> None:
+        follow_each(a, rules, lambda n: n if rules.proves(n, 0) else -n if rules.proves(0, n) else None)
+
+
+class QuickGELU(Composed):
     """CLIP's sigmoid approximation of GELU.
 
     `out = x * sigmoid(1.702 * x)`.
     """
 
     identity = "quick_gelu@1"
+    gives = "bounded"
     function = "impl/activation.py:quick_gelu"
     examples = ("input: [B, T, 7]\nquick_gelu()",)
-
-    def memory(self, a: Args) -> Memory:
-        size = product(a.x.shape)
-        return Memory(saved=size, scratch=size)
 
 
 class GELUArgs(Args):

@@ -1,5 +1,7 @@
 """Fully connected layers."""
 
+from functools import cached_property
+
 from netdsl.operators.arguments import INFERRED, KEYWORD_ONLY, Flag, Size
 from netdsl.operators.declaration import Memory, Operator, Weights, linear_weights
 from netdsl.operators.lowering import Lowering, new, unless
@@ -78,11 +80,11 @@ class Linear(BuiltIn[LinearArgs]):
     mixes = (-1,)
     second_form_with = "weight"
 
-    @property
+    @cached_property
     def second_form(self) -> Operator:
-        from ._computed import LINEAR
+        from ._computed import ComputedLinear
 
-        return LINEAR
+        return ComputedLinear()
 
     def solve(self, a: LinearArgs, rules: Rules) -> None:
         if a.weight_norm and (a.spectral_norm or a.equalized):
@@ -103,9 +105,7 @@ class Linear(BuiltIn[LinearArgs]):
         return Memory("factors", saved=rescaled, scratch=rescaled)
 
     def torch(self, a: LinearArgs) -> Lowering:
-        target = (
-            "impl/weight_norm.py:WeightNormLinear"
-            if a.weight_norm
-            else _MODULES[a.equalized, a.spectral_norm]
-        )
+        target = _MODULES[a.equalized, a.spectral_norm]
+        if a.weight_norm:
+            target = "impl/weight_norm.py:WeightNormLinear"
         return new(target, a.D_in, a.D_out, bias=unless(a.bias, True))

@@ -188,10 +188,7 @@ class RepeatByName(Rearrange):
     adds_axes = True
 
     def __init__(self) -> None:
-        self.identity = "repeat@1"
-
-
-REPEAT_BY_NAME = RepeatByName()
+        self.identity = "repeat@1"  # As a class attribute, it would register a second `repeat`.
 
 
 class EinsumArgs(Args):

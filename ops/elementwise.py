@@ -10,7 +10,7 @@ from netdsl.shapes.dims import Poly, product, show_shape
 
 from ._base import BuiltIn, declare
 from ._dtypes import Element, element
-from .activation import Function
+from .activation import Function, declare_function
 from .arithmetic import EitherArgs, PairArgs, fit_sides
 from .notation import check_exponent
 
@@ -37,34 +37,22 @@ _FUNCTIONS = {
     "torch.sign": ("nothing", "The sign of each element.\n\nIt is -1, 0 or 1."),
 }
 FUNCTIONS = [
-    declare(
-        __name__,
-        Function,
-        name,
-        doc,
-        function=function,
-        keeps=keeps,
-        examples=(f"input: [B, T, 7]\n{name}(sigmoid() / 4 + 0.125)",),
-    )
+    declare_function(__name__, "{}(sigmoid() / 4 + 0.125)", Function, function, doc, keeps=keeps)
     for function, (keeps, doc) in _FUNCTIONS.items()
-    for name in [function.partition(".")[2]]
 ]
-TESTS = [
-    declare(
-        __name__,
-        Function,
-        name,
-        f"Whether each element is {words}.\n\nThe result is bool.",
-        function=function,
-        ports="x[B, ...]:any -> out[B, ...]:bool",
-        keeps="nothing",
-        examples=(f"input: [B, T, 7]\n{name}()",),
+
+
+class Predicate(Function[Args]):
+    ports = "x[B, ...]:any -> out[B, ...]:bool"
+    keeps = "nothing"
+
+
+_PREDICATES = {"torch.isnan": "NaN", "torch.isinf": "infinite", "torch.isfinite": "neither NaN nor infinite"}
+PREDICATES = [
+    declare_function(
+        __name__, "{}()", Predicate, function, f"Whether each element is {words}.\n\nThe result is bool."
     )
-    for name, function, words in (
-        ("isnan", "torch.isnan", "NaN"),
-        ("isinf", "torch.isinf", "infinite"),
-        ("isfinite", "torch.isfinite", "neither NaN nor infinite"),
-    )
+    for function, words in _PREDICATES.items()
 ]
 
 

@@ -207,12 +207,9 @@ class PoolTokens(BuiltIn[PoolTokensArgs]):
         if a.mask is not None:
             if a.mode in ("first", "last"):
                 return call("impl/masked_pooling.py:masked_end", a.x, a.mask, last=a.mode == "last")
-            target = (
-                "impl/masked_pooling.py:masked_mean"
-                if a.mode == "mean"
-                else "impl/masked_pooling.py:masked_max"
-            )
-            return call(target, a.x, a.mask)
+            if a.mode == "mean":
+                return call("impl/masked_pooling.py:masked_mean", a.x, a.mask)
+            return call("impl/masked_pooling.py:masked_max", a.x, a.mask)
         if a.mode in ("first", "last"):
             return subscript(a.x, slice(None), 0 if a.mode == "first" else -1)
         return method(a.x, "mean" if a.mode == "mean" else "amax", dim=1)

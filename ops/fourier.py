@@ -60,9 +60,6 @@ class RealFFT(BuiltIn[ForwardArgs]):
         shape[last] = shape[last] // 2 + 1
         a.real = a.imag = tuple(shape)
 
-    def memory(self, a: ForwardArgs) -> Memory:
-        return Memory("inputs")
-
     def torch(self, a: ForwardArgs) -> Lowering:
         return call("impl/fourier.py:real_fft", a.x, a.mixes, lengths=a.n, norm=a.norm)
 

@@ -47,12 +47,6 @@ class Indexed(BuiltIn[IndexedRecord]):
         a.axis = mixed_axis(a, rules, "dim")
         rules.index_within(a.index, a.x.shape[a.axis])
 
-    def match_other_axes(self, a: IndexedRecord, rules: Rules, port: Port, name: str) -> None:
-        rules.rank(port, a.x.rank)
-        for axis, (size, wanted) in enumerate(zip(port.shape, a.x.shape, strict=True)):
-            if axis != a.axis:
-                rules.equal(size, wanted, f"`{name}` has size {{0}} on axis {axis}, but `x` has {{1}}")
-
     def fit_index(self, a: IndexedRecord, rules: Rules) -> None:
         """As in torch, `index` may be shorter than `x` on the other axes. It must cover the whole batch."""
         rules.rank(a.index, a.x.rank)
@@ -74,8 +68,8 @@ class Indexed(BuiltIn[IndexedRecord]):
 
 
 def source_for(x: Port, source: Port) -> Port | Lowering:
-    """Under autocast, one of two float tensors may have 16 bits."""
-    return method(source, "type_as", x) if x.dtype in FLOATS else source
+    """Under autocast, one of two floats may have 16 bits. A model also takes int32 for an int64 input."""
+    return method(source, "type_as", x) if x.dtype in (*FLOATS, "int64", "int32") else source
 
 
 class Gather(Indexed[IndexedArgs]):
@@ -123,10 +117,8 @@ class ScatterAdd(Indexed[WrittenArgs]):
             rules.equal(size, wanted, f"`src` has size {{0}} on axis {axis}, but `index` has {{1}}")
         a.out = a.x.shape
         if a.axis == BATCH:
-            a.has_batch, a.crosses_batch = (
-                a.x.has_batch,
-                a.x.has_batch or a.index.has_batch or a.src.has_batch,
-            )
+            a.has_batch = a.x.has_batch
+            a.crosses_batch = any(port.has_batch for port in (a.x, a.index, a.src))
 
     def memory(self, a: WrittenArgs) -> Memory:
         return Memory("nothing", saved_bytes=8 * product(a.index.shape))
@@ -159,7 +151,10 @@ class IndexAdd(Indexed[AddedArgs]):
         super().solve(a, rules)
         require_one_dtype(rules, [a.x, a.source])
         rules.rank(a.index, 1)
-        self.match_other_axes(a, rules, a.source, "source")
+        rules.rank(a.source, a.x.rank)
+        for axis, (size, wanted) in enumerate(zip(a.source.shape, a.x.shape, strict=True)):
+            if axis != a.axis:
+                rules.equal(size, wanted, f"`source` has size {{0}} on axis {axis}, but `x` has {{1}}")
         message = f"`index` lists {{0}} positions, but `source` has {{1}} on axis {a.axis}"
         rules.equal(a.index.shape[0], a.source.shape[a.axis], message)
         a.out = a.x.shape
@@ -194,7 +189,7 @@ class OneHot(BuiltIn[OneHotArgs]):
         rules.index_within(a.x, a.num_classes)
 
     def torch(self, a: OneHotArgs) -> Lowering:
-        return call("F.one_hot", as_int64(a.x), a.num_classes)
+        return call("F.one_hot", method(a.x, "long"), a.num_classes)
 
 
 class FlipArgs(Args):

@@ -10,7 +10,7 @@ from netdsl.operators.record import Args
 from netdsl.operators.rules import Advice, Rules
 from netdsl.shapes.dims import Dim, Shape, product, show_shape
 
-from ._axes import OVER_BATCH, longer_axis, mixed_axis
+from ._axes import OVER_BATCH, Axis, longer_axis, mixed_axis
 from ._base import BuiltIn, ChannelArgs, WidthArgs
 from ._spatial import spatial_sizes
 
@@ -162,7 +162,7 @@ class BatchNormArgs(Args):
     affine = AFFINE
     track_running_stats = Flag.field(True, "Keep running statistics. If not, evaluation uses the batch's.")
     num_features = Size.field(INFERRED, "The number of channels.")
-    axis = Int.field(1, "The axis that holds the channels.", low=-16, high=15, sample=(-1,))
+    axis = Axis.field(1, "The axis that holds the channels.", sample=(-1,))
     #: `axis`, counted from 0.
     channel_axis: int
 
@@ -294,7 +294,7 @@ class InstanceNorm(BuiltIn[InstanceNormArgs]):
 
 
 class L2NormArgs(Args):
-    dim = Int.field(-1, "The axis along which the vectors lie.", low=-16, high=15, sample=(1,))
+    dim = Axis.field(-1, "The axis along which the vectors lie.", sample=(1,))
     _ = KEYWORD_ONLY
     eps = eps_argument(1e-6)
     over_batch = OVER_BATCH

@@ -23,6 +23,8 @@ from ._spatial import (
     symmetric,
 )
 
+_IS_EXPLICIT = ("a numeric padding", lambda a: a.padding != "same")
+
 
 def overhang(window: Window, padding: int, ceil_mode: bool) -> int:
     """How far the windows may reach beyond the input, at its two ends together."""
@@ -46,7 +48,7 @@ class PoolArgs(ChannelArgs):
     ceil_mode = Flag.field(
         False,
         "Keep a last, partial window if it starts inside the input.",
-        needs=("a numeric padding", lambda a: a.padding != "same"),
+        needs=_IS_EXPLICIT,
     )
     windows: tuple[Window, ...]
     #: The padding of each axis, unless it is "same".
@@ -131,7 +133,7 @@ class MaxPoolArgs(PoolArgs):
     dilation = Spatial.field(
         1,
         "The distance between the positions of a window.",
-        needs=("a numeric padding", lambda a: a.padding != "same"),
+        needs=_IS_EXPLICIT,
         sample=(2,),
     )
 

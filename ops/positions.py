@@ -8,10 +8,7 @@ from netdsl.operators.rules import Rules
 from netdsl.operators.stepping import called_with, given_cache, mentions
 from netdsl.shapes.dims import Dim, Shape, product
 
-from ._attention import (
-    HEADS,
-    even_share,
-)
+from ._attention import HEADS, even_share
 from ._base import BuiltIn, TokenArgs
 from ._rotary import (
     RotaryArgs,

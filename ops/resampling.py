@@ -1,7 +1,7 @@
 """Changes of spatial size, and sampling at given positions."""
 
 from netdsl.operators.arguments import KEYWORD_ONLY, REQUIRED, Choice, Extent, Extents, Flag, Int, Spatial
-from netdsl.operators.declaration import Memory
+from netdsl.operators.declaration import Memory, Record
 from netdsl.operators.lowering import Lowering, Port, call, method, new, subscript, unless
 from netdsl.operators.record import Args
 from netdsl.operators.rules import Rules
@@ -14,6 +14,7 @@ from ._spatial import AXIS_NAMES, compact, spatial_sizes
 #: torch's name for linear interpolation on 1, 2 and 3 axes.
 LINEAR_MODES = ("linear", "bilinear", "trilinear")
 ALIGN_CORNERS_HELP = "Line up the centres of the corner pixels, in place of their outer edges."
+_IS_SMOOTH = ("a linear or bicubic mode", lambda a: a.mode in (*LINEAR_MODES, "bicubic"))
 
 
 class InterpolationArgs(ChannelArgs):
@@ -23,16 +24,15 @@ class InterpolationArgs(ChannelArgs):
         "How to interpolate. The three linear modes each mean linear on every axis; bicubic is for images.",
         ("nearest", "nearest-exact", *LINEAR_MODES, "bicubic", "area"),
     )
-    align_corners = Flag.field(
-        False,
-        ALIGN_CORNERS_HELP,
-        needs=("a linear or bicubic mode", lambda a: a.mode in (*LINEAR_MODES, "bicubic")),
-    )
-    antialias = Flag.field(
-        False,
-        "Filter an image before shrinking it, as Pillow does.",
-        needs=("a linear or bicubic mode", lambda a: a.mode in (*LINEAR_MODES, "bicubic")),
-    )
+    align_corners = Flag.field(False, ALIGN_CORNERS_HELP, needs=_IS_SMOOTH)
+    antialias = Flag.field(False, "Filter an image before shrinking it, as Pillow does.", needs=_IS_SMOOTH)
+
+
+class Interpolation(BuiltIn[Record]):
+    ports = "x[B, C, ...] -> out[*]"
+    passes = "averaged"
+    works_on = "channels"
+    keeps = "nothing"
 
 
 def check_mode(a: InterpolationArgs, rules: Rules) -> None:
@@ -100,18 +100,14 @@ class UpsampleArgs(InterpolationArgs):
     factors: tuple[float, ...]
 
 
-class Upsample(BuiltIn[UpsampleArgs]):
+class Upsample(Interpolation[UpsampleArgs]):
     """Scales 1 to 3 spatial axes by a factor.
 
     A size `n` becomes `n * scale_factor`, rounded down. It has no parameters.
     """
 
     identity = "upsample@1"
-    passes = "averaged"
-    ports = "x[B, C, ...] -> out[*]"
     examples = ("input: [B, 3, H, W]\nupsample(2)", 'input: [B, 5, 7]\nupsample(3, mode="linear")')
-    works_on = "channels"
-    keeps = "nothing"
 
     def solve(self, a: UpsampleArgs, rules: Rules) -> None:
         sizes = spatial_sizes(a.x, rules, a.scale_factor)
@@ -132,18 +128,15 @@ class ResizeArgs(InterpolationArgs, LikeArgs):
     pass
 
 
-class Resize(BuiltIn[ResizeArgs]):
+class Resize(Interpolation[ResizeArgs]):
     """Interpolates to the spatial size of another tensor, on 1 to 3 axes.
 
     Only the size of `like` is read. It has no parameters.
     """
 
     identity = "resize@1"
-    passes = "averaged"
     ports = "x[B, C, ...], like[*]:any -> out[*]"
     examples = ('input x: [B, 3, H, W]\nresize(max_pool(2), x, mode="bilinear")',)
-    works_on = "channels"
-    keeps = "nothing"
 
     def solve(self, a: ResizeArgs, rules: Rules) -> None:
         a.out = (a.B, a.C, *sizes_of_like(a, rules))
@@ -160,21 +153,17 @@ class InterpolateArgs(InterpolationArgs):
     size = Extents.field(REQUIRED, "The new size of each spatial axis, or one for them all.")
 
 
-class Interpolate(BuiltIn[InterpolateArgs]):
+class Interpolate(Interpolation[InterpolateArgs]):
     """Interpolates to a given size, on 1 to 3 spatial axes.
 
     The size may depend on free dimensions. For a factor there is `upsample`. It has no parameters.
     """
 
     identity = "interpolate@1"
-    passes = "averaged"
-    ports = "x[B, C, ...] -> out[*]"
     examples = (
         'input: [B, 3, H, W]\ninterpolate((5, 7), mode="bilinear")',
         "input: [B, 5, L]\ninterpolate(2 * L + 1)",
     )
-    works_on = "channels"
-    keeps = "nothing"
 
     def solve(self, a: InterpolateArgs, rules: Rules) -> None:
         axes = len(spatial_sizes(a.x, rules, a.size if len(a.size) > 1 else None))

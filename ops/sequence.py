@@ -109,6 +109,8 @@ GatedRecord = TypeVar("GatedRecord", bound=GatedArgs)
 
 
 class Gated(PositionWise[GatedRecord]):
+    ignores_sizes = True
+
     def activation(self, a: GatedRecord) -> str:
         return GATES[self.name][0]
 
@@ -141,7 +143,6 @@ class SwiGLU(Gated[GatedArgs]):
     """
 
     identity = "swiglu@1"
-    ignores_sizes = True
     examples = ("input: [B, T, 24]\nswiglu(64)", "input: [B, 256]\nswiglu(glu_width(256), bias=True)")
 
 
@@ -159,7 +160,6 @@ class GeGLU(Gated[GeGLUArgs]):
     """
 
     identity = "geglu@1"
-    ignores_sizes = True
     examples = ("input: [B, T, 7]\ngeglu(19)",)
 
     def activation(self, a: GeGLUArgs) -> str:
@@ -175,7 +175,6 @@ class ReGLU(Gated[GatedArgs]):
     """
 
     identity = "reglu@1"
-    ignores_sizes = True
     examples = ("input: [B, T, 7]\nreglu(19)",)
 
 

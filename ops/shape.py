@@ -1,6 +1,7 @@
 """Operators that rearrange or extend one tensor. The batch, if it has one, stays on axis 0."""
 
 from collections.abc import Iterable
+from functools import cached_property
 
 from netdsl import limits
 from netdsl.operators.arguments import KEYWORD_ONLY, REQUIRED, Choice, Extents, Float, Ints, Spatial, when
@@ -380,11 +381,11 @@ class Repeat(Reshaping[RepeatArgs]):
     keeps = "nothing"
     second_form_with = "equation"
 
-    @property
+    @cached_property
     def second_form(self) -> Operator:
-        from .einstein import REPEAT_BY_NAME
+        from .einstein import RepeatByName
 
-        return REPEAT_BY_NAME
+        return RepeatByName()
 
     def solve(self, a: RepeatArgs, rules: Rules) -> None:
         if a.dim is None:
@@ -426,6 +427,7 @@ class Expand(Reshaping[ExpandArgs]):
         "input: [B, T, 7]\nexpand(x[:, :1], -1, T, -1)",
         'input: [B, T, 7]\nconcat(expand(weight(7, name="cls"), B, 1, -1), x)',
     )
+    returns_view = True
 
     def solve(self, a: ExpandArgs, rules: Rules) -> None:
         added = len(a.sizes) - a.x.rank
@@ -443,9 +445,6 @@ class Expand(Reshaping[ExpandArgs]):
         a.has_batch = a.x.has_batch or (own[:1] == (1,) and a.sizes[0] != -1 and rules.is_batch(a.out[0]))
         a.features = None if a.x.features is None else a.x.features + added
         a.out_extremes = rules.extremes(a.x)
-
-    def memory(self, a: ExpandArgs) -> Memory:
-        return Memory("nothing", view=True)
 
     def torch(self, a: ExpandArgs) -> Lowering:
         return method(a.x, "expand", *(a.sizes or [()]))

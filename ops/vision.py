@@ -10,18 +10,10 @@ from netdsl.shapes.dims import Dim, product
 from ._base import BuiltIn, ImageArgs
 from ._spatial import AXIS_NAMES, compact, spatial_sizes
 
+#: The keys of `activations` in vision.net.
 ACTIVATIONS = (
-    "relu",
-    "gelu",
-    "gelu_tanh",
-    "quick_gelu",
-    "silu",
-    "leaky_relu",
-    "elu",
-    "mish",
-    "hardswish",
-    "relu6",
-    "tanh",
+    *("relu", "gelu", "gelu_tanh", "quick_gelu", "silu", "leaky_relu"),
+    *("elu", "mish", "hardswish", "relu6", "tanh"),
 )
 
 

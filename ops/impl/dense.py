@@ -40,4 +40,5 @@ class EqualizedSpectralLinear(SpectralLinear, EqualizedLinear):
 @torch.fx.wrap
 def integer_matmul(a: Tensor, b: Tensor) -> Tensor:
     """Only the CPU has a kernel for this, and floats would not be exact."""
-    return a @ b if a.is_meta else (a.cpu() @ b.cpu()).to(a.device)
+    dtype = torch.promote_types(a.dtype, b.dtype)  # A model takes int32 for an int64 input.
+    return a.to(dtype) @ b.to(dtype) if a.is_meta else (a.to("cpu", dtype) @ b.to("cpu", dtype)).to(a.device)

@@ -314,3 +314,17 @@ def test_shifted_positions_must_fit_their_table():
     network = netdsl.loads("input: [B, T, 4]\nx + embedding(arange(T) + 2, 10, 4)")
     assert network.requires == ["T <= 8"]
     assert network.build()(torch.zeros(1, 8, 4)).shape == (1, 8, 4)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("one_hot(ids, 3)", lambda ids: torch.eye(3, dtype=torch.int64)[ids]),
+        ("scatter(cumsum(ids, 1), 1, ids, ids)", lambda ids: ids.cumsum(1).scatter(1, ids, ids)),
+        ("index_add(cumsum(ids, 1), 1, arange(T), ids)", lambda ids: ids.cumsum(1) + ids),
+        ("ids @ arange(T)", lambda ids: ids @ torch.arange(3)),
+    ],
+)
+def test_an_int64_input_takes_int32_where_torch_would_not(text, expected):
+    model, ids = netdsl.loads(f"input ids: int64[B, T]\n{text}").build(), torch.tensor([[2, 0, 1]])
+    torch.testing.assert_close(model(ids.int()), expected(ids))
