@@ -98,6 +98,8 @@ def filling_folder(path: str | os.PathLike[str], outdates: re.Pattern[str], last
 
 def _linked_copy(target: str, names: list[str]) -> str | None:
     """A hidden folder whose link `current` leads to these files. Not every file system has links."""
+    if os.name != "posix":  # Windows cannot replace a link to a folder.
+        return None
     links = _hidden_path(target, "links")
     try:
         os.makedirs(os.path.join(links, "old"))

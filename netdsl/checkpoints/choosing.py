@@ -9,14 +9,13 @@ from netdsl.checkpoints.config_check import config_differences
 from netdsl.checkpoints.configs import Config
 from netdsl.checkpoints.differences import WIRING, Difference, report
 from netdsl.checkpoints.fit import Fit
-from netdsl.checkpoints.fitting_params import fitting_params
-from netdsl.checkpoints.following import is_edited, moves_between
 from netdsl.checkpoints.headers import Stored
 from netdsl.checkpoints.layers import flatten
+from netdsl.checkpoints.moved_layers import is_edited, moves_between
+from netdsl.checkpoints.param_search import fitting_params
 from netdsl.checkpoints.program_check import ambiguous_positions, program_differences
 from netdsl.checkpoints.saved_format import from_metadata, holds_program
 from netdsl.diagnostics.error import CheckError
-from netdsl.diagnostics.wording import listing
 from netdsl.evaluator.options import Options
 from netdsl.ir.graph import Graph
 from netdsl.ir.key_rules import KeyMapping, Rule
@@ -132,19 +131,11 @@ def _refusal(fit: Fit, function: "_FunctionCheck") -> CheckError:
     parts = [part for part in contents.parts if part not in choices.skip]
     if fit.faults and len(parts) > 1:
         return errors.several_state_dicts(graph, contents.name, parts)
+    skip = [glob for glob in choices.skip if glob not in contents.parts]
+    stored = fit.stored if fit.moves else contents.stored
 
     def refit(other: Graph) -> Fit:
-        skip = [glob for glob in choices.skip if glob not in contents.parts]
-        return Fit(
-            other,
-            fit.stored if fit.moves else contents.stored,
-            fit.mapping,
-            skip,
-            fit.rules,
-            contents.optional,
-            choices.resize,
-            fit.moves,
-        )
+        return Fit(other, stored, fit.mapping, skip, fit.rules, contents.optional, choices.resize, fit.moves)
 
     saved = function.saved_graph
     params = fitting_params(fit, options, refit, saved.params if saved else {}) if fit.faults else None
@@ -165,9 +156,7 @@ def mappings_called(graph: Graph, wanted: str | None) -> list[KeyMapping | None]
     mappings: list[KeyMapping | None] = [None, *graph.mappings]
     chosen = [mapping for mapping in mappings if wanted in (None, mapping_label(mapping))]
     if not chosen:
-        raise errors.no_such_mapping(
-            graph, wanted, listing(f"`{mapping_label(mapping)}`" for mapping in mappings)
-        )
+        raise errors.no_such_mapping(graph, wanted, map(mapping_label, mappings))
     return chosen
 
 
@@ -191,10 +180,11 @@ class _FunctionCheck:
     def differences(self, fit: Fit) -> list[Difference]:
         if not self.choices.wants_config:
             return []
-        # The alignment settles which of several like layers is new, unless `skip` has taken one out of it.
+        # Aligning the two programs tells which of several like layers is new, unless one is skipped.
         skips_by_position = any(is_automatic(name) for glob in self.choices.skip for name in glob.split("."))
         is_aligned = fit.moves and not skips_by_position
-        contents, found = self.contents, [] if is_aligned else list(ambiguous_positions(self._flat, fit))
+        contents = self.contents
+        found = [] if is_aligned else list(ambiguous_positions(self._flat, fit))
         if fit.moves and contents.program:
             found += program_differences(self._flat, fit, contents.program, {}, contents.name)
         elif not holds_program(contents.metadata):

@@ -10,15 +10,8 @@ from netdsl.checkpoints.fit import Fit
 from netdsl.checkpoints.layers import Flat, Layer, settings_of
 
 _ATTENTION = (
-    "heads",
-    "kv_heads",
-    "head_dim",
-    "scale",
-    "logit_softcap",
-    "causal",
-    "window_size",
-    "alibi",
-    "rope",
+    *("heads", "kv_heads", "head_dim", "scale", "logit_softcap"),
+    *("causal", "window_size", "alibi", "rope"),
 )
 #: By `zero_centered`.
 _QK_NORMS = ("rms_norm", "zero_centered_rms_norm")

@@ -1,4 +1,4 @@
-"""Where a pretrained model came from."""
+"""Where a pretrained model came from: its config, and the files beside it."""
 
 import os
 from pathlib import Path

@@ -9,14 +9,12 @@ from netdsl.evaluator.config_spellings import Config
 from netdsl.ir.config_entries import ConfigEntry
 from netdsl.ir.graph import Graph
 
+_LENGTH, _LONGEST = "original_max_position_embeddings", "max_position_embeddings"
 #: What `attention` takes where these are not given. `transformers` wants them written out.
 _SCALING_DEFAULTS: dict[str, dict[str, float]] = {
     "linear": {"factor": 1.0},
-    "llama3": {"factor": 1.0, "original_max_position_embeddings": 8192}
-    | {"low_freq_factor": 1.0, "high_freq_factor": 4.0},
-} | {
-    kind: {"factor": 1.0, "original_max_position_embeddings": 4096}
-    for kind in ("yarn", "longrope", "dynamic")
+    "llama3": {"factor": 1.0, _LENGTH: 8192, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
+    **{kind: {"factor": 1.0, _LENGTH: 4096} for kind in ("yarn", "longrope", "dynamic")},
 }
 
 
@@ -99,15 +97,10 @@ def _write_rope(config: dict[str, Any], entry: ConfigEntry) -> None:
 
 def _write_lengths(config: dict[str, Any], scaling: dict[str, Any]) -> None:
     """Some kinds of scaling read them from the config itself."""
-    length, longest, kind = (
-        "original_max_position_embeddings",
-        "max_position_embeddings",
-        scaling["rope_type"],
-    )
-    if kind == "dynamic":
-        config[longest] = scaling.pop(length)
-    elif kind == "longrope":
-        config[length] = scaling[length]
-        config.setdefault(longest, round(scaling["factor"] * scaling[length]))
-    elif length in config and length in scaling:
-        config[length] = scaling[length]
+    if scaling["rope_type"] == "dynamic":
+        config[_LONGEST] = scaling.pop(_LENGTH)
+    elif scaling["rope_type"] == "longrope":
+        config[_LENGTH] = scaling[_LENGTH]
+        config.setdefault(_LONGEST, round(scaling["factor"] * scaling[_LENGTH]))
+    elif _LENGTH in config and _LENGTH in scaling:
+        config[_LENGTH] = scaling[_LENGTH]

@@ -42,13 +42,8 @@ _PARTS = {"vision": ("visual",), "text": ("language",)}
 _PLAIN: dict[str, Any] = {"alibi": False, "logit_softcap": None, "window_size": None, "post_norm": False}
 _ABSOLUTE = _PLAIN | {"rope": False, "zero_centered": None, "eps": 1e-5, "activation": "gelu"}
 _BERT = _ABSOLUTE | {"causal": False, "post_norm": True, "eps": 1e-12, "heads": 12}
-_T5 = _ABSOLUTE | {
-    "zero_centered": False,
-    "scale": 1.0,
-    "eps": 1e-6,
-    "activation": "relu",
-    "max_distance": 128,
-}
+_T5 = _ABSOLUTE | {"zero_centered": False, "eps": 1e-6, "activation": "relu"}
+_T5 |= {"scale": 1.0, "max_distance": 128}
 _LLAMA = _PLAIN | {"causal": True, "rope": True, "rope_interleaved": False, "rope_theta": 1e4}
 _LLAMA |= {"zero_centered": False, "eps": 1e-6, "activation": "silu"}
 _EXPERTS = _LLAMA | {"scoring": "softmax", "routed_scaling_factor": 1.0}
@@ -168,9 +163,11 @@ class _Reader:
         value: Any = (self.config if source is None else source).get(key)
         return value if type(value) in (int, float) and 0 < value < 1e18 else None
 
-    def _set(self, setting: str, value: Any, key: str, source: Config | None = None) -> None:
+    def _set(
+        self, setting: str, value: Any, key: str, source: Config | None = None, others: tuple[Any, ...] = ()
+    ) -> None:
         given = (self.config if source is None else source).get(key)
-        self.settings[setting] = Wanted(value, f'has "{key}": {json.dumps(given)[:60]}')
+        self.settings[setting] = Wanted(value, f'has "{key}": {json.dumps(given)[:60]}', others)
 
     def _copy(self, source: Config, keys_of: Mapping[str, tuple[str, ...]]) -> None:
         for setting, keys in keys_of.items():
@@ -182,14 +179,11 @@ class _Reader:
                 self._set(setting, value, key, source)
             elif type(value) is list and value:
                 # A model with stages, such as Swin, has a value for each.
-                self._set(setting, value[0], key, source)
-                self.settings[setting] = self.settings[setting]._replace(others=tuple(value))
+                self._set(setting, value[0], key, source, others=tuple(value))
 
     def _read_activation(self) -> None:
-        if (
-            isinstance(kind := self.config.get("feed_forward_proj"), str)
-            and "dense_act_fn" not in self.config
-        ):
+        kind = self.config.get("feed_forward_proj")
+        if isinstance(kind, str) and "dense_act_fn" not in self.config:
             activation = "gelu_tanh" if kind == "gated-gelu" else kind.removeprefix("gated-")
             self._set("activation", activation, "feed_forward_proj")
         if wanted := self.settings.get("activation"):
@@ -257,16 +251,12 @@ class _Reader:
         """A network may use the long factors at every length."""
         for key in spellings.FACTORS:
             if isinstance(source.get(key), list) and isinstance(source.get("long_factor"), list):
-                self._set(f"rope_{key}", tuple(source[key]), key, source)
-                others = (tuple(source["long_factor"]),)
-                self.settings[f"rope_{key}"] = self.settings[f"rope_{key}"]._replace(others=others)
+                self._set(f"rope_{key}", tuple(source[key]), key, source, (tuple(source["long_factor"]),))
         self.settings.setdefault("rope_attention_factor", Wanted(None, "has no attention factor"))
 
     def _imply_yarn(self, source: Config) -> None:
-        factor, mscale, all_dims = (
-            self.number(key, source) for key in ("factor", "mscale", "mscale_all_dim")
-        )
-        implied = _YARN | {"rope_attention_factor": yarn_gain(factor or 1, mscale, all_dims)}
+        mscales = self.number("mscale", source), self.number("mscale_all_dim", source)
+        implied = _YARN | {"rope_attention_factor": yarn_gain(self.number("factor", source) or 1, *mscales)}
         self.settings |= {name: Wanted(value, "implies that for YaRN") for name, value in implied.items()}
 
     def _read_scale(self) -> None:
@@ -302,10 +292,8 @@ class _Reader:
         is_early = config.get("layer_type") == "basic" or config.get("downsample_in_bottleneck")
         halves = not is_first_stage or config.get("downsample_in_first_stage")
         stride = 2 if halves and int(found[2]) == (0 if is_early else 1) else 1
-        self._set(
-            "stride", stride, "downsample_in_first_stage" if is_first_stage else "downsample_in_bottleneck"
-        )
-        self.settings["stride"] = self.settings["stride"]._replace(others=((stride, stride),))
+        cause = "downsample_in_first_stage" if is_first_stage else "downsample_in_bottleneck"
+        self._set("stride", stride, cause, others=((stride, stride),))
 
     def _read_direction(self, side: str) -> None:
         if "causal" not in self.settings and side:

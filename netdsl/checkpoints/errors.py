@@ -6,8 +6,8 @@ from difflib import get_close_matches
 
 from netdsl.checkpoints.differences import params_advice
 from netdsl.checkpoints.fit import Fit, Transfer
-from netdsl.checkpoints.fitting_params import Suggestion, run_counts
 from netdsl.checkpoints.layers import flatten
+from netdsl.checkpoints.param_search import Suggestion, run_counts
 from netdsl.diagnostics.diagnostic import Diagnostic, Fix
 from netdsl.diagnostics.error import CheckError
 from netdsl.diagnostics.source import Span, shorten
@@ -51,8 +51,9 @@ def two_ways(first: Fit, second: Fit, name: str, first_label: str, second_label:
     return _error(message, second.mapping.span, advice)
 
 
-def no_such_mapping(graph: Graph, wanted: object, names: str) -> CheckError:
-    return _error(f"the program has no mapping `{wanted}`", Span(graph.source, 0, 0), f"it has {names}")
+def no_such_mapping(graph: Graph, wanted: object, names: Iterable[str]) -> CheckError:
+    advice = f"it has {listing(f'`{name}`' for name in names)}"
+    return _error(f"the program has no mapping `{wanted}`", Span(graph.source, 0, 0), advice)
 
 
 def unreadable_program(graph: Graph, name: str, diagnostics: Iterable[Diagnostic]) -> CheckError:

@@ -89,11 +89,8 @@ def _parse(entries: dict[str, Any], path: str, data_start: int) -> tuple[Header,
         shape, code, (start, end) = tuple(entry["shape"]), str(entry["dtype"]), entry["data_offsets"]
         if len(shape) > 64 or not all(type(n) is int and 0 <= n < 2**63 for n in (*shape, start, end)):
             raise ValueError(f"the sizes of {key!r} are not counts")
-        if (
-            start != position
-            or end < start
-            or (code in DTYPES and end - start != prod(shape) * DTYPES[code][0])
-        ):
+        has_size = end - start == prod(shape) * DTYPES[code][0] if code in DTYPES else end >= start
+        if start != position or not has_size:
             raise ValueError(f"the bytes of {key!r} do not agree with its shape and its neighbours")
         tensors[key], position = Stored(shape, dtype_name(code), path, data_start + start), end
     return Header(tensors, metadata), data_start + position

@@ -1,7 +1,7 @@
 """Holds the layers that a saved model fills to the program that it was saved with."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from netdsl.checkpoints.differences import WIRING, Difference, followers, is_same, literal, scaling_advice
 from netdsl.checkpoints.fit import Fit
@@ -42,11 +42,8 @@ def ambiguous_positions(flat: Flat, fit: Fit) -> Iterator[Difference]:
 
 
 def _likeness(layer: Layer) -> object:
-    return (
-        _AUTOMATIC_NAME.sub("n", layer.path),
-        layer.operation.operator.name,
-        *layer.operation.weights.items(),
-    )
+    operation = layer.operation
+    return _AUTOMATIC_NAME.sub("n", layer.path), operation.operator.name, *operation.weights.items()
 
 
 def program_differences(
@@ -233,8 +230,7 @@ def _rewired_output(new: _Flow, old: _Flow, name: str, *, has_same_inputs: bool)
     computed = {*new.outputs, *(number for layer in new.flat.layers for number in new.inputs(layer))}
     if not new.flat.layers or (computed.issuperset(old.outputs) and not _bypasses(new, old, has_same_inputs)):
         return None
-    ends = (new, tuple(new.flat.outputs)), (old, tuple(old.flat.outputs))
-    return _rewired(new.flat.layers[-1], "the output", *ends, name)
+    return _rewired(new.flat.layers[-1], "the output", (new, new.flat.outputs), (old, old.flat.outputs), name)
 
 
 def _other_output(new: _Flow, old: _Flow, name: str) -> Difference | None:
@@ -242,8 +238,7 @@ def _other_output(new: _Flow, old: _Flow, name: str) -> Difference | None:
     ours, theirs = set(new.outputs) - {None}, set(old.outputs) - {None}
     if None in new.outputs or ours <= theirs or (theirs and theirs <= ours):
         return None
-    ends = (new, tuple(new.flat.outputs)), (old, tuple(old.flat.outputs))
-    return _rewired(new.flat.layers[-1], "the output", *ends, name)
+    return _rewired(new.flat.layers[-1], "the output", (new, new.flat.outputs), (old, old.flat.outputs), name)
 
 
 def _bypasses(new: _Flow, old: _Flow, has_same_inputs: bool) -> bool:
@@ -267,11 +262,7 @@ def _bypasses(new: _Flow, old: _Flow, has_same_inputs: bool) -> bool:
 
 
 def _rewired(
-    layer: Layer,
-    what: str,
-    new: tuple[_Flow, tuple[Wire, ...]],
-    old: tuple[_Flow, tuple[Wire, ...]],
-    name: str,
+    layer: Layer, what: str, new: tuple[_Flow, Sequence[Wire]], old: tuple[_Flow, Sequence[Wire]], name: str
 ) -> Difference:
     """Follows the two formulas back to where they part."""
     (ours, our_wires), (theirs, their_wires) = new, old
@@ -291,9 +282,5 @@ def _rewired(
     if sources[0] == sources[1]:
         message = f"{what} follows {sources[0]}, which has other values or inputs than in {name}"
     is_numbered = _AUTOMATIC_NAME.search(layer.path) and len(ours.flat.layers) != len(theirs.flat.layers)
-    advice = (
-        _NAME_THE_LAYERS
-        if is_numbered
-        else "write it as it was saved, or open the file with `netdsl.restore`"
-    )
-    return Difference(layer, WIRING, message, advice=advice)
+    advice = "write it as it was saved, or open the file with `netdsl.restore`"
+    return Difference(layer, WIRING, message, advice=_NAME_THE_LAYERS if is_numbered else advice)

@@ -76,9 +76,7 @@ def _repository(source: str | os.PathLike[str]) -> Repository:
     plain = _PLAIN_NAME.fullmatch(path) if isinstance(source, str) else None
     if plain and not is_file_name(path) and not os.path.isdir(plain["owner"]):
         return Repository(plain["name"], plain["revision"], "")
-    hint = (
-        ""
-        if os.path.isabs(path)
-        else " (a Hugging Face repository is hf://OWNER/NAME or hf://OWNER/NAME/PATH)"
-    )
-    raise FileNotFoundError(errno.ENOENT, f"No such file or directory{hint}", path)
+    message = "No such file or directory"
+    if not os.path.isabs(path):
+        message += " (a Hugging Face repository is hf://OWNER/NAME or hf://OWNER/NAME/PATH)"
+    raise FileNotFoundError(errno.ENOENT, message, path)

@@ -1,6 +1,6 @@
 """What `check` and `build` say of a checkpoint that fits."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from netdsl.checkpoints.fit import Fit
@@ -62,7 +62,7 @@ def _first_few(names: list[str]) -> str:
 
 def summary(fit: Fit, name: str) -> Summary:
     slices = sum(len(names) - 1 for names in fit.routing.slices.values())
-    filled: Iterable[str] = {fit.owner(transfer.key) for transfer in fit.transfers}
+    filled = {fit.owner(transfer.key) for transfer in fit.transfers}
     return Summary(
         name,
         fit.mapping.name if fit.mapping else None,

@@ -1,7 +1,6 @@
 """Tensors that a network accepts."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 
@@ -15,12 +14,11 @@ def example_inputs(network: Network, sizes: Mapping[str, int], device: str = "cp
     Optional inputs are left out.
     """
     tensors = []
-    for tensor in [
-        value for name, value in network.graph.inputs.items() if name not in network.graph.optional
-    ]:
-        shape, dtype = [evaluate(dim, sizes) for dim in tensor.shape], getattr(torch, tensor.type.dtype)
-        make: Any = (
-            torch.randn if dtype.is_floating_point else torch.ones if dtype is torch.bool else torch.zeros
-        )
-        tensors.append(make(shape, dtype=dtype, device=device))
+    for name, value in network.graph.inputs.items():
+        if name not in network.graph.optional:
+            shape, dtype = [evaluate(dim, sizes) for dim in value.shape], getattr(torch, value.type.dtype)
+            if dtype.is_floating_point:
+                tensors.append(torch.randn(shape, dtype=dtype, device=device))
+            else:
+                tensors.append(torch.full(shape, dtype is torch.bool, dtype=dtype, device=device))
     return tensors

@@ -65,7 +65,7 @@ class Origin:
         return revive, ("origin", record, self.generate, self.optimize, pretrained, self.memory_budget)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Releases up to e045ea0 pickled these attributes, and named this class and `Recipe`."""
+        """Release 0.1.0 pickled these attributes, and named this class and `Recipe`."""
         self.generate, self.optimize = state["generate"], state["optimize"]
         self._network = state["_made_from"]._asdict(), state["_plugin_modules"], state["_plugin_files"]
 

@@ -53,7 +53,7 @@ def _plain_copy(layer: Any, layers: dict[nn.Module, nn.Module], tensors: dict[Te
         del own[name]
         own.update({name: method} if method else {})
     for table in [value for name, value in own.items() if name.endswith("_hooks")]:
-        for key in [key for key, hook in table.items() if _is_torchs(hook)]:
+        for key in [key for key, hook in table.items() if _is_distribution_hook(hook)]:
             del table[key]
     for table in (own["_parameters"], own["_buffers"]):
         for name, tensor in table.items():
@@ -66,7 +66,7 @@ def _plain_copy(layer: Any, layers: dict[nn.Module, nn.Module], tensors: dict[Te
     return plain
 
 
-def _is_torchs(hook: object) -> bool:
+def _is_distribution_hook(hook: object) -> bool:
     return str(getattr(hook, "__module__", "")).startswith("torch.distributed.")
 
 

@@ -69,13 +69,12 @@ def try_modules(graph: Graph, modules: Modules, dtype: str | None = None) -> Non
     }
     dtypes = {graph.dtype: dtype or graph.dtype}
     for number, start in enumerate(_TRIAL_SIZES):
-        sizes = _trial_sizes(graph, start, batch=2 + number)
-        for call in calls.values() if sizes is not None else ():
-            sides = call.operation.input_types, call.operation.result_types
+        if (sizes := _trial_sizes(graph, start, batch=2 + number)) is None:
+            continue
+        for operation, call in calls.items():
+            takes = [_at(each, sizes, dtypes) for each in operation.input_types]
             _try(
-                call,
-                modules[call.kind],
-                *([_at(each, sizes or {}, dtypes) for each in side] for side in sides),
+                call, modules[call.kind], takes, [_at(each, sizes, dtypes) for each in operation.result_types]
             )
 
 

@@ -27,6 +27,7 @@ from netdsl.checkpoints.program_check import (
     program_differences,
 )
 from netdsl.diagnostics.error import CheckError
+from netdsl.diagnostics.wording import listing
 from netdsl.ir.graph import Graph
 from netdsl.runtime.origin import origin_of, unwrapped
 from netdsl.runtime.saving.changes import changes_of, current_dtype
@@ -68,13 +69,8 @@ class Counterpart:
             # One file may serve several families, each with classes of its own.
             if entry.key == "architectures":
                 names += [theirs for theirs, ours in entry.choices if (ours,) == entry.values]
-        found = (getattr(transformers, str(name), None) for name in names)
-        kinds: list[Any] = [
-            kind
-            for kind in found
-            if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)
-        ]
-        if kinds:
+        found: list[Any] = [getattr(transformers, str(name), None) for name in names]
+        if kinds := [kind for kind in found if transformers.PreTrainedModel in getattr(kind, "__mro__", ())]:
             return min(kinds, key=lambda kind: kind.config_class.model_type != self.config.get("model_type"))
         raise ValueError(f"`transformers` has no class for the config's architectures, {names}")
 
@@ -106,10 +102,14 @@ class Counterpart:
         ]
         return any(a is not None and b is not None and a.data_ptr() != b.data_ptr() for a, b in pairs)
 
-    def fit_on_disk(self) -> Fit:
-        """In the keys of published checkpoints, which other programs read too. Tied weights stand once."""
+    def untied_tensors(self) -> dict[str, Tensor]:
+        """The class's state dict without values, in which tied weights stand once."""
         tied = self.skeleton.all_tied_weights_keys
-        tensors = {key: t.to("meta") for key, t in self.skeleton.state_dict().items() if key not in tied}
+        return {key: t.to("meta") for key, t in self.skeleton.state_dict().items() if key not in tied}
+
+    def fit_on_disk(self) -> Fit:
+        """In the keys of published checkpoints, which other programs read too."""
+        tensors = self.untied_tensors()
         fit = self.fit_of(self.graph, revert_weight_conversion(self.skeleton, tensors))
         return (
             self.fit_of(self.graph, tensors) if fit.unexpected or fit.misshapen or fit.refused_rules else fit
@@ -167,7 +167,4 @@ class Counterpart:
 
 
 def _layers(keys: list[str]) -> str:
-    layers = list(dict.fromkeys(key.rpartition(".")[0] or key for key in keys))
-    return ", ".join(f"`{name}`" for name in layers[:4]) + (
-        f" and {len(layers) - 4} more" if layers[4:] else ""
-    )
+    return listing(dict.fromkeys(f"`{key.rpartition('.')[0] or key}`" for key in keys), most=5)

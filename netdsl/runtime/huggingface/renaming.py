@@ -1,6 +1,6 @@
 """A model's layers under the names that they have in `transformers`, which is how `peft` finds them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
@@ -47,9 +47,12 @@ def their_paths(fit: Fit) -> dict[str, str]:
 
 
 def hold_layers(
-    root: Holder, model: nn.Module, paths: Mapping[str, str], holder_at: Callable[[str], Holder | None]
+    root: Holder, model: nn.Module, paths: Mapping[str, str], holders: Mapping[str, Holder]
 ) -> None:
-    """Gives `root` each layer with weights, at its path in `paths` or else at its own."""
+    """Gives `root` each layer with weights, at its path in `paths` or else at its own.
+
+    `holders` are the modules to put at some paths on the way.
+    """
     held: dict[str, str] = {}
 
     def node(path: str, child: str) -> Any:
@@ -58,10 +61,7 @@ def hold_layers(
         outer, _, name = path.rpartition(".")
         parent = node(outer, name)
         if name not in parent._modules:
-            made = holder_at(path)
-            parent._modules[name] = (
-                made if made is not None else _ListHolder() if child.isdigit() else Holder()
-            )
+            parent._modules[name] = holders.get(path, _ListHolder() if child.isdigit() else Holder())
         return parent._modules[name]
 
     def visit(path: str, parent: nn.Module) -> None:

@@ -145,12 +145,8 @@ class Runner:
             elif name not in self.graph.optional and self.names[name] == "attention_mask":
                 inputs[name] = torch.ones_like(inputs[self.first], dtype=torch.bool)
         reads_padding = self.main_name == "input_ids" and not self.is_language_model
-        if (
-            reads_padding
-            and "attention_mask" not in self.names.values()
-            and mask is not None
-            and not mask.all()
-        ):
+        takes_mask = "attention_mask" in self.names.values()
+        if reads_padding and not takes_mask and mask is not None and not mask.all():
             raise ValueError("the batch is padded, but the network has no input `keep` for its mask")
         return Call(inputs, embeddings, rows)
 

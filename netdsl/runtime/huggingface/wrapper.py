@@ -77,7 +77,7 @@ class NetworkModel(Holder, PreTrainedModel):  # type: ignore[no-untyped-call]
         self.gradient_checkpointing = False
         backbone = vars(self)["_backbone"] = _Backbone(runner, self.config)
         paths = their_paths(counterpart.fit) if counterpart else {}
-        hold_layers(self, runner.model, paths, {self.base_model_prefix: backbone}.get)
+        hold_layers(self, runner.model, paths, {self.base_model_prefix: backbone})
         owners: dict[Tensor, str] = {}
         ties = {key: owners.setdefault(t, key) for key, t in self.state_dict(keep_vars=True).items()}
         self.all_tied_weights_keys = {key: owner for key, owner in ties.items() if key != owner}
@@ -107,11 +107,8 @@ class NetworkModel(Holder, PreTrainedModel):  # type: ignore[no-untyped-call]
         for name in _UNSUPPORTED:
             if given.get(name) is not None and given[name] is not False:
                 raise ValueError(f"a model from `netdsl.to_transformers` does not take `{name}`")
-        if (
-            labels is not None
-            and decoder_input_ids is None
-            and "decoder_input_ids" in self._runner.names.values()
-        ):
+        has_decoder = "decoder_input_ids" in self._runner.names.values()
+        if has_decoder and decoder_input_ids is None and labels is not None:
             decoder_input_ids = self.prepare_decoder_input_ids_from_labels(labels)
         given |= {"attention_mask": attention_mask, "labels": labels, "position_ids": position_ids}
         given |= {"inputs_embeds": inputs_embeds, "token_type_ids": token_type_ids}
@@ -239,12 +236,8 @@ class NetworkModel(Holder, PreTrainedModel):  # type: ignore[no-untyped-call]
                 return
             counterpart.config |= {name: getattr(self.config, name, None) for name in _TOKEN_IDS}
             # `Trainer` resumes by `load_state_dict`, which knows only the keys in memory.
-            tensors = counterpart.skeleton.state_dict()
-            untied = {
-                key: tensors[key]
-                for key in tensors.keys() - counterpart.skeleton.all_tied_weights_keys.keys()
-            }
-            write_model(counterpart, counterpart.fit_of(counterpart.graph, untied), staging, max_shard_size)
+            fit = counterpart.fit_of(counterpart.graph, counterpart.untied_tensors())
+            write_model(counterpart, fit, staging, max_shard_size)
             if self.can_generate():
                 self.generation_config.save_pretrained(staging)
 

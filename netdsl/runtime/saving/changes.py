@@ -53,11 +53,8 @@ def changes_of(model: nn.Module, origin: Origin, dtype: str) -> Changes:
 
 def current_dtype(model: nn.Module) -> str | None:
     """Empty buffers are there to follow the compute dtype, and so know it best."""
-    tensors = [
-        *(buffer for buffer in model.buffers() if not buffer.numel()),
-        *model.parameters(),
-        *model.buffers(),
-    ]
+    markers = [buffer for buffer in model.buffers() if not buffer.numel()]
+    tensors = [*markers, *model.parameters(), *model.buffers()]
     return next((dtype_name(tensor.dtype) for tensor in tensors if tensor.is_floating_point()), None)
 
 
@@ -93,11 +90,9 @@ def apply_changes(model: nn.Module, training: bool, changes: Changes) -> None:
 def _new_build(model: nn.Module, origin: Origin, device: torch.device) -> nn.Module:
     """A model from a pickle has the classes of the release that wrote it."""
     new, kind = factory(origin)(device), type(model)
-    return (
-        new
-        if type(new) is kind or not kind.__module__.startswith("netdsl_generated")
-        else instantiate(kind, device, len(origin.network.graph.externs))
-    )
+    if type(new) is kind or not kind.__module__.startswith("netdsl_generated"):
+        return new
+    return instantiate(kind, device, len(origin.network.graph.externs))
 
 
 def _refuse(path: str, problem: str, advice: str = "") -> NoReturn:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from netdsl.api import Plugin, make_options
 from netdsl.checkpoints.errors import misfit
 from netdsl.checkpoints.fit import Fit
-from netdsl.checkpoints.headers import CheckpointError, Stored, read_header
+from netdsl.checkpoints.headers import CheckpointError, read_header
 from netdsl.checkpoints.saved_format import State, config_metadata, from_metadata, to_metadata
 from netdsl.diagnostics.diagnostic import Fix
 from netdsl.diagnostics.error import CheckError
@@ -20,7 +20,7 @@ from netdsl.runtime.building import externs
 from netdsl.runtime.building.models import Device, loaded_model
 from netdsl.runtime.origin import Origin, origin_of, unwrapped
 from netdsl.runtime.saving.changes import apply_changes, changes_of, current_dtype, retie, ties_after
-from netdsl.runtime.weights.reading import Checkpoint, dtype_name
+from netdsl.runtime.weights.reading import Checkpoint, headers_of
 from netdsl.runtime.weights.writing import Pending, write_tensors
 from netdsl.runtime.whole_model import is_distributed, write_once
 
@@ -62,12 +62,8 @@ def restore(
         network = Network(*recipe.check(make_options(plugins=plugins).registry.plugins))
     except CheckError as error:
         advice = Fix("if a plugin declares it, pass that: `netdsl.restore(path, plugins=[...])`")
-        raise CheckError(
-            [
-                found._replace(fixes=(advice,)) if found.code == "E_OPERATOR" else found
-                for found in error.diagnostics
-            ]
-        ) from None
+        found = [d._replace(fixes=(advice,)) if d.code == "E_OPERATOR" else d for d in error.diagnostics]
+        raise CheckError(found) from None
     checkpoint, modules = Checkpoint(path), externs.check_names(network.graph, modules)
     fit = Fit(network.graph._replace(ties=ties_after(changes, network.graph.ties)), checkpoint.stored)
     if fit.faults:
@@ -111,7 +107,7 @@ def check_values(tensors: dict[str, Tensor]) -> None:
 
 def _tensors_to_save(tensors: dict[str, Tensor], graph: Graph) -> dict[str, Tensor]:
     """Refuses a model whose weights are not those of its network."""
-    fit = Fit(graph, {key: Stored(tuple(t.shape), dtype_name(t.dtype)) for key, t in tensors.items()})
+    fit = Fit(graph, headers_of(tensors))
     changed = [*fit.unexpected, *fit.missing, *(each.key for each in (*fit.misshapen, *fit.mistyped))]
     if changed:
         raise ValueError(

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from netdsl.checkpoints.choosing import mappings_called
 from netdsl.checkpoints.fit import Fit
-from netdsl.checkpoints.headers import Stored
 from netdsl.checkpoints.key_routes import Part, Routing, Shape, compiled
 from netdsl.checkpoints.regions import Regions
 from netdsl.checkpoints.reversing import foreign_keys, loses_names
@@ -18,7 +17,7 @@ from netdsl.ir.graph import Graph
 from netdsl.ir.key_rules import Rule
 from netdsl.runtime.origin import origin_of, unwrapped
 from netdsl.runtime.weights.layout import Layout
-from netdsl.runtime.weights.reading import dtype_name, folded_weight
+from netdsl.runtime.weights.reading import folded_weight, headers_of
 
 
 class Gathering:
@@ -148,7 +147,7 @@ def _rules_of(graph: Graph, layout: Layout) -> Sequence[Rule]:
 
 
 def _check_keys(graph: Graph, tensors: Mapping[str, Tensor]) -> None:
-    fit = Fit(graph, {key: Stored(tuple(t.shape), dtype_name(t.dtype)) for key, t in tensors.items()})
+    fit = Fit(graph, headers_of(tensors))
     if changed := [*fit.unexpected, *fit.missing]:
         raise ValueError(
             f"the model no longer has the weights of its network (`{changed[0]}` differs); "

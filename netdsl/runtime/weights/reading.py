@@ -34,6 +34,10 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def headers_of(tensors: Mapping[str, Tensor]) -> dict[str, Stored]:
+    return {key: Stored(tuple(tensor.shape), dtype_name(tensor.dtype)) for key, tensor in tensors.items()}
+
+
 def folded_weight(gain: Tensor, direction: Tensor) -> Tensor:
     """The weight that torch's `weight_norm` computes from its two tensors."""
     wide = direction.to(torch.promote_types(direction.dtype, torch.float32))
@@ -120,7 +124,7 @@ class Checkpoint:
 
     def _hold(self, tensors: dict[str, Tensor]) -> dict[str, Stored]:
         self._loaded |= tensors
-        return {key: Stored(tuple(t.shape), dtype_name(t.dtype)) for key, t in tensors.items()}
+        return headers_of(tensors)
 
     def prepare(self, key: str, fit: Fit) -> None:
         """Makes a folded weight or a slice readable like any stored tensor."""

@@ -1,4 +1,4 @@
-"""Sends a saved model's weights after their layers into an edited program."""
+"""Where the layers of a saved model are in an edited program, so that their weights can follow them."""
 
 from collections.abc import Iterable
 
