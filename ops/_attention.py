@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from netdsl import limits
 from netdsl.operators.arguments import KEYWORD_ONLY, REQUIRED, Choice, Flag, Float, Int, Size, when
 from netdsl.operators.axes import BATCH, AxisRole, Roles, linear_roles
 from netdsl.operators.declaration import Memory, Weights, linear_weights
@@ -74,6 +75,12 @@ class PositionArgs(Args):
     spatial_shape = grid_argument(when(rope=True, relative_position_bias=True))
 
 
+def _by_length(length: Dim, bound: int, within: Dim, beyond: Dim) -> Dim:
+    """`within if length <= bound else beyond`, also for a free length. Reports print it in that form."""
+    is_beyond = (length + limits.SIZE - bound - 1) // limits.SIZE
+    return within + is_beyond * (beyond - within)
+
+
 class Kernel(NamedTuple):
     """The step that scores the queries against the keys, and mixes the values."""
 
@@ -115,8 +122,8 @@ class Kernel(NamedTuple):
         return new("impl/dot_product.py:DotProduct", **options)
 
     def state_shapes(self, key_width: Dim, value_width: Dim) -> dict[str, Shape]:
-        """A sliding window needs no keys from before it. While the length is free, all are counted."""
-        kept = min(self.keys, self.window) if self.window and isinstance(self.keys, int) else self.keys
+        """A sliding window needs no keys from before it."""
+        kept = _by_length(self.keys, self.window, self.keys, self.window) if self.window else self.keys
         leading = (self.batch, self.kv_heads, kept)
         return {"keys": (*leading, key_width), "values": (*leading, value_width)}
 
@@ -146,8 +153,9 @@ class Kernel(NamedTuple):
         # A window cuts the sequence into blocks of queries, each with the span of keys that it sees.
         block = max(window, 32)
         span = block + (window - 1) * (1 if self.causal else 2)
-        if not window or (isinstance(self.queries, int) and self.queries <= span):
-            return self._mixing_memory(value_width, can_fuse, in_blocks=False)
+        whole = self._mixing_memory(value_width, can_fuse, in_blocks=False)
+        if not window:
+            return whole
 
         def inputs(queries: Dim, keys: Dim) -> Dim:
             return self.batch * (
@@ -161,7 +169,11 @@ class Kernel(NamedTuple):
         saved = mixing.saved + copies - inputs(self.queries, self.keys)
         if rows != self.queries:
             saved += product((self.batch, self.heads, rows, value_width))
-        return mixing._replace(saved=saved, scratch=mixing.scratch + copies)
+        return Memory(
+            saved=_by_length(self.queries, span, whole.saved, saved),
+            scratch=_by_length(self.queries, span, whole.scratch, mixing.scratch + copies),
+            scratch_bytes=_by_length(self.queries, span, whole.scratch_bytes, mixing.scratch_bytes),
+        )
 
     def _mixing_memory(self, value_width: Dim, can_fuse: bool, in_blocks: bool) -> Memory:
         bias, rows = self._bias_size(in_blocks), product((self.batch, self.heads, self.queries))
