@@ -154,6 +154,18 @@ def test_an_imported_squeeze_excite_goes_back_to_its_convolutions():
     torch.testing.assert_close(netdsl.to_checkpoint(model), module.state_dict(), rtol=0, atol=0)
 
 
+def test_shares_of_a_distributed_model_are_refused(request):
+    from torch.distributed.tensor import DTensor, Shard
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+    request.addfinalizer(torch.distributed.destroy_process_group)
+    mesh = torch.distributed.init_device_mesh("cpu", (2,))
+    shares = {"n0.weight": DTensor.from_local(torch.ones(1, 3), mesh, [Shard(0)])}
+    with pytest.raises(ValueError, match=r"one process's share of 'n0\.weight'"):
+        netdsl.loads("input: [B, 3]\nlinear(2, bias=False)").build(weights=shares)
+
+
 def test_an_extern_is_copied_from_the_module():
     module, x = nn.Sequential(), torch.randn(2, 3)
     module.body = nn.ModuleDict({"odd": nn.Linear(3, 2)})

@@ -118,6 +118,11 @@ class Checkpoint:
         for key, value in found.items():
             if not isinstance(key, str) or not isinstance(value, Tensor):
                 raise CheckpointError(f"{name} is not a state dict: {key!r} holds a {type(value).__name__}")
+            if hasattr(value, "full_tensor"):
+                raise CheckpointError(
+                    f"{name} holds only one process's share of {key!r}; "
+                    "write a distributed model with `netdsl.save`, and load that file"
+                )
             if (value.is_meta and self._needs_values) or value.layout != torch.strided:
                 raise CheckpointError(f"{name} has no dense values for {key!r}")
         return {key: value.detach() for key, value in found.items()}
