@@ -4,9 +4,12 @@ import pickle
 
 import pytest
 import torch
+from torch import nn
 
 import netdsl
 from netdsl.runtime.engines import sessions
+from netdsl.runtime.freezing.calibrating import InputStatistics
+from netdsl.runtime.freezing.rounded import CalibratedLayer, rounding_inputs
 
 IMAGES = """
 input: [B, 3, H, W]
@@ -17,6 +20,10 @@ global_avg_pool()
 linear(10)
 """
 MLP = "input: [B, 32]\nlinear(32, name='first')\n" + "gelu()\nlinear(128)\n" * 3 + "linear(10)"
+
+
+def spread_error(found, expected):
+    return ((found - expected).norm() / (expected - expected.mean()).norm()).item()
 
 
 def built(source):
@@ -32,7 +39,7 @@ def error(found, expected):
 def test_convolutions_on_the_engine(quantize):
     model, examples = built(IMAGES), [torch.randn(4, 3, 12, 12), torch.randn(2, 3, 8, 10)]
     frozen, x = netdsl.freeze(model, quantize, examples), torch.randn(3, 3, 9, 14)
-    measured = (sum(error(frozen(each), model(each)) ** 2 for each in examples) / 2) ** 0.5
+    measured = (sum(spread_error(frozen(each), model(each)) ** 2 for each in examples) / 2) ** 0.5
     assert frozen.accuracy.error == pytest.approx(
         measured, rel=0.3
     ) and f"{frozen.accuracy.error:.2%}" in str(frozen)
@@ -47,6 +54,58 @@ def test_convolutions_on_the_engine(quantize):
         assert sum(node.input(0).get_element_type().get_type_name() == "u8" for node in convolutions) >= 3
         loaded = pickle.loads(pickle.dumps(frozen))
         assert error(loaded(x[1:]), frozen(x[1:])) < 0.005 and loaded.accuracy == frozen.accuracy
+
+
+def test_inputs_unlike_the_examples_are_not_clipped():
+    model = built("input: [B, 3, 8, 8]\nrelu(conv(8, 3, bias=False))\nconv(8, 3, bias=False)")
+    x = torch.rand(16, 3, 8, 8)
+    frozen, spiked = netdsl.freeze(model, "int8", x), x.clone()
+    spiked[0, 0, 4, 4] = 1e4
+    assert frozen.engine == "openvino" and frozen._runners[()]([x * 1.2]) is not None
+    for unlike in (x * 1.2, x * 255, x - 0.5, x / 1000, spiked):
+        assert error(frozen(unlike), model(unlike)) < 0.03
+
+
+def calibrated(layer, x):
+    seen = InputStatistics(layer.requires_grad_(False))
+    seen.add(x)
+    return CalibratedLayer(layer, seen)
+
+
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (lambda: nn.Linear(600, 32), (1500, 600)),
+        (lambda: nn.Conv2d(16, 12, (3, 2), stride=(2, 1), padding=(1, 0), groups=2), (32, 16, 9, 9)),
+        (lambda: nn.Conv2d(8, 16, 3, dilation=2, padding="same", bias=False), (8, 8, 12, 12)),
+    ],
+)
+def test_weights_are_rounded_to_suit_correlated_inputs(make, shape):
+    torch.manual_seed(0)
+    layer = make()
+    seen, new = (torch.randn(shape[0], *[1] * (len(shape) - 1)) + 0.1 * torch.randn(shape) for _ in range(2))
+    rounded, exact = calibrated(layer, seen), layer(new)
+    assert error(rounding_inputs(rounded)(new), exact) < 0.02
+    steps = layer.weight.abs().amax(tuple(range(1, len(shape))), keepdim=True) / rounded.levels.abs().max()
+    layer.weight.copy_((layer.weight / steps).round() * steps)
+    assert error(rounded(new), exact) < 0.6 * error(layer(new), exact)
+
+
+def test_weights_lose_a_bit_on_a_processor_without_vnni(monkeypatch):
+    layer, x = nn.Linear(32, 8), torch.randn(64, 32)
+    stored = calibrated(layer, x)
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "avx512_core")
+    monkeypatch.setattr(
+        torch.cpu, "get_capabilities", lambda: {"architecture": "x86_64", "avx512_vnni": True}
+    )
+    for each in map(rounding_inputs, (stored, calibrated(layer, x))):
+        assert each.levels.abs().max() == 63 and error(each(x), layer(x)) < 0.03
+
+
+def test_an_offset_of_the_results_hides_no_error():
+    model = built("input: [B, 32]\nsin(linear(32) * 3000) + 100")
+    with pytest.raises(ValueError, match="on the examples"):
+        netdsl.freeze(model, "int8", torch.randn(8, 32), engine="torch")
 
 
 def test_an_engine_that_is_wrong_at_the_least_size_is_checked_at_each(monkeypatch):

@@ -22,6 +22,7 @@ from netdsl.runtime.freezing import passes, quantizing
 from netdsl.runtime.freezing.examples import Example, Examples, random_examples, read_examples
 from netdsl.runtime.freezing.int8 import Int8Linear
 from netdsl.runtime.freezing.quantizing import Accuracy
+from netdsl.runtime.freezing.ranges import runner_for
 from netdsl.runtime.freezing.rounded import Rounded
 from netdsl.runtime.freezing.tracing import Program, trace
 from netdsl.runtime.hooks import GLOBAL_HOOKS, hook_tables, is_customized
@@ -102,7 +103,7 @@ class Frozen(nn.Module):
         with LOCK:
             if given not in self._runners:
                 names = list(network_of(self._copy).inputs)
-                self._runners[given] = self._on_an_engine(Runner, [names[at] for at in given])
+                self._runners[given] = self._on_an_engine(runner_for, [names[at] for at in given])
         return self._runners[given]
 
     def _generate(self) -> Callable[..., Any]:

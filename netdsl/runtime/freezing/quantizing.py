@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from netdsl.runtime.engines.checking import distance
+from netdsl.runtime.freezing.calibrating import InputStatistics, Layer
 from netdsl.runtime.freezing.examples import Example, results_of
 from netdsl.runtime.freezing.int8 import Int8Linear
-from netdsl.runtime.freezing.rounded import BFloat16Layer, CalibratedLayer, Layer
+from netdsl.runtime.freezing.ranges import note_ranges
+from netdsl.runtime.freezing.rounded import BFloat16Layer, CalibratedLayer, rounding_inputs
 from netdsl.runtime.hooks import is_customized, kind_of
 
 #: Relative errors of the outputs. Above the first, some layers stay in float. Above the second, as many as
@@ -23,12 +25,14 @@ _BUDGET = 0.15
 _SENSITIVE = 2
 #: Sensitivity takes a backward pass, which holds all activations.
 _ROWS = 4
+#: Fewer entries may lie close together by chance.
+_FEW = 8
 
 
 class Accuracy(NamedTuple):
     """What quantising cost, on the examples or else on random inputs."""
 
-    #: The worst output's error, relative to its norm.
+    #: The worst output's error, relative to its standard deviation.
     error: float
     #: How often the largest entry along the last axis of the first output is still the same one.
     top_class_kept: float
@@ -47,6 +51,7 @@ def quantize(
         rounded = {layer: BFloat16Layer(layer) for layer in places}
     elif calibrate:
         rounded = _calibrated(model, places, examples)
+        note_ranges(model, examples)
     else:
         rounded = {layer: Int8Linear(layer) for layer in places if isinstance(layer, nn.Linear)}
 
@@ -55,7 +60,11 @@ def quantize(
             for parent, name in places[layer]:
                 setattr(parent, name, layer if layer in kept else replacement)
         in_float = tuple(paths[layer] for layer in rounded if layer in kept)
-        return accuracy_of(model, examples, in_float) if examples else None
+        return (
+            accuracy_of(rounding_inputs(model) if calibrate else model, examples, in_float)
+            if examples
+            else None
+        )
 
     effects = _effects(model, rounded, examples[0]) if are_real else {}
     accuracy = measured(_most_sensitive(effects, _SMALL, _BUDGET, _SENSITIVE))
@@ -83,10 +92,26 @@ def require_close(accuracy: Accuracy, dtype: str, are_real: bool) -> None:
 def accuracy_of(model: nn.Module, examples: Sequence[Example], in_float: tuple[str, ...]) -> Accuracy:
     found = [results_of(model, example.inputs) for example in examples]
     pairs = [(ours, example.results) for ours, example in zip(found, examples, strict=True)]
-    error = math.sqrt(sum(distance(*pair) ** 2 for pair in pairs) / len(pairs))
+    error = math.sqrt(sum(_error(*pair) ** 2 for pair in pairs) / len(pairs))
     firsts = [(ours[0].float(), theirs[0].float()) for ours, theirs in pairs]
     agree = torch.cat([(ours.argmax(-1) == theirs.argmax(-1)).flatten() for ours, theirs in firsts])
     return Accuracy(error, agree.float().mean().item(), in_float)
+
+
+def _error(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    offsets = [_offset(each) for each in expected]
+    return distance(
+        *(
+            [x - offset if offset else x for x, offset in zip(results, offsets, strict=True)]
+            for results in (found, expected)
+        )
+    )
+
+
+def _offset(result: Tensor) -> float:
+    """What all its entries share. A large one would hide the error in what tells them apart."""
+    finite = result[result.isfinite()]
+    return finite.float().mean().item() if result.is_floating_point() and len(finite) >= _FEW else 0
 
 
 def _places(model: nn.Module, kinds: tuple[type, ...]) -> dict[Any, list[tuple[nn.Module, str]]]:
@@ -114,40 +139,13 @@ def _watching(layers: Iterable[Layer], hook: Callable[..., Tensor | None]) -> It
         yield
 
 
-def _by_channel(layer: Layer, x: Tensor) -> Tensor:
-    """[positions, channels]"""
-    x = x.movedim(-3, -1) if isinstance(layer, nn.Conv2d) else x
-    return x.reshape(-1, x.shape[-1])
-
-
 def _calibrated(model: nn.Module, layers: Collection[Layer], examples: Sequence[Example]) -> dict[Layer, Any]:
-    """A layer that the examples do not reach, or reach with infinities, is left out."""
-    ranges: dict[Layer, tuple[Tensor, Tensor]] = {}
-
-    def widen(layer: Layer, x: Tensor, out: Tensor) -> None:
-        if x.numel():
-            low, high = _by_channel(layer, x).aminmax(dim=0)
-            lowest, highest = ranges.get(layer, (low, high))
-            ranges[layer] = low.minimum(lowest), high.maximum(highest)
-
-    with _watching(layers, widen):
+    """A layer of which the examples show nothing usable is left out."""
+    seen = {layer: InputStatistics(layer) for layer in layers}
+    with _watching(layers, lambda layer, x, out: seen[layer].add(x) if x.numel() else None):
         for example in examples:
             results_of(model, example.inputs)
-    usable = {layer: ends for layer, ends in ranges.items() if torch.cat(ends).isfinite().all()}
-    calibrated = {layer: CalibratedLayer(layer, *ends) for layer, ends in usable.items()}
-    shifts: dict[Layer, list[Tensor]] = {layer: [] for layer in calibrated}
-
-    def note_shift(layer: Layer, x: Tensor, out: Tensor) -> None:
-        if x.numel():
-            shifts[layer].append(_by_channel(layer, calibrated[layer](x) - out).mean(0))
-
-    # Rounded weights shift the mean of each output, which the bias takes back.
-    with _watching(calibrated, note_shift):
-        for example in examples:
-            results_of(model, example.inputs)
-    for layer, each in calibrated.items():
-        each.bias -= torch.stack(shifts[layer]).mean(0)
-    return calibrated
+    return {layer: CalibratedLayer(layer, each) for layer, each in seen.items() if each.is_usable()}
 
 
 class _Effect(NamedTuple):
@@ -162,7 +160,7 @@ def _effects(model: nn.Module, rounded: dict[Layer, nn.Module], example: Example
 
     def add_gate(layer: Layer, x: Tensor, out: Tensor) -> Tensor:
         with torch.no_grad():
-            error = rounded[layer](x.detach()) - out
+            error = rounding_inputs(rounded[layer])(x.detach()) - out
         gate = out.new_zeros(len(layer.weight), *[1] * (layer.weight.ndim - 2), requires_grad=True)
         gates.append((layer, gate, out.numel() * layer.weight[0].numel()))
         return torch.addcmul(out, gate, error)
@@ -176,7 +174,8 @@ def _effects(model: nn.Module, rounded: dict[Layer, nn.Module], example: Example
             )
         generator = torch.Generator().manual_seed(0)
         projections = [
-            (out * torch.randn(out.shape, generator=generator).to(out)).sum() / out.detach().norm()
+            (out * torch.randn(out.shape, generator=generator).to(out)).sum()
+            / (out.detach() - _offset(out)).norm()
             for out in outputs or results_of(model, example.inputs)
             if out.requires_grad
         ]

@@ -1,18 +1,22 @@
 """Linear layers and convolutions that compute in bfloat16 or in 8 bits, in a form that OpenVINO fuses.
 
-They take and give the model's own dtype. In torch they give the same results as on the engine.
+They take and give the model's own dtype.
 """
 
 import os
-from typing import Any
+from copy import deepcopy
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from netdsl.pickling import revive
+from netdsl.runtime.freezing.calibrating import InputStatistics, Layer
 
-Layer = nn.Linear | nn.Conv2d
+Module = TypeVar("Module", bound=nn.Module)
+#: A convolution's input is clipped only at this many times what the examples reached.
+HEADROOM = 2
 
 
 class Rounded(nn.Module):
@@ -49,7 +53,7 @@ class BFloat16Layer(Rounded):
 
 
 class CalibratedLayer(Rounded):
-    """Both factors have 8 bits. `low` and `high` are what each input channel reached on the examples.
+    """Both factors have 8 bits on the engine. torch gains nothing by that, and leaves the input as it is.
 
     Channels with outliers are scaled down and their weights up, as in SmoothQuant. A convolution then has one
     range for its input. A linear layer takes each row's own, so no token is clipped.
@@ -61,35 +65,34 @@ class CalibratedLayer(Rounded):
     bias: Tensor
     #: A convolution's step between two levels of its input, and the level of zero.
     grid: Tensor
-    #: It is set on the copy that is exported.
-    is_for_an_engine = False
+    row_sums: Tensor
+    #: These are set on the copies that the engine is checked against, and on the one that is exported.
+    rounds_input = is_for_an_engine = False
 
-    def __init__(self, layer: Layer, low: Tensor, high: Tensor) -> None:
+    def __init__(self, layer: Layer, seen: InputStatistics) -> None:
         super().__init__(layer)
-        peaks = torch.maximum(-low, high)
-        gains = (peaks / peaks.mean().clamp_min(1e-30)).clamp_min(1).rsqrt()
-        groups, ones = getattr(layer, "groups", 1), [1] * (layer.weight.ndim - 2)
-        grouped = torch.unflatten(layer.weight, 0, (groups, -1))
-        weight = (grouped / gains.view(groups, 1, -1, *ones)).flatten(0, 1)
-        scales = weight.flatten(1).abs().amax(1).clamp_min(1e-30).view(-1, 1, *ones) / _largest_weight()
-        low, high = (low * gains).min().clamp_max(0), (high * gains).max().clamp_min(1e-20)
-        step = (high - low) / 255
-        self.register_buffer("levels", (weight / scales).round_().to(torch.int8))
-        self.register_buffer("scales", scales)
+        peaks, ones = torch.maximum(-seen.low, seen.high), [1] * (layer.weight.ndim - 2)
+        gains = (peaks / peaks.mean()).clamp_min(1).rsqrt()
+        by_feature = gains.repeat_interleave(layer.weight[0, 0].numel())
+        grouped = layer.weight.reshape(seen.groups, -1, layer.weight[0].numel())
+        weight = (grouped / by_feature.view(seen.groups, 1, -1)).flatten(0, 1)
+        scales = weight.abs().amax(1).clamp_min(1e-30) / _largest_level()
+        levels = seen.rounded(weight / scales[:, None], by_feature, _largest_level())
+        low, high = (seen.low * gains).min().clamp_max(0), (seen.high * gains).max().clamp_min(0)
+        zero = (255 * low / (low - high)).round()
+        self.register_buffer("levels", levels.reshape(layer.weight.shape).contiguous())
+        self.register_buffer("scales", scales.view(-1, 1, *ones))
         self.register_buffer("gains", gains.view(-1, *ones))
-        self.register_buffer(
-            "bias", scales.new_zeros(len(scales)) if layer.bias is None else layer.bias.clone()
-        )
-        self.register_buffer("grid", torch.stack((step, (-low / step).round())))
-        self._read_grid()
+        self.register_buffer("bias", torch.zeros_like(scales) if layer.bias is None else layer.bias.detach())
+        self.register_buffer("grid", torch.stack((HEADROOM * (high - low) / 255, zero)))
 
-    def _read_grid(self) -> None:
-        """As numbers, which an exported graph holds as constants."""
-        self.step, self.zero = float(self.grid[0]), int(self.grid[1])
-
-    def _load_from_state_dict(self, *args: Any, **keywords: Any) -> None:
-        super()._load_from_state_dict(*args, **keywords)
-        self._read_grid()
+    def round_input(self) -> None:
+        """Makes it compute what an engine on this processor does."""
+        self.rounds_input, self.step, self.zero = True, float(self.grid[0]), int(self.grid[1])
+        if _largest_level() == 63 and self.levels.abs().max() > 63:
+            # It was calibrated on another processor.
+            self.levels, self.scales = (self.levels / 2).round().clamp(-63, 63).char(), self.scales * 2
+        self.register_buffer("row_sums", self.weight.flatten(1).sum(1))
 
     @property
     def weight(self) -> Tensor:
@@ -97,23 +100,36 @@ class CalibratedLayer(Rounded):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x * self.gains
+        if not self.rounds_input:
+            return self.product(x, self.weight, self.bias)
         if self.geometry:
-            return self.product(self._rounded(x, self.step, self.zero, torch.uint8), self.weight, self.bias)
-        peaks = x.abs().amax(-1, keepdim=True).clamp_min(1e-30)
-        rounded = self._rounded(x / peaks, 1 / 127, 0, torch.int8)
-        return self.product(rounded, self.weight, None) * peaks + self.bias
+            return self.product(self._rounded(x, self.step, self.zero), self.weight, self.bias)
+        low = x.amin(-1, keepdim=True)
+        span = (x.amax(-1, keepdim=True) - low).clamp_min(1e-30)
+        product = self.product(self._rounded((x - low) / span, 1 / 255, 0), self.weight, None)
+        return product * span + (low * self.row_sums + self.bias)
 
-    def _rounded(self, x: Tensor, step: float, zero: int, dtype: torch.dtype) -> Tensor:
+    def _rounded(self, x: Tensor, step: float, zero: int) -> Tensor:
         if not self.is_for_an_engine:
-            levels = (x / step).round().clamp(torch.iinfo(dtype).min - zero, torch.iinfo(dtype).max - zero)
-            return (levels * step).where(x.isfinite(), x)
-        grid = torch.full((), step), torch.full((), zero, dtype=dtype)
-        levels = torch.onnx.ops.symbolic("QuantizeLinear", (x, *grid), dtype=dtype, shape=x.shape)
+            return (x / step).round().clamp(-zero, 255 - zero) * step
+        grid = torch.full((), step), torch.full((), zero, dtype=torch.uint8)
+        levels = torch.onnx.ops.symbolic("QuantizeLinear", (x, *grid), dtype=torch.uint8, shape=x.shape)
         return torch.onnx.ops.symbolic("DequantizeLinear", (levels, *grid), dtype=x.dtype, shape=x.shape)
 
 
-def _largest_weight() -> int:
+def rounding_inputs(model: Module) -> Module:
+    """A copy of a model or a layer that computes what the engine does. It shares the weights."""
+    twin = deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())})
+    for layer in twin.modules():
+        if isinstance(layer, CalibratedLayer):
+            layer.round_input()
+    return twin
+
+
+def _largest_level() -> int:
     """On x86 without VNNI, two products of 8 bits can overflow the 16 bits that they are summed in."""
     has = torch.cpu.get_capabilities()
-    has_vnni = (has.get("avx512_vnni") or has.get("avx_vnni")) and os.getenv("ONEDNN_MAX_CPU_ISA") != "AVX2"
+    cap = (os.getenv("ONEDNN_MAX_CPU_ISA") or os.getenv("DNNL_MAX_CPU_ISA") or "").upper()
+    is_capped = cap in ("SSE41", "AVX", "AVX2", "AVX512_CORE")
+    has_vnni = (has.get("avx512_vnni") or has.get("avx_vnni")) and not is_capped
     return 127 if has_vnni or has["architecture"] != "x86_64" else 63
