@@ -34,7 +34,10 @@ def read_shape(node: tree.Expression) -> WrittenShape:
         dtype = read_dtype(node.base.name, node.base.span, DTYPES)
     else:
         raise Refusal("E_SYNTAX", "expected a shape, such as `[B, 16]` or `int64[B, T]`", node.span)
-    if len([axis for axis in node.items if not is_ellipsis(axis)]) > limits.RANK:
+    gaps = list(filter(is_ellipsis, node.items))
+    if len(gaps) > 1:
+        raise argument_error("a shape has at most one `...`", gaps[1].span)
+    if len(node.items) - len(gaps) > limits.RANK:
         raise Refusal("E_LIMIT", f"a tensor has at most {limits.RANK} axes", node.span)
     return WrittenShape(node.span, dtype, node.items)
 

@@ -77,7 +77,7 @@ def _interned(name: str, inputs: tuple[tuple[str, Signature], ...], outputs: tup
 def _signature(expressions: Expressions, written: annotations.WrittenShape) -> Signature:
     sizes: list[Any] = []
     for axis in written.axes:
-        if annotations.is_wildcard(axis) or (annotations.is_ellipsis(axis) and ANY_AXES not in sizes):
+        if annotations.is_wildcard(axis) or annotations.is_ellipsis(axis):
             sizes.append(axis.span.text)
             continue
         size = annotations.size_of(expressions, axis)

@@ -202,8 +202,10 @@ class TreeTransformer:
                 value = int(text, 0) if is_int else float(text)
             except ValueError:
                 raise Refusal("E_SYNTAX", f"`{span.brief}` is not a number", span) from None
-        if value == math.inf or (isinstance(value, int) and value.bit_length() > limits.INTEGER_BITS):
+        if isinstance(value, int) and value.bit_length() > limits.INTEGER_BITS:
             raise Refusal("E_LIMIT", f"this number is too large: ints have {limits.INTEGER_BITS} bits", span)
+        if value == math.inf:
+            raise Refusal("E_LIMIT", "this number is too large", span)
         return tree.Literal(span, value)
 
     def string(self, children: Children) -> tree.Literal | tree.FormattedString:

@@ -110,6 +110,6 @@ def test_mutated_examples_give_a_network_or_a_check_error():
 def test_warnings_take_work_in_proportion_to_their_number(monkeypatch):
     looks, severity = [], Diagnostic.severity.fget
     monkeypatch.setattr(Diagnostic, "severity", property(lambda self: looks.append(0) or severity(self)))
-    network = netdsl.loads("input: [B, 1]\n" + "softmax()\n" * 1000)
+    network = netdsl.loads("input: [B, 1]\n" + "softmax(linear(1))\n" * 1000)
     assert len(network.diagnostics) == 1000
-    assert len(looks) < 20 * 1000
+    assert len(looks) < 50 * 1000

@@ -86,3 +86,12 @@ def test_failed_arithmetic_names_its_cause(value, message):
 
 def test_no_explanation_hides_another_of_the_same_code():
     assert len(explanations()) == page().count("\n## ")
+
+
+@pytest.mark.parametrize(
+    "lines",
+    ["output: {}\nrelu()", "def f(x: {}):\n    relu()\nf()", "extern f(x: {}) -> [B, 2]\nf()"],
+)
+def test_a_shape_has_one_ellipsis(lines):
+    (error,) = diagnostics(INPUT + lines.format("[B, ..., ...]"))
+    assert error.message == "a shape has at most one `...`"
