@@ -1,8 +1,8 @@
-"""Layers that add noise while training."""
+"""Layers that act only while training, most of them by adding noise."""
 
 from netdsl.operators.arguments import KEYWORD_ONLY, Flag, Float
 from netdsl.operators.declaration import Memory
-from netdsl.operators.lowering import Lowering, Port, new
+from netdsl.operators.lowering import Lowering, Port, call, new
 from netdsl.operators.positions import SamePosition
 from netdsl.operators.record import Args
 from netdsl.operators.rules import Rules
@@ -10,6 +10,7 @@ from netdsl.shapes.dims import product
 
 from ._base import BuiltIn
 from ._spatial import spatial_sizes
+from .arithmetic import PairArgs, same_dtype
 
 #: By the input's rank.
 _CHANNEL_DROPOUTS = {3: "nn.Dropout1d", 4: "nn.Dropout2d", 5: "nn.Dropout3d"}
@@ -113,3 +114,49 @@ class SampleNormal(BuiltIn[SampleNormalArgs]):
 
     def torch(self, a: SampleNormalArgs) -> Lowering:
         return new("impl/regularization.py:SampleNormal", in_eval=a.in_eval)
+
+
+class IfTraining(BuiltIn[PairArgs]):
+    """Gives `a` while training, and `b` in eval mode.
+
+    Both are computed in both modes. Only the one that is given gets a gradient.
+    """
+
+    identity = "if_training@1"
+    ports = "a[B, ...]:any, b[B, ...]:any -> out[B, ...]"
+    examples = ("input: [B, 7]\nh = linear(5)\nif_training(h, softmax(h))",)
+    mixes = ()
+    keeps = "nothing"
+
+    def solve(self, a: PairArgs, rules: Rules) -> None:
+        same_dtype(rules, a.a, a.b)
+
+    def reads(self, a: PairArgs) -> SamePosition:
+        return SamePosition(packs=False)
+
+    def torch(self, a: PairArgs) -> Lowering:
+        return new("impl/regularization.py:IfTraining")
+
+
+class AlsoRunArgs(Args):
+    other: Port
+
+
+class AlsoRun(BuiltIn[AlsoRunArgs]):
+    """Passes `x` on, and has `other` computed although nothing reads it.
+
+    That is for a call that is made for its effect, as a batch norm updates its running statistics.
+    What ends in `unused(...)` does not run.
+    """
+
+    identity = "also_run@1"
+    ports = "x[B, ...]:any, other[*]:any -> out[B, ...]"
+    examples = ("input: [B, 7]\nalso_run(linear(x, 5), batch_norm(x))",)
+    keeps = "nothing"
+    returns_view = True
+
+    def solve(self, a: AlsoRunArgs, rules: Rules) -> None:
+        a.has_batch = a.x.has_batch
+
+    def torch(self, a: AlsoRunArgs) -> Lowering:
+        return call("impl/regularization.py:also_run", a.x, a.other)

@@ -22,8 +22,6 @@ class Bindings:
         self._keys = {id(tensor): key for key, tensor in reversed(trace.tensors.items())}
         self._keys_by_storage = {id(_storage(tensor)): key for key, tensor in trace.tensors.items()}
         self.saved = trace.module.state_dict(keep_vars=True).keys()
-        #: The module's tensors that the trace holds as constants.
-        self.constants: MutableMapping[Tensor, None] = cast(Any, WeakIdKeyDictionary)()
         self._state: dict[tuple[str, ModuleCall], Value] = {}
         #: Values that were computed with gradients off, each with its detached self once that is needed.
         self._cut: dict[Value, Value | None] = {}
@@ -102,7 +100,6 @@ class Bindings:
             node = trace.add_typed("buffer", [(shape, dtype)])
             node.data = tensor
         else:
-            self.constants[tensor] = None
             return trace.add_constant(tensor)
         node.own({"": Stored(key)})
         return node.outputs[0]
@@ -120,7 +117,6 @@ class Bindings:
                 "it uses a weight that is not among its parameters (layers in a list need `nn.ModuleList`)"
             )
             return Alias(self.untranslated(reason, tensor))
-        self.constants[tensor] = None
         return Alias(self.trace.add_constant(tensor.detach().clone()))
 
 

@@ -23,15 +23,17 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from netdsl.importer.copies import copied
 from netdsl.importer.example import Example, Shapes, leaves, with_usual_names
-from netdsl.importer.externs import call_extern
+from netdsl.importer.externs import call_extern, check_nothing_shared
 from netdsl.importer.lifting.table import dtype_name
+from netdsl.importer.likeness import Fingerprints
 from netdsl.importer.own_gradients import follow
 from netdsl.importer.places import Place, users_place
 from netdsl.importer.recording import Crash, DataTest, Recorder, Unsupported, need_translated
 from netdsl.importer.running import Runner
-from netdsl.importer.side_effects import side_effects_checked
+from netdsl.importer.shown import is_only_shown
+from netdsl.importer.side_effects import SideEffects
 from netdsl.importer.sizes import Decision, Ratio, Restart, Size, Sizes, Unhashable
-from netdsl.importer.trace import NOWHERE, ExternBlock, ModuleCall, Note, Trace
+from netdsl.importer.trace import NOWHERE, ExternBlock, ModuleCall, Note, Stop, Trace, Value, upstream
 from netdsl.ir.names import Namespace, identifier
 from netdsl.operators.pattern import DTYPES
 from netdsl.shapes.dims import Poly, substitute
@@ -115,8 +117,10 @@ def settle(module: nn.Module, example: Example, plan: Plan) -> Capture:
 
 
 def capture(module: nn.Module, example: Example, plan: Plan) -> Capture:
-    # Nothing may change a parameter during a capture, so those need no memory of their own.
     module = copied(module)
+    # Only an extern block can change a parameter during a capture, so no other needs memory of its own.
+    for weight in {weight for path in plan.externs for weight in module.get_submodule(path).parameters()}:
+        weight.data = weight.data.clone()
     if plan.is_compiling and hasattr(module, "set_experts_implementation"):
         # Of transformers' ways to run experts, this one has shapes that do not depend on the routing.
         with suppress(ValueError):
@@ -130,15 +134,30 @@ def capture(module: nn.Module, example: Example, plan: Plan) -> Capture:
     floats = [x.dtype for x in (*module.parameters(), *example.tensors.values()) if x.is_floating_point()]
     trace = Trace(module, dtype_name(floats[0] if floats else torch.float32), sizes)
     trace.frozen, recorder = plan.frozen, Recorder(trace, plan.runner)
+    for name, tensor in example.tensors.items():
+        trace.add_input(name, plan.shapes[name], dtype_name(tensor.dtype))
+    effects = SideEffects(recorder)
+    for path, part in module.named_modules():
+        _watch(effects, path, part, plan.externs.get(path))
+    trace.outputs = _run(recorder, example, plan)
+    if effects.state:
+        _check_next_call(effects, example, plan)
+    check_nothing_shared(trace)
+    for requirement in trace.requirements:
+        if not requirement.holds(sizes.example):
+            sizes.fix(requirement.left, "a layer needs it")
+    return Capture(example, plan, trace, sizes.decisions, recorder.data_tests)
+
+
+def _run(recorder: Recorder, example: Example, plan: Plan) -> dict[str, Value]:
+    trace, sizes = recorder.trace, recorder.sizes
     tensors = {name: tensor.clone() for name, tensor in example.tensors.items()}
     for name, tensor in tensors.items():
-        recorder.bindings.bind(tensor, trace.add_input(name, plan.shapes[name], dtype_name(tensor.dtype)))
-    for path, part in module.named_modules():
-        _watch(recorder, path, part, plan.externs.get(path))
-    with _traceable(recorder, plan):
+        recorder.bindings.bind(tensor, trace.inputs[name])
+    with _traceable(recorder, plan), _stops_uncaught():
         try:
             with recorder:
-                result = example.call(module, tensors)
+                result = example.call(trace.module, tensors)
         except Unhashable as error:
             sizes.fix(error.dim, "the code looks it up")
             raise
@@ -149,55 +168,74 @@ def capture(module: nn.Module, example: Example, plan: Plan) -> Capture:
     if caught := recorder.crash:
         for size in (size for value in caught.tensors for size in value.shape[1:]):
             sizes.fix(size, "the code catches an error that depends on it")
-    _take_outputs(recorder, result)
-    for requirement in trace.requirements:
-        if not requirement.holds(sizes.example):
-            sizes.fix(requirement.left, "a layer needs it")
-    return Capture(example, plan, trace, sizes.decisions, recorder.data_tests)
+    return _outputs(recorder, result)
 
 
-def _take_outputs(recorder: Recorder, result: Any) -> None:
-    trace, namespace = recorder.trace, Namespace()
+def _check_next_call(effects: SideEffects, example: Example, plan: Plan) -> None:
+    """The module left something behind, so the call after this one must be seen to compute the same."""
+    trace, prints = effects.recorder.trace, Fingerprints()
+    first, expected = (trace.outputs, list(trace.updates), list(trace.notes)), prints.of(trace)
+    effects.forget_tensors()
+    try:
+        trace.outputs = _run(effects.recorder, example, plan)
+    except ModuleFailed:
+        raise effects.state[0].refusal() from None
+    if prints.of(trace) != expected:
+        raise effects.state[0].refusal()
+    trace.outputs, trace.updates, trace.notes = first
+
+
+def _outputs(recorder: Recorder, result: Any) -> dict[str, Value]:
+    trace, namespace, outputs = recorder.trace, Namespace(), {}
     for name, leaf in leaves(result):
         if isinstance(leaf, torch.Tensor):
             name = namespace.claim(name if name.isidentifier() else identifier(name))
-            trace.outputs[name] = recorder.bindings.value_of(leaf)
+            outputs[name] = recorder.bindings.value_of(leaf)
         elif leaf is not None:
             trace.notes.append(
                 Note(f"The result `{name}` is a {type(leaf).__name__}, not a tensor, and is left out.")
             )
-    for node in trace.nodes():
+    for node in upstream(*outputs.values(), *trace.updates):
         if node.op == "empty" or node.outputs[0].dtype not in DTYPES:
             need_translated(node.outputs[0])
             raise Unsupported("it gives a complex tensor, or one without elements", node.call, node.span)
         need_translated(node.outputs[0])
+    return outputs
 
 
-def _watch(recorder: Recorder, path: str, module: nn.Module, extern: ExternBlock | None) -> None:
+def _watch(effects: SideEffects, path: str, module: nn.Module, extern: ExternBlock | None) -> None:
     """Wraps `forward` itself, since code that calls it directly passes by the hooks."""
-    forward, trace = module.forward, recorder.trace
+    forward, recorder, trace = module.forward, effects.recorder, effects.recorder.trace
 
-    @wraps(forward)
-    def watched(*args: Any, **kwargs: Any) -> Any:
-        if recorder.is_paused:
-            return forward(*args, **kwargs)
-        outer, place = trace.call, users_place()
-        if module is not outer.module:
-            trace.call = ModuleCall(path, module, outer, span=place.span if place else NOWHERE)
-        if extern:
-            result = call_extern(recorder, extern, forward, args, kwargs)
-        elif isinstance(module, torch.jit.ScriptModule):
+    def followed(*args: Any, **kwargs: Any) -> Any:
+        if isinstance(module, torch.jit.ScriptModule):
             raise Unsupported("it is TorchScript, which cannot be followed", trace.call, trace.call.span)
-        else:
-            named = dict(zip(_argument_names(forward), args, strict=False)) | kwargs
-            trace.call.arguments = recorder.bindings.computed_values(named)
-            with side_effects_checked(recorder, path, module):
-                result = forward(*args, **kwargs)
-        # After an error it stays as it is, to show where that was.
-        trace.call = outer
-        return result
+        named = dict(zip(_argument_names(forward), args, strict=False)) | kwargs
+        trace.call.arguments = recorder.bindings.computed_values(named)
+        with effects.checked(path, module):
+            return forward(*args, **kwargs)
 
-    vars(module)["forward"] = watched
+    def watched(plain: Callable[..., Any], recorded: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(forward)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            if recorder.is_paused:
+                return plain(*args, **kwargs)
+            outer, place = trace.call, users_place()
+            if module is not outer.module:
+                trace.call = ModuleCall(path, module, outer, span=place.span if place else NOWHERE)
+            result = (
+                call_extern(recorder, extern, plain, args, kwargs) if extern else recorded(*args, **kwargs)
+            )
+            # After an error it stays as it is, to show where that was.
+            trace.call = outer
+            return result
+
+        return run
+
+    vars(module)["forward"] = watched(forward, followed)
+    if module._forward_pre_hooks or module._forward_hooks:
+        # What its hooks do, as those of `spectral_norm`, is part of the module.
+        vars(module)["_call_impl"] = watched(module._call_impl, module._call_impl)
 
 
 def _argument_names(forward: Callable[..., Any]) -> list[str]:
@@ -207,7 +245,7 @@ def _argument_names(forward: Callable[..., Any]) -> list[str]:
 
 class _IntKind(type):
     def __instancecheck__(cls, instance: object) -> bool:
-        return isinstance(instance, int | Size)
+        return isinstance(instance, int)
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         return math.trunc(args[0]) if args and isinstance(args[0], Size | Ratio) else int(*args, **kwargs)
@@ -232,6 +270,19 @@ def _sqrt(number: Any) -> Any:
 
 
 @contextmanager
+def _stops_uncaught() -> Iterator[None]:
+    """Whatever the module did after it caught one of ours is not its own path."""
+    stops: list[Stop] = []
+    token = Stop.raised.set(stops)
+    try:
+        yield
+    finally:
+        Stop.raised.reset(token)
+        if stops:
+            raise stops[0]
+
+
+@contextmanager
 def _traceable(recorder: Recorder, plan: Plan) -> Iterator[None]:
     thread = threading.get_ident()
     was_compiling, torch_apply = torch.compiler.is_compiling, vars(Function)["apply"].__get__
@@ -245,6 +296,9 @@ def _traceable(recorder: Recorder, plan: Plan) -> Iterator[None]:
         return follow(recorder, function, torch_apply(None, function), args)
 
     with ExitStack() as stack, torch.enable_grad(), warnings.catch_warnings(action="ignore"):
+        stack.enter_context(
+            patch.object(recorder.sizes, "is_only_shown", lambda: is_only_shown(recorder.trace.module))
+        )
         if plan.is_compiling:
             stack.enter_context(
                 patch("torch.compiler.is_compiling", lambda: is_recorded() or was_compiling())

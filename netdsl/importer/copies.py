@@ -15,12 +15,12 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 def copied(
     module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor] = lambda tensor: tensor
 ) -> nn.Module:
-    """`convert` gives the data of each parameter and buffer. Ties are kept."""
+    """`convert` gives the data of each parameter and buffer. Ties are kept, and buffers get new memory."""
     memo: dict[int, Any] = {}
     for weight in module.parameters():
         memo[id(weight)] = nn.Parameter(convert(weight.detach()), weight.requires_grad)
     for buffer in module.buffers():
-        memo[id(buffer)] = convert(buffer.detach())
+        memo[id(buffer)] = convert(buffer.detach().clone())
     # `deepcopy` shares functions, so a hook or a lambda that names `self` would reach the original.
     cells: dict[int, tuple[CellType, CellType]] = {}
     for value in _attributes(module):

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ from netdsl.importer.example import alike
 from netdsl.importer.lifting.table import dtype_name
 from netdsl.importer.other_sizes import nearest_sizes
 from netdsl.importer.recording import Recorder, Unsupported, need_translated
-from netdsl.importer.trace import ExternBlock, Trace, Value
+from netdsl.importer.side_effects import kept_tensors, random_state_kept
+from netdsl.importer.trace import ExternBlock, Trace, Value, upstream
 from netdsl.ir.names import Namespace, identifier
 from netdsl.operators.registry import built_in_versions
 from netdsl.shapes.dims import Dim, Poly, evaluate
@@ -32,17 +34,17 @@ def call_extern(
     kwargs: Mapping[str, Any],
 ) -> Any:
     trace = recorder.trace
-    outside = CannotBeExtern(block.reason, trace.call, block.span)
-    tensors = _positional_tensors(forward, args, kwargs)
+    outside = partial(CannotBeExtern, block.reason, trace.call, block.span)
+    tensors = _positional_tensors(trace.call.module.forward, args, kwargs)
     if not tensors:
-        raise outside
+        raise outside()
     values = [need_translated(recorder.bindings.value_of(tensor)) for tensor in tensors]
-    with recorder.paused():
+    with recorder.paused(), random_state_kept():
         with torch.no_grad():
             result = forward(*tensors)
             results = list(result) if type(result) is tuple else [result]
             if not all(isinstance(each, torch.Tensor) for each in results):
-                raise outside
+                raise outside()
             trials = [(recorder.sizes.example, [each.shape for each in results])]
             trials += _trials(recorder, forward, tensors, values)
         shapes = [
@@ -55,15 +57,37 @@ def call_extern(
         if any(None in shape for shape in shapes):
             for size in (size for value in values for size in value.shape[1:]):
                 recorder.sizes.fix(size, "an extern block's result has no formula for its size")
-            raise outside
+            raise outside()
         trace.span = trace.call.span
         types: Any = [(shape, dtype_name(each.dtype)) for shape, each in zip(shapes, results, strict=True)]
         node = trace.add_typed(_name(trace, block), types, *values)
+        if next(trace.call.module.buffers(), None) is not None:
+            trace.updates.append(node.outputs[0])
+        for part in trace.call.module.modules():
+            for _, tensor in kept_tensors(part):
+                if not recorder.bindings.computed(tensor):
+                    # Code outside the block that reads what it left behind must be inside too.
+                    recorder.bindings.bind(tensor, recorder.bindings.untranslated(block.reason, tensor))
         results = [each.clone() for each in results]
         for tensor, value in zip(results, node.outputs, strict=True):
             value.is_constant = False
             recorder.bindings.bind(tensor, value)
     return tuple(results) if type(result) is tuple else results[0]
+
+
+def check_nothing_shared(trace: Trace) -> None:
+    """A block keeps the module's own tensors and the program has copies, so a tensor in both would split."""
+    nodes = upstream(*trace.outputs.values(), *trace.updates)
+    for name, block in trace.externs.items():
+        module = trace.module.get_submodule(block.path)
+        own = set(map(id, (*module.parameters(), *module.buffers())))
+        user = next(
+            (x for x in nodes if any(id(trace.tensors[w.key]) in own for w in x.weights.values())), None
+        )
+        call = next((node.call for node in nodes if node.op == name), None)
+        if user and call:
+            around = [each for each in call.lineage if each in user.call.lineage][-1]
+            raise Unsupported(block.reason, around, block.span)
 
 
 def _positional_tensors(

@@ -61,13 +61,15 @@ def narrower_plan(module: nn.Module, example: Example, failure: ModuleFailed) ->
     """For code that runs on plain sizes but not on free ones. None if the fault is the module's own."""
     try:
         with torch.no_grad():
-            example.call(copied(module), {name: x.clone() for name, x in example.tensors.items()})
+            example.call(
+                copied(module, torch.clone), {name: x.clone() for name, x in example.tensors.items()}
+            )
     except Exception:
         return None
     plan, frames = failure.plan, _users_frames(failure)
     sizes = example.sizes(plan.shapes)
     batches = {str(shape[0]) for shape in plan.shapes.values() if shape}
-    # `isinstance(size, int)` holds in the files that get our `int`.
+    # `type(size) == int` holds in the files that get our `int`.
     for frame in frames:
         if all(frame.tb_frame.f_globals is not scope for scope in plan.scopes):
             return plan._replace(scopes=(*plan.scopes, frame.tb_frame.f_globals))

@@ -1,12 +1,13 @@
 """Tells whether two traces of one module compute the same."""
 
-from collections.abc import Container, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 from netdsl.importer.trace import Node, Trace, Value
 from netdsl.shapes.dims import Poly, evaluate
 
-_TRAINING_ONLY = ("dropout", "drop_path", "sample_normal", "detach")
+#: In eval mode these give their first input.
+TRAINING_ONLY = ("dropout", "drop_path", "sample_normal", "detach", "also_run")
 #: These change nothing if they leave the shape as it is.
 _RESIZING = ("reshape", "expand", "interpolate", "repeat")
 
@@ -31,34 +32,26 @@ class Fingerprints:
             self._of.update(zip(node.outputs, self._results(node), strict=True))
         return [self._of[value] for value in trace.outputs.values()]
 
-    def first_new(self, trace: Trace, known: Container[int]) -> Node | None:
-        return next((node for node in trace.nodes() if self._of[node.outputs[0]] not in known), None)
-
-    @property
-    def count(self) -> int:
-        return len(self._numbers)
-
     def _number(self, key: Hashable) -> int:
         return self._numbers.setdefault(key, len(self._numbers))
 
     def _results(self, node: Node) -> list[int]:
         args, keywords = self._key(node.args), {k: v for k, v in node.keywords.items() if k != "dropout"}
-        if node.op in (*_TRAINING_ONLY, *_RESIZING, "pad", "[]"):
+        if node.op in (*TRAINING_ONLY, *_RESIZING, "pad", "[]"):
             x = node.args[0]
             before, after = self._key(x.shape), self._key(node.outputs[0].shape)
             if node.op == "[]":
                 args = args[0], tuple(map(_cut, node.args[1], args[1], before))
             keeps = node.op in _RESIZING or (node.op == "[]" and len(node.inputs) == 1)
             if (
-                node.op in _TRAINING_ONLY
+                node.op in TRAINING_ONLY
                 or (keeps and before == after)
                 or (node.op == "pad" and not any(args[1:]))
             ):
                 return [self._of[x]]
             if node.op == "reshape":
                 return [self._reshaped(self._of[x], before, after)]
-        data = None if node.data is None or node.weights else node.data.cpu().double().numpy().tobytes()
-        key = node.op, args, self._key(sorted(keywords.items())), tuple(node.weights.items()), data
+        key = node.op, args, self._key(sorted(keywords.items())), stored_in(node)
         return [self._number((key, at)) for at in range(len(node.outputs))]
 
     def _reshaped(self, number: int, before: Hashable, after: Hashable) -> int:
@@ -76,6 +69,11 @@ class Fingerprints:
         if isinstance(item, slice):
             return self._key((item.start, item.stop, item.step))
         return tuple(map(self._key, item)) if isinstance(item, list | tuple) else item
+
+
+def stored_in(node: Node) -> Hashable:
+    data = None if node.data is None or node.weights else node.data.cpu().double().numpy().tobytes()
+    return tuple(node.weights.items()), data
 
 
 def _cut(item: Any, key: Any, size: Any) -> Any:

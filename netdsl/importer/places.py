@@ -85,11 +85,11 @@ def forget_sources() -> None:
     """A file may have been edited since the last import."""
     linecache.checkcache()
     _span.cache_clear()
-    _source.cache_clear()
+    source_of.cache_clear()
 
 
 @lru_cache(maxsize=256)
-def _source(file: str) -> Source:
+def source_of(file: str) -> Source:
     path = Path(file)
     name = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
     return Source("".join(linecache.getlines(file)), str(name), file)
@@ -97,7 +97,7 @@ def _source(file: str) -> Source:
 
 @lru_cache(maxsize=16384)
 def _span(place: Place) -> Span:
-    source = _source(place.code.co_filename)
+    source = source_of(place.code.co_filename)
     # An instruction takes two bytes.
     first, last, start, end = next(islice(place.code.co_positions(), place.offset // 2, None))
     first = first or place.code.co_firstlineno

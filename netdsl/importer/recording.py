@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any, NamedTuple, NoReturn
@@ -20,26 +20,28 @@ from netdsl.importer.bindings import Bindings
 from netdsl.importer.lifting import rule_for
 from netdsl.importer.lifting.creation import filled
 from netdsl.importer.lifting.table import RULES, Rule, cast, sizes_of
-from netdsl.importer.places import Place, callers, innermost_place, users_place
+from netdsl.importer.places import Place, callers, innermost_place, is_users_file, users_place
+from netdsl.importer.rewriting import made_by
 from netdsl.importer.running import Runner
 from netdsl.importer.sizes import MOST_FORCED_ANSWERS, Decision, Power, Ratio, Restart, Size
-from netdsl.importer.trace import NOWHERE, ModuleCall, Trace, Untranslatable, Value, sizes_in, values_in
+from netdsl.importer.trace import NOWHERE, ModuleCall, Stop, Trace, Untranslatable, Value, sizes_in, values_in
 from netdsl.shapes.dims import product
 
 #: These read nothing that can differ between two calls.
 _QUERIES = re.compile(
-    r"is_(?!nonzero)\w+|dtype|device|get_device|layout|names|has_names|ndim|dim|ndimension|element_size|itemsize"
+    r"is_(?!nonzero|same_size)\w+|dtype|device|get_device|layout|names|has_names|ndim|dim|ndimension|element_size|itemsize"
     r"|requires_grad|grad|grad_fn|retain_grad|set_grad_enabled|data_ptr|base|version"
-    r"|repr|format|str|dir|result_type|promote_types|parse_to"
+    r"|dir|result_type|promote_types|parse_to"
 )
 _SIZE_QUERIES = ("shape", "size", "numel", "nelement")
 _CONDITIONS = ("__bool__", "is_nonzero", "equal", "allclose")
-_READS = (*_CONDITIONS, "item", "tolist", "numpy", "__int__", "__float__", "__index__", "__array__")
+_TEXTS = ("__repr__", "__str__", "__format__")
+_READS = (*_CONDITIONS, *_TEXTS, "item", "tolist", "numpy", "__int__", "__float__", "__index__", "__array__")
 _KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 
 
-class Unsupported(BaseException):
-    """The capture cannot go on. The module's own `except Exception` must not catch it."""
+class Unsupported(Stop):
+    """The capture cannot go on."""
 
     def __init__(self, reason: str, call: ModuleCall, span: Span) -> None:
         self.reason, self.call, self.span = reason, call, span
@@ -110,8 +112,6 @@ class Recorder(TorchFunctionMode):
         self.data_tests: dict[Place | None, DataTest] = {}
         self.crash: Crash | None = None
         self.is_paused, self._runner = False, runner
-        #: Whether a note already says that Python's own random numbers were used.
-        self.has_drawn = False
         self._forced_answers = 0
         #: A method that calls its namesake in the C++ core comes here twice.
         self._entered: list[object] = []
@@ -135,10 +135,16 @@ class Recorder(TorchFunctionMode):
         kwargs, is_attribute = kwargs or {}, func.__name__ in ("__get__", "__set__")
         spelling = func.__self__.__name__ if is_attribute else func.__name__
         name = spelling.strip("_").removeprefix("special_").removeprefix("linalg_")
+        if name == "requires_grad" and func.__name__ == "__get__" and not self.is_paused:
+            return self._requires_grad(args[0])
         if self.is_paused or _QUERIES.fullmatch(name) or (name == "type" and len(args) == 1 and not kwargs):
             return func(*mapped(plain, args), **mapped(plain, kwargs))
         if name in _SIZE_QUERIES:
             return self._size(name, *args, **kwargs)
+        if name == "is_same_size":
+            return self._size("shape", args[0]) == self._size("shape", args[1])
+        if name == "register_hook":
+            self.refuse("it puts a hook on a gradient")
         if func.__name__ in ("__set__", "set_"):
             self.refuse("it replaces what a tensor holds")
         if (
@@ -185,13 +191,28 @@ class Recorder(TorchFunctionMode):
             return read()
         if spelling == "item" and (node := values[0].node) and node.op == "full" and node.args == [()]:
             return self._size_or_number(node.keywords["value"])
+        if spelling not in _CONDITIONS and self.sizes.is_only_shown() and not tensors[0].is_meta:
+            return read()
         if spelling not in _CONDITIONS and not (spelling == "item" and tensors[0].dtype is torch.bool):
             self.refuse("it reads the values of a tensor into Python")
         if (inner := innermost_place()) and inner.code.co_name == "_detect_is_causal_mask":
             return False  # For nn.Transformer this is only a hint. Without it, the mask is applied as it is.
+        if _is_never_true(values[0]):
+            return False
+        return self._tested(place, lambda: not tensors[0].is_meta and read())
+
+    def _requires_grad(self, tensor: Tensor) -> bool:
+        """That of a computed tensor differs between calls, so the code must do the same with both answers."""
+        value, place = self.bindings.computed(tensor), innermost_place()
+        if not (value and value.has_gradient and place and is_users_file(place.code.co_filename)):
+            return tensor.requires_grad
+        self.trace.span = place.span
+        return self._tested(place, lambda: False)
+
+    def _tested(self, place: Place | None, read: Callable[[], bool]) -> bool:
         answer = self.sizes.forced.get(place)
         if answer is None:
-            answer = not tensors[0].is_meta and read()
+            answer = read()
         elif (count := self._forced_answers + 1) > MOST_FORCED_ANSWERS:
             self.refuse("it loops on the values of a tensor")
         else:
@@ -248,6 +269,8 @@ class Recorder(TorchFunctionMode):
                 else blocked or self.bindings.untranslated(str(problem), x)
                 for x in results
             ]
+        if values and self._may_update(name, tensors, values[0]):
+            self.trace.updates.append(values[0])
         for at, (tensor, value) in enumerate(zip(results, values, strict=True)):
             if not has_gradients and value.has_gradient:
                 if value not in call.values:
@@ -264,6 +287,13 @@ class Recorder(TorchFunctionMode):
                 # As after dropout in eval mode, where torch gives the very same tensor.
                 self.bindings.bind(result := tensor.detach().clone(), value)
         return result
+
+    def _may_update(self, name: str, tensors: list[Tensor], result: Value) -> bool:
+        """Whether a call may change a buffer that it is given. What an unknown function does is not known."""
+        is_buffer = (self.bindings.key_of(x) and not isinstance(x, torch.nn.Parameter) for x in tensors)
+        is_unknown = result.op == "untranslated" and result not in map(self.bindings.computed, tensors)
+        is_norm = name == "batch_norm" and self.trace.call.module.training
+        return self.trace.module.training and (is_norm or is_unknown) and any(is_buffer)
 
     def _call(
         self, func: Any, name: str, args: Sequence[Any], kwargs: Any, has_gradients: bool, is_in_place: bool
@@ -319,8 +349,15 @@ class Recorder(TorchFunctionMode):
         except Untranslatable as refusal:
             return crash._replace(refusal=refusal)
         except Restart as restart:
+            Stop.raised.get().remove(restart)
             return crash._replace(unmet=restart.unmet)
         return crash
+
+
+def _is_never_true(condition: Value) -> bool:
+    """As for LayerDrop with a rate of 0."""
+    test = made_by(condition, "<")
+    return bool(test and made_by(test.args[0], "rand") and test.args[1] == 0)
 
 
 def _subclasses(kind: type[Function]) -> list[type[Function]]:

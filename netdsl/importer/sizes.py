@@ -5,7 +5,7 @@ A use that needs a plain int starts the capture again with that dimension fixed.
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from fractions import Fraction
 from itertools import combinations
 from typing import Any, NamedTuple, NoReturn, TypeAlias
@@ -13,6 +13,8 @@ from typing import Any, NamedTuple, NoReturn, TypeAlias
 import torch
 
 from netdsl.importer.places import Place, innermost_place, users_place, users_scope
+from netdsl.importer.shown import is_calling_cache
+from netdsl.importer.trace import Stop
 from netdsl.shapes.dims import Dim, NotDivisible, Poly, evaluate, product, substitute, symbol
 from netdsl.shapes.solver import Conflict, Relation, Solver, formula_of, is_met
 
@@ -20,11 +22,12 @@ from netdsl.shapes.solver import Conflict, Relation, Solver, formula_of, is_met
 _LARGEST_DENOMINATOR = 1024
 #: A `while` whose test always gets one answer never ends.
 MOST_FORCED_ANSWERS = 2000
+_AS_TEXT = "the code turns it into text that may be more than a message"
 _BY_LAYER = "a layer takes no other size"
 
 
-class Restart(BaseException):
-    """Free dimensions must take these values. The module's own `except Exception` must not catch it."""
+class Restart(Stop):
+    """Free dimensions must take these values."""
 
     def __init__(self, values: Mapping[str, Dim], reason: str) -> None:
         self.values, self.reason, self.place = values, reason, users_place()
@@ -75,6 +78,8 @@ class Sizes(Solver):
         #: What a function's rule took from the example, such as that a slice ends inside its axis.
         self.assumptions: list[Decision] = []
         self.latest: Decision | None = None
+        #: Whether what the running line takes out of the capture can steer nothing.
+        self.is_only_shown: Callable[[], bool] = lambda: True
 
     def value(self, dim: Dim) -> int:
         return evaluate(dim, self.example)
@@ -259,8 +264,10 @@ class _Number:
     def __bool__(self) -> bool:
         return bool(self != 0)
 
-    def __hash__(self) -> NoReturn:
-        raise Unhashable(self.quotient.numerator + self.quotient.denominator)
+    def __hash__(self) -> int:
+        if is_calling_cache():
+            raise Unhashable(self.quotient.numerator + self.quotient.denominator)
+        return hash(self._plain("the code looks it up"))
 
     def __neg__(self) -> Any:
         return self._combined(0, "-", self)
@@ -297,18 +304,21 @@ class _Number:
         )
 
     def __round__(self, digits: int | None = None) -> Any:
-        return self if isinstance(self, Size) else round(self._plain("the code rounds it"), digits)
+        return self if isinstance(self, Size) else round(self._taken_out("the code rounds it"), digits)
+
+    def _taken_out(self, reason: str) -> Any:
+        """A message may have the example's value, and the size stays free."""
+        return self.example if self.sizes.is_only_shown() else self._plain(reason)
 
     def __int__(self) -> int:
-        try:
-            return int(self._plain("the code needs it as a plain int"))
-        except Restart as restart:
-            restart.scope = users_scope()
-            raise
+        return int(self._converted("int"))
 
     def __float__(self) -> float:
+        return float(self._converted("float"))
+
+    def _converted(self, kind: str) -> Any:
         try:
-            return float(self._plain("the code needs it as a plain float"))
+            return self._taken_out(f"the code needs it as a plain {kind}")
         except Restart as restart:
             restart.scope = users_scope()
             raise
@@ -317,10 +327,10 @@ class _Number:
         return self
 
     def __repr__(self) -> str:
-        return repr(self.example)
+        return repr(self._taken_out(_AS_TEXT))
 
     def __format__(self, specification: str) -> str:
-        return format(self.example, specification)
+        return format(self._taken_out(_AS_TEXT), specification)
 
     @property
     def example(self) -> float:
@@ -354,6 +364,9 @@ _add_operators()
 class Size(_Number, torch.SymInt):
     """torch's functions take it wherever they take its own symbolic ints."""
 
+    #: `isinstance(size, int)` holds, so that the code takes the path that it takes on plain sizes.
+    __class__ = property(lambda self: int)
+
     def __init__(self, dim: Poly, sizes: Sizes) -> None:
         self.dim, self.sizes, self.quotient = dim, sizes, Quotient(dim, 1)
 
@@ -362,6 +375,8 @@ class Size(_Number, torch.SymInt):
 
 
 class Ratio(_Number, torch.SymFloat):
+    __class__ = property(lambda self: float)
+
     def __init__(self, quotient: Quotient, sizes: Sizes) -> None:
         self.quotient, self.sizes = quotient, sizes
 

@@ -18,10 +18,11 @@ Each computation has one spelling, so that a rewrite has few forms to match:
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from copy import copy
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -47,7 +48,7 @@ SIGNS = ("+", "-", "*", "/", "//", "%", "**", "@", "==", "!=", "<", "<=", ">", "
 LAYOUT = ("reshape", "permute", "expand")
 NOWHERE = Span(Source("", "<module>"), 0, 0)
 _UNARY = {"neg": "-tensor", "~": "~tensor"}
-_NEVER_CONSTANT = ("buffer", "rand", "randn", "untranslated")
+_NEVER_CONSTANT = ("buffer", "rand", "randn", "untranslated", "if_training")
 _REGISTRY = Registry()
 
 
@@ -63,7 +64,18 @@ class Untranslatable(Exception):
         self.diagnostic = diagnostic
 
 
-class StaysFrozen(BaseException):
+class Stop(BaseException):
+    """Ends a capture. Not even a bare `except` in the module can hide it."""
+
+    #: Those of the capture that is running.
+    raised: ContextVar[list["Stop"]] = ContextVar("raised")
+
+    def __new__(cls, *args: Any) -> Self:
+        cls.raised.get([]).append(stop := super().__new__(cls, *args))
+        return stop
+
+
+class StaysFrozen(Stop):
     """The batch norm at this path keeps its statistics in training, so the capture must start again."""
 
 
@@ -190,6 +202,8 @@ class Trace:
         self.outputs: dict[str, Value] = {}
         self.externs: dict[str, ExternBlock] = {}
         self.notes: list[Note] = []
+        #: The results of the calls that may change a buffer. They must run even if nothing reads them.
+        self.updates: list[Value] = []
         #: The paths of the modules that stay in eval mode while the rest trains.
         self.frozen: frozenset[str] = frozenset()
         #: The original's parameters and buffers. A tensor with several keys is `Stored` under its first.
@@ -348,11 +362,6 @@ def name_of_dtype(dtype: torch.dtype | str) -> str:
 
 def is_float(value: Value) -> bool:
     return value.dtype in FLOATS
-
-
-def operands(value: Any, op: str) -> list[Any]:
-    """The arguments of the node that made a value, if that is this operator."""
-    return value.node.args if isinstance(value, Value) and value.node and value.op == op else []
 
 
 def values_in(item: Any) -> Iterator[Value]:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from netdsl.importer.copies import copied
 from netdsl.importer.example import Example, Shapes, tensors_of
 from netdsl.importer.other_sizes import nearest_sizes
+from netdsl.importer.side_effects import random_state_kept
 from netdsl.importer.trace import Trace
 from netdsl.network import Network
 from netdsl.shapes.dims import show_shape
@@ -146,13 +147,12 @@ def _widened(tensor: Tensor) -> Tensor:
 
 
 def _difference(model: nn.Module, original: nn.Module, example: Example) -> str | None:
-    state = torch.get_rng_state()
     try:
-        theirs = tensors_of(example.call(original, _fresh(example)))
+        # Both draw the same noise.
+        with torch.random.fork_rng(devices=[]), random_state_kept():
+            theirs = tensors_of(example.call(original, _fresh(example)))
     except Exception as error:
         theirs, failure = None, error
-    # Both draw the same noise.
-    torch.set_rng_state(state)
     try:
         ours = tensors_of(model(*_fresh(example).values()))
     except (IndexError, RuntimeError, ValueError) as error:

@@ -25,3 +25,13 @@ class SampleNormal(nn.Module):
         if self.training or self.in_eval:
             return mean + torch.exp(0.5 * log_var) * torch.randn_like(mean)
         return mean
+
+
+class IfTraining(nn.Module):
+    def forward(self, a: Tensor, b: Tensor) -> Tensor:
+        # A copy, as the next layer may work in place.
+        return (a if self.training else b).clone()
+
+
+def also_run(x: Tensor, other: Tensor) -> Tensor:
+    return x

@@ -1,6 +1,7 @@
 """Sizes, training, what cannot be translated, and the original's safety."""
 
 import copy
+import itertools
 import math
 import random
 
@@ -237,7 +238,6 @@ def keep_an_average(self, x):
         lambda self, x: torch.from_numpy(x.detach().numpy() * 2),
         lambda self, x: torch.lgamma(x),
         keep_an_average,
-        lambda self, x: x * 2 if self.training else x,
         lambda self, x: F.dropout(x, 0.5),
     ],
 )
@@ -262,14 +262,13 @@ def test_tests_of_the_data_that_change_nothing_need_no_extern():
     assert "A check of the data" in said
 
 
-@pytest.mark.parametrize("kind", ["state", "random"])
-def test_a_module_that_no_program_matches_is_refused(kind):
+@pytest.mark.parametrize("source", [itertools.count(1).__next__, random.SystemRandom().random])
+def test_a_module_that_no_program_matches_is_refused(source):
     def forward(self, x):
-        self.calls += 1
-        return x * (self.calls if kind == "state" else random.random())
+        return x * source()
 
     with pytest.raises(netdsl.CheckError, match="differs by") as caught:
-        netdsl.from_torch(Function(forward, calls=0), torch.randn(2, 4))
+        netdsl.from_torch(Function(forward), torch.randn(2, 4))
     assert caught.value.code == "E_IMPORT"
 
 

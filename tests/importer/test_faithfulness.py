@@ -215,10 +215,12 @@ class Scaled(nn.Module):
         return x * factor if self.training else x
 
 
-def test_a_training_path_that_can_be_no_extern_block_is_a_note():
+def test_a_training_path_of_a_module_that_takes_a_number():
     module = Function(lambda self, x: self.part(self.layer(x), 2), part=Scaled(), layer=nn.Linear(4, 4))
     net, said = imported(module, X)
-    assert "In training mode it computes something else" in said and "extern" not in net.source
+    assert said == ""
+    assert_same(module.train(), net, X)
+    assert_same(module.eval(), net, X)
 
 
 def test_hooks_on_gradients_and_shared_memory_are_told():

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 # Importing a file adds its rules to the table.
-from netdsl.importer.lifting import composed, losses, recurrent  # noqa: F401
+from netdsl.importer.lifting import attention, composed, losses, norms, recurrent  # noqa: F401
 from netdsl.importer.lifting.complex_numbers import complex_rule
 from netdsl.importer.lifting.creation import fill_normal
 from netdsl.importer.lifting.table import RULES, Rule

@@ -6,7 +6,7 @@ from typing import Any
 from netdsl.importer.lifting.creation import eye, filled, linspace
 from netdsl.importer.lifting.elementwise import binary, clamp, extreme, masked_fill, signum, where
 from netdsl.importer.lifting.indexing import getitem, scatter
-from netdsl.importer.lifting.layers import deconv, max_pool
+from netdsl.importer.lifting.layers import deconv
 from netdsl.importer.lifting.layout import (
     WHOLE,
     along,
@@ -21,6 +21,7 @@ from netdsl.importer.lifting.layout import (
     unfold,
     unsqueeze,
 )
+from netdsl.importer.lifting.pooling import max_pool
 from netdsl.importer.lifting.promotion import as_float
 from netdsl.importer.lifting.reductions import einsum
 from netdsl.importer.lifting.table import axes_of, axis_of, cast, fixed, lifts, per_axis, require_equal

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from netdsl.importer.lifting.dropout import rate_in_training
 from netdsl.importer.lifting.elementwise import binary
 from netdsl.importer.lifting.indexing import chunk, select
-from netdsl.importer.lifting.layers import linear, rate_in_training
+from netdsl.importer.lifting.layers import linear
 from netdsl.importer.lifting.layout import movedim, stack, transpose
 from netdsl.importer.lifting.table import RULES, lifts, owned, require_equal
 from netdsl.importer.trace import Trace, Untranslatable, Value

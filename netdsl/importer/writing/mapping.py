@@ -96,7 +96,7 @@ def _moves(trace: Trace, layers: list[Layer], graph: Graph) -> dict[str, _Move]:
         inside = [
             name + each.removeprefix(block.path) if block.path else f"{name}.{each}"
             for name, block in trace.externs.items()
-            for each in names
+            for each in (key, *names)
             if not block.path or each.startswith(f"{block.path}.")
         ]
         nearby = [f"{homes.get(each.rpartition('.')[0])}.{each.rpartition('.')[2]}" for each in names]

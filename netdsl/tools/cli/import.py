@@ -39,6 +39,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-o", "--output", metavar="OUT.net", help="where to write (default: the model's name; - is stdout)"
     )
+    parser.add_argument("--eval-only", action="store_true", help="leave out what it does only in training")
     parser.add_argument("--force", action="store_true", help="overwrite a file that exists")
     parser.add_argument("-q", "--quiet", action="store_true", help="print only problems")
     programs.add_format_flag(parser)
@@ -55,7 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         # What the module prints must not end up in the program or the JSON.
         with redirect_stdout(sys.stderr):
-            name, imported = _imported(arguments.source, arguments.input_shape)
+            name, imported = _imported(arguments.source, arguments.input_shape, arguments.eval_only)
     except BadSource as error:
         raise UsageError(error) from None
     except CheckError as error:
@@ -94,23 +95,23 @@ def _protect(output: str, text: str | None, force: bool) -> None:
                 )
 
 
-def _imported(source: str, shapes: list[str]) -> "tuple[str, Imported]":
+def _imported(source: str, shapes: list[str], eval_only: bool) -> "tuple[str, Imported]":
     from netdsl.importer.hugging_face import origin_of_config
     from netdsl.importer.origins import find_origin
     from netdsl.importer.verifying import has_too_many_weights
 
     if not source.startswith("hf://") and not os.path.isdir(source) and not source.endswith(".json"):
         origin = find_origin(source)
-        return origin.name, _from_origin(origin, shapes)
+        return origin.name, _from_origin(origin, shapes, eval_only)
     location = Location(source)
     origin = origin_of_config(location)
     if has_too_many_weights(origin.module):
         # The full model is compared by its shapes alone, so its code is first tried on a small one.
-        _from_origin(origin_of_config(location, is_reduced=True), shapes)
-    return origin.name, _from_origin(origin, shapes)
+        _from_origin(origin_of_config(location, is_reduced=True), shapes, eval_only)
+    return origin.name, _from_origin(origin, shapes, eval_only)
 
 
-def _from_origin(origin: "Origin", shapes: list[str]) -> "Imported":
+def _from_origin(origin: "Origin", shapes: list[str], eval_only: bool) -> "Imported":
     from netdsl.importer.declared_inputs import declared_example, shapes_advice
     from netdsl.importer.failures import blaming
     from netdsl.importer.hugging_face import example_of
@@ -120,7 +121,7 @@ def _from_origin(origin: "Origin", shapes: list[str]) -> "Imported":
     if shapes:
         example, declared = declared_example(module, shapes)
         with blaming(module, origin.maker):
-            return import_module(module, example, declared)
+            return import_module(module, example, declared, eval_only=eval_only)
     if origin.inputs is None:
         raise UsageError(f"the model's inputs are not known; {shapes_advice(module)}")
-    return import_module(module, example_of(origin))
+    return import_module(module, example_of(origin), eval_only=eval_only)
