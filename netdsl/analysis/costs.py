@@ -20,7 +20,7 @@ from netdsl.ir.nodes import BlockCall, Call, Operation
 from netdsl.ir.walking import layers_in
 from netdsl.operators import traits
 from netdsl.operators.extern import Extern
-from netdsl.shapes.dims import Dim, Monomial, Shape, evaluate, from_terms, product, terms_of
+from netdsl.shapes.dims import Dim, Floor, Monomial, Shape, evaluate, floors, from_terms, product, terms_of
 
 #: A number, or the text of a formula of free dimensions.
 Quantity: TypeAlias = int | str
@@ -107,7 +107,25 @@ def total(sizes: Iterable[tuple[Dim, int]]) -> Dim:
 
 
 def quantity(dim: Dim) -> Quantity:
-    return dim if isinstance(dim, int) else str(dim)
+    """A division by the largest size gives 0 or 1. It stands for a condition, as with attention's windows."""
+    conditions = [floor for floor in floors(dim) if floor.divisor % limits.SIZE == 0]
+    if not conditions:
+        return dim if isinstance(dim, int) else str(dim)
+    lowest = min(conditions, key=lambda floor: _condition(floor)[1])
+    length, bound = _condition(lowest)
+    unmet = {floor for floor in conditions if _condition(floor)[0] == length}
+    within = from_terms({atoms: factor for atoms, factor in terms_of(dim).items() if unmet.isdisjoint(atoms)})
+    beyond = total(
+        (from_terms({tuple([atom for atom in atoms if atom != lowest]): 1}), factor)
+        for atoms, factor in terms_of(dim).items()
+    )
+    return f"({quantity(within)} if {length} <= {bound} else {quantity(beyond)})"
+
+
+def _condition(floor: Floor) -> tuple[Dim, int]:
+    """The length, and the most that it can be while the division gives 0."""
+    offset = floor.numerator.terms.get((), 0)
+    return floor.numerator - offset, floor.divisor - offset - 1
 
 
 class Ledger:
@@ -299,4 +317,4 @@ def _trial_sizes(free: Sequence[str]) -> list[dict[str, int]]:
 def _largest(candidates: list[Dim], base: int) -> Quantity:
     if len(candidates) == 1:
         return quantity(candidates[0] + base)
-    return f"max({', '.join(map(str, candidates))})" + (f" + {base}" if base else "")
+    return f"max({', '.join(str(quantity(each)) for each in candidates)})" + (f" + {base}" if base else "")
