@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
+from functools import cache
 from typing import NamedTuple, TypeAlias
 
 from netdsl import limits
@@ -150,10 +151,10 @@ class Ledger:
             for path, layer in layers_in(graph.root, repeats=False)
             if any(owned := self._own(path, layer, seen))
         }
-        self._work: dict[Operation, tuple[Dim, Dim]] = {}
-        self._unknown: dict[Operation, list[Unknown]] = {}
+        self._work_of = cache(self._work)
         with self._within_limits():
-            self._find_unknown()
+            operations = dict.fromkeys([run.operation for run in self._timeline.runs])
+            self._unknown = {each: found for each in operations if (found := unknown_costs(each))}
         self._trials = _trial_sizes(graph.free)
         self._at_trials: dict[Dim, list[int]] = {}
 
@@ -191,11 +192,6 @@ class Ledger:
         except limits.LimitExceeded as error:
             raise CheckError([Diagnostic("E_LIMIT", str(error), Span(self._graph.source, 0, 0))]) from None
 
-    def _find_unknown(self) -> None:
-        for operation in dict.fromkeys([run.operation for run in self._timeline.runs]):
-            if found := unknown_costs(operation):
-                self._unknown[operation] = found
-
     def _own(self, path: str, operation: Operation, seen: set[str]) -> _Owned:
         if path in seen or not (operation.weights or operation.buffers):
             return _Owned()
@@ -218,14 +214,11 @@ class Ledger:
         # A module's buffer without axes is a counter.
         return elements(shape) * self._item_bytes if shape else ITEM_BYTES["int64"]
 
-    def _work_of(self, operation: Operation) -> tuple[Dim, Dim]:
+    def _work(self, operation: Operation) -> tuple[Dim, Dim]:
         """The multiply-adds and the cached bytes of one run."""
-        if operation not in self._work:
-            operator, args = operation.operator, operation.args
-            state = traits.state_shapes(operator, args) or {}
-            cache = total([(product(shape), self._item_bytes) for shape in state.values()])
-            self._work[operation] = traits.macs(operator, args) or 0, cache
-        return self._work[operation]
+        state = traits.state_shapes(operation.operator, operation.args) or {}
+        cached = total([(product(shape), self._item_bytes) for shape in state.values()])
+        return traits.macs(operation.operator, operation.args) or 0, cached
 
     def _of_runs(
         self,
@@ -235,16 +228,8 @@ class Ledger:
         also_saved: Sequence[Dim] = (),
     ) -> Costs:
         runs = [self._timeline.runs[index] for index in indices]
-        owned = _Owned(
-            *map(
-                sum,
-                zip(
-                    *[self._owned[index] for index in indices],
-                    *map(self._idle.__getitem__, idle),
-                    strict=True,
-                ),
-            )
-        )
+        parts = [self._owned[index] for index in indices] + [self._idle[path] for path in idle]
+        owned = _Owned(*map(sum, zip(*parts, strict=True)))
         work = Counter([self._work_of(run.operation) for run in runs]).items()
         saved = total(Counter([*also_saved, *(size for run in runs for size in run.saved)]).items())
         peaks = self._peaks(list(dict.fromkeys([run.held for run in runs])))
@@ -258,7 +243,7 @@ class Ledger:
             active_parameters=owned.active,
             macs=quantity(total([(macs, times) for (macs, _), times in work])),
             weight_bytes=weights,
-            kv_cache_bytes=quantity(total([(cache, times) for (_, cache), times in work])),
+            kv_cache_bytes=quantity(total([(cached, times) for (_, cached), times in work])),
             peak_activation_bytes=_largest(peaks, 0),
             inference_bytes=_largest(peaks, weights),
             saved_activation_bytes=quantity(saved),

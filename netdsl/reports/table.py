@@ -183,10 +183,9 @@ def table(graph: Graph, expand: bool = False) -> Styled:
     pieces: Styled = [("Network: ", "bold"), (f"{signature(graph)}\n", "")]
     for at, line in enumerate(lines):
         pieces += titles.get(at, ())
-        shown = line[: 5 if line[4] else 4 if line[3] else 3]
-        texts = [text.ljust(width) + "  " for text, width in zip(shown[:-1], widths, strict=False)] + [
-            f"{shown[-1]}\n"
-        ]
+        *padded, last = line[: 5 if line[4] else 4 if line[3] else 3]
+        texts = [text.ljust(width) + "  " for text, width in zip(padded, widths, strict=False)]
+        texts.append(f"{last}\n")
         pieces += zip(texts, ("bold",) * 5 if line is HEADINGS else _STYLES, strict=False)
     pieces += titles.get(len(lines), ())
     pieces += [("\nParameters: ", "bold"), (graph.parameter_text, "")]

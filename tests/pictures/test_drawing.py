@@ -7,7 +7,6 @@ import pytest
 
 import netdsl
 from netdsl.ir.walking import walk
-from netdsl.network import variant_of
 from netdsl.tools.pictures import labels
 from netdsl.tools.pictures.drawing import draw
 from netdsl.tools.pictures.picture import Cluster, boxes_in
@@ -24,7 +23,7 @@ def drawn(source, shape="[B, 4]", **options):
 
 
 def example(name, **options):
-    return draw(variant_of(netdsl.load(EXAMPLES / f"{name}.net")).graph, **options)
+    return draw(netdsl.load(EXAMPLES / f"{name}.net").variant().graph, **options)
 
 
 def title(box):

@@ -11,7 +11,8 @@ from importlib import import_module
 from typing import NoReturn
 
 from netdsl.diagnostics.error import CheckError
-from netdsl.tools.cli.terminal import UsageError, complain, show_diagnostics
+from netdsl.tools.cli.terminal import complain, show_diagnostics, show_json
+from netdsl.tools.usage import UsageError
 from netdsl.version import VERSION
 
 COMMANDS = {
@@ -69,6 +70,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         status: int = arguments.run(arguments)
         sys.stdout.flush()
     except CheckError as error:
+        if vars(arguments).get("format") == "json":
+            from netdsl.network import failure_json
+
+            show_json(failure_json(vars(arguments).get("file", error.diagnostics[0].file), error.diagnostics))
         show_diagnostics(error.diagnostics)
         return 1
     except BrokenPipeError:

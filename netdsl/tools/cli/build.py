@@ -4,16 +4,15 @@ import argparse
 import os
 import sys
 
-from netdsl.codegen.library import LibraryError
 from netdsl.codegen.module import check_class_name
+from netdsl.codegen.sources import LibraryError
 from netdsl.codegen.stamp import is_generated, is_unedited
-from netdsl.diagnostics.error import CheckError
 from netdsl.files import write_text
-from netdsl.network import failure_json
 from netdsl.reports.table import table
 from netdsl.syntax.reading import located
 from netdsl.tools.cli import programs
-from netdsl.tools.cli.terminal import UsageError, show, show_json
+from netdsl.tools.cli.terminal import show, show_json
+from netdsl.tools.usage import UsageError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -49,10 +48,6 @@ def run(arguments: argparse.Namespace) -> int:
         )
     except LibraryError as error:
         raise UsageError(error) from None
-    except CheckError as error:
-        if arguments.format == "json":
-            show_json(failure_json(arguments.file, error.diagnostics))
-        raise
     if output == "-":
         sys.stdout.buffer.write(text.encode())
     else:

@@ -15,7 +15,8 @@ from netdsl.syntax import tree
 from netdsl.syntax.parser import parse
 from netdsl.tools.cli import programs
 from netdsl.tools.cli.finding import net_files
-from netdsl.tools.cli.terminal import UsageError, complain, describe, show, show_diagnostics, show_json
+from netdsl.tools.cli.terminal import complain, describe, show, show_diagnostics, show_json
+from netdsl.tools.usage import UsageError
 from netdsl.tools.watching import file_version
 
 if TYPE_CHECKING:

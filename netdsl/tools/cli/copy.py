@@ -9,7 +9,7 @@ from netdsl.files import write_text
 from netdsl.syntax import tree
 from netdsl.syntax.parser import parse
 from netdsl.syntax.reading import SHIPPED, located, read_file
-from netdsl.tools.cli.terminal import UsageError
+from netdsl.tools.usage import UsageError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -3,7 +3,7 @@
 import argparse
 
 from netdsl.tools.cli import programs
-from netdsl.tools.cli.sizing import add_settings_flag, command, read_pair, show_report
+from netdsl.tools.cli.sizing import read_pair, show_report
 from netdsl.tools.cli.terminal import show_diagnostics
 from netdsl.tools.sizing.comparing import diff
 
@@ -16,13 +16,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="OTHER",
         help="the network after it; by default FILE under other settings",
     )
-    add_settings_flag(parser, "--before", "set a param of the first network alone")
-    add_settings_flag(parser, "--after", "set a param of the second network alone")
+    programs.add_settings_flag(parser, "--before", "set a param of the first network alone")
+    programs.add_settings_flag(parser, "--after", "set a param of the second network alone")
     programs.add_format_flag(parser)
     programs.add_program_flags(parser)
 
 
-@command
 def run(arguments: argparse.Namespace) -> int:
     paths = arguments.first, arguments.second or arguments.first
     templates = read_pair(paths, arguments, (arguments.before, arguments.after))

@@ -4,7 +4,8 @@ import argparse
 
 from netdsl.diagnostics.codes import explanations
 from netdsl.diagnostics.wording import listing, nearest
-from netdsl.tools.cli.terminal import UsageError, show_markdown
+from netdsl.tools.cli.terminal import show_markdown
+from netdsl.tools.usage import UsageError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

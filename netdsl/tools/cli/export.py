@@ -10,12 +10,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
 from importlib.util import find_spec
 
-from netdsl.codegen.library import LibraryError
+from netdsl.codegen.sources import LibraryError
 from netdsl.diagnostics.source import printable
 from netdsl.extras import install_advice
 from netdsl.network import Network
 from netdsl.tools.cli import programs
-from netdsl.tools.cli.terminal import UsageError, complain, show
+from netdsl.tools.cli.terminal import complain, show
+from netdsl.tools.usage import UsageError, called_with
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
     output = arguments.output or programs.output_path(arguments.file, ".onnx")
     programs.check_weights_flags(arguments)
     network = programs.load_network(arguments.file, arguments)
-    programs.given_variant(network, arguments)
+    called_with(network, arguments.given)
     if not find_spec("torch"):
         extra = "onnx" if output.endswith(".onnx") else "torch"
         raise UsageError(f"exporting needs torch; {install_advice(extra)}")
@@ -70,7 +71,7 @@ def run(arguments: argparse.Namespace) -> int:
         complain(error)
         return 1
     if not arguments.quiet:
-        variant = programs.given_variant(network_of(model), arguments)
+        variant = called_with(network_of(model), arguments.given)
         print(*map(printable, _summary(variant, written)), sep="\n", flush=True)
     if network.parameter_count and arguments.weights is None:
         show([("warning", "bold yellow"), (": the weights are random; --weights loads some", "")], sys.stderr)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
-from netdsl.tools.cli.terminal import UsageError
+from netdsl.tools.usage import UsageError
 
 _HEAD_BYTES = 64 * 1024
 #: KiCad, SPICE, PADS, Protel, Pajek and XML files open with punctuation. SPICE may open with a title instead.

@@ -3,10 +3,11 @@
 import argparse
 
 from netdsl.tools.cli import programs
-from netdsl.tools.cli.sizing import add_settings_flag, command, read_pair, read_template, show_report
-from netdsl.tools.cli.terminal import UsageError, show_diagnostics
+from netdsl.tools.cli.sizing import read_pair, read_template, show_report
+from netdsl.tools.cli.terminal import show_diagnostics
 from netdsl.tools.sizing.fitting import fit_template
 from netdsl.tools.sizing.quantities import read_count
+from netdsl.tools.usage import UsageError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -15,7 +16,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     target = parser.add_mutually_exclusive_group(required=True)
     target.add_argument("--parameters", metavar="COUNT", help="the target, such as 124M")
     target.add_argument("--match", metavar="OTHER", help="a .net file whose parameter count is the target")
-    add_settings_flag(parser, "--match-set", "set a param of the matched file alone")
+    programs.add_settings_flag(parser, "--match-set", "set a param of the matched file alone")
     parser.add_argument("--multiple", type=number, metavar="N", help="try only multiples of this")
     parser.add_argument("--range", type=_bounds, metavar="LOW..HIGH", help="try only values in this range")
     programs.add_format_flag(parser)
@@ -36,7 +37,6 @@ def _bounds(text: str) -> tuple[float, float]:
         raise argparse.ArgumentTypeError(f"{text!r} is not a range like 64..4096") from None
 
 
-@command
 def run(arguments: argparse.Namespace) -> int:
     if arguments.match is not None:
         other, template = read_pair((arguments.match, arguments.file), arguments, (arguments.match_set, []))

@@ -7,10 +7,10 @@ import sys
 from netdsl.diagnostics.wording import listing
 from netdsl.files import replacing
 from netdsl.tools.cli import programs
-from netdsl.tools.cli.terminal import UsageError
 from netdsl.tools.pictures.drawing import draw
 from netdsl.tools.pictures.mermaid import MOST_ARROWS, MOST_CHARACTERS, mermaid
 from netdsl.tools.pictures.picture import Picture, boxes_in
+from netdsl.tools.usage import UsageError, called_with
 
 _FORMATS = {".mmd": "mermaid", ".dot": "dot", ".gv": "dot", ".svg": "svg", ".png": "png", ".pdf": "pdf"}
 #: Graphviz would take minutes over more, for a picture that nobody can read.
@@ -45,7 +45,7 @@ def _depth(text: str) -> int:
 def run(arguments: argparse.Namespace) -> int:
     format = _format(arguments)
     network = programs.load_network(arguments.file, arguments)
-    graph = programs.given_variant(network, arguments).graph
+    graph = called_with(network, arguments.given).graph
     data = _encoded(draw(graph, expand=arguments.expand, depth=arguments.depth), format, arguments.horizontal)
     if arguments.output == "-":
         sys.stdout.buffer.write(data)

@@ -7,14 +7,13 @@ from contextlib import redirect_stdout
 from typing import TYPE_CHECKING
 
 from netdsl.checkpoints.sources import Location
-from netdsl.diagnostics.error import CheckError
 from netdsl.diagnostics.source import printable
 from netdsl.extras import install_advice
 from netdsl.files import write_text
-from netdsl.network import failure_json
 from netdsl.reports.table import table
 from netdsl.tools.cli import programs
-from netdsl.tools.cli.terminal import UsageError, show, show_diagnostics, show_json
+from netdsl.tools.cli.terminal import show, show_diagnostics, show_json
+from netdsl.tools.usage import UsageError
 
 if TYPE_CHECKING:
     from netdsl.importer.importing import Imported
@@ -23,19 +22,13 @@ if TYPE_CHECKING:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "source",
+        "file",
         metavar="MODEL",
         help="mine.py:Net, 'mine.py:Net(64, classes=10)', package.module:factory, timm:NAME, "
         "torchvision:NAME, hf://owner/name or a model's folder",
     )
-    parser.add_argument(
-        "--input-shape",
-        action="append",
-        default=[],
-        type=programs.shape,
-        metavar="SHAPE",
-        help="an argument of forward, such as B,3,H,W or 'ids: int64[B, T]'",
-    )
+    shapes = "an argument of forward, such as B,3,H,W or 'ids: int64[B, T]'"
+    programs.add_repeatable(parser, "--input-shape", "SHAPE", shapes, programs.shape)
     parser.add_argument(
         "-o", "--output", metavar="OUT.net", help="where to write (default: the model's name; - is stdout)"
     )
@@ -56,13 +49,9 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         # What the module prints must not end up in the program or the JSON.
         with redirect_stdout(sys.stderr):
-            name, imported = _imported(arguments.source, arguments.input_shape, arguments.eval_only)
+            name, imported = _imported(arguments.file, arguments.input_shape, arguments.eval_only)
     except BadSource as error:
         raise UsageError(error) from None
-    except CheckError as error:
-        if arguments.format == "json":
-            show_json(failure_json(arguments.source, error.diagnostics))
-        raise
     network, output = imported.network, arguments.output or f"{name}.net"
     notes = list(map(told, imported.notes))
     show_diagnostics(network.diagnostics)

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 from netdsl.extras import install_advice
 from netdsl.tools.cli import programs
-from netdsl.tools.cli.terminal import UsageError
+from netdsl.tools.usage import UsageError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

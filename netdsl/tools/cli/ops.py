@@ -11,7 +11,8 @@ from netdsl.operators.registry import Registry
 from netdsl.reports.document import Part, Prose, styled
 from netdsl.reports.reference import index, operator_json, page
 from netdsl.tools.cli import programs
-from netdsl.tools.cli.terminal import UsageError, show, show_json
+from netdsl.tools.cli.terminal import show, show_json
+from netdsl.tools.usage import UsageError
 
 _WIDEST = 120
 

@@ -4,7 +4,7 @@ import argparse
 
 from netdsl.analysis.layouts import PRECISIONS
 from netdsl.tools.cli import programs
-from netdsl.tools.cli.sizing import add_training_flags, command, read_template, show_report
+from netdsl.tools.cli.sizing import add_training_flags, read_template, show_report
 from netdsl.tools.cli.terminal import show_diagnostics
 from netdsl.tools.planning.searching import DEVICES_PER_NODE, plan
 
@@ -26,7 +26,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     programs.add_program_flags(parser)
 
 
-@command
 def run(arguments: argparse.Namespace) -> int:
     names = ("devices", "memory", "devices_per_node", "tensor", "serve", "precision", "lora")
     training_names = ("optimize", "optimizer", "optimizer_dtype", "freeze")

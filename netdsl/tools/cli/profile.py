@@ -3,7 +3,7 @@
 import argparse
 
 from netdsl.tools.cli import programs
-from netdsl.tools.cli.sizing import add_training_flags, command, show_report
+from netdsl.tools.cli.sizing import add_training_flags, show_report
 from netdsl.tools.sizing.profiling import AUTOCAST_DTYPES, DEPTH, profile
 
 
@@ -22,7 +22,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     programs.add_program_flags(parser)
 
 
-@command
 def run(arguments: argparse.Namespace) -> int:
     network = programs.load_network(arguments.file, arguments)
     names = ("depth", "expand", "given", "optimize", "autocast", "optimizer", "optimizer_dtype", "freeze")

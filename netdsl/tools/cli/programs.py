@@ -3,80 +3,64 @@
 import argparse
 import os
 import sys
+from collections.abc import Callable
 
 from netdsl.api import check_source, given_config
 from netdsl.diagnostics.diagnostic import Refusal
 from netdsl.diagnostics.source import Source
 from netdsl.evaluator.declarations import shape_option
 from netdsl.evaluator.options import Options, Typed
-from netdsl.network import Network, variant_of
+from netdsl.network import Network
 from netdsl.operators.pattern import FLOATS
 from netdsl.operators.registry import Registry
 from netdsl.syntax.reading import SHIPPED, read_file, read_stream
-from netdsl.tools.cli.terminal import UsageError, show_diagnostics
+from netdsl.tools.cli.terminal import show_diagnostics
+from netdsl.tools.usage import UsageError
+
+
+def add_repeatable(
+    parser: "argparse._ActionsContainer",
+    flag: str,
+    metavar: str,
+    help: str,
+    type: Callable[[str], object] = str,
+) -> None:
+    parser.add_argument(flag, action="append", default=[], type=type, metavar=metavar, help=help)
+
+
+def add_settings_flag(parser: "argparse._ActionsContainer", flag: str, help: str) -> None:
+    add_repeatable(parser, flag, "NAME=VALUE", help, _setting)
 
 
 def add_program_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("program")
     for kind, example in (("input", "B,16 or 'ids: int64[B, T]'"), ("output", "B,10")):
-        help = f"declare or replace an {kind}, such as {example}"
-        group.add_argument(
-            f"--{kind}-shape", action="append", default=[], type=shape, metavar="SHAPE", help=help
+        add_repeatable(
+            group, f"--{kind}-shape", "SHAPE", f"declare or replace an {kind}, such as {example}", shape
         )
-    group.add_argument(
-        "--set", action="append", default=[], type=setting, metavar="NAME=VALUE", help="set a param"
-    )
+    add_settings_flag(group, "--set", "set a param")
     group.add_argument(
         "--config",
         metavar="SOURCE",
         help="set params from a config.json, its folder or its Hugging Face repository",
     )
-    group.add_argument(
-        "--dim",
-        action="append",
-        default=[],
-        type=_dimension,
-        metavar="NAME=SIZE",
-        help="fix a free dimension",
-    )
+    add_repeatable(group, "--dim", "NAME=SIZE", "fix a free dimension", _dimension)
     group.add_argument("--dtype", choices=FLOATS, help="the compute dtype")
     add_plugin_flag(group)
 
 
 def add_plugin_flag(parser: "argparse._ActionsContainer") -> None:
-    parser.add_argument(
-        "--plugin",
-        action="append",
-        default=[],
-        type=_plugin,
-        metavar="FILE.py",
-        help="load operators from a Python file",
-    )
+    add_repeatable(parser, "--plugin", "FILE.py", "load operators from a Python file", _plugin)
 
 
 def add_weights_flags(parser: argparse.ArgumentParser, help: str) -> None:
     parser.add_argument("--weights", metavar="SOURCE", help=help)
-    parser.add_argument(
-        "--skip",
-        action="append",
-        default=[],
-        metavar="GLOB",
-        help="a layer or weight that is not to be loaded",
+    add_repeatable(parser, "--skip", "GLOB", "a layer or weight that is not to be loaded")
+    add_repeatable(
+        parser, "--resize", "GLOB", "a layer or weight that is to be adapted to the network's shape"
     )
-    parser.add_argument(
-        "--resize",
-        action="append",
-        default=[],
-        metavar="GLOB",
-        help="a layer or weight that is to be adapted to the network's shape",
-    )
-    parser.add_argument(
-        "--may-differ",
-        action="append",
-        default=[],
-        metavar="NAME",
-        help="a setting or layer that need not be as the checkpoint's config or program has it",
-    )
+    differing = "a setting or layer that need not be as the checkpoint's config or program has it"
+    add_repeatable(parser, "--may-differ", "NAME", differing)
     parser.add_argument(
         "--mapping", metavar="NAME", help="the `weights` declaration to use, or `own` for none"
     )
@@ -102,7 +86,7 @@ def shape(text: str) -> str:
     return text
 
 
-def setting(text: str) -> tuple[str, Typed]:
+def _setting(text: str) -> tuple[str, Typed]:
     name, sign, value = text.partition("=")
     if not sign or not name.strip():
         raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=VALUE")
@@ -110,7 +94,7 @@ def setting(text: str) -> tuple[str, Typed]:
 
 
 def _dimension(text: str) -> tuple[str, int]:
-    name, size = setting(text)
+    name, size = _setting(text)
     if not size.strip().isdecimal() or len(size) > 20 or int(size) < 1:
         raise argparse.ArgumentTypeError(f"the size in {text!r} is not a positive int")
     return name, int(size)
@@ -138,16 +122,7 @@ def output_path(file: str, ending: str) -> str:
 
 
 def add_given_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--given", action="append", default=[], metavar="INPUT", help="an optional input that is passed"
-    )
-
-
-def given_variant(network: Network, arguments: argparse.Namespace) -> Network:
-    try:
-        return variant_of(network, arguments.given)
-    except ValueError as error:
-        raise UsageError(error) from None
+    add_repeatable(parser, "--given", "INPUT", "an optional input that is passed")
 
 
 def load_network(path: str, arguments: argparse.Namespace) -> Network:

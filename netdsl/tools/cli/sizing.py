@@ -2,50 +2,20 @@
 
 import argparse
 import os
-from collections.abc import Callable
-from functools import wraps
 from typing import Any, Protocol
 
 from netdsl.analysis.costs import OPTIMIZER_STATES
-from netdsl.diagnostics.error import CheckError
 from netdsl.diagnostics.render import Styled
 from netdsl.evaluator.options import Typed
-from netdsl.network import failure_json
 from netdsl.tools.cli import programs
-from netdsl.tools.cli.terminal import UsageError, show, show_json
-from netdsl.tools.sizing.variants import RequestError, Template, sharing_settings
-
-Command = Callable[[argparse.Namespace], int]
+from netdsl.tools.cli.terminal import show, show_json
+from netdsl.tools.sizing.variants import Template, sharing_settings
 
 
 class Report(Protocol):
     def styled(self) -> Styled: ...
 
     def to_json(self) -> Any: ...
-
-
-def command(run: Command) -> Command:
-    """Makes a bad request a usage error. With `--format json`, a failed check is reported as `check` does."""
-
-    @wraps(run)
-    def guarded(arguments: argparse.Namespace) -> int:
-        try:
-            return run(arguments)
-        except RequestError as error:
-            raise UsageError(str(error)) from None
-        except CheckError as error:
-            if arguments.format != "json":
-                raise
-            show_json(failure_json(error.diagnostics[0].file, error.diagnostics))
-            return 1
-
-    return guarded
-
-
-def add_settings_flag(parser: "argparse._ActionsContainer", flag: str, help: str) -> None:
-    parser.add_argument(
-        flag, action="append", default=[], type=programs.setting, metavar="NAME=VALUE", help=help
-    )
 
 
 def add_training_flags(parser: argparse.ArgumentParser) -> "argparse._ArgumentGroup":
@@ -57,9 +27,7 @@ def add_training_flags(parser: argparse.ArgumentParser) -> "argparse._ArgumentGr
     training.add_argument(
         "--optimizer-dtype", metavar="DTYPE", help="of its state (default: the weights' dtype)"
     )
-    training.add_argument(
-        "--freeze", action="append", default=[], metavar="GLOB", help="layers or weights that are not trained"
-    )
+    programs.add_repeatable(training, "--freeze", "GLOB", "layers or weights that are not trained")
     return training
 
 

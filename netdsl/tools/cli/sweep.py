@@ -10,7 +10,7 @@ from typing import Any
 
 from netdsl.evaluator.options import Typed
 from netdsl.tools.cli import programs
-from netdsl.tools.cli.sizing import add_settings_flag, command, show_report
+from netdsl.tools.cli.sizing import read_template, show_report
 from netdsl.tools.cli.terminal import show_diagnostics
 from netdsl.tools.sizing.sweeping import Grid, Sweep, Variant
 from netdsl.tools.sizing.variants import Template
@@ -27,15 +27,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     # Here these two take several values.
     parser.conflict_handler = "resolve"
     group = parser.add_argument_group("values", "a list such as 256,512,1024, or a range FIRST..LAST:STEP")
-    add_settings_flag(group, "--set", "the values of a param")
-    add_settings_flag(group, "--dim", "the sizes of a free dimension")
+    programs.add_settings_flag(group, "--set", "the values of a param")
+    programs.add_settings_flag(group, "--dim", "the sizes of a free dimension")
 
 
-@command
 def run(arguments: argparse.Namespace) -> int:
     params, dims = arguments.set, arguments.dim
     arguments.set = arguments.dim = []
-    template = Template.of(programs.read_source(arguments.file), programs.options_from(arguments))
+    template = read_template(arguments.file, arguments)
     values: dict[str, Iterable[Any]] = {}
     for name, text in params:
         values[name] = chain(values.get(name, ()), _values(template, name, text))

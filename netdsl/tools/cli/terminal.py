@@ -8,10 +8,7 @@ from typing import Any, TextIO
 from netdsl.diagnostics.diagnostic import Diagnostic
 from netdsl.diagnostics.render import Styled, plain, render
 from netdsl.diagnostics.source import printable
-
-
-class UsageError(Exception):
-    """The command cannot be carried out as it was given. The exit status is 2."""
+from netdsl.tools.usage import UsageError
 
 
 def is_coloured(stream: TextIO) -> bool:

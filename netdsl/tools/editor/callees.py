@@ -76,9 +76,8 @@ def callee_at(document: Document, name: str, offset: int) -> Callee | None:
     if binding and (call := binding.shared_call):
         name = call.arguments[0].span.text
         binding = scopes.find(name, call.span.start, callable=True)
-    if binding and isinstance(
-        block := original(document, scopes, binding)[1].statement, tree.Def | tree.Extern
-    ):
+    block = original(document, scopes, binding)[1].statement if binding else None
+    if isinstance(block, tree.Def | tree.Extern):
         return _of_block(block)
     if function := _of_function(name, vocabulary.FUNCTIONS):
         return function

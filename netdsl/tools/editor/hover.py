@@ -151,10 +151,7 @@ def _tensor_shapes(document: Document, word: Word, binding: Binding) -> list[str
     for call in document.layers.around(word.span):
         operands = operand_spans(call) if isinstance(call, OpCall) else [None] * len(call.inputs)
         for operand, tensor in zip(operands, call.inputs, strict=True):
-            if (
-                (operand.start, operand.end) == (word.span.start, word.span.end)
-                if operand
-                else tensor.name == name
-            ):
+            is_here = operand and (operand.start, operand.end) == (word.span.start, word.span.end)
+            if is_here or (not operand and tensor.name == name):
                 shapes.append(shapes_text([tensor]))
     return shapes

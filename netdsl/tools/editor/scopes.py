@@ -56,14 +56,14 @@ class Scopes:
         node = self.statement_before(offset)
         return bool(node and offset <= node.span.end and re.match(rf"{kind}\b\s*\w*\s*:", node.span.text))
 
-    def _indent(self, offset: int) -> int:
+    def _column(self, offset: int) -> int:
         return self.source.position(offset)[1]
 
     def visible(self, offset: int) -> list[list[Binding]]:
         """The bindings of each scope around an offset, innermost first."""
         scopes, body = [self.top], self.body
         # On a line that is still blank, the cursor's column tells which block it is in.
-        line_start = offset - self._indent(offset) + 1
+        line_start = offset - self._column(offset) + 1
         is_blank = not self.source.text[line_start:offset].strip()
         current = self.statement_before(offset)
         is_between = is_blank and not (current and offset <= current.span.end)
@@ -73,7 +73,7 @@ class Scopes:
             block = before[-1]
             if not isinstance(block, tree.Def):
                 break
-            if is_between and self._indent(offset) <= self._indent(block.span.start):
+            if is_between and self._column(offset) <= self._column(block.span.start):
                 break
             body = block.body
             scopes.insert(0, [*_parameters(block), *_bindings(body)])
@@ -97,15 +97,13 @@ def _is_in_force(binding: Binding, offset: int) -> bool:
 def _bindings(body: tree.Body) -> list[Binding]:
     bindings: list[Binding] = []
     for node in statements_in(body, into_blocks=False):
-        if isinstance(node, tree.Def):
+        if isinstance(node, tree.Def | tree.Extern):
             bindings.append(Binding(node.name, "block", node))
         elif isinstance(node, tree.Param):
             bindings.append(Binding(node.name, "param", node))
         elif isinstance(node, tree.Import):
             bindings += [Binding(alias, "import", node) for _, alias in node.names]
             bindings += [Binding(node.network, "import", node)] if node.network else []
-        elif isinstance(node, tree.Extern):
-            bindings.append(Binding(node.name, "block", node))
         elif isinstance(node, tree.Assign | tree.For):
             targets = node.targets if isinstance(node, tree.Assign) else (node.target,)
             bindings += [Binding(name, "variable", node) for target in targets for name in _names(target)]

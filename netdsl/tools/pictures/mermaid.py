@@ -35,7 +35,7 @@ def mermaid(picture: Picture, *, horizontal: bool = False) -> str:
     boxes = list(boxes_in(picture.items))
     styles = {tone: f"fill:{fill},stroke:{line},color:{INK}" for tone, (fill, line) in TONES.items()}
     for tone, style in (styles | {"shared": _DASHED}).items():
-        if names := [box.name for box in boxes if tone in (box.tone, box.sharing and "shared")]:
+        if names := [box.name for box in boxes if (box.sharing if tone == "shared" else box.tone == tone)]:
             lines += [f"classDef {tone} {style}", f"class {','.join(names)} {tone}"]
     if skips := [str(at) for at, arrow in enumerate(picture.arrows) if arrow.is_skip]:
         lines.append(f"linkStyle {','.join(skips)} stroke:{SKIP_INK},stroke-width:2px")

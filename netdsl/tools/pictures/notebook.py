@@ -1,6 +1,6 @@
 """A network's picture, for the end of a notebook's cell."""
 
-from netdsl.network import Network, variant_of
+from netdsl.network import Network
 from netdsl.tools.pictures.dot import dot
 from netdsl.tools.pictures.drawing import draw as drawn
 from netdsl.tools.pictures.graphviz import GraphvizError, render
@@ -11,7 +11,7 @@ class Drawing:
     """It prints as its Mermaid text."""
 
     def __init__(self, network: Network, depth: int | None, expand: bool, horizontal: bool) -> None:
-        self._picture = drawn(variant_of(network).graph, expand=expand, depth=depth)
+        self._picture = drawn(network.variant().graph, expand=expand, depth=depth)
         self._horizontal = horizontal
 
     def __repr__(self) -> str:

@@ -14,13 +14,13 @@ from netdsl.api import LoadOptions
 from netdsl.diagnostics.error import CheckError
 from netdsl.diagnostics.wording import listing
 from netdsl.ir.graph import Graph
-from netdsl.network import variant_of
 from netdsl.tools.planning.estimates import Estimator
 from netdsl.tools.planning.report import Plan
 from netdsl.tools.planning.stages import Stages
 from netdsl.tools.sizing.profiling import check_training, inputs_for_loss
 from netdsl.tools.sizing.quantities import bytes_text
-from netdsl.tools.sizing.variants import Model, RequestError, Template, template_of
+from netdsl.tools.sizing.variants import Model, Template, template_of
+from netdsl.tools.usage import UsageError, called_with
 
 DEVICES_PER_NODE = 8
 MOST_DEVICES, MOST_EXAMPLES = 2**17, 2**30
@@ -69,13 +69,13 @@ def plan(
     }.items():
         is_left_out = value is None and name in ("tensor", "lora")
         if not is_left_out and (type(value) is not int or not 1 <= value <= MOST_DEVICES):
-            raise RequestError(f"{name} must be an int from 1 to {MOST_DEVICES:,}, not {value!r}")
+            raise UsageError(f"{name} must be an int from 1 to {MOST_DEVICES:,}, not {value!r}")
     if tensor and devices % tensor:
-        raise RequestError(f"a tensor size of {tensor} does not divide {devices} devices")
+        raise UsageError(f"a tensor size of {tensor} does not divide {devices} devices")
     if precision not in (None, *PRECISIONS):
-        raise RequestError(f"precision is {listing(PRECISIONS, 'or')}, not {precision!r}")
+        raise UsageError(f"precision is {listing(PRECISIONS, 'or')}, not {precision!r}")
     if serve and (precision or lora):
-        raise RequestError("precision and lora are for training; for serving, give the weights' dtype")
+        raise UsageError("precision and lora are for training; for serving, give the weights' dtype")
     training = Training(optimize, None, optimizer, optimizer_dtype, _names(freeze))
     inputs = None if given is None else _names(given)
     request = Request(
@@ -106,7 +106,7 @@ def _read_memory(memory: int | str) -> int:
     except ValueError:
         size = 0
     if not (has_unit and size):
-        raise RequestError(
+        raise UsageError(
             f"the memory of a device needs a size with a unit, like 80GiB or 40GB, not {memory!r}"
         )
     return size
@@ -129,21 +129,19 @@ class Search:
         whole = self.network.graph
         if missing := [name for name in whole.free if name not in dims]:
             flags = " ".join(f"--dim {name}=..." for name in missing)
-            raise RequestError(f"a plan needs the size of {listing(missing)}: give {flags}")
+            raise UsageError(f"a plan needs the size of {listing(missing)}: give {flags}")
         if not all(str(value.shape[0]) == self.batch_name for value in list(whole.inputs.values())[:1]):
-            raise RequestError(
-                "a plan needs a batch that is a free dimension, such as B in `input x: [B, 8]`"
-            )
+            raise UsageError("a plan needs a batch that is a free dimension, such as B in `input x: [B, 8]`")
         self.batch = dims[self.batch_name]
         if type(self.batch) is not int or not 1 <= self.batch <= MOST_EXAMPLES:
-            raise RequestError(f"the batch must be an int from 1 to {MOST_EXAMPLES:,}, not {self.batch!r}")
+            raise UsageError(f"the batch must be an int from 1 to {MOST_EXAMPLES:,}, not {self.batch!r}")
         check_training(request.training, whole)
         self.given = (
             request.given if request.given is not None else () if request.serve else inputs_for_loss(whole)
         )
         self.stages = Stages(whole, self._running_graph(unbatched), request.training, request.lora)
         if request.lora and not self.stages.splits.layers:
-            raise RequestError("lora adapts attention and feed-forward blocks, and this network has none")
+            raise UsageError("lora adapts attention and feed-forward blocks, and this network has none")
         self._estimator = cache(partial(Estimator, self.stages, request.training, request.per_node))
 
     def _running_graph(self, template: Template) -> Graph:
@@ -153,10 +151,7 @@ class Search:
             options = template.options._replace(dtype=self.request.precision, given=given)
             if given == self.given:
                 return template._replace(options=options).network().graph
-        try:
-            return variant_of(network, self.given).graph
-        except ValueError as error:
-            raise RequestError(error) from None
+        return called_with(network, self.given).graph
 
     def tensor_sizes(self, devices: int) -> list[int]:
         return [size for size in divisors(devices) if self.request.tensor in (None, size)]

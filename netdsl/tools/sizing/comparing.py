@@ -10,7 +10,7 @@ from netdsl.api import LoadOptions
 from netdsl.diagnostics.render import Styled, plain
 from netdsl.diagnostics.source import printable
 from netdsl.diagnostics.wording import count
-from netdsl.network import Network, variant_of
+from netdsl.network import Network
 from netdsl.reports.table import shape_json, signature
 from netdsl.shapes.dims import Shape, show_shape
 from netdsl.tools.sizing.profiling import MACS_NOTE, spans_text
@@ -102,23 +102,16 @@ class Difference(NamedTuple):
         lines, formulas = [["", "before", "after", "change"]], list[tuple[str, str]]()
         totals = self.before.parameters, self.after.parameters
         for field, label in _LABELS.items():
-            before, after, change = (
-                getattr(self.before, field),
-                getattr(self.after, field),
-                self.change[field],
-            )
+            before, after = getattr(self.before, field), getattr(self.after, field)
             is_all = field.endswith("_parameters") and (before, after) == totals
             if is_all or (field == "kv_cache_bytes" and before == after == 0):
                 continue
             write = partial(text_of, field)
             if isinstance(before, int) and isinstance(after, int):
-                step = (
-                    ("+" if after > before else "")
-                    + write(after - before)
-                    + percent_text(after - before, before)
-                )
-                lines.append([label, write(before), write(after), step if change else "0"])
-            elif change is not None and field == "macs":
+                sign, gain = "+" if after > before else "", after - before
+                step = sign + write(gain) + percent_text(gain, before) if gain else "0"
+                lines.append([label, write(before), write(after), step])
+            elif field == "macs" and (change := self.change[field]) is not None:
                 formulas += [("Change in multiply-adds: ", "bold"), (f"{write(change)}\n", "")]
         hint = "Fix the free dimensions with --dim to compare memory.\n" if formulas else ""
         notes = "\n".join([MACS_NOTE, *self.notes, hint])
@@ -166,7 +159,7 @@ def diff(before: Model, after: Model, **options: Unpack[LoadOptions]) -> Differe
         before, after = (template.network() for template in templates)
     networks = network_of(before), network_of(after)
     old, new = (network.graph for network in networks)
-    ledgers = [Ledger(variant_of(network).graph) for network in networks]
+    ledgers = [Ledger(network.variant().graph) for network in networks]
     costs = [ledger.whole() for ledger in ledgers]
     change: dict[str, Quantity | None] = {
         field: b - a if isinstance(a, int) and isinstance(b, int) else 0 if a == b else None
@@ -180,12 +173,5 @@ def diff(before: Model, after: Model, **options: Unpack[LoadOptions]) -> Differe
         {key: (stored[key], shape) for key, shape in needed.items() if stored.get(key, shape) != shape},
         sum(stored.get(key) == shape for key, shape in needed.items()),
     )
-    return Difference(
-        networks,
-        changed_layers(old, new),
-        costs[0],
-        costs[1],
-        change,
-        keys,
-        unknown_notes([*ledgers[0].unknown(), *ledgers[1].unknown()]),
-    )
+    notes = unknown_notes([*ledgers[0].unknown(), *ledgers[1].unknown()])
+    return Difference(networks, changed_layers(old, new), costs[0], costs[1], change, keys, notes)

@@ -13,7 +13,8 @@ from netdsl.diagnostics.wording import nearest
 from netdsl.network import Network
 from netdsl.tools.sizing.quantities import percent_text, read_count
 from netdsl.tools.sizing.searching import Search, TooLarge
-from netdsl.tools.sizing.variants import Model, RequestError, Template, first_error, network_of, template_of
+from netdsl.tools.sizing.variants import Model, Template, first_error, network_of, template_of
+from netdsl.tools.usage import UsageError
 
 _FLOAT_STEP = 0.01
 #: Rounds away the error of multiplying and dividing floats.
@@ -50,21 +51,12 @@ class Fit(NamedTuple):
             side = "more" if self.difference > 0 else "fewer"
             problem = f"The target is unreachable: every valid `{self.param}` gives {side} parameters."
             pieces.append((f"{problem} The nearest is:\n", "yellow"))
-        return [
-            *pieces,
-            (f"{self.param} = {self.value}", "bold green"),
-            ("\nParameters: ", "bold"),
-            (f"{self.parameters:,}", ""),
-            ("\nTarget: ", "bold"),
-            (f"{self.target:,}", ""),
-            ("\nDifference: ", "bold"),
-            (
-                f"{self.difference:+,}{percent_text(self.difference, self.target)}"
-                if self.difference
-                else "0",
-                "",
-            ),
-        ]
+        pieces.append((f"{self.param} = {self.value}", "bold green"))
+        off = f"{self.difference:+,}{percent_text(self.difference, self.target)}" if self.difference else "0"
+        facts = {"Parameters": f"{self.parameters:,}", "Target": f"{self.target:,}", "Difference": off}
+        for label, text in facts.items():
+            pieces += [(f"\n{label}: ", "bold"), (text, "")]
+        return pieces
 
     def __repr__(self) -> str:
         return plain(self.styled())
@@ -90,7 +82,7 @@ def fit(
     elif match is None and parameters is not None:
         target = read_count(str(parameters))
     else:
-        raise RequestError("give either `parameters` or `match`")
+        raise UsageError("give either `parameters` or `match`")
     return fit_template(template_of(model, **options), vary, target, multiple, within)
 
 

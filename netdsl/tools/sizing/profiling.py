@@ -12,12 +12,13 @@ from netdsl.ir.graph import Graph
 from netdsl.ir.names import labelled
 from netdsl.ir.nodes import Block, BlockCall, Call
 from netdsl.ir.walking import calls_in
-from netdsl.network import Network, variant_of
+from netdsl.network import Network
 from netdsl.operators.pattern import FLOATS
 from netdsl.reports.table import signature
 from netdsl.tools.sizing.quantities import bar, columns, text_of
 from netdsl.tools.sizing.skipping import skipping_notes
-from netdsl.tools.sizing.variants import Model, RequestError, network_of
+from netdsl.tools.sizing.variants import Model, network_of
+from netdsl.tools.usage import UsageError, called_with
 
 DEPTH = 2
 MACS_NOTE = "Multiply-adds count matrix products and convolutions, with full attention scores and no biases."
@@ -51,6 +52,10 @@ class Part(NamedTuple):
     costs: Costs
     unknown: list[Unknown]
 
+    def to_json(self) -> dict[str, Any]:
+        own = {"name": self.name, "depth": self.depth, "operation": self.operation, "runs": self.runs}
+        return own | {"unknown": _fields(self.unknown)} | self.costs._asdict()
+
 
 class Profile(NamedTuple):
     """Printing it gives the report of `netdsl profile`."""
@@ -66,27 +71,22 @@ class Profile(NamedTuple):
 
     def to_json(self) -> dict[str, Any]:
         graph = self.network.graph
-        blocks = [
-            {**part._asdict(), **part.costs._asdict(), "unknown": _fields(part.unknown)}
-            for part in self.blocks
-        ]
         return {
             "file": graph.source.name,
             **self.total._asdict(),
             "dtype": graph.dtype,
             "free": list(graph.free),
             "unknown": _fields(self.unknown),
-            "notes": [MACS_NOTE, _MEMORY_NOTE, *self.training_notes, *unknown_notes(self.unknown)],
-            "blocks": [{key: value for key, value in block.items() if key != "costs"} for block in blocks],
+            "notes": self._notes(),
+            "blocks": [part.to_json() for part in self.blocks],
         }
 
     def styled(self) -> Styled:
         whole, graph = self.total, self.network.graph
         counts = {"parameters": "parameters"}
-        counts |= (
-            {"trainable": "trainable_parameters"} if whole.trainable_parameters < whole.parameters else {}
-        )
-        counts |= {"active": "active_parameters"} if whole.active_parameters < whole.parameters else {}
+        for heading in ("trainable", "active"):
+            if getattr(whole, f"{heading}_parameters") < whole.parameters:
+                counts[heading] = f"{heading}_parameters"
         sizes = {"weights": "weight_bytes"} | ({"KV cache": "kv_cache_bytes"} if whole.kv_cache_bytes else {})
         sizes |= {"peak": "peak_activation_bytes", "saved": "saved_activation_bytes"}
         pieces: Styled = [("Network: ", "bold"), (f"{signature(graph)}\n\n", "")]
@@ -94,19 +94,18 @@ class Profile(NamedTuple):
         pieces += [*self._table(sizes | {"training": "training_bytes"}), ("\n", "")]
         for label, text in _summary(whole, self.unknown, self.training):
             pieces += [(f"{label}: ", "bold"), (f"{text}\n", "")]
-        notes = [MACS_NOTE, _MEMORY_NOTE, *self.training_notes, *unknown_notes(self.unknown)]
+        notes = self._notes()
         if graph.free:
             notes.append(f"Sizes in formulas are bytes. Fix {listing(graph.free)} with --dim to get numbers.")
         return [*pieces, ("\n" + "\n".join(notes), "dim")]
 
+    def _notes(self) -> list[str]:
+        return [MACS_NOTE, _MEMORY_NOTE, *self.training_notes, *unknown_notes(self.unknown)]
+
     def _table(self, fields: dict[str, str]) -> Styled:
-        table = [
-            ["name", *["  " * part.depth + part.name for part in self.blocks]],
-            [
-                "operation",
-                *[part.operation + (f" x{part.runs}" if part.runs > 1 else "") for part in self.blocks],
-            ],
-        ]
+        names = ["  " * part.depth + part.name for part in self.blocks]
+        operations = [part.operation + (f" x{part.runs}" if part.runs > 1 else "") for part in self.blocks]
+        table = [["name", *names], ["operation", *operations]]
         right, styles = set(), ["bold", "cyan"]
         for heading, field in fields.items():
             whole, values = getattr(self.total, field), [getattr(part.costs, field) for part in self.blocks]
@@ -166,12 +165,9 @@ def profile(
     `Training`. The other keywords are those of `load`; `dims={"B": 8}` turns formulas into numbers.
     """
     if type(depth) is not int or depth < 1:
-        raise RequestError(f"the depth must be an int from 1 up, not {depth!r}")
+        raise UsageError(f"the depth must be an int from 1 up, not {depth!r}")
     whole = network_of(model, **options)
-    try:
-        network = variant_of(whole, given)
-    except ValueError as error:
-        raise RequestError(error) from None
+    network = called_with(whole, given)
     patterns = (freeze,) if isinstance(freeze, str) else tuple(freeze)
     training = Training(optimize, autocast, optimizer, optimizer_dtype, patterns)
     check_training(training, network.graph)
@@ -203,12 +199,12 @@ def check_training(training: Training, graph: Graph) -> None:
         ("optimizer_dtype", training.optimizer_dtype, (None, *sorted(FLOATS))),
     ):
         if value not in choices:
-            raise RequestError(f"{name} is {listing([c for c in choices if c], 'or')}, not {value!r}")
+            raise UsageError(f"{name} is {listing([c for c in choices if c], 'or')}, not {value!r}")
     if training.autocast and graph.dtype != "float32":
-        raise RequestError(f"autocast is for a network in float32, and this one is in {graph.dtype}")
+        raise UsageError(f"autocast is for a network in float32, and this one is in {graph.dtype}")
     for pattern in training.freeze:
         if not keys_matching(graph, pattern):
-            raise RequestError(f"there is no weight or layer {pattern!r} to freeze")
+            raise UsageError(f"there is no weight or layer {pattern!r} to freeze")
 
 
 def _has_loss(graph: Graph) -> bool:

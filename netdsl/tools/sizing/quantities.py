@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from netdsl.analysis.costs import Quantity
 from netdsl.diagnostics.render import Styled
 from netdsl.diagnostics.source import printable
-from netdsl.tools.sizing.variants import RequestError
+from netdsl.tools.usage import UsageError
 
 _POWERS = {"": 0, "k": 3, "m": 6, "b": 9, "g": 9, "t": 12}
 _BYTE_UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
@@ -22,7 +22,7 @@ def read_count(text: str) -> int:
         count, remainder = divmod(scaled, 10 ** len(fraction))
         if count and not remainder:
             return int(count)
-    raise RequestError(f"{text!r} is not a count like 124M, 1.5B, 350k or 85000")
+    raise UsageError(f"{text!r} is not a count like 124M, 1.5B, 350k or 85000")
 
 
 def count_text(count: Quantity) -> str:

@@ -16,15 +16,12 @@ from netdsl.network import Network
 from netdsl.syntax import tree
 from netdsl.syntax.parser import Program, parse
 from netdsl.syntax.reading import read_file
+from netdsl.tools.usage import UsageError
 
 #: A checked network, or the path of a `.net` file.
 Model: TypeAlias = Network | str | os.PathLike[str]
 
 _OPTION_FIELDS = {"plugins": "registry", "input_shape": "input_shapes", "output_shape": "output_shapes"}
-
-
-class RequestError(ValueError):
-    """The question cannot be answered as it was put."""
 
 
 class Template(NamedTuple):
@@ -48,12 +45,12 @@ class Template(NamedTuple):
         unfixed = self.options._replace(params={}, dims={})
         return check(self.program, unfixed, advise=False).graph.free
 
-    def refusal(self, problem: str) -> RequestError:
+    def refusal(self, problem: str) -> UsageError:
         """An error that also lists what the file accepts."""
         params = listing([f"{name}={node.default.span.brief}" for name, node in self.params.items()], most=30)
         name = self.program.source.name
         accepted = f"the params of {name} are {params}" if params else f"{name} declares no `param`"
-        return RequestError(f"{problem}\n{accepted}")
+        return UsageError(f"{problem}\n{accepted}")
 
     def setting(self, params: Mapping[str, Any], dims: Mapping[str, int] | None = None) -> "Template":
         return self._replace(options=_overlaid(self.options, params, dims or {}))
