@@ -98,6 +98,17 @@ def test_layers_outside_the_examples_are_within_a_tenth_of_measurement(source):
     assert_activations_near(netdsl.loads(source))
 
 
+@pytest.mark.parametrize("length", [20, 71, 72, 300])
+def test_the_formula_for_a_window_holds_on_either_side_of_it(length):
+    source = "input: [B, T, 64]\nlinear(64)\nattention(4, window_size=36, causal=True)\n"
+    source += "attention(4, window_size=4096, causal=True)"
+    dims, costs = {"B": 2, "T": length}, profile(netdsl.loads(source)).total
+    network = netdsl.loads(source, dims=dims)
+    measured = saved_activations(build(network), random_inputs(network))
+    assert eval(costs.saved_activation_bytes, dict(dims)) == pytest.approx(measured, rel=0.1)
+    assert eval(costs.kv_cache_bytes, dict(dims)) == 2 * 2 * 64 * 4 * (min(length, 36) + length)
+
+
 def test_a_frozen_trunk_saves_no_activations_and_needs_no_optimizer_state():
     network = netdsl.loads("input: [4, 32]\nlinear(64, trainable=False)\ngelu()\nlinear(2, bias=False)")
     costs = profile(network).total
