@@ -132,8 +132,3 @@ def settings(operator: Operator, a: Args) -> dict[str, Any]:
 def advise(operator: Operator, a: Args, axis: int, found: int, wanted: int) -> Advice | None:
     """How to make this layer give `wanted` on an axis where a later layer refuses `found`."""
     return None
-
-
-def ignores_sizes(operator: Operator) -> bool:
-    """Whether its code is known neither to branch on a free size nor to derive another from one."""
-    return operator.ignores_sizes

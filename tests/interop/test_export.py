@@ -166,6 +166,7 @@ def test_an_operator_that_onnx_lacks_in_a_dtype_is_refused(folder):
     assert files(folder) == ["m.net"]
 
 
+@pytest.mark.filterwarnings("error")
 def test_recurrent_layers_take_any_length_in_onnx():
     layers = 'lstm(4, layers=2, bidirectional=True)\ngru(3, bias=False)\nrnn(5)\nrnn(2, nonlinearity="relu")'
     model = build(f"input: [B, T, 6]\n{layers}", "float32")

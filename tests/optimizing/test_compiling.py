@@ -142,3 +142,11 @@ def test_a_second_derivative_is_right_or_refused(body):
 def test_a_foreign_module_is_refused():
     with pytest.raises(TypeError, match="not a model that netdsl built"):
         netdsl.compile(torch.nn.Linear(2, 2))
+
+
+def test_a_block_without_shortcuts_is_not_compiled_for_each_token(backend):
+    block = "def total(x):\n    return cumsum(linear(x, 4), 1)"
+    source = f"input ids: int64[B, T]\n{block}\nembedding(9, 4)\ntotal()\nlinear(9)"
+    plain, ids = netdsl.loads(source).build(generate=True).eval(), torch.randint(9, (2, 3))
+    model = netdsl.compile(copy.deepcopy(plain), backend=backend)
+    assert torch.equal(model.generate(ids, 4), plain.generate(ids, 4)) and backend.graphs == 0

@@ -15,7 +15,6 @@ from torch.utils._pytree import tree_leaves
 from netdsl.analysis.likeness import Likeness, same_function
 from netdsl.ir.nodes import Block, BlockCall, Call, Value
 from netdsl.ir.walking import layers_in
-from netdsl.operators import traits
 from netdsl.runtime.compiling.inductor import for_the_cpu
 from netdsl.runtime.hooks import is_bare
 from netdsl.runtime.origin import network_of, unwrapped
@@ -87,7 +86,7 @@ def _own_copy(function: Any) -> Any:
 def _may_hide_sizes(content: Any) -> bool:
     """With hidden sizes, Inductor gets the layouts of convolutions and the sizes of padded tensors wrong."""
     layers = [layer for _, layer in layers_in(content)] if isinstance(content, Block) else [content]
-    return all(traits.ignores_sizes(layer.operator) for layer in layers)
+    return all(layer.operator.ignores_sizes for layer in layers)
 
 
 class _Compiled:
@@ -114,7 +113,7 @@ class _Compiled:
     def __call__(self, module: nn.Module, /, *args: Any, **keywords: Any) -> Any:
         values = (*args, *(map(keywords.get, self.names[len(args) :]) if self.names else keywords.values()))
         # A step of generation keeps its cache in Python objects, so each token would be compiled anew.
-        if torch.compiler.is_compiling() or any(type(value).__name__ == "Cache" for value in values):
+        if torch.compiler.is_compiling() or any(hasattr(value, "start_generating") for value in values):
             return _call(module, *args, **keywords)
         # Dynamo does not guard on hooks, so a graph would carry one block's hooks into the blocks like it.
         if not all(map(is_bare, module.modules())):

@@ -17,7 +17,8 @@ from torch.export import ExportedProgram
 
 from netdsl.extras import install_advice
 from netdsl.files import removed_on_termination, replacing
-from netdsl.network import Network, variant_of
+from netdsl.network import Network
+from netdsl.runtime.exporting.patching import quick_batch_norms
 from netdsl.runtime.exporting.recurrent import kernels_kept_whole, onnx_translations, without_packing
 from netdsl.runtime.exporting.sizes import (
     admit_axes_of_one,
@@ -30,6 +31,7 @@ from netdsl.runtime.exporting.sizes import (
 )
 from netdsl.runtime.inputs import example_inputs
 from netdsl.runtime.origin import network_of, unwrapped
+from netdsl.runtime.whole_model import is_distributed
 
 SUFFIXES = (".onnx", ".pt2")
 #: Pinned, so that a new torch does not change which runtimes open the file. Most ONNX operators that have
@@ -68,7 +70,7 @@ def export(
     path = os.fspath(path)
     check_destination(path, external_data=external_data)
     folder, name = os.path.split(path)
-    network = variant_of(network_of(model), given)
+    network = network_of(model).variant(given)
     # An ONNX file names its data file, so both are written under their final names, in a folder aside.
     with (
         tempfile.TemporaryDirectory(prefix=".netdsl-", dir=folder or ".") as staging,
@@ -91,11 +93,16 @@ def export(
 
 def exported_program(model: nn.Module, *, given: Iterable[str] = ()) -> ExportedProgram:
     """`torch.export.export` of a model in eval mode, with each free dimension dynamic over its range."""
-    return _program(model, variant_of(network_of(model), given))
+    return _program(model, network_of(model).variant(given))
 
 
 def _program(model: nn.Module, network: Network) -> ExportedProgram:
     """`network` is the variant to trace. Its optional inputs are passed by keyword."""
+    if is_distributed(model):
+        raise ValueError(
+            "a distributed model holds only its shares; write it with `netdsl.save`, and export what "
+            "`netdsl.restore` gives"
+        )
     whole, model = network_of(model), unwrapped(model)
     parameters = dict(zip(whole.inputs, signature(model.forward).parameters, strict=False))
     keywords = [parameters[name] for name in whole.optional if name in network.inputs]
@@ -111,6 +118,7 @@ def _program(model: nn.Module, network: Network) -> ExportedProgram:
     with (
         _evaluating(model),
         kernels_kept_whole(),
+        quick_batch_norms(),
         without_packing(model),
         blaming("with torch.export", model),
     ):
@@ -225,9 +233,7 @@ def translate(program: ExportedProgram, keep_weights: bool, **names: Any) -> "to
         return False if is_weight else None
 
     dtypes = {getattr(node.meta.get("val"), "dtype", None) for node in program.graph.nodes}
-    with kernels_kept_whole(), blaming("to ONNX"), warnings.catch_warnings():
-        # torch copies a class of its own that it has deprecated.
-        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
+    with kernels_kept_whole(), quick_batch_norms(), blaming("to ONNX"):
         onnx = torch.onnx.export(
             _with_plain_losses(program),
             custom_translation_table=onnx_translations() | translations(),
@@ -283,7 +289,10 @@ def _validate_onnx(path: str) -> None:
 def blaming(how: str, model: nn.Module | None = None) -> Iterator[None]:
     """Turns torch's pages of advice into the layer and the first cause."""
     try:
-        yield
+        with warnings.catch_warnings():
+            # torch warns of its own code: a class that it has deprecated, and its recurrent layers.
+            warnings.filterwarnings("ignore", ".*(LeafSpec|_flat_weights)")
+            yield
     except OSError:
         raise
     except Exception as error:

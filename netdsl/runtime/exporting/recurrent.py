@@ -1,16 +1,16 @@
 """Exports torch's recurrent kernels at any length. Left to itself, torch unrolls them and so fixes it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 from torch._decomp import decomposition_table
 
+from netdsl.runtime.exporting.patching import replaced
 from netdsl.runtime.hooks import is_customized
 
 # In a source checkout, type checkers know `netdsl.ops` only by its folder.
@@ -47,8 +47,8 @@ def kernels_kept_whole() -> Iterator[None]:
     composite = torch._C.DispatchKey.CompositeImplicitAutograd
     with ExitStack() as stack:
         for kernel in _CELLS:
-            stack.enter_context(patch.dict(decomposition_table, {kernel: _shapes}))
-            stack.enter_context(patch.dict(kernel.py_kernels, {composite: _shapes}))
+            stack.enter_context(replaced(decomposition_table, {kernel: _shapes}))
+            stack.enter_context(replaced(kernel.py_kernels, {composite: _shapes}))
             kernel._dispatch_cache.clear()
             stack.callback(kernel._dispatch_cache.clear)
         yield
@@ -71,7 +71,7 @@ def without_packing(model: nn.Module) -> Iterator[None]:
         if isinstance(value, FunctionType)
         and (value.__code__.co_names, value.__code__.co_varnames) == (code.co_names, code.co_varnames)
     ]
-    with patch.dict(names, dict.fromkeys(copies, _run_unpacked)) if copies else nullcontext():
+    with replaced(names, dict.fromkeys(copies, _run_unpacked)):
         yield
 
 
