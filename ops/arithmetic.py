@@ -4,7 +4,7 @@ import operator
 
 from netdsl.operators.arguments import KEYWORD_ONLY, REQUIRED, Field
 from netdsl.operators.axes import Stretch, broadcast, example_axes, same_rank
-from netdsl.operators.declaration import Memory, Operator
+from netdsl.operators.declaration import Memory
 from netdsl.operators.lowering import Lowering, Port, call, infix, method, negate, new
 from netdsl.operators.pattern import FLOATS
 from netdsl.operators.record import Args
@@ -15,7 +15,7 @@ from ._base import BuiltIn, declare
 from ._dtypes import Element, check_float16, dtype_of, element, scalar
 from ._extremes import follow_each, follow_pairs
 
-_NAMES = {"+": "add", "-": "sub", "*": "mul", "/": "div", "@": "matmul"}
+_NAMES = {"+": "add", "-": "sub", "*": "mul", "/": "div"}
 _ON_INTS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 
 
@@ -60,61 +60,38 @@ def floats_only(rules: Rules, port: Port, what: str) -> None:
         rules.refuse(f"{what} needs a float tensor, not {port.dtype}", code="E_DTYPE", advice=advice)
 
 
-class Add(Elementwise):
-    """Adds two tensors of one shape.
-
-    `out = a + b`. The notation `a + b` also stretches axes of size 1, on one side.
-    """
-
-    identity = "add@1"
-    sign = "+"
-    examples = ("input: [B, T, 7]\nadd(x, linear())",)
-
-
-class Sub(Elementwise):
-    """Subtracts two tensors of one shape.
-
-    `out = a - b`.
-    """
-
-    identity = "sub@1"
-    sign = "-"
-    examples = ("input: [B, 7]\nsub(x, linear())",)
-
-
-class Mul(Elementwise):
-    """Multiplies two tensors of one shape, element by element.
-
-    `out = a * b`.
-    """
-
-    identity = "mul@1"
-    sign = "*"
-    examples = ("input: [B, 7]\nmul(x, sigmoid(linear()))",)
-
-
-class BroadcastAdd(Elementwise):
-    """Adds two tensors of one rank, stretching axes of size 1 on both sides.
-
-    `[B, N, 1] + [B, 1, M]` is `[B, N, M]`.
-    """
-
-    identity = "broadcast_add@1"
-    sign = "+"
-    stretch = "all"
-    examples = ("input a: [B, N, 1]\ninput b: [B, 1, 7]\nbroadcast_add(a, b)",)
-
-
-class BroadcastMul(Elementwise):
-    """Multiplies two tensors of one rank, stretching axes of size 1 on both sides.
-
-    `[B, N, 1] * [B, 1, M]` is `[B, N, M]`.
-    """
-
-    identity = "broadcast_mul@1"
-    sign = "*"
-    stretch = "all"
-    examples = ("input: [B, 5, H, W]\nbroadcast_mul(x, adaptive_avg_pool(1))",)
+_SAME_SHAPE = {
+    "+": (
+        "Adds two tensors of one shape.\n\n"
+        "`out = a + b`. The notation `a + b` also stretches axes of size 1, on one side.",
+        "input: [B, T, 7]\nadd(x, linear())",
+    ),
+    "-": ("Subtracts two tensors of one shape.\n\n`out = a - b`.", "input: [B, 7]\nsub(x, linear())"),
+    "*": (
+        "Multiplies two tensors of one shape, element by element.\n\n`out = a * b`.",
+        "input: [B, 7]\nmul(x, sigmoid(linear()))",
+    ),
+}
+SAME_SHAPE = [
+    declare(__name__, Elementwise, _NAMES[sign], doc, sign=sign, examples=(example,))
+    for sign, (doc, example) in _SAME_SHAPE.items()
+]
+BROADCASTING = [
+    declare(
+        __name__,
+        Elementwise,
+        f"broadcast_{_NAMES[sign]}",
+        f"{verb} two tensors of one rank, stretching axes of size 1 on both sides.\n\n"
+        f"`[B, N, 1] {sign} [B, 1, M]` is `[B, N, M]`.",
+        sign=sign,
+        stretch="all",
+        examples=(example,),
+    )
+    for sign, verb, example in (
+        ("+", "Adds", "input a: [B, N, 1]\ninput b: [B, 1, 7]\nbroadcast_add(a, b)"),
+        ("*", "Multiplies", "input: [B, 5, H, W]\nbroadcast_mul(x, adaptive_avg_pool(1))"),
+    )
+]
 
 
 class EitherArgs(Args):
@@ -307,16 +284,12 @@ class WithNumber(BuiltIn[WithNumberArgs]):
         return infix(a.x, sign, a.number) if left == "tensor" else infix(a.number, sign, a.x)
 
 
-def _notation(base: type[Operator], notation: str, **attributes: object) -> type:
-    return declare(__name__, base, _NAMES[notation.split()[1]], "", notation=notation, **attributes)
-
-
 NOTATIONS = [
-    declaration
-    for sign in "+-*/"
-    for declaration in (
-        _notation(Elementwise, f"tensor {sign} tensor", sign=sign, stretch="some"),
-        _notation(WithNumber, f"tensor {sign} number", passes="scaled" if sign in "*/" else None),
-        _notation(WithNumber, f"number {sign} tensor", passes="scaled" if sign == "*" else None),
+    declare(__name__, base, name, notation=notation, **attributes)
+    for sign, name in _NAMES.items()
+    for base, notation, attributes in (
+        (Elementwise, f"tensor {sign} tensor", {"sign": sign, "stretch": "some"}),
+        (WithNumber, f"tensor {sign} number", {"passes": "scaled"} if sign in "*/" else {}),
+        (WithNumber, f"number {sign} tensor", {"passes": "scaled"} if sign == "*" else {}),
     )
 ]
