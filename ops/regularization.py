@@ -123,7 +123,7 @@ class IfTraining(BuiltIn[PairArgs]):
     """
 
     identity = "if_training@1"
-    ports = "a[B, ...]:any, b[B, ...]:any -> out[B, ...]"
+    ports = "a[...]:any, b[...]:any -> out[...]"
     examples = ("input: [B, 7]\nh = linear(5)\nif_training(h, softmax(h))",)
     mixes = ()
     keeps = "nothing"
@@ -150,7 +150,7 @@ class AlsoRun(BuiltIn[AlsoRunArgs]):
     """
 
     identity = "also_run@1"
-    ports = "x[B, ...]:any, other[*]:any -> out[B, ...]"
+    ports = "x[...]:any, other[*]:any -> out[...]"
     examples = ("input: [B, 7]\nalso_run(linear(x, 5), batch_norm(x))",)
     keeps = "nothing"
     returns_view = True

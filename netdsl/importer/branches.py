@@ -2,23 +2,25 @@
 
 `if padding > 0: x = pad(x)` makes the example's side of the test a requirement, although the branch that pads
 serves every size. So each such test is given one answer throughout. That trace is kept if the module's own
-trace is the same as it at sizes where the test has the other answer.
+trace is the same as it at many sizes where the test has the other answer.
 """
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from torch import nn
 
 from netdsl.importer.capture import Capture, ModuleFailed, Plan, capture, settle
+from netdsl.importer.example import free_sizes
 from netdsl.importer.lifting.table import sizes_of
 from netdsl.importer.likeness import compute_alike
-from netdsl.importer.other_sizes import nearest_sizes
+from netdsl.importer.other_sizes import nearest_sizes, sampled_sizes
 from netdsl.importer.places import Place
 from netdsl.importer.recording import Unsupported
 from netdsl.importer.sizes import Decision, Restart
 from netdsl.importer.trace import Note
+from netdsl.shapes.dims import evaluate, symbols_of
 
 #: After this many seconds, the tests that are left stay requirements.
 SECONDS = 60
@@ -69,6 +71,7 @@ def without_needless_tests(module: nn.Module, start: Plan, found: Capture) -> Ca
         test = beside[0] if beside and test not in fixing else test
         tried.add(test.place)
         plan = start._replace(scopes=found.plan.scopes) if test in fixing else found.plan
+        plan = plan._replace(probes=found.plan.probes)
         for answer in (not test.answer, test.answer):
             try:
                 candidate = settle(
@@ -112,26 +115,74 @@ def _for_both_answers(
 ) -> Capture | None:
     """The candidate, whose test has one answer throughout, if that is right for the other answer too."""
     plan, trace, place = candidate.plan, candidate.trace, test.place
+    example = sizes_of(trace).example
     forced = {each for each in candidate.decisions if each.place == place}
-    is_opposite = not any(each.holds_at(sizes_of(trace).example) for each in forced)
     own = plan._replace(forced=found.plan.forced, has_own_names=True)
     others = []
     with suppress(ModuleFailed, Restart, Unsupported):
+        is_opposite = _are_turned(forced, example)
         if is_opposite and plan.shapes == found.plan.shapes and compute_alike(trace, found.trace):
-            return held_to(candidate, [found], place)
-        options = list(_sizes_to_try(sizes_of(trace).example, candidate))
+            return _with_probes(held_to(candidate, [found], place), [example])
+        options, probes = list(_sizes_to_try(example, candidate)), []
+        #: Each has tests that must get the other answer together, since the last is asked only then.
+        pending: set[tuple[Decision, ...]] = {(each,) for each in forced}
         for _ in range(_MOST_PROBES):
-            sizes = max(options, key=lambda sizes: sum(not each.holds_at(sizes) for each in forced))
-            if all(each.holds_at(sizes) for each in forced):
+            sizes = max(options, key=lambda sizes: sum(_are_turned(tests, sizes) for tests in pending))
+            if not any(_are_turned(tests, sizes) for tests in pending):
                 break
+            probes.append(sizes)
             others.append(settle(module, candidate.example.resized(plan.shapes, sizes), own))
-            if not compute_alike(trace, others[-1].trace, sizes):
+            if not _are_alike_on_path(candidate, others[-1]):
                 return None
-            forced = {each for each in forced if each.holds_at(sizes)}
+            # A comparison of two shapes goes on to the next axis only if this one is equal.
+            turned = [each for each in forced if not each.holds_at(sizes)]
+            asked = {each for each in others[-1].decisions if each.place == place} - forced
+            later = {each for each in asked if each.answer == plan.forced[place]}
+            pending = {tests for tests in pending if not _are_turned(tests, sizes)}
+            pending |= {(*turned, each) for each in later}
+            forced |= later
         # A test that no sizes were found to turn must be one that cannot be.
-        if others and not any(map(sizes_of(trace).restricts, forced)):
-            return held_to(candidate, others, place)
+        if others and not any(sizes_of(trace).restricts(tests[-1]) for tests in pending):
+            return _with_probes(held_to(candidate, others, place), probes)
     return None
+
+
+def _are_alike_on_path(found: Capture, probe: Capture) -> bool:
+    """At sizes far and wide that take the probe's path, since two formulas may agree at its own by chance."""
+    samples = []
+    for sizes in sampled_sizes(sizes_of(probe.trace).example, probe.trace.requirements):
+        # The probe may have fixed a dimension, or taken two for one.
+        shapes = {
+            name: [evaluate(size, sizes) for size in shape] for name, shape in probe.plan.shapes.items()
+        }
+        samples.append(free_sizes(found.plan.shapes, shapes) | sizes)
+    fitting = [sizes for sizes in samples[1:] if all(each.holds(sizes) for each in found.trace.requirements)]
+    return compute_alike(found.trace, probe.trace, [samples[0], *fitting])
+
+
+def _are_turned(tests: Iterable[Decision], sizes: Mapping[str, int]) -> bool:
+    return not any(each.holds_at(sizes) for each in tests)
+
+
+def _with_probes(found: Capture, probes: Sequence[Mapping[str, int]]) -> Capture:
+    new = [sizes for sizes in probes if sizes not in found.plan.probes]
+    return found._replace(plan=found.plan._replace(probes=(*found.plan.probes, *new)))
+
+
+def are_needless_too(module: nn.Module, found: Capture) -> bool:
+    """Whether the tests that make no difference in eval mode make none in this mode either."""
+    plan = found.plan._replace(forced={}, assumed=(), has_own_names=True)
+    for probe in plan.probes:
+        # Dimensions may have been freed or fixed since.
+        sizes = {name: probe.get(name, size) for name, size in sizes_of(found.trace).example.items()}
+        if all(each.holds(sizes) for each in found.trace.requirements):
+            try:
+                other = settle(module, found.example.resized(plan.shapes, sizes), plan)
+            except ModuleFailed:  # As for a batch norm of one value.
+                continue
+            if not _are_alike_on_path(found, other):
+                return False
+    return True
 
 
 def _sizes_to_try(example: Mapping[str, int], candidate: Capture) -> Iterator[Mapping[str, int]]:
@@ -157,7 +208,7 @@ def _near(size: int) -> list[int]:
 
 def _breaking(example: Mapping[str, int], test: Decision, candidate: Capture) -> Mapping[str, int] | None:
     """Equal sizes for all of a test's dimensions, up to twice the example's, that give the other answer."""
-    names = getattr(test.formula, "symbols", ())
+    names = symbols_of(test.formula)
     for size in range(1, 2 * max(example[name] for name in names)):
         sizes = {**example, **dict.fromkeys(names, size)}
         if not test.holds_at(sizes) and all(each.holds(sizes) for each in candidate.trace.requirements):

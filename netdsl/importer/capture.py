@@ -3,16 +3,14 @@
 Every dimension starts free. When a run finds that one is not, it starts again with that one fixed.
 """
 
-import builtins
 import dis
 import inspect
-import math
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import wraps
-from types import MappingProxyType, SimpleNamespace
+from types import MappingProxyType
 from typing import Any, NamedTuple, cast
 from unittest.mock import patch
 
@@ -31,8 +29,9 @@ from netdsl.importer.places import Place, users_place
 from netdsl.importer.recording import Crash, DataTest, Recorder, Unsupported, need_translated
 from netdsl.importer.running import Runner
 from netdsl.importer.shown import is_only_shown
-from netdsl.importer.side_effects import SideEffects
-from netdsl.importer.sizes import Decision, Ratio, Restart, Size, Sizes, Unhashable
+from netdsl.importer.side_effects import SideEffects, random_state_kept
+from netdsl.importer.sizes import Decision, Restart, Sizes, Unhashable
+from netdsl.importer.stand_ins import stand_ins_in
 from netdsl.importer.trace import NOWHERE, ExternBlock, ModuleCall, Note, Stop, Trace, Value, upstream
 from netdsl.ir.names import Namespace, identifier
 from netdsl.operators.pattern import DTYPES
@@ -53,6 +52,8 @@ class Plan(NamedTuple):
     forced: Mapping[Place | None, bool] = MappingProxyType({})
     #: Requirements of the branches that forced answers pass over.
     assumed: tuple[Decision, ...] = ()
+    #: Sizes at which the module's own answers were seen to give the same trace as the forced ones.
+    probes: tuple[Mapping[str, int], ...] = ()
     #: See `Trace.frozen`.
     frozen: frozenset[str] = frozenset()
     #: By the path of the module.
@@ -154,7 +155,7 @@ def _run(recorder: Recorder, example: Example, plan: Plan) -> dict[str, Value]:
     tensors = {name: tensor.clone() for name, tensor in example.tensors.items()}
     for name, tensor in tensors.items():
         recorder.bindings.bind(tensor, trace.inputs[name])
-    with _traceable(recorder, plan), _stops_uncaught():
+    with random_state_kept(), _traceable(recorder, plan), _stops_uncaught():
         try:
             with recorder:
                 result = example.call(trace.module, tensors)
@@ -243,32 +244,6 @@ def _argument_names(forward: Callable[..., Any]) -> list[str]:
     return list(code.co_varnames[1 : code.co_argcount]) if code else []
 
 
-class _IntKind(type):
-    def __instancecheck__(cls, instance: object) -> bool:
-        return isinstance(instance, int)
-
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        return math.trunc(args[0]) if args and isinstance(args[0], Size | Ratio) else int(*args, **kwargs)
-
-    def __eq__(cls, other: object) -> bool:
-        return other in (int, Size) if other is not cls else True
-
-    def __hash__(cls) -> int:
-        return hash(int)
-
-
-class _Int(int, metaclass=_IntKind):
-    """Python's `int`, except that a free size stays free."""
-
-
-def _len(sized: Any) -> Any:
-    return sized.shape[0] if isinstance(sized, torch.Tensor) and sized.ndim else builtins.len(sized)
-
-
-def _sqrt(number: Any) -> Any:
-    return number**0.5 if isinstance(number, Size) else math.sqrt(number)
-
-
 @contextmanager
 def _stops_uncaught() -> Iterator[None]:
     """Whatever the module did after it caught one of ours is not its own path."""
@@ -284,7 +259,7 @@ def _stops_uncaught() -> Iterator[None]:
 
 @contextmanager
 def _traceable(recorder: Recorder, plan: Plan) -> Iterator[None]:
-    thread = threading.get_ident()
+    thread, torch_call_script = threading.get_ident(), torch.jit.ScriptFunction.__call__
     was_compiling, torch_apply = torch.compiler.is_compiling, vars(Function)["apply"].__get__
 
     def is_recorded() -> bool:
@@ -295,6 +270,14 @@ def _traceable(recorder: Recorder, plan: Plan) -> Iterator[None]:
             return torch_apply(None, function)(*args, **kwargs)
         return follow(recorder, function, torch_apply(None, function), args)
 
+    def call_script(function: Any, *args: Any, **kwargs: Any) -> Any:
+        """TorchScript runs unseen, so the Python that it was compiled from runs in its place."""
+        if not is_recorded():
+            return torch_call_script(function, *args, **kwargs)
+        if not hasattr(function, "_torchdynamo_inline"):
+            recorder.refuse("it calls TorchScript, which cannot be followed")
+        return function._torchdynamo_inline(*args, **kwargs)
+
     with ExitStack() as stack, torch.enable_grad(), warnings.catch_warnings(action="ignore"):
         stack.enter_context(
             patch.object(recorder.sizes, "is_only_shown", lambda: is_only_shown(recorder.trace.module))
@@ -304,12 +287,7 @@ def _traceable(recorder: Recorder, plan: Plan) -> Iterator[None]:
                 patch("torch.compiler.is_compiling", lambda: is_recorded() or was_compiling())
             )
         stack.enter_context(patch.object(Function, "apply", classmethod(apply)))
+        stack.enter_context(patch.object(torch.jit.ScriptFunction, "__call__", call_script))
         for scope in plan.scopes:
-            for name, stand_in in {"int": _Int, "len": _len}.items():
-                if name not in scope:
-                    scope[name] = stand_in
-                    stack.callback(scope.pop, name, None)
-            if scope.get("math") is math:
-                scope["math"] = SimpleNamespace(**vars(math) | {"sqrt": _sqrt})
-                stack.callback(scope.update, math=math)
+            stack.enter_context(stand_ins_in(scope))
         yield

@@ -23,7 +23,7 @@ from netdsl.importer.running import Runner
 from netdsl.importer.sizes import Decision
 from netdsl.ir.nodes import TensorType
 from netdsl.operators.registry import Registry
-from netdsl.shapes.dims import evaluate
+from netdsl.shapes.dims import evaluate, symbols_of
 
 _USUAL_SIZES = (224, 32, 64, 28, 256, 128, 96, 512, 1024)
 _LARGEST_SIZE = 65536
@@ -124,7 +124,7 @@ def _first_sizes(types: Sequence[TensorType]) -> dict[str, int]:
                 if is_side
                 else 16 + 4 * len(sizes)
             )
-            for name in getattr(size, "symbols", ()):
+            for name in symbols_of(size):
                 sizes.setdefault(name, usual)
     return sizes
 
@@ -133,7 +133,7 @@ def _meeting(
     sizes: Mapping[str, int], conditions: Sequence[Decision], batches: set[str]
 ) -> dict[str, int] | None:
     """One new size for all the dimensions of the latest condition, or else for one of them."""
-    named = sorted(getattr(conditions[-1].formula, "symbols", ()))
+    named = sorted(symbols_of(conditions[-1].formula))
     named = [name for name in named if name not in batches] or named
     for names in (named, *([name] for name in named[1:])):
         for size in chain(_USUAL_SIZES, range(2, _LARGEST_SIZE)):

@@ -78,12 +78,7 @@ class Example(NamedTuple):
 
     def sizes(self, shapes: Shapes) -> dict[str, int]:
         """The value of each free dimension."""
-        return {
-            size.lone_symbol: value
-            for name, shape in shapes.items()
-            for size, value in zip(shape, self.tensors[name].shape, strict=True)
-            if not isinstance(size, int) and size.lone_symbol
-        }
+        return free_sizes(shapes, {name: tensor.shape for name, tensor in self.tensors.items()})
 
     def doubled(self) -> "Example | None":
         """With two examples in place of one. None unless it has one."""
@@ -106,6 +101,15 @@ class Example(NamedTuple):
             for name in shapes
         }
         return self._replace(tensors=tensors)
+
+
+def free_sizes(shapes: Shapes, actual: Mapping[str, Sequence[int]]) -> dict[str, int]:
+    return {
+        size.lone_symbol: value
+        for name, shape in shapes.items()
+        for size, value in zip(shape, actual[name], strict=True)
+        if not isinstance(size, int) and size.lone_symbol
+    }
 
 
 def alike(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:

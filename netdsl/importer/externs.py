@@ -36,7 +36,8 @@ def call_extern(
     trace = recorder.trace
     outside = partial(CannotBeExtern, block.reason, trace.call, block.span)
     tensors = _positional_tensors(trace.call.module.forward, args, kwargs)
-    if not tensors:
+    # A block follows the mode of the program, so whatever sets another must be inside it.
+    if not tensors or trace.call.module.training != trace.module.training:
         raise outside()
     values = [need_translated(recorder.bindings.value_of(tensor)) for tensor in tensors]
     with recorder.paused(), random_state_kept():

@@ -124,7 +124,7 @@ def import_module(
 
 @contextmanager
 def _own_random_numbers() -> Iterator[None]:
-    with torch.random.fork_rng(devices=[]), random_state_kept():
+    with random_state_kept():
         torch.default_generator.manual_seed(0)
         yield
 

@@ -1,53 +1,58 @@
 """Tells whether two traces of one module compute the same."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
-from netdsl.importer.trace import Node, Trace, Value
-from netdsl.shapes.dims import Poly, evaluate
+from netdsl.importer.trace import Node, Trace, Value, sizes_in, upstream
+from netdsl.shapes.dims import Dim, Poly, evaluate
 
 #: In eval mode these give their first input.
-TRAINING_ONLY = ("dropout", "drop_path", "sample_normal", "detach", "also_run")
+TRAINING_ONLY = ("dropout", "drop_path", "sample_normal", "also_run")
 #: These change nothing if they leave the shape as it is.
 _RESIZING = ("reshape", "expand", "interpolate", "repeat")
 
 
 class Fingerprints:
-    """Gives one number to values that are computed alike, apart from what only acts in training.
+    """Gives one number to values that are computed alike.
 
-    With `sizes`, that is at those sizes, where padding by nothing is the same as not padding.
+    With `samples`, that is at each of those sizes, where padding by nothing is the same as not padding.
+    With `in_eval`, it is apart from the layers that only act in training.
     """
 
-    def __init__(self, sizes: Mapping[str, int] | None = None) -> None:
-        self.sizes = sizes
+    def __init__(self, samples: Sequence[Mapping[str, int]] = (), *, in_eval: bool = False) -> None:
+        self.samples, self.in_eval = samples, in_eval
+        self._sizes: dict[Poly, int | tuple[int, ...]] = {}
         self._numbers: dict[Hashable, int] = {}
         self._of: dict[Value, int] = {}
         #: The same for values that differ only by reshapes.
         self._flat: dict[int, int] = {}
 
-    def of(self, trace: Trace) -> list[int]:
+    def of(self, trace: Trace, *more: Value) -> list[int]:
+        """Those of its outputs, and of more of its values."""
+        results = [*trace.outputs.values(), *more]
         for name, value in trace.inputs.items():
             self._of[value] = self._number(name)
-        for node in trace.nodes():
+        for node in upstream(*results):
             self._of.update(zip(node.outputs, self._results(node), strict=True))
-        return [self._of[value] for value in trace.outputs.values()]
+        return [self._of[value] for value in results]
 
     def _number(self, key: Hashable) -> int:
         return self._numbers.setdefault(key, len(self._numbers))
 
     def _results(self, node: Node) -> list[int]:
-        args, keywords = self._key(node.args), {k: v for k, v in node.keywords.items() if k != "dropout"}
-        if node.op in (*TRAINING_ONLY, *_RESIZING, "pad", "[]"):
+        if self.in_eval and node.op in TRAINING_ONLY:
+            return [self._of[node.args[0]]]
+        args = self._key(node.args)
+        keywords = {
+            key: value for key, value in node.keywords.items() if not (self.in_eval and key == "dropout")
+        }
+        if node.op in (*_RESIZING, "pad", "[]"):
             x = node.args[0]
             before, after = self._key(x.shape), self._key(node.outputs[0].shape)
             if node.op == "[]":
-                args = args[0], tuple(map(_cut, node.args[1], args[1], before))
+                args = args[0], tuple(map(self._cut, node.args[1], x.shape))
             keeps = node.op in _RESIZING or (node.op == "[]" and len(node.inputs) == 1)
-            if (
-                node.op in TRAINING_ONLY
-                or (keeps and before == after)
-                or (node.op == "pad" and not any(args[1:]))
-            ):
+            if (keeps and before == after) or (node.op == "pad" and not any(args[1:])):
                 return [self._of[x]]
             if node.op == "reshape":
                 return [self._reshaped(self._of[x], before, after)]
@@ -65,10 +70,27 @@ class Fingerprints:
         if isinstance(item, Value):
             return "value", self._of[item]
         if isinstance(item, Poly):
-            return item if self.sizes is None else evaluate(item, self.sizes)
+            return self._size(item) if self.samples else item
         if isinstance(item, slice):
             return self._key((item.start, item.stop, item.step))
         return tuple(map(self._key, item)) if isinstance(item, list | tuple) else item
+
+    def _size(self, size: Poly) -> int | tuple[int, ...]:
+        if size not in self._sizes:
+            values = tuple(evaluate(size, sizes) for sizes in self.samples)
+            self._sizes[size] = values if len(set(values)) > 1 else values[0]
+        return self._sizes[size]
+
+    def _cut(self, item: Any, size: Dim) -> Any:
+        """The positions themselves, however they are spelt."""
+        parts = (item.start, item.stop, item.step) if isinstance(item, slice) else (item,)
+        if isinstance(item, Value) or (not self.samples and any(sizes_in([size, item]))):
+            return self._key(item)
+        positions = []
+        for sizes in self.samples or [{}]:
+            length, *bounds = (part and evaluate(part, sizes) for part in (size, *parts))
+            positions.append(range(length)[slice(*bounds)] if bounds[1:] else bounds[0] % length)
+        return tuple(positions)
 
 
 def stored_in(node: Node) -> Hashable:
@@ -76,14 +98,6 @@ def stored_in(node: Node) -> Hashable:
     return tuple(node.weights.items()), data
 
 
-def _cut(item: Any, key: Any, size: Any) -> Any:
-    """The positions themselves, however they are spelt."""
-    parts = key if isinstance(item, slice) else (key,)
-    if isinstance(item, Value) or any(isinstance(part, Poly) for part in (size, *parts)):
-        return key
-    return range(size)[slice(*key) if isinstance(item, slice) else key]
-
-
-def compute_alike(first: Trace, second: Trace, sizes: Mapping[str, int] | None = None) -> bool:
-    prints = Fingerprints(sizes)
-    return prints.of(first) == prints.of(second)
+def compute_alike(first: Trace, second: Trace, samples: Sequence[Mapping[str, int]] = ()) -> bool:
+    prints = Fingerprints(samples)
+    return prints.of(first, *first.updates) == prints.of(second, *second.updates)

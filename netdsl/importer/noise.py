@@ -25,6 +25,15 @@ def _coin(value: Value) -> tuple[Value, float] | None:
     return None
 
 
+def _serves_only(noise: Value, node: Node, readers: Readers) -> bool:
+    """A layer draws anew, so it cannot stand for noise that is used twice."""
+    while len(readers[noise]) == 1 and (reader := readers[noise][0]):
+        if reader is node:
+            return True
+        noise = reader.outputs[0]
+    return False
+
+
 def drop_path(node: Node, readers: Readers) -> Value | None:
     """Stochastic depth, or dropout by hand: `x * coin / keep`, in any order."""
     (result,) = node.outputs
@@ -36,6 +45,8 @@ def drop_path(node: Node, readers: Readers) -> Value | None:
         if not (coin := _coin(mask)):
             continue
         noise, keep = coin
+        if not _serves_only(noise, times, readers):
+            continue
         x: Value = data
         inner = 1.0
         # Other factors, such as a layer scale, stay.
@@ -62,6 +73,7 @@ def sample_normal(node: Node, readers: Readers) -> Value | None:
         for noise, deviation in permutations(times.inputs if times else (), 2):
             if noise.op == "randn" and (exp := made_by(deviation, "exp")):
                 log_var, factor = unscaled(exp.args[0])
-                if factor == 0.5 and mean.shape == noise.shape == log_var.shape:
+                is_own = _serves_only(noise, node, readers)
+                if is_own and factor == 0.5 and mean.shape == noise.shape == log_var.shape:
                     return mean.then("sample_normal", log_var)
     return None

@@ -21,6 +21,10 @@ _IN_TRAINING = "in training mode "
 _EVAL_PATH = "This is the module's path in eval mode."
 
 
+class _TestsMatter(Exception):
+    """A test of a size that changes nothing in eval mode does so in training."""
+
+
 def captured(
     module: nn.Module,
     example: Example,
@@ -68,6 +72,8 @@ def captured(
             if (plan := narrower_plan(evaluating, example, failure)) is None:
                 raise crash_report(evaluating, example, failure, shapes) from failure.__cause__
             start = plan._replace(has_own_names=True)
+        except _TestsMatter:
+            is_plain = True
         except StaysFrozen as norm:
             start = start._replace(frozen=start.frozen | set(norm.args))
 
@@ -117,6 +123,8 @@ def _with_training(training: nn.Module, evaluating: nn.Module, in_eval: Capture)
         try:
             found = settle(training, in_eval.example, plan)
             if found.plan.shapes == in_eval.plan.shapes:
+                if not branches.are_needless_too(training, found):
+                    raise _TestsMatter
                 notes += [*found.trace.notes, *branches.check_data_tests(training, found)]
                 branches.held_to(found, [in_eval])
                 found.trace.notes = list(dict.fromkeys(notes))

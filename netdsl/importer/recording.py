@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import Function
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode, redispatch_function
 from torch.utils.checkpoint import CheckpointFunction
 
@@ -24,6 +25,7 @@ from netdsl.importer.places import Place, callers, innermost_place, is_users_fil
 from netdsl.importer.rewriting import made_by
 from netdsl.importer.running import Runner
 from netdsl.importer.sizes import MOST_FORCED_ANSWERS, Decision, Power, Ratio, Restart, Size
+from netdsl.importer.stand_ins import ask_for_stand_ins
 from netdsl.importer.trace import NOWHERE, ModuleCall, Stop, Trace, Untranslatable, Value, sizes_in, values_in
 from netdsl.shapes.dims import product
 
@@ -37,6 +39,7 @@ _SIZE_QUERIES = ("shape", "size", "numel", "nelement")
 _CONDITIONS = ("__bool__", "is_nonzero", "equal", "allclose")
 _TEXTS = ("__repr__", "__str__", "__format__")
 _READS = (*_CONDITIONS, *_TEXTS, "item", "tolist", "numpy", "__int__", "__float__", "__index__", "__array__")
+_ON_GRADIENTS = (torch.autograd.grad, torch.autograd.backward, Tensor.backward, Tensor.register_hook)
 _KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 
 
@@ -135,6 +138,8 @@ class Recorder(TorchFunctionMode):
         kwargs, is_attribute = kwargs or {}, func.__name__ in ("__get__", "__set__")
         spelling = func.__self__.__name__ if is_attribute else func.__name__
         name = spelling.strip("_").removeprefix("special_").removeprefix("linalg_")
+        if func in _ON_GRADIENTS and not self.is_paused:
+            self.refuse("it takes gradients, or puts a hook on them")
         if name == "requires_grad" and func.__name__ == "__get__" and not self.is_paused:
             return self._requires_grad(args[0])
         if self.is_paused or _QUERIES.fullmatch(name) or (name == "type" and len(args) == 1 and not kwargs):
@@ -143,8 +148,6 @@ class Recorder(TorchFunctionMode):
             return self._size(name, *args, **kwargs)
         if name == "is_same_size":
             return self._size("shape", args[0]) == self._size("shape", args[1])
-        if name == "register_hook":
-            self.refuse("it puts a hook on a gradient")
         if func.__name__ in ("__set__", "set_"):
             self.refuse("it replaces what a tensor holds")
         if (
@@ -157,7 +160,8 @@ class Recorder(TorchFunctionMode):
         place = users_place()
         self.trace.span = place.span if place else NOWHERE
         tensors = list(tensors_in([args, kwargs]))
-        if len(tensors) == 1 and self.bindings.key_of(tensors[0]).endswith("num_batches_tracked"):
+        is_counter = len(tensors) == 1 and self.bindings.key_of(tensors[0]).endswith("num_batches_tracked")
+        if is_counter and isinstance(self.trace.call.module, _BatchNorm):
             return func(*args, **kwargs)  # Our batch norm counts its batches by itself.
         if spelling in _READS:
             return self._read(partial(func, *args, **kwargs), spelling, place, tensors)
@@ -177,6 +181,7 @@ class Recorder(TorchFunctionMode):
             self._entered.pop()
 
     def _size(self, name: str, tensor: Tensor, dim: int | None = None) -> Any:
+        ask_for_stand_ins()
         value = self.bindings.computed(tensor)
         shape = need_translated(value).shape if value else tuple(tensor.shape)
         if name in ("numel", "nelement"):

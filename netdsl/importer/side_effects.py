@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from netdsl.importer.arguments import tensors_in
@@ -31,19 +32,19 @@ class State(NamedTuple):
 
 @contextmanager
 def random_state_kept() -> Iterator[None]:
-    """That of Python and numpy."""
-    with ExitStack() as stack:
+    """That of torch, Python and numpy."""
+    with torch.random.fork_rng(devices=[]), ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         yield
 
 
 def _random_state(module: nn.Module) -> object:
-    """That of Python and numpy, and of the generators that the module or its file keeps."""
+    """torch's seed, and the state of Python, numpy and the generators that the module or its file keeps."""
     _, keys, position, *_ = np.random.get_state()
     kept = [*vars(module).values(), *getattr(type(module).forward, "__globals__", {}).values()]
     own = [each for each in kept if type(each) in _GENERATORS]
-    return random.getstate(), keys[0], position, pickle.dumps(own)
+    return torch.initial_seed(), random.getstate(), keys[0], position, pickle.dumps(own)
 
 
 def kept_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -51,6 +52,11 @@ def kept_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     for name, value in vars(module).items():
         if name not in ("_parameters", "_buffers"):
             yield from ((name, x) for x in tensors_in(list(value) if isinstance(value, deque) else value))
+
+
+def _numbers_in(value: object) -> list[object]:
+    items = value.values() if type(value) is dict else value if type(value) is list else [value]
+    return [each for each in items if type(each) in (bool, int, float)]
 
 
 def _differs_between_calls(value: Value) -> bool:
@@ -70,23 +76,27 @@ class SideEffects:
         """Around one call of a module's `forward`."""
         call, bindings = self.recorder.trace.call, self.recorder.bindings
         buffers, random_state = dict(module.named_buffers(recurse=False)), _random_state(module)
-        numbers = {name: each for name, each in vars(module).items() if type(each) in (bool, int, float)}
+        numbers = {name: _numbers_in(value) for name, value in vars(module).items()}
+        held = {*buffers, *dict(kept_tensors(module))}
         yield
 
         def state(name: str) -> State:
             return State(f"{path}.{name}".lstrip("."), call)
 
         if _random_state(module) != random_state:
-            raise Unsupported("it draws from numpy or `random`", call, forward_span(module))
-        for name, old in numbers.items():
-            if type(new := vars(module).get(name)) is type(old) and new != old:
+            raise Unsupported("it draws from numpy or `random`, or sets a seed", call, forward_span(module))
+        for name, before in numbers.items():
+            if before and _numbers_in(vars(module).get(name)) not in (before, []):
                 self._note_number(state(name), name)
         changed = [(name, x) for name, x in module.named_buffers(recurse=False) if x is not buffers.get(name)]
         for name, tensor in (*changed, *kept_tensors(module)):
             if state(name).key in bindings.saved and name in buffers:
                 raise state(name).refusal()
-            # A cached table is the same for every call.
-            if (value := bindings.computed(tensor)) and _differs_between_calls(value):
+            value = bindings.computed(tensor)
+            # A table that is cached is the same for every call, unless it is made from the one before.
+            if value and name in held and value.node and value.node.inputs:
+                self.state.append(state(name))
+            if value and _differs_between_calls(value):
                 self.state.append(state(name))
                 self._tensors.append((state(name), tensor))
 

@@ -15,7 +15,7 @@ import torch
 from netdsl.importer.places import Place, innermost_place, users_place, users_scope
 from netdsl.importer.shown import is_calling_cache
 from netdsl.importer.trace import Stop
-from netdsl.shapes.dims import Dim, NotDivisible, Poly, evaluate, product, substitute, symbol
+from netdsl.shapes.dims import Dim, NotDivisible, Poly, evaluate, product, substitute, symbol, symbols_of
 from netdsl.shapes.solver import Conflict, Relation, Solver, formula_of, is_met
 
 #: A float is exact in a formula only if it has few binary digits, as 0.5 has and 0.1 has not.
@@ -137,7 +137,7 @@ class Sizes(Solver):
     def _solved_for(self, name: str, formula: Poly) -> Dim | None:
         factor = formula.terms.get((name,), 0)
         rest = formula - factor * symbol(name)
-        return -factor * rest if abs(factor) == 1 and name not in getattr(rest, "symbols", ()) else None
+        return -factor * rest if abs(factor) == 1 and name not in symbols_of(rest) else None
 
     def holds(self, left: Dim, relation: Relation, right: Dim = 0) -> bool:
         """The answer at the example's sizes, which is required from then on. `relation` is `==` or `>=`."""
@@ -196,7 +196,7 @@ class Sizes(Solver):
             return dividend // divisor
         exact = self.facts.divide(dividend, divisor)
         if exact is None:
-            if len(self.batches & {*divisor.symbols, *getattr(dividend, "symbols", ())}) > 1:
+            if len(self.batches & symbols_of(divisor, dividend)) > 1:
                 self._tie(divisor + dividend, "the code divides by it")  # type: ignore[arg-type]
             raise self._fixing(divisor, "the code divides by it")
         return exact

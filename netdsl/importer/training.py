@@ -6,7 +6,7 @@ from difflib import SequenceMatcher
 from netdsl.diagnostics.wording import listing
 from netdsl.importer import noise
 from netdsl.importer.arguments import mapped
-from netdsl.importer.likeness import TRAINING_ONLY, Fingerprints, compute_alike, stored_in
+from netdsl.importer.likeness import TRAINING_ONLY, Fingerprints, stored_in
 from netdsl.importer.recording import Unsupported
 from netdsl.importer.rewriting import rewrite
 from netdsl.importer.trace import NOWHERE, ModuleCall, Node, Note, Trace, Value, substituted, upstream
@@ -18,7 +18,8 @@ def serve_both_modes(training: Trace, evaluating: Trace) -> None:
     _find_noise_layers(training, evaluating)
     omitted = _omit_extra_results(training, evaluating)
     _run_updates(training, omitted)
-    if not compute_alike(training, evaluating):
+    prints = Fingerprints(in_eval=True)
+    if prints.of(training) != prints.of(evaluating):
         _Merging(training, evaluating).merge()
 
 
@@ -53,7 +54,7 @@ def _omit_extra_results(training: Trace, evaluating: Trace) -> list[Value]:
     """A program has the same outputs in both modes, so those of auxiliary heads are left out."""
     results = list(training.outputs.values())
     if len(results) > len(evaluating.outputs):
-        prints = Fingerprints()
+        prints = Fingerprints(in_eval=True)
         by_print = dict(zip(prints.of(training), results, strict=True))
         results = [by_print[each] for each in prints.of(evaluating) if each in by_print]
     if [(x.shape, x.dtype) for x in results] != [(x.shape, x.dtype) for x in evaluating.outputs.values()]:

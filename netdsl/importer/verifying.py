@@ -127,7 +127,8 @@ def compare(network: Network, trace: Trace, module: nn.Module, example: Example,
         examples = list(other_examples(network, example, shapes))
         twin = _with_lively_weights(module, examples[0])
         device = next((weight.device for weight in twin.parameters()), None)
-        modules = {name: twin.get_submodule(block.path) for name, block in trace.externs.items()}
+        # Copies, or what the original does to a block would hide that the program does not.
+        modules = {name: copied(twin.get_submodule(block.path)) for name, block in trace.externs.items()}
         model = network.build(weights=twin, modules=modules, device=device).eval()
         for each in (*examples, example):
             if problem := _difference(model, twin, each):
@@ -149,7 +150,7 @@ def _widened(tensor: Tensor) -> Tensor:
 def _difference(model: nn.Module, original: nn.Module, example: Example) -> str | None:
     try:
         # Both draw the same noise.
-        with torch.random.fork_rng(devices=[]), random_state_kept():
+        with random_state_kept():
             theirs = tensors_of(example.call(original, _fresh(example)))
     except Exception as error:
         theirs, failure = None, error

@@ -8,6 +8,7 @@ from functools import lru_cache
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from tests.importer.oracle import Function, assert_same, imported
@@ -183,3 +184,38 @@ def test_a_branch_on_requires_grad(function):
     module, x = Function(function), X.clone().requires_grad_()
     model = imported(module, X)[0].build(weights=module)
     torch.testing.assert_close(*(torch.autograd.grad(each(x).sum(), x) for each in (model, module)))
+
+
+@torch.jit.script
+def scripted(x: torch.Tensor) -> torch.Tensor:
+    return -x if x.size(1) > 76 else x
+
+
+def noted_if_long(self, x):
+    if x.size(1) > 76:
+        self.norm(x.mean(1, keepdim=True))
+    return x
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda self, x: -x if type(x.size(1)) is int and x.size(1) > 76 else x,
+        lambda self, x: scripted(x),
+        lambda self, x: -x if x.shape == (3, 77) else x,
+        lambda self, x: F.dropout(x, 0.5, self.training) if x.size(1) > 76 else x,
+        lambda self, x: -x if x.size(1) > 76 and self.training else x,
+        lambda self, x: x.detach() * x if x.size(1) > 76 else x * x,
+        noted_if_long,
+    ],
+)
+def test_a_branch_that_shows_only_far_from_the_example_or_in_training(function):
+    module = Function(function, norm=nn.BatchNorm1d(1))
+    net, x = imported(module, X)[0], torch.randn(3, 77)
+    with pytest.raises(ValueError, match=r"77|3"):
+        net.build(weights=module)(x)
+
+
+def test_a_branch_whose_sides_agree_only_near_the_example():
+    module = Function(lambda self, x: F.pad(x, (0, x.size(1) // 64)) if x.size(1) > 3 else x)
+    assert_same(module, imported(module, X)[0], torch.randn(3, 77))

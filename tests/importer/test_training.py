@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import netdsl
@@ -98,6 +99,20 @@ def dropout_by_hand_in_both_modes(self, x):
     return self.layers[0](x) * (torch.rand_like(x) < 0.5).float() / 0.5
 
 
+def one_mask_twice(self, x):
+    mask = (torch.rand_like(x) < 0.5).float() / 0.5 if self.training else 1
+    return x * mask + self.layers[0](x) * mask
+
+
+def one_noise_twice(self, x):
+    noise, deviation = torch.randn_like(x) if self.training else 0, torch.exp(0.5 * self.layers[0](x))
+    return (x + noise * deviation) * (x - noise * deviation)
+
+
+def rows_of_a_computed_table(self, x):
+    return F.embedding((x[:, 0] > 0).long(), 2 * self.layers[0].weight, padding_idx=0)
+
+
 def never_drops_a_layer(self, x):
     for layer in self.layers:
         if not (self.training and torch.rand([]) < 0.0):
@@ -107,7 +122,15 @@ def never_drops_a_layer(self, x):
 
 @pytest.mark.parametrize(
     "function",
-    [noisy, probabilities_in_eval, either_layer, dropout_by_hand_in_both_modes],
+    [
+        noisy,
+        probabilities_in_eval,
+        either_layer,
+        dropout_by_hand_in_both_modes,
+        one_mask_twice,
+        one_noise_twice,
+        rows_of_a_computed_table,
+    ],
 )
 def test_another_path_in_training_is_translated(function):
     module = Function(
@@ -218,9 +241,38 @@ def warms_up(self, x):
     return 2 * x if self.training and self.step > 2 else x
 
 
-@pytest.mark.parametrize("function", [remembers, remembers_last, starts_otherwise, warms_up])
+def counts_in_a_dict(self, x):
+    self.counts["steps"] += self.training
+    return 2 * x if self.training and self.counts["steps"] > 2 else x
+
+
+def counts_in_a_tensor(self, x):
+    if self.training:
+        self.ticks += 1
+    return x * (self.ticks > 2)
+
+
+def keeps_dropout_on(self, x):
+    return self.drop.train()(x)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        remembers,
+        remembers_last,
+        starts_otherwise,
+        warms_up,
+        counts_in_a_dict,
+        counts_in_a_tensor,
+        keeps_dropout_on,
+    ],
+)
 def test_state_between_steps_makes_an_extern_block(function):
-    module = nn.Sequential(nn.Linear(8, 8), Function(function, earlier=[], last=None, is_first=True, step=0))
+    state = {"earlier": [], "last": None, "is_first": True, "step": 0, "counts": {"steps": 0}}
+    module = nn.Sequential(
+        nn.Linear(8, 8), Function(function, **state, ticks=torch.zeros(()), drop=nn.Dropout())
+    )
     net, said = imported(module, X)
     assert "`1` is an extern block" in said
     assert_trains_alike(module, net)

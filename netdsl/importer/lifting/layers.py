@@ -4,7 +4,7 @@ from typing import Any
 
 import torch.nn.functional as F
 
-from netdsl.importer.lifting.elementwise import binary
+from netdsl.importer.lifting.elementwise import binary, where
 from netdsl.importer.lifting.indexing import getitem
 from netdsl.importer.lifting.layout import reshaped, unsqueeze
 from netdsl.importer.lifting.reductions import einsum
@@ -115,6 +115,10 @@ def embedding(
     if max_norm is not None or scale_grad_by_freq:
         raise Untranslatable("`embedding` has no `max_norm` or `scale_grad_by_freq`")
     if (weights := owned(weight=weight)) is None:
-        return getitem(t, weight, x)
+        rows = getitem(t, weight, x)
+        if padding_idx is None or not rows.has_gradient:
+            return rows
+        is_padding = binary(t, "==", unsqueeze(t, x, -1), padding_idx % weight.shape[0])
+        return where(t, is_padding, rows.then("detach"), rows)
     padding = {} if padding_idx is None else {"padding_idx": padding_idx}
     return t.add_layer("embedding", weights, x, *weight.shape, **padding)
