@@ -1,13 +1,18 @@
-"""The speed of `netdsl plan`, and how near its estimates are to torch's memory trackers."""
+"""The speed of `netdsl plan`, how near its estimates are to torch's trackers, and the memory of loading."""
 
 import argparse
+import re
 import sys
 import warnings
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
 
-from measuring import EXAMPLES, netdsl_command, print_table, process, race, ratio
+from measuring import EXAMPLES, netdsl_command, print_table, process, race, ratio, scratch_folder
 
 import netdsl
 
+sys.path.insert(0, str(EXAMPLES.parent))
 LLAMA = EXAMPLES / "llama.net"
 _SHARED = {"vocab": 128256, "kv_heads": 8, "tied": False}
 MODELS = {
@@ -27,7 +32,6 @@ def against_check() -> None:
 
 
 def accuracy() -> None:
-    sys.path.insert(0, str(EXAMPLES.parent))
     from tests.distributing.tracking import tracked_peak
 
     warnings.filterwarnings("ignore", "FSDP2-wrapped module")
@@ -47,10 +51,50 @@ def accuracy() -> None:
     )
 
 
+def _resident_bytes(field: str) -> int:
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def _growth_in_loading(name: str, path: Path) -> int:
+    """Of the resident memory of one of eight processes. A first, tiny model brings in torch's code."""
+    from tests.distributing.tracking import fake_group
+
+    file = EXAMPLES / f"{name}.net"
+    with fake_group(8):
+        netdsl.distribute(netdsl.load(file, params={"layers": 1, "vocab": 8}).build(device="meta"))
+        model = netdsl.load(file).build(device="meta")
+        Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
+        before = _resident_bytes("VmRSS")
+        netdsl.distribute(model, weights=path)
+        return _resident_bytes("VmHWM") - before
+
+
+def loading() -> None:
+    from safetensors.torch import save_file
+
+    rows, path = [], scratch_folder() / "model.safetensors"
+    for name in ("llama", "gpt2"):
+        network = netdsl.load(EXAMPLES / f"{name}.net")
+        stored = netdsl.to_checkpoint(network.build())
+        save_file({key: tensor.contiguous().clone() for key, tensor in stored.items()}, path)
+        share, largest = 4 * network.parameter_count / 8, max(tensor.nbytes for tensor in stored.values())
+        with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
+            growth = fresh.submit(_growth_in_loading, name, path).result()
+        rows.append([name, *(f"{size / 2**20:.0f}" for size in (share, largest, growth))])
+    headings = ["Network", "Its share", "Largest tensor", "Peak growth"]
+    print_table("One of 8 processes loads a checkpoint in the keys of transformers, MiB", headings, rows)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--memory", action="store_true", help="measure memory in place of speed")
-    if parser.parse_args().memory:
+    parser.add_argument(
+        "--loading", action="store_true", help="measure a process's memory in loading (Linux)"
+    )
+    arguments = parser.parse_args()
+    if arguments.memory:
         accuracy()
+    elif arguments.loading:
+        loading()
     else:
         against_check()
