@@ -1,6 +1,6 @@
 """Greedy decoding of SmolLM2-135M in tokens a second, beside `transformers` and llama.cpp.
 
-llama.cpp is a peer if llama-cpp-python is installed and --gguf names the checkpoint converted to Q8_0.
+llama.cpp runs Q8_0, with and without flash attention. Each of its figures is that of its best settings.
 """
 
 import argparse
@@ -8,13 +8,14 @@ import inspect
 import textwrap
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
+from itertools import product
 from typing import Any
 
+import llama_cpp_peer
 import torch
 import torch.nn.functional as F
 import transformers
-from measuring import EXAMPLES, Timing, print_table, race
+from measuring import EXAMPLES, print_table, race
 from texts import articles
 from torch import Tensor
 
@@ -22,9 +23,8 @@ import netdsl
 from netdsl.runtime.engines.decoder import Sequences
 
 CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPT = "The capital of France is"
 NEW_TOKENS, LENGTH, BATCH = 64, 256, 8
-Generate = Callable[[Tensor, int], object]
+Generate = Callable[[Tensor, int], Tensor]
 OURS = {
     "int8": {"quantize": "int8"},
     "float32": {},
@@ -32,34 +32,12 @@ OURS = {
     "torch_float32": {"engine": "torch"},
 }
 THEIRS = {"transformers": {}, "transformers_lookup": {"prompt_lookup_num_tokens": 7}}
+#: The numbers of tokens that it may guess.
+LLAMA_CPP = {"llama.cpp": [0], "llama.cpp_lookup": [3, 10]}
+ALL, USUAL = [*OURS, *LLAMA_CPP, *THEIRS], ["int8", *LLAMA_CPP]
 
 
-def per_token(timing: Timing, tokens: int) -> Timing:
-    return Timing([seconds / tokens for seconds in timing.rounds])
-
-
-def llama_cpp(path: Path, looks_up: bool) -> Generate:
-    from llama_cpp import Llama
-    from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
-
-    draft, threads = (
-        LlamaPromptLookupDecoding(num_pred_tokens=7) if looks_up else None,
-        torch.get_num_threads(),
-    )
-    model = Llama(
-        str(path), n_ctx=1024, n_threads=threads, n_threads_batch=threads, draft_model=draft, verbose=False
-    )
-
-    def generate(ids: Tensor, count: int) -> object:
-        # Otherwise it would keep the last prompt's cache.
-        model.reset()
-        tokens = model.generate(ids[0].tolist(), temp=0, repeat_penalty=1.0)
-        return [next(tokens) for _ in range(count)]
-
-    return generate
-
-
-def from_transformers(model: Any, options: dict[str, Any], ids: Tensor, count: int) -> object:
+def from_transformers(model: Any, options: dict[str, Any], ids: Tensor, count: int) -> Tensor:
     mask = torch.ones_like(ids)
     return model.generate(
         ids, attention_mask=mask, max_new_tokens=count, min_new_tokens=count, do_sample=False, **options
@@ -80,14 +58,34 @@ def perplexity(logits_of: Callable[[Tensor], Tensor], windows: Tensor) -> str:
     return f"{torch.stack(losses).mean().exp():.2f}"
 
 
+def contender(name: str, plain: Any) -> tuple[list[Generate], Callable[[Tensor], Tensor] | None]:
+    """Its settings, and what gives its logits."""
+    if name in OURS:
+        frozen = netdsl.freeze(plain, **OURS[name])
+        print(name, str(frozen).splitlines()[-1])
+        return [frozen.generate], partial(logits_in_steps, frozen)
+    if name in LLAMA_CPP:
+        settings = product((False, True), LLAMA_CPP[name])
+        runs = [llama_cpp_peer.generator(CHECKPOINT, *each) for each in settings]
+        return runs, None if "lookup" in name else llama_cpp_peer.scorer(CHECKPOINT)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(CHECKPOINT, dtype=torch.float32)
+    return [partial(from_transformers, theirs, THEIRS[name])], None
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="contender", help=", ".join([*OURS, *THEIRS]))
-    parser.add_argument("--headline", action="store_true", help="int8 alone, in fewer rounds")
-    parser.add_argument("--gguf", type=Path)
+    parser.add_argument(
+        "names", nargs="*", metavar="contender", help=f"{', '.join(ALL)}; by default {', '.join(USUAL)}"
+    )
+    parser.add_argument("--all", action="store_true", help="every contender, which takes much longer")
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    if unknown := set(options.names) - {*OURS, *THEIRS}:
+    if unknown := set(options.names) - set(ALL):
         parser.error(f"no contender is called {' or '.join(sorted(unknown))}")
+    names = options.names or (ALL if options.all else USUAL)
+    if not llama_cpp_peer.is_installed() and set(names) & set(LLAMA_CPP):
+        print(llama_cpp_peer.ADVICE)
+        names = [name for name in names if name not in LLAMA_CPP]
     tokenizer = transformers.AutoTokenizer.from_pretrained(CHECKPOINT)
     windows = torch.tensor([tokenizer(text).input_ids[: LENGTH + 1] for text in articles()[:8]])
     code = inspect.getsource(textwrap.shorten)
@@ -96,22 +94,11 @@ def main() -> None:
         for text in ("The history of the city of Paris begins", f"{code}\n\n# The same again:\n{code[:30]}")
     )
     plain = netdsl.load(EXAMPLES / "llama.net").build(weights=CHECKPOINT, generate=True).eval()
-    contenders: dict[str, Generate] = {}
-    perplexities = {"plain build": perplexity(plain, windows)}
-    for name in options.names or (["int8"] if options.headline else [*OURS, *THEIRS]):
-        if name in OURS:
-            frozen = netdsl.freeze(plain, **OURS[name])
-            print(name, str(frozen).splitlines()[-1])
-            contenders[name] = frozen.generate
-            perplexities[name] = perplexity(partial(logits_in_steps, frozen), windows)
-        else:
-            theirs = transformers.AutoModelForCausalLM.from_pretrained(CHECKPOINT, dtype=torch.float32)
-            contenders[name] = partial(from_transformers, theirs, THEIRS[name])
-    if options.gguf:
-        contenders |= {
-            "llama.cpp": llama_cpp(options.gguf, False),
-            "llama.cpp_lookup": llama_cpp(options.gguf, True),
-        }
+    contenders, perplexities = {}, {}
+    for name in names:
+        contenders[name], logits_of = contender(name, plain)
+        perplexities[name] = perplexity(logits_of, windows) if logits_of else ""
+        print(name, "writes", repr(tokenizer.decode(contenders[name][0](prose, NEW_TOKENS)[0])))
     # Each job has its prompts, its new tokens, and the tokens that count. Times include the prompt.
     jobs = {
         "Prose": (prose, NEW_TOKENS, NEW_TOKENS),
@@ -119,16 +106,21 @@ def main() -> None:
         f"Reading a prompt of {LENGTH}": (windows[:1, :LENGTH], 1, LENGTH),
         f"Batch of {BATCH}": (windows[:BATCH, :8], NEW_TOKENS, BATCH * NEW_TOKENS),
     }
-    rows = {name: [name] for name in contenders}
+    rows = {name: [name] for name in names}
     for ids, count, tokens in jobs.values():
-        able = [name for name in contenders if len(ids) == 1 or not ("lookup" in name or "llama" in name)]
-        runs = {name: partial(contenders[name], ids, count) for name in able}
-        timings = race(runs, rounds=3 if options.headline else 5, least=0)
+        able = [name for name in names if len(ids) == 1 or not ("lookup" in name or name in LLAMA_CPP)]
+        runs = {
+            f"{name} {at}": partial(run, ids, count)
+            for name in able
+            for at, run in enumerate(contenders[name])
+        }
+        timings = race(runs, rounds=options.rounds, least=0)
         for name, row in rows.items():
-            row.append(f"{tokens / timings[name].median:.0f}" if name in timings else "")
+            seconds = [timing.median for key, timing in timings.items() if key.split()[0] == name]
+            row.append(f"{tokens / min(seconds):.0f}" if seconds else "")
     title = f"Tokens a second on {torch.get_num_threads()} threads; the plain build's perplexity is "
-    lines = [[*row, perplexities.get(name, "")] for name, row in rows.items()]
-    print_table(title + perplexities["plain build"], ["", *jobs, "Perplexity"], lines)
+    lines = [[*row, perplexities[name]] for name, row in rows.items()]
+    print_table(title + perplexity(plain, windows), ["", *jobs, "Perplexity"], lines)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Real images that need no data set: crops of the photographs inside scikit-image's and scikit-learn's wheels."""
+"""Real images that need no data set: crops of photographs that Python packages ship."""
 
 import random
 import sys
@@ -33,7 +33,11 @@ def shipped_photographs() -> list[Path]:
 
 def crops(files: list[Path], count: int, side: int) -> Tensor:
     """[count, 3, side, side], from 0 to 1. The photographs take turns, and half the crops are mirrored."""
-    generator, photos, found = random.Random(0), [Image.open(each).convert("RGB") for each in files[:count]], []
+    generator, photos, found = (
+        random.Random(0),
+        [Image.open(each).convert("RGB") for each in files[:count]],
+        [],
+    )
     for at in range(count):
         photo = photos[at % len(photos)]
         size = int(min(photo.size) * generator.uniform(0.5, 1))

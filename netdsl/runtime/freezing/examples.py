@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from netdsl.network import variant_of
 from netdsl.runtime.engines.checking import random_calls, tensors_of
 from netdsl.runtime.engines.loading import Unsupported
 from netdsl.runtime.origin import network_of
@@ -80,6 +79,6 @@ def random_examples(model: nn.Module) -> list[Example]:
         return Example(inputs, results_of(model, inputs))
 
     try:
-        return [each for _, each in random_calls(variant_of(network_of(model)), example)]
+        return [each for _, each in random_calls(network_of(model).variant(), example)]
     except Unsupported:
         return []
