@@ -40,9 +40,9 @@ class InputStatistics:
         self.count += len(rows)
 
     def is_usable(self) -> bool:
-        """Whether the examples reached the layer, with finite numbers that are not all zero."""
+        """Whether the examples reached the layer, with finite numbers that are not all near zero."""
         ends = torch.cat((self.low, self.high))
-        return bool(ends.isfinite().all() and self.products.isfinite().all() and self.products.any())
+        return bool(ends.isfinite().all() and self.products.isfinite().all() and self.products.max() > 1e-30)
 
     def rounded(self, weight: Tensor, gains: Tensor, largest: int) -> Tensor:
         """The levels of weights [outputs, features], from `-largest` to `largest`.

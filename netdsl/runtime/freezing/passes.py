@@ -10,17 +10,11 @@ from torch import Tensor, fx, nn
 
 from netdsl.runtime.freezing import in_place
 from netdsl.runtime.freezing.int8 import Int8Linear
-from netdsl.runtime.freezing.layers import (
-    ChannelsLastConv,
-    MergedInt8Linear,
-    MergedLinear,
-    SubpixelConv,
-    contiguous,
-)
+from netdsl.runtime.freezing.layers import ChannelsLastConv, MergedLinear, contiguous
 from netdsl.runtime.freezing.tracing import Program
 
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
-_AFFINE = (ChannelsLastConv, SubpixelConv, nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_AFFINE = (ChannelsLastConv, nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 # Merging copies the weights. It saves calls, which no longer matter beside a product with more than these.
 _MOST_MERGED_WEIGHTS = 2**20
 
@@ -34,10 +28,9 @@ def drop_identities(program: Program) -> None:
 
 def put_channels_last(program: Program) -> None:
     for node in list(program.modules):
-        if conv := program.module(node, nn.Conv2d):
-            program.modules[node] = ChannelsLastConv.of(conv) or conv
-        elif deconv := program.module(node, nn.ConvTranspose2d):
-            program.modules[node] = SubpixelConv.of(deconv) or deconv
+        conv = program.module(node, nn.Conv2d)
+        if conv and conv.padding_mode == "zeros" and not isinstance(conv.padding, str):
+            program.modules[node] = ChannelsLastConv(conv)
 
 
 def fold_scales(program: Program) -> None:
@@ -72,9 +65,7 @@ def _scale_and_shift(program: Program, node: fx.Node, layer: Any) -> tuple[Tenso
 
 def _scaled(layer: Any, scale: Tensor, shift: Tensor | None) -> nn.Module | None:
     """A copy with weights of its own, as the layer may be shared or tied. None if they would overflow."""
-    # A transposed convolution has each channel several times.
-    dtype, copies = layer.weight.dtype, len(layer.weight) // len(scale)
-    scale, shift = scale.repeat(copies), None if shift is None else shift.repeat(copies)
+    dtype = layer.weight.dtype
     weight = (layer.weight * scale.view(-1, *[1] * (layer.weight.ndim - 1))).to(dtype)
     bias = shift if layer.bias is None else layer.bias * scale + (0 if shift is None else shift)
     bias = None if bias is None else bias.to(dtype)
@@ -89,7 +80,7 @@ def merge_projections(program: Program) -> None:
     """Linear layers that read the same tensor become one product."""
     for source in list(program.graph.nodes):
         readers = [user for user in source.users if user.args == (source,)]
-        calls = sorted(user for user in readers if program.module(user, nn.Linear, Int8Linear))
+        calls = sorted(user for user in readers if program.module(user, nn.Linear))
         # The later ones now run sooner, which would show if the user's code changed their input in between.
         if len(calls) < 2 or _has_foreign_call(program, calls[0], calls[-1]):
             continue
@@ -110,9 +101,6 @@ def _has_foreign_call(program: Program, node: fx.Node, end: fx.Node) -> bool:
 
 
 def _merged(layers: list[Any]) -> nn.Module | None:
-    are_int8 = [isinstance(layer, Int8Linear) for layer in layers]
-    if any(are_int8):
-        return MergedInt8Linear(layers) if all(are_int8) else None
     weights = [layer.weight for layer in layers]
     are_alike = len({(type(weight), weight.dtype, weight.device) for weight in weights}) == 1
     are_few = sum(weight.numel() for weight in weights) <= _MOST_MERGED_WEIGHTS

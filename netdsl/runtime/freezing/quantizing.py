@@ -60,11 +60,8 @@ def quantize(
             for parent, name in places[layer]:
                 setattr(parent, name, layer if layer in kept else replacement)
         in_float = tuple(paths[layer] for layer in rounded if layer in kept)
-        return (
-            accuracy_of(rounding_inputs(model) if calibrate else model, examples, in_float)
-            if examples
-            else None
-        )
+        as_on_the_engine = rounding_inputs(model) if calibrate else model
+        return accuracy_of(as_on_the_engine, examples, in_float) if examples else None
 
     effects = _effects(model, rounded, examples[0]) if are_real else {}
     accuracy = measured(_most_sensitive(effects, _SMALL, _BUDGET, _SENSITIVE))
@@ -99,19 +96,19 @@ def accuracy_of(model: nn.Module, examples: Sequence[Example], in_float: tuple[s
 
 
 def _error(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-    offsets = [_offset(each) for each in expected]
-    return distance(
-        *(
-            [x - offset if offset else x for x, offset in zip(results, offsets, strict=True)]
-            for results in (found, expected)
-        )
-    )
+    def centred(results: Sequence[Tensor]) -> list[Tensor]:
+        return [
+            x - _offset(exact) if x.is_floating_point() else x
+            for x, exact in zip(results, expected, strict=True)
+        ]
+
+    return distance(centred(found), centred(expected))
 
 
 def _offset(result: Tensor) -> float:
     """What all its entries share. A large one would hide the error in what tells them apart."""
     finite = result[result.isfinite()]
-    return finite.float().mean().item() if result.is_floating_point() and len(finite) >= _FEW else 0
+    return finite.float().mean().item() if len(finite) >= _FEW else 0
 
 
 def _places(model: nn.Module, kinds: tuple[type, ...]) -> dict[Any, list[tuple[nn.Module, str]]]:

@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from netdsl.runtime.building.generated_code import load_module
-from netdsl.runtime.freezing.layers import interleave
 
 Named = TypeVar("Named")
 
@@ -57,7 +56,10 @@ class FusedConv(nn.Module):
 @_was_in("convolution")
 class FusedDeconv(nn.Module):
     def forward(self: Any, x: Tensor) -> Tensor:
-        return interleave(FusedConv.forward(self, x), self.stride, self.crop)
+        """The convolution has a set of channels for each pixel within a stride."""
+        cells = torch.unflatten(FusedConv.forward(self, x).permute(0, 2, 3, 1), 3, (*self.stride, -1))
+        image = cells.transpose(2, 3).flatten(3, 4).flatten(1, 2)
+        return image[:, self.crop[0], self.crop[1]].permute(0, 3, 1, 2)
 
 
 @_was_in("stages")
