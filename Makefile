@@ -38,7 +38,7 @@ test-checkpoints: install
 
 # Whole-process figures are taken from a copy installed on its own, as users have it.
 bench: install
-	$(PIP) hndl==0.10.0
+	$(PIP) hndl==0.10.0 gguf llama-cpp-python nncf scikit-image scikit-learn
 	$(PYTHON) -m venv --clear build/installed
 	build/installed/bin/pip install --quiet ".[lsp]"
 	for name in $(BENCHMARKS); do NETDSL=$(CURDIR)/build/installed/bin/netdsl $(BIN)/python benchmarks/$$name.py || exit 1; done
