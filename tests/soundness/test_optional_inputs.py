@@ -11,7 +11,6 @@ from torch.utils._pytree import tree_leaves
 
 import netdsl
 from netdsl.ir.verifier import verify
-from netdsl.network import variant_of
 from netdsl.runtime.inputs import example_inputs
 from netdsl.shapes.dims import evaluate
 from netdsl.shapes.sampling import sample_sizes
@@ -158,7 +157,7 @@ def test_each_variant_of_any_program_runs_as_printed(seed):
     model = network.build().eval()
     assert network.parameter_count == sum(weight.numel() for weight in model.parameters())
     for given in subsets(network.optional[:3]):
-        variant = variant_of(network, given)
+        variant = network.variant(given)
         sizes = sample_sizes(variant.graph.free, variant.graph.requirements, 2)
         inputs = dict(zip(variant.inputs, example_inputs(variant, sizes), strict=True))
         try:
