@@ -1,7 +1,7 @@
 """Decides what an optimised model does with its live positions: which layers run on those alone.
 
 A packed tensor is `[1, N, ...]`, with the N live positions of `[B, T, ...]` in their order. A layer that
-cannot take one is given zeros at the other positions, and none of its results there is read.
+cannot take one is given filler at the other positions, and none of its results there is read.
 """
 
 from collections import Counter

@@ -8,14 +8,16 @@ from netdsl.analysis.causality import Stepping
 from netdsl.analysis.likeness import Likeness
 from netdsl.analysis.merging import Merged
 from netdsl.analysis.variables import name_parameters
-from netdsl.codegen.attributes import Constructor, Held
+from netdsl.codegen.attributes import Constructor, Held, attribute
 from netdsl.codegen.branches import branch_lines, typed
 from netdsl.codegen.callees import Callees
+from netdsl.codegen.chunked_loss import head_losses, read_alike, replace_calls
 from netdsl.codegen.columns import Column, Columns
 from netdsl.codegen.forward import CallCode, ForwardWriter
 from netdsl.codegen.library import Library
 from netdsl.codegen.printing import CallSite, Code, Member, Part, Printer, Use, called, port_arguments
-from netdsl.ir.names import MODULE_ATTRIBUTES, Namespace, identifier
+from netdsl.codegen.recompute import needless_variants
+from netdsl.ir.names import MODULE_ATTRIBUTES, Namespace, identifier, labelled
 from netdsl.ir.nodes import Arm, Block, Call, Instance, OpCall, Operation, Value
 from netdsl.ir.walking import arms_of, calls_in
 from netdsl.operators.templates import Hole, Template, template_of
@@ -100,13 +102,16 @@ class ModuleClass:
     def forward_lines(self, keys: Sequence[Sequence[str]] = ()) -> list[str]:
         """`keys` names the results of the whole network, for each of its variants."""
         calls = zip(*(calls_in(block.body) for block in self.blocks), strict=True)
-        codes = {alike[0]: self._code(alike) for alike in calls}
+        counterparts = {alike[0]: alike for alike in calls}
+        codes = {call: self._code(alike) for call, alike in counterparts.items()}
         lines = [f"{name} = {reading}" for reading, name in self.columns.sizes.items()]
         arms, undeclared = {}, []
         for at, arm in enumerate(self._arms()):
             # Convolutions leave an image channels-last in memory, on which the caller's `view` would fail.
             images = [value for value in arm.results if len(value.shape) == 4]
             block = self.block._replace(body=arm.body, results=arm.results)
+            if self.file.chunks_losses and not self.cache:
+                block = self._with_chunked_losses(block, counterparts, codes)
             writer = ForwardWriter(block, codes, Namespace(self.locals.taken), self._optional)
             contiguous = images if keys and self.file.optimize else []
             arms[arm] = writer.lines(self.tensors, keys[at] if keys else (), contiguous)
@@ -115,6 +120,20 @@ class ModuleClass:
             return lines + arms[arm]
         joined = branch_lines(self.block.branch, arms, self.tensors)
         return lines + typed(joined, undeclared, self.tensors.values(), self.locals)
+
+    def _with_chunked_losses(
+        self, block: Block, counterparts: dict[Call, tuple[Call, ...]], codes: dict[Call, CallCode]
+    ) -> Block:
+        """Each such loss takes its head's input, which leaves the head's own call dead. Adds to `codes`."""
+        new: dict[Call, Call] = {}
+        for found in head_losses(block):
+            if all(read_alike(counterparts[call]) for call in found.calls):
+                (part,) = self._module(0, found.calls[0])
+                head = attribute(labelled(part.name, part.run)) if isinstance(part, Member) else str(part)
+                loss = found.calls[-1]
+                new[loss] = loss._replace(inputs=(found.calls[0].inputs[0], *loss.inputs[1:]))
+                codes[new[loss]] = CallCode(found.code(self.file.library, head), False, codes[loss].shapes)
+        return block._replace(body=replace_calls(block.body, new))
 
     def _arms(self) -> list[Arm]:
         return arms_of(self.block.branch or Arm(self.block.body, self.block.results))
@@ -201,6 +220,9 @@ class FileContext:
 
     def __init__(self, merged: Merged, library: Library, stepping: Stepping | None, optimize: bool) -> None:
         self.library, self.stepping, self.optimize = library, stepping, optimize
+        #: Whether a head and its loss are written as one call.
+        self.chunks_losses = False
+        self.needless = needless_variants(merged.root) if optimize else set()
         #: Blocks that are the same code but for plain values share a class.
         self.likeness = Likeness(lambda operation: self.template(operation).code, self._mark)
         self.callees = Callees(merged, self.template)
@@ -224,9 +246,9 @@ class FileContext:
         key = operation, cached is not None
         if key not in self._templates:
             lowering = cached or operation.operator.torch(operation.args)
-            self._templates[key] = template_of(
-                lowering, operation.operator.optimized if self.optimize else None
-            )
+            variants = operation.operator.optimized if self.optimize else {}
+            kept = {plain: variant for plain, variant in variants.items() if variant not in self.needless}
+            self._templates[key] = template_of(lowering, kept)
         return self._templates[key]
 
 

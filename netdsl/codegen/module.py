@@ -7,6 +7,7 @@ from typing import Any
 from netdsl.analysis.merging import merge_variants
 from netdsl.codegen.attributes import assignment, attribute
 from netdsl.codegen.causal_check import across_variants, require_causal, stepped_graph
+from netdsl.codegen.chunked_loss import reserve_chunked_loss
 from netdsl.codegen.classes import FileContext, ModuleClass, must_be_left_out
 from netdsl.codegen.generation import GenerationWriter, copy_helpers
 from netdsl.codegen.guards import FreeSizes, guard_function
@@ -52,6 +53,8 @@ def python_source(
     stepping = across_variants(require_causal(stepped), graph, merged) if generate else None
     file = FileContext(merged, library, stepping, optimize)
     file.defaults = {graph.inputs[name] for name in graph.optional}
+    # A model that netdsl builds has `runtime.training` for this.
+    file.chunks_losses = optimize and not traceable
     # Copied code keeps its names, so it takes them before the program's blocks and variables do.
     targets = []
     operations = dict.fromkeys(layer for _, layer in layers_in(merged.root))
@@ -60,6 +63,8 @@ def python_source(
             library.name(target, operation.operator.folder)
             targets.append(target)
     recompute = recompute_lines(library, targets) if optimize else []
+    if file.chunks_losses:
+        reserve_chunked_loss(library, merged.root)
     file.helpers = copy_helpers(library, graph, stepped, stepping) if stepping else {}
     groups: dict[int, dict[Block, bool]] = {}
     _group(merged.root, merged.root, False, file, groups)

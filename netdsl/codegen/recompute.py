@@ -1,12 +1,15 @@
-"""The line of an optimised model's constructor that applies recomputation to its plain layers."""
+"""Chooses the variants of its layers that an optimised model gets."""
 
 import os
 from collections.abc import Collection
 from importlib import import_module
 
 from netdsl.codegen.library import Library
+from netdsl.ir.nodes import Block
+from netdsl.ir.walking import layers_in
 from netdsl.operators.lowering import Target
 
+_CHANNELS_LAST = "impl/channels_last.py:ChannelsLastConv2d"
 #: The variants of the layers that can save a recipe in place of a tensor.
 _READERS = {
     "impl/attention.py:Attention": "impl/recomputing_layers.py:RecomputingAttention",
@@ -37,7 +40,22 @@ def recompute_lines(library: Library, targets: Collection[Target]) -> list[str]:
         variants.append("impl/products.py:FastLinear")
     if not variants:
         return []
-    folder = os.path.dirname(import_module("netdsl.ops").__file__ or "")
-    apply = library.name("impl/recompute.py:apply_recompute", folder)
-    names = [library.name(variant, folder) for variant in variants]
+    apply = own_code(library, "impl/recompute.py:apply_recompute")
+    names = [own_code(library, variant) for variant in variants]
     return [f"{apply}(self, {', '.join(names)})"]
+
+
+def own_code(library: Library, target: str) -> str:
+    """Copies a definition from the built-in operators' torch code, and gives its name."""
+    return library.name(target, os.path.dirname(import_module("netdsl.ops").__file__ or ""))
+
+
+def needless_variants(root: Block) -> set[Target]:
+    """Putting the channels last costs a copy each way, which a single convolution does not earn back."""
+    channels = {
+        path: layer.input_types[0].shape[1]
+        for path, layer in layers_in(root)
+        if _CHANNELS_LAST in layer.operator.optimized.values()
+    }
+    # One that reads a single channel keeps its layout anyway.
+    return {_CHANNELS_LAST} if sum(count != 1 for count in channels.values()) < 2 else set()

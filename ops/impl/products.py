@@ -1,19 +1,23 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 # `F.linear` calls MKL, which uses half the vector width on AMD's processors. Only those have SSE4a.
 IS_AMD = hasattr(torch.cpu, "get_capabilities") and torch.cpu.get_capabilities().get("sse4a", False)
 PREFERS_CONVOLUTION = IS_AMD and torch.backends.cpu.get_cpu_capability() == "AVX512"
+FEWEST_ELEMENTS = 2**15
 
 
 def suits_convolution(x: Tensor, weight: Tensor) -> bool:
     """oneDNN repacks the weights on every call, which takes enough rows to pay for."""
     if torch.compiler.is_compiling() or type(x) is not Tensor or type(weight) not in (Tensor, nn.Parameter):
         return False
-    if not isinstance(size := x.numel(), int) or size < 2**15:  # `torch.jit.trace` makes sizes tensors.
+    if not isinstance(size := x.numel(), int):  # `torch.jit.trace` makes sizes tensors.
         return False
-    is_large = min(weight.shape) >= 64 and size >= max(128 * x.shape[-1], 2**25 // len(weight))
+    is_large = min(weight.shape) >= 64 and size >= max(
+        FEWEST_ELEMENTS, 128 * x.shape[-1], 2**25 // len(weight)
+    )
     is_float32 = x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     return is_large and is_float32 and x.is_cpu and bool(torch.backends.mkldnn.enabled)
 
@@ -32,5 +36,8 @@ class FastLinear(nn.Linear):
     same_as = nn.Linear
 
     def forward(self, x: Tensor) -> Tensor:
-        linear = F.linear if min(self.in_features, self.out_features) < 64 else fast_linear
-        return linear(x, self.weight, self.bias)
+        # Small calls end here, at next to no cost over the parent's.
+        is_plain = type(x) is not Tensor or is_dynamo_compiling() or not PREFERS_CONVOLUTION
+        if is_plain or type(size := x.numel()) is not int or size < FEWEST_ELEMENTS:
+            return F.linear(x, self.weight, self.bias)
+        return fast_linear(x, self.weight, self.bias)

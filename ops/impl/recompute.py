@@ -17,6 +17,7 @@ VIEWS = ("View", "UnsafeView", "ReshapeAlias", "Transpose", "T", "Permute", "Sel
 VIEW_NODES = {f"{view}Backward0" for view in VIEWS}
 # With fewer elements, a tensor's memory is not worth the time of keeping track of it.
 SMALLEST_RECOMPUTED = 2**15
+NO_CHANGE = nullcontext()
 
 
 def hook_tables(*registers: Callable[..., Any]) -> list[Any]:
@@ -53,8 +54,12 @@ def apply_recompute(model: nn.Module, *variants: type[nn.Module]) -> None:
 def may_be_overwritten(layer: nn.Module) -> bool:
     """A hook can change a result through `.data`, which leaves no trace. torch's own hooks do not."""
     own = [table for part in layer.modules() for table in hooks_of(part)]
-    tables = filter(None, [*GLOBAL_HOOK_TABLES, *vars(layer)["_model_hook_tables"], *own])
-    homes = [str(getattr(hook, "__module__", "")) for table in tables for hook in table.values()]
+    return has_foreign_hook([*GLOBAL_HOOK_TABLES, *vars(layer)["_model_hook_tables"], *own])
+
+
+def has_foreign_hook(tables: list[Any]) -> bool:
+    hooks = [hook for table in filter(None, tables) for hook in table.values()]
+    homes = [str(getattr(hook, "__module__", "")) for hook in hooks]
     return not all(home.startswith(("torch.utils.module_tracker", "torch.distributed.")) for home in homes)
 
 
@@ -74,10 +79,16 @@ jit: Any = torch.jit
 
 
 def is_recording(x: Tensor, *others: Tensor) -> bool:
-    """Whether eager autograd records a large tensor, rather than a tracer, forward mode or a transform."""
-    if torch.compiler.is_compiling() or type(x) is not Tensor or not torch.is_grad_enabled():
+    """Whether eager autograd records a large tensor. A small one gets its answer at the least cost."""
+    if type(x) is not Tensor or torch.compiler.is_dynamo_compiling():
         return False
-    if jit.is_tracing() or x.numel() < SMALLEST_RECOMPUTED or x.is_meta:
+    is_large = type(size := x.numel()) is int and size >= SMALLEST_RECOMPUTED
+    return is_large and torch.is_grad_enabled() and is_eager(x, *others)
+
+
+def is_eager(x: Tensor, *others: Tensor) -> bool:
+    """Whether the call is under no tracer, forward mode or transform."""
+    if torch.compiler.is_compiling() or type(x) is not Tensor or jit.is_tracing() or x.is_meta:
         return False
     # `torch.func` has no public way to ask whether it is active, but it refuses this function.
     try:
@@ -190,7 +201,7 @@ def is_recomputable(tensor: Tensor) -> bool:
 def saving_recipes(layer: nn.Module, x: Tensor) -> AbstractContextManager[None]:
     """In it, autograd saves recipes in place of the tensors that have one."""
     if not is_recording(x) or may_be_overwritten(layer):
-        return nullcontext()
+        return NO_CHANGE
     anchor = torch.empty(0, device="cpu", requires_grad=True)
 
     def save(tensor: Tensor) -> Callable[[], Any]:

@@ -3,7 +3,6 @@
 from functools import partial
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -36,6 +35,8 @@ class RecomputingLayerNorm(nn.LayerNorm):
     same_as = nn.LayerNorm
 
     def forward(self, x: Tensor) -> Tensor:
+        if not is_recording(x):
+            return super().forward(x)
         inputs = x, self.weight, self.bias
         return recomputable(self.normalize(*inputs), self.normalize, *inputs)
 
@@ -87,7 +88,7 @@ class RecomputingAttention(Attention):
 
     def keys_and_values(self, x: Tensor) -> tuple[Tensor, Tensor]:
         # Two more products are the price of halving a Llama's activations. No other model pays it.
-        if not (getattr(self.rope, "is_recomputing", False) and is_recording(x)) or may_be_overwritten(self):
+        if not (is_recording(x) and getattr(self.rope, "is_recomputing", False)) or may_be_overwritten(self):
             return super().keys_and_values(x)
         with RecomputableProducts():
             return super().keys_and_values(x)
@@ -107,7 +108,9 @@ class RecomputingRotary(Rotary):
     is_recomputing = True
 
     def forward(self, *tensors: Tensor, positions: Tensor | None = None) -> list[Tensor]:
-        if positions is not None and torch.is_grad_enabled():
+        if not is_recording(tensors[-1]):
+            return super().forward(*tensors, positions=positions)
+        if positions is not None:
             positions = positions.clone()  # The caller may change its own before the backward pass.
         rotate = partial(super().forward, positions=positions)
         return [

@@ -32,6 +32,7 @@ from tests.sizing.cases import SMALL, small
 from tests.sizing.measuring import AllocationTracker
 from tests.soundness.programs import example_calls
 
+pytestmark = pytest.mark.filterwarnings("ignore:the memory budget")
 EXAMPLES = Path(__file__).parents[2] / "examples"
 LLAMA = {"vocab": 23, "width": 16, "hidden": 24, "layers": 2, "heads": 4, "kv_heads": 2}
 HEAD = """
@@ -71,6 +72,11 @@ LAYERS = [
     "x = x + cumsum(x, 1) / 8 - mean(x, 1, keepdim=True)",
     "x = transpose(batch_norm(transpose(x, 1, 2)), 1, 2)",
     "x = gelu(rope(x, 2, position_ids=ids, name='r{n}'), name='g{n}')",
+    "x = conv1d(T / sigmoid(linear(x, 16)) / 12, 16, 3, causal=True, channels_last=True)",
+    "x = latent_attention(5 / exp(tanh(linear(x, 16))), 2, 6, mask=ids > 4)",
+    "x = x + attention(x, 2, causal=True, mask=roll(keep, 1, 1) | (arange(T) == 2))",
+    "x = x + cross_attention(x, linear(x, 16)[:, 1:], 2, mask=keep[:, 1:])",
+    "def f{n}(x):\n    return x + attention(x, 2, mask=keep)\ns{n} = shared(f{n})\nx = s{n}(s{n}(x))",
 ]
 ENDS = [
     "cross_entropy(linear(rms_norm(x), bias=False, tie='embed'), pad(labels, 0, 1, value=-100)[:, 1:])",
@@ -86,6 +92,12 @@ ENDS = [
     "linear(pool_tokens(x, 'last', mask=keep), 3) + linear(pool_tokens(x, 'first'), 3)",
     "linear(x[:, 1::2], 3)",
     "linear(x, 3)",
+    "cross_entropy(dropout(linear(x, 23)[:, :-1], 0.2), labels[:, 1:])",
+    "cross_entropy(linear(x, 23), where(keep, ids, 0), ignore_index=0)",
+    "cross_entropy(linear(x, 23), labels) + cross_entropy(linear(swiglu(x, 8), 23)[:, :-2], labels[:, 2:])",
+    "def f(x, y):\n    return cross_entropy(linear(x, 23), y)\nf(x, labels) + f(x[:, 1:], ids[:, 1:])",
+    "mean(cross_entropy(linear(x, 23)[:, 1::2], labels[:, 1::2], reduction='none'), 1)",
+    "y = 0\nfor _ in range(3):\n    y = y + cross_entropy(linear(x, 23, name='heads'), labels)\n2 * y",
 ]
 
 
@@ -139,17 +151,18 @@ def program(lines):
     return HEAD + unused + body
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("PROGRAMS", 30))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("PROGRAMS", len(LAYERS)))))
 def test_random_programs_with_random_masks(seed, monkeypatch):
     choose = random.Random(seed)
     lines = [*choose.choices(LAYERS, k=choose.randint(1, 3)), LAYERS[seed % len(LAYERS)]]
     text = program([*lines, ENDS[seed % len(ENDS)]])
     monkeypatch.setattr(attention, "_MOST_SHORT_ROWS", choose.choice([0, 16, 16]))
-    dims = choose.choice([{}, {}, {"B": 5, "T": 12}])
-    budget = choose.choice([None, None, 0]) if "transformer_block" in text else None
+    size = choose.choice([(5, 12), (5, 5)])
+    dims = choose.choice([{}, {}, dict(zip("BT", size, strict=True))])
+    budget = choose.choice([None, 0]) if re.search("transformer_block|def ", text) else None
     models = pair(netdsl.loads(text, dtype="float64", dims=dims), memory_budget=budget)
     for kind in ("holes", choose.choice(["right", "left", "answers", "full"])):
-        assert_same(*models, batch(kind, seed), text)
+        assert_same(*models, batch(kind, seed, size), text)
 
 
 @pytest.mark.parametrize("kind", ["right", "left", "holes", "answers", "full", "none"])
@@ -341,10 +354,84 @@ def test_every_operator_reads_what_it_says():
     assert_same(*models, [torch.randn(3, 5, 12, dtype=torch.float64)], "\n".join(calls))
 
 
-def test_the_logits_are_never_all_held():
-    network = netdsl.loads(program([ENDS[1].replace("23", "2000")]))
-    peaks, inputs = [], batch("full", size=(16, 32))
+def from_file(network, weights):
+    file = {"__name__": "model"}
+    exec(network.to_python(optimize=True), file)
+    model = file["Model"]()
+    model.load_state_dict(weights.state_dict())
+    return model
+
+
+@pytest.mark.parametrize("end", [end for end in ENDS if "cross_entropy" in end])
+def test_the_file_gives_the_same_losses(end):
+    network = netdsl.loads(program([end]), dtype="float64")
+    plain = network.build()
+    lean = from_file(network, plain)
+    for kind in ("holes", "none"):
+        assert_same(plain, lean, batch(kind))
+
+
+def test_the_file_calls_a_head_that_is_watched_or_traced():
+    network, inputs = netdsl.load(EXAMPLES / "llama.net", params=LLAMA, dtype="float64"), batch("holes")
+    assert "linear_cross_entropy(self.head, " in network.to_python(optimize=True)
+    changes = [
+        lambda model: model.head.register_forward_hook(lambda _, inputs, out: out.cumsum(1)),
+        lambda model: model.head.register_full_backward_hook(lambda _, grads, out: (2 * grads[0],)),
+        lambda model: setattr(model, "head", nn.Sequential(Mixing(), model.head)),
+    ]
+    for change in changes:
+        models = [plain := network.build(), from_file(network, plain)]
+        for model in models:
+            change(model)
+        assert_same(*models, inputs)
+    models = [plain := network.build(), from_file(network, plain)]
+    torch.testing.assert_close(*(transformed(model, inputs) for model in models))
+    torch.testing.assert_close(torch.fx.symbolic_trace(models[1])(*inputs), plain(*inputs))
+
+
+def test_a_label_of_minus_100_is_refused_if_another_is_the_one_to_ignore():
+    network = netdsl.loads(program(["cross_entropy(linear(x, 200), labels, ignore_index=0)"]))
     for model in pair(network):
+        with pytest.raises(IndexError, match="out of bounds"):
+            model(*batch("right"))
+
+
+@pytest.mark.parametrize("budget", [None, 0])
+def test_what_runs_again_has_the_weights_and_mode_of_its_first_run(budget):
+    end = "cross_entropy(3 * tanh(dropout(linear(x, 23))), labels)"
+    network, found = netdsl.loads(program([LAYERS[11], end]), dtype="float64"), []
+    for model in pair(network, memory_budget=budget):
+        weights, inputs = {name: 2 * weight for name, weight in model.named_parameters()}, batch("holes")
+        loss = torch.func.functional_call(model, weights, inputs)
+        model.eval()
+        found.append(torch.autograd.grad(loss, list(weights.values())))
+        assert not any(layer.training for layer in model.modules())
+    torch.testing.assert_close(*found)
+
+
+def test_blocks_that_differ_only_in_a_number_can_be_swapped():
+    block = "def f(x, k):\n    return k * linear(x, 16)\nfor i in range(2):\n    x = f(x, i + 2, name='h')"
+    models = pair(netdsl.loads(program([block, ENDS[1]]), dtype="float64"))
+    for model in models:
+        model.h[0], model.h[1] = model.h[1], model.h[0]
+    assert_same(*models, batch("holes"))
+
+
+def test_dropout_in_attention_leaves_the_projections_packed():
+    text = program(["x = transformer_block(x, 2, mask=keep, dropout=0.1)"] * 2 + [ENDS[9]])
+    (plain, lean), inputs = pair(netdsl.loads(text)), batch("right")
+    assert flops(lean, inputs) < (inputs[1].float().mean() + 0.15) * flops(plain, inputs)
+
+
+@pytest.mark.parametrize("way", ["built", "file", "adapter with dropout"])
+def test_the_logits_are_never_all_held(way):
+    network = netdsl.loads(program([ENDS[1].replace("23", "2000, name='head'")]))
+    peaks, inputs, models = [], batch("full", size=(16, 32)), pair(network)
+    if way == "file":
+        models = models[0], from_file(network, models[0])
+    elif way != "built":
+        models = [get_peft_model(m, LoraConfig(target_modules=["head"], lora_dropout=0.1)) for m in models]
+    for model in models:
         with AllocationTracker(model, inputs) as tracker:
             model(*inputs).backward()
         peaks.append(tracker.peak / (4 * 16 * 32 * 2000))
@@ -363,17 +450,57 @@ def test_data_parallel_training(tmp_path, monkeypatch):
         torch.distributed.destroy_process_group()
 
 
-def test_through_transformers():
+@pytest.mark.parametrize("extra", [{"num_items_in_batch": 50}, {}])
+def test_through_transformers(extra):
     ids, keep, labels = batch("right")
-    models = [netdsl.to_transformers(model) for model in llama()]
-    as_trainer = {"attention_mask": keep.long(), "labels": labels, "num_items_in_batch": 50}
+    models = [netdsl.to_transformers(model if extra else model.float()) for model in llama()]
+    as_trainer = {"attention_mask": keep.long(), "labels": labels, **extra}
     found, counts = [], []
     for model in models:
         with FlopCounterMode(display=False) as counter:
-            found.append(results(model, (), lambda m=model: m(ids, **as_trainer).loss))
+            # The counter's hook would read the logits of a call.
+            found.append(results(model, (), lambda m=model: m.forward(ids, **as_trainer).loss))
         counts.append(counter.get_total_flops())
     torch.testing.assert_close(*found)
     assert counts[1] < 0.7 * counts[0]
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda out: out.logits,
+        lambda out: out[1],
+        lambda out: dict(out)["logits"],
+        lambda out: tree_leaves(out)[1],
+        lambda out: copy.copy(out).get("logits"),
+    ],
+)
+def test_logits_that_are_read_after_a_training_step(read):
+    (ids, keep, labels), found = batch("right"), []
+    for model in llama():
+        model = netdsl.to_transformers(model.float())
+        torch.manual_seed(0)
+        config = LoraConfig(target_modules=["q_proj"], lora_dropout=0.5, init_lora_weights=False)
+        model = get_peft_model(model, config).train()
+        out = model(ids, attention_mask=keep, labels=labels)
+        out["loss"].backward(retain_graph=True)
+        model.eval()
+        with torch.no_grad():
+            logits = read(out)
+        logits.mean().backward()
+        found.append([logits, [weight.grad for weight in model.parameters()]])
+    torch.testing.assert_close(*found)
+
+
+def test_logits_are_never_those_of_later_weights():
+    ids, keep, labels = batch("right")
+    model = netdsl.to_transformers(llama()[1])
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    out = model(ids, attention_mask=keep, labels=labels)
+    out.loss.backward()
+    optimizer.step()
+    with pytest.raises(RuntimeError, match=r"read them before `optimizer\.step"):
+        out.logits.sum()
 
 
 @pytest.mark.parametrize("name", SMALL)

@@ -17,11 +17,14 @@ from transformers.utils.generic import ModelOutput
 
 from netdsl.checkpoints.folders import CONFIG
 from netdsl.files import filling_folder
+from netdsl.runtime.hooks import is_customized
 from netdsl.runtime.huggingface.counterpart import Counterpart
 from netdsl.runtime.huggingface.folder import MODEL_FILES, WEIGHTS, write_model
+from netdsl.runtime.huggingface.late_logits import LateLogits, replay_later
 from netdsl.runtime.huggingface.native import differences
 from netdsl.runtime.huggingface.renaming import Holder, hold_layers, their_paths
 from netdsl.runtime.huggingface.running import IGNORED, Call, Runner, Steps
+from netdsl.runtime.origin import origin_of
 from netdsl.runtime.saving.model_file import save
 
 _UNSUPPORTED = (
@@ -68,6 +71,8 @@ class NetworkModel(Holder, PreTrainedModel):  # type: ignore[no-untyped-call]
     supports_gradient_checkpointing = True
     _supports_sdpa = True
     netdsl_model: nn.Module
+    #: Once a caller has read the logits of a training step, they are worked out along with the loss.
+    _reads_logits = False
 
     def __init__(self, runner: Runner, counterpart: Counterpart | None) -> None:
         super().__init__(counterpart.skeleton.config if counterpart else NetworkConfig())
@@ -115,6 +120,8 @@ class NetworkModel(Holder, PreTrainedModel):  # type: ignore[no-untyped-call]
         given |= {"decoder_input_ids": decoder_input_ids}
         first = (each for each in (input_ids, pixel_values, input_features) if each is not None)
         call = self._runner.call(given | {self.main_input_name: next(first, None)})
+        if labels is not None and self._may_defer_logits(given):
+            return self._with_late_logits(call, labels)
         if labels is None:
             results = self._runner.run(call)
         else:
@@ -127,6 +134,36 @@ class NetworkModel(Holder, PreTrainedModel):  # type: ignore[no-untyped-call]
             loss_first = sorted(results.items(), key=lambda item: item[0] != "loss")
             output = ModelOutput(loss_first)  # type: ignore[no-untyped-call]
         return output.to_tuple() if given.get("return_dict") is False else output
+
+    def _may_defer_logits(self, given: dict[str, Any]) -> bool:
+        """An optimised model skips positions only if it gives no logits, and most loops never read them."""
+        runner, model = self._runner, self.netdsl_model
+        is_step = model.training and torch.is_grad_enabled() and not torch.compiler.is_compiling()
+        if not (is_step and origin_of(model).optimize and runner.is_language_model) or self._reads_logits:
+            return False
+        if given.get("num_items_in_batch") is not None or given.get("logits_to_keep") is not None:
+            return False
+        outputs = [list(variant.graph.outputs) for variant in runner.graph.variants]
+        has_choice = "labels" in runner.graph.optional and all(
+            names in (["logits"], ["loss"]) for names in outputs
+        )
+        # A hook would run twice, and a sharded weight is whole only during the call.
+        weights = list(model.parameters())
+        is_plain = all(type(w) is nn.Parameter for w in weights) and not any(
+            map(is_customized, self.modules())
+        )
+        learns = any(weight.requires_grad for weight in weights)
+        return has_choice and is_plain and learns and given.get("return_dict") is not False
+
+    def _with_late_logits(self, call: Call, labels: Tensor) -> ModelOutput:
+        def logits() -> Tensor:
+            self._reads_logits = True
+            return self._runner.run(kept)["logits"]
+
+        kept = call._replace(inputs={name: tensor.clone() for name, tensor in call.inputs.items()})
+        later = replay_later(self.netdsl_model, logits, labels.device)
+        loss: Any = self._runner.run(call, with_labels=True)["loss"].float()
+        return LateLogits(loss=loss).defer(later)
 
     def _with_loss(self, call: Call, labels: Tensor, items: Tensor | int | None) -> dict[str, Tensor]:
         """`items` counts the labels of all the batches that make up a step. Only `Trainer` passes it."""

@@ -14,7 +14,8 @@ _ADAPTERS = {"peft.tuners.lora.layer.Linear", "peft.utils.other.ModulesToSaveWra
 
 class Expected(NamedTuple):
     kind: type
-    causal: object
+    #: The attributes that the proof rests on, and those that the program's own lines read.
+    settings: dict[str, object]
     #: None stands for a child that may be anything.
     children: "dict[str, Expected | None]"
 
@@ -25,7 +26,13 @@ def expectation(layer: nn.Module, free: Container[str], prefix: str = "") -> Exp
         name: None if child is None or prefix + name in free else expectation(child, free, f"{prefix}{name}.")
         for name, child in layer._modules.items()
     }
-    return Expected(kind_of(layer), vars(layer).get("causal"), children)
+    is_block = type(layer).__module__.startswith("netdsl_generated") and bool(children)
+    settings = {
+        name: value
+        for name, value in vars(layer).items()
+        if name == "causal" or (is_block and name != "training" and type(value) in (bool, int, float))
+    }
+    return Expected(kind_of(layer), settings, children)
 
 
 def is_as_built(model: nn.Module, expected: Expected) -> bool:
@@ -48,6 +55,6 @@ def _matches(layer: nn.Module | None, expected: Expected) -> bool:
     if kind is not expected.kind:
         is_adapter = expected.kind is nn.Linear and f"{kind.__module__}.{kind.__name__}" in _ADAPTERS
         return is_adapter and not any(map(is_customized, layer.modules()))
-    if vars(layer).get("causal") != expected.causal or len(layer._modules) != len(expected.children):
+    if not expected.settings.items() <= vars(layer).items() or len(layer._modules) != len(expected.children):
         return False
     return not expected.children or _has_children(layer, expected)

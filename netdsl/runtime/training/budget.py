@@ -1,8 +1,8 @@
 """Meets a memory budget by running blocks again in the backward pass, with torch's checkpointing."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from threading import RLock
 from typing import Any
@@ -79,25 +79,49 @@ def _adapter_bytes(layer: nn.Module) -> int:
 
 
 def recomputed_block(block: nn.Module, run: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
-    """The second run finds the block's running state as the first did, and does not advance it again."""
-    buffers = list(block.buffers())
-    before = [buffer.clone() for buffer in buffers]
-    contexts = nullcontext(), _Restored(buffers, before)
+    contexts = nullcontext(), Snapshot(block.modules())
     return checkpoint(partial(run, **keywords), *args, use_reentrant=False, context_fn=lambda: contexts)
 
 
-class _Restored:
-    def __init__(self, buffers: Sequence[Tensor], values: Sequence[Tensor]) -> None:
-        self.buffers, self.values = buffers, values
+class Snapshot:
+    """In it, layers that run again have the mode, weights and running state that they had when it was made.
+
+    By the backward pass, the caller may have called `eval`, and `functional_call` has taken its weights back.
+    """
+
+    def __init__(self, layers: Iterable[nn.Module]) -> None:
+        self._states = [
+            (layer, layer.training, dict(layer._parameters), _copies(layer._buffers)) for layer in layers
+        ]
+        self._undo = ExitStack()
 
     def __enter__(self) -> None:
-        self.current = [buffer.data for buffer in self.buffers]
-        for buffer, value in zip(self.buffers, self.values, strict=True):
-            buffer.data = value.clone()
+        for layer, training, weights, buffers in self._states:
+            self._put(vars(layer), "training", training)
+            for name, weight in weights.items():
+                if _is_whole(weight, layer._parameters.get(name)):
+                    self._put(layer._parameters, name, weight)
+            for name, buffer in _copies(buffers).items():
+                self._put(layer._buffers, name, buffer)
+
+    def _put(self, table: dict[str, Any], name: str, value: object) -> None:
+        if table[name] is not value:
+            self._undo.callback(table.__setitem__, name, table[name])
+            table[name] = value
 
     def __exit__(self, *error: object) -> None:
-        for buffer, value in zip(self.buffers, self.current, strict=True):
-            buffer.data = value
+        self._undo.close()
+
+
+def _copies(buffers: Mapping[str, Tensor | None]) -> dict[str, Tensor]:
+    return {name: buffer.clone() for name, buffer in buffers.items() if buffer is not None}
+
+
+def _is_whole(weight: Tensor | None, current: Tensor | None) -> bool:
+    """FSDP swaps shards and whole weights by itself."""
+    if weight is None or current is None:
+        return False
+    return type(weight) in (Tensor, nn.Parameter) and weight.shape == current.shape
 
 
 @contextmanager

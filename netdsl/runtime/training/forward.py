@@ -2,16 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from functools import cached_property, wraps
+from functools import cached_property, lru_cache, wraps
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from netdsl.analysis.costs import total
-from netdsl.analysis.live_positions import Live
+from netdsl.analysis.live_positions import Live, Positions
 from netdsl.analysis.packing import plan_packing
 from netdsl.diagnostics.error import CheckError
 from netdsl.ir.graph import Graph
@@ -30,6 +30,7 @@ FEWEST_MACS = 2**21
 #: What running one layer packed costs beside running it plainly, in multiply-adds.
 MACS_PER_STEP = 2**18
 _MOST_WHOLE_SCORES = 2**20
+_KNOWN_SHAPES = 256
 
 
 def speed_up_training(generated: ModuleType, text: str, load: Load) -> None:
@@ -71,19 +72,19 @@ class Variants:
         inputs = self._bind(args, keywords)
         if inputs is None:
             return plain(model, *args, **keywords)
-        self.generated.check_inputs(*map(inputs.get, self.graph.inputs))
         given = tuple([name for name in self.graph.optional if name in inputs])
         if given not in self._known:
             self._known[given] = Variant(self.origin.network.variant(given).graph, self)
-        variant = self._known[given]
-        sizes = variant.sizes_of(inputs)
-        run = variant.start(model, inputs, sizes)
-        limit, blocks = self.origin.memory_budget, []
-        if limit is not None and torch.is_grad_enabled():
-            device = next(iter(inputs.values())).device
-            blocks = variant.budget.blocks_to_recompute(
-                limit, model, sizes, device, run.shares() if run else None
-            )
+        variant, limit = self._known[given], self.origin.memory_budget
+        if limit is None and not variant.saves_work:
+            return plain(model, *args, **keywords)
+        self.generated.check_inputs(*map(inputs.get, self.graph.inputs))
+        work = variant.work(*[inputs[name].shape for name in variant.graph.inputs])
+        run = variant.start(model, inputs, work)
+        if limit is None or not torch.is_grad_enabled():
+            return run.outputs() if run else plain(model, *args, **keywords)
+        device, shares = next(iter(inputs.values())).device, run.shares() if run else None
+        blocks = variant.budget.blocks_to_recompute(limit, model, work.sizes, device, shares)
         if run:
             return run.outputs(set(blocks))
         with recomputing(model, blocks):
@@ -111,13 +112,26 @@ def _is_plain_eager() -> bool:
     return not (is_transformed or is_traced or is_captured)
 
 
+class Work(NamedTuple):
+    """What follows from the shapes of a call."""
+
+    sizes: dict[str, int]
+    #: The multiply-adds of the whole call, and of the layers that could run on each set of positions alone.
+    macs: int
+    skippable: dict[Positions, int]
+    has_large_loss: bool
+
+    def skipped(self, share: Callable[[Positions], float]) -> float:
+        return sum(count * (1 - share(live)) for live, count in self.skippable.items())
+
+
 class Variant:
     """For the calls with one choice of optional inputs."""
 
     def __init__(self, graph: Graph, owner: Variants) -> None:
         self.graph, self.plan = graph, plan_packing(graph)
         self._model_class, self._load = owner.generated.Model, owner.load
-        self._saves_work = self.plan.saves_work
+        self.saves_work, self.work = self.plan.saves_work, lru_cache(_KNOWN_SHAPES)(self._work)
         self._readings = recover_sizes({name: value.shape for name, value in graph.inputs.items()})
         found, by_positions = self.plan.found, defaultdict[Live, list[tuple[Dim, int]]](list)
         for index, step in enumerate(found.steps):
@@ -126,25 +140,28 @@ class Variant:
         self._macs = {live: total(macs) for live, macs in by_positions.items()}
         self._scores = total((product(found.steps[loss].inputs[0].shape), 1) for loss in self.plan.heads)
 
-    def sizes_of(self, inputs: Mapping[str, Tensor]) -> dict[str, int]:
-        sizes: dict[str, int] = {}
+    def _work(self, *shapes: torch.Size) -> Work:
+        by_name, sizes = dict(zip(self.graph.inputs, shapes, strict=True)), dict[str, int]()
         for name, (source, axis, factor, offset) in self._readings.items():
-            sizes[name] = (inputs[source].shape[axis] - evaluate(offset, sizes)) // factor
-        return sizes
-
-    def start(self, model: nn.Module, inputs: Mapping[str, Tensor], sizes: Mapping[str, int]) -> Run | None:
-        """None if the model's own `forward` is to run."""
-        if not self._saves_work:
-            return None
+            sizes[name] = (by_name[source][axis] - evaluate(offset, sizes)) // factor
         macs = {live: evaluate(count, sizes) for live, count in self._macs.items()}
-        if (whole := sum(macs.values())) < FEWEST_MACS or not is_as_built(model, self.program.expected):
+        skippable = {live: count for live, count in macs.items() if live}
+        return Work(sizes, sum(macs.values()), skippable, evaluate(self._scores, sizes) > _MOST_WHOLE_SCORES)
+
+    def start(self, model: nn.Module, inputs: Mapping[str, Tensor], work: Work) -> Run | None:
+        """None if the model's own `forward` is to run. The cheapest reasons for that come first."""
+        if not self.saves_work or work.macs < FEWEST_MACS:
             return None
-        run = Run(self.program, model, inputs, sizes)
-        skipped = sum(count * (1 - run.packings[live].share) for live, count in macs.items() if live)
-        pays = skipped >= min(whole / 8, MACS_PER_STEP * len(self.plan.found.steps))
-        return (
-            run if (pays or evaluate(self._scores, sizes) > _MOST_WHOLE_SCORES) and not run.is_empty else None
+        program = self.program
+        if program.has_early_module and not is_as_built(model, program.expected):
+            return None
+        run = Run(program, model, inputs, work.sizes)
+        packings, enough = run.packings, min(work.macs / 8, MACS_PER_STEP * len(self.plan.found.steps))
+        pays = work.has_large_loss or (
+            work.skipped(packings.least_share) >= enough
+            and work.skipped(lambda live: packings[live].share) >= enough
         )
+        return run if pays and not run.is_empty and is_as_built(model, program.expected) else None
 
     @cached_property
     def program(self) -> Program:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from netdsl.analysis.live_positions import Labelled, Masked, Placed, Positions, Term
+from netdsl.analysis.live_positions import Labelled, Masked, Placed, Positions, Seen, Term
 from netdsl.ir.nodes import Value
 from netdsl.shapes.dims import evaluate
 
@@ -39,11 +39,10 @@ class Packing:
         rows = x.reshape(1, -1, *x.shape[2:])
         return rows if self.is_full else rows.index_select(1, self.index)
 
-    def unpack(self, x: Tensor) -> Tensor:
-        """With zeros at the other positions."""
+    def unpack(self, x: Tensor, filler: int = 0) -> Tensor:
         rows = x.flatten(0, 1)
         if not self.is_full:
-            rows = x.new_zeros(self.mask.numel(), *x.shape[2:]).index_put_((self.index,), rows)
+            rows = x.new_full((self.mask.numel(), *x.shape[2:]), filler).index_put_((self.index,), rows)
         return rows.reshape(*self.mask.shape, *x.shape[2:])
 
     def select(self, x: Tensor, superset: "Packing") -> Tensor:
@@ -60,6 +59,7 @@ class Packings:
     ) -> None:
         self._tensors, self._sizes, self._device = tensors, sizes, device
         self._known: dict[Positions, Packing] = {}
+        self._counts: dict[Term, int] = {}
         #: What the attention layers of the call have in common.
         self.rows: dict[object, Any] = {}
 
@@ -72,11 +72,28 @@ class Packings:
             self._known[positions] = Packing(mask)
         return self._known[positions]
 
-    def _mask(self, term: Term, like: Tensor) -> Tensor:
-        if isinstance(term, Labelled):
-            return self._tensors[term.labels].to(like.device) != term.ignore_index
+    def least_share(self, positions: Positions) -> float:
+        """A lower bound of a set's `share`. It only counts masks and labels, and so is quick."""
+        batch, length = (evaluate(size, self._sizes) for size in positions.grid)
+        share = 0.0
+        for term in positions.terms:
+            if isinstance(term, Placed):
+                part = len(range(length)[term.start : term.stop : term.step]) / (length or 1)
+                share = max(share, part * self.least_share(term.within) if term.within else part)
+            elif not isinstance(term, Seen):
+                if term not in self._counts:
+                    self._counts[term] = int(self._given(term).count_nonzero())
+                share = max(share, self._counts[term] / (batch * length or 1))
+        return share
+
+    def _given(self, term: Labelled | Masked) -> Tensor:
         if isinstance(term, Masked):
-            return self._tensors[term.mask].to(like.device)
+            return self._tensors[term.mask].to(self._device)
+        return self._tensors[term.labels].to(self._device) != term.ignore_index
+
+    def _mask(self, term: Term, like: Tensor) -> Tensor:
+        if isinstance(term, Labelled | Masked):
+            return self._given(term)
         if isinstance(term, Placed):
             mask = torch.zeros_like(like)
             mask[:, term.start : term.stop : term.step] = self[term.within].mask if term.within else True
@@ -98,11 +115,17 @@ def drops_out(layer: object) -> bool:
 
 
 class DropoutAsUnpacked(TorchFunctionMode):
-    """Dropout draws for all positions, so that a seed gives what it gives in the plain build."""
+    """Dropout draws for all positions, so that a seed gives what it gives in the plain build.
 
-    def __init__(self, packing: Packing) -> None:
+    A layer may run on a `chunk` of the packed positions. Its chunks then share a list of what was `drawn`.
+    """
+
+    def __init__(
+        self, packing: Packing, chunk: slice | None = None, drawn: list[Tensor] | None = None
+    ) -> None:
         super().__init__()
-        self.packing = packing
+        self.packing, self.chunk = packing, chunk or slice(0, packing.count)
+        self.drawn, self.calls = [] if drawn is None else drawn, 0
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -110,7 +133,10 @@ class DropoutAsUnpacked(TorchFunctionMode):
         if func is not F.dropout or not (kwargs["training"] and 0 < kwargs["p"] < 1):
             return func(*args, **kwargs or {})
         x, rate = args[0], kwargs["p"]
-        if x.shape[:2] != (1, self.packing.count):  # An expert's own tokens.
+        if x.shape[:2] != (1, self.chunk.stop - self.chunk.start):  # An expert's own tokens.
             return F.dropout(x, rate)
-        noise = F.dropout(x.new_ones(*self.packing.mask.shape, *x.shape[2:]), rate)
-        return x * self.packing.pack(noise).bool() * (1 / (1 - rate))
+        if self.calls == len(self.drawn):
+            noise = F.dropout(x.new_ones(*self.packing.mask.shape, *x.shape[2:]), rate)
+            self.drawn.append(self.packing.pack(noise.bool()))
+        self.calls += 1
+        return x * self.drawn[self.calls - 1][:, self.chunk] * (1 / (1 - rate))

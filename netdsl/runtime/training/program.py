@@ -2,26 +2,32 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import groupby
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from netdsl.analysis.live_positions import Live, Placed, Positions, Step
-from netdsl.analysis.packing import Plan
+from netdsl.analysis.packing import Plan, chunk_rows
 from netdsl.ir.nodes import Call, Value
 from netdsl.operators import traits
-from netdsl.operators.positions import Cut, Keys, Labels
+from netdsl.operators.positions import Cut, Keys, Labels, SamePosition
 from netdsl.runtime.hooks import kind_of
 from netdsl.runtime.training.as_built import expectation
 from netdsl.runtime.training.attention import PackedAttention
-from netdsl.runtime.training.budget import recomputed_block
+from netdsl.runtime.training.budget import Snapshot, recomputed_block
 from netdsl.runtime.training.layer_code import compile_layers
-from netdsl.runtime.training.loss import Head, head_loss
 from netdsl.runtime.training.packing import DropoutAsUnpacked, Packing, Packings, drops_out
 from netdsl.shapes.dims import evaluate
+
+if TYPE_CHECKING:
+    from ops.impl import chunked_loss
+else:
+    from netdsl.ops.impl import chunked_loss
 
 
 class Program:
@@ -37,6 +43,7 @@ class Program:
         free = plan.untouched - set(self.early)
         touched = {path for index, path in enumerate(self.paths) if index not in free}
         self.expected = expectation(fresh, set(self.paths) - touched)
+        self.has_early_module = any(self.paths[at] for at in self.early)
         elsewhere = {*self.early, *(index for chain in plan.heads.values() for index in chain)}
         self.order = [index for index in range(len(found.steps)) if index not in elsewhere]
         #: The values that each step of `order` reads, and the last to read each value.
@@ -79,7 +86,10 @@ class Run:
             results = self._layer(index, [self.early[value] for value in step.inputs])
             self.early.update(zip(step.outputs, results, strict=True))
         self.packings = Packings(self.early, sizes, next(iter(inputs.values())).device)
-        self.is_empty = any(not self.packings[live].count for live in program.sets)
+
+    @property
+    def is_empty(self) -> bool:
+        return any(not self.packings[live].count for live in self.program.sets)
 
     @cached_property
     def has_dropout(self) -> bool:
@@ -133,9 +143,7 @@ class Run:
             if index in program.plan.heads:
                 results = [Held(self._loss(index, values))]
             elif index not in program.plan.packed:
-                inputs = [self._take(values[value], None) for value in step.inputs]
-                results = list(map(Held, self._layer(index, inputs)))
-                del inputs
+                results = self._padded(index, values)
             elif isinstance(reads := self.found.reads[index], Keys):
                 results = [self._attention(index, reads, values)]
             else:
@@ -164,6 +172,22 @@ class Run:
 
     def _dropout(self, packing: Packing | None) -> Any:
         return DropoutAsUnpacked(packing) if self.has_dropout and packing else nullcontext()
+
+    def _padded(self, index: int, values: dict[Value, Held]) -> list[Held]:
+        """An infinity at a skipped position, as from a division by 0, would make a gradient NaN."""
+        held, needed = [values[value] for value in self.found.steps[index].inputs], self.found.needed[index]
+        if (
+            needed
+            and isinstance(self.found.reads[index], SamePosition)
+            and index not in self.program.plan.untouched
+        ):
+            packing = self.packings[needed]
+            inputs = [
+                packing.unpack(self._take(x, packing), filler=1) if live else self._take(x, None)
+                for x, live in zip(held, self.program.read_by[index], strict=True)
+            ]
+            return [Held(packing.pack(result), packing) for result in self._layer(index, inputs)]
+        return list(map(Held, self._layer(index, [self._take(x, None) for x in held])))
 
     def _packed(self, index: int, values: dict[Value, Held]) -> list[Held]:
         step, inputs = self.found.steps[index], []
@@ -205,26 +229,43 @@ class Run:
         rows, labelled = (self.packings[live] if live else None for live in sets)
         others = {at: [self._take(values[x], None) for x in steps[at].inputs[1:]] for at in (*chain, index)}
         x = self._take(values[steps[chain[0]].inputs[0]], rows)
-        labels, leading = others[index][reads.labels - 1], (1,) * (x.ndim - 2)
-
-        def head(x: Tensor) -> Tensor:
-            x = x.reshape(*leading, *x.shape)
-            for at in chain:
-                (x,) = self._layer(at, [x, *others[at]])
-            return x.flatten(0, -2)
-
-        layer, classes = self._module(chain[0]), evaluate(steps[index].inputs[0].shape[-1], self.sizes)
-        is_linear = len(chain) == 1 and kind_of(layer) is nn.Linear
-        is_random = self.has_dropout and any(drops_out(self._module(at)) for at in chain)
-        weight = others[index][reads.class_weights - 1].detach() if reads.class_weights else None
-        with self._dropout(rows) if is_random else nullcontext():
-            losses = head_loss(
-                Head(head, classes, layer if is_linear else None, is_random),
-                x.flatten(0, -2),
-                (labelled.pack(labels) if labelled else labels).long().flatten(),
-                reads,
-                weight,
-            )
+        labels = others[index][reads.labels - 1]
+        flat = x.flatten(0, -2), (labelled.pack(labels) if labelled else labels).long().flatten()
+        size = chunk_rows(x.shape[-1], evaluate(steps[index].inputs[0].shape[-1], self.sizes))
+        options: Any = {"ignore_index": reads.ignore_index, "reduction": reads.reduction}
+        if reads.class_weights:
+            options["weight"] = others[index][reads.class_weights - 1].detach()
+        if reads.label_smoothing:
+            options["label_smoothing"] = reads.label_smoothing
+        if len(chain) == 1 and kind_of(layer := self._module(chain[0])) is nn.Linear and reads.takes_logits:
+            losses = chunked_loss.linear_loss(layer, *flat, size, **options)
+        else:
+            loss: Any = F.cross_entropy if reads.takes_logits else F.nll_loss
+            losses = chunked_loss.loss_in_chunks(self._head(chain, others, x), *flat, size, loss, **options)
         if reads.reduction != "none":
             return losses
         return labelled.unpack(losses[None]) if labelled else losses.view(labels.shape)
+
+    def _head(
+        self, chain: list[int], others: Mapping[int, list[Tensor]], x: Tensor
+    ) -> Callable[[Tensor, slice], Tensor]:
+        """Runs the steps on a chunk of the rows of `x`, now or in the backward pass."""
+        layers = {at: layer for at in chain if isinstance(layer := self._module(at), nn.Module)}
+        snapshot = Snapshot(part for layer in layers.values() for part in layer.modules())
+        dropouts, ones = {}, (1,) * (x.ndim - 3)
+        for at in [at for at, layer in layers.items() if drops_out(layer)]:
+            live = self.found.live[self.found.steps[at].outputs[0]]
+            everywhere = x.new_ones(1, x.shape[:-1].numel(), dtype=torch.bool)
+            dropouts[at] = partial(
+                DropoutAsUnpacked, self.packings[live] if live else Packing(everywhere), drawn=[]
+            )
+
+        def head(rows: Tensor, chunk: slice) -> Tensor:
+            rows = rows.reshape(1, len(rows), *ones, -1)
+            with snapshot:
+                for at in chain:
+                    with dropouts[at](chunk) if at in dropouts else nullcontext():
+                        (rows,) = self._layer(at, [rows, *others[at]])
+            return rows.flatten(0, -2)
+
+        return head
