@@ -6,10 +6,14 @@ from typing import NamedTuple
 from torch import nn
 from torch.utils.module_tracker import ModuleTracker
 
-from netdsl.runtime.hooks import GLOBAL_HOOKS, is_customized, kind_of
+from netdsl.runtime.hooks import GLOBAL_HOOKS, hook_tables, is_customized, kind_of
 
 #: What `peft` puts in place of a linear layer. These work on each position by itself too.
 _ADAPTERS = {"peft.tuners.lora.layer.Linear", "peft.utils.other.ModulesToSaveWrapper"}
+#: `distribute` notes here the `patches_of` a layer whose hooks and `forward` only gather its weights.
+#: Such a block, called with `_instead=function`, runs that function on its inputs while it has them.
+#: On the model, it notes those blocks' paths.
+GATHERING = "_netdsl_gathering"
 
 
 class Expected(NamedTuple):
@@ -41,6 +45,10 @@ def is_as_built(model: nn.Module, expected: Expected) -> bool:
     return all(isinstance(owner, ModuleTracker) for owner in owners) and _has_children(model, expected)
 
 
+def patches_of(layer: nn.Module) -> object:
+    return vars(layer).get("forward"), [list(table) for table in hook_tables(layer)]
+
+
 def _has_children(layer: nn.Module, expected: Expected) -> bool:
     children = layer._modules
     return all(
@@ -49,7 +57,9 @@ def _has_children(layer: nn.Module, expected: Expected) -> bool:
 
 
 def _matches(layer: nn.Module | None, expected: Expected) -> bool:
-    if layer is None or is_customized(layer) or "_compiled_call_impl" in vars(layer):
+    if layer is None or "_compiled_call_impl" in vars(layer):
+        return False
+    if is_customized(layer) and vars(layer).get(GATHERING) != patches_of(layer):
         return False
     kind = kind_of(layer)
     if kind is not expected.kind:

@@ -17,9 +17,9 @@ from netdsl.ir.nodes import Call, Value
 from netdsl.operators import traits
 from netdsl.operators.positions import Cut, Keys, Labels, SamePosition
 from netdsl.runtime.hooks import kind_of
-from netdsl.runtime.training.as_built import expectation
+from netdsl.runtime.training.as_built import GATHERING, expectation
 from netdsl.runtime.training.attention import PackedAttention
-from netdsl.runtime.training.budget import Snapshot, recomputed_block
+from netdsl.runtime.training.budget import Snapshot, recomputed_block, recomputing
 from netdsl.runtime.training.layer_code import compile_layers
 from netdsl.runtime.training.packing import DropoutAsUnpacked, Packing, Packings, drops_out
 from netdsl.shapes.dims import evaluate
@@ -109,30 +109,37 @@ class Run:
     def outputs(self, recomputed: Collection[Call] = ()) -> Tensor | dict[str, Tensor]:
         """The blocks in `recomputed` save only their inputs."""
         values = {value: Held(tensor) for value, tensor in self.early.items()}
+        gathering, order = vars(self.model).get(GATHERING, ()), self.program.order
 
         def block_of(index: int) -> Call | None:
-            return next((call for call in self.found.steps[index].calls if call in recomputed), None)
+            calls = self.found.steps[index].calls
+            return next((call for call in calls if call in recomputed or call.path in gathering), None)
 
-        groups = groupby(self.program.order, block_of) if recomputed else [(None, iter(self.program.order))]
+        groups = groupby(order, block_of) if recomputed or gathering else [(None, iter(order))]
         for block, indices in groups:
             if block is None:
                 self._run_steps(list(indices), values)
             else:
-                self._run_recomputed(list(indices), values, self.model.get_submodule(block.path))
+                self._run_block(list(indices), values, block, block in recomputed)
         outputs = {name: self._take(values[value], None) for name, value in self.found.outputs.items()}
         outputs = {name: x.contiguous() if x.ndim == 4 else x for name, x in outputs.items()}
         return outputs if len(outputs) > 1 else outputs.popitem()[1]
 
-    def _run_recomputed(self, indices: list[int], values: dict[Value, Held], block: nn.Module) -> None:
+    def _run_block(self, indices: list[int], values: dict[Value, Held], call: Call, again: bool) -> None:
         read = {value for index in indices for value in self.program.needs[index]}
         packings = {value: held.packing for value, held in values.items() if value in read}
 
         def run(*tensors: Tensor) -> dict[Value, Held]:
             own = dict(zip(packings, map(Held, tensors, packings.values()), strict=True))
             self._run_steps(indices, own)
-            return own
+            return {value: held for value, held in own.items() if value not in packings}
 
-        values.update(recomputed_block(block, run, *[values[value].tensor for value in packings]))
+        block, tensors = self.model.get_submodule(call.path), [values[value].tensor for value in packings]
+        if GATHERING in vars(block):
+            with recomputing(self.model, [call] if again else []):
+                values.update(block(*tensors, _instead=run))
+        else:
+            values.update(recomputed_block(block, run, *tensors))
         for value in [value for value in packings if self.program.last_reader[value] <= indices[-1]]:
             del values[value]
 
