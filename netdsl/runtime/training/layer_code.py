@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from netdsl.codegen.library import Library
-from netdsl.codegen.printing import CallSite, Code, Printer, Use, constant
+from netdsl.codegen.printing import CallSite, Code, Printer, Use, constant, port_arguments
 from netdsl.ir.names import Namespace
 from netdsl.ir.nodes import Operation
 from netdsl.operators.templates import Hole, template_of
@@ -47,15 +47,8 @@ def _line(operation: Operation, library: Library) -> tuple[str, tuple[list[Poly]
         formulas.append(value)
         return Code([f"sizes[{len(formulas) - 1}]"])
 
-    def arguments() -> list[list[Any]]:
-        return [
-            [f"{port.name}=", Use(slot)] if port.optional else [Use(slot)]
-            for port in operator.declared.inputs
-            for slot, name in enumerate(operation.ports)
-            if name.partition("[")[0] == port.name
-        ]
-
-    code = Printer(library, operator.folder, fill, CallSite(["module"], arguments, None)).print(template.code)
+    site = CallSite(["module"], lambda: list(port_arguments(operation).values()), None)
+    code = Printer(library, operator.folder, fill, site).print(template.code)
     line = "".join(f"inputs[{part.slot}]" if isinstance(part, Use) else str(part) for part in code.parts)
     gives_tuple = len(operation.results) > 1 or operator.declared.outputs[0].variadic
     return line, (formulas, template.module is not None, template.code is not template.module, gives_tuple)
