@@ -80,7 +80,7 @@ def loss_in_chunks(
         losses = losses_of(x, labels, 0)
     else:
         size = math.ceil(len(x) / math.ceil(len(x) / rows))
-        chunks = zip(x.split(size), labels.split(size), range(0, len(x), size), strict=True)
+        chunks = zip(torch.split(x, size), torch.split(labels, size), range(0, len(x), size), strict=True)
         losses = torch.cat([checkpoint(losses_of, *chunk, use_reentrant=False) for chunk in chunks])
     if reduction == "none":
         return losses

@@ -53,7 +53,7 @@ def _completing(name: str) -> Callable[..., Any]:
 
 
 @dataclass(repr=False, eq=False)
-class LateLogits(CausalLMOutputWithPast):  # type: ignore[no-untyped-call]
+class LateLogits(CausalLMOutputWithPast):
     """Any use but that of its loss completes it. So it always looks like the usual result."""
 
     def defer(self, logits: Callable[[], Tensor]) -> "LateLogits":

@@ -63,7 +63,7 @@ class Variants:
         except (CheckError, ImportError, OSError):  # A pickle runs even where its program cannot be checked.
             self.is_idle = True
             return
-        graphs = [variant.graph for variant in self.graph.variants] or [self.graph]
+        graphs = self.graph.graphs
         has_use = origin.memory_budget is not None or any(plan_packing(each).saves_work for each in graphs)
         # A pickle may hold the code of another release.
         self.is_idle = not has_use or origin.python_text() != text
