@@ -104,7 +104,9 @@ def _name_factors(before: Axes, after: Axes, features: int | None) -> None:
     """After the axes of the side that has more of them, if those have usual names."""
     tokens, heads = sorted((before, after), key=len)
     has_heads = len(tokens) == 3 and len(heads) == 4 and len(tokens[2]) == 2 and heads[3] == tokens[2][1:]
-    if has_heads and all(len(axis) == 1 for axis in tokens[:2]) and tokens[2][:1] in heads:
+    # The rows and columns of an image may have the same pattern, but its features come first.
+    has_heads &= features in (None, len(before) - 1) and all(len(axis) == 1 for axis in tokens[:2])
+    if has_heads and tokens[2][:1] in heads:
         for factor, name in zip(chain(*tokens), ("b", "t", "heads", "d"), strict=True):
             factor.name = name
         return

@@ -12,7 +12,7 @@ from netdsl.operators.declaration import Operator
 from netdsl.printer import calls
 from netdsl.printer.calls import Definition, Written, name_hint
 from netdsl.printer.columns import Scope, Use, is_constant
-from netdsl.printer.dataflow import Dataflow, Holder, Kept, Operand, Origin, Read, Write
+from netdsl.printer.dataflow import Dataflow, Operand, Origin, Read, TensorList, TensorVariable, Write
 from netdsl.printer.literals import atom, literal
 from netdsl.printer.loops import LoopScope
 from netdsl.printer.merging import Line, Loop, Run, Statement, lines_in, merge
@@ -26,9 +26,9 @@ def indented(lines: Iterable[str]) -> list[str]:
     return [INDENT + line for line in lines]
 
 
-def _start_of_filling(lines: list[str], kept: Kept) -> int:
+def _start_of_filling(lines: list[str], tensors: TensorList) -> int:
     """The first line of the outermost statement that first appends to a list."""
-    at = next(at for at, line in enumerate(lines) if line.lstrip().startswith(f"{kept.name}.append("))
+    at = next(at for at, line in enumerate(lines) if line.lstrip().startswith(f"{tensors.name}.append("))
     while lines[at].startswith((INDENT, "elif ", "else:")):
         at -= 1
     return at
@@ -66,9 +66,11 @@ class BodyWriter:
         self.flow.allocate(self._may_omit, self._unpacks)
         self._name_variables()
         text = self._text(self.statements, self.scope)
-        for kept in dict.fromkeys(self.flow.lists.values()):
-            first = [self.parameters[origin] for origin in kept.origins if isinstance(origin, str)]
-            text.insert(0 if first else _start_of_filling(text, kept), f"{kept.name} = [{', '.join(first)}]")
+        for tensors in dict.fromkeys(self.flow.lists.values()):
+            first = [self.parameters[origin] for origin in tensors.origins if isinstance(origin, str)]
+            text.insert(
+                0 if first else _start_of_filling(text, tensors), f"{tensors.name} = [{', '.join(first)}]"
+            )
         return [*self._opening(), *text]
 
     def _definition(self, line: Line) -> Definition | None:
@@ -135,12 +137,10 @@ class BodyWriter:
         return calls.text_of(labels, scope, Use("label", ("label",)), is_whole=scope.depth > 0)
 
     def _may_nest(self, inner: Line, operand: Operand) -> bool:
-        is_allowed = not (inner.first.is_sharing or self._unpacks(inner)) and self._reads_well(
-            inner, operand.line
-        )
-        if is_allowed:
-            self.trees[operand.line] += self.trees[inner]
-        return is_allowed
+        if inner.first.is_sharing or self._unpacks(inner) or not self._reads_well(inner, operand.line):
+            return False
+        self.trees[operand.line] += self.trees[inner]
+        return True
 
     def _reads_well(self, inner: Line, outer: Line) -> bool:
         """A line holds one layer of substance and what adjusts it, or joins short, nameless branches."""
@@ -169,10 +169,9 @@ class BodyWriter:
         """About how long they are as one expression. Variables have no names yet."""
         operands = [operand for line in lines for operand in self.flow.operands[line]]
         choices = sum(len(x.origins) > 1 and not self.flow.optional.isdisjoint(x.origins) for x in operands)
-        names = sum(2 * len(operand.port) for operand in operands) + choices * len(
-            "(a if a is not None else b)"
-        )
-        return sum(len(self.written[line]) for line in lines) + names + 1
+        names = sum(2 * len(operand.port) for operand in operands)
+        names += choices * len("(a if a is not None else b)")
+        return sum(self.written[line].length for line in lines) + names + 1
 
     def _is_notation(self, line: Line) -> bool:
         return isinstance(line.first.target, Operator) and bool(line.first.target.notation)
@@ -202,34 +201,34 @@ class BodyWriter:
         return not (target.notation or target.is_tensor) and target.implicit_port == operand.port
 
     def _name_variables(self) -> None:
-        flow, scope, in_use = self.flow, self.scope, dict[str, Holder]()
+        flow, scope, in_use = self.flow, self.scope, dict[str, TensorVariable]()
         for key, name in self.parameters.items():
-            if key in flow.holders:
-                flow.holders[key].name = name
-                in_use[name] = Holder(list(flow.holders[key].lifetimes), [])
+            if key in flow.variables:
+                flow.variables[key].name = name
+                in_use[name] = TensorVariable(list(flow.variables[key].lifetimes), [])
         copies = {copy.final: origin for origin, each in flow.copies.items() for copy in each}
-        holders = dict.fromkeys([*flow.holders.values(), *copies])
-        for holder in sorted(holders, key=lambda holder: holder.lifetimes[0]):
-            if holder.name:
+        variables = dict.fromkeys([*flow.variables.values(), *copies])
+        for variable in sorted(variables, key=lambda variable: variable.lifetimes[0]):
+            if variable.name:
                 continue
-            wishes = list(self._wishes(holder.origins or [copies[holder]], holder in copies))
+            wishes = list(self._wishes(variable.origins or [copies[variable]], variable in copies))
             for wish in wishes:
                 if wish not in in_use and wish not in scope.namespace.taken | scope.params.namespace.taken:
-                    in_use[scope.claim(wish)] = Holder([], [])
-                elif wish in self._outputs(holder.origins) and wish not in scope.params.namespace.taken:
-                    in_use.setdefault(wish, Holder([], []))
-                if wish in in_use and in_use[wish].take(holder.lifetimes):
-                    holder.name = wish
+                    in_use[scope.claim(wish)] = TensorVariable([], [])
+                elif wish in self._outputs(variable.origins) and wish not in scope.params.namespace.taken:
+                    in_use.setdefault(wish, TensorVariable([], []))
+                if wish in in_use and in_use[wish].take(variable.lifetimes):
+                    variable.name = wish
                     break
             else:
-                holder.name = scope.claim(wishes[-1])
-                in_use[holder.name] = Holder(list(holder.lifetimes), [])
-        for kept in dict.fromkeys(flow.lists.values()):
-            lines = [origin[0] for origin in kept.origins if isinstance(origin, tuple)]
+                variable.name = scope.claim(wishes[-1])
+                in_use[variable.name] = TensorVariable(list(variable.lifetimes), [])
+        for tensors in dict.fromkeys(flow.lists.values()):
+            lines = [origin[0] for origin in tensors.origins if isinstance(origin, tuple)]
             if any(line.first.is_sharing for line in lines):
-                kept.name = scope.claim("instances")
+                tensors.name = scope.claim("instances")
             else:
-                kept.name = scope.claim(*(["skips"] if kept.is_stack else []), "features", "results")
+                tensors.name = scope.claim(*(["skips"] if tensors.is_stack else []), "features", "results")
 
     def _outputs(self, origins: list[Origin]) -> list[str]:
         """The network's outputs that these tensors are."""
@@ -262,15 +261,7 @@ class BodyWriter:
         readers = [read.operand.line for write in writes for read in write.reads]
         yield from ["shortcut"] if is_copy and steps and all(map(self._is_notation, readers)) else []
         is_numbered = any((step.label or "")[-2:-1] == "." for step in steps)
-        yield from (
-            "x",
-            "h",
-            *layers[: not is_numbered],
-            "y",
-            "z",
-            *(f"h_{number}" for number in range(2, 6)),
-            "h",
-        )
+        yield from ["x", "h", *([] if is_numbered else layers[:1]), "y", "z", "h_2", "h_3", "h_4", "h_5", "h"]
 
     def _is_next(self, write: Write, read: Read) -> bool:
         """Whether the statement after a write reads it, and at most one other variable."""
@@ -308,7 +299,10 @@ class BodyWriter:
 
     def _flag_hint(self, branch: list[Statement]) -> str:
         steps = [x.first for each in branch if isinstance(each, Line) for x in self.trees[each][::-1]]
-        modules = (name_hint((step.label or "").partition(".")[0]) or name_hint(step.label) for step in steps)
+        # A name that both branches have does not tell them apart.
+        uses = Counter(line.first.label for line in self.trees if isinstance(line.first.target, Operator))
+        labels = [step.label for step in steps if step.label and uses[step.label] <= 1]
+        modules = (name_hint(label.partition(".")[0]) or name_hint(label) for label in labels)
         names = [name for name in modules if name and not is_automatic(name)]
         if not names and any(getattr(step.target, "notation", None) == "tensor + tensor" for step in steps):
             return "has_residual"
@@ -319,12 +313,12 @@ class BodyWriter:
         if isinstance(line, Loop):
             lines = self.loops[line].finished(indented(self._text(line.body, self.loops[line])))
             last = [origin for origin, loop in self.flow.appended_after.items() if loop is line]
-            return lines + [f"{self.flow.lists[x].name}.append({self.flow.holders[x].name})" for x in last]
+            return lines + [f"{self.flow.lists[x].name}.append({self.flow.variables[x].name})" for x in last]
         if line.first.target is None:
             return self._results(line)
         flow, text, unread = self.flow, self._expression(line), self.flow.unread(line)
         origins: list[Origin] = [(line, at) for at in range(len(line.first.outputs))]
-        names = [flow.holders[origin].name if origin in flow.holders else "_" for origin in origins]
+        names = [flow.variables[origin].name if origin in flow.variables else "_" for origin in origins]
         if set(names) <= {"_"}:
             if origins and origins[0] in flow.lists:
                 return [f"{flow.lists[origins[0]].name}.append({text})"]
@@ -333,7 +327,7 @@ class BodyWriter:
         if line.first.is_sharing and line not in self._misnamed:
             # Assigned to a variable, it would take that name. In a list it does not.
             text = f"[{text}]"
-            names[0] = flow.holders[origins[0]].name = f"{targets}[0]"
+            names[0] = flow.variables[origins[0]].name = f"{targets}[0]"
         lines = [f"{targets} = {text}", *([f"unused({names[0]})"] if any(unread) else [])]
         for origin, name in zip(origins, names, strict=True):
             if origin in flow.lists and origin not in flow.appended_after:
@@ -385,12 +379,12 @@ class BodyWriter:
         if operand.nested:
             text = self._expression(operand.nested)
             return f"({text})" if calls.precedence(operand.nested) < precedence else text
-        if operand.holder:
-            return operand.holder.final.name
+        if operand.variable:
+            return operand.variable.final.name
         scope, choices = self.scopes[operand.line], dict[str, list[Run]]()
-        from_list = self._from_list(operand, operand.kept_in) if operand.kept_in else None
+        from_list = self._from_list(operand, operand.in_list) if operand.in_list else None
         for read in operand.reads:
-            choices.setdefault(from_list or self.flow.holders[read.writes[0].origin].name, []).append(
+            choices.setdefault(from_list or self.flow.variables[read.writes[0].origin].name, []).append(
                 read.run
             )
         left = operand.line.runs
@@ -403,27 +397,27 @@ class BodyWriter:
             left -= set(choices[name])
         return f"({text}{last})" if first and precedence else text + last
 
-    def _from_list(self, operand: Operand, kept: Kept) -> str:
-        if kept.is_stack:
-            return f"{kept.name}.pop()"
+    def _from_list(self, operand: Operand, tensors: TensorList) -> str:
+        if tensors.is_stack:
+            return f"{tensors.name}.pop()"
         scope, use = self.scopes[operand.line], Use(NUMBER, ("index",))
-        places = {read.run: [kept.places[write] for write in read.writes] for read in operand.reads}
-        lengths = {read.run: kept.length_at(read) for read in operand.reads}
+        places = {read.run: [tensors.places[write] for write in read.writes] for read in operand.reads}
+        lengths = {read.run: tensors.length_at(read) for read in operand.reads}
         if not operand.is_starred:
             starts = {run: each[0] for run, each in places.items()}
             ends = {run: at - lengths[run] for run, at in starts.items()}
             is_from_end = is_constant(ends) and not is_constant(starts)
-            return f"{kept.name}[{scope.expression(ends if is_from_end else starts, use)}]"
+            return f"{tensors.name}[{scope.expression(ends if is_from_end else starts, use)}]"
         if all(each == list(range(lengths[run])) for run, each in places.items()):
-            return f"*{kept.name}"
+            return f"*{tensors.name}"
         if all(each == list(range(each[0], each[-1] + 1)) for each in places.values()):
             start = scope.expression({run: each[0] for run, each in places.items()}, use)
             if all(each[-1] + 1 == lengths[run] for run, each in places.items()):
-                return f"*{kept.name}[{start}:]"
+                return f"*{tensors.name}[{start}:]"
             stop = scope.expression({run: each[-1] + 1 for run, each in places.items()}, use)
-            return f"*{kept.name}[{start}:{stop}]"
+            return f"*{tensors.name}[{start}:{stop}]"
         chosen = scope.expression(
             {run: tuple(each) for run, each in places.items()}, Use(NUMBER, ("chosen",))
         )
         at = scope.claim("at")
-        return f"*[{kept.name}[{at}] for {at} in {atom(chosen)}]"
+        return f"*[{tensors.name}[{at}] for {at} in {atom(chosen)}]"

@@ -59,7 +59,8 @@ class Written(NamedTuple):
     positional: list[str]
     keywords: list[str]
 
-    def __len__(self) -> int:
+    @property
+    def length(self) -> int:
         return len(self.callee) + sum(len(each) + 2 for each in (*self.positional, *self.keywords))
 
 

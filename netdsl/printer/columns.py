@@ -98,7 +98,7 @@ class Scope:
     def _given_in(self, runs: Collection[Run]) -> str | None:
         """A size that only a branch needs can be its flag too, by being None in the other calls."""
         for variable in self.variables:
-            is_positive = all(type(value) in (int, float) and value > 0 for value in variable.column.values())
+            is_positive = all(type(value) is int and value > 0 for value in variable.column.values())
             if (
                 variable.column.keys() == set(runs)
                 and is_positive
@@ -125,8 +125,8 @@ class Scope:
         for variable, values in self.visible(runs) if 1 < len(runs) < len(self.runs) else ():
             if variable.use.role == use.role and set(map(exact, values)) == {exact(value)}:
                 return variable.read()
-        if text := self.params.text(value, use.role, *use.hints[2:]):
-            return text
+        if by_param := self.params.text(value, use.role, *use.hints[2:]):
+            return by_param
         if use.role in (WIDTH, "groups") and value != 1 and runs and self.params.may_add:
             for variable, values in self.visible(runs):
                 if variable.use.role == SIZE and set(map(exact, values)) == {exact(value)}:

@@ -6,7 +6,7 @@ from math import isclose
 from netdsl.analysis.likeness import same_arguments
 from netdsl.ir.graph import Graph
 from netdsl.ir.nodes import OpCall, Value
-from netdsl.ir.walking import crossings, walk
+from netdsl.ir.walking import crossings, original, walk
 from netdsl.printer.merging import RATES
 
 
@@ -39,9 +39,7 @@ def _computation(graph: Graph) -> tuple[list[Hashable], list[float]]:
     numbers = {value: at for at, value in enumerate(graph.root.parameters)}
 
     def number_of(value: Value) -> int:
-        while value in across:
-            value = across[value]
-        return numbers[value]
+        return numbers[original(value, across)]
 
     layers: list[Hashable] = [tuple(graph.inputs), *(value.type for value in graph.root.parameters)]
     for call in walk(graph.root):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-from netdsl.printer.merging import Line, Loop, Run, Statement, as_they_run, lines_in
+from netdsl.printer.merging import Line, Loop, Run, Statement, as_they_run, lines_in, statements_in
 from netdsl.printer.outline import Body, Tensor
 
 #: A result of a line by its number, or a parameter by its name.
@@ -47,8 +47,8 @@ class Operand:
     #: At most one of these says where it comes from. With none, it is in the variable of each origin.
     nested: Line | None = None
     is_current: bool = False
-    kept_in: "Kept | None" = None
-    holder: "Holder | None" = None
+    in_list: "TensorList | None" = None
+    variable: "TensorVariable | None" = None
 
     @property
     def origins(self) -> list[Origin]:
@@ -62,16 +62,16 @@ class Operand:
 
 
 @dataclass(eq=False)
-class Holder:
+class TensorVariable:
     """A variable, with the times at which it is in use."""
 
     lifetimes: list[Lifetime]
     origins: list[Origin]
     name: str = ""
-    merged_into: "Holder | None" = None
+    merged_into: "TensorVariable | None" = None
 
     @property
-    def final(self) -> "Holder":
+    def final(self) -> "TensorVariable":
         return self.merged_into.final if self.merged_into else self
 
     def admits(self, lifetimes: Iterable[Lifetime]) -> bool:
@@ -92,7 +92,7 @@ class Holder:
 
 
 @dataclass(eq=False)
-class Kept:
+class TensorList:
     """A list, to which each of its origins appends all that it makes."""
 
     origins: list[Origin]
@@ -115,7 +115,7 @@ class Dataflow:
     ) -> None:
         """`ports_of` gives the ports of a line in the order in which they are written."""
         self.bodies = bodies
-        self._loops = {x.body[-1]: x for x in _loops_in(statements)}
+        self._loops = {x.body[-1]: x for x in statements_in(statements) if isinstance(x, Loop)}
         self.parameters = list(dict.fromkeys(name for body in bodies for name in body.parameters))
         self.optional = {x for x in self.parameters if any(x not in body.parameters for body in bodies)}
         self.optional |= {name for body in bodies for name in body.tested}
@@ -129,12 +129,12 @@ class Dataflow:
             self._trace()
         #: The line that each nested line stands in.
         self.outer: dict[Line, Line] = {}
-        self.holders: dict[Origin, Holder] = {}
-        self.lists: dict[Origin, Kept] = {}
+        self.variables: dict[Origin, TensorVariable] = {}
+        self.lists: dict[Origin, TensorList] = {}
         #: The origins of which a list takes only what they make last, each time that their loop runs.
         self.appended_after: dict[Origin, Loop] = {}
         #: Further variables that are set as soon as an origin has run.
-        self.copies: dict[Origin, list[Holder]] = defaultdict(list)
+        self.copies: dict[Origin, list[TensorVariable]] = defaultdict(list)
 
     def _trace(self) -> None:
         time = 0
@@ -203,49 +203,49 @@ class Dataflow:
 
     def allocate(self, may_omit: Callable[[Operand], bool], unpacks: Callable[[Line], bool]) -> None:
         operands = [x for each in self.operands.values() for x in each if not x.nested]
-        self._keep([x for x in operands if x.is_starred or any(read.is_stale for read in x.reads)])
-        self._follow_current({x for x in operands if not x.kept_in and may_omit(x)}, unpacks)
-        operands = [x for x in operands if not (x.kept_in or x.is_current)]
+        self._make_lists([x for x in operands if x.is_starred or any(read.is_stale for read in x.reads)])
+        self._follow_current({x for x in operands if not x.in_list and may_omit(x)}, unpacks)
+        operands = [x for x in operands if not (x.in_list or x.is_current)]
         for origin in [*self.parameters, *(origin for x in operands for origin in x.origins)]:
-            self._hold(origin)
+            self._give_variable(origin)
         for line in self.operands:
             unread = self.unread(line)
             for at in range(len(line.first.outputs)):
                 # Neither `append` nor `unused` can stand around these.
                 is_awkward = unpacks(line) or any(unread) or (line, at) in self.appended_after
                 if (is_awkward and (line, at) in self.lists) or (any(unread) and not all(unread) and not at):
-                    self._hold((line, at))
+                    self._give_variable((line, at))
         for operand in operands:
             self._unite(operand)
         for operand in (x for each in self.operands.values() for x in each if x.is_current):
             # A person reads a tensor by its name, if it has one.
-            holders = {self.holders.get(origin) for origin in operand.origins}
+            variables = {self.variables.get(origin) for origin in operand.origins}
             is_made_here = any(not isinstance(origin, str) for origin in operand.origins)
-            if len(holders) == 1 and None not in holders and is_made_here:
-                operand.is_current, operand.holder = False, holders.pop()
+            if len(variables) == 1 and None not in variables and is_made_here:
+                operand.is_current, operand.variable = False, variables.pop()
 
-    def _keep(self, operands: list[Operand]) -> None:
+    def _make_lists(self, operands: list[Operand]) -> None:
         for operand in operands:
             others = {self.lists[origin]: None for origin in operand.origins if origin in self.lists}
-            origins = [*(origin for kept in others for origin in kept.origins), *operand.origins]
-            self.lists.update(dict.fromkeys(origins, Kept(list(dict.fromkeys(origins)))))
+            origins = [*(origin for tensors in others for origin in tensors.origins), *operand.origins]
+            self.lists.update(dict.fromkeys(origins, TensorList(list(dict.fromkeys(origins)))))
         for operand in operands:
-            operand.kept_in = self.lists[operand.origins[0]]
+            operand.in_list = self.lists[operand.origins[0]]
         starts = [start for start, _ in self._spans]
-        for kept in dict.fromkeys(self.lists.values()):
-            kept.origins.sort(
+        for tensors in dict.fromkeys(self.lists.values()):
+            tensors.origins.sort(
                 key=lambda x: self.parameters.index(x) if isinstance(x, str) else len(self.parameters)
             )
-            writes = [write for origin in kept.origins for write in self._appended(origin)]
+            writes = [write for origin in tensors.origins for write in self._appended(origin)]
             writes.sort(
                 key=lambda write: (write.time, write.origin[1] if isinstance(write.origin, tuple) else 0)
             )
             for write in writes:
-                times = kept.times[bisect_left(starts, write.time + 1) - 1]
-                kept.places[write] = len(times)
+                times = tensors.times[bisect_left(starts, write.time + 1) - 1]
+                tensors.places[write] = len(times)
                 times.append(write.time)
-            readers = [operand for operand in operands if operand.kept_in is kept]
-            kept.is_stack = self._is_stack(writes, readers)
+            readers = [operand for operand in operands if operand.in_list is tensors]
+            tensors.is_stack = self._is_stack(writes, readers)
 
     def _appended(self, origin: Origin) -> list[Write]:
         writes = self.writes[origin]
@@ -253,7 +253,7 @@ class Dataflow:
             return writes
         runs = zip(sorted(origin[0].steps), writes, strict=True)
         last = [write for run, write in runs if run[-1] == loop.counts[run[:-1]] - 1]
-        needed = {write for write in writes if any(read.operand.kept_in for read in write.reads)}
+        needed = {write for write in writes if any(read.operand.in_list for read in write.reads)}
         if len(last) == len(loop.counts) < len(writes) and needed.issubset(last):
             self.appended_after[origin] = loop
             return last
@@ -288,17 +288,19 @@ class Dataflow:
                     current = None if unpacks(line) or not step.outputs else step.outputs[0]
         for operand in candidates:
             others = (x for read in operand.reads for x in read.writes[0].reads if x is not read)
-            operand.is_current = all(read.operand.kept_in for read in others)
+            operand.is_current = all(read.operand.in_list for read in others)
 
-    def _hold(self, origin: Origin) -> None:
-        if origin in self.holders:
+    def _give_variable(self, origin: Origin) -> None:
+        if origin in self.variables:
             return
         lifetimes: list[Lifetime] = []
         for write in self.writes[origin]:
-            times = [x.time for x in write.reads if not (x.operand.kept_in or x.operand.is_current)]
+            times = [x.time for x in write.reads if not (x.operand.in_list or x.operand.is_current)]
             lifetimes.append((write.time, max([write.time + 0.5, *times])))
         # A test for None may come at any time.
-        self.holders[origin] = Holder(list(self._spans) if origin in self.optional else lifetimes, [origin])
+        self.variables[origin] = TensorVariable(
+            list(self._spans) if origin in self.optional else lifetimes, [origin]
+        )
 
     def _unite(self, operand: Operand) -> None:
         """Gives all that an operand reads one variable, with copies of what must stay in its own too."""
@@ -308,7 +310,7 @@ class Dataflow:
             runs = {run for run in operand.line.steps if self._spans[run[0]][0] in given}
             # An optional parameter is None in the other runs by itself.
             if len(origins) == 1 and origins[0] in self.optional and runs == {x.run for x in operand.reads}:
-                operand.holder = self.holders[origins[0]]
+                operand.variable = self.variables[origins[0]]
             return
         in_demand = [
             origin
@@ -317,17 +319,17 @@ class Dataflow:
         ]
         first = sorted(origins, key=lambda origin: self.writes[origin][0].time)[:1]
         for copied in ([], first, in_demand):
-            united = Holder([], [])
-            holders = dict.fromkeys(self.holders[origin] for origin in origins if origin not in copied)
-            if len(holders) == 1 and not copied:
-                operand.holder = next(iter(holders))
+            united = TensorVariable([], [])
+            variables = dict.fromkeys(self.variables[origin] for origin in origins if origin not in copied)
+            if len(variables) == 1 and not copied:
+                operand.variable = next(iter(variables))
                 return
-            parts = [holder.lifetimes for holder in holders] + [self._copy(x, operand) for x in copied]
+            parts = [variable.lifetimes for variable in variables] + [self._copy(x, operand) for x in copied]
             if all(map(united.take, parts)):
-                self._replace(list(holders), united)
+                self._replace(list(variables), united)
                 for origin in copied:
                     self.copies[origin].append(united)
-                operand.holder = united
+                operand.variable = united
                 return
 
     def _copy(self, origin: Origin, operand: Operand) -> list[Lifetime]:
@@ -339,18 +341,11 @@ class Dataflow:
             for write in self.writes[origin]
         ]
 
-    def _replace(self, holders: list[Holder], united: Holder) -> None:
-        united.origins = [origin for holder in holders for origin in holder.origins]
-        self.holders.update(dict.fromkeys(united.origins, united))
-        for holder in holders:
-            holder.merged_into = united
-
-
-def _loops_in(statements: list[Statement]) -> Iterator[Loop]:
-    for statement in statements:
-        if isinstance(statement, Loop):
-            yield statement
-            yield from _loops_in(statement.body)
+    def _replace(self, variables: list[TensorVariable], united: TensorVariable) -> None:
+        united.origins = [origin for variable in variables for origin in variable.origins]
+        self.variables.update(dict.fromkeys(united.origins, united))
+        for variable in variables:
+            variable.merged_into = united
 
 
 def _operands(line: Line, ports: list[str]) -> Iterator[Operand]:

@@ -1,13 +1,12 @@
 """Writes a `def` for each family of blocks, and then the network's own statements."""
 
-import keyword
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from graphlib import TopologicalSorter
 
 from netdsl.evaluator.builtins import BUILTINS
-from netdsl.ir.names import RESERVED, Namespace, identifier
+from netdsl.ir.names import RESERVED, Namespace
 from netdsl.operators.arguments import REQUIRED
 from netdsl.operators.declaration import Operator
 from netdsl.operators.registry import Registry
@@ -15,7 +14,7 @@ from netdsl.operators.validation import SETTINGS
 from netdsl.printer.bodies import BodyWriter, indented
 from netdsl.printer.calls import Definition
 from netdsl.printer.columns import Column, Scope, Use, Variable, VariantScope
-from netdsl.printer.literals import literal
+from netdsl.printer.literals import as_name, literal
 from netdsl.printer.outline import Body, all_steps, steps_in
 from netdsl.printer.params import SIZE, Params
 
@@ -49,7 +48,7 @@ class Definitions:
         sorted_families = list(order.static_order())
         taken = self.params.namespace.taken
         names = Namespace({*taken, *self.inputs})
-        variables = {x: names.claim(_spelt(self.families[x][0].name)) for x in sorted_families}
+        variables = {x: names.claim(as_name(self.families[x][0].name)) for x in sorted_families}
         taken.update(variables.values())
         self.callable -= {x.name for x in self.params.offered}
         for family in sorted_families:
@@ -75,7 +74,7 @@ class Definitions:
         # The table shows these names, and a tensor hides no operator.
         spare = Namespace()
         spare.taken = self.params.namespace.taken - self.callable - RESERVED
-        names = {key: spare.claim(_spelt(key)) for key in keys}
+        names = {key: spare.claim(as_name(key)) for key in keys}
         scope.namespace.taken.update(names.values())
         self.params.local_names.update(names.values())
         required = {key: name for key, name in names.items() if all(key in x.parameters for x in bodies)}
@@ -108,7 +107,7 @@ class Definitions:
         for name, default in defaults.items():
             if default is not REQUIRED or not required:
                 parameters.append(f"{name}={literal(None if default is REQUIRED else default)}")
-        name = variable if self.params.may_add else _spelt(bodies[0].name)
+        name = variable if self.params.may_add else as_name(bodies[0].name)
         lines = [f"def {name}({', '.join(parameters)}):", *indented(lines or ["pass"])]
         # The table shows a block's own name, so that is kept, and whatever it hides is put back.
         hides = name in self.defined
@@ -154,8 +153,3 @@ class Definitions:
             axes.append(renamed.get(size.text, size.text if size.is_used else "_"))
         lines = [_WORDS.sub(lambda word: renamed.get(word[0], word[0]), line) for line in lines]
         return f": [{', '.join(axes)}]", lines
-
-
-def _spelt(name: str) -> str:
-    name = name if name.isidentifier() else identifier(name)
-    return f"{name}_" if keyword.iskeyword(name) else name

@@ -1,10 +1,12 @@
 """Compile-time values as a program writes them."""
 
+import keyword
 import re
 from itertools import groupby
 from typing import Any
 
 from netdsl.codegen.printing import literal as plain_literal
+from netdsl.ir.names import identifier
 from netdsl.shapes.dims import Poly
 
 
@@ -24,6 +26,11 @@ def literal(value: Any) -> str:
         bounds = ["" if each is None else literal(each) for each in (value.start, value.stop, value.step)]
         return ":".join(bounds).removesuffix(":") if value.step is None else ":".join(bounds)
     return "..." if value is ... else plain_literal(value)
+
+
+def as_name(text: str) -> str:
+    name = text if text.isidentifier() else identifier(text.replace(".", "_"))
+    return f"{name}_" if keyword.iskeyword(name) else name
 
 
 def atom(text: str) -> str:

@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import product
 from math import isclose
 from typing import Any
 
@@ -73,37 +75,31 @@ class LoopScope(Scope):
             found = found or self._rising(column, use)
         return found or self._choice(column, use) or self._cycle(column, use)
 
-    def _predicates(self, column: Column) -> Iterator[tuple[Callable[[], str], Callable[[Run], bool]]]:
-        """Tests of the iteration's number that may fit."""
-        true = sorted({run[-1] for run, value in column.items() if value})
-        low, high, counts = true[0], true[-1], self.counts
-        yield lambda: f"{self.index} == 0", lambda run: run[-1] == 0
-        yield lambda: f"{self.index} > 0", lambda run: run[-1] > 0
-        yield lambda: f"{self.index} < {self._length} - 1", lambda run: run[-1] < counts[run[:-1]] - 1
-        yield lambda: f"{self.index} == {self._length} - 1", lambda run: run[-1] == counts[run[:-1]] - 1
-        yield lambda: f"{self.index} == {low}", lambda run: run[-1] == low
-        yield lambda: f"{self.index} >= {low}", lambda run: run[-1] >= low
-        yield lambda: f"{self.index} <= {high}", lambda run: run[-1] <= high
+    def _predicates(self, column: Column) -> Iterator[tuple[str, Callable[[int, int], bool]]]:
+        """Tests that may fit, of the iteration's number `i` and their count `n`."""
+        true = [run[-1] for run, value in column.items() if value]
+        low, high = min(true), max(true)
+        yield "{i} == 0", lambda i, n: i == 0
+        yield "{i} > 0", lambda i, n: i > 0
+        yield "{i} < {n} - 1", lambda i, n: i < n - 1
+        yield "{i} == {n} - 1", lambda i, n: i == n - 1
+        yield f"{{i}} == {low}", lambda i, n: i == low
+        yield f"{{i}} >= {low}", lambda i, n: i >= low
+        yield f"{{i}} <= {high}", lambda i, n: i <= high
         for period in range(2, min(_LONGEST_PERIOD, self.longest - 1) + 1):
-            for rest in range(period):
-                for sign in ("==", "!="):
-                    # Each pair is used before the next is made.
-                    yield (
-                        lambda: f"{self.index} % {period} {sign} {rest}",  # noqa: B023
-                        lambda run: (run[-1] % period == rest) == (sign == "=="),  # noqa: B023
-                    )
+            for rest, sign in product(range(period), ("==", "!=")):
+                yield f"{{i}} % {period} {sign} {rest}", partial(_has_remainder, period, rest, sign == "==")
 
     def _test(self, column: Column, use: Use) -> str | None:
-        for needs_outer in (False, True):
-            for text, holds in self._predicates(column):
-                if any(value and not holds(run) for run, value in column.items()):
-                    continue
-                outside = _per_loop({run: value for run, value in column.items() if holds(run)})
-                if outside and all(outside.values()):
-                    return text()
-                if outside and needs_outer:
-                    outer = self.outer.expression(outside, flag(use.hints[0]))
-                    return f"{f'({outer})' if ' or ' in outer else outer} and {text()}"
+        for needs_outer, (form, holds) in product((False, True), self._predicates(column)):
+            passing = {run: value for run, value in column.items() if holds(run[-1], self.counts[run[:-1]])}
+            if sum(passing.values()) < sum(column.values()) or not (outside := _per_loop(passing)):
+                continue
+            if all(outside.values()):
+                return form.format(i=self.index, n=self._length)
+            if needs_outer:
+                outer = self.outer.expression(outside, flag(use.hints[0]))
+                return f"{_operand(outer)} and {form.format(i=self.index, n=self._length)}"
         return None
 
     def _listed(self, column: Column) -> str | None:
@@ -127,7 +123,7 @@ class LoopScope(Scope):
         if not is_constant(starts):
             self.count()
         start = self.outer.expression(starts, use._replace(hints=("start",)) if use.role == NUMBER else use)
-        start = atom(start) if " if " in start else start
+        start = _operand(start)
         if step < 0:
             return f"{start} - {steps_text}"
         if not is_constant(starts):
@@ -144,14 +140,18 @@ class LoopScope(Scope):
                 if bases:
                     base, power = self.outer.expression(bases, use), self.index
                     power = f"2 ** ({power} - {shift})" if shift else f"2**{power}"
-                    return power if base == "1" else f"{atom(base) if ' if ' in base else base} * {power}"
+                    return (
+                        power
+                        if base == "1"
+                        else f"{atom(base) if ' + ' in base else _operand(base)} * {power}"
+                    )
         if bases := _per_loop({run: value << run[-1] for run, value in column.items()}):
             # The way up of a U-Net ends at the width that the way down began with.
             ends = {run: base >> self.counts[run] - 1 for run, base in bases.items()}
             if is_constant(ends) and (end := self.constant(min(ends.values()), use)).isidentifier():
                 return f"{end} * 2 ** ({self._length} - 1 - {self.index})"
             base = self.outer.expression(bases, use)
-            return f"{atom(base) if ' if ' in base or ' + ' in base else base} // 2**{self.index}"
+            return f"{atom(base) if ' + ' in base else _operand(base)} // 2**{self.index}"
         return None
 
     def _halving(self, column: Column) -> str | None:
@@ -215,7 +215,7 @@ class LoopScope(Scope):
                 odd = {run[:-1]: x for run, x in column.items() if run[-1] == ends[run[:-1]]}
                 then, otherwise = self.outer.expression(odd, use), self.outer.expression(rest, use)
                 end = f"{self._length} - 1" if is_last else "0"
-                return f"{atom(then) if ' if ' in then else then} if {self.index} == {end} else {otherwise}"
+                return f"{_operand(then)} if {self.index} == {end} else {otherwise}"
         return None
 
     def _cycle(self, column: Column, use: Use) -> str | None:
@@ -243,13 +243,13 @@ class LoopScope(Scope):
         """The whole loop, once its body has all its expressions."""
         tables, before = list(map(self._table, self.variables)), []
         for at, variable in enumerate(self.variables):
-            if len(", ".join(tables)) > _LONGEST_HEADER and not tables[at].isidentifier():
+            is_measured = at == 0 and any(self._length in line for line in body)
+            if (is_measured or len(", ".join(tables)) > _LONGEST_HEADER) and not tables[at].isidentifier():
                 name = self.claim(*_plurals(variable))
                 before.append(f"{name} = {tables[at]}")
                 tables[at] = name
         length = f"len({tables[0]})" if tables else self.count()
-        if any(self._length in line for line in body):
-            body = [line.replace(self._length, atom(length)) for line in body]
+        body = [line.replace(self._length, atom(length)) for line in body]
         if not tables:
             return [f"for {self.index if self._is_counted else '_'} in range({length}):", *body]
         names = ", ".join(variable.text for variable in self.variables)
@@ -257,6 +257,15 @@ class LoopScope(Scope):
         if self._is_counted:
             names, rows = f"{self.index}, {atom(names)}", f"enumerate({rows})"
         return [*before, f"for {names} in {rows}:", *body]
+
+
+def _has_remainder(period: int, rest: int, wanted: bool, number: int, count: int) -> bool:
+    return (number % period == rest) == wanted
+
+
+def _operand(text: str) -> str:
+    """In parentheses if it is a choice, which binds more loosely than anything that is put around it."""
+    return f"({text})" if " if " in text or " or " in text else text
 
 
 def _plurals(variable: Variable) -> tuple[str, ...]:

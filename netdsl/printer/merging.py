@@ -4,7 +4,7 @@ What the runs have in common becomes one statement. A statement that only some r
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import TypeAlias
@@ -50,13 +50,8 @@ Statement: TypeAlias = Line | Loop
 
 def merge(bodies: dict[Run, list[Item]], fills_rates: bool) -> list[Statement]:
     """With `fills_rates`, a run that lacks a dropout of the others gets one with a rate of 0."""
-    variants: dict[Hashable, list[Run]] = defaultdict(list)
-    for run, body in bodies.items():
-        variants[tuple([item.key for item in body])].append(run)
-    groups = sorted(variants.values(), key=lambda runs: -len(bodies[runs[0]]))
     statements: list[Statement] = []
-    for places in align([bodies[runs[0]] for runs in groups]):
-        items = dict(sorted((run, bodies[run][at]) for group, at in places for run in groups[group]))
+    for items in align(bodies):
         if repeats := {run: item.iterations for run, item in items.items() if isinstance(item, Repeat)}:
             inner = {(*run, at): body for run, each in repeats.items() for at, body in enumerate(each)}
             counts = {run: len(each) for run, each in repeats.items()}
@@ -100,22 +95,28 @@ def _dropout_after(before: Step, model: Step) -> Step:
     return Step(model.target, dict.fromkeys(model.tensors, before.outputs[0]), results, values)
 
 
-def align(sequences: Sequence[Sequence[Item]]) -> list[list[tuple[int, int]]]:
-    """Interleaves sequences. Each place has like items of some: it lists their numbers and positions."""
-    places: list[list[tuple[int, int]]] = []
-    for number, sequence in enumerate(sequences):
-        known = [sequences[each][at] for (each, at), *_ in places]
-        merged, taken, added = list[list[tuple[int, int]]](), 0, 0
-        for old, new in [*common_items(known, sequence), (len(known), len(sequence))]:
-            merged += [*places[taken:old], *([(number, at)] for at in range(added, new))]
-            merged += [[*place, (number, new)] for place in places[old : old + 1]]
+def align(bodies: Mapping[Run, Sequence[Item]]) -> list[dict[Run, Item]]:
+    """Interleaves the bodies, the longest first. Each place in the result has like items of some runs."""
+    variants: dict[Hashable, list[Run]] = defaultdict(list)
+    for run, body in bodies.items():
+        variants[tuple([item.key for item in body])].append(run)
+    places: list[dict[Run, Item]] = []
+    for runs in sorted(variants.values(), key=lambda runs: -len(bodies[runs[0]])):
+        own = [{run: bodies[run][at] for run in runs} for at in range(len(bodies[runs[0]]))]
+        known = [next(iter(place.values())) for place in places]
+        merged, taken, added = list[dict[Run, Item]](), 0, 0
+        for old, new in common_items(known, bodies[runs[0]]):
+            merged += [*places[taken:old], *own[added:new], places[old] | own[new]]
             taken, added = old + 1, new + 1
-        places = merged
-    return places
+        places = [*merged, *places[taken:], *own[added:]]
+    return [dict(sorted(place.items())) for place in places]
 
 
 def common_items(left: Sequence[Item], right: Sequence[Item]) -> Iterator[tuple[int, int]]:
-    """The positions of the pairs in their heaviest common subsequence."""
+    """The positions of the pairs in their heaviest common subsequence.
+
+    difflib has no weights, so of two convolutions it may pair the wrong one. It serves only for long inputs.
+    """
     numbers: dict[Hashable, int] = {}
     ours, theirs = ([numbers.setdefault(x.key, len(numbers)) for x in side] for side in (left, right))
     if len(ours) * len(theirs) > _MOST_PAIRS:
@@ -163,12 +164,14 @@ def _settings(step: Step) -> set[tuple[str, str]]:
     return {(name, text) for name, value in values.items() for text in (str(value), "")}
 
 
-def lines_in(statements: list[Statement]) -> Iterator[Line]:
+def statements_in(statements: list[Statement]) -> Iterator[Statement]:
     for statement in statements:
-        if isinstance(statement, Loop):
-            yield from lines_in(statement.body)
-        else:
-            yield statement
+        yield statement
+        yield from statements_in(statement.body if isinstance(statement, Loop) else [])
+
+
+def lines_in(statements: list[Statement]) -> list[Line]:
+    return [each for each in statements_in(statements) if isinstance(each, Line)]
 
 
 def as_they_run(statements: list[Statement], run: Run) -> Iterator[tuple[Line, Run]]:

@@ -10,6 +10,8 @@ from netdsl.printer.literals import literal
 
 #: What a value is for. Any other role is the name of an operator's argument.
 WIDTH, SIZE, DEPTH, NUMBER, INPUT = "width", "size", "depth", "number", "input"
+#: The roles of a tuple with one for each stage.
+WIDTHS, DEPTHS = "widths", "depths"
 SIZES = (WIDTH, SIZE, "hidden", "groups", "head_dim", "num_embeddings", "max_len")
 _LARGEST_FACTOR = 32
 
@@ -114,19 +116,18 @@ class Params:
             for name, value, roles in self.used.values():
                 if roles[0] == DEPTH and value - 1 == int(match[1]):
                     return f"max({name} - 1, 1)"
-                if roles[0] == f"{DEPTH}s" and sum(value) - 1 == int(match[1]):
+                if roles[0] == DEPTHS and sum(value) - 1 == int(match[1]):
                     return f"(sum({name}) - 1)"
             return match[1]
 
         return re.sub("\1([0-9]+)\1", last, text)
 
-    def lines(self) -> list[str]:
-        return [f"param {x.name} = {literal(x.value)}" for x in self.offered if x.name in self.used]
+    def declarations(self) -> dict[str, str]:
+        return {x.name: f"param {x.name} = {literal(x.value)}" for x in self.offered if x.name in self.used}
 
     def with_fixed(self, lines: list[str], fixed: Collection[str]) -> list[str]:
         """A program in which some params are plain variables, or if they only count a loop, numbers."""
-        declared = {x.name: "" for x in self.offered if x.name in self.used}
-        declared.update(zip(declared, self.lines(), strict=True))
+        declared = self.declarations()
         head, rest = [line for name, line in declared.items() if name not in fixed], lines[len(declared) :]
         for name in (name for name in declared if name in fixed):
             header, word = f"in range({name}):", re.compile(rf"\b{name}\b")

@@ -95,7 +95,9 @@ def checked_lines(
     ]
     # The layers bring most requirements with them. Assert none, then the missing ones, then all.
     while True:
-        text = "\n".join([*params.lines(), "", *head, *asserted, "", *body, "", *mapping_lines(graph)])
+        text = "\n".join(
+            [*params.declarations().values(), "", *head, *asserted, "", *body, "", *mapping_lines(graph)]
+        )
         outcome = check(Source(text), options, advise=False)
         found = set(map(str, all_requirements(outcome.graph)))
         if outcome.ok and found == set(map(str, wanted)) and are_same(graph, outcome.graph):

@@ -698,3 +698,11 @@ def test_a_fault_in_an_idiom_gives_a_right_file_and_is_logged(monkeypatch, fallb
     monkeypatch.setattr("netdsl.importer.idioms.pointwise._agree", lambda *_: True)
     assert_has(imported(Net(lambda m, x: x * torch.sigmoid(3 * x))), "sigmoid(", "-gelu")
     assert "differs" in str(fallbacks.pop().exc_info[1])
+
+
+def test_ids_that_are_gathered_from_zeros():
+    def forward(m, x):
+        return m.kinds(m.zeros.expand(len(x), -1).gather(1, x)) + x[..., None]
+
+    module = Net(forward, kinds=nn.Embedding(2, 4), zeros=torch.zeros(1, 999, dtype=torch.int64))
+    assert_has(imported(module, ids), "-gather")

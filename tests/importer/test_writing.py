@@ -299,3 +299,15 @@ def test_a_mapping_has_rules_for_stages_and_not_for_each_layer():
     text = imported(module, torch.randn(2, 5, 8))
     assert text.count("split(") == 2
     assert_computes(text, module, torch.randn(1, 7, 8))
+
+
+def test_a_mapping_keeps_the_numbers_that_a_layer_loses():
+    blocks = [nn.Sequential(nn.LayerNorm(4), nn.Linear(4, 8), nn.GELU(), nn.Linear(8, 4)) for _ in range(3)]
+    text = imported(module := nn.Sequential(nn.Sequential(*blocks)), torch.randn(2, 4))
+    assert text.count('mlp.up"') == 1
+    assert_computes(text, module, torch.randn(3, 4))
+
+
+def test_numbers_lose_the_error_of_their_arithmetic():
+    text = imported(nn.BatchNorm1d(3, momentum=1 - 0.9997, eps=1.2345678e-5), torch.randn(4, 3))
+    assert "momentum=0.0003," in text and "eps=1.2345678e-5" in text

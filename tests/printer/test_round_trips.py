@@ -7,7 +7,6 @@ from types import ModuleType
 import pytest
 import torch
 
-from netdsl.network import variant_of
 from netdsl.operators import Operator
 from netdsl.operators.registry import Registry
 from netdsl.runtime.inputs import example_inputs
@@ -83,7 +82,7 @@ def assert_same_function(network, again):
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
 def test_an_example_prints_about_as_short_as_it_was_written(path):
-    text, _ = round_trip(variant_of(checked(path.read_text())))
+    text, _ = round_trip(checked(path.read_text()).variant())
     # Swin's stages work out their sizes from their inputs, which the printed program lists call by call.
     allowance = 2.5 if path.stem == "swin" else 1.25
     assert len(text.splitlines()) <= allowance * len(path.read_text().splitlines())

@@ -51,10 +51,10 @@ def recognise(trace: Trace) -> None:
         for rules in _PASSES:
             if rewrite(trace, *(_guarded(rule, kept) for rule in rules)):
                 tidy(trace)
-        if not (torn := _torn_weights(trace, calls) - kept):
+        if not (untied := _untied_weights(trace, calls) - kept):
             rewrite(trace, moves.as_chunks(), moves.stack, moves.reduced_stack, moves.without_kept_axes)
             return
-        kept |= torn
+        kept |= untied
         trace.outputs = outputs
         for node, call in calls.items():
             node.args, node.keywords = call
@@ -74,7 +74,7 @@ def _guarded(rule: Rewrite, kept: set[str]) -> Rewrite:
     return attempt
 
 
-def _torn_weights(trace: Trace, captured: Collection[Node]) -> set[str]:
+def _untied_weights(trace: Trace, captured: Collection[Node]) -> set[str]:
     """Those that a new layer holds in another way than some other node does."""
     users: defaultdict[str, list[Node]] = defaultdict(list)
     for node in trace.nodes():

@@ -11,7 +11,7 @@ from netdsl.importer.idioms.layouts import VIEWS
 from netdsl.importer.idioms.matching import depends_on_input
 from netdsl.importer.rewriting import is_number, made_by
 from netdsl.importer.trace import Value, is_float
-from netdsl.shapes.dims import Poly, substitute
+from netdsl.shapes.dims import Poly, substitute, symbols_of
 
 if TYPE_CHECKING:
     from ops.impl import rotary
@@ -38,7 +38,7 @@ def is_table(value: Value, depth: int = 12) -> bool:
 
 
 def _at_pair(index: Index, pair: Term, number: int) -> Index:
-    return tuple(substitute(at, dict.fromkeys(getattr(pair, "symbols", ()), number)) for at in index)
+    return tuple(substitute(at, dict.fromkeys(symbols_of(pair), number)) for at in index)
 
 
 def angles_of(reader: Reader, cos_term: Term, sin_term: Term, pair: Term, pairs: int) -> Angles | None:

@@ -3,17 +3,17 @@
 from typing import Any, NamedTuple
 
 from netdsl.importer.idioms.layouts import (
+    MOVES,
     Axis,
     Layout,
     Piece,
     View,
     again,
     arranged,
-    is_move,
     is_view,
     joined,
 )
-from netdsl.importer.idioms.matching import given, holder, is_private, on, options
+from netdsl.importer.idioms.matching import given, is_private, on, options, owning_call
 from netdsl.importer.idioms.position_biases import with_position_bias
 from netdsl.importer.idioms.projections import Rows, projection, stored_parts, whole_projection
 from netdsl.importer.rewriting import Readers, made_by
@@ -97,15 +97,12 @@ def _bias_options(weights: dict[str, Stored]) -> dict[str, bool] | None:
     q, k, v, out = (f"{name}_proj.bias" in weights for name in "qkvo")
     if not (q or k or v or out):
         return {"bias": False}
-    keywords = given(
-        qkv_bias=None if q else False, k_bias=None if k == q else k, out_bias=None if out else False
-    )
-    return keywords if q == v else None
+    return given(qkv_bias=q, k_bias=None if k == q else k, out_bias=out) if q == v else None
 
 
 def _merged(node: Node) -> tuple[Node, Layout] | None:
     """The kernel whose heads a `linear` reads side by side, and the layout of its result in the layer's."""
-    view = View.of(node.args[0], is_move)
+    view = View.through(node.args[0], *MOVES)
     kernel, layout = made_by(view.source, "scaled_dot_product"), view.layout
     if kernel is None or layout is None:
         return None
@@ -148,7 +145,7 @@ def attention_layer(node: Node, readers: Readers) -> Value | None:
     if table and rope:  # The grid would become that of the rotation too.
         scoring, table = kernel.keywords, {}
     weights |= norms[1] | table
-    with q.source.trace.at(node, holder(node, weights)):
+    with q.source.trace.at(node, owning_call(node, weights)):
         inputs = [arranged(each.source, each.tokens) for each in ((q,) if is_self else (q, k))]
         if None in inputs:
             return None

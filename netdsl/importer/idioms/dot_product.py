@@ -49,11 +49,8 @@ def _scores(value: Value, later: _Scores, depth: int = 12) -> _Scores | None:
     if _is_regrouping(node):
         ways = [(node.args[0], found)]
     for x, each in ways:
-        if (
-            isinstance(x, Value)
-            and product(x.shape) == product(shape)
-            and (whole := _scores(x, each, depth - 1))
-        ):
+        is_as_large = isinstance(x, Value) and product(x.shape) == product(shape)
+        if is_as_large and (whole := _scores(x, each, depth - 1)):
             return whole
     return None
 
@@ -86,8 +83,8 @@ def _earlier_scores(node: Node, later: _Scores) -> list[tuple[Any, _Scores]]:
 
 def _is_row_maximum(value: Value, scores: Value) -> bool:
     """It is taken away only to keep the exponentials small."""
-    maximum = made_by(View.of(value, lambda node: node.op == "detach").source, "amax")
-    if maximum is None or View.of(maximum.args[0], lambda node: node.op == "detach").source is not scores:
+    maximum = made_by(View.through(value, "detach").source, "amax")
+    if maximum is None or View.through(maximum.args[0], "detach").source is not scores:
         return False
     return bool(maximum.keywords["dim"] == (scores.rank - 1,) and maximum.keywords["keepdim"])
 
@@ -136,9 +133,8 @@ def _bias_terms(scores: _Scores, like: Value) -> list[Value] | None:
         bias = bias if isclose(factor, 1) else bias.then("*", factor)
         terms.append(cast_like(regrouped(bias, shape, scores.shape), like))
     are_infinite = [is_infinite for _, _, is_infinite, _ in scores.fills]
-    if are_infinite != sorted(
-        are_infinite, reverse=True
-    ):  # A finite fill would undo some of an infinite one.
+    # A finite fill would undo some of an infinite one.
+    if are_infinite != sorted(are_infinite, reverse=True):
         return None
     lowest = max(_ABSORBING, torch.finfo(getattr(torch, like.dtype)).min)
     for kind, fill in ((False, lowest), (True, "-inf")):
@@ -164,11 +160,8 @@ def attention_by_hand(node: Node, readers: Readers) -> Value | None:
     for at, weights in enumerate(node.inputs):
         if is_transposed := node.op == "@" and at == 1:  # `v @ weights.T` has the features first.
             turn = made_by(weights, "permute")
-            if turn is None or turn.args[1:] != [
-                *range(weights.rank - 2),
-                weights.rank - 1,
-                weights.rank - 2,
-            ]:
+            *others, rows, columns = range(max(weights.rank, 2))
+            if turn is None or turn.args[1:] != [*others, columns, rows]:
                 continue
             weights = turn.args[0]
         view = View.of(
@@ -265,7 +258,7 @@ def heads_out_of_batch(node: Node, readers: Readers) -> Value | None:
 
 
 def _unrepeated(value: Value) -> Value | None:
-    view = View.of(value, lambda node: node.op in (*MOVES, "expand"))
+    view = View.through(value, *MOVES, "expand")
     layout = view.layout
     if layout is None or not layout.axes[-3] or layout.axes[-3][-1].axis is not None:
         return None

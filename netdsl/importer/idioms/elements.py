@@ -27,6 +27,7 @@ from netdsl.shapes.dims import (
     from_terms,
     substitute,
     symbol,
+    symbols_of,
     terms_of,
 )
 
@@ -279,7 +280,7 @@ class Reader:
 
     def _always_holds(self, term: Term) -> bool:
         """Puts each variable at the end of its range where the term is lowest."""
-        for name in sorted(getattr(term, "symbols", set()) & self.sizes.keys()):
+        for name in sorted(symbols_of(term) & self.sizes.keys()):
             slope: Term = substitute(term, {name: 1}) - substitute(term, {name: 0})
             if any(name in floor.numerator.symbols for floor in floors(term)):
                 return False

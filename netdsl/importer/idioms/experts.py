@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from netdsl.importer.idioms.feed_forward import GATED
 from netdsl.importer.idioms.layouts import Layout, Piece, View, is_view, joined, unreshaped
-from netdsl.importer.idioms.matching import add_layer, cast_like, given, is_private, on
+from netdsl.importer.idioms.matching import add_layer, cast_like, is_private, on
 from netdsl.importer.idioms.pointwise import activation_name
 from netdsl.importer.rewriting import Readers, either_order, made_by, uncast, unscaled
 from netdsl.importer.trace import Node, Stored, Value
@@ -44,11 +44,7 @@ def _routing(weights: Value) -> _Routing | None:
     # One renormalised score is 1, and ours then gives the router a gradient where the original has none.
     if router is None or list(router.weights) != ["weight"] or (is_normalised and count == 1):
         return None
-    keywords = given(
-        scoring=None if scoring == "softmax" else scoring,
-        routed_scaling_factor=None if factor == 1 else factor,
-        norm_topk_prob=None if is_normalised else False,
-    )
+    keywords = {"scoring": scoring, "routed_scaling_factor": factor, "norm_topk_prob": is_normalised}
     return _Routing(router, top.outputs[1], keywords)
 
 
@@ -59,12 +55,8 @@ def _by_expert(value: Value, chosen: Value) -> tuple[Value, Value] | None:
     if not (product and picked) or picked.args[0].op != "weight" or picked.args[0].rank != 3:
         return None
     stack, (ids, *rest) = picked.args
-    if (
-        not isinstance(ids, Value)
-        or ids.rank != 1
-        or unreshaped(ids) is not chosen
-        or rest != [slice(None)] * 2
-    ):
+    is_by_choice = isinstance(ids, Value) and ids.rank == 1 and unreshaped(ids) is chosen
+    if not is_by_choice or rest != [slice(None)] * 2:
         return None
     return (stack, product.args[1]) if product.args[1].shape == (ids.shape[0], stack.shape[2], 1) else None
 
@@ -90,16 +82,12 @@ def _is_each_token_in_turn(copies: Value, tokens: Value, count: int) -> bool:
 @on("sum")
 def mixture_of_experts(node: Node, readers: Readers) -> Value | None:
     weighted = made_by(uncast(node.args[0]), "*")
-    if (
-        weighted is None
-        or len(weighted.inputs) != 2
-        or node.args[0].rank != 3
-        or node.keywords["dim"] != (1,)
-    ):
+    is_over_choices = node.args[0].rank == 3 and node.keywords == {"dim": (1,), "keepdim": False}
+    if weighted is None or len(weighted.inputs) != 2 or not is_over_choices:
         return None
     for results, weights in either_order(weighted):
         routing = _routing(unreshaped(weights))
-        if routing is None or weights.shape != (*routing.chosen.shape, 1) or node.keywords["keepdim"]:
+        if routing is None or weights.shape != (*routing.chosen.shape, 1):
             continue
         down = _by_expert(unreshaped(results), routing.chosen)
         gated = made_by(unreshaped(down[1]), "*") if down else None

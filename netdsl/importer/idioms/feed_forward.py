@@ -38,15 +38,12 @@ def feed_forward(node: Node, readers: Readers) -> Value | None:
     if activation is None or (found := _block_weights(node, readers, up=activation.args[0])) is None:
         return None
     x, weights = found
-    keywords: dict[str, Any] = {} if (name := activation_name(activation)) == "gelu" else {"activation": name}
-    if dropout:
-        keywords["dropout"] = options(dropout)["p"]
-    if "up.bias" not in weights:
-        keywords["bias"] = False
+    rate = options(dropout)["p"] if dropout else 0.0
     # In a stack of layers that happen to have one width, no pair is a block.
     is_in_stack = any(reader and reader.op in _ACTIVATIONS for reader in readers[node.outputs[0]])
-    if is_in_stack or x.op in _ACTIVATIONS or (dropout and (dropout.keywords or keywords["dropout"] == 1)):
+    if is_in_stack or x.op in _ACTIVATIONS or (dropout and (dropout.keywords or rate == 1)):
         return None
+    keywords = {"activation": activation_name(activation), "dropout": rate, "bias": "up.bias" in weights}
     return add_layer(node, "feed_forward", weights, x, hidden.shape[-1], **keywords)
 
 
@@ -62,6 +59,5 @@ def gated_block(node: Node, readers: Readers) -> Value | None:
         ):
             x, weights = found
             op, keywords = GATED[activation_name(activation)]
-            bias = {"bias": True} if "up.bias" in weights else {}
-            return add_layer(node, op, weights, x, hidden.shape[-1], **bias, **keywords)
+            return add_layer(node, op, weights, x, hidden.shape[-1], bias="up.bias" in weights, **keywords)
     return None

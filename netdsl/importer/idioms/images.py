@@ -3,7 +3,7 @@
 from typing import Any
 
 from netdsl.importer.idioms.layouts import again, unreshaped
-from netdsl.importer.idioms.matching import add_layer, given, is_private, on, options, per_axis
+from netdsl.importer.idioms.matching import add_layer, is_private, on, options, per_axis
 from netdsl.importer.idioms.pointwise import activation_name
 from netdsl.importer.rewriting import Readers, either_order, made_by
 from netdsl.importer.trace import Node, Stored, Value
@@ -15,11 +15,9 @@ _SQUEEZED = ("relu", "gelu", "gelu_tanh", "quick_gelu", "silu", "mish", "hardswi
 def _pooled(value: Value) -> Value | None:
     """The tensor whose channels these are the means of."""
     mean = made_by(value, "mean")
-    if mean is None or not 3 <= (x := mean.args[0]).rank <= 5:
+    if mean is None or not 3 <= (x := mean.inputs[0]).rank <= 5:
         return None
-    if mean.keywords["dim"] == tuple(range(2, x.rank)):
-        return mean.inputs[0]
-    return None
+    return x if mean.keywords["dim"] == tuple(range(2, x.rank)) else None
 
 
 @on("mean", "reshape")
@@ -27,13 +25,10 @@ def global_avg_pool(node: Node, readers: Readers) -> Value | None:
     result = node.outputs[0]
     means = unreshaped(result)
     x = _pooled(means)
+    if x is None or result.shape != x.shape[:2] or not is_private(node, readers, x):
+        return None
     # The last axis of a sequence may well be its features, and then this name would mislead.
-    if (
-        x is None
-        or result.shape != x.shape[:2]
-        or (x.rank == 3 and means is result)
-        or not is_private(node, readers, x)
-    ):
+    if x.rank == 3 and means is result:
         return None
     with x.trace.at(node, means.node.call if means.node else None):
         return x.then("global_avg_pool")
@@ -71,11 +66,8 @@ def squeeze_excite(node: Node, readers: Readers) -> Value | None:
             continue
         if len({stored.key for stored in weights.values()}) < 4 or gate.args[0].shape[0] != x.shape[0]:
             continue
-        keywords = given(
-            hidden=x.trace.tensors[weights["down.bias"].key].shape[0],
-            activation=None if activation.op == "relu" else activation_name(activation),
-            gate=None if gate.op == "sigmoid" else gate.op,
-        )
+        hidden = x.trace.tensors[weights["down.bias"].key].shape[0]
+        keywords = {"hidden": hidden, "activation": activation_name(activation), "gate": gate.op}
         return add_layer(node, "squeeze_excite", weights, x, **keywords)
     return None
 

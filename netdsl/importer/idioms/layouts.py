@@ -127,10 +127,6 @@ def is_view(node: Node) -> bool:
     return node.op in VIEWS and not any(values_in(node.args[1:]))
 
 
-def is_move(node: Node) -> bool:
-    return node.op in MOVES
-
-
 class View(NamedTuple):
     """A tensor as a chain of steps from another one."""
 
@@ -144,6 +140,10 @@ class View(NamedTuple):
             steps.append(value.node)
             value = value.node.args[0]
         return cls(value, steps[::-1])
+
+    @classmethod
+    def through(cls, value: Value, *ops: str) -> "View":
+        return cls.of(value, lambda step: step.op in ops)
 
     @property
     def layout(self) -> Layout | None:
@@ -160,7 +160,7 @@ class View(NamedTuple):
 
 
 def unreshaped(value: Value) -> Value:
-    return View.of(value, lambda step: step.op == "reshape").source
+    return View.through(value, "reshape").source
 
 
 def again(node: Node, inputs: dict[Value, Value], **keywords: Any) -> Value:

@@ -103,18 +103,18 @@ def _steps_at_its_time(node: Node) -> int:
     return 1 + max(map(_steps_at_its_time, before), default=0)
 
 
-def holder(node: Node, weights: Mapping[str, Stored]) -> ModuleCall:
+def owning_call(node: Node, weights: Mapping[str, Stored]) -> ModuleCall:
     """The innermost call around a node whose module holds all these weights."""
     # Not by their keys, since a tied weight has the key of another module.
     wanted = {id(node.outputs[0].trace.tensors[stored.key]) for stored in weights.values()}
-    holders = (call for call in node.call.lineage[::-1] if wanted <= set(map(id, call.module.parameters())))
-    return next(holders, node.call)
+    owners = (call for call in node.call.lineage[::-1] if wanted <= set(map(id, call.module.parameters())))
+    return next(owners, node.call)
 
 
 def add_layer(node: Node, op: str, weights: Mapping[str, Stored], /, *args: Any, **keywords: Any) -> Value:
     """Adds a layer in the place of a node, in the module that holds its weights."""
     trace = node.outputs[0].trace
-    with trace.at(node, holder(node, weights)):
+    with trace.at(node, owning_call(node, weights)):
         return trace.add_layer(op, weights, *args, **keywords)
 
 

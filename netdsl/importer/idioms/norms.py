@@ -6,7 +6,7 @@ from itertools import permutations
 from math import isclose
 from typing import Any
 
-from netdsl.importer.idioms.layouts import Layout, View, is_move
+from netdsl.importer.idioms.layouts import MOVES, Layout, View
 from netdsl.importer.idioms.matching import (
     add_layer,
     cast_like,
@@ -135,7 +135,7 @@ def norm_by_hand(node: Node, readers: Readers) -> Value | None:
 def gain_of_norm(node: Node, readers: Readers) -> Value | None:
     result = node.outputs[0]
     for x, other in either_order(node) if len(node.inputs) == 2 else ():
-        view = View.of(x, is_move)
+        view = View.through(x, *MOVES)
         norm = made_by(view.source, "rms_norm", "layer_norm")
         if norm is None or norm.weights or "axes" in norm.keywords or x.shape != result.shape:
             continue

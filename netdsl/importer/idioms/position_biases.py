@@ -1,6 +1,6 @@
 """The three biases by position that the language has: ALiBi, Swin's table and T5's buckets."""
 
-from math import inf, isclose
+from math import gcd, inf, isclose
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,7 +12,7 @@ from netdsl.importer.idioms.pointwise import FUNCTIONS, computed
 from netdsl.importer.lifting.layout import permuted, reshaped
 from netdsl.importer.rewriting import Readers, made_by
 from netdsl.importer.trace import Node, Stored, Value, sizes_in
-from netdsl.shapes.dims import Poly, Shape, evaluate
+from netdsl.shapes.dims import Poly, Shape, evaluate, symbols_of
 
 if TYPE_CHECKING:
     from ops.impl import position_bias
@@ -38,9 +38,8 @@ def with_position_bias(kernel: Node) -> tuple[dict[str, Any], dict[str, Stored]]
             weights = {"kernel.position_bias.weight": found[1]}
         else:
             continue
-        return keywords | given(
-            score_bias=total("+", terms[:at] + terms[at + 1 :], len(shape))
-        ) | own, weights
+        rest = total("+", terms[:at] + terms[at + 1 :], len(shape))
+        return keywords | given(score_bias=rest) | own, weights
     return kernel.keywords, {}
 
 
@@ -59,17 +58,13 @@ def _is_alibi(bias: Value, shape: Shape, is_causal: bool) -> bool:
             nearest, farthest = case.bounds.get(query - key, (-inf, inf))
             if is_causal and farthest < 0:
                 continue
-            if not (isinstance(term, Poly) and isinstance(key, Poly)) or (
-                nearest < 0 < farthest and not is_causal
-            ):
+            is_both_ways = nearest < 0 < farthest and not is_causal
+            if is_both_ways or not (isinstance(term, Poly) and isinstance(key, Poly)):
                 return False
             own: Any = slope if farthest > 0 else -slope
             found: Any = term.terms.get(tuple(key.symbols), 0)
             rest = term - found * (key - query)
-            if not isclose(found, own, rel_tol=1e-5) or getattr(rest, "symbols", set()) & {
-                *key.symbols,
-                *reader.elements,
-            }:
+            if not isclose(found, own, rel_tol=1e-5) or symbols_of(rest) & {*key.symbols, *reader.elements}:
                 return False
             rests.add(rest)
         if len(rests) != 1:
@@ -99,14 +94,10 @@ def _grid_table(bias: Value, shape: Shape) -> tuple[tuple[int, int], Stored] | N
     rows = table.data.cpu()[tuple(evaluate(at, places) for at in row.at)]
     for height in range(1, tokens + 1):
         width = tokens // height
-        if height * width == tokens and element.value.shape == (
-            (2 * height - 1) * (2 * width - 1),
-            shape[-3],
-        ):
-            down, across = cells // width, cells % width
-            offsets = (
-                (down[:, None] - down + height - 1) * (2 * width - 1) + across[:, None] - across + width - 1
-            )
+        table_shape = (2 * height - 1) * (2 * width - 1), shape[-3]
+        if height * width == tokens and element.value.shape == table_shape:
+            down, across = (at[:, None] - at for at in (cells // width, cells % width))
+            offsets = (down + height - 1) * (2 * width - 1) + across + width - 1
             if rows.shape == offsets.shape and bool((rows == offsets).all()):
                 return (height, width), weight.weights[""]
     return None
@@ -120,9 +111,10 @@ def _bucket_options(ahead: torch.Tensor, found: torch.Tensor, buckets: int) -> d
         return None
     # The last bucket starts one step of the logarithmic scale short of the greatest distance.
     estimate = exact * (int(behind.min()) / exact) ** (exact / (exact - 1))
-    for distance in sorted(
-        range(exact + 1, 2 * int(estimate)), key=lambda each: (abs(each - estimate) // 16, -(each & -each))
-    )[:32]:
+    distances = list(range(exact + 1, 2 * int(estimate)))
+    # Of those that are about as near, the multiples of large powers of two come first.
+    distances.sort(key=lambda each: (abs(each - estimate) // 16, -gcd(each, 1 << 30)))
+    for distance in distances[:32]:
         with torch.device("meta"):
             ours = position_bias.BucketBias(1, buckets, distance, is_bidirectional)
         if torch.equal(ours.bucket(-ahead), found):

@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from netdsl.importer.idioms.elements import constant
-from netdsl.importer.idioms.layouts import Axis, Layout, View, is_move, joined, swapped
+from netdsl.importer.idioms.layouts import MOVES, Axis, Layout, View, joined, swapped
 from netdsl.importer.idioms.matching import add_layer, depends_on_input, on, options
 from netdsl.importer.rewriting import Readers, either_order, made_by
 from netdsl.importer.trace import Node, Stored, Value
@@ -32,7 +32,7 @@ class Vector(NamedTuple):
 def vector(item: object) -> Vector | None:
     if not isinstance(item, Value):
         return None
-    view = View.of(item, is_move)
+    view = View.through(item, *MOVES)
     sizes = [(axis - item.rank, size) for axis, size in enumerate(item.shape) if size != 1]
     weight = made_by(view.source, "weight")
     if weight is None or len(sizes) != 1 or sizes[0][1] not in view.source.shape:
@@ -158,24 +158,14 @@ def bias_by_hand(node: Node, readers: Readers) -> Value | None:
     for x, other in either_order(node):
         if not isinstance(x, Value) or (bias := vector(other)) is None or x.shape != node.outputs[0].shape:
             continue
-        view = View.of(x, is_move)
+        view = View.through(x, *MOVES)
         layer, layout = made_by(view.source, "linear", "layer_norm"), view.layout
-        if (
-            layer is None
-            or layout is None
-            or list(layer.weights) != ["weight"]
-            or view.source.dtype != x.dtype
-        ):
+        if not (layer and layout) or list(layer.weights) != ["weight"] or view.source.dtype != x.dtype:
             continue
         is_read_once = all(len(readers[step.outputs[0]]) == 1 for step in (layer, *view.steps))
         is_along_features = layout.axes[bias.axis] == Layout.whole(view.source).axes[-1]
         # A bias that another module owns would pull this layer out of its own.
         if is_read_once and is_along_features and "axes" not in layer.keywords and layer.call is node.call:
-            found = x.trace.add_layer(
-                layer.op,
-                layer.weights | {"bias": bias.stored},
-                *layer.args,
-                **layer.keywords | {"bias": True},
-            )
-            return view.of_another(found)
+            weights, keywords = layer.weights | {"bias": bias.stored}, layer.keywords | {"bias": True}
+            return view.of_another(x.trace.add_layer(layer.op, weights, *layer.args, **keywords))
     return None

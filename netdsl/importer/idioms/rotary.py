@@ -34,7 +34,7 @@ def rope_by_hand(node: Node, readers: Readers) -> Value | None:
 def _ends_a_rotation(node: Node) -> bool:
     """A quick test: it is a sum of products with tables, or joins such sums."""
     if node.op != "+":
-        part = View.of(node.inputs[:2][-1], lambda step: step.op in VIEWS)
+        part = View.through(node.inputs[:2][-1], *VIEWS)
         node = made_by(part.source, "+", "-") or node
     products = [made_by(side, "*") for side in node.args] if node.op in ("+", "-") else [None]
     return all(each and any(map(is_table, each.inputs)) for each in products)
@@ -105,11 +105,11 @@ def partial_rope(node: Node, readers: Readers) -> Value | None:
     result = node.outputs[0]
     if len(node.args) != 2 or node.keywords["axis"] != result.rank - 1:
         return None
-    after = View.of(node.args[0], lambda step: step.op == "permute")
+    after = View.through(node.args[0], "permute")
     rope = made_by(after.source, "rope")
     if rope is None or "rope_dim" in rope.keywords:
         return None
-    before = View.of(rope.args[0], lambda step: step.op == "permute")
+    before = View.through(rope.args[0], "permute")
     turned, rest = _features(before.source), _features(node.args[1])
     width = node.args[0].shape[-1]
     if not turned or turned[1] != 0 or rest != (turned[0], width) or turned[0].shape != result.shape:

@@ -99,9 +99,10 @@ def _number_for_tensor(node: Node, readers: Readers) -> Value | None:
 
 @on("embedding")
 def _constant_ids(node: Node, readers: Readers) -> Value | None:
-    """BERT takes its token types from a table of zeros."""
+    """BERT takes its token types from a table of zeros, and RoBERTa gathers them from one."""
     ids = node.args[0]
-    if ids.node is None or ids.op == "full" or depends_on_input(ids) or (number := constant(ids)) is None:
+    table = ids.node.args[0] if ids.op == "gather" else ids
+    if ids.op == "full" or depends_on_input(table) or (number := constant(table)) is None:
         return None
     with ids.trace.at(ids.node):
         full = ids.trace.add("full", ids.shape, value=int(number))

@@ -2,7 +2,7 @@
 
 from netdsl.importer.idioms.angles import angles_of, base_of, is_table
 from netdsl.importer.idioms.elements import Reader
-from netdsl.importer.idioms.layouts import VIEWS, Layout, View, again, is_move, swapped
+from netdsl.importer.idioms.layouts import MOVES, VIEWS, Layout, View, again, swapped
 from netdsl.importer.idioms.matching import add_layer, depends_on_input, is_private, on, options, per_axis
 from netdsl.importer.rewriting import Readers, either_order, made_by
 from netdsl.importer.trace import Node, Value, substituted
@@ -11,7 +11,7 @@ from netdsl.shapes.dims import product
 
 @on("permute", "reshape")
 def patch_embed(node: Node, readers: Readers) -> Value | None:
-    view = View.of(node.outputs[0], is_move)
+    view = View.through(node.outputs[0], *MOVES)
     conv, layout = made_by(view.source, "conv"), view.layout
     if conv is None or layout is None or list(conv.weights) != ["weight", "bias"]:
         return None
@@ -40,7 +40,7 @@ def cls_token(node: Node, readers: Readers) -> Value | None:
     if len(node.args) != 2 or node.keywords["axis"] != 1 or node.outputs[0].rank != 3:
         return None
     token, x = node.args
-    view = View.of(token, lambda step: is_move(step) or step.op == "expand")
+    view = View.through(token, *MOVES, "expand")
     weight, width = made_by(view.source, "weight"), x.shape[2]
     if weight is None or token.shape[1] != 1 or view.source.shape[-1:] != (width,) or not depends_on_input(x):
         return None
@@ -54,7 +54,7 @@ def cls_token(node: Node, readers: Readers) -> Value | None:
 def pos_embed(node: Node, readers: Readers) -> Value | None:
     result = node.outputs[0]
     for x, rows in either_order(node) if len(node.inputs) == 2 and result.rank == 3 else ():
-        table = made_by(View.of(rows, lambda step: step.op in VIEWS).source, "weight", "embedding")
+        table = made_by(View.through(rows, *VIEWS).source, "weight", "embedding")
         if table is None or x.shape != result.shape or x.dtype != x.trace.dtype or 1 in x.shape[1:]:
             continue
         reader = Reader(x.trace)

@@ -1,9 +1,8 @@
 """Moves nodes to the module calls in which they read best, so that calls of one class are alike."""
 
-from collections.abc import Iterable
-
 from netdsl.importer.rewriting import Readers, rewrite
 from netdsl.importer.trace import ModuleCall, Node, Trace, Value, upstream
+from netdsl.importer.writing.layers import common_start
 from netdsl.operators.registry import Registry
 
 _REGISTRY = Registry()
@@ -19,7 +18,7 @@ def arranged(trace: Trace) -> dict[Node, list[ModuleCall]]:
     homes = dict(own)
     for node in _chain_concats(nodes):
         last = node.args[-1].node
-        homes[node] = _common([own[node], own[last] if last else own[node]])
+        homes[node] = common_start([own[node], own[last] if last else own[node]])
 
     # Masks and positions are made where they are first needed, and then serve other calls too.
     is_pinned: dict[Node, bool] = {}
@@ -36,7 +35,7 @@ def arranged(trace: Trace) -> dict[Node, list[ModuleCall]]:
     starts = {call: at for node, at in reversed(places.items()) for call in homes[node]}
     for node in reversed(nodes):
         if not is_pinned[node]:
-            home = homes[node] = _common([homes[node], *(homes[reader] for reader in readers[node])])
+            home = homes[node] = common_start([homes[node], *(homes[reader] for reader in readers[node])])
             firsts = [
                 starts.get(call, places[x]) for x in readers[node] for call in homes[x][len(home) :][:1]
             ]
@@ -73,11 +72,6 @@ def _first_of_its_shape(value: Value) -> Value:
     while value.node and value.node.inputs and value.node.inputs[0].shape == value.shape:
         value = value.node.inputs[0]
     return value
-
-
-def _common(lineages: Iterable[list[ModuleCall]]) -> list[ModuleCall]:
-    levels = zip(*lineages, strict=False)
-    return [calls[0] for calls in levels if len(set(calls)) == 1]
 
 
 def _chain_concats(nodes: list[Node]) -> list[Node]:

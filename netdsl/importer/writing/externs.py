@@ -5,7 +5,7 @@ from itertools import count
 from netdsl.importer.trace import Node, Untranslatable, Value
 from netdsl.ir.names import Namespace, identifier
 from netdsl.operators.extern import Extern, Signature
-from netdsl.shapes.dims import Dim, Poly, symbol
+from netdsl.shapes.dims import Dim, Poly, symbol, symbols_of
 
 #: What one axis was in each call.
 _Sizes = tuple[Dim, ...]
@@ -16,7 +16,7 @@ def declaration(name: str, calls: list[Node], dtype: str) -> str:
     inputs = [_axes(values) for values in zip(*(call.inputs for call in calls), strict=True)]
     outputs = [_axes(values) for values in zip(*(call.outputs for call in calls), strict=True)]
     symbols: dict[_Sizes, Dim] = {}
-    used = {each for axes in inputs for sizes in axes if _is_plain(sizes) for each in _symbols(sizes[0])}
+    used = {each for axes in inputs for sizes in axes if _is_plain(sizes) for each in symbols_of(sizes[0])}
     fresh = (each for number in count(1) if (each := f"N{number}") not in used)
     for sizes in (sizes for axes in inputs for sizes in axes if sizes not in symbols):
         symbols[sizes] = sizes[0] if _is_plain(sizes) else symbol(next(fresh))
@@ -24,7 +24,7 @@ def declaration(name: str, calls: list[Node], dtype: str) -> str:
     def size_of(sizes: _Sizes) -> Dim:
         if sizes in symbols:
             return symbols[sizes]
-        if len(set(sizes)) == 1 and _symbols(sizes[0]) <= used:
+        if len(set(sizes)) == 1 and symbols_of(sizes[0]) <= used:
             return sizes[0]
         for known, base in symbols.items():
             for factor in range(2, 33):
@@ -49,10 +49,6 @@ def declaration(name: str, calls: list[Node], dtype: str) -> str:
 
 def _axes(values: tuple[Value, ...]) -> list[_Sizes]:
     return list(zip(*(value.shape for value in values), strict=True))
-
-
-def _symbols(size: Dim) -> frozenset[str]:
-    return size.symbols if isinstance(size, Poly) else frozenset()
 
 
 def _is_plain(sizes: _Sizes) -> bool:

@@ -3,15 +3,16 @@
 import keyword
 import re
 from collections import defaultdict
+from math import isclose
 from typing import Any, NamedTuple
 
 from netdsl.importer.trace import SIGNS, Node, Trace, Value, substituted
 from netdsl.importer.writing.externs import declaration
 from netdsl.importer.writing.layers import Layer
 from netdsl.importer.writing.python_names import assigned_names, is_telling
-from netdsl.ir.names import Namespace, identifier
+from netdsl.ir.names import Namespace
 from netdsl.operators.pattern import FLOATS
-from netdsl.printer.literals import Code, atom, literal
+from netdsl.printer.literals import Code, as_name, atom, literal
 
 
 class Flat(NamedTuple):
@@ -23,7 +24,7 @@ class Flat(NamedTuple):
 def flat_program(trace: Trace, nodes: list[Node], layers: list[Layer]) -> Flat:
     namespace = Namespace()
     namespace.taken = {*keyword.kwlist, *trace.free, *trace.externs, "_"}
-    names = {value: Code(namespace.claim(_spelt(name))) for name, value in trace.inputs.items()}
+    names = {value: Code(namespace.claim(as_name(name))) for name, value in trace.inputs.items()}
     lines = [f"dtype: {trace.dtype}"] if trace.dtype != FLOATS[0] else []
     calls: dict[str, list[Node]] = defaultdict(list)
     for node in nodes:
@@ -63,19 +64,16 @@ def flat_program(trace: Trace, nodes: list[Node], layers: list[Layer]) -> Flat:
 def _output_names(name: str, value: Value) -> list[str]:
     """An item of a tuple has only a number, so it takes the name of its Python variable."""
     if value.node is None or not re.fullmatch(r"out_\d+", name):
-        return [_spelt(name)]
+        return [as_name(name)]
     variables = assigned_names(value.node.span)
     wishes = list(filter(is_telling, variables)) if len(variables) == 1 else []
     if len(value.trace.outputs) == 1:
         wishes.append("out")
     elif value.op.endswith(("_loss", "cross_entropy")):
         wishes.append("loss")
-    return [*map(_spelt, wishes), name]
-
-
-def _spelt(name: str) -> str:
-    name = name if name.isidentifier() else identifier(name.replace(".", "_"), "out")
-    return f"{name}_" if keyword.iskeyword(name) else name
+    elif value.node.weights and len(layer := value.node.call.path.rpartition(".")[2]) > 2:
+        wishes += filter(is_telling, [layer])
+    return [*map(as_name, wishes), name]
 
 
 def _type(trace: Trace, value: Value) -> str:
@@ -96,6 +94,12 @@ def _short(items: tuple[Any, ...]) -> list[Any]:
     return list(items if ... in items else items[: used[-1] + 1])
 
 
+def _rounded(value: Any) -> Any:
+    """A momentum of `1 - 0.9997` is 0.0003, but for the error of the subtraction."""
+    short = float(f"{value:.6g}") if type(value) is float else None
+    return short if short and isclose(short, value, rel_tol=1e-12) else value
+
+
 def _call(node: Node, callee: str, options: list[str], names: dict[Value, Code]) -> str:
     args, keywords = substituted([node.args, node.keywords], names)
     if node.op in SIGNS:
@@ -106,5 +110,5 @@ def _call(node: Node, callee: str, options: list[str], names: dict[Value, Code])
         return f"{atom(args[0])}[{', '.join(map(literal, _short(args[1])))}]"
     if isinstance(axes := keywords.get("dim"), tuple) and len(axes) == 1:
         keywords["dim"] = axes[0]
-    written = [*map(literal, args), *(f"{key}={literal(value)}" for key, value in keywords.items())]
+    written = [*map(literal, args), *(f"{key}={literal(_rounded(x))}" for key, x in keywords.items())]
     return f"{callee}({', '.join([*written, *options])})"

@@ -17,7 +17,7 @@ from netdsl.ir.names import Namespace, identifier
 from netdsl.operators.registry import Registry
 from netdsl.printer.from_graph import sharing_step
 from netdsl.printer.merging import common_items, is_dropout
-from netdsl.printer.outline import Body, Item, Repeat, Step, Tensor, in_families
+from netdsl.printer.outline import Body, Item, Repeat, Step, Tensor, in_families, is_light, steps_in
 
 _FEWEST_ALONE = 6
 _MOST_BRANCHES = 4
@@ -83,7 +83,9 @@ class Grouping:
             parts = [x.members if isinstance(x, _Group) and x not in closed else [x] for x in group.members]
             group.members = [member for part in parts for member in part]
         inner = {group: group.inner for group in groups if group in closed}
-        for family in in_families(inner, lambda group: _chain(group.call.module) or type(group.call.module)):
+        for family in in_families(
+            inner, lambda group: _chain(group.call.module) or id(type(group.call.module))
+        ):
             sequences = [self._sequence(group) for group in family]
             #: The name of each parameter, by the first step and port to read it.
             names: dict[Hashable, str] = {}
@@ -131,7 +133,7 @@ class Grouping:
             is_worthwhile = len(longest) >= 4 or named >= 2 or (named > 0 and len(longest) == 3 and has_loop)
         if not is_worthwhile or not all(group.parameters for group in groups):
             return
-        family, name = object(), self._name(module)
+        family, name = object(), self._name(module, longest)
         for group, items in zip(groups, sequences, strict=True):
             steps, parameters, results = list(group.contents()), group.parameters, group.results
             numbered = {str(at): tensor for at, tensor in enumerate(results)}
@@ -148,10 +150,11 @@ class Grouping:
                     for step in layers:
                         del step.values["trainable"]
 
-    def _name(self, module: nn.Module) -> str:
+    def _name(self, module: nn.Module, items: list[Item]) -> str:
         name = snake_case(type(module).__name__)
-        if layers := _chain(module):
-            name = re.sub("[123]d$", "", snake_case(layers[0].__name__)) + "_block"
+        if _chain(module):
+            main = min(steps_in(items), key=is_light).target
+            name = f"{main.name if main else name}_block"
         return self.namespace.claim(name, *([f"{name}_block"] if Registry().find(name) else []))
 
     def _edges(self, group: _Group) -> tuple[list[Tensor], list[Tensor]]:
@@ -186,13 +189,13 @@ class Grouping:
 
 
 def _chain(module: nn.Module) -> tuple[type, ...]:
-    """For a `Sequential` of torch's own layers, the classes of those with weights.
+    """For a `Sequential` of torch's own layers, their classes.
 
     A helper function often makes these where others would write a class.
     """
     layers = list(module.children()) if type(module) is nn.Sequential else []
     are_plain = all(type(x).__module__.startswith("torch.nn.") and not list(x.children()) for x in layers)
-    return tuple(type(layer) for layer in layers if are_plain and list(layer.parameters()))
+    return tuple(map(type, layers)) if layers and are_plain and list(module.parameters()) else ()
 
 
 def _place(call: ModuleCall) -> tuple[type, str]:
@@ -252,18 +255,18 @@ def _clusters(sequences: list[list[Item]], parameters: list[set[str]]) -> list[l
             known[key] = next(near, [])
             clusters += [] if known[key] else [known[key]]
         known[key].append(at)
-    return list(map(sorted, clusters))
+    return sorted(map(sorted, clusters))
 
 
 def _are_variants(one: list[Item], other: list[Item]) -> bool:
-    """Whether they have half of the shorter in common, and part in few places."""
+    """Whether they have half of the shorter in common, and need few branches, fewer still with an `else`."""
     # A missing dropout needs no branch, as it is one with a rate of 0.
     one, other = ([x for x in each if not is_dropout(x)] for each in (one, other))
     pairs = [(-1, -1), *common_items(one, other), (len(one), len(other))]
     gaps = [(next_i - i > 1, next_j - j > 1) for (i, j), (next_i, next_j) in pairwise(pairs)]
     common, (shorter, longer) = len(pairs) - 2, sorted([len(one), len(other)])
     is_tangled = sum(map(any, gaps)) > _MOST_BRANCHES or sum(map(all, gaps)) > _MOST_BRANCHES // 2
-    return 2 * common >= shorter and 4 * common >= longer and not is_tangled
+    return 2 * common >= shorter and (common > 1 or longer <= 4) and not is_tangled
 
 
 def _name_after(span: Span, tensors: list[Tensor]) -> None:

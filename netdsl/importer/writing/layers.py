@@ -2,10 +2,10 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count, takewhile
-from typing import Any
+from typing import Any, TypeVar
 
 from torch.nn import Parameter
 
@@ -13,6 +13,7 @@ from netdsl.builder.layer_names import name_problem
 from netdsl.importer.trace import ModuleCall, Node, Stored, Trace, substituted
 from netdsl.ir.names import is_automatic, state_key
 
+_Item = TypeVar("_Item")
 _SHORT_NAMES = {
     "attention": "attn",
     "cross_attention": "cross_attn",
@@ -57,9 +58,8 @@ def find_layers(trace: Trace, homes: Mapping[Node, list[ModuleCall]]) -> list[La
             settings = {key: value for key, value in arguments[1].items() if value is not None}
             likeness = node.op, repr((arguments[0], settings)), frozenset(node.weights.items())
             own = {key: _nearest(stored, node, aliases) for key, stored in node.weights.items()}
-            found.setdefault(
-                likeness, Layer(own, None if home[-1] is node.call else home[-1].path)
-            ).nodes.append(node)
+            moved_to = None if home[-1] is node.call else home[-1].path
+            found.setdefault(likeness, Layer(own, moved_to)).nodes.append(node)
     layers = list(found.values())
     _name(sorted(layers, key=lambda layer: "" in layer.weights), set(trace.externs))
     owners: dict[Stored, str] = {}
@@ -138,8 +138,12 @@ def _wishes(layer: Layer) -> Iterator[str]:
 
 
 def _common(paths: list[str]) -> str:
-    levels = zip(*(path.split(".") for path in paths), strict=False)
-    return ".".join(parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, levels))
+    return ".".join(common_start(path.split(".") for path in paths))
+
+
+def common_start(sequences: Iterable[Sequence[_Item]]) -> list[_Item]:
+    levels = zip(*sequences, strict=False)
+    return [items[0] for items in takewhile(lambda items: len(set(items)) == 1, levels)]
 
 
 def _valid(path: str, externs: set[str]) -> str:

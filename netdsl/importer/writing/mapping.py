@@ -125,22 +125,22 @@ def _moving(key: str, move: _Move, trace: Trace) -> Iterator[Rule]:
     tail = next((at for at in range(most) if len({path[-1 - at] for path in named}) > 1), most)
     head = next((at for at in range(most) if len({path[at] for path in named}) > 1), most)
     starts = [*(("", start) for start in range(head, -1, -1)), ("^", 0)]
+    endings = dict.fromkeys([min(tail, 1), tail, 0])
     # A rule for all layers is best, then one for a stage, and last one for this layer.
-    for numbers, (anchor, start), kept in product(
-        (0, 1, most + 1), starts, dict.fromkeys([min(tail, 1), tail, 0])
-    ):
+    for fixed, (anchor, start), kept in product((0, 1, most + 1), starts, endings):
         cut = [path[start : len(path) - kept] for path in paths]
-        if start + kept <= most and (anchor or not cut[0][0].isdigit()):
-            has_same_numbers = len({tuple(filter(str.isdigit, each)) for each in cut if each}) == 1
-            pattern, *targets = (
-                _starred(each, numbers) if has_same_numbers else ".".join(each) for each in cut
-            )
-            yield _rule(anchor + pattern, tuple([x or None for x in targets]), move, trace, key)
+        if start + kept > most or (cut[0][0].isdigit() and not anchor):
+            continue
+        # A `*` carries a number over, so it can stand only for those that stay.
+        has_same_numbers = len({tuple(filter(str.isdigit, each)) for each in cut if each}) == 1
+        end = None if has_same_numbers else head - start
+        pattern, *targets = (_starred(each, fixed, end) for each in cut)
+        yield _rule(anchor + pattern, tuple([x or None for x in targets]), move, trace, key)
 
 
-def _starred(parts: list[str], kept: int = 0) -> str:
-    """With `*` for all numbers but the first few."""
-    starred = [at for at, part in enumerate(parts) if part.isdigit()][kept:]
+def _starred(parts: list[str], fixed: int = 0, end: int | None = None) -> str:
+    """With `*` for the numbers among the parts before `end`, except for the first few."""
+    starred = [at for at, part in enumerate(parts[:end]) if part.isdigit()][fixed:]
     return ".".join("*" if at in starred else part for at, part in enumerate(parts))
 
 

@@ -192,13 +192,8 @@ def _by_container(iterations: list[list[Item]]) -> list[list[list[Item]]]:
 def _unroll_single(sequences: list[list[Item]]) -> None:
     """Takes away the loops that run once wherever they run."""
     single: set[Item] = set()
-    variants: dict[Hashable, list[list[Item]]] = {}
-    for items in sequences:
-        variants.setdefault(tuple([item.key for item in items]), []).append(items)
-    groups = sorted(variants.values(), key=lambda group: -len(group[0]))
-    for place in align([group[0] for group in groups]):
-        found = [items[at] for number, at in place for items in groups[number]]
-        if repeats := [item for item in found if isinstance(item, Repeat)]:
+    for place in align({(at,): items for at, items in enumerate(sequences)}):
+        if repeats := [item for item in place.values() if isinstance(item, Repeat)]:
             _unroll_single([iteration for repeat in repeats for iteration in repeat.iterations])
             single.update(repeats if all(len(repeat.iterations) == 1 for repeat in repeats) else ())
     for items in sequences:

@@ -11,7 +11,7 @@ from netdsl.importer.trace import Trace
 from netdsl.ir.names import Namespace, identifier
 from netdsl.operators.declaration import Operator
 from netdsl.printer.outline import Step, Tensor
-from netdsl.printer.params import DEPTH, INPUT, SIZE, WIDTH, Param, Params
+from netdsl.printer.params import DEPTH, DEPTHS, INPUT, SIZE, WIDTH, WIDTHS, Param, Params
 
 _WIDTHS = ("out_features", "out_channels", "dim")
 _KEEPING_SHAPES = ("activation", "normalization", "regularization")
@@ -27,8 +27,8 @@ _SETTINGS = {
     r"num_classes|num_labels|projection_dim": ("classes", WIDTH),
     r"cross_attention_dim": (INPUT,),
     r"num_(hidden_|decoder_)?layers|n_layers?|(en|de)coder_layers|layers_per_block|depth": (DEPTH,),
-    r"depths": (f"{DEPTH}s",),
-    r"hidden_sizes|block_out_channels|conv_dim": (f"{WIDTH}s",),
+    r"depths": (DEPTHS,),
+    r"hidden_sizes|block_out_channels|conv_dim": (WIDTHS,),
     r"\w*norm_eps(ilon)?": ("eps",),
     r"att\w*drop\w*": ("dropout",),
     r"(hidden_)?dropout(_prob|_rate)?|resid_pdrop": ("p", "dropout"),
@@ -104,7 +104,8 @@ def offered_params(trace: Trace, steps: Sequence[Step], outputs: Iterable[Tensor
         and widths[-1:] == results
         and results[0] not in widths[:-1] + given("num_embeddings")
     ):
-        suggest("classes", results, ("classes", WIDTH))
+        is_image = any(x.features == 1 and len(x.shape or ()) > 2 for x in outputs)
+        suggest("out_channels" if is_image else "classes", results, ("classes", WIDTH))
     suggest("heads", given("heads"), ("heads", SIZE) if min(given("heads"), default=0) > 4 else ("heads",))
     if rates := given("drop_prob"):
         suggest("drop_path_rate", [float(f"{max(rates):.7g}")], ("drop_prob",))
@@ -113,7 +114,7 @@ def offered_params(trace: Trace, steps: Sequence[Step], outputs: Iterable[Tensor
 
 def _suits(value: Any, role: str) -> bool:
     """Whether it is a number, or for the role of a list a tuple of them."""
-    numbers = value if role in (f"{DEPTH}s", f"{WIDTH}s") else (value,)
+    numbers = value if role in (DEPTHS, WIDTHS) else (value,)
     return isinstance(numbers, tuple) and all(type(x) in (int, float) for x in numbers) and bool(value)
 
 
@@ -161,9 +162,9 @@ def _other_value(param: Param) -> Any:
     role, value = param.roles[0], param.value
     if role == DEPTH:
         return 3 if value == 2 else 2
-    if role == f"{DEPTH}s":
+    if role == DEPTHS:
         return tuple([3 if each == 2 else 2 for each in value])
-    if role == f"{WIDTH}s":
+    if role == WIDTHS:
         return tuple([each and 2 * each for each in value])
     factors = {WIDTH: 4, "hidden": 3, "heads": 2, "head_dim": 2, "classes": 5, "num_embeddings": 7}
     return value * factors[role] if role in factors else None
