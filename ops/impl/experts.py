@@ -54,7 +54,8 @@ class MixtureOfExperts(nn.Module):
         tokens = x.flatten(0, -2)
         weights, chosen = self.route(logits := self.router(tokens))
         order = chosen.flatten().argsort()
-        owners = order // self.top_k
+        # A lookup, as some engines cannot divide integers exactly.
+        owners = torch.arange(tokens.shape[0], device=x.device)[:, None].expand_as(chosen).flatten()[order]
         loads = expert_loads(chosen.flatten(), len(self.experts))
         batches = torch.split(tokens.index_select(0, owners), loads)
         results = torch.cat([expert(batches[i]) for i, expert in enumerate(self.experts)])

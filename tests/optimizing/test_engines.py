@@ -136,6 +136,21 @@ def test_integers_stay_exact_as_they_grow(source, x):
     assert torch.equal(frozen(x), model(x))
 
 
+@pytest.mark.parametrize(
+    ("expression", "x", "engine"),
+    [
+        ("where(x > 99, 2**40, x)", [[100, 1]], "openvino"),
+        ("sum(x, 1)", [[2**60, 1]], "onnxruntime"),
+        ("x[:, :1] // (x[:, 1:] - 100)", [[-(2**63), 99]], "onnxruntime"),
+        ("argsort(x, 1)", [[0] * 40], "openvino"),
+        ("cast(x) % 0.1", [[1, 2, 3]], "openvino"),
+    ],
+)
+def test_what_an_engine_gets_wrong_is_left_to_torch(expression, x, engine):
+    model, frozen = pair(f"input x: int64[B, {len(x[0])}]\n{expression}", engine)
+    assert torch.equal(frozen(torch.tensor(x)), model(torch.tensor(x)))
+
+
 @both
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf, 1e4, -1e4])
 def test_nan_stays_nan(engine, value):

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 from onnxscript import ir
 
-from netdsl.runtime.engines.choosing import constant_of, reading_values
+from netdsl.runtime.engines.choosing import constant_of, is_switch, reading_values
 
 #: These can make NaN or an infinity of finite numbers.
 _PARTIAL = {"Log", "Sqrt", "Reciprocal", "Div", "Mod", "Pow", "Exp", "Tan", "Sinh", "Cosh", "ReduceProd"}
-_PARTIAL |= {"Acos", "Asin", "Acosh", "Atanh"}
+_PARTIAL |= {"Acos", "Asin", "Acosh", "Atanh", "Scan"}
 #: An infinity that masks a score passes through the first unharmed, and ends at the second.
 _KEEP_INFINITY = {"Where", "Add", "Cast", "Identity", "ReduceMax", "ReduceMin", "MaxPool", "Pad", "Trilu"}
 _KEEP_INFINITY |= {"Reshape", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Concat", "Slice", "Max", "Min"}
@@ -57,11 +57,19 @@ def add_alarm(graph: Any) -> None:
     for value in _quantized_sums(nodes, varying):
         zeros, ones = (op("Constant", value_ints=[each] * len(value.shape)) for each in (0, 1))
         watched.append(op("Slice", value, zeros, ones))
+    # ONNX Runtime computes these as doubles. With the factor, the square of 2**40 overflows.
+    watched += [op("Mul", as_float(value), number(2**24)) for value in _wide_integers(nodes)]
     # Squares also overflow for inputs so large that the layers' own sums might.
     alarms = [op("ReduceSumSquare", as_float(value), keepdims=0) for value in dict.fromkeys(watched)]
     for node in nodes:
         if node.op_type == "OneHot":
             alarms.append(outside(node.inputs[0], node.inputs[1]))
+        elif node.op_type in ("Div", "Mod") and node.inputs[1] in varying and _is_integer(node.inputs[1]):
+            # The least integer over -1 ends the process.
+            divisor = node.inputs[1]
+            is_unsafe = op("Equal", divisor, op("CastLike", number(-1), divisor))
+            alarms.append(outside(is_unsafe, number(1)))
+            node.replace_input_with(1, op("Where", is_unsafe, op("Neg", divisor), divisor))
         elif node.op_type in _LOOKUPS and node.inputs[1] in varying:
             indices, ends = node.inputs[1], _ends_of_indices(op, node)
             alarms.append(outside(indices, ends))
@@ -77,6 +85,18 @@ def add_alarm(graph: Any) -> None:
     graph.outputs.append(total)
     for node in (node for node, _ in readers if node.op_type in _EXTREMES):
         _restore_infinity(graph, node)
+
+
+def _is_integer(value: Any) -> bool:
+    return value.dtype is not None and bool(value.dtype.is_integer())
+
+
+def _wide_integers(nodes: list[Any]) -> Iterator[Any]:
+    for node in nodes:
+        if node.op_type == "ReduceSum" and _is_integer(node.inputs[0]) and not is_switch(node.inputs[0]):
+            yield node.inputs[0]
+        elif node.op_type in ("ReduceProd", "Pow") and _is_integer(node.outputs[0]):
+            yield node.outputs[0]
 
 
 def _ends_of_indices(op: Callable[..., Any], node: Any) -> Any:

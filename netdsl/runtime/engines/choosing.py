@@ -21,6 +21,10 @@ _OPENVINOS_BEST = {
     *("Concat", "Split", "Slice", "DepthToSpace", "SpaceToDepth", "QuantizeLinear", "DequantizeLinear"),
     "OneHot",
 }
+#: Beside the products of a mixture of experts, these take little time.
+_ROUTING = {"TopK", "GatherElements", "ScatterElements", "ScatterND"}
+#: OpenVINO's stable sort takes time by the square of the length.
+LONGEST_STABLE_SORT = 512
 
 
 def reading_values(graph: Any) -> Iterator[Any]:
@@ -42,7 +46,14 @@ def constant_of(value: Any) -> Any:
 
 
 def unusual_operators(graph: Any) -> set[str]:
-    return {node.op_type for node in reading_values(graph)} - _OPENVINOS_BEST
+    nodes = [
+        node for node in reading_values(graph) if not (node.op_type in _ROUTING and _is_in_experts(node))
+    ]
+    return {node.op_type for node in nodes} - _OPENVINOS_BEST
+
+
+def _is_in_experts(node: Any) -> bool:
+    return "Experts" in node.metadata_props.get("pkg.torch.onnx.class_hierarchy", "")
 
 
 def engines_for(graph: Any, is_quantized: bool) -> list[str]:
@@ -55,23 +66,45 @@ def engines_for(graph: Any, is_quantized: bool) -> list[str]:
     return ["onnxruntime", "openvino"]
 
 
-def require_exact_integers(graph: Any) -> None:
+def require_exact_kernels(graph: Any) -> None:
     """OpenVINO holds integers in 32 bits and computes with them as floats. Small sums are still exact."""
     for node in reading_values(graph):
         kind, dtype = node.op_type, node.outputs[0].dtype
+        if kind == "Mod":
+            raise Unsupported("OpenVINO has no exact remainder")
+        if kind == "TopK" and _is_long_stable_sort(node):
+            raise Unsupported("OpenVINO does not keep equal values in order")
         if dtype is None or not dtype.is_integer():
             continue
         source = node.inputs[0].dtype
         is_rounding = kind == "Cast" and source is not None and source.is_floating_point()
-        is_product = kind == "Mul" and not any(map(_is_switch, node.inputs))
-        is_long_sum = kind in ("CumSum", "ReduceSum") and not _is_switch(node.inputs[0])
-        if is_rounding or is_product or is_long_sum or kind in ("Div", "Mod", "Pow", "MatMul", "ReduceProd"):
+        is_product = kind == "Mul" and not any(map(is_switch, node.inputs))
+        is_long_sum = kind in ("CumSum", "ReduceSum") and not is_switch(node.inputs[0])
+        is_large = kind != "Slice" and any(map(_is_large_constant, filter(None, node.inputs)))
+        if (
+            is_rounding
+            or is_product
+            or is_long_sum
+            or is_large
+            or kind in ("Div", "Pow", "MatMul", "ReduceProd")
+        ):
             raise Unsupported(f"OpenVINO has no exact {kind} for integers")
 
 
-def _is_switch(factor: Any) -> bool:
+def _is_long_stable_sort(node: Any) -> bool:
+    length = node.inputs[0].shape[node.attributes.get_int("axis", -1)]
+    is_short = isinstance(length, int) and length <= LONGEST_STABLE_SORT
+    return not is_short and "stable" in node.metadata_props.get("pkg.torch.onnx.fx_node", "stable")
+
+
+def _is_large_constant(value: Any) -> bool:
+    constant = constant_of(value) if str(value.dtype) == "INT64" else None
+    return constant is not None and bool(((constant <= -(2**30)) | (constant >= 2**30)).any())
+
+
+def is_switch(factor: Any) -> bool:
     """Whether it is at most 1, as a mask is."""
     node, constant = factor.producer(), constant_of(factor)
     if constant is not None:
         return bool((abs(constant) <= 1).all())
-    return str(factor.dtype) == "BOOL" or bool(node and node.op_type == "Cast" and _is_switch(node.inputs[0]))
+    return str(factor.dtype) == "BOOL" or bool(node and node.op_type == "Cast" and is_switch(node.inputs[0]))

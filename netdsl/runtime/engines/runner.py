@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from netdsl.codegen.guards import size_requirements
 from netdsl.ir.walking import layers_in
-from netdsl.network import Network, variant_of
+from netdsl.network import Network
 from netdsl.runtime.engines.checking import distance, random_calls, tensors_of
-from netdsl.runtime.engines.choosing import MANY_WEIGHTS, engines_for, require_exact_integers
+from netdsl.runtime.engines.choosing import MANY_WEIGHTS, engines_for, require_exact_kernels
 from netdsl.runtime.engines.loading import TITLES, Unsupported, is_installed, refusals_of
 from netdsl.runtime.engines.preparing import LOCK, exporting, require_exportable, show_progress, twin_of
 from netdsl.runtime.engines.sessions import SESSIONS, Arrays, Run, Session, Shapes
@@ -46,7 +46,7 @@ class Runner:
 
         require_exportable(model)
         whole = network_of(model)
-        self.model, self.tolerance, self.network = model, settings.tolerance, variant_of(whole, given)
+        self.model, self.tolerance, self.network = model, settings.tolerance, whole.variant(given)
         self.is_quantized = settings.is_quantized
         parameters = dict(zip(whole.inputs, signature(model.forward).parameters, strict=False))
         self.parameters = [parameters[name] for name in self.network.inputs]
@@ -89,7 +89,7 @@ class Runner:
 
     def _checked_session(self, engine: str, onnx: Any, calls: list[tuple[list[Tensor], Any]]) -> Session:
         if engine == "openvino":
-            require_exact_integers(onnx.graph)
+            require_exact_kernels(onnx.graph)
         with refusals_of(engine):
             session = SESSIONS[engine](onnx)
             errors = []

@@ -11,6 +11,8 @@ import torch
 
 from netdsl.runtime.engines.choosing import MANY_WEIGHTS
 from netdsl.runtime.engines.loading import Unsupported, as_file, load
+from netdsl.runtime.engines.rewrites import rewrite
+from netdsl.runtime.engines.winograd import use_winograd
 
 Arrays = list[np.ndarray[Any, Any]]
 Shapes = Sequence[tuple[int, ...]]
@@ -70,6 +72,7 @@ class OpenVino:
     def compiled_for(self, inputs: Shapes, outputs: Shapes) -> Run:
         fixed = self.model.clone()
         fixed.reshape({at: list(shape) for at, shape in enumerate(inputs)})
+        use_winograd(fixed)
         return self._runner(Requests(fixed), outputs)
 
     def _runner(self, requests: "Requests", shapes: Shapes) -> Run:
@@ -163,7 +166,9 @@ def _core() -> Any:
 
 def read_with_openvino(onnx: Any) -> Any:
     with as_file(onnx) as path:
-        return _core().read_model(path)
+        model = _core().read_model(path)
+    rewrite(model)
+    return model
 
 
 SESSIONS: dict[str, Callable[[Any], Session]] = {"onnxruntime": OnnxRuntime, "openvino": OpenVino}

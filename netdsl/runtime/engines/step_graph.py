@@ -15,7 +15,7 @@ from torch.export import Dim
 
 from netdsl.runtime.decoding import plain
 from netdsl.runtime.decoding.shortcuts import ignores_key_order
-from netdsl.runtime.engines.choosing import require_exact_integers, unusual_operators
+from netdsl.runtime.engines.choosing import require_exact_kernels, unusual_operators
 from netdsl.runtime.engines.loading import Unsupported, load, refusals_of
 from netdsl.runtime.engines.preparing import exporting, twin_of
 from netdsl.runtime.engines.sessions import read_with_openvino
@@ -149,7 +149,7 @@ def step_graph(model: nn.Module) -> StepGraph:
         raise Unsupported(f"a step has {min(unusual)}, which is slow in OpenVINO")
     add_alarm(onnx.graph)
     _fix_reshapes(onnx.graph)
-    require_exact_integers(onnx.graph)
+    require_exact_kernels(onnx.graph)
     _cut_out_placeholders(onnx.graph)
     with refusals_of("openvino"):
         return _with_cached_attention(read_with_openvino(onnx), layers)

@@ -1,0 +1,53 @@
+"""The engine's graph is rewritten to do less work, with the results of the plain build."""
+
+import pytest
+import torch
+
+import netdsl
+from netdsl.runtime.engines import winograd
+from tests.optimizing.test_engines import on_the_engine, pair
+
+RESIDUAL = """
+input: [B, 64, H, W]
+output sum
+output features
+output narrow
+h = relu(batch_norm(conv(64, 3, padding=1)))
+features = prelu(conv(h, 64, 3, padding=1, bias=False) * 0.5)
+sum = silu(features + h) * global_avg_pool(h)[:, :, None, None]
+conv(sum, 72, 3)
+gelu(conv(64, 3, padding=(2, 0)))
+conv(64, 3, dilation=2, padding=2)
+conv(64, 3, groups=2, padding=1)
+narrow = conv(64, 3, stride=2)
+"""
+
+
+@pytest.fixture
+def rewritten(monkeypatch):
+    """The convolutions that Winograd's method took."""
+    taken, convolve = [], winograd._convolve
+    monkeypatch.setattr(winograd, "_convolve", lambda *given: taken.append(given) or convolve(*given))
+    return taken
+
+
+def test_winograd_gives_the_convolution_at_any_size_and_padding(rewritten):
+    torch.manual_seed(0)
+    model = netdsl.loads(RESIDUAL).build().eval().requires_grad_(False)
+    frozen = netdsl.freeze(model, engine="openvino")
+    for shape in (1, 64, 32, 32), (3, 64, 23, 26):
+        x = torch.randn(shape)
+        torch.testing.assert_close(on_the_engine(frozen, x), model(x), atol=1e-5, rtol=1e-5)
+    assert len(rewritten) == 2 * 4 and all(frozen._runners[()].fixed.values())
+
+    x[1, 2, 3, 4] = torch.nan
+    torch.testing.assert_close(frozen(x), model(x), atol=1e-5, rtol=1e-5, equal_nan=True)
+
+
+@pytest.mark.parametrize("top_k", [1, 2])
+def test_experts_run_on_openvino_and_the_first_of_equal_scores_wins(top_k):
+    model, frozen = pair(f"input: [B, T, 128]\nmoe(6, 768, top_k={top_k})")
+    assert frozen.engine == "openvino"
+    for shape in (1, 1, 128), (2, 5, 128), (3, 40, 128):
+        for x in torch.randn(shape), torch.zeros(shape):
+            torch.testing.assert_close(on_the_engine(frozen, x), model(x), atol=1e-5, rtol=1e-4)
