@@ -58,7 +58,7 @@ class Plan(NamedTuple):
     frozen: frozenset[str] = frozenset()
     #: By the path of the module.
     externs: Mapping[str, ExternBlock] = MappingProxyType({})
-    #: The globals of the files that turn sizes into plain ints. Their `int`, `len` and `sqrt` then do not.
+    #: The globals of the files that turn sizes into plain ints, and so get stand-ins for `int` and the like.
     scopes: tuple[dict[str, Any], ...] = ()
     #: Why sizes were fixed.
     restarts: tuple[Restart, ...] = ()

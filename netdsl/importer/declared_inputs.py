@@ -1,8 +1,8 @@
 """Makes an example from shapes such as `B,3,H,W`, by finding sizes that the module takes."""
 
 import inspect
-from collections.abc import Mapping, Sequence
-from itertools import chain
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
 from math import prod
 
 import torch
@@ -27,6 +27,7 @@ from netdsl.shapes.dims import evaluate, symbols_of
 
 _USUAL_SIZES = (224, 32, 64, 28, 256, 128, 96, 512, 1024)
 _LARGEST_SIZE = 65536
+_LARGEST_SIDE = 512
 _MOST_TRIALS = 12
 _MOST_ELEMENTS = 2**28
 
@@ -114,16 +115,8 @@ def _first_sizes(types: Sequence[TensorType]) -> dict[str, int]:
     sizes: dict[str, int] = {}
     for type in types:
         for axis, size in enumerate(type.shape):
-            is_side = len(type.shape) > 3 and axis > 0
-            usual = (
-                2
-                if axis == 0
-                else 224
-                if is_side and len(type.shape) == 4
-                else 32
-                if is_side
-                else 16 + 4 * len(sizes)
-            )
+            side = 224 if len(type.shape) == 4 else 32
+            usual = 2 if axis == 0 else side if len(type.shape) > 3 else 16 + 4 * len(sizes)
             for name in symbols_of(size):
                 sizes.setdefault(name, usual)
     return sizes
@@ -132,12 +125,19 @@ def _first_sizes(types: Sequence[TensorType]) -> dict[str, int]:
 def _meeting(
     sizes: Mapping[str, int], conditions: Sequence[Decision], batches: set[str]
 ) -> dict[str, int] | None:
-    """One new size for all the dimensions of the latest condition, or else for one of them."""
+    """Sizes that meet them all, where only the dimensions of the latest condition change."""
     named = sorted(symbols_of(conditions[-1].formula))
     named = [name for name in named if name not in batches] or named
-    for names in (named, *([name] for name in named[1:])):
-        for size in chain(_USUAL_SIZES, range(2, _LARGEST_SIZE)):
-            changed = {**sizes, **dict.fromkeys(names, size)}
-            if all(each.holds_at(changed) for each in conditions[::-1]):
-                return changed
-    return None
+    changed = ({**sizes, **change} for change in _changes(named))
+    return next((new for new in changed if all(each.holds_at(new) for each in conditions[::-1])), None)
+
+
+def _changes(names: list[str]) -> Iterator[dict[str, int]]:
+    """One size for all. Then each dimension alone. Then two sides: round ones first, and the squarest."""
+    sizes = [*_USUAL_SIZES, *range(2, _LARGEST_SIZE)]
+    yield from (dict.fromkeys(names, size) for size in sizes)
+    for name in names[::-1] if len(names) > 1 else ():
+        yield from ({name: size} for size in sizes)
+    for step in (4, 1) if len(names) == 2 else ():
+        for excess, side in product(range(step, _LARGEST_SIDE, step), repeat=2):
+            yield dict(zip(names, (side, side + excess), strict=True))

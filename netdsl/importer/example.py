@@ -135,13 +135,8 @@ def with_usual_names(shapes: Shapes) -> Shapes:
         ]
         sides = [name for axis, name in free if axis][-2:] if len(shape) > 3 else []
         for axis, name in free:
-            usual = (
-                "BNM"
-                if axis == 0
-                else "HW"[sides.index(name)]
-                if len(sides) == 2 and name in sides
-                else "TSL"
-            )
+            later = "HW"[sides.index(name)] if len(sides) == 2 and name in sides else "TSL"
+            usual = later if axis else "BNM"
             choices = (f"{letter}{number}" for number in ("", *range(2, 1000)) for letter in usual)
             names.setdefault(name, next(choice for choice in choices if choice not in names.values()))
     renamed = {old: symbol(new) for old, new in names.items()}

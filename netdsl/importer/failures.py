@@ -69,7 +69,7 @@ def narrower_plan(module: nn.Module, example: Example, failure: ModuleFailed) ->
     plan, frames = failure.plan, _users_frames(failure)
     sizes = example.sizes(plan.shapes)
     batches = {str(shape[0]) for shape in plan.shapes.values() if shape}
-    # `type(size) == int` holds in the files that get our `int`.
+    # First the files on the way to the error get stand-ins for `int` and `type`.
     for frame in frames:
         if all(frame.tb_frame.f_globals is not scope for scope in plan.scopes):
             return plan._replace(scopes=(*plan.scopes, frame.tb_frame.f_globals))

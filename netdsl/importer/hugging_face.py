@@ -1,6 +1,7 @@
 """Makes the module of a Hugging Face repository or folder. The repository's own code is never run."""
 
 import inspect
+import os
 import re
 from collections.abc import Mapping
 from pathlib import PurePosixPath
@@ -15,6 +16,7 @@ from netdsl.importer.example import Example
 from netdsl.importer.importing import import_module
 from netdsl.importer.origins import BadSource, Origin, library
 from netdsl.network import Network
+from netdsl.runtime.weights.reading import Checkpoint
 
 #: These settings can name code on the Hub, or packages that replace the layers.
 _CODE_SETTINGS = re.compile(
@@ -136,10 +138,13 @@ def example_of(origin: Origin) -> Example:
 def import_pretrained(location: Location) -> tuple[Network, nn.Module]:
     """The network of a model that has no shipped one, and the module of `transformers` with its weights."""
     kind, config = _class_and_config(location, _settings(location))
-    folder = PurePosixPath(location.files()[0].replace("\\", "/")).parent
+    checkpoint = Checkpoint(location.name)
+    state = {key: checkpoint.read(key) for key in checkpoint.stored}
     module, report = kind.from_pretrained(
-        str(folder), config=config, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+        None, config=config, state_dict=state, dtype=torch.float32, output_loading_info=True
     )
+    # A model that is built from this one finds its tokenizer there.
+    module.config.name_or_path = os.path.dirname(location.files()[0])
     # `transformers` fills them at random. Encoders are often published without their pooler.
     if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
         raise BadSource(f"{location.name} lacks {len(missing)} of its class's weights, such as {missing[0]}")

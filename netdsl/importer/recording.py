@@ -230,13 +230,9 @@ class Recorder(TorchFunctionMode):
         return answer
 
     def _size_or_number(self, number: Any) -> Any:
-        return (
-            self.sizes.wrap(number)
-            if any(sizes_in(number))
-            else float(number)
-            if isinstance(number, str)
-            else number
-        )
+        if any(sizes_in(number)):
+            return self.sizes.wrap(number)
+        return float(number) if isinstance(number, str) else number
 
     def _compute(
         self,
@@ -354,6 +350,8 @@ class Recorder(TorchFunctionMode):
         except Untranslatable as refusal:
             return crash._replace(refusal=refusal)
         except Restart as restart:
+            if restart.unmet is None:
+                raise
             Stop.raised.get().remove(restart)
             return crash._replace(unmet=restart.unmet)
         return crash

@@ -295,13 +295,9 @@ class _Number:
         return -(-self).__floor__()
 
     def __trunc__(self) -> Any:
-        return (
-            self
-            if isinstance(self, Size)
-            else self.__floor__()
-            if self._compared(0, ">=")
-            else self.__ceil__()
-        )
+        if isinstance(self, Size):
+            return self
+        return self.__floor__() if self._compared(0, ">=") else self.__ceil__()
 
     def __round__(self, digits: int | None = None) -> Any:
         return self if isinstance(self, Size) else round(self._taken_out("the code rounds it"), digits)

@@ -43,6 +43,15 @@ def make():
     return Tagger(30)
 
 
+class Placed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.table = nn.Conv2d(3, 4, 4, 4), nn.Embedding(24, 10)
+
+    def forward(self, image):
+        return self.conv(image) + self.table.weight.view(4, 6, 10)
+
+
 class Tutorial(Net):
     def forward(self, image):
         x = F.max_pool2d(self.conv2(F.max_pool2d(self.conv1(image), 2)), 2)
@@ -78,6 +87,12 @@ def test_it_finds_the_sizes_that_a_model_takes(run):
 def test_it_finds_the_sizes_that_a_view_takes(run):
     _, out, _ = run("mine.py:Tutorial", "--input-shape", "B,3,H,W")
     assert out.startswith("Network: [B, 3, 32, 32] -> [B, 10]")
+
+
+@pytest.mark.parametrize(("model", "sides"), [("Net(560)", "32, 40"), ("Placed", "24, 40")])
+def test_it_finds_sides_that_differ(run, model, sides):
+    _, out, _ = run(f"mine.py:{model}", "--input-shape", "B,3,H,W")
+    assert out.startswith(f"Network: [B, 3, {sides}]")
 
 
 def test_named_inputs_and_arguments(run):
@@ -130,7 +145,7 @@ def test_a_file_is_overwritten_only_with_force(run):
     ("words", "message"),
     [
         (["mine.py:Nett"], "did you mean `Net`"),
-        (["mine.py"], "defines Net, Tagger and Tutorial; choose one"),
+        (["mine.py"], "defines Net, Tagger, Placed and Tutorial; choose one"),
         (["other.py:Net"], "there is no file other.py"),
         (["no_package.models:Net"], "no Python module `no_package.models`"),
         (["resnet"], "name a model as"),
@@ -175,3 +190,13 @@ def test_a_repositorys_own_code_never_runs(run):
     Path("repo/config.json").write_text(json.dumps({"model_type": "bert", "vocab_size": 50, **SMALL, **own}))
     assert run("repo")[0] == 0
     assert not Path("ran").exists()
+
+
+def test_a_pretrained_model_may_have_a_bom_in_its_index_of_shards(tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.OlmoConfig(**sizes, vocab_size=50, eos_token_id=2, tie_word_embeddings=True)
+    theirs, ids = transformers.OlmoForCausalLM(config).eval(), torch.randint(2, 50, (3, 9))
+    theirs.save_pretrained(tmp_path, max_shard_size="5KB")
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text(index.read_text(), encoding="utf-8-sig")
+    torch.testing.assert_close(netdsl.from_pretrained(tmp_path)(ids), theirs(ids).logits)

@@ -28,13 +28,9 @@ def filled(t: Trace, shape: Sequence[Dim], number: Any, dtype: Any) -> Value:
 def _own_dtype(number: Any) -> Any:
     if isinstance(number, Value):
         return number.dtype
-    return (
-        torch.get_default_dtype()
-        if isinstance(number, float | Quotient)
-        else bool
-        if isinstance(number, bool)
-        else int
-    )
+    if isinstance(number, float | Quotient):
+        return torch.get_default_dtype()
+    return bool if isinstance(number, bool) else int
 
 
 def _make(t: Trace, fill: Any, shape: Sequence[Dim], dtype: Any) -> Value:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from netdsl.importer.lifting.creation import filled
 from netdsl.importer.lifting.promotion import as_float, common_dtype
 from netdsl.importer.lifting.table import RULES, axis_of, cast, element, fixed, lifts
+from netdsl.importer.rewriting import made_by
 from netdsl.importer.sizes import Quotient
 from netdsl.importer.trace import Trace, Untranslatable, Value, is_float
 from netdsl.shapes.dims import Poly
@@ -19,14 +20,10 @@ _ON_BOOLS = {"+": "|", "*": "&"}
 
 def _plain(side: Any) -> Any:
     """A scalar that only holds a number is that number."""
-    is_number = isinstance(side, Value) and side.node and side.op == "full" and side.rank == 0
-    return (
-        float(value)
-        if is_number and isinstance(value := side.node.keywords["value"], str)
-        else value
-        if is_number
-        else side
-    )
+    if not (node := made_by(side, "full")) or side.rank:
+        return side
+    value = node.keywords["value"]
+    return float(value) if isinstance(value, str) else value
 
 
 def _operands(t: Trace, left: Any, right: Any, dtype: str) -> list[Any]:
