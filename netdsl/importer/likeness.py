@@ -1,8 +1,10 @@
 """Tells whether two traces of one module compute the same."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
+from netdsl.importer.arguments import mapped
 from netdsl.importer.trace import Node, Trace, Value, sizes_in, upstream
 from netdsl.shapes.dims import Dim, Poly, evaluate
 
@@ -83,14 +85,17 @@ class Fingerprints:
 
     def _cut(self, item: Any, size: Dim) -> Any:
         """The positions themselves, however they are spelt."""
-        parts = (item.start, item.stop, item.step) if isinstance(item, slice) else (item,)
         if isinstance(item, Value) or (not self.samples and any(sizes_in([size, item]))):
             return self._key(item)
         positions = []
         for sizes in self.samples or [{}]:
-            length, *bounds = (part and evaluate(part, sizes) for part in (size, *parts))
-            positions.append(range(length)[slice(*bounds)] if bounds[1:] else bounds[0] % length)
+            index = mapped(partial(_at, sizes), item)
+            positions.append(range(evaluate(size, sizes))[index])
         return tuple(positions)
+
+
+def _at(sizes: Mapping[str, int], bound: Dim | None) -> int | None:
+    return None if bound is None else evaluate(bound, sizes)
 
 
 def stored_in(node: Node) -> Hashable:

@@ -10,6 +10,7 @@ import inspect
 import io
 import json
 import logging
+import sys
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
@@ -22,7 +23,7 @@ from torch import nn
 from netdsl.importer.places import callers, is_users_file, source_of
 
 #: The functions of these packages show their arguments and give nothing back that depends on them.
-_SHOWING_PACKAGES = ("logging", "warnings", "_warnings", "loguru", "rich", "tqdm", "_pytest")
+_SHOWING_PACKAGES = ("logging", "warnings", "_warnings", "loguru", "_pytest")
 _SHOWING_PREFIXES = ("builtins.print", "pprint.pprint", "torch._assert", "torch._check")
 _PROFILER_LABELS = ("torch.autograd.profiler.record_function", "torch.cuda.nvtx.range")
 #: These do nothing but compute their result.
@@ -101,8 +102,13 @@ def is_calling_cache() -> bool:
 def is_only_shown(module: nn.Module) -> bool:
     """For the result of what the innermost line of the running module now computes."""
     frames = list(dropwhile(lambda frame: frame.f_globals.get("__name__") in _DISPATCHING, callers()))
-    if any(frame.f_globals.get("__name__", "").partition(".")[0] in _SHOWING_PACKAGES for frame in frames):
-        return True
+    for frame in frames:
+        # As when a logger formats its arguments, which it may do through the standard library.
+        home = frame.f_globals.get("__name__", "")
+        if _is_showing(home, frame.f_code.co_name):
+            return True
+        if home.partition(".")[0] not in sys.stdlib_module_names:
+            break
     files = _files(module, [frame.f_code for frame in frames])
     for at, frame in enumerate(frames):
         if (node := _running(frame)) is None:
@@ -289,6 +295,9 @@ def _uses(name: str, scope: ast.AST, kind: type[ast.expr_context]) -> list[ast.N
 def _shows(function: Any, owner: Any) -> bool:
     if isinstance(owner, logging.Logger | logging.LoggerAdapter | io.TextIOWrapper):
         return True
-    module, name = (str(getattr(function, each, "")) for each in ("__module__", "__name__"))
-    is_listed = f"{module}.{name}".startswith((*_SHOWING_PREFIXES, *_PROFILER_LABELS))
+    return _is_showing(str(getattr(function, "__module__", "")), str(getattr(function, "__name__", "")))
+
+
+def _is_showing(module: str, function: str) -> bool:
+    is_listed = f"{module}.{function}".startswith((*_SHOWING_PREFIXES, *_PROFILER_LABELS))
     return is_listed or module.partition(".")[0] in _SHOWING_PACKAGES
