@@ -195,7 +195,8 @@ def _chain(module: nn.Module) -> tuple[type, ...]:
     """
     layers = list(module.children()) if type(module) is nn.Sequential else []
     are_plain = all(type(x).__module__.startswith("torch.nn.") and not list(x.children()) for x in layers)
-    return tuple(map(type, layers)) if layers and are_plain and list(module.parameters()) else ()
+    has_weights = any(True for layer in layers for _ in layer.parameters())
+    return tuple(map(type, layers)) if are_plain and has_weights else ()
 
 
 def _place(call: ModuleCall) -> tuple[type, str]:
