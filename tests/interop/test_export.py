@@ -216,6 +216,13 @@ def test_our_own_translations(results):
         assert_close(run_onnx("m.onnx", x=x), list(model(x).values()))
 
 
+def test_onnx_runtime_opens_a_mask_that_is_cast_only_for_its_shape():
+    source = "input ids: int64[B, T]\nwhere(~unsqueeze(ids == 0, 1), 0.0, -9.0) * 2"
+    model, ids = build(source, "float32"), torch.tensor([[1, 0, 2], [0, 3, 4]])
+    export(model, "m.onnx")
+    assert_close(run_onnx("m.onnx", ids=ids), [model(ids)])
+
+
 def test_inputs_and_outputs_keep_their_names():
     source = "input a: [B, 3]\ninput b: [B, 3]\noutput total\noutput a\noutput b\ntotal = a + b\na = relu(a)"
     export(build(source, "float32"), "m.onnx")

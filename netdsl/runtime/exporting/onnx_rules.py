@@ -127,6 +127,8 @@ def repair(graph: ir.Graph) -> None:
             _choose_bools_as_ints(graph, node)
         elif node.op_type == "Where" and "DotProduct" in node.metadata_props.get(_CLASSES, ""):
             _keep_nan_in_attention(graph, node)
+        elif node.op_type == "Cast" and {use.node.op_type for use in node.outputs[0].uses()} == {"Shape"}:
+            _skip_cast_before_shape(graph, node)
 
 
 def _shield_cubic_resize(graph: ir.Graph, node: Any) -> None:
@@ -139,6 +141,13 @@ def _shield_cubic_resize(graph: ir.Graph, node: Any) -> None:
     back = ir.node("Reshape", [flat.outputs[0], shape.outputs[0]])
     graph.insert_before(node, [shape, flat, back])
     node.replace_input_with(0, back.outputs[0])
+
+
+def _skip_cast_before_shape(graph: ir.Graph, node: Any) -> None:
+    """ONNX Runtime would do so too, but then lose track of who reads the input, and refuse the graph."""
+    if not node.outputs[0].is_graph_output():
+        ir.convenience.replace_all_uses_with(node.outputs[0], node.inputs[0])
+        graph.remove(node, safe=True)
 
 
 def _choose_bools_as_ints(graph: ir.Graph, node: Any) -> None:
