@@ -1,11 +1,12 @@
 """How a network can be laid out over devices. `plan` estimates this, and `distribute` applies it."""
 
 from collections import Counter
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 from netdsl.analysis.counts import elements
+from netdsl.analysis.packing import plan_packing
 from netdsl.analysis.recomputing import candidates
 from netdsl.diagnostics.diagnostic import Diagnostic, Fix
 from netdsl.diagnostics.source import Span
@@ -135,11 +136,21 @@ def recomputable_blocks(graph: Graph) -> list[str]:
     return [path for path, call in first.items() if path and _weights_of(call)]
 
 
-def gathered_units(graph: Graph, blocks: Container[str]) -> list[str]:
-    """The paths of the modules whose weights are gathered only while they run. Nothing else reads those."""
+def chunked_heads(graph: Graph) -> list[str]:
+    """The paths of the products that `optimize=True` runs a chunk at a time, together with their loss."""
+    plans = map(plan_packing, [variant.graph for variant in graph.variants] or [graph])
+    return list({plan.found.steps[chain[0]].path: None for plan in plans for chain in plan.heads.values()})
+
+
+def gathered_units(graph: Graph, blocks: Container[str], heads: Iterable[str] = ()) -> list[str]:
+    """The paths of the modules whose weights are gathered only while they run. Nothing else reads those.
+
+    Processes differ in how often they call the chunked `heads`, so those stay gathered.
+    """
     under = Counter([path for key in graph.weights() for path in _parents(key)])
     ties = [(set(_parents(key)), set(_parents(owner))) for key, owner in graph.ties.items()]
     sharing = {path for first, second in ties for path in first ^ second}
+    sharing.update(path for head in heads for path in _parents(f"{head}.weight"))
     units = {}
     for call in (call for root in graph.roots for call in _outer_calls(root, blocks)):
         weights = _weights_of(call)

@@ -85,7 +85,8 @@ class Timeline:
         chunked = (
             [(*chain, loss) for loss, chain in plan.heads.items() if _is_chunked(plan, loss)] if plan else []
         )
-        self._heads = {steps[at].path for chain in chunked for at in chain}
+        #: The paths of the layers, and of their losses, that run a chunk at a time.
+        self.heads = {steps[at].path for chain in chunked for at in chain}
         self.runs: list[Run] = []
         #: The runs that each call of the user's program made.
         self.spans: defaultdict[Call, range] = defaultdict(lambda: range(0))
@@ -170,7 +171,7 @@ class Timeline:
             results.append(_Tensor(in_inference, in_training, is_recorded and is_float, is_cast, has_recipe))
         self._hold(results, 1)
         saved: list[Dim] = []
-        if is_recorded and path in self._heads:
+        if is_recorded and path in self.heads:
             saved = self._saved_by_head(operation, inputs, learns)
         elif is_recorded:
             saved = self._saved(path, operation, memory, inputs, results, learns)

@@ -56,6 +56,13 @@ def command(capsys, *words, params=LLAMA_8B):
             {"shards": 64},
         ),
         (SMALL, (4, 4, 256), {"optimize": True}, {"tensor": 2, "shards": 2, "micro_batch": 2}),
+        (SMALL | {"vocab": 8192, "tied": False}, (4, 4, 512), {"optimize": True}, {"tensor": 1, "shards": 4}),
+        (
+            SMALL | {"vocab": 8192},
+            (4, 4, 512),
+            {"optimize": True, "precision": "bfloat16"},
+            {"tensor": 1, "shards": 4},
+        ),
     ],
 )
 def test_the_peak_is_that_of_torchs_tracker(params, sizes, options, fields):
@@ -124,6 +131,29 @@ def test_serving_divides_the_weights_and_the_cache():
     assert best.parts["kv_cache"] == 2 * 80 * 16 * 8192 * 128 * 2
     assert best.parts["weights"] == pytest.approx(2 * plan.network.parameter_count / 8, rel=1e-3)
     assert all(layout.tensor > 1 for layout in plan.layouts)
+
+
+def test_generation_scores_only_the_last_position_whether_or_not_the_head_is_split():
+    layouts = [
+        planned(SMALL | {"vocab": vocab}, 2, 2, 512, serve=True, tensor=2).layouts for vocab in (8192, 8193)
+    ]
+    assert layouts[0][0].parts["activations"] == layouts[1][0].parts["activations"] < 2 * 512 * 8192 * 4
+
+
+def test_a_layer_that_mixes_examples_is_named():
+    def notes(body):
+        return netdsl.plan(
+            netdsl.loads(f"input x: [B, 8]\n{body}"), devices=2, memory="1GB", dims={"B": 4}
+        ).notes
+
+    assert "`n` works across examples" in notes("batch_norm(name='n')")[0]
+    assert "across examples" in notes("einsum(x, x, 'i d, j d -> i j')")[0]
+    assert not notes("mse_loss(linear(x, 8), x)")
+
+
+def test_a_scalar_input_is_no_batch():
+    with pytest.raises(ValueError, match="needs a batch"):
+        netdsl.plan(netdsl.loads("input x: []\nx * weight()"), devices=2, memory="1GB")
 
 
 def test_layouts_fit_are_ranked_and_recompute_no_more_than_they_must():

@@ -54,7 +54,9 @@ def tracked_peak(network, layout, length, optimize=False, adapt=lambda model: mo
                 tracker.track_external(model, optimizer)
                 # It would hook each weight to label its gradient, but a running block has only views of them.
                 tracker._track_module_params_and_buffers = lambda *_, **__: (0, 0)
-            with tracker:
+            # The tracker's own hooks would stop the skipping.
+            skipping = patch("netdsl.runtime.training.forward.is_as_built", lambda *_: layout.tensor == 1)
+            with tracker, skipping:
                 for _ in range(min(2, layout.accumulate)):
                     model(ids, labels=ids).backward()
                     tracker.reset_mod_stats()

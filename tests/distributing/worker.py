@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import traceback
+import warnings
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -15,6 +16,7 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 import netdsl
 
@@ -111,6 +113,32 @@ def gradients(name, layout, optimize=False, length=LENGTH, **params):
     if layout.get("tensor", 1) > 1:
         split = [x for key, x in model.named_parameters() if key.endswith(("q_proj.weight", "up.weight"))]
         assert split and all(x.placements[-1].is_shard() for x in split)
+
+
+def skipping(name, layout, loss_options="", **options):
+    """Process 0 has much padding and process 1 none, so they differ in their chunks and in what they run."""
+    params = {"width": 128, "vocab": 8200, "layers": 2} | ({"tied": False} if name == "llama" else {})
+    net = netdsl.load(EXAMPLES / f"{name}.net", params=PARAMS[name] | params)
+    if loss_options:
+        net = netdsl.loads(net.source.replace("[:, 1:])", f"[:, 1:], {loss_options})"))
+    model, alone = netdsl.distribute(built(net, optimize=True, **options), **layout), built(net)
+    for lengths in ([9, 30, 96, 96], [0, 0, 80, 70]):
+        batch = batch_for(name, 96)
+        batch["keep"] = torch.arange(96) < torch.tensor(lengths).clamp(min=1)[:, None]
+        batch["labels"] = batch["labels"].masked_fill(
+            torch.arange(96) >= torch.tensor(lengths)[:, None], -100
+        )
+        parts = [{key: x.chunk(2)[at] for key, x in batch.items()} for at in range(2)]
+        with FlopCounterMode(display=False) as plain:
+            sum(alone(**part) for part in parts).div(2).backward()
+        with FlopCounterMode(display=False) as counted:
+            model(**parts[dist.get_rank()]).backward()
+        if lengths[0] and not dist.get_rank():
+            assert counted.get_total_flops() < plain.get_total_flops() / 4
+    ours, theirs = [x.grad.full_tensor() for x in model.parameters()], [x.grad for x in alone.parameters()]
+    tolerance = 0.1 if "precision" in layout else 1e-4
+    assert all((a - b).norm() <= tolerance * b.norm() + 1e-6 for a, b in zip(ours, theirs, strict=True))
+    netdsl.save(model, FOLDER / "skipping.safetensors")
 
 
 def training(layout):
@@ -375,6 +403,10 @@ def cases(processes):
             "lora": partial(lora, split),
             "share": reads_its_share,
             "planned": planned,
+            "llama skipping": partial(skipping, "llama", sharded | {"recompute": 1}),
+            "t5 skipping": partial(skipping, "t5", sharded),
+            "mixed skipping": partial(skipping, "llama", sharded | {"precision": "bfloat16", "shards": 1}),
+            "smoothed skipping": partial(skipping, "llama", sharded, "label_smoothing=0.1", memory_budget=1),
             "dependent starts": dependent_starts,
             "values in process 0": values_in_process_0,
             "disagreements": disagreements,
@@ -413,6 +445,7 @@ if __name__ == "__main__":
     store, timeout = f"file://{FOLDER}/store", timedelta(seconds=120)
     dist.init_process_group("gloo", store, timeout, processes, rank)
     outcomes = {}
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module|the memory budget")
     for name, case in cases(processes).items():
         if sys.argv[4:] and name not in sys.argv[4:]:
             continue

@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Collection, Iterable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,14 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from netdsl.analysis.layouts import PRECISIONS, Layout, Splits, gathered_units, recomputable_blocks
+from netdsl.analysis.layouts import (
+    PRECISIONS,
+    Layout,
+    Splits,
+    chunked_heads,
+    gathered_units,
+    recomputable_blocks,
+)
 from netdsl.checkpoints.choosing import Choices
 from netdsl.diagnostics.error import CheckError
 from netdsl.ir.graph import Graph
@@ -22,6 +30,7 @@ from netdsl.runtime.distributing import splitting
 from netdsl.runtime.distributing.agreeing import require_same
 from netdsl.runtime.distributing.local import replace_tensors, run_on_local_weights, wrap
 from netdsl.runtime.distributing.shares import Values
+from netdsl.runtime.distributing.skipping import allowing_skips
 from netdsl.runtime.origin import origin_of, own_origin, unwrapped
 from netdsl.runtime.training.budget import recomputed_block
 from netdsl.runtime.weights.reading import WeightSource
@@ -63,7 +72,6 @@ def distribute(
     device = _device()
     require_same(_facts(inner, layout, values))
     mesh = _mesh(layout, device)
-    units = _layers_at(inner, gathered_units(graph, set(blocks)))
     if layout.serve:
         model.requires_grad_(False).eval()
     for layer in inner.modules():
@@ -73,19 +81,30 @@ def distribute(
     replace_tensors(inner, partial(_placeholder, mesh, placements, layout.uses_fsdp))
     if layout.tensor > 1:
         splitting.split_layers(inner, splits, mesh["tensor"])
-    kept = _stateful_layers(inner, graph) if layout.precision else []
-    recomputed = _layers_at(inner, blocks[: layout.recompute])
-    may_run_again = _layers_at(inner, blocks) if origin_of(inner).memory_budget is not None else recomputed
-    run_on_local_weights(inner, units, may_run_again, kept, layout.precision)
-    for block in recomputed:
-        wrap(block, "forward", partial(recomputed_block, block))
-    if layout.uses_fsdp:
-        _shard(inner, units, kept, mesh, layout.precision)
+    _lay_out(inner, blocks, layout, mesh)
     values.fill(device)
     splitting.draw_alike(inner, mesh, device)
     for name in ("generate", "step") if origin_of(inner).generate and layout.uses_fsdp else ():
         wrap(inner, name, _refuse_to_generate)
     return model
+
+
+def _lay_out(model: nn.Module, blocks: list[str], layout: Layout, mesh: DeviceMesh) -> None:
+    """From the inside out: plain weights for the layers' code, checkpointing, and FSDP."""
+    origin = origin_of(model)
+    graph, skips = origin.network.graph, origin.optimize and layout.tensor == 1
+    heads = chunked_heads(graph) if origin.optimize else []
+    units = _layers_at(model, gathered_units(graph, set(blocks), heads if skips else ()))
+    kept = _stateful_layers(model, graph) if layout.precision else []
+    may_run_again = blocks if origin.memory_budget is not None else blocks[: layout.recompute]
+    with allowing_skips(model, blocks) if skips else nullcontext():
+        # Beside split layers, a head that was taken for a plain one would be given DTensors.
+        reruns = _layers_at(model, may_run_again if skips else [*may_run_again, *heads])
+        run_on_local_weights(model, units, reruns, kept, layout.precision)
+        for block in _layers_at(model, blocks[: layout.recompute]):
+            wrap(block, "forward", partial(recomputed_block, block))
+        if layout.uses_fsdp:
+            _shard(model, units, kept, mesh, layout.precision)
 
 
 def _built_model_in(model: nn.Module) -> nn.Module:

@@ -14,6 +14,7 @@ from netdsl.api import LoadOptions
 from netdsl.diagnostics.error import CheckError
 from netdsl.diagnostics.wording import listing
 from netdsl.ir.graph import Graph
+from netdsl.ir.walking import layers_in
 from netdsl.tools.planning.estimates import Estimator
 from netdsl.tools.planning.report import Plan
 from netdsl.tools.planning.stages import Stages
@@ -130,7 +131,7 @@ class Search:
         if missing := [name for name in whole.free if name not in dims]:
             flags = " ".join(f"--dim {name}=..." for name in missing)
             raise UsageError(f"a plan needs the size of {listing(missing)}: give {flags}")
-        if not all(str(value.shape[0]) == self.batch_name for value in list(whole.inputs.values())[:1]):
+        if [str(size) for value in whole.inputs.values() for size in value.shape][:1] != [self.batch_name]:
             raise UsageError("a plan needs a batch that is a free dimension, such as B in `input x: [B, 8]`")
         self.batch = dims[self.batch_name]
         if type(self.batch) is not int or not 1 <= self.batch <= MOST_EXAMPLES:
@@ -139,10 +140,18 @@ class Search:
         self.given = (
             request.given if request.given is not None else () if request.serve else inputs_for_loss(whole)
         )
-        self.stages = Stages(whole, self._running_graph(unbatched), request.training, request.lora)
+        self._stages = cache(
+            partial(Stages, whole, self._running_graph(unbatched), request.training, request.lora)
+        )
+        self.stages = self._stages(False)
         if request.lora and not self.stages.splits.layers:
             raise UsageError("lora adapts attention and feed-forward blocks, and this network has none")
-        self._estimator = cache(partial(Estimator, self.stages, request.training, request.per_node))
+        self._estimator = cache(self._estimator_for)
+
+    def _estimator_for(self, tensor: int, batch: int) -> Estimator:
+        request = self.request
+        stages = self._stages(request.training.optimize and tensor == 1 and not request.serve)
+        return Estimator(stages, request.training, request.per_node, tensor, batch)
 
     def _running_graph(self, template: Template) -> Graph:
         network = self.network
@@ -208,7 +217,18 @@ class Search:
 
     def notes(self) -> list[str]:
         notes = [f"The call is given {listing([f'`{name}`' for name in self.given])}."] if self.given else []
+        if not self.request.serve and (mixing := _mixing_layer(self.stages.graph)):
+            notes.append(f"`{mixing}` works across examples, and sees only those of one micro-batch.")
         return notes + unknown_notes(self.stages.unknown())
+
+
+def _mixing_layer(graph: Graph) -> str | None:
+    """The first whose result depends on how the batch is divided. A mean over examples does not."""
+    for path, layer in layers_in(graph.root, repeats=False):
+        crosses = layer.args.crosses_batch and any(type.shape for type in layer.result_types)
+        if crosses or layer.operator.name == "batch_norm":
+            return path
+    return None
 
 
 def _advice(search: Search) -> Iterator[str]:

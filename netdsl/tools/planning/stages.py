@@ -7,8 +7,9 @@ from typing import NamedTuple, TypeAlias
 
 from netdsl.analysis.costs import Unknown, frozen_keys, unknown_costs
 from netdsl.analysis.counts import elements
-from netdsl.analysis.layouts import Splits, gathered_units, recomputable_blocks
+from netdsl.analysis.layouts import Splits, chunked_heads, gathered_units, recomputable_blocks
 from netdsl.analysis.memory import ITEM_BYTES, Sizes, Timeline, Training
+from netdsl.analysis.packing import chunk_rows, has_products, plan_packing
 from netdsl.analysis.recomputing import candidates
 from netdsl.ir.graph import Graph
 from netdsl.ir.names import state_key
@@ -58,6 +59,9 @@ class _Layer(NamedTuple):
     #: The parameters that get their first gradient from it, and those that get a further one.
     trained: int
     again: int
+    is_chunked: bool
+    #: Whether it scores the ids of an embedding.
+    is_head: bool
 
 
 #: The layers of a stage, last first, and its inputs.
@@ -65,17 +69,22 @@ _Kind: TypeAlias = tuple[tuple[_Layer, ...], tuple[TensorType, ...]]
 
 
 class Stages:
-    """`whole` has all the variants, and `graph` is the one that runs, with only the batch left free."""
+    """`whole` has all the variants, and `graph` is the one that runs, with only the batch left free.
 
-    def __init__(self, whole: Graph, graph: Graph, training: Training, lora: int | None) -> None:
+    `skips` is for `optimize=True` where no layer is split.
+    """
+
+    def __init__(self, whole: Graph, graph: Graph, training: Training, lora: int | None, skips: bool) -> None:
         self.whole, self.graph, self.splits = whole, graph, Splits(whole)
         self.blocks = {path: at for at, path in enumerate(recomputable_blocks(whole))}
-        self._units, self._item = set(gathered_units(whole, self.blocks)), ITEM_BYTES[graph.dtype]
+        self._units = set(gathered_units(whole, self.blocks, chunked_heads(whole) if skips else ()))
+        self._item = ITEM_BYTES[graph.dtype]
         self._shapes = {key: shape for key, shape in whole.weights().items() if key not in whole.ties}
         self._rank, self._adapted = lora or 0, set(self._adapted_keys() if lora else ())
         self._frozen = set(whole.weights()) if lora else frozen_keys(whole, training.freeze)
+        plan = plan_packing(graph) if skips else None
         # A layer with an adapter saves what it would for its own weight.
-        self._timeline = Timeline(graph, self._frozen - self._adapted, training, None)
+        self._timeline = Timeline(graph, self._frozen - self._adapted, training, plan)
         self._optimize = training.optimize
         self.buffer_bytes = ITEM_BYTES[whole.dtype] * sum(map(elements, whole.buffers().values()))
         self.counts, self._rows = cache(self._counts), cache(self._rows_for)
@@ -112,7 +121,9 @@ class Stages:
 
     def _rows_for(self, tensor: int) -> tuple[list[tuple[int | None, Count, int]], list[_Kind], Count]:
         """Each stage's block, unit and kind; the kinds; and what no unit holds."""
-        counts, vocabularies = self.counts(tensor), set(self.splits.vocabularies(tensor))
+        counts, over_ids = self.counts(tensor), set(self.splits.vocabularies(1))
+        splits = dict.fromkeys(self.splits.vocabularies(tensor), "rows")
+        splits |= dict.fromkeys(self.splits.layers, "parts")
         kinds: dict[_Kind, int] = {}
         rows, seen, in_units = [], set[str](), set[str]()
         for path, span, inputs in reversed(list(self._spans())):
@@ -124,14 +135,9 @@ class Stages:
                 again = sum([counts[key].trained for key in own]) - trained
                 seen.update(own)
                 keys.update(own)
-                split = (
-                    "parts"
-                    if run.path in self.splits.layers
-                    else "rows"
-                    if run.path in vocabularies
-                    else None
-                )
-                layers.append(_Layer(run.operation, tuple(run.saved), run.held, split, trained, again))
+                is_head = run.path in over_ids and has_products(run.operation)
+                facts = splits.get(run.path), trained, again, run.path in self._timeline.heads, is_head
+                layers.append(_Layer(run.operation, tuple(run.saved), run.held, *facts))
             keys = keys if path in self._units else set()
             in_units |= keys
             kind = kinds.setdefault((tuple(layers), inputs), len(kinds))
@@ -175,7 +181,7 @@ class Stages:
         """`layers` come last first, as the backward pass meets them."""
         sums: Counter[str] = Counter()
         moments, held = [], 0
-        for operation, saved, holds, split, trained, again in layers:
+        for operation, saved, holds, split, trained, again, is_chunked, _ in layers:
             memory, macs, state = self._memory(operation)
             parts, work = tensor if split == "parts" else 1, tensor if split else 1
             *others, scratch = [self._value(size, batch) * times for size, times in holds]
@@ -189,6 +195,9 @@ class Stages:
                 # What it saved as recipes is computed again.
                 working += self._item * self._value(memory.saved - memory.optimized, batch) // parts
             own = unsplit + (own - unsplit) // parts
+            if is_chunked:
+                kept_gradient, working = self._chunks(operation, results, trained + again)
+                own, given, results = own + kept_gradient, 0, 0
             # It starts on one of its products with all that it saved. It ends with all its gradients.
             moments.append((working - sums["saved"], (sums["trained"] + trained // 3) * self._item))
             sums["trained"] += trained
@@ -216,8 +225,21 @@ class Stages:
             cache=sums["cache"],
             macs=sums["macs"],
             reduced=(sums["forward"], sums["backward"], sums["token"]),
-            is_head=layers[0].split == "rows" and layers[0].operation.input_types[0].dtype in FLOATS,
+            is_head=layers[0].is_head,
         )
+
+    def _chunks(self, operation: Operation, logits: int, trained: int) -> tuple[int, int]:
+        """What a chunked head saves and works in. It adds up its weight's gradient in at least float32."""
+        if not has_products(operation):
+            return 0, 0
+        types = operation.input_types[0], operation.result_types[0]
+        width, classes = (evaluate(type.shape[-1], {}) for type in types)
+        chunk, wide = self._item * classes * chunk_rows(width, classes), max(self._item, 4)
+        if logits <= chunk:
+            return logits, 2 * logits
+        narrow = self._item if self._item < wide else 0
+        in_forward = chunk // self._item * (wide + narrow) + self._item * trained
+        return wide * trained, max(in_forward, (wide + narrow) * trained)
 
 
 def total(counts: Iterable[Count]) -> Count:
