@@ -62,9 +62,9 @@ class Estimator:
         kept = [min(s.inputs, s.saved) if _is_recomputed(s, layout) else s.saved for s in self._stages]
         before = list(accumulate(kept, initial=self._ends))
         # The backward pass fetches the next unit while it works on one.
-        ahead = list(
-            accumulate([s.unit.all * gathered for s in self._stages], lambda a, b: b or a, initial=0)
-        )
+        ahead = [0]
+        for stage in self._stages:
+            ahead.append(stage.unit.all * gathered or ahead[-1])
         gradients = all_gradients if layout.accumulate > 1 else 0
         outside, in_flight, moments = self._rest.all * gathered, 0, []
         for at, stage in reversed(list(enumerate(self._stages))):
@@ -88,11 +88,12 @@ class Estimator:
         again = [stage for stage in self._stages if _is_recomputed(stage, layout)]
         passes = 2 + self._count.trained / max(1, self._count.all)
         macs = passes * sum([stage.macs for stage in self._stages]) + sum([stage.macs for stage in again])
-        reduced = sum([sum(s.reduced[:2]) for s in self._stages]) + sum([s.reduced[0] for s in again])
+        summed = sum([stage.summed.forward + stage.summed.backward for stage in self._stages])
+        summed += sum([stage.summed.forward for stage in again])
         gathered = self._rest.all + 2 * sum([stage.unit.all for stage in self._stages])
         gradients = self._count.trained * (4 if layout.precision else self._stored)
         sends = [
-            self._ring(2 * reduced, layout.tensor, 1),
+            self._ring(2 * summed, layout.tensor, 1),
             self._ring(gathered * self._used + gradients, layout.shards, layout.tensor),
             self._ring(
                 2 * gradients // layout.shards, layout.data // layout.shards, layout.shards * layout.tensor
@@ -104,8 +105,8 @@ class Estimator:
     def _serving_time(self, layout: Layout) -> tuple[int, float]:
         """Of one token, which reads the weights and the cache, or else of one call."""
         cache = sum([stage.cache for stage in self._stages])
-        reduced = sum([stage.reduced[2 if cache else 0] for stage in self._stages])
-        sent, seconds = self._ring(2 * reduced, layout.tensor, 1)
+        summed = sum([each.summed.for_a_token if cache else each.summed.forward for each in self._stages])
+        sent, seconds = self._ring(2 * summed, layout.tensor, 1)
         reading = (self._count.all * self._stored + cache) / MEMORY_BYTES
         computing = 0 if cache else 2 * sum([stage.macs for stage in self._stages]) / FLOPS
         return sent, seconds + max(reading, computing)

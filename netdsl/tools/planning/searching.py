@@ -62,12 +62,8 @@ def plan(
     that tensor size. `lora` is the rank of adapters, which alone are trained. By default the optional inputs
     that are `given` are those for the program's loss. The other keywords are those of `profile` and `load`.
     """
-    for name, value in {
-        "devices": devices,
-        "devices_per_node": devices_per_node,
-        "tensor": tensor,
-        "lora": lora,
-    }.items():
+    counts = {"devices": devices, "devices_per_node": devices_per_node, "tensor": tensor, "lora": lora}
+    for name, value in counts.items():
         is_left_out = value is None and name in ("tensor", "lora")
         if not is_left_out and (type(value) is not int or not 1 <= value <= MOST_DEVICES):
             raise UsageError(f"{name} must be an int from 1 to {MOST_DEVICES:,}, not {value!r}")
@@ -113,7 +109,7 @@ def _read_memory(memory: int | str) -> int:
     return size
 
 
-def divisors(number: int) -> list[int]:
+def _divisors(number: int) -> list[int]:
     low = [each for each in range(1, isqrt(number) + 1) if number % each == 0]
     return sorted({*low, *(number // each for each in low)})
 
@@ -137,12 +133,10 @@ class Search:
         if type(self.batch) is not int or not 1 <= self.batch <= MOST_EXAMPLES:
             raise UsageError(f"the batch must be an int from 1 to {MOST_EXAMPLES:,}, not {self.batch!r}")
         check_training(request.training, whole)
-        self.given = (
-            request.given if request.given is not None else () if request.serve else inputs_for_loss(whole)
-        )
-        self._stages = cache(
-            partial(Stages, whole, self._running_graph(unbatched), request.training, request.lora)
-        )
+        usual = () if request.serve else inputs_for_loss(whole)
+        self.given = usual if request.given is None else request.given
+        running = self._running_graph(unbatched)
+        self._stages = cache(partial(Stages, whole, running, request.training, request.lora))
         self.stages = self._stages(False)
         if request.lora and not self.stages.splits.layers:
             raise UsageError("lora adapts attention and feed-forward blocks, and this network has none")
@@ -154,16 +148,13 @@ class Search:
         return Estimator(stages, request.training, request.per_node, tensor, batch)
 
     def _running_graph(self, template: Template) -> Graph:
-        network = self.network
-        if self.request.precision:
-            given = tuple(name for name in self.given if name in network.graph.optional)
-            options = template.options._replace(dtype=self.request.precision, given=given)
-            if given == self.given:
-                return template._replace(options=options).network().graph
-        return called_with(network, self.given).graph
+        if self.request.precision and set(self.given) <= set(self.network.graph.optional):
+            options = template.options._replace(dtype=self.request.precision, given=self.given)
+            return template._replace(options=options).network().graph
+        return called_with(self.network, self.given).graph
 
     def tensor_sizes(self, devices: int) -> list[int]:
-        return [size for size in divisors(devices) if self.request.tensor in (None, size)]
+        return [size for size in _divisors(devices) if self.request.tensor in (None, size)]
 
     def _shapes(self, devices: int, batch: int) -> Iterator[list[Layout]]:
         """For each way to divide the devices, its micro-batches from the smallest up."""
@@ -172,7 +163,7 @@ class Search:
             data = devices // tensor
             if batch % data or self.stages.splits.refusal(tensor):
                 continue
-            sizes = [batch // data] if request.serve else divisors(batch // data)
+            sizes = [batch // data] if request.serve else _divisors(batch // data)
             sizes = [
                 size for size in sizes if all(each.holds({self.batch_name: size}) for each in requirements)
             ]

@@ -26,6 +26,14 @@ class Count(NamedTuple):
     trained: int = 0
 
 
+class Summed(NamedTuple):
+    """The bytes that tensor parallelism adds up over its devices."""
+
+    forward: int
+    backward: int
+    for_a_token: int
+
+
 class Stage(NamedTuple):
     """Sizes are bytes on one device."""
 
@@ -43,8 +51,7 @@ class Stage(NamedTuple):
     held: int
     cache: int
     macs: int
-    #: What tensor parallelism adds up in the forward pass, in the backward pass, and for one new token.
-    reduced: tuple[int, int, int]
+    summed: Summed
     is_head: bool
 
 
@@ -160,6 +167,7 @@ class Stages:
 
     def at(self, tensor: int, batch: int) -> list[Stage]:
         rows, kinds, _ = self._rows(tensor)
+        # Stages of one kind differ only in their first two fields.
         sized = [self._sized(layers, inputs, tensor, batch)[2:] for layers, inputs in kinds]
         return [Stage(block, unit, *sized[kind]) for block, unit, kind in rows]
 
@@ -224,7 +232,7 @@ class Stages:
             held=held,
             cache=sums["cache"],
             macs=sums["macs"],
-            reduced=(sums["forward"], sums["backward"], sums["token"]),
+            summed=Summed(sums["forward"], sums["backward"], sums["token"]),
             is_head=layers[0].is_head,
         )
 
