@@ -30,7 +30,7 @@ def allowing_skips(model: nn.Module, blocks: list[str]) -> Iterator[None]:
         if is_customized(layer):
             _note(layer, patches_of(layer))
             if kind_of(layer) is not kind:  # FSDP has made a subclass.
-                type(layer).same_as = kind  # type: ignore[assignment]
+                type(layer).same_as = kind
     _note(model, set(entered))
 
 

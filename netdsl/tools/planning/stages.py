@@ -246,7 +246,8 @@ class Stages:
         if logits <= chunk:
             return logits, 2 * logits
         narrow = self._item if self._item < wide else 0
-        in_forward = chunk // self._item * (wide + narrow) + self._item * trained
+        # Beside a chunk's logits there is first their widened copy, and then the weight's gradient.
+        in_forward = chunk + max(chunk // self._item * wide if narrow else 0, self._item * trained)
         return wide * trained, max(in_forward, (wide + narrow) * trained)
 
 
