@@ -141,6 +141,16 @@ def skipping(name, layout, loss_options="", **options):
     netdsl.save(model, FOLDER / "skipping.safetensors")
 
 
+def head_beside_split_layers(layout):
+    """The convolution keeps the attention out of the skipping, so the head alone could run in chunks."""
+    source = "input x: [B, T, 16]\ninput y: int64[B, T]\nattention(x, 4)\n"
+    source += "h = conv1d(16, 3, padding=1, channels_last=True)\n"
+    net = netdsl.loads(source + "cross_entropy(linear(h, 4100), y, label_smoothing=0.1)")
+    torch.manual_seed(0)
+    batch = {"x": torch.randn(4, 100, 16), "y": torch.randint(4100, (4, 100))}
+    assert_same_step(netdsl.distribute(built(net, optimize=True), **layout), built(net), batch, 1)
+
+
 def training(layout):
     """Two steps of Adam with clipping, of which the second is resumed from a distributed checkpoint."""
     net, batch = network("llama"), batch_for("llama")
@@ -403,6 +413,7 @@ def cases(processes):
             "lora": partial(lora, split),
             "share": reads_its_share,
             "planned": planned,
+            "split head": partial(head_beside_split_layers, split),
             "llama skipping": partial(skipping, "llama", sharded | {"recompute": 1}),
             "t5 skipping": partial(skipping, "t5", sharded),
             "mixed skipping": partial(skipping, "llama", sharded | {"precision": "bfloat16", "shards": 1}),
