@@ -409,6 +409,13 @@ def test_what_runs_again_has_the_weights_and_mode_of_its_first_run(budget):
     torch.testing.assert_close(*found)
 
 
+def test_a_division_makes_no_infinity_at_a_skipped_position():
+    # The 5 could be the size of the batch, so that line cannot run packed.
+    line = "x = conv1d(5 / sigmoid(linear(x, 16)), 16, 3, causal=True, channels_last=True)"
+    network = netdsl.loads(program([line, ENDS[1]]), dtype="float64", dims={"B": 5})
+    assert_same(*pair(network), batch("right"))
+
+
 def test_blocks_that_differ_only_in_a_number_can_be_swapped():
     block = "def f(x, k):\n    return k * linear(x, 16)\nfor i in range(2):\n    x = f(x, i + 2, name='h')"
     models = pair(netdsl.loads(program([block, ENDS[1]]), dtype="float64"))
