@@ -96,7 +96,8 @@ def measure(name: str, options: argparse.Namespace) -> list[list[object]]:
     print(
         name,
         f"takes {better_engine(timings)} on the better float32 engine",
-        *str(frozen).splitlines()[-4:],
+        frozen.accuracy,
+        frozen.engine,
         sep="\n  ",
     )
     expected, rows = torch.cat([plain(batch) for batch in tests]), []

@@ -21,8 +21,8 @@ from netdsl.runtime.hooks import is_customized, kind_of
 _SMALL, _LARGE, _FAR_OFF = 0.01, 0.1, 0.2
 #: The share of the multiply-adds that may stay in float, unless the error is large.
 _BUDGET = 0.15
-#: A layer stays in float if its share of the error is this many times its share of the multiply-adds.
-_SENSITIVE = 2
+#: A layer stays in float if its share of the error left is this many times its share of the multiply-adds.
+_SENSITIVE = 3
 #: Sensitivity takes a backward pass, which holds all activations.
 _ROWS = 4
 #: Fewer entries may lie close together by chance.
@@ -188,13 +188,13 @@ def _effects(model: nn.Module, rounded: dict[Layer, nn.Module], example: Example
 
 def _most_sensitive(effects: dict[Layer, _Effect], goal: float, budget: float, ratio: float) -> set[Layer]:
     """Those that remove the most error for their cost, until the rest are estimated to be within `goal`."""
-    total = left = sum(effect.squared for effect in effects.values())
+    left = sum(effect.squared for effect in effects.values())
     whole, kept = sum(effect.multiply_adds for effect in effects.values()), set[Layer]()
     for layer in sorted(
         effects, key=lambda layer: -effects[layer].squared / (effects[layer].multiply_adds + 1)
     ):
         squared, share = effects[layer].squared, effects[layer].multiply_adds / max(whole, 1)
-        if left > goal**2 and share <= budget + 1e-9 and squared > ratio * share * total:
+        if left > goal**2 and share <= budget + 1e-9 and squared > ratio * share * left:
             kept.add(layer)
             left, budget = left - squared, budget - share
     return kept
