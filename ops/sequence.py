@@ -294,7 +294,8 @@ class MixtureOfExperts(PositionWise[ExpertArgs]):
         scratch = product((*a.x.shape[:-1], per_token - a.D))
         lean = None if expert.optimized is None else a.top_k * (expert.optimized + 3 * size)
         routed = 3 * a.top_k * size
-        return Memory(saved=a.top_k * expert.saved + routed, scratch=scratch, optimized=lean, unsplit=routed)
+        saved, ranking = a.top_k * expert.saved + routed, 8 * product((*a.x.shape[:-1], a.experts))
+        return Memory(saved=saved, scratch=scratch, saved_bytes=ranking, optimized=lean, unsplit=routed)
 
     def torch(self, a: ExpertArgs) -> Lowering:
         expert = "impl/feed_forward.py:GatedFeedForward" if a.gated else "impl/feed_forward.py:FeedForward"

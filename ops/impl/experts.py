@@ -17,7 +17,7 @@ def expert_loads(chosen: Tensor, experts: int) -> list[int]:
 def best_experts(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Of equal scores the first wins, which `topk` does not promise."""
     ordered, experts = scores.sort(descending=True, stable=True)
-    return ordered[..., :count], experts[..., :count]
+    return ordered[..., :count].contiguous(), experts[..., :count].contiguous()
 
 
 class MixtureOfExperts(nn.Module):
