@@ -69,7 +69,8 @@ class Attention(Attending[AttentionArgs]):
     `qk_norm="zero_centered_rms_norm"` are `1 + weight`, as in Gemma 3.
 
     `mask` is a bool `[B, S]` or `[B, T, S]` in which True keeps a key. `score_bias` is `[B, heads, T, S]` or
-    `[B, T, S]`. In both, any axis but the last may be 1. A query that sees no key mixes to zeros.
+    `[B, T, S]`. In both, any axis but the last may be 1. A query that sees no key mixes to zeros. If all
+    its keys have the same bias of -1e9 or less, it mixes them evenly, as after `masked_fill`.
 
     Any number of axes may stand in place of `B`, in the input and in both of those. Without a batch, those
     broadcast from the right: `mask` against `[B, T, S]`, and `score_bias` against `[B, heads, T, S]`.

@@ -96,7 +96,10 @@ class MaskedDotProduct(DotProduct):
         if mask is not None:
             bias = torch.where(mask, bias, -math.inf)
         # The softmax of a fully hidden row is NaN on some back ends, so open that row and zero its result.
-        blind = bias.detach().amax(-1, keepdim=True) == -math.inf
+        blind = (top := bias.detach().amax(-1, keepdim=True)) == -math.inf
+        if score_bias is not None and torch.is_grad_enabled():
+            # Such a bias leaves nothing of the scores, and the fused kernel's gradients would be far off.
+            q, bias = q * (top > -1e9), torch.where(top > -1e9, bias, bias.detach() - top)
         return torch.where(blind, 0.0, self.mix(q, k, v, bias.masked_fill(blind, 0.0)))
 
     def mix(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:

@@ -61,16 +61,14 @@ def results_and_gradients(module, inputs):
     return [*results, *(torch.autograd.grad(results[0].sin().sum(), x) if x.requires_grad else ())]
 
 
-def imported(module, inputs=tokens, length=11, gradients=True):
+def imported(module, inputs=tokens, length=11):
     """The program, once it has given the module's results at another size, and its weights back."""
     torch.manual_seed(0)
     for weight in module.parameters():
         weight.data += 0.1 * torch.randn_like(weight)
     source = netdsl.from_torch(module.eval(), inputs(2, 7)).source
     model, other = netdsl.loads(source).build(weights=module).eval(), inputs(3, length)
-    ours, theirs = (
-        results_and_gradients(each, other)[: None if gradients else 1] for each in (model, module)
-    )
+    ours, theirs = (results_and_gradients(each, other) for each in (model, module))
     torch.testing.assert_close(ours, theirs, atol=5e-5, rtol=1e-4)
     back = netdsl.to_checkpoint(model)
     for key, weight in module.named_parameters():
@@ -283,7 +281,7 @@ def test_a_query_without_keys_keeps_what_a_finite_fill_gives_it(fill):
     def change(m, scores, keep):
         return scores.masked_fill(behind(scores) < 0, fill).masked_fill(keep[:, None, None] == 0, fill)
 
-    assert_has(imported(by_hand(change, Pair), padded, gradients=False), "attention(", "-causal")
+    assert_has(imported(by_hand(change, Pair), padded), "attention(", "-causal")
 
 
 def test_a_learned_bias_for_each_offset_on_a_grid():
