@@ -167,8 +167,15 @@ class Network:
         return Network(*followed) if followed else self
 
     def variant(self, given: Iterable[str] = ()) -> "Network":
-        """What runs with these optional inputs and no others."""
-        return variant_of(self, given)
+        """What runs with these optional inputs and no others, as a network in which all are required."""
+        graph, names = self.graph, (given,) if isinstance(given, str) else tuple(given)
+        if unknown := [name for name in names if name not in graph.optional]:
+            has = f"its optional inputs are {listing(graph.optional)}" if graph.optional else "it has none"
+            raise ValueError(f"the network has no optional input {unknown[0]!r}: {has}")
+        if not graph.optional:
+            return self
+        options = self.options._replace(given=names, read=lambda path, _: graph.imports[path])
+        return Network(check(graph.source, options, advise=False), options)
 
     def _repr_html_(self) -> str:
         from netdsl.reports.html import html_table
@@ -187,18 +194,6 @@ class Network:
 
     def __deepcopy__(self, memo: object) -> "Network":
         return self
-
-
-def variant_of(network: Network, given: Iterable[str] = ()) -> Network:
-    """What runs with these optional inputs and no others, as a network in which all are required."""
-    graph, names = network.graph, (given,) if isinstance(given, str) else tuple(given)
-    if unknown := [name for name in names if name not in graph.optional]:
-        has = f"its optional inputs are {listing(graph.optional)}" if graph.optional else "it has none"
-        raise ValueError(f"the network has no optional input {unknown[0]!r}: {has}")
-    if not graph.optional:
-        return network
-    options = network.options._replace(given=names, read=lambda path, _: graph.imports[path])
-    return Network(check(graph.source, options, advise=False), options)
 
 
 def from_record(recipe: dict[str, Any], plugin_names: list[str], plugin_files: list[str]) -> Network:

@@ -95,7 +95,7 @@ class LivePositions(NamedTuple):
 
 
 def live_positions(graph: Graph) -> LivePositions:
-    """For a graph without optional inputs, as `variant_of` gives."""
+    """For a graph without optional inputs, as `Network.variant` gives."""
     steps: list[Step] = []
     results = _inline(graph.root, "", graph.root.parameters, (), steps)
     early = set(graph.root.parameters)

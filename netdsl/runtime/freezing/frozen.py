@@ -27,6 +27,7 @@ from netdsl.runtime.freezing.rounded import Rounded
 from netdsl.runtime.freezing.tracing import Program, trace
 from netdsl.runtime.hooks import GLOBAL_HOOKS, hook_tables, is_customized
 from netdsl.runtime.origin import network_of, unwrapped
+from netdsl.runtime.whole_model import is_distributed
 
 Made = TypeVar("Made")
 #: The places of the optional inputs that a call has.
@@ -297,6 +298,8 @@ def freeze(
     if engine in SESSIONS and not is_installed(engine):
         raise ImportError(f"{TITLES[engine]} or what it needs is not installed; {install_advice('engines')}")
     network_of(model)
+    if is_distributed(model):
+        raise ValueError("a distributed model cannot be frozen; save it, and freeze what one process loads")
     if any(weight.is_meta for weight in model.parameters()):
         raise ValueError("a model on the meta device has no weights to freeze")
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
