@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import onnx
 import torch
 from measuring import Timing, scratch_folder
 from torch import Tensor, nn
@@ -37,6 +38,10 @@ def onnx_runtime(path: Path, inputs: Inputs) -> Run:
     options.intra_op_num_threads = torch.get_num_threads()
     # A spinning pool would take the cores from the next contender.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    for value in onnx.load(path, load_external_data=False).graph.input:
+        for axis, size in zip(value.type.tensor_type.shape.dim, inputs[value.name].shape, strict=True):
+            if axis.dim_param:
+                options.add_free_dimension_override_by_name(axis.dim_param, size)
     session, arrays = runtime.InferenceSession(path, options), arrays_of(inputs)
     return lambda: session.run(None, arrays)
 

@@ -86,7 +86,7 @@ def measure(name: str, rounds: int, with_peers: bool) -> list[dict[str, object]]
             runs |= {key: forward(model, *args) for key, model in peers(name, CASES[name][at]).items()}
         size = " x ".join(map(str, next(iter(inputs.values())).shape))
         size += f", {inputs['keep'].float().mean():.0%} real" if name in PADDED else ""
-        timings = {key: timing.rounds for key, timing in race(runs, rounds, least=0.1).items()}
+        timings = {key: timing.rounds for key, timing in race(runs, rounds, least=0.06).items()}
         rows.append({"example": name, "size": size, "ready": ready, "on": frozen.engine, "timings": timings})
     return rows
 
@@ -113,7 +113,7 @@ def report(rows: list[dict]) -> None:
 def main() -> None:
     parser, known = argparse.ArgumentParser(description=__doc__), [*CASES, *IMPORTED, *PADDED]
     parser.add_argument("names", nargs="*", metavar="case", help=", ".join(known))
-    parser.add_argument("--headline", action="store_true", help="a few cases, in fewer rounds")
+    parser.add_argument("--headline", action="store_true", help="only a few cases")
     parser.add_argument("--peers", action="store_true", help=f"also {', '.join(PEERS)}")
     parser.add_argument("--write", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -121,7 +121,7 @@ def main() -> None:
         parser.error(f"no case is called {' or '.join(sorted(unknown))}")
     if options.write:
         warnings.simplefilter("ignore")
-        rows = measure(options.names[0], 3 if options.headline else 7, options.peers)
+        rows = measure(options.names[0], 5, options.peers)
         options.write.write_text(json.dumps(rows))
         return
     rows, flags = [], [word for word in sys.argv[1:] if word.startswith("--")]

@@ -83,8 +83,8 @@ def test_padded_tensors_streamers_and_stop_sequences(steps):
 
 @pytest.mark.parametrize("lengths", [(40,), (40, 9)])
 def test_long_prompts_wrong_guesses_and_a_cache_that_drops_keys(lengths, steps, monkeypatch):
-    def wrong_by_turns(rows, most):
-        return [[row.tokens[-1]] * int(min(most, len(row.tokens) % 4)) for row in rows]
+    def wrong_by_turns(rows, least, most):
+        return [[row.tokens[-1]] * int(min(most, len(row.tokens) % 9 - 5)) for row in rows]
 
     monkeypatch.setattr(decoder, "_LONGEST_STEP", 16)
     monkeypatch.setattr(decoder, "_MANY_UNSEEN", 4)
@@ -101,6 +101,22 @@ def test_long_prompts_wrong_guesses_and_a_cache_that_drops_keys(lengths, steps, 
     assert steps[:3] == [16, 16, 8] and min(s.state.shape[2] for s in held[0].request.query_state()) < 30
 
 
+def test_the_cache_moves_between_the_two_programs():
+    (model, frozen), ids = pair(ROTARY), prompts(20)[0][None]
+    sequences, positions, programs = decoder.Sequences(frozen._decoder, 1), torch.arange(20)[None], []
+    for part in torch.arange(20).split([4, 1, 1, 1, 5, 1, 1, 6]):
+        logits = sequences.step(ids[:, part].numpy(), positions[:, part].numpy(), wanted=len(part))
+        torch.testing.assert_close(torch.from_numpy(logits), model(ids)[:, part], atol=1e-4, rtol=1e-4)
+        programs.append(sequences.is_fixed)
+    assert programs == [False, False, True, True, False, False, True, False]
+
+
+def test_experts_decode_on_the_engine():
+    model, frozen = pair(TABLE.replace("linear(30)", "moe(3, 8, expert_kind='swiglu')\nlinear(30)"))
+    for lengths in (3,), (5, 2):
+        torch.testing.assert_close(*(each.generate(prompts(*lengths), 12) for each in (frozen, model)))
+
+
 def test_text_that_repeats_takes_few_steps(steps):
     """A penalty below 1 favours the prompt's one token."""
     (model, frozen), ids = pair(ROTARY), torch.tensor([[7]])
@@ -112,11 +128,11 @@ def test_guessing_backs_off_and_comes_back():
     guesser, tried = Guesser(), []
     for token in torch.randint(5, (400,), generator=torch.Generator().manual_seed(0)).tolist():
         guesser.extend([token])
-        tried.append(len(guesses_for([guesser], 99)[0]))
+        tried.append(len(guesses_for([guesser], 1, 99)[0]))
     assert sum(tried[100:]) < 0.3 * 300
     for token in list(range(5, 12)) * 5:
         guesser.extend([token])
-    assert guesses_for([guesser], 9) == [list(range(5, 12))]
+    assert guesses_for([guesser], 1, 9) == [list(range(5, 12))]
 
 
 def test_errors_and_nan_are_those_of_torch():

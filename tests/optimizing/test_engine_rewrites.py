@@ -8,18 +8,28 @@ from netdsl.runtime.engines import winograd
 from tests.optimizing.test_engines import on_the_engine, pair
 
 RESIDUAL = """
-input: [B, 64, H, W]
+input: [B, 128, H, W]
 output sum
 output features
 output narrow
-h = relu(batch_norm(conv(64, 3, padding=1)))
-features = prelu(conv(h, 64, 3, padding=1, bias=False) * 0.5)
+h = relu(batch_norm(conv(128, 3, padding=1)))
+features = prelu(conv(h, 128, 3, padding=1, bias=False) * 0.5)
 sum = silu(features + h) * global_avg_pool(h)[:, :, None, None]
-conv(sum, 72, 3)
-gelu(conv(64, 3, padding=(2, 0)))
-conv(64, 3, dilation=2, padding=2)
-conv(64, 3, groups=2, padding=1)
-narrow = conv(64, 3, stride=2)
+conv(sum, 136, 3)
+gelu(conv(128, 3, padding=(2, 0)))
+conv(128, 3, dilation=2, padding=2)
+conv(128, 3, groups=2, padding=1)
+narrow = conv(128, 3, stride=2)
+"""
+PIXELS = """
+input: [B, 3, H, W]
+h = permute(conv(16, 1), 2, 3, 1)
+normed = layer_norm(h)
+permute(h + feed_forward(normed, 32) * 0.5 + normed, 3, 1, 2)
+deconv(8, 4, stride=2, padding=1)
+deconv(5, 3, stride=3)
+deconv(4, 6, stride=2, padding=(0, 3), bias=False)
+deconv(3, 2, stride=2, output_padding=1)
 """
 
 
@@ -35,7 +45,7 @@ def test_winograd_gives_the_convolution_at_any_size_and_padding(rewritten):
     torch.manual_seed(0)
     model = netdsl.loads(RESIDUAL).build().eval().requires_grad_(False)
     frozen = netdsl.freeze(model, engine="openvino")
-    for shape in (1, 64, 32, 32), (3, 64, 23, 26):
+    for shape in (1, 128, 32, 32), (3, 128, 23, 26):
         x = torch.randn(shape)
         torch.testing.assert_close(on_the_engine(frozen, x), model(x), atol=1e-5, rtol=1e-5)
     assert len(rewritten) == 2 * 4 and all(frozen._runners[()].fixed.values())
@@ -51,3 +61,12 @@ def test_experts_run_on_openvino_and_the_first_of_equal_scores_wins(top_k):
     for shape in (1, 1, 128), (2, 5, 128), (3, 40, 128):
         for x in torch.randn(shape), torch.zeros(shape):
             torch.testing.assert_close(on_the_engine(frozen, x), model(x), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("engine", ["onnxruntime", "openvino"])
+def test_pixels_as_rows_and_transposed_convolutions_to_few_channels(engine):
+    model, frozen = pair(PIXELS, engine)
+    for shape in (2, 3, 4, 5), (1, 3, 1, 1), (3, 3, 2, 7):
+        x = torch.randn(shape)
+        torch.testing.assert_close(on_the_engine(frozen, x), model(x), atol=1e-5, rtol=1e-4)
+    assert all(frozen._runners[()].fixed.values())

@@ -8,6 +8,8 @@ from netdsl.runtime.engines.loading import Unsupported
 
 #: Below this, a call is so short that OpenVINO's greater cost of starting one shows.
 MANY_WEIGHTS = 2**20
+#: A program for fixed sizes holds the weights again, so a model with more gets none.
+MOST_FIXED_WEIGHTS = 2**28
 #: What convolutional networks and transformers are made of. OpenVINO is the faster on these.
 _OPENVINOS_BEST = {
     *("Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", "Gather", "Resize", "Pad"),

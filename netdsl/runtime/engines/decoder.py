@@ -12,18 +12,22 @@ from torch import Tensor, nn
 from netdsl.runtime.decoding import plain
 from netdsl.runtime.decoding.cache import FastCache
 from netdsl.runtime.engines.checking import distance
+from netdsl.runtime.engines.choosing import MOST_FIXED_WEIGHTS
 from netdsl.runtime.engines.guessing import Guesser, guesses_for
 from netdsl.runtime.engines.loading import Unsupported, is_installed, load, refusals_of
 from netdsl.runtime.engines.preparing import require_exportable, show_progress
 from netdsl.runtime.engines.runner import Settings
 from netdsl.runtime.engines.sessions import Requests, infer
-from netdsl.runtime.engines.step_graph import pads_prompts, step_graph, vocabulary_size
+from netdsl.runtime.engines.step_graph import for_one_token, pads_prompts, step_graph, vocabulary_size
+from netdsl.runtime.origin import network_of
 
 Array: TypeAlias = np.ndarray[Any, Any]
 #: A step reads at most so much of a prompt, as its mask has a row for each token.
 _LONGEST_STEP = 1024
 #: Keys that no token can see any more are dropped once they are this many, and half of the cache.
 _MANY_UNSEEN = 256
+#: A change of program copies the cache. It waits one more single step for each so many positions.
+_POSITIONS_PER_STEP = 32
 
 
 class Decoder:
@@ -40,12 +44,16 @@ class Decoder:
         show_progress(model, "compiling it for OpenVINO")
         with refusals_of(self.engine):
             self.states, self.compiled = graph.states, Requests(graph.model).compiled
+            # With fixed sizes, a step computes no shapes.
+            self.for_one_token = None
+            if network_of(model).graph.parameter_count <= MOST_FIXED_WEIGHTS:
+                self.for_one_token = Requests(for_one_token(graph.model)).compiled
             error = self._error()
         if error > settings.tolerance:
             raise Unsupported(f"the logits of OpenVINO were off by {error:.1e}")
 
     def _error(self) -> float:
-        """Over a padded prompt, one token and several."""
+        """Over a padded prompt, one token and several, and on each program."""
         ids = torch.randint(min(self.vocab, 50), (2, 8), generator=torch.Generator().manual_seed(0))
         cache, sequences, found, expected = self.model.new_cache(), Sequences(self, 2), [], []
         positions = torch.arange(8).repeat(2, 1)
@@ -55,6 +63,11 @@ class Decoder:
         for part in (slice(0, 4), slice(4, 5), slice(5, 8)):
             found.append(sequences.step(ids[:, part].numpy(), positions[:, part].numpy(), wanted=1))
             expected.append(self.model.step(ids[:, part], cache, last_only=True))
+        if self.for_one_token:
+            cache, sequences = self.model.new_cache(), Sequences(self, 1)
+            for at in range(4):
+                found.append(sequences.step(ids[:1, at, None].numpy(), np.array([[at]]), wanted=1))
+                expected.append(self.model.step(ids[:1, at, None], cache))
         if any(logits is None for logits in found):
             raise Unsupported("it computes NaN or infinities, which engines do not keep")
         return distance(list(map(torch.from_numpy, found)), expected)
@@ -76,6 +89,8 @@ class Sequences:
         self.rows = np.arange(batch, dtype=np.int32)
         #: For each window, [B, S]: the position of each key. Padding and wrong guesses are negative.
         self.keys = {window: np.empty((batch, 0), np.int64) for window in decoder.states}
+        #: How many steps in a row had one token, and whether `request` is of the program for those.
+        self.single_steps, self.is_fixed = 0, False
 
     def step(self, ids: Array, positions: Array, wanted: int) -> Array | None:
         """The logits of the last `wanted` positions. None if torch might give others."""
@@ -88,11 +103,23 @@ class Sequences:
 
     def _step(self, ids: Array, positions: Array, wanted: int) -> Array | None:
         batch, count = ids.shape
+        self._choose_program(ids.size)
         masks = [self._mask(window, positions) for window in self.keys]
         inputs = [ids, positions.clip(0), np.arange(count - wanted, count), self.rows, *masks]
         logits, alarm = np.empty((batch, wanted, self.decoder.vocab), np.float32), np.empty((), np.float32)
         infer(self.request, inputs, [logits, alarm])
         return logits if isfinite(alarm) else None
+
+    def _choose_program(self, tokens: int) -> None:
+        self.single_steps = self.single_steps + 1 if tokens == 1 else 0
+        cached = max(keys.shape[1] for keys in self.keys.values())
+        is_steady = self.single_steps > 1 + cached // _POSITIONS_PER_STEP or (self.is_fixed and tokens == 1)
+        if self.decoder.for_one_token and is_steady != self.is_fixed:
+            states = {state.name: state.state for state in self.request.query_state()}
+            program = self.decoder.for_one_token if is_steady else self.decoder.compiled
+            self.request, self.is_fixed = program.create_infer_request(), is_steady
+            for state in self.request.query_state():
+                state.state = states[state.name]
 
     def _mask(self, window: int | None, positions: Array) -> Array:
         """[B, 1, T, S]. It takes note of the new keys."""
@@ -179,7 +206,9 @@ class _Lookahead:
         if self.ahead and self.ahead[0][0] == [row[0] for row in rows] and count == 1:
             return self.ahead.pop(0)[1]
         self.sequences.take_back(len(self.ahead))
-        guesses = guesses_for(self.guessers, most=min(room, self.left) if count == 1 else 0)
+        # One guess is not worth leaving the quicker program for.
+        least, most = 3 if self.sequences.is_fixed else 1, min(room, self.left) if count == 1 else 0
+        guesses = guesses_for(self.guessers, least, most)
         ids = np.array([row + guess for row, guess in zip(rows, guesses, strict=True)], np.int64)
         padding = np.zeros((batch, 1), np.int64) if cache.padding is None else cache.padding.numpy()
         logits = self.sequences.step(ids, start + np.arange(ids.shape[1]) - padding, 1 + len(guesses[0]))

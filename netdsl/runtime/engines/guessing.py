@@ -45,9 +45,9 @@ class Guesser:
         return (rest * count)[:count]
 
 
-def guesses_for(rows: list[Guesser], most: float) -> list[list[int]]:
+def guesses_for(rows: list[Guesser], least: int, most: float) -> list[list[int]]:
     """As many for each row, and none unless all rows are likely to be right."""
     chance = math.prod(row.chance for row in rows)
-    least = _WORTHWHILE if len(rows) == 1 else _WORTHWHILE_IN_A_BATCH
-    count = next((count for count in _COUNTS if count <= most and chance**count >= least), 0)
+    worthwhile = _WORTHWHILE if len(rows) == 1 else _WORTHWHILE_IN_A_BATCH
+    count = next((count for count in _COUNTS if least <= count <= most and chance**count >= worthwhile), 0)
     return [row.guess(count) if count else [] for row in rows]

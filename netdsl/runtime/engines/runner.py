@@ -13,7 +13,12 @@ from netdsl.codegen.guards import size_requirements
 from netdsl.ir.walking import layers_in
 from netdsl.network import Network
 from netdsl.runtime.engines.checking import distance, random_calls, tensors_of
-from netdsl.runtime.engines.choosing import MANY_WEIGHTS, engines_for, require_exact_kernels
+from netdsl.runtime.engines.choosing import (
+    MANY_WEIGHTS,
+    MOST_FIXED_WEIGHTS,
+    engines_for,
+    require_exact_kernels,
+)
 from netdsl.runtime.engines.loading import TITLES, Unsupported, is_installed, refusals_of
 from netdsl.runtime.engines.preparing import LOCK, exporting, require_exportable, show_progress, twin_of
 from netdsl.runtime.engines.sessions import SESSIONS, Arrays, Run, Session, Shapes
@@ -22,8 +27,8 @@ from netdsl.runtime.origin import network_of
 from netdsl.shapes.dims import Dim, evaluate
 from netdsl.shapes.recovery import recover_sizes
 
-#: OpenVINO gets a program of their own for the first sizes that it sees. Each holds the weights again.
-_MOST_FIXED_SIZES, _MOST_FIXED_WEIGHTS = 2, 2**28
+#: The first sizes that an engine sees get programs of their own.
+_MOST_FIXED_SIZES = 2
 _MOST_PLANS = 512
 #: An engine's attention takes memory by the square of the length, and gains nothing by a window.
 _LONGEST, _LONGEST_IN_WINDOWS = 4096, 8
@@ -43,6 +48,7 @@ class Runner:
     def __init__(self, model: nn.Module, given: Sequence[str], settings: Settings) -> None:
         from netdsl.runtime.engines.alarms import add_alarm
         from netdsl.runtime.engines.packing import skip_dead_positions
+        from netdsl.runtime.engines.rows import flatten_pixels
 
         require_exportable(model)
         whole = network_of(model)
@@ -57,13 +63,15 @@ class Runner:
         #: By the shapes and dtypes of the inputs. None is for a call that torch takes.
         self.plans: dict[object, Run | None] = {}
         self.fixed: dict[object, Run | None] = {}
-        self.most_fixed = _MOST_FIXED_SIZES if graph.parameter_count <= _MOST_FIXED_WEIGHTS else 0
+        self.most_fixed = _MOST_FIXED_SIZES if graph.parameter_count <= MOST_FIXED_WEIGHTS else 0
         with exporting(model, "the model"):
             onnx = onnx_model(twin_of(model), self.network)
         engines = engines_for(onnx.graph, settings.is_quantized)
         add_alarm(onnx.graph)
         # In a small model, moving the rows would cost more than it saves.
         self.skips = graph.parameter_count >= MANY_WEIGHTS and skip_dead_positions(onnx, graph)
+        if not settings.is_quantized:
+            flatten_pixels(onnx)
         calls = random_calls(self.network, self.reference)
         self.names = list(calls[0][1]) if isinstance(calls[0][1], Mapping) else None
         refusals = []
@@ -165,7 +173,7 @@ class Runner:
         """A size keeps the program that it first got, so that its results never change."""
         shapes = tuple(_shapes(self.network.graph.inputs, sizes))
         outputs = [*_shapes(self.network.graph.outputs, sizes), ()]
-        if self.session.gains_by_fixed_sizes and len(self.fixed) < self.most_fixed:
+        if len(self.fixed) < self.most_fixed:
             with LOCK:
                 if shapes not in self.fixed and len(self.fixed) < self.most_fixed:
                     self.fixed[shapes] = self._compiled_for(shapes, outputs, inputs)

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import chain
 from typing import Any, Protocol
 
 import numpy as np
@@ -22,9 +23,6 @@ _EXACT = 2**22
 
 
 class Session(Protocol):
-    #: Whether `compiled_for` gives anything faster than `runner`.
-    gains_by_fixed_sizes: bool
-
     def runner(self, outputs: Shapes) -> Run:
         """For inputs of any size that give outputs of these shapes."""
 
@@ -33,34 +31,39 @@ class Session(Protocol):
 
 
 class OnnxRuntime:
-    gains_by_fixed_sizes = False
-
     def __init__(self, onnx: Any) -> None:
-        runtime = load("onnxruntime")
+        self.onnx = onnx
+        self.any_size = self._start({})
+
+    def runner(self, outputs: Shapes) -> Run:
+        return self.any_size
+
+    def compiled_for(self, inputs: Shapes, outputs: Shapes) -> Run:
+        declared = [size for value in self.onnx.graph.inputs for size in value.shape]
+        axes = zip(declared, chain(*inputs), strict=True)
+        return self._start(
+            {str(free): size for free, size in axes if not isinstance(free, int)}, is_fixed=True
+        )
+
+    def _start(self, sizes: dict[str, int], is_fixed: bool = False) -> Run:
+        runtime, graph = load("onnxruntime"), self.onnx.graph
         options = runtime.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
         # Errors are raised anyway, and most are answered by running torch instead.
         options.log_severity_level = 4
         # It would keep a plan of memory for every size that it has seen.
-        options.enable_mem_pattern = False
+        options.enable_mem_pattern = is_fixed
+        for name, size in sizes.items():
+            options.add_free_dimension_override_by_name(name, size)
         # Threads that spin on after a call would take the cores from the caller's own work.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        with as_file(onnx) as path:
-            self.session = runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-        self.inputs = [value.name for value in onnx.graph.inputs]
-        self.outputs = [value.name for value in onnx.graph.outputs]
-
-    def runner(self, outputs: Shapes) -> Run:
-        run, inputs, names = self.session.run, self.inputs, self.outputs
-        return lambda arrays: run(names, dict(zip(inputs, arrays, strict=True)))
-
-    def compiled_for(self, inputs: Shapes, outputs: Shapes) -> Run:
-        return self.runner(outputs)
+        with as_file(self.onnx) as path:
+            run = runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"]).run
+        inputs, outputs = ([value.name for value in values] for values in (graph.inputs, graph.outputs))
+        return lambda arrays: run(outputs, dict(zip(inputs, arrays, strict=True)))
 
 
 class OpenVino:
-    gains_by_fixed_sizes = True
-
     def __init__(self, onnx: Any) -> None:
         self.model = read_with_openvino(onnx)
         self.dtypes = [value.dtype.numpy() for value in onnx.graph.outputs]

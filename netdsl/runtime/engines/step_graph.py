@@ -18,6 +18,7 @@ from netdsl.runtime.decoding.shortcuts import ignores_key_order
 from netdsl.runtime.engines.choosing import require_exact_kernels, unusual_operators
 from netdsl.runtime.engines.loading import Unsupported, load, refusals_of
 from netdsl.runtime.engines.preparing import exporting, twin_of
+from netdsl.runtime.engines.rewrites import merge_products
 from netdsl.runtime.engines.sessions import read_with_openvino
 from netdsl.runtime.exporting.formats import blaming, translate
 from netdsl.runtime.origin import network_of
@@ -152,7 +153,17 @@ def step_graph(model: nn.Module) -> StepGraph:
     require_exact_kernels(onnx.graph)
     _cut_out_placeholders(onnx.graph)
     with refusals_of("openvino"):
-        return _with_cached_attention(read_with_openvino(onnx), layers)
+        graph = _with_cached_attention(read_with_openvino(onnx), layers)
+        merge_products(graph.model)
+    return graph
+
+
+def for_one_token(step: Any) -> Any:
+    """A copy of a step's model in which only the number of keys is free."""
+    fixed = step.clone()
+    masks = [[1, 1, 1, -1]] * (len(step.inputs) - 4)
+    fixed.reshape(dict(enumerate([[1, 1], [1, 1], [1], [1], *masks])))
+    return fixed
 
 
 def _fix_reshapes(graph: Any) -> None:

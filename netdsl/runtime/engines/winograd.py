@@ -10,13 +10,16 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from netdsl.runtime.engines.loading import load
+from netdsl.runtime.engines.rewrites import is_float_constant
 
 #: The side of a tile's outputs, and of its inputs.
 _SIDE, _SPAN = 4, 6
 #: With infinity as the sixth. These round less than the usual integers.
 _POINTS = (0.0, 0.75, -0.75, 1.5, -1.5)
 #: Below these, moving the tiles or reading the larger weights takes more time than is saved.
-_FEWEST_CHANNELS, _FEWEST_TILES = 64, 32
+_FEWEST_CHANNELS, _FEWEST_TILES = 128, 24
+#: More would not stay in the processor's cache.
+_MOST_TILES = 2048
 _CHANNELS_LAST, _CHANNELS_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
 _ELEMENTWISE = {"Add", "Multiply", "Relu", "PRelu", "Clamp", "Gelu", "Sigmoid", "Swish", "HSwish", "Tanh"}
 
@@ -57,16 +60,15 @@ def _gains(node: Any) -> bool:
     if node.get_type_name() != "Convolution" or node.output(0).partial_shape.is_dynamic:
         return False
     weight, settings = node.input_value(1), node.get_attributes()
-    is_float32 = weight.get_node().get_type_name() == "Constant" and weight.element_type.to_string() == "f32"
     if (
-        not is_float32
+        not is_float_constant(weight)
         or list(weight.shape)[2:] != [3, 3]
         or {*settings["strides"], *settings["dilations"]} != {1}
     ):
         return False
     batch, _, height, width = node.shape
     tiles = batch * height * width / _SIDE**2
-    return bool(min(list(weight.shape)[:2]) >= _FEWEST_CHANNELS and tiles >= _FEWEST_TILES)
+    return bool(min(list(weight.shape)[:2]) >= _FEWEST_CHANNELS and _FEWEST_TILES <= tiles <= _MOST_TILES)
 
 
 def _transforms() -> list[Any]:
