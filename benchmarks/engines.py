@@ -63,7 +63,8 @@ def openvino(path: Path, inputs: Inputs, calibration: Sequence[Inputs] = (), **q
     except RuntimeError:
         print("OpenVINO cannot compile it for these sizes, and so takes any size")
         request = core.compile_model(model, "CPU", settings).create_infer_request()
-    return lambda: request.infer(arrays, share_inputs=True, share_outputs=True)
+    request.infer(arrays)
+    return lambda: request.infer(share_outputs=True)
 
 
 def float32_engines(path: Path, inputs: Inputs) -> dict[str, Run]:

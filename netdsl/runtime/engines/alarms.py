@@ -60,7 +60,7 @@ def add_alarm(graph: Any) -> None:
     # ONNX Runtime computes these as doubles. With the factor, the square of 2**40 overflows.
     watched += [op("Mul", as_float(value), number(2**24)) for value in _wide_integers(nodes)]
     # Squares also overflow for inputs so large that the layers' own sums might.
-    alarms = [op("ReduceSumSquare", as_float(value), keepdims=0) for value in dict.fromkeys(watched)]
+    alarms = [op("ReduceL2", as_float(value), keepdims=0) for value in dict.fromkeys(watched)]
     for node in nodes:
         if node.op_type == "OneHot":
             alarms.append(outside(node.inputs[0], node.inputs[1]))

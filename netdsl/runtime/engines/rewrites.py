@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from netdsl.runtime.engines.choosing import LONGEST_STABLE_SORT
 from netdsl.runtime.engines.loading import load
 
-_FEW_CHANNELS = 8
+_FEW_CHANNELS, _FEW_PIXELS = 8, 32
 
 
 def rewrite(model: Any) -> None:
@@ -31,7 +32,7 @@ def _stable_sort(op: Any, node: Any) -> Any:
 
 
 def _subpixel(op: Any, node: Any) -> Any:
-    """A transposed convolution to a few channels leaves most of a vector idle.
+    """A transposed convolution to a few channels, or of a few pixels, leaves most of its kernel idle.
 
     So an ordinary one computes all the pixels of each enlarged square as channels.
     """
@@ -41,13 +42,11 @@ def _subpixel(op: Any, node: Any) -> Any:
     inputs, outputs, side, width = weight.shape
     stride, starts, ends = given["strides"][0], given["pads_begin"], given["pads_end"]
     is_square = (side, given["strides"], given["dilations"]) == (width, [stride] * 2, [1, 1])
-    if (
-        not is_square
-        or outputs > _FEW_CHANNELS
-        or stride == 1
-        or side % stride
-        or any(given["output_padding"])
-    ):
+    if not is_square or stride == 1 or side % stride or any(given["output_padding"]):
+        return None
+    sizes = node.get_input_partial_shape(0)
+    has_few_pixels = sizes.is_static and prod(sizes.to_shape()) <= _FEW_PIXELS * inputs
+    if outputs > _FEW_CHANNELS and not has_few_pixels:
         return None
     taps = side // stride
     phases = weight.get_node().data.reshape(inputs, outputs, taps, stride, taps, stride)[:, :, ::-1, :, ::-1]

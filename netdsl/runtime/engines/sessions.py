@@ -75,6 +75,7 @@ class OpenVino:
     def compiled_for(self, inputs: Shapes, outputs: Shapes) -> Run:
         fixed = self.model.clone()
         fixed.reshape({at: list(shape) for at, shape in enumerate(inputs)})
+        rewrite(fixed)
         use_winograd(fixed)
         return self._runner(Requests(fixed), outputs)
 
@@ -156,7 +157,11 @@ def infer(request: Any, inputs: Arrays, outputs: Arrays) -> None:
     outputs[-1].fill(np.nan)
     for at, array in enumerate(outputs):
         request.set_output_tensor(at, tensor(array, shared_memory=True))
-    request.infer(inputs, share_inputs=True, share_outputs=True)
+    # Passing them to `infer` would take several times as long.
+    dense = [array if array.flags.carray else array.copy() for array in inputs]
+    for at, array in enumerate(dense):
+        request.set_input_tensor(at, tensor(array, shared_memory=True))
+    request.infer(share_outputs=True)
 
 
 @cache
