@@ -288,8 +288,8 @@ def each_example(names: list[str], rounds: int) -> None:
         rows.append([name])
         for dims in (case.small, case.large):
             inputs = example_inputs(network, dims)
-            if "labels" in network.graph.optional:
-                inputs += [None, inputs[0]]
+            ids = [x for x in inputs if x.dtype is torch.int64]
+            inputs += [ids[-1] if port == "labels" else None for port in network.graph.optional]
             steps = {"plain": training_step(plain, *inputs), "lean": training_step(lean, *inputs)}
             rows[-1] += [ratio(*race(steps, rounds).values()), f"{saved_ratio(lean, plain, *inputs):.2f}x"]
         print(*rows[-1], sep=" | ", file=sys.stderr, flush=True)

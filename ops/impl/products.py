@@ -15,8 +15,10 @@ def suits_convolution(x: Tensor, weight: Tensor) -> bool:
         return False
     if not isinstance(size := x.numel(), int):  # `torch.jit.trace` makes sizes tensors.
         return False
+    # From 32 MiB on, each copy of the weights is also new memory from the system.
+    rows = 128 if weight.numel() < 2**23 else 512
     is_large = min(weight.shape) >= 64 and size >= max(
-        FEWEST_ELEMENTS, 128 * x.shape[-1], 2**25 // len(weight)
+        FEWEST_ELEMENTS, rows * x.shape[-1], 2**25 // len(weight)
     )
     is_float32 = x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     return is_large and is_float32 and x.is_cpu and bool(torch.backends.mkldnn.enabled)
