@@ -1,8 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile --constraint constraints.txt
-BENCHMARKS := checking modules examples chart training quantizing compiling decoding gpu loading building sizing \
-	planning editor pictures
+BENCHMARKS := checking modules examples chart training quantizing decoding gpu loading building sizing planning \
+	editor pictures
 
 .PHONY: demo install lint test test-checkpoints bench
 
@@ -41,4 +41,6 @@ bench: install
 	$(PIP) hndl==0.10.0 gguf llama-cpp-python nncf scikit-image scikit-learn
 	$(PYTHON) -m venv --clear build/installed
 	build/installed/bin/pip install --quiet ".[lsp]"
-	for name in $(BENCHMARKS); do NETDSL=$(CURDIR)/build/installed/bin/netdsl $(BIN)/python benchmarks/$$name.py || exit 1; done
+	for name in $(BENCHMARKS); do \
+		date "+%T $$name"; NETDSL=$(CURDIR)/build/installed/bin/netdsl $(BIN)/python benchmarks/$$name.py || exit 1; \
+	done

@@ -50,7 +50,7 @@ def whole_process() -> None:
         "`netdsl check`, T5": netdsl_command("check", EXAMPLES / "t5.net"),
         "`netdsl build`, ResNet-50": netdsl_command("build", EXAMPLES / "resnet50.net", "-o", "model.py"),
     }
-    timings = race({name: process(command) for name, command in commands.items()}, rounds=11, least=0)
+    timings = race({name: process(command) for name, command in commands.items()}, rounds=7, least=0)
     peer = next(iter(timings.values()))
     rows = [
         (name, timing, ratio(peer, timing), peak_memory(commands[name])) for name, timing in timings.items()

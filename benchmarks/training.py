@@ -318,7 +318,7 @@ def narrow_llamas() -> None:
             name: training_step(model, ids, None, ids) for name, model in (("plain", plain), ("lean", lean))
         }
         saved = saved_ratio(lean, plain, ids, None, ids)
-        rows.append((width, "{} x {}".format(*shape), ratio(*race(steps, 21).values()), f"{saved:.2f}x"))
+        rows.append((width, "{} x {}".format(*shape), ratio(*race(steps, 11).values()), f"{saved:.2f}x"))
     print_table("Llamas of 4 layers, beside the plain build", ["Width", "Tokens", "Speed", "Saved"], rows)
 
 
@@ -329,7 +329,7 @@ def gated_blocks() -> None:
         gated = netdsl.loads(f"swiglu(glu_width({width}))", input_shape=x.shape)
         gelu = netdsl.loads(f"feed_forward({4 * width}, bias=False)", input_shape=x.shape)
         models = {"gelu": gelu.build(), "plain": gated.build(), "lean": gated.build(optimize=True)}
-        timings = race({name: training_step(model, x) for name, model in models.items()}, rounds=21)
+        timings = race({name: training_step(model, x) for name, model in models.items()}, rounds=9)
         saved = saved_ratio(models["lean"], models["plain"], x)
         rows.append(
             (width, *(ratio(timings[name], timings["gelu"]) for name in ("plain", "lean")), f"{saved:.2f}x")

@@ -63,6 +63,10 @@ def _block_roles(a: BlockArgs, gated: bool) -> Roles:
     return gate | linear_roles("up", hidden, a.bias) | {"down.weight": AxisRole(1, "hidden", a.hidden)}
 
 
+#: As `NARROWEST` in impl/products.py, which only torch code may import.
+_NARROWEST_RECOMPUTED = 64
+
+
 def _block_memory(a: BlockArgs, activation: str, gated: bool, dropout: float = 0.0) -> Memory:
     hidden = product((*a.x.shape[:-1], a.hidden))
     # ReLU saves only its result; the others their input too, and quick GELU its sigmoid as well.
@@ -73,7 +77,8 @@ def _block_memory(a: BlockArgs, activation: str, gated: bool, dropout: float = 0
     peak = (3 if gated or activation == "quick_gelu" else 2) * hidden
     # A wide hidden layer has its peak before the result exists.
     scratch = peak - product(a.x.shape) if evaluate(a.hidden - a.D, {}) >= 0 else hidden
-    has_recipe = activation != "quick_gelu" and not dropout
+    is_wide = evaluate(a.D, {}) >= _NARROWEST_RECOMPUTED
+    has_recipe = is_wide and activation != "quick_gelu" and not dropout
     return Memory(
         "factors",
         saved=saved * hidden,
@@ -81,7 +86,7 @@ def _block_memory(a: BlockArgs, activation: str, gated: bool, dropout: float = 0
         for_weights=hidden if gated or dropout or activation != "relu" else 0,
         input_copies=2 if gated else 1,
         optimized=(2 if gated else 1) * hidden if has_recipe else None,
-        recipes="takes",
+        recipes="takes" if is_wide else None,
     )
 
 

@@ -6,7 +6,7 @@ from torch.compiler import is_dynamo_compiling
 # `F.linear` calls MKL, which uses half the vector width on AMD's processors. Only those have SSE4a.
 IS_AMD = hasattr(torch.cpu, "get_capabilities") and torch.cpu.get_capabilities().get("sse4a", False)
 PREFERS_CONVOLUTION = IS_AMD and torch.backends.cpu.get_cpu_capability() == "AVX512"
-FEWEST_ELEMENTS = 2**15
+FEWEST_ELEMENTS, NARROWEST = 2**15, 64
 
 
 def suits_convolution(x: Tensor, weight: Tensor) -> bool:
@@ -17,7 +17,7 @@ def suits_convolution(x: Tensor, weight: Tensor) -> bool:
         return False
     # From 32 MiB on, each copy of the weights is also new memory from the system.
     rows = 128 if weight.numel() < 2**23 else 512
-    is_large = min(weight.shape) >= 64 and size >= max(
+    is_large = min(weight.shape) >= NARROWEST and size >= max(
         FEWEST_ELEMENTS, rows * x.shape[-1], 2**25 // len(weight)
     )
     is_float32 = x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")

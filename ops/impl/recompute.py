@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .products import NARROWEST
+
 VIEWS = ("View", "UnsafeView", "ReshapeAlias", "Transpose", "T", "Permute", "Select", "SplitWithSizes")
 VIEW_NODES = {f"{view}Backward0" for view in VIEWS}
 # With fewer elements, a tensor's memory is not worth the time of keeping track of it.
@@ -46,9 +48,15 @@ def apply_recompute(model: nn.Module, *variants: type[nn.Module]) -> None:
     inner = [layer for layer in model.modules() if not (layer is model or isinstance(layer, nn.Embedding))]
     tables = [table for layer in inner for table in hooks_of(layer)]
     for layer in model.modules():
-        if type(layer) in by_parent:
+        if type(layer) in by_parent and not is_narrow(layer):
             layer.__class__ = by_parent[type(layer)]
             vars(layer)["_model_hook_tables"] = tables
+
+
+def is_narrow(layer: nn.Module) -> bool:
+    """Whether it is a linear layer or a feed-forward block too small to gain by a variant."""
+    last = getattr(layer, "down", layer)
+    return isinstance(last, nn.Linear) and last.out_features < NARROWEST
 
 
 def may_be_overwritten(layer: nn.Module) -> bool:

@@ -1,11 +1,15 @@
+import re
 import sys
 
 import torch
 
 
 def recomputing_at_any_size(model):
-    """The rule on size is a constant of the model's generated code, which other models of it share."""
-    sys.modules[type(model).__module__].SMALLEST_RECOMPUTED = 1
+    """The rules on size are constants of the model's generated code, which other models of it share."""
+    code = vars(sys.modules[type(model).__module__])
+    code.update(SMALLEST_RECOMPUTED=1, NARROWEST=0)
+    if blocks := [kind for name, kind in code.items() if re.fullmatch(r"Recomputing\w*FeedForward", name)]:
+        code["apply_recompute"](model, *blocks)
     return model
 
 
