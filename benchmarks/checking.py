@@ -1,7 +1,5 @@
 """`check` beside HNDL: whole processes, in process, as the program grows, and on a dense graph."""
 
-import os
-import subprocess
 from functools import partial
 
 import hndl
@@ -9,6 +7,7 @@ from measuring import (
     EXAMPLES,
     hndl_check_command,
     netdsl_command,
+    peak_memory,
     print_table,
     process,
     race,
@@ -28,17 +27,6 @@ LLAMA_405B = {
     "tied": False,
 }
 SHAPES = {"input_shape": ("B", 8), "output_shape": ("B", 8)}
-
-
-def peak_memory(command: list[str]) -> str:
-    # Through a small parent, as a child's peak starts at that of the process that forked it.
-    script = (
-        "import os, subprocess, sys; child = subprocess.Popen(sys.argv[1:], stdout=subprocess.DEVNULL); "
-        "print(os.wait4(child.pid, 0)[2].ru_maxrss)"
-    )
-    python = os.path.join(os.path.dirname(command[0]), "python")
-    kibibytes = int(subprocess.check_output([python, "-c", script, *command], cwd=scratch_folder()))
-    return f"{kibibytes / 1024:.0f} MiB"
 
 
 def whole_process() -> None:

@@ -87,6 +87,17 @@ def process(command: Sequence[str], status: int = 0) -> Callable[[], None]:
     return run
 
 
+def peak_memory(command: list[str]) -> str:
+    # Through a small parent, as a child's peak starts at that of the process that forked it.
+    script = (
+        "import os, subprocess, sys; child = subprocess.Popen(sys.argv[1:], stdout=subprocess.DEVNULL); "
+        "print(os.wait4(child.pid, 0)[2].ru_maxrss)"
+    )
+    python = os.path.join(os.path.dirname(command[0]), "python")
+    kibibytes = int(subprocess.check_output([python, "-c", script, *command], cwd=scratch_folder()))
+    return f"{kibibytes / 1024:.0f} MiB"
+
+
 @cache
 def _scratch() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory()
