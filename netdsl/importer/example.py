@@ -114,7 +114,7 @@ def free_sizes(shapes: Shapes, actual: Mapping[str, Sequence[int]]) -> dict[str,
 
 def alike(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     """Random data in the tensor's own range. Ids and masks are drawn from the values that it has."""
-    if not tensor.numel():
+    if tensor.is_meta or not tensor.numel():
         return tensor.new_zeros(shape)
     values = torch.unique(tensor)
     if not tensor.is_floating_point() or len(values) == 2 or not values.isfinite().all():

@@ -42,7 +42,13 @@ def call_extern(
     values = [need_translated(recorder.bindings.value_of(tensor)) for tensor in tensors]
     with recorder.paused(), random_state_kept():
         with torch.no_grad():
-            result = forward(*tensors)
+            try:
+                result = forward(*tensors)
+            except RuntimeError:
+                # A block runs unwatched, which not all code can do in a model without weights.
+                if any(weight.is_meta for weight in trace.module.parameters()):
+                    raise outside() from None
+                raise
             results = list(result) if type(result) is tuple else [result]
             if not all(isinstance(each, torch.Tensor) for each in results):
                 raise outside()

@@ -8,7 +8,7 @@ from netdsl.diagnostics.source import shorten
 from netdsl.diagnostics.wording import listing
 from netdsl.importer.capture import Capture
 from netdsl.importer.example import Shapes
-from netdsl.importer.trace import NOWHERE, Note, Trace
+from netdsl.importer.trace import IN_TRAINING, NOWHERE, Note, Trace
 from netdsl.importer.verifying import has_too_many_weights
 
 
@@ -67,6 +67,8 @@ def extern_notes(trace: Trace) -> Iterator[Note]:
         what = f"`{block.path}`" if block.path else "The whole module"
         supplied = f"module.get_submodule({block.path!r})" if block.path else "module"
         advice = f"Build with `weights=module`, or with `modules={{{name!r}: {supplied}}}`."
+        if block.reason.startswith(IN_TRAINING):
+            advice += " To import the path of eval mode instead, pass `eval_only=True` or --eval-only."
         yield Note(f"{what} is an extern block, as {block.reason}. {advice}", block.span)
 
 

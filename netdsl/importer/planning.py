@@ -14,10 +14,9 @@ from netdsl.importer.failures import crash_report, narrower_plan, refusal
 from netdsl.importer.recording import Unsupported
 from netdsl.importer.running import Runner
 from netdsl.importer.sizes import Restart
-from netdsl.importer.trace import NOWHERE, ExternBlock, Note, StaysFrozen
+from netdsl.importer.trace import IN_TRAINING, NOWHERE, ExternBlock, Note, StaysFrozen
 from netdsl.importer.training import serve_both_modes
 
-_IN_TRAINING = "in training mode "
 _EVAL_PATH = "This is the module's path in eval mode."
 
 
@@ -59,14 +58,15 @@ def captured(
         except Unsupported as problem:
             if _add_extern(externs, problem):
                 continue
-            is_by_training = problem.reason.startswith(_IN_TRAINING)
+            is_by_training = problem.reason.startswith(IN_TRAINING)
             if not is_by_training or module.training:
                 advice = ["in a submodule that takes and gives only tensors, it can be an `extern` block"]
-                advice += ["`eval_only=True` or --eval-only imports the path of eval mode"] * is_by_training
+                if is_by_training:
+                    advice.insert(0, "to import the path of eval mode, pass `eval_only=True` or --eval-only")
                 message = f"this cannot be translated: {problem.reason}"
                 raise refusal(module, message, problem.span, *advice) from None
             omission = Note(f"{_EVAL_PATH} {problem.reason[0].upper()}{problem.reason[1:]}.", problem.span)
-            for path in [path for path, block in externs.items() if block.reason.startswith(_IN_TRAINING)]:
+            for path in [path for path, block in externs.items() if block.reason.startswith(IN_TRAINING)]:
                 del externs[path]
         except ModuleFailed as failure:
             if (plan := narrower_plan(evaluating, example, failure)) is None:
@@ -133,7 +133,7 @@ def _with_training(training: nn.Module, evaluating: nn.Module, in_eval: Capture)
             plan = found.plan
         except Unsupported as problem:
             if not isinstance(problem, CannotBeExtern):
-                problem.reason = f"{_IN_TRAINING}{problem.reason}"
+                problem.reason = f"{IN_TRAINING}{problem.reason}"
             raise
         except Restart as restart:
             plan = plan.after(restart)

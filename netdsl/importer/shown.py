@@ -88,6 +88,8 @@ def _resolved(node: ast.AST, names: Mapping[str, Any]) -> Any:
     if isinstance(node, ast.Attribute):
         owner = _resolved(node.value, names)
         return inspect.getattr_static(owner, node.attr, _UNKNOWN)
+    if isinstance(node, ast.Call) and _resolved(node.func, names) is logging.getLogger:
+        return logging.root  # Which logger it is does not matter.
     return _UNKNOWN
 
 

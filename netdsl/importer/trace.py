@@ -178,6 +178,10 @@ class Node:
             value.is_constant, value.has_gradient = False, is_float(value) and self.op != "buffer"
 
 
+#: Starts the reason for what cannot be translated in that mode alone.
+IN_TRAINING = "in training mode "
+
+
 class ExternBlock(NamedTuple):
     """A module that could not be translated. A node calls it by its name in `Trace.externs`."""
 

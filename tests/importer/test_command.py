@@ -179,6 +179,18 @@ def test_a_folder_becomes_a_program_that_loads_it_and_generates(run):
     )
 
 
+def test_a_config_with_layerdrop_gives_the_path_of_eval_mode(run):
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 16}
+    settings = {f"{side}_{key}": size for side in ("encoder", "decoder") for key, size in sizes.items()}
+    config = transformers.M2M100Config(vocab_size=50, d_model=8, decoder_layerdrop=0.1, **settings)
+    (original := transformers.M2M100ForConditionalGeneration(config).eval()).save_pretrained("tiny")
+    status, _, err = run("tiny")
+    assert status == 0 and "path in eval mode" in err
+    model = netdsl.load("tiny.net").build(weights=original).eval()
+    ids, mask = torch.randint(50, (3, 5)), torch.ones(3, 5, dtype=torch.int64)
+    torch.testing.assert_close(model(ids, mask, ids)["logits"], original(ids, mask, ids).logits)
+
+
 def test_a_repositorys_own_code_never_runs(run):
     Path("repo").mkdir()
     Path("repo/modeling.py").write_text("open('ran', 'w').close()")

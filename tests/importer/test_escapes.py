@@ -120,6 +120,7 @@ class Talkative(nn.Module):
         message = f"length {x.size(1)}"
         message += f" of {key_of(x)}"
         self.say("got", message)
+        logging.getLogger("shapes").info(message)
         warnings.warn(message, stacklevel=1)
         torch._assert(x.ndim == 2, f"expected a matrix, not {tuple(x.shape)}")
         print(json.dumps({"shape": str(x.shape)}), file=sys.stderr)

@@ -217,6 +217,13 @@ def test_a_training_path_that_no_extern_block_can_hold():
     assert "path in eval mode. In training mode it branches" in imported(module, X)[1]
 
 
+def test_a_block_that_only_training_needs_says_how_to_do_without():
+    module = drops_layers(lambda self: torch.rand([]))
+    assert "pass `eval_only=True`" in imported(module, X)[1]
+    with pytest.warns(UserWarning, match="path in eval mode"):
+        assert "extern" not in netdsl.from_torch(module, X, eval_only=True).source
+
+
 def remembers(self, x):
     if not self.training:
         return x
@@ -288,3 +295,9 @@ def test_what_is_only_kept_or_counted_is_no_state():
     net, said = imported(module := Function(forward, layer=nn.Linear(8, 8), calls_so_far=0, seen=[]), X)
     assert said == ""
     assert_trains_alike(module, net)
+
+
+def test_an_extern_block_of_a_model_without_weights_keeps_its_sizes_free():
+    module = nn.Sequential(nn.Linear(8, 8, device="meta"), nn.RReLU())
+    net, said = imported(module, torch.randn(2, 5, 8))
+    assert "extern block" in said and net.inputs["input"].shape == ("B", "T", 8)
