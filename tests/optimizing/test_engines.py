@@ -172,6 +172,15 @@ def test_a_softmax_of_nothing_stays_nan(engine):
 
 
 @both
+def test_results_of_int32_inputs_have_the_dtypes_of_the_plain_build(engine):
+    head = "input ids: int64[B, T]\noutput later\noutput best\n"
+    model, frozen = pair(head + "later = ids + 1\nbest = argmax(embedding(ids, 50, 4), -1)", engine)
+    ids = torch.randint(50, (2, 3))
+    for x in ids.int(), ids:
+        torch.testing.assert_close(on_the_engine(frozen, x), model(x))
+
+
+@both
 def test_optional_inputs_named_outputs_and_int32(engine):
     model, frozen = pair(TEXT, engine)
     ids, keep = torch.randint(50, (3, 9)), torch.rand(3, 9) < 0.6

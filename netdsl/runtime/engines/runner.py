@@ -1,6 +1,6 @@
 """One variant of a model on an engine, with tensors in and out."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from inspect import signature
 from math import isfinite
@@ -74,6 +74,8 @@ class Runner:
             flatten_pixels(onnx)
         calls = random_calls(self.network, self.reference)
         self.names = list(calls[0][1]) if isinstance(calls[0][1], Mapping) else None
+        #: Small valid inputs, and the dtypes of torch's results by those of the inputs.
+        self.sample, self.result_dtypes = calls[0][0], dict[object, list[Any]]()
         refusals = []
         for engine in [settings.engine] if settings.engine else filter(is_installed, engines):
             show_progress(model, f"compiling it for {TITLES[engine]}")
@@ -147,11 +149,19 @@ class Runner:
         sizes = self.sizes_of(inputs)
         run = None if sizes is None else self._run_at(sizes, inputs)
         if run and [x.dtype for x in inputs] != self.dtypes:
-            run = _widening_ids(run)
+            run = _widening_ids(run, self._result_dtypes(inputs))
         if len(self.plans) >= _MOST_PLANS:
             self.plans = {}
         self.plans[key] = run
         return run
+
+    def _result_dtypes(self, inputs: Sequence[Tensor]) -> list[Any]:
+        """What torch computes from int32 may stay int32."""
+        dtypes = tuple(x.dtype for x in inputs)
+        if dtypes not in self.result_dtypes:
+            result = self.reference([x.to(dtype) for x, dtype in zip(self.sample, dtypes, strict=True)])
+            self.result_dtypes[dtypes] = [x.numpy().dtype for x in tensors_of(result)]
+        return self.result_dtypes[dtypes]
 
     def sizes_of(self, inputs: Sequence[Tensor]) -> dict[str, int] | None:
         """The free dimensions, if the inputs are valid and suit an engine."""
@@ -207,8 +217,12 @@ def _shapes(values: Mapping[str, Any], sizes: Mapping[str, int]) -> list[tuple[i
     return [tuple(evaluate(dim, sizes) for dim in value.shape) for value in values.values()]
 
 
-def _widening_ids(run: Run) -> Callable[[Arrays], Arrays]:
-    return lambda arrays: run([x.astype("int64") if x.dtype == "int32" else x for x in arrays])
+def _widening_ids(run: Run, dtypes: Sequence[Any]) -> Run:
+    def widened(arrays: Arrays) -> Arrays:
+        *outputs, alarm = run([x.astype("int64") if x.dtype == "int32" else x for x in arrays])
+        return [*(x.astype(dtype, copy=False) for x, dtype in zip(outputs, dtypes, strict=True)), alarm]
+
+    return widened
 
 
 def _attention_limits(model: nn.Module, network: Network) -> set[tuple[Dim, int]]:
