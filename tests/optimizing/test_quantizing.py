@@ -66,6 +66,20 @@ def test_inputs_unlike_the_examples_are_not_clipped():
         assert error(frozen(unlike), model(unlike)) < 0.03
 
 
+@pytest.mark.parametrize("is_smooth", [True, False])
+def test_images_in_range_but_of_another_texture_are_not_clipped(is_smooth):
+    model = built("input: [B, 1, 32, 32]\nconv(8, 3, bias=False)\nconv(8, 3, bias=False)")
+    first = next(model.parameters())
+    # It finds edges, which smooth images lack, or it sums, and noise cancels out.
+    first.copy_(first - first.mean((2, 3), keepdim=True) if is_smooth else first.abs())
+    smooth = nn.functional.interpolate(torch.rand(16, 1, 3, 3) * 4 - 2, size=32, mode="bilinear")
+    noise = torch.rand(16, 1, 32, 32) * 2 - 1
+    seen, unlike = (smooth, noise) if is_smooth else (noise, smooth)
+    frozen = netdsl.freeze(model, "int8", seen[:12])
+    assert frozen._runners[()]([seen[12:]]) is not None
+    assert error(frozen(unlike), model(unlike)) < 0.05
+
+
 def calibrated(layer, x):
     seen = InputStatistics(layer.requires_grad_(False))
     seen.add(x)
@@ -116,6 +130,7 @@ def test_an_engine_that_is_wrong_at_the_least_size_is_checked_at_each(monkeypatc
         return run if shapes[0][0] > 2 else lambda arrays: run([-arrays[0]])
 
     monkeypatch.setattr(sessions.OnnxRuntime, "runner", wrong_for_few_rows)
+    monkeypatch.setattr(sessions.OnnxRuntime, "compiled_for", lambda self, _, shapes: self.runner(shapes))
     frozen = netdsl.freeze(model, "int8", engine="onnxruntime")
     for rows in (1, 2, 5):
         x = torch.randn(rows, 8)

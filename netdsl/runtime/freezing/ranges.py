@@ -6,6 +6,7 @@ from inspect import signature
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from netdsl.runtime.engines.runner import Runner, Settings
@@ -14,15 +15,19 @@ from netdsl.runtime.freezing.rounded import HEADROOM, CalibratedLayer, rounding_
 
 #: An input whose peak is below this share of the examples' would keep too few of its 8 bits.
 _FAINTEST = 1 / 8
+#: A call's texture is read from one row in so many. A patch is so many pixels of a row.
+_ROW_STEP, _PATCH = 8, 16
 
 
 def note_ranges(model: nn.Module, examples: Sequence[Example]) -> None:
-    """The least and the greatest value of each input become part of the model's state."""
+    """The least and the greatest value of each input, and its texture, become part of the model's state."""
     ranges = []
     for name in signature(model.forward).parameters:
         given = [each.inputs[name] for each in examples if name in each.inputs]
         ends = [float(end) for x in given for end in x.aminmax()]
-        ranges.append((min(ends, default=math.nan), max(ends, default=math.nan)))
+        textures = [_texture(x, step=1) for x in given]
+        peaks = [max((each[at] for each in textures if each[at] >= 0), default=math.nan) for at in range(3)]
+        ranges.append((min(ends, default=math.nan), max(ends, default=math.nan), *peaks))
     model.register_buffer("_calibrated_ranges", torch.tensor(ranges))
 
 
@@ -44,7 +49,7 @@ class _RangedRunner(Runner):
         return super().__call__(inputs) if is_covered else None
 
 
-def _is_covered(x: Any, low: float, high: float) -> bool:
+def _is_covered(x: Any, low: float, high: float, *texture: float) -> bool:
     """The runner itself hands on what is no valid input."""
     if type(x) is not Tensor or not (
         x.is_cpu and x.numel() and (x.is_floating_point() or x.dtype is torch.uint8)
@@ -52,4 +57,21 @@ def _is_covered(x: Any, low: float, high: float) -> bool:
         return True
     least, most = map(float, x.detach().aminmax())
     is_inside = HEADROOM * min(low, 0) <= least and most <= HEADROOM * max(high, 0)
-    return is_inside and max(most, -least) >= _FAINTEST * max(high, -low)
+    if not is_inside or max(most, -least) < _FAINTEST * max(high, -low):
+        return False
+    peaks = zip(_texture(x, _ROW_STEP), texture, strict=True)
+    return not any(peak > HEADROOM * seen for peak, seen in peaks)
+
+
+def _texture(x: Tensor, step: int) -> list[float]:
+    """An image's sharpest edge across and down, and its strongest patch. NaN for what it does not have.
+
+    Filters respond to these, so they can push inner values out of range while every pixel is within it.
+    """
+    if x.ndim != 4:
+        return [math.nan] * 3
+    rows = x.detach()[:, :, ::step].float()
+    below = x.detach()[:, :, 1::step].float()
+    patches = F.avg_pool2d(rows, (1, _PATCH)) if x.shape[3] >= _PATCH else rows[:0]
+    parts = rows.diff(), below - rows[:, :, : below.shape[2]], patches
+    return [float(part.abs().max()) if part.numel() else math.nan for part in parts]
