@@ -311,3 +311,13 @@ def test_a_mapping_keeps_the_numbers_that_a_layer_loses():
 def test_numbers_lose_the_error_of_their_arithmetic():
     text = imported(nn.BatchNorm1d(3, momentum=1 - 0.9997, eps=1.2345678e-5), torch.randn(4, 3))
     assert "momentum=0.0003," in text and "eps=1.2345678e-5" in text
+
+
+def test_a_note_in_the_file_names_no_folder():
+    class Steps(nn.Module):
+        def forward(self, x):
+            return sum(x[:, at] for at in range(x.shape[1]))
+
+    with pytest.warns(UserWarning, match="This fixes"):
+        source = netdsl.from_torch(Steps(), (torch.randn(2, 3, 4),)).source
+    assert "# test_writing.py:" in source

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from logging import getLogger
+from pathlib import PurePath
 from textwrap import wrap
 from typing import Any
 
@@ -101,7 +102,8 @@ def _finished(trace: Trace, lines: list[str], outcome: Outcome) -> str:
 
 
 def _place(span: Span | None) -> str:
-    return f"{span.source.name}:{span.line}: " if span and span is not NOWHERE else ""
+    """Without the folder, as the file may be passed on."""
+    return f"{PurePath(span.source.name).name}:{span.line}: " if span and span is not NOWHERE else ""
 
 
 def _comment(text: str) -> list[str]:
