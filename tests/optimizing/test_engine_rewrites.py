@@ -31,6 +31,13 @@ deconv(5, 3, stride=3)
 deconv(4, 6, stride=2, padding=(0, 3), bias=False)
 deconv(3, 2, stride=2, output_padding=1)
 """
+MASKED_EXPERTS = """
+input x: [B, T, 128]
+input keep: bool[B, T]
+h = x + attention(x, 4, mask=keep)
+h = h + moe(layer_norm(h), 6, 768, 2)
+linear(h[:, 0], 3)
+"""
 
 
 @pytest.fixture
@@ -70,3 +77,11 @@ def test_pixels_as_rows_and_transposed_convolutions_to_few_channels(engine):
         x = torch.randn(shape)
         torch.testing.assert_close(on_the_engine(frozen, x), model(x), atol=1e-5, rtol=1e-4)
     assert all(frozen._runners[()].fixed.values())
+
+
+def test_a_graph_that_openvino_cannot_fuse_still_runs_on_it():
+    model, frozen = pair(MASKED_EXPERTS)
+    assert frozen.engine == "openvino"
+    for batch, length in (1, 1), (2, 5), (3, 4):
+        x, keep = torch.randn(batch, length, 128), torch.rand(batch, length) < 0.6
+        torch.testing.assert_close(on_the_engine(frozen, x, keep), model(x, keep), atol=1e-5, rtol=1e-4)

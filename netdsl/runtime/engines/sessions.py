@@ -117,7 +117,11 @@ class Requests:
         if sum(map(_is_tiny_product, model.get_ops())) > 1:
             # OpenVINO 2026.5 fuses a chain of these, and on some graphs that ends the process.
             settings["SNIPPETS_MODE"] = "DISABLE"
-        self.compiled = _core().compile_model(model, "CPU", settings)
+        try:
+            self.compiled = _core().compile_model(model, "CPU", settings)
+        except RuntimeError:
+            # Its generator of fused kernels fails on some graphs that the plain kernels run.
+            self.compiled = _core().compile_model(model, "CPU", settings | {"SNIPPETS_MODE": "DISABLE"})
         _require_safe_norms(self.compiled)
         self.idle: list[Any] = []
         self.give_back = self.idle.append
