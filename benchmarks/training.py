@@ -284,11 +284,12 @@ def each_example(names: list[str], rounds: int) -> None:
     for name in names:
         case = cases.CASES[name]
         network = netdsl.load(EXAMPLES / f"{name}.net", params=case.params or {})
-        plain, lean = network.build(), network.build(optimize=True)
+        plain = network.build()
+        lean = network.build(optimize=True, weights=plain)
         rows.append([name])
         for dims in (case.small, case.large):
             inputs = example_inputs(network, dims)
-            ids = [x for x in inputs if x.dtype is torch.int64]
+            ids = [x.random_(1000) for x in inputs if x.dtype is torch.int64]
             inputs += [ids[-1] if port == "labels" else None for port in network.graph.optional]
             steps = {"plain": training_step(plain, *inputs), "lean": training_step(lean, *inputs)}
             rows[-1] += [ratio(*race(steps, rounds).values()), f"{saved_ratio(lean, plain, *inputs):.2f}x"]
