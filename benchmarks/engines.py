@@ -63,7 +63,8 @@ def openvino(path: Path, inputs: Inputs, calibration: Sequence[Inputs] = (), **q
     except RuntimeError:
         print("OpenVINO cannot compile it for these sizes, and so takes any size")
         request = core.compile_model(model, "CPU", settings).create_infer_request()
-    request.infer(arrays)
+    for name, array in arrays.items():
+        request.set_tensor(name, load("openvino").Tensor(array, shared_memory=True))
     return lambda: request.infer(share_outputs=True)
 
 

@@ -6,12 +6,14 @@ from functools import partial
 
 import torch
 import transformers
-from decoding import CHECKPOINT, NEW_TOKENS, PROMPT, per_token
-from measuring import EXAMPLES, print_table, race, ratio
+from decoding import CHECKPOINT, NEW_TOKENS
+from measuring import EXAMPLES, Timing, print_table, race, ratio
 from modules import training_step
 from training import llama, saved_ratio
 
 import netdsl
+
+PROMPT = "The capital of France is"
 
 
 def finished(run: Callable[[], object], device: torch.device) -> Callable[[], None]:
@@ -38,7 +40,11 @@ def decoding(device: torch.device) -> None:
     }
     timings = race({name: finished(run, device) for name, run in contenders.items()}, rounds=5, least=0)
     rows = [
-        (name, per_token(timing, NEW_TOKENS), ratio(timings["transformers"], timing))
+        (
+            name,
+            Timing([seconds / NEW_TOKENS for seconds in timing.rounds]),
+            ratio(timings["transformers"], timing),
+        )
         for name, timing in timings.items()
     ]
     print_table("Greedy decoding of SmolLM2-135M", ["", "Per token", "Speed-up"], rows)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from inspect import signature
 from typing import Any
 
+import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from netdsl.runtime.engines.runner import Runner, Settings
@@ -25,7 +25,7 @@ def note_ranges(model: nn.Module, examples: Sequence[Example]) -> None:
     for name in signature(model.forward).parameters:
         given = [each.inputs[name] for each in examples if name in each.inputs]
         ends = [float(end) for x in given for end in x.aminmax()]
-        textures = [_texture(x, step=1) for x in given]
+        textures = [_texture(x.numpy(force=True).astype(np.float32), step=1) for x in given]
         peaks = [max((each[at] for each in textures if each[at] >= 0), default=math.nan) for at in range(3)]
         ranges.append((min(ends, default=math.nan), max(ends, default=math.nan), *peaks))
     model.register_buffer("_calibrated_ranges", torch.tensor(ranges))
@@ -51,27 +51,27 @@ class _RangedRunner(Runner):
 
 def _is_covered(x: Any, low: float, high: float, *texture: float) -> bool:
     """The runner itself hands on what is no valid input."""
-    if type(x) is not Tensor or not (
-        x.is_cpu and x.numel() and (x.is_floating_point() or x.dtype is torch.uint8)
-    ):
+    if type(x) is not Tensor or not (x.is_cpu and x.numel() and x.dtype in (torch.float32, torch.uint8)):
         return True
-    least, most = map(float, x.detach().aminmax())
+    # In numpy, as torch's threads would go on spinning while the engine needs the cores.
+    array = x.numpy(force=True).astype(np.float32, copy=False)
+    least, most = float(array.min()), float(array.max())
     is_inside = HEADROOM * min(low, 0) <= least and most <= HEADROOM * max(high, 0)
     if not is_inside or max(most, -least) < _FAINTEST * max(high, -low):
         return False
-    peaks = zip(_texture(x, _ROW_STEP), texture, strict=True)
+    peaks = zip(_texture(array, _ROW_STEP), texture, strict=True)
     return not any(peak > HEADROOM * seen for peak, seen in peaks)
 
 
-def _texture(x: Tensor, step: int) -> list[float]:
+def _texture(x: Any, step: int) -> list[float]:
     """An image's sharpest edge across and down, and its strongest patch. NaN for what it does not have.
 
     Filters respond to these, so they can push inner values out of range while every pixel is within it.
     """
     if x.ndim != 4:
         return [math.nan] * 3
-    rows = x.detach()[:, :, ::step].float()
-    below = x.detach()[:, :, 1::step].float()
-    patches = F.avg_pool2d(rows, (1, _PATCH)) if x.shape[3] >= _PATCH else rows[:0]
-    parts = rows.diff(), below - rows[:, :, : below.shape[2]], patches
-    return [float(part.abs().max()) if part.numel() else math.nan for part in parts]
+    rows, below = x[:, :, ::step], x[:, :, 1::step]
+    count = x.shape[3] // _PATCH
+    patches = rows[..., : count * _PATCH].reshape(*rows.shape[:3], count, _PATCH).mean(-1)
+    parts = np.diff(rows), below - rows[:, :, : below.shape[2]], patches
+    return [float(abs(part).max()) if part.size else math.nan for part in parts]
