@@ -101,7 +101,7 @@ def in_process() -> None:
                 "hndl": partial(hndl.resolve, source, limits=limits, **SHAPES),
                 "netdsl": partial(netdsl.loads, source, **SHAPES),
             },
-            rounds=5,
+            rounds=3,
         ).values()
         rows.append((name, f"{layers:,}", peer, own, ratio(peer, own)))
     print_table("In process", ["Program", "Layers", "`hndl.resolve`", "`netdsl.loads`", "Speed-up"], rows)

@@ -58,7 +58,7 @@ def imported(kind: str) -> tuple[netdsl.Network, torch.nn.Module]:
 def prepare(name: str) -> tuple[torch.nn.Module, list[Inputs]]:
     if name in PADDED:
         network = netdsl.load(EXAMPLES / "bert.net", params=PADDED[name] | {"task": "classifier"})
-        return network.build(), [padded_inputs(8), padded_inputs(32)]
+        return network.build(), [padded_inputs(8), padded_inputs(16)]
     if name in IMPORTED:
         network, model = imported(IMPORTED[name])
         return model, [{next(iter(network.inputs)): torch.randn(batch, 3, 224, 224)} for batch in (1, 4)]
@@ -81,12 +81,14 @@ def measure(name: str, rounds: int, with_peers: bool) -> list[dict[str, object]]
         # `keep` comes after an optional input that is left out.
         args, keywords = ((), inputs) if name in PADDED else (inputs.values(), {})
         runs = {"Plain": torch.no_grad()(partial(plain, *args, **keywords))}
-        runs |= {"freeze": partial(frozen, *args, **keywords)} | float32_engines(path, inputs)
+        on_engines = {"freeze": partial(frozen, *args, **keywords)} | float32_engines(path, inputs)
         if with_peers and name in CASES and at < 2:
             runs |= {key: forward(model, *args) for key, model in peers(name, CASES[name][at]).items()}
         size = " x ".join(map(str, next(iter(inputs.values())).shape))
         size += f", {inputs['keep'].float().mean():.0%} real" if name in PADDED else ""
-        timings = {key: timing.rounds for key, timing in race(runs, rounds, least=0.06).items()}
+        # torch's threads spin on after a call, which would slow down whichever engine came next.
+        races = race(on_engines, rounds, least=0.06) | race(runs, rounds, least=0.02)
+        timings = {key: timing.rounds for key, timing in races.items()}
         rows.append({"example": name, "size": size, "ready": ready, "on": frozen.engine, "timings": timings})
     return rows
 

@@ -63,7 +63,7 @@ def main() -> None:
         models = {"built": network.build(), "by hand": write()}
         assert network.parameter_count == sum(weight.numel() for weight in models["by hand"].parameters())
         races = (
-            race({key: work(model, *inputs) for key, model in models.items()}, rounds=9)
+            race({key: work(model, *inputs) for key, model in models.items()}, rounds=7)
             for work in (forward, training_step)
         )
         rows.append((name, *(f"{ratio(*t.values())} of {t['by hand']}" for t in races)))
