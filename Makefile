@@ -1,8 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile --constraint constraints.txt
-BENCHMARKS := checking modules examples chart training quantizing decoding gpu loading building sizing planning \
-	editor pictures importing
+BENCHMARKS := checking modules examples chart training quantizing decoding gpu loading planning editor importing
 
 .PHONY: demo install lint test test-checkpoints bench
 
