@@ -8,14 +8,16 @@ from torch import nn
 
 import netdsl
 from netdsl.runtime.engines import sessions
-from netdsl.runtime.freezing.calibrating import InputStatistics
+from netdsl.runtime.freezing.calibrating import InputStatistics, smoothing_gains
 from netdsl.runtime.freezing.rounded import CalibratedLayer, rounding_inputs
 
 IMAGES = """
 input: [B, 3, H, W]
 relu(batch_norm(conv(16, 3, padding=1)))
 resblock(16)
-conv(16, 3, padding=1, groups=4)
+conv(64, 3, padding=1)
+conv(64, 3, padding=1, groups=4)
+conv(64, 3, padding=1, groups=64)
 global_avg_pool()
 linear(10)
 """
@@ -57,33 +59,44 @@ def test_convolutions_on_the_engine(quantize):
 
 
 def test_inputs_unlike_the_examples_are_not_clipped():
-    model = built("input: [B, 3, 8, 8]\nrelu(conv(8, 3, bias=False))\nconv(8, 3, bias=False)")
-    x = torch.rand(16, 3, 8, 8)
+    model = built("input: [B, 16, 8, 8]\nrelu(conv(16, 3, bias=False))\nconv(16, 3, bias=False)")
+    x = torch.rand(16, 16, 8, 8)
     frozen, spiked = netdsl.freeze(model, "int8", x), x.clone()
     spiked[0, 0, 4, 4] = 1e4
-    assert frozen.engine == "openvino" and frozen._runners[()]([x * 1.2]) is not None
-    for unlike in (x * 1.2, x * 255, x - 0.5, x / 1000, spiked):
-        assert error(frozen(unlike), model(unlike)) < 0.03
+    mixed = x * torch.logspace(-6, 6, 16).view(-1, 1, 1, 1)
+    assert frozen.engine == "openvino"
+    for unlike in (x * 1.2, x * 255, x / 1000, spiked, mixed):
+        found = frozen._runners[()]([unlike])
+        assert max(map(error, found, model(unlike))) < 0.03
+    assert not frozen(x * 0).any()
+    assert error(frozen(x - 0.5), model(x - 0.5)) < 0.03
 
 
-@pytest.mark.parametrize("is_smooth", [True, False])
-def test_images_in_range_but_of_another_texture_are_not_clipped(is_smooth):
-    model = built("input: [B, 1, 32, 32]\nconv(8, 3, bias=False)\nconv(8, 3, bias=False)")
+@pytest.mark.parametrize("between", ["relu()", "silu()", "max_pool(2)", ""])
+def test_inner_values_beyond_those_of_the_examples_are_not_clipped(between):
+    model = built(f"input: [B, 16, 8, 8]\nconv(16, 3, bias=False)\n{between}\nconv(16, 3, bias=False)")
     first = next(model.parameters())
-    # It finds edges, which smooth images lack, or it sums, and noise cancels out.
-    first.copy_(first - first.mean((2, 3), keepdim=True) if is_smooth else first.abs())
-    smooth = nn.functional.interpolate(torch.rand(16, 1, 3, 3) * 4 - 2, size=32, mode="bilinear")
-    noise = torch.rand(16, 1, 32, 32) * 2 - 1
-    seen, unlike = (smooth, noise) if is_smooth else (noise, smooth)
-    frozen = netdsl.freeze(model, "int8", seen[:12])
-    assert frozen._runners[()]([seen[12:]]) is not None
-    assert error(frozen(unlike), model(unlike)) < 0.05
+    first.copy_(first.sign() / 12)
+    # Every pixel is like those of the examples, but each patch is the one that a filter responds to most.
+    seen, matched = torch.randn(16, 16, 8, 8).sign(), first.sign().repeat(1, 1, 3, 3)[..., :8, :8]
+    frozen = netdsl.freeze(model, "int8", seen)
+    for x in (matched, -matched):
+        assert error(frozen._runners[()]([x]), model(x)) < 0.04
+
+
+def test_an_inner_value_that_the_examples_never_made_negative():
+    model = built("input: [B, 16, 8, 8]\nconv(16, 3)\nconv(16, 3, bias=False)")
+    weight, bias = list(model.parameters())[:2]
+    weight.abs_().neg_(), bias.fill_(10)
+    x = torch.rand(8, 16, 8, 8)
+    frozen = netdsl.freeze(model, "int8", x)
+    assert frozen._runners[()]([x]) is not None and error(frozen(x * 4), model(x * 4)) < 0.03
 
 
 def calibrated(layer, x):
     seen = InputStatistics(layer.requires_grad_(False))
     seen.add(x)
-    return CalibratedLayer(layer, seen)
+    return CalibratedLayer(layer, seen, smoothing_gains([seen])[layer])
 
 
 @pytest.mark.parametrize(

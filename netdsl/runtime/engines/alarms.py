@@ -2,7 +2,7 @@
 
 Engines turn NaN into a number in a ReLU, a pooling or a clamp, and take indices that torch refuses. So the
 graph gets one more output, which is not finite if an input or an operator that can make NaN gave no finite
-values, or an index was out of range. Such a call is run again by torch.
+values, or an index or a rounded value was out of range. Such a call is run again by torch.
 """
 
 from collections.abc import Callable, Iterator
@@ -54,9 +54,7 @@ def add_alarm(graph: Any) -> None:
             axes = op("Constant", value_ints=[node.attributes.get_int("axis", -1)])
             value = op("ReduceMax", value, axes)
         watched.append(value)
-    for value in _quantized_sums(nodes, varying):
-        zeros, ones = (op("Constant", value_ints=[each] * len(value.shape)) for each in (0, 1))
-        watched.append(op("Slice", value, zeros, ones))
+    watched += [op("Sqrt", op("ReduceMin", value)) for value in _rounded_without_sign(nodes)]
     # ONNX Runtime computes these as doubles. With the factor, the square of 2**40 overflows.
     watched += [op("Mul", as_float(value), number(2**24)) for value in _wide_integers(nodes)]
     # Squares also overflow for inputs so large that the layers' own sums might.
@@ -126,32 +124,31 @@ def _is_positive(value: Any, or_zero: bool = False) -> bool:
         return bool((constant >= 0 if or_zero else constant > 0).all())
     node = value.producer()
     kind, inputs = (node.op_type, [each for each in node.inputs if each is not None]) if node else ("", [])
-    if kind in ("Sqrt", "ReduceMean", "ReduceSum", "Expand", "Reshape"):
+    if kind == "Reciprocal":
+        return or_zero and _is_positive(inputs[0])
+    if kind in ("Sqrt", "ReduceMean", "ReduceSum", "MaxPool", "Expand", "Reshape"):
         return _is_positive(inputs[0], or_zero)
+    if kind in ("Mul", "Concat"):
+        # A product of positive numbers can underflow.
+        return or_zero and all(_is_positive(each, or_zero) for each in inputs)
     if kind == "Add":
         is_signed = not all(_is_positive(each, or_zero=True) for each in inputs)
         return not is_signed and (or_zero or any(map(_is_positive, inputs)))
     if kind in ("Max", "Clip"):
-        return len(inputs) == 2 and node.inputs[1] is not None and _is_positive(inputs[1], or_zero)
+        bounds = node.inputs[1:]
+        return bool(bounds) and all(each is not None and _is_positive(each, or_zero) for each in bounds)
     is_square = kind == "Pow" and np.array_equal(constant_of(inputs[1]), 2)
-    return or_zero and (is_square or kind in ("Abs", "ReduceL2"))
+    return or_zero and (is_square or kind in ("Abs", "Relu", "ReduceL2"))
 
 
-def _quantized_sums(nodes: list[Any], varying: set[Any]) -> Iterator[Any]:
-    """OpenVINO is wrong where it fuses a convolution, a sum and the next layer's rounding into one kernel.
-
-    A second reader of these values, which needs only one element, keeps the rounding apart.
-    """
+def _rounded_without_sign(nodes: list[Any]) -> Iterator[Any]:
+    """The images that may be negative where 8 bits have no level for that."""
     for node in nodes:
-        scaling = node.inputs[0].producer() if node.op_type == "QuantizeLinear" else None
-        if scaling is None or scaling.op_type != "Mul":
-            continue
-        value = scaling.inputs[0]
-        source, is_shared = value.producer(), any(use.node.op_type != "Mul" for use in value.uses())
-        while source and source.op_type != "Conv" and len(read := varying.intersection(source.inputs)) == 1:
-            source = read.pop().producer()
-        if source and source.op_type == "Add" and not is_shared:
-            yield value
+        rounding = node.inputs[0].producer() if node.op_type == "Conv" else None
+        if rounding and rounding.op_type == "DequantizeLinear" and not constant_of(rounding.inputs[2]):
+            image = rounding.inputs[0].producer().inputs[0]
+            if not _is_positive(image, or_zero=True):
+                yield image
 
 
 def _readers_of_infinity(graph: Any) -> Iterator[tuple[Any, Any]]:

@@ -1,6 +1,8 @@
 """What the examples show of a layer's input, and weights that are rounded to suit it."""
 
 import math
+from collections import defaultdict
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -13,6 +15,8 @@ Layer = nn.Linear | nn.Conv2d
 _BLOCK = 512
 #: Of each call, at most so many positions go into the sums.
 _POSITIONS = 2048
+#: A channel counts as at least this share of the mean, since other inputs may make more use of it.
+_FAINTEST = 0.1
 
 
 class InputStatistics:
@@ -44,6 +48,11 @@ class InputStatistics:
         ends = torch.cat((self.low, self.high))
         return bool(ends.isfinite().all() and self.products.isfinite().all() and self.products.max() > 1e-30)
 
+    def weight_peaks(self) -> Tensor:
+        """For each channel, the largest of the weights that read it."""
+        weight = self.layer.weight.abs().unflatten(0, (self.groups, -1))
+        return weight.transpose(1, 2).flatten(2).amax(2).flatten()
+
     def rounded(self, weight: Tensor, gains: Tensor, largest: int) -> Tensor:
         """The levels of weights [outputs, features], from `-largest` to `largest`.
 
@@ -66,6 +75,26 @@ class InputStatistics:
             errors[:, own] = exact[:, own] - wanted.round_().clamp_(-largest, largest)
         errors = errors.view(self.groups, weight.shape[1], -1).mT
         return (weight - errors.flatten(0, 1)).round_().to(torch.int8)
+
+
+def smoothing_gains(seen: Collection[InputStatistics]) -> dict[Layer, Tensor]:
+    """For each channel, the factor that shares its range between the input and the weights, as in SmoothQuant.
+
+    Layers that read one tensor get the same factors, so that it is rounded only once.
+    """
+    readers: dict[object, list[InputStatistics]] = defaultdict(list)
+    for each in seen:
+        readers[tuple(each.low.tolist()), tuple(each.high.tolist())].append(each)
+    gains = {}
+    for alike in readers.values():
+        of_weights = torch.stack([_relative(each.weight_peaks()) for each in alike]).amax(0)
+        of_input = _relative(torch.maximum(-alike[0].low, alike[0].high))
+        gains |= {each.layer: (of_weights / of_input).sqrt() for each in alike}
+    return gains
+
+
+def _relative(peaks: Tensor) -> Tensor:
+    return (peaks / peaks.mean()).nan_to_num(1).clamp_min(_FAINTEST)
 
 
 def _some_of(count: int) -> Tensor:

@@ -22,8 +22,7 @@ from netdsl.runtime.freezing import passes, quantizing
 from netdsl.runtime.freezing.examples import Example, Examples, random_examples, read_examples
 from netdsl.runtime.freezing.int8 import Int8Linear
 from netdsl.runtime.freezing.quantizing import Accuracy
-from netdsl.runtime.freezing.ranges import runner_for
-from netdsl.runtime.freezing.rounded import Rounded
+from netdsl.runtime.freezing.rounded import Rounded, rounding_inputs
 from netdsl.runtime.freezing.tracing import Program, trace
 from netdsl.runtime.hooks import GLOBAL_HOOKS, hook_tables, is_customized
 from netdsl.runtime.origin import network_of, unwrapped
@@ -104,7 +103,7 @@ class Frozen(nn.Module):
         with LOCK:
             if given not in self._runners:
                 names = list(network_of(self._copy).inputs)
-                self._runners[given] = self._on_an_engine(runner_for, [names[at] for at in given])
+                self._runners[given] = self._on_an_engine(Runner, [names[at] for at in given])
         return self._runners[given]
 
     def _generate(self) -> Callable[..., Any]:
@@ -131,8 +130,9 @@ class Frozen(nn.Module):
         # Before activations are rounded, the least difference makes another error of the same size.
         error = self.accuracy.error if self.accuracy else 0
         tolerance = max(_QUANTIZED_TOLERANCE, 3 * error) if self._quantize else _TOLERANCE
+        settings = Settings(self._engine, bool(self._quantize), tolerance)
         try:
-            return make(self._copy, *arguments, Settings(self._engine, bool(self._quantize), tolerance))
+            return make(rounding_inputs(self._copy), *arguments, settings)
         except Unsupported as reason:
             return str(reason)
 

@@ -9,10 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from netdsl.runtime.engines.checking import distance
-from netdsl.runtime.freezing.calibrating import InputStatistics, Layer
+from netdsl.runtime.freezing.calibrating import InputStatistics, Layer, smoothing_gains
 from netdsl.runtime.freezing.examples import Example, results_of
 from netdsl.runtime.freezing.int8 import Int8Linear
-from netdsl.runtime.freezing.ranges import note_ranges
 from netdsl.runtime.freezing.rounded import BFloat16Layer, CalibratedLayer, rounding_inputs
 from netdsl.runtime.hooks import is_customized, kind_of
 
@@ -51,7 +50,6 @@ def quantize(
         rounded = {layer: BFloat16Layer(layer) for layer in places}
     elif calibrate:
         rounded = _calibrated(model, places, examples)
-        note_ranges(model, examples)
     else:
         rounded = {layer: Int8Linear(layer) for layer in places if isinstance(layer, nn.Linear)}
 
@@ -60,8 +58,7 @@ def quantize(
             for parent, name in places[layer]:
                 setattr(parent, name, layer if layer in kept else replacement)
         in_float = tuple(paths[layer] for layer in rounded if layer in kept)
-        as_on_the_engine = rounding_inputs(model) if calibrate else model
-        return accuracy_of(as_on_the_engine, examples, in_float) if examples else None
+        return accuracy_of(rounding_inputs(model), examples, in_float) if examples else None
 
     effects = _effects(model, rounded, examples[0]) if are_real else {}
     accuracy = measured(_most_sensitive(effects, _SMALL, _BUDGET, _SENSITIVE))
@@ -142,7 +139,8 @@ def _calibrated(model: nn.Module, layers: Collection[Layer], examples: Sequence[
     with _watching(layers, lambda layer, x, out: seen[layer].add(x) if x.numel() else None):
         for example in examples:
             results_of(model, example.inputs)
-    return {layer: CalibratedLayer(layer, each) for layer, each in seen.items() if each.is_usable()}
+    gains = smoothing_gains([each for each in seen.values() if each.is_usable()])
+    return {layer: CalibratedLayer(layer, seen[layer], each) for layer, each in gains.items()}
 
 
 class _Effect(NamedTuple):

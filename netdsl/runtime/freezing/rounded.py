@@ -15,8 +15,8 @@ from netdsl.pickling import revive
 from netdsl.runtime.freezing.calibrating import InputStatistics, Layer
 
 Module = TypeVar("Module", bound=nn.Module)
-#: A convolution's input is clipped only at this many times what the examples reached.
-HEADROOM = 2
+#: Rounding a convolution's input pays from this many multiply-adds for each number that it reads or writes.
+_LEAST_WORK = 32
 
 
 class Rounded(nn.Module):
@@ -55,40 +55,39 @@ class BFloat16Layer(Rounded):
 class CalibratedLayer(Rounded):
     """Both factors have 8 bits on the engine. torch gains nothing by that, and leaves the input as it is.
 
-    Channels with outliers are scaled down and their weights up, as in SmoothQuant. A convolution then has one
-    range for its input. A linear layer takes each row's own, so no token is clipped.
+    The input's channels are multiplied by `gains`, and their weights divided. The range of the input is taken
+    from each image or row as it comes, so nothing is clipped.
     """
 
     levels: Tensor
     scales: Tensor
     gains: Tensor
     bias: Tensor
-    #: A convolution's step between two levels of its input, and the level of zero.
-    grid: Tensor
+    #: Whether the examples had a negative input. If not, a convolution spends no levels on those.
+    is_signed: Tensor
     row_sums: Tensor
     #: These are set on the copies that the engine is checked against, and on the one that is exported.
     rounds_input = is_for_an_engine = False
 
-    def __init__(self, layer: Layer, seen: InputStatistics) -> None:
+    def __init__(self, layer: Layer, seen: InputStatistics, gains: Tensor) -> None:
         super().__init__(layer)
-        peaks, ones = torch.maximum(-seen.low, seen.high), [1] * (layer.weight.ndim - 2)
-        gains = (peaks / peaks.mean()).clamp_min(1).rsqrt()
+        ones = [1] * (layer.weight.ndim - 2)
         by_feature = gains.repeat_interleave(layer.weight[0, 0].numel())
         grouped = layer.weight.reshape(seen.groups, -1, layer.weight[0].numel())
         weight = (grouped / by_feature.view(seen.groups, 1, -1)).flatten(0, 1)
         scales = weight.abs().amax(1).clamp_min(1e-30) / _largest_level()
         levels = seen.rounded(weight / scales[:, None], by_feature, _largest_level())
-        low, high = (seen.low * gains).min().clamp_max(0), (seen.high * gains).max().clamp_min(0)
-        zero = (255 * low / (low - high)).round()
         self.register_buffer("levels", levels.reshape(layer.weight.shape).contiguous())
         self.register_buffer("scales", scales.view(-1, 1, *ones))
         self.register_buffer("gains", gains.view(-1, *ones))
         self.register_buffer("bias", torch.zeros_like(scales) if layer.bias is None else layer.bias.detach())
-        self.register_buffer("grid", torch.stack((HEADROOM * (high - low) / 255, zero)))
+        self.register_buffer("is_signed", seen.low.min() < 0)
 
     def round_input(self) -> None:
         """Makes it compute what an engine on this processor does."""
-        self.rounds_input, self.step, self.zero = True, float(self.grid[0]), int(self.grid[1])
+        outputs, work = len(self.levels), self.levels.numel()
+        self.rounds_input = not self.geometry or work >= _LEAST_WORK * (len(self.gains) + outputs)
+        self.zero = 128 if self.is_signed else 0
         if _largest_level() == 63 and self.levels.abs().max() > 63:
             # It was calibrated on another processor.
             self.levels, self.scales = (self.levels / 2).round().clamp(-63, 63).char(), self.scales * 2
@@ -99,19 +98,29 @@ class CalibratedLayer(Rounded):
         return self.levels.to(self.scales.dtype) * self.scales
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x * self.gains
         if not self.rounds_input:
-            return self.product(x, self.weight, self.bias)
+            return self.product(x, self._weight_with_gains(), self.bias)
+        x = x * self.gains
         if self.geometry:
-            return self.product(self._rounded(x, self.step, self.zero), self.weight, self.bias)
+            # Padding needs a fixed level for zero, so an image is scaled but not shifted.
+            peak = x.amax((1, 2, 3), keepdim=True)
+            peak = (peak.maximum(-x.amin((1, 2, 3), keepdim=True)) if self.zero else peak).clamp_min(1e-30)
+            rounded = self._rounded(x * peak.reciprocal(), 1 / (255 - self.zero), self.zero)
+            return self.product(rounded, self.weight, None) * peak + self.bias[:, None, None]
         low = x.amin(-1, keepdim=True)
         span = (x.amax(-1, keepdim=True) - low).clamp_min(1e-30)
         product = self.product(self._rounded((x - low) / span, 1 / 255, 0), self.weight, None)
         return product * span + (low * self.row_sums + self.bias)
 
+    def _weight_with_gains(self) -> Tensor:
+        groups = self.geometry[3] if self.geometry else 1
+        return (self.weight.unflatten(0, (groups, -1)) * self.gains.unflatten(0, (groups, 1, -1))).flatten(
+            0, 1
+        )
+
     def _rounded(self, x: Tensor, step: float, zero: int) -> Tensor:
         if not self.is_for_an_engine:
-            return (x / step).round().clamp(-zero, 255 - zero) * step
+            return (x / step).round() * step
         grid = torch.full((), step), torch.full((), zero, dtype=torch.uint8)
         levels = torch.onnx.ops.symbolic("QuantizeLinear", (x, *grid), dtype=torch.uint8, shape=x.shape)
         return torch.onnx.ops.symbolic("DequantizeLinear", (levels, *grid), dtype=x.dtype, shape=x.shape)
@@ -119,6 +128,8 @@ class CalibratedLayer(Rounded):
 
 def rounding_inputs(model: Module) -> Module:
     """A copy of a model or a layer that computes what the engine does. It shares the weights."""
+    if not any(isinstance(layer, CalibratedLayer) for layer in model.modules()):
+        return model
     twin = deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())})
     for layer in twin.modules():
         if isinstance(layer, CalibratedLayer):
