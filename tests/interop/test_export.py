@@ -216,6 +216,28 @@ def test_our_own_translations(results):
         assert_close(run_onnx("m.onnx", x=x), list(model(x).values()))
 
 
+def test_integers_beyond_the_reach_of_doubles_are_exact():
+    results = ["sum(x, 1)", "sum(x, (1, -1))", "prod(n + 2, 2)", "prod(n * 99 + 1, 1, keepdim=True)"]
+    results += ["(n + 3) ** 13", "3 ** (n + 20)", "(n % 3 - 1) ** (n + 60)", "(x // 2**29) ** 2"]
+    results += ["sum(x[:, 0], (0, 1))", "prod(n[:, 0, 0], 0)"]
+    lines = [f"output y{at}" for at in range(len(results))]
+    lines += [f"y{at} = {result}" for at, result in enumerate(results)]
+    model = build("input x: int64[B, T, 14]\ninput n: int64[B, T, 14]\n" + "\n".join(lines), "float32")
+    export(model, "m.onnx")
+    torch.manual_seed(0)
+    for shape in [(1, 1, 14), (3, 5, 14)]:
+        x, n = torch.randint(-(2**59), 2**59, shape) // 8, torch.randint(14, 20, shape)
+        assert_close(run_onnx("m.onnx", x=x, n=n), list(model(x, n).values()), rtol=0, atol=0)
+
+
+def test_a_count_stays_a_plain_sum():
+    model, keep = build("input keep: bool[B, T]\nsum(keep, 1)", "float32"), torch.rand(3, 9) < 0.5
+    export(model, "m.onnx")
+    kinds = {node.op_type for node in onnx.load("m.onnx").graph.node}
+    assert "ReduceSum" in kinds and "CumSum" not in kinds
+    assert_close(run_onnx("m.onnx", keep=keep), [keep.sum(1)])
+
+
 def test_onnx_runtime_opens_a_mask_that_is_cast_only_for_its_shape():
     source = "input ids: int64[B, T]\nwhere(~unsqueeze(ids == 0, 1), 0.0, -9.0) * 2"
     model, ids = build(source, "float32"), torch.tensor([[1, 0, 2], [0, 3, 4]])

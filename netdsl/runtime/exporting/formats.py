@@ -250,12 +250,14 @@ def translate(program: ExportedProgram, keep_weights: bool, **names: Any) -> "to
 
 
 def _guarded(onnx: "torch.onnx.ONNXProgram", network: Network) -> "torch.onnx.ONNXProgram":
-    """As a file has it, which must refuse wrong sizes by itself."""
+    """As a file has it, which has no torch to check its sizes or to take over large integers."""
     from netdsl.runtime.exporting.onnx_guards import add_guards
+    from netdsl.runtime.exporting.onnx_integers import make_integers_exact
 
     for node in onnx.model.graph.all_nodes():
         # Stack traces, with this machine's paths, would be most of a small file.
         node.metadata_props.clear()
+    make_integers_exact(onnx.model.graph)
     add_guards(onnx.model.graph, network.graph)
     onnx.model.metadata_props["netdsl.requires"] = ", ".join(network.requires)
     return onnx

@@ -64,15 +64,20 @@ def _like(operand: Any, dtype: Any) -> Any:
     return op.Constant(value=ir.tensor(operand, dtype)) if is_number else op.Cast(operand, to=dtype)
 
 
-def _cumprod(x: Any, dim: int) -> Any:
-    dtype, axes = x.dtype if x.dtype.is_floating_point() else ir.DataType.INT64, [dim % len(x.shape)]
+def product_scan(dtype: ir.DataType, axis: int) -> dict[str, Any]:
+    """The attributes of a `Scan` whose second result is the running product along an axis."""
     factors = [ir.val(name, dtype) for name in ("so_far", "factor")]
     # One product is carried on, and the other is given out.
     nodes = [ir.node("Mul", factors, outputs=[ir.val(name, dtype)]) for name in ("carried", "product")]
     body = ir.Graph(factors, [node.outputs[0] for node in nodes], nodes=nodes, name="cumprod")
-    x = op.Cast(x, to=dtype)
+    return {"body": body, "num_scan_inputs": 1, "scan_input_axes": [axis], "scan_output_axes": [axis]}
+
+
+def _cumprod(x: Any, dim: int) -> Any:
+    dtype = x.dtype if x.dtype.is_floating_point() else ir.DataType.INT64
+    scan, x = product_scan(dtype, dim % len(x.shape)), op.Cast(x, to=dtype)
     ones = op.Expand(_like(1, dtype), op.Shape(op.Gather(x, 0, axis=dim)))
-    last = op.Scan(ones, x, body=body, num_scan_inputs=1, scan_input_axes=axes, scan_output_axes=axes)
+    last = op.Scan(ones, x, **scan)
     last.producer().resize_outputs(2)
     return op.Identity(last.producer().outputs[1])
 
