@@ -161,6 +161,11 @@ class BatchNormArgs(Args):
     )
     affine = AFFINE
     track_running_stats = Flag.field(True, "Keep running statistics. If not, evaluation uses the batch's.")
+    count_batches = Flag.field(
+        True,
+        "Advance `num_batches_tracked` in training, which a call of `F.batch_norm` does not.",
+        needs=when(track_running_stats=True),
+    )
     num_features = Size.field(INFERRED, "The number of channels.")
     axis = Axis.field(1, "The axis that holds the channels.", sample=(-1,))
     #: `axis`, counted from 0.
@@ -186,6 +191,8 @@ class BatchNorm(BuiltIn[BatchNormArgs]):
         a.mixes = () if a.track_running_stats else None  # Generation runs in eval mode.
         message = f"num_features is {{0}}, but axis {a.channel_axis} has {{1}} channels"
         rules.equal(a.num_features, a.x.shape[a.channel_axis], message, "num_features")
+        if a.momentum is None and not a.count_batches:
+            rules.refuse("`momentum=None` needs the count of batches", advice="give a `momentum`")
         if not a.track_running_stats:
             require_spread(
                 rules, self.name, product(a.x.shape[: a.channel_axis] + a.x.shape[a.channel_axis + 1 :])
@@ -210,9 +217,11 @@ class BatchNorm(BuiltIn[BatchNormArgs]):
             "affine": unless(a.affine, True),
             "track_running_stats": unless(a.track_running_stats, True),
         }
-        if a.channel_axis == 1 and a.x.rank in _BATCH_NORMS and not a.for_any_input:
+        if a.channel_axis == 1 and a.x.rank in _BATCH_NORMS and a.count_batches and not a.for_any_input:
             return new(_BATCH_NORMS[a.x.rank], a.num_features, **options)
         axis = a.axis if a.for_any_input else a.channel_axis
+        if not a.count_batches:
+            return new("impl/normalization.py:UncountedBatchNorm", a.num_features, axis=axis, **options)
         return new("impl/normalization.py:AxisBatchNorm", a.num_features, axis=axis, **options)
 
 

@@ -56,6 +56,8 @@ class Plan(NamedTuple):
     probes: tuple[Mapping[str, int], ...] = ()
     #: See `Trace.frozen`.
     frozen: frozenset[str] = frozenset()
+    #: See `Trace.uncounted`.
+    uncounted: frozenset[str] = frozenset()
     #: By the path of the module.
     externs: Mapping[str, ExternBlock] = MappingProxyType({})
     #: The globals of the files that turn sizes into plain ints, and so get stand-ins for `int` and the like.
@@ -134,7 +136,8 @@ def capture(module: nn.Module, example: Example, plan: Plan) -> Capture:
         sizes.assume(decision)
     floats = [x.dtype for x in (*module.parameters(), *example.tensors.values()) if x.is_floating_point()]
     trace = Trace(module, dtype_name(floats[0] if floats else torch.float32), sizes)
-    trace.frozen, recorder = plan.frozen, Recorder(trace, plan.runner)
+    trace.frozen, trace.uncounted = plan.frozen, plan.uncounted
+    recorder = Recorder(trace, plan.runner)
     for name, tensor in example.tensors.items():
         trace.add_input(name, plan.shapes[name], dtype_name(tensor.dtype))
     effects = SideEffects(recorder)

@@ -14,7 +14,7 @@ from netdsl.importer.failures import crash_report, narrower_plan, refusal
 from netdsl.importer.recording import Unsupported
 from netdsl.importer.running import Runner
 from netdsl.importer.sizes import Restart
-from netdsl.importer.trace import IN_TRAINING, NOWHERE, ExternBlock, Note, StaysFrozen
+from netdsl.importer.trace import IN_TRAINING, NOWHERE, ExternBlock, Note, StaysFrozen, StaysUncounted
 from netdsl.importer.training import serve_both_modes
 
 _EVAL_PATH = "This is the module's path in eval mode."
@@ -76,6 +76,8 @@ def captured(
             is_plain = True
         except StaysFrozen as norm:
             start = start._replace(frozen=start.frozen | set(norm.args))
+        except StaysUncounted as norm:
+            start = start._replace(uncounted=start.uncounted | set(norm.args))
 
 
 def _add_extern(externs: dict[str, ExternBlock], problem: Unsupported) -> bool:

@@ -162,6 +162,11 @@ class Recorder(TorchFunctionMode):
         tensors = list(tensors_in([args, kwargs]))
         is_counter = len(tensors) == 1 and self.bindings.key_of(tensors[0]).endswith("num_batches_tracked")
         if is_counter and isinstance(self.trace.call.module, _BatchNorm):
+            if "add" in spelling:
+                path = self.bindings.key_of(tensors[0]).rpartition(".")[0]
+                if path in self.trace.uncounted:
+                    self.refuse("a batch norm counts only some of its calls, or counts after them")
+                self.trace.counting.add(path)
             return func(*args, **kwargs)  # Our batch norm counts its batches by itself.
         if spelling in _READS:
             return self._read(partial(func, *args, **kwargs), spelling, place, tensors)

@@ -79,6 +79,10 @@ class StaysFrozen(Stop):
     """The batch norm at this path keeps its statistics in training, so the capture must start again."""
 
 
+class StaysUncounted(Stop):
+    """The batch norm at this path does not count its batches, so the capture must start again."""
+
+
 @dataclass(eq=False)
 class ModuleCall:
     """One run of a module's `forward`."""
@@ -210,6 +214,10 @@ class Trace:
         self.updates: list[Value] = []
         #: The paths of the modules that stay in eval mode while the rest trains.
         self.frozen: frozenset[str] = frozenset()
+        #: The paths of the batch norms that leave `num_batches_tracked` alone in training, or have none.
+        self.uncounted: frozenset[str] = frozenset()
+        #: The paths of those that have just counted a batch, and have yet to normalise it.
+        self.counting: set[str] = set()
         #: The original's parameters and buffers. A tensor with several keys is `Stored` under its first.
         self.tensors: dict[str, torch.Tensor] = {
             **dict(module.named_parameters(remove_duplicate=False)),

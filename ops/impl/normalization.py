@@ -47,6 +47,15 @@ class AxisBatchNorm(nn.BatchNorm1d):
         return super().forward(x.flatten(0, -2)).reshape_as(x).movedim(-1, self.axis)
 
 
+class UncountedBatchNorm(AxisBatchNorm):
+    """Leaves `num_batches_tracked` as it is."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        tensors = self.running_mean, self.running_var, self.weight, self.bias
+        normed = F.batch_norm(x.movedim(self.axis, 1), *tensors, self.training, self.momentum or 0, self.eps)
+        return normed.movedim(1, self.axis)
+
+
 def wide_norm(x: Tensor, dim: int | tuple[int, ...]) -> Tensor:
     """The Euclidean norm in at least float32, since it can overflow float16."""
     dtype = torch.promote_types(x.dtype, torch.float32)

@@ -34,6 +34,50 @@ def assert_trains_alike(module, net):
     return model
 
 
+class ByHand(nn.Module):
+    def __init__(self, norm):
+        super().__init__()
+        self.layer, self.norm, self.usual = nn.Linear(8, 8), norm, nn.BatchNorm1d(8)
+
+    def forward(self, x):
+        norm = self.norm
+        tensors = norm.running_mean, norm.running_var, norm.weight, norm.bias
+        return self.usual(F.batch_norm(self.layer(x), *tensors, self.training, 0.3).relu())
+
+
+class Statistics(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.ones(8)), nn.Parameter(torch.zeros(8))
+        self.running_mean, self.running_var = nn.Buffer(torch.zeros(8)), nn.Buffer(torch.ones(8))
+
+
+class Uncounted(nn.BatchNorm1d):
+    def forward(self, x):
+        return F.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, self.training)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: ByHand(nn.BatchNorm1d(8)),
+        lambda: ByHand(nn.BatchNorm1d(8, momentum=None, affine=False)),
+        lambda: ByHand(Statistics()),
+        lambda: nn.Sequential(nn.Linear(8, 8), Uncounted(8), nn.ReLU(), nn.BatchNorm1d(8)),
+    ],
+)
+def test_a_batch_norm_that_is_called_by_hand_counts_no_batches(make):
+    module = make()
+    net, _ = imported(module, X)
+    assert "extern" not in net.source
+    model = assert_trains_alike(module, net)
+    ours, theirs = (
+        sorted(int(count) for key, count in each.state_dict().items() if "num_batches" in key and count)
+        for each in (model, module)
+    )
+    assert ours == theirs == [4]
+
+
 def unused_before(self, x):
     self.norm(3 * x + 1)
     return self.norm(self.layer(x))

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from netdsl.importer.lifting.elementwise import binary, where
 from netdsl.importer.lifting.layout import reshaped
 from netdsl.importer.lifting.table import fixed, lifts, owned, require_equal, sizes_of
-from netdsl.importer.trace import StaysFrozen, Stored, Trace, Untranslatable, Value
+from netdsl.importer.trace import StaysFrozen, StaysUncounted, Stored, Trace, Untranslatable, Value
 from netdsl.shapes.dims import Dim
 
 
@@ -76,13 +76,19 @@ def batch_norm(
         gain = binary(t, "+", running_var, eps).then("rsqrt")
         gain = binary(t, "*", gain, weight) if weight else gain
         return _scaled(t, binary(t, "-", x, per_channel(x, running_mean)), gain, bias, channels=True)
-    owner = t.module.get_submodule(path)
+    if training and path not in t.counting | t.uncounted:
+        raise StaysUncounted(path)
+    t.counting.discard(path)
     if (counter := f"{path}.num_batches_tracked".lstrip(".")) in t.tensors:
         statistics["num_batches_tracked"] = Stored(counter)
-    # For a plain average, torch passes on the share of this one batch.
-    momentum = None if getattr(owner, "momentum", 0) is None else momentum
+    options: dict[str, Any] = {"eps": eps, "momentum": momentum}
+    if path in t.uncounted:
+        options["count_batches"] = False
+    elif getattr(t.module.get_submodule(path), "momentum", 0) is None:
+        # For a plain average, torch passes on the share of this one batch.
+        options["momentum"] = None
     require_equal(t, x.shape[1], running_mean.shape[0])
-    return _channel_norm("batch_norm", t, x, weight, bias, eps=eps, momentum=momentum, statistics=statistics)
+    return _channel_norm("batch_norm", t, x, weight, bias, **options, statistics=statistics)
 
 
 @lifts(F.instance_norm)
