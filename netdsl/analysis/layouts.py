@@ -88,7 +88,7 @@ class Splits:
 
     def _note_matrix(self, path: str, layer: Operation) -> None:
         identity, shape = layer.operator.identity, layer.weights["weight"]
-        if identity == "embedding@1" and vars(layer.args)["padding_idx"] is None:
+        if identity == "embedding@1":
             self._tables[path] = tuple([evaluate(size, {}) for size in shape])
         elif identity == "linear@1":
             self._matrices[path] = tuple([evaluate(size, {}) for size in shape])

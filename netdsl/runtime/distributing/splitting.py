@@ -69,11 +69,7 @@ def split_layers(model: nn.Module, splits: Splits, mesh: DeviceMesh) -> None:
         wrap(layer, "forward", _SplitLayer(layer, split, mesh))
     for layer in _vocabularies(model, splits, mesh.size()):
         is_table = isinstance(layer, nn.Embedding)
-        wrap(
-            layer,
-            "forward",
-            partial(_look_up, mesh, len(layer.weight)) if is_table else partial(_score, mesh),
-        )
+        wrap(layer, "forward", partial(_look_up, mesh, layer) if is_table else partial(_score, mesh))
 
 
 def _entering(mesh: DeviceMesh, x: Tensor) -> Tensor:
@@ -92,11 +88,16 @@ def _cut(mesh: DeviceMesh, x: Tensor, axis: int) -> Tensor:
     return DTensor.from_local(x, mesh, [Replicate()]).redistribute(mesh, [Shard(axis)]).to_local()
 
 
-def _look_up(mesh: DeviceMesh, count: int, run: Callable[[Tensor], Tensor], ids: Tensor) -> Tensor:
+def _look_up(mesh: DeviceMesh, table: nn.Embedding, run: Callable[[Tensor], Tensor], ids: Tensor) -> Tensor:
     """DTensor's own lookup would make a gradient for the whole table. A wrong id fails everywhere."""
+    count, padding, rank = table.num_embeddings, table.padding_idx, mesh.get_local_rank()
     rows = count // mesh.size()
-    is_here = ids // rows == mesh.get_local_rank()
-    found = run(torch.where((ids >= 0) & (ids < count), ids % rows, ids))
+    is_here = ids // rows == rank
+    table.padding_idx = padding % rows if padding is not None and padding // rows == rank else None
+    try:
+        found = run(torch.where((ids >= 0) & (ids < count), ids % rows, ids))
+    finally:
+        table.padding_idx = padding
     return _summed(mesh, torch.where(is_here[..., None], found, 0))
 
 
