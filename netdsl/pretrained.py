@@ -27,8 +27,6 @@ from netdsl.syntax.reading import read_file
 #: Flags that only the weights can decide. As in `transformers`, an encoder may lack its pooler, and a head
 #: that differs from the embeddings is not tied, whatever the config says.
 _UNSAID = ("pooler", "tied")
-#: Noise that `transformers` adds in training, and that the language has no layer for.
-_TRAINING_NOISE = ("apply_spec_augment", "router_jitter_noise")
 
 
 def from_pretrained(
@@ -62,9 +60,6 @@ def from_pretrained(
         build["weights"] = source if os.path.exists(source) else location.folder()
         with gc_paused():
             model = _shipped(file, options._replace(config=given), build)
-        if unread := [key for key in _TRAINING_NOISE if config.get(key)]:
-            message = f"{location.name} sets {listing(unread)} for training, which {file} does not follow"
-            warnings.warn(printable(message), stacklevel=2)
     else:
         model = _imported(location, options, build)
     origin = origin_of(model)

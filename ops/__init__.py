@@ -25,7 +25,7 @@ CATEGORIES = {
     "shape": "flatten reshape squeeze unsqueeze feature_axis permute transpose pad repeat expand roll",
     "joining": "concat stack split chunk mean sum amax amin",
     "slicing": "",
-    "regularization": "dropout drop_path sample_normal if_training also_run",
+    "regularization": "dropout drop_path jitter mask_spans sample_normal if_training also_run",
     "resampling": """
         upsample resize interpolate crop pixel_shuffle pixel_unshuffle grid_sample coordinate_grid
     """,

@@ -1,6 +1,6 @@
 """Layers that act only while training, most of them by adding noise."""
 
-from netdsl.operators.arguments import KEYWORD_ONLY, Flag, Float
+from netdsl.operators.arguments import KEYWORD_ONLY, Flag, Float, Int
 from netdsl.operators.declaration import Memory
 from netdsl.operators.lowering import Lowering, Port, call, new
 from netdsl.operators.positions import SamePosition
@@ -8,6 +8,7 @@ from netdsl.operators.record import Args
 from netdsl.operators.rules import Rules
 from netdsl.shapes.dims import product
 
+from ._axes import Axis
 from ._base import BuiltIn
 from ._spatial import spatial_sizes
 from .arithmetic import PairArgs, same_dtype
@@ -83,6 +84,76 @@ class DropPath(BuiltIn[DropPathArgs]):
 
     def torch(self, a: DropPathArgs) -> Lowering:
         return new("impl/regularization.py:DropPath", a.drop_prob, scale_by_keep=a.scale_by_keep)
+
+
+class JitterArgs(Args):
+    amount = Float.field(0.01, "How far a factor may lie from 1.", low=0, sample=(0.0, 0.5))
+
+
+class Jitter(BuiltIn[JitterArgs]):
+    """Multiplies each element by a random factor near 1 while training, as Mixtral does before its router.
+
+    The factors are uniform from `1 - amount` to `1 + amount`. In eval mode the input passes unchanged.
+    """
+
+    identity = "jitter@1"
+    ports = "x[B, ...] -> out[B, ...]"
+    examples = ("input: [B, T, 7]\nlinear(11)\njitter(0.1)",)
+    passes = "all"
+    mixes = ()
+
+    def reads(self, a: JitterArgs) -> SamePosition:
+        return SamePosition(packs=False)
+
+    def memory(self, a: JitterArgs) -> Memory:
+        return Memory("nothing", saved=product(a.x.shape), view="in_inference")
+
+    def torch(self, a: JitterArgs) -> Lowering:
+        return new("impl/regularization.py:Jitter", a.amount)
+
+
+class MaskSpansArgs(Args):
+    p = Float.field(0.05, "The share of the axis that the spans add up to.", low=0, high=1, sample=(0.5,))
+    length = Int.field(10, "The length of a span.", sample=(1, 2))
+    _ = KEYWORD_ONLY
+    min_spans = Int.field(0, "The least number of spans in an example.", low=0, sample=(1,))
+    axis = Axis.field(-1, "The axis that the spans lie on.", sample=(1,))
+    mask: Port | None
+    #: `axis`, counted from 0.
+    span_axis: int
+
+
+class MaskSpans(BuiltIn[MaskSpansArgs]):
+    """Zeroes random spans along one axis while training: SpecAugment, as `transformers` has it.
+
+    An example with `n` positions gets `p * n / length` spans, rounded up or down at random, or `min_spans`
+    if that is more, as far as they fit. They start at different positions, and may overlap. `mask` is
+    `[B, n]` and False at padding, which must come last: spans then cover only what comes before it. In eval
+    mode the input passes unchanged.
+    """
+
+    identity = "mask_spans@1"
+    ports = "x[B, ...], mask?[B, N]:bool -> out[B, ...]"
+    examples = (
+        "input: [B, 5, T]\nmask_spans(0.3, 2)",
+        "input x: [B, T, 5]\ninput keep: bool[B, T]\nmask_spans(x, 0.3, 2, axis=1, mask=keep)",
+    )
+    passes = "all"
+    mixes = ()
+
+    def solve(self, a: MaskSpansArgs, rules: Rules) -> None:
+        a.span_axis = rules.axis(a.x, "axis")
+        if a.span_axis == 0:
+            rules.refuse("`mask_spans` works within each example, so `axis` cannot be the first")
+        if a.mask:
+            message = "the mask has {0} positions, but the axis has {1}"
+            rules.equal(a.mask.shape[1], a.x.shape[a.span_axis], message, "mask")
+
+    def memory(self, a: MaskSpansArgs) -> Memory:
+        return Memory("nothing", view="in_inference")
+
+    def torch(self, a: MaskSpansArgs) -> Lowering:
+        return new("impl/regularization.py:MaskSpans", a.p, a.length, a.min_spans, a.span_axis)
 
 
 class SampleNormalArgs(Args):

@@ -8,7 +8,7 @@ from netdsl.checkpoints.fit import covers
 from netdsl.checkpoints.saved_format import holds_program
 from netdsl.diagnostics.error import CheckError
 from netdsl.evaluator.check import check
-from netdsl.evaluator.config_spellings import DROPOUT
+from netdsl.evaluator.config_spellings import NOISE
 from netdsl.evaluator.options import GivenConfig, Options
 from netdsl.evaluator.program import Outcome
 from netdsl.ir.graph import Graph
@@ -30,7 +30,7 @@ def follow_config(
     values = {key: value for key, value in contents.config.items() if key != "architectures"}
     name, free = f"the config.json of {contents.name}", choices.may_differ
     # Nor must it make a model in training mode random.
-    given = GivenConfig(name, values, may_differ=free, unread=(*free, DROPOUT), has_weights=True)
+    given = GivenConfig(name, values, may_differ=free, unread=(*free, *NOISE), has_weights=True)
     # The imported files are those that were checked, whatever has happened to them since.
     program = parse(graph.source)
     options = options._replace(config=given, read=lambda path, _: graph.imports[path])

@@ -10,6 +10,8 @@ from netdsl.ir.config_entries import ConfigEntry
 from netdsl.ir.graph import Graph
 
 _LENGTH, _LONGEST = "original_max_position_embeddings", "max_position_embeddings"
+#: A network without these computes the same outside training, so the config's own values stay.
+_KEPT_IF_UNSET = (*spellings.NOISE, "pad_token_id")
 #: What `attention` takes where these are not given. `transformers` wants them written out.
 _SCALING_DEFAULTS: dict[str, dict[str, float]] = {
     "linear": {"factor": 1.0},
@@ -28,7 +30,7 @@ def config_of(graph: Graph, base: Config | None = None) -> dict[str, Any]:
         if entry.form == "rope":
             _write_rope(config, entry)
             continue
-        if entry.values == (None,) and fnmatchcase(entry.key, spellings.DROPOUT):
+        if entry.values == (None,) and any(fnmatchcase(entry.key, glob) for glob in _KEPT_IF_UNSET):
             continue
         options, old = _values(entry), spellings.value_of(base, entry.key)
         is_unchanged = any(spellings.usual_form(entry.key, option) == old for option in options)

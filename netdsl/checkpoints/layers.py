@@ -15,6 +15,8 @@ from netdsl.operators import traits
 _NOT_THE_FUNCTION = (
     "dropout",
     "momentum",
+    "count_batches",
+    "padding_idx",
     "init_value",
     "init_alpha",
     "chunk_size",

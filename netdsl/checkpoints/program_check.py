@@ -182,10 +182,15 @@ def dropout_in(flat: Flat) -> list[tuple[str, object]]:
     return sorted(found.values())
 
 
+def padding_in(flat: Flat) -> set[int | None]:
+    """The ids whose embeddings are not trained."""
+    return {getattr(layer.operation.args, "padding_idx", None) for layer in flat.layers} - {None}
+
+
 def _passes_through(layer: Layer) -> bool:
     """Dropout and its kin change nothing outside training."""
     operator = layer.operation.operator
-    if len(layer.inputs) != 1:
+    if sum(port != "mask" for port in layer.ports) != 1:
         return False
     code = _code(layer)
     return operator.category == "regularization" or isinstance(code, Port) or code.target == "nn.Identity"

@@ -27,8 +27,8 @@ SCALINGS = {
 #: For text, these turn features as plain RoPE does.
 UNSCALED = ("default", "mrope")
 SYNONYMS = {"num_experts": "num_local_experts", "num_local_experts": "num_experts"}
-#: The keys and params of dropout rates.
-DROPOUT = "*drop*"
+#: The keys and params of dropout rates, and of other noise that only training has.
+NOISE = ("*drop*", "router_jitter_noise", "apply_spec_augment")
 SLIDING, FULL = "sliding_attention", "full_attention"
 
 

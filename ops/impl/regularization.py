@@ -1,4 +1,5 @@
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 
@@ -14,6 +15,38 @@ class DropPath(nn.Module):
         kept = torch.bernoulli(x.new_full((x.shape[0],), 1.0), self.keep_prob) * self.scale
         # With the batch last, one factor for each example broadcasts at any rank.
         return (x.movedim(0, -1) * kept).movedim(-1, 0)
+
+
+class Jitter(nn.Module):
+    def __init__(self, amount: float) -> None:
+        super().__init__()
+        self.amount = amount
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * torch.empty_like(x).uniform_(1 - self.amount, 1 + self.amount) if self.training else x
+
+
+class MaskSpans(nn.Module):
+    def __init__(self, p: float, length: int, min_spans: int, axis: int) -> None:
+        super().__init__()
+        self.p, self.length, self.min_spans, self.axis = p, length, min_spans, axis
+
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        if not self.training:
+            return x
+        size = x.shape[self.axis]
+        draws = torch.rand((x.shape[0], size), device=x.device)
+        sizes = (torch.ones_like(draws, dtype=torch.bool) if mask is None else mask).sum(1, keepdim=True)
+        counts = (self.p * sizes / self.length + torch.rand_like(draws[:1, :1])).long()
+        counts = counts.clamp(min=self.min_spans).clamp(max=size // self.length)
+        fits = torch.arange(size, device=x.device) + self.length <= sizes
+        # The spans start at the lowest draws.
+        starts = fits & (draws.where(fits, 2).argsort(1).argsort(1) < counts)
+        begun = starts.cumsum(1)
+        is_covered = begun > F.pad(begun, (self.length, 0))[:, :size]
+        # With the batch and the axis last, the spans broadcast at any rank.
+        moved = x.movedim((0, self.axis), (-2, -1))
+        return moved.where(~is_covered, 0).movedim((-2, -1), (0, self.axis))
 
 
 class SampleNormal(nn.Module):

@@ -120,6 +120,43 @@ def test_trl_takes_the_same_steps(case, more, adapts, tokenizer, tmp_path):
     assert adapts or not torch.equal(models[1].lm_head.weight, original(tmp_path, case).lm_head.weight)
 
 
+@pytest.mark.parametrize(
+    ("case", "more", "optimize"),
+    [
+        ("mixtral", {}, False),
+        ("qwen2_moe", {"gradient_checkpointing": False}, True),
+        ("qwen3_moe", {"padding_free": True, "max_length": None}, False),
+    ],
+)
+def test_trl_balances_the_experts_of_an_edited_model(case, more, optimize, tokenizer, tmp_path):
+    import datasets
+    import trl
+
+    theirs = original(tmp_path, case)
+    neck = "scores = ", 'h = dropout(0.0)\nh + 0 * linear(h, width, name="neck")\nscores = '
+    ours = netdsl.to_transformers(edited(tmp_path, *neck, family=case, skip=["neck"], optimize=optimize))
+    assert type(ours) is not type(theirs)
+    for model in (ours, theirs):
+        rows = datasets.Dataset.from_dict({"text": TEXTS})
+        config = arguments(tmp_path / "out", trl.SFTConfig, router_aux_loss_coef=2.0, **more)
+        trl.SFTTrainer(model, config, train_dataset=rows, processing_class=tokenizer).train()
+    tables = (model.get_input_embeddings().weight for model in (ours, theirs))
+    torch.testing.assert_close(*tables, rtol=1e-4, atol=1e-5)
+    ids = torch.tensor([[3, 4]])
+    with pytest.raises(ValueError, match="asks for a balancing loss"):
+        ours.train()(ids, labels=ids, output_router_logits=True)
+
+
+def test_a_balancing_loss_that_trl_would_leave_out_is_refused_in_training(llama):
+    experts = "scores = ", 'h, router = moe(4, 8, return_logits=True, name="neck")\nscores = '
+    loss = "[:, 1:])", "[:, 1:]) + balancing_loss(router, 2)"
+    model = edited(llama, *experts, "linear(bias", "linear(h, bias", *loss, skip=["neck"])
+    model, ids = netdsl.to_transformers(model), torch.tensor([[3, 4]])
+    assert model.base_model(ids).last_hidden_state.shape == (1, 2, 16)
+    with pytest.raises(ValueError, match="leave out the program's `balancing_loss`"):
+        model.train().base_model(ids)
+
+
 def test_a_head_that_trl_would_misread_is_refused(llama):
     model = netdsl.to_transformers(edited(llama, "logits = scores", "logits = 30 * tanh(scores / 30)"))
     with pytest.raises(ValueError, match="apply the model's head itself"):

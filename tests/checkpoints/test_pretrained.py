@@ -420,11 +420,114 @@ def test_loading_weights_neither_adds_dropout_nor_takes_it_out_of_the_config(tmp
     assert list(model.state_dict()) == list(netdsl.from_pretrained(tmp_path).state_dict())
 
 
-def test_a_setting_for_training_that_is_not_followed_is_named(tmp_path):
-    saved(tmp_path, "mixtral")
-    edit_config(tmp_path, router_jitter_noise=0.1)
-    with pytest.warns(UserWarning, match="router_jitter_noise"):
-        netdsl.from_pretrained(tmp_path)
+def embedding_gradients(ours, theirs):
+    """For ids that hold every token, none of them masked."""
+    ids, first = torch.arange(36).view(3, 12) % 31, theirs.get_input_embeddings().weight
+    audio = [torch.randn(3, 5, 12)] if theirs.config.is_encoder_decoder else []
+    table = next(weight for weight in ours.parameters() if torch.equal(weight, first))
+    found = ours(*audio, ids, labels=ids)
+    wanted = theirs(*audio, **{"decoder_input_ids" if audio else "input_ids": ids}, labels=ids).loss
+    return torch.autograd.grad(found, table)[0], torch.autograd.grad(wanted, first)[0]
+
+
+PADDED = [
+    "llama",
+    "mistral",
+    "mixtral",
+    "qwen2",
+    "qwen3",
+    "qwen2_moe",
+    "qwen3_moe",
+    "phi3",
+    "gemma2",
+    "gemma3",
+]
+PADDED += ["BertForMaskedLM", "RobertaForMaskedLM", "whisper"]
+
+
+@pytest.mark.parametrize(
+    ("case", "pad", "optimize"),
+    [
+        *((case, 1, False) for case in PADDED),
+        *((case, 1, True) for case in ("llama", "llama linear", "bert untied")),
+        ("llama", -1, False),
+        ("llama", None, False),
+        ("gemma2", ..., False),
+        ("bert untied", ..., False),
+    ],
+)
+def test_the_padding_token_is_trained_as_in_transformers(case, pad, optimize, tmp_path):
+    kind = type(saved(tmp_path, case))
+    edit_config(tmp_path, pad_token_id=pad, hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+    ours = netdsl.from_pretrained(tmp_path, optimize=optimize).train()
+    theirs = kind.from_pretrained(tmp_path, attn_implementation="eager").train()
+    torch.testing.assert_close(*embedding_gradients(ours, theirs), atol=1e-4, rtol=1e-3)
+
+
+def test_an_import_keeps_the_padding_token(tmp_path):
+    theirs, ids = saved(tmp_path, "llama"), torch.tensor([[3, 1, 4, 1], [5, 9, 2, 6]])
+    ours = netdsl.from_torch(theirs.model.embed_tokens, ids).build(weights=theirs.model.embed_tokens)
+    for table in (ours, theirs.model.embed_tokens):
+        table(ids).sum().backward()
+    assert torch.equal(next(ours.parameters()).grad, theirs.model.embed_tokens.weight.grad)
+
+
+def test_a_vocabulary_may_end_before_the_padding_token(tmp_path):
+    theirs = saved(tmp_path, "llama")
+    edit_config(tmp_path, pad_token_id=30)
+    ours = netdsl.from_pretrained(tmp_path, params={"vocab": 20}, resize=["embed", "head"])
+    ids = torch.tensor([[3, 19, 4]])
+    assert ours.embed.padding_idx is None
+    torch.testing.assert_close(ours(ids), theirs(ids).logits[..., :20], atol=1e-3, rtol=0)
+
+
+def test_a_model_saved_without_a_padding_token_loads_into_one_that_has_it(tmp_path):
+    theirs = saved(tmp_path, "llama")
+    old = netdsl.from_pretrained(tmp_path, params={"pad_id": None})
+    assert config_of(network_of(old).graph, origin_of(old).pretrained.config)["pad_token_id"] == 1
+    netdsl.save(old, tmp_path / "old.safetensors")
+    assert_same(
+        network_of(netdsl.from_pretrained(tmp_path)).build(weights=tmp_path / "old.safetensors"), theirs
+    )
+
+
+@pytest.mark.parametrize("optimize", [False, True])
+def test_mixtral_jitters_only_in_training(optimize, tmp_path):
+    kind, ids = type(saved(tmp_path, "mixtral")), torch.tensor([[5, 9, 4, 17]])
+    edit_config(tmp_path, router_jitter_noise=0.5)
+    theirs, ours = kind.from_pretrained(tmp_path), netdsl.from_pretrained(tmp_path, optimize=optimize)
+    assert_same(ours, theirs)
+    assert torch.equal(ours.generate(ids, 3), theirs.generate(ids, max_new_tokens=3, do_sample=False))
+    torch.manual_seed(0)
+    found = ours.train()(ids, labels=ids)
+    torch.manual_seed(0)
+    wanted = theirs.train()(ids, labels=ids).loss
+    torch.testing.assert_close(found, wanted)
+    gradients = map(
+        torch.autograd.grad, (found, wanted), (ours.embed.weight, theirs.model.embed_tokens.weight)
+    )
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("is_padded", [False, True])
+def test_whisper_masks_spans_as_often_as_transformers(is_padded, tmp_path):
+    kind = type(saved(tmp_path, "whisper"))
+    spans = {"mask_time_prob": 0.6, "mask_time_length": 3, "mask_feature_prob": 0.3, "mask_feature_length": 2}
+    edit_config(tmp_path, apply_spec_augment=True, mask_time_min_masks=1, **spans)
+    theirs, ours = kind.from_pretrained(tmp_path), netdsl.from_pretrained(tmp_path)
+    assert_same(ours, theirs)
+    assert type(netdsl.to_transformers(ours)) is kind
+    hf.set_seed(0)
+    keep = torch.arange(12) < torch.tensor([[12], [7], [4], [2]]).repeat(10, 1) if is_padded else None
+    found, wanted = [], []
+    ours.encoder.register_forward_pre_hook(lambda layer, given: found.append(given[0]))
+    for _ in range(150):
+        ours.train()(torch.ones(40, 5, 12), torch.ones(40, 1).long(), keep=keep)
+        wanted.append(theirs.train().model._mask_input_features(torch.ones(40, 5, 12), keep))
+    shares = [torch.stack(each).view(-1, 4, 5, 12).mean(0) for each in (found, wanted)]
+    # Where no span fits, `transformers` zeroes the last frame, which is padding.
+    real = keep[:4, None].expand(4, 5, 12) if is_padded else ...
+    torch.testing.assert_close(shares[0][real], shares[1][real], atol=0.08, rtol=0)
 
 
 @pytest.mark.parametrize("case", ["mixtral", "qwen2_moe", "qwen3_moe"])

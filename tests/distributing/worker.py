@@ -24,7 +24,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 BATCH, LENGTH, VOCAB = 4, 8, 36
 DECODER = {"vocab": VOCAB, "width": 16, "hidden": 20, "layers": 2, "heads": 8, "kv_heads": 4}
 PARAMS = {
-    "llama": DECODER | {"mlp_bias": True, "attn_bias": True},
+    "llama": DECODER | {"mlp_bias": True, "attn_bias": True, "pad_id": 20},
     "qwen3": DECODER | {"head_dim": 4, "layers": 1},
     "mixtral": DECODER | {"experts": 3, "layers": 1},
     "t5": {"vocab": VOCAB, "width": 12, "hidden": 20, "layers": 1, "heads": 4, "head_dim": 4},
@@ -65,6 +65,7 @@ def built(net, **options):
 def batch_for(name, length=LENGTH):
     torch.manual_seed(1)
     ids, keep = torch.randint(VOCAB, (BATCH, length)), torch.arange(length) < torch.randint(3, 9, (BATCH, 1))
+    ids[:, 0], ids[:, 1] = 20, 2  # Llama's padding token, and the same row of another device's share.
     return {
         "t5": {"source": ids.flip(0), "keep": keep, "target": ids, "labels": ids.flip(1)},
         "vit": {"image": torch.randn(BATCH, 3, 8, 8)},
@@ -113,6 +114,7 @@ def gradients(name, layout, optimize=False, length=LENGTH, **params):
     if layout.get("tensor", 1) > 1:
         split = [x for key, x in model.named_parameters() if key.endswith(("q_proj.weight", "up.weight"))]
         assert split and all(x.placements[-1].is_shard() for x in split)
+        assert name != "llama" or model.embed.weight.placements[-1].is_shard()
 
 
 def skipping(name, layout, loss_options="", **options):

@@ -24,6 +24,7 @@ from netdsl.checkpoints.program_check import (
     TRAINING_ATTRIBUTES,
     dropout_in,
     formulas_in,
+    padding_in,
     program_differences,
 )
 from netdsl.diagnostics.error import CheckError
@@ -145,14 +146,14 @@ class Counterpart:
         return found + list(dict.fromkeys(self._other_functions())) if self.reference else found
 
     def trains_alike(self) -> bool:
-        """Whether the class also has the program's loss and dropout, if it has any."""
+        """Whether the class also has the program's loss, dropout and padding, if it has any."""
         has_loss = "labels" in self.graph.inputs
         if not self.reference:
             return not has_loss
         ours, theirs = flatten(self.graph), flatten(self.reference)
         if has_loss and formulas_in(ours) != formulas_in(theirs):
             return False
-        return dropout_in(ours) in ([], dropout_in(theirs))
+        return dropout_in(ours) in ([], dropout_in(theirs)) and padding_in(ours) <= padding_in(theirs)
 
     def _other_functions(self) -> Iterator[str]:
         assert self.reference

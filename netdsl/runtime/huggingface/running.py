@@ -120,6 +120,9 @@ class Runner:
         self.main_name = "input_ids" if is_text else "input_features" if has_target else "pixel_values"
         self.names = their_names(self.graph, self.main_name)
         self._ends_in_loss = bool(layers) and layers[-1].operation.operator.category == "losses"
+        kinds = {layer.path: layer.operation.operator.name for layer in layers}
+        self._routers = [f"{path}.router" for path, kind in kinds.items() if kind == "moe"]
+        self.is_balanced = any(layer.operation.operator.name == "balancing_loss" for layer in layers)
         #: What wraps each run of a repeated block, and every how many blocks.
         self.checkpointing: tuple[Callable[..., Any], int] | None = None
         self.embeddings_need_grad = False
@@ -191,9 +194,18 @@ class Runner:
                         stack.callback(vars(block).pop, "forward")
             yield
 
-    def states(self, call: Call, cap: float | None) -> Tensor:
-        """What the head would be given. The caller applies the head, and then the `cap` of the config."""
+    def states(
+        self, call: Call, cap: float | None, *, with_routers: bool
+    ) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """What the head would be given, and each router's logits as [tokens, experts].
+
+        The caller applies the head, and then the `cap` of the config.
+        """
         found: list[Tensor] = []
+        routed: list[Tensor] = []
+
+        def keep(layer: nn.Module, inputs: object, logits: Tensor) -> None:
+            routed.append(logits)
 
         def stop(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
             found.append(inputs[0])
@@ -204,9 +216,15 @@ class Runner:
                 "the caller wants to apply the model's head itself, as TRL does, but the logits are not the "
                 "plain result of a last `linear`; move what follows it before it, or use `Trainer`"
             )
-        with self.model.get_submodule(self.head).register_forward_pre_hook(stop), suppress(_HeadReached):
+        with ExitStack() as stack, suppress(_HeadReached):
+            stack.enter_context(self.model.get_submodule(self.head).register_forward_pre_hook(stop))
+            for path in self._routers if with_routers else ():
+                stack.enter_context(self.model.get_submodule(path).register_forward_hook(keep))
             self.run(call)
-        return call.rows.packed(found[0]) if call.rows else found[0]
+        if not (rows := call.rows):
+            return found[0], tuple(routed)
+        routed = [rows.packed(logits.view(*found[0].shape[:2], -1)).flatten(0, 1) for logits in routed]
+        return rows.packed(found[0]), tuple(routed)
 
     def _head_is_last(self, call: Call, cap: float | None) -> bool:
         scores: list[Tensor] = []

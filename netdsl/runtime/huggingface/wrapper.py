@@ -1,7 +1,6 @@
 """A `PreTrainedModel` that runs a model's program."""
 
 import os
-import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -56,13 +55,19 @@ class _Backbone(Holder):
     def forward(
         self, input_ids: Tensor | None = None, attention_mask: Tensor | None = None, **given: Any
     ) -> Any:
-        if given.get("output_router_logits"):
-            warnings.warn(
-                "the routers' logits are not given out, so no balancing loss is added", stacklevel=2
+        is_known = hasattr(self.config, "output_router_logits")
+        if self.runner.is_balanced and self.runner.model.training and not is_known:
+            raise ValueError(
+                "TRL takes the loss itself, and would leave out the program's `balancing_loss`, as the "
+                "config is not that of a mixture of experts; use `Trainer`, or take it out of the program"
             )
         call = self.runner.call(given | {"input_ids": input_ids, "attention_mask": attention_mask})
-        states: Any = self.runner.states(call, getattr(self.config, "final_logit_softcapping", None))
-        return MoeModelOutputWithPast(last_hidden_state=states)
+        cap = getattr(self.config, "final_logit_softcapping", None)
+        wants_routers = given.get("output_router_logits")
+        if wants_routers is None:
+            wants_routers = is_known and self.config.output_router_logits
+        found: Any = self.runner.states(call, cap, with_routers=wants_routers)
+        return MoeModelOutputWithPast(last_hidden_state=found[0], router_logits=found[1] or None)
 
 
 class NetworkModel(Holder, PreTrainedModel):  # type: ignore[no-untyped-call]
@@ -112,6 +117,12 @@ class NetworkModel(Holder, PreTrainedModel):  # type: ignore[no-untyped-call]
         for name in _UNSUPPORTED:
             if given.get(name) is not None and given[name] is not False:
                 raise ValueError(f"a model from `netdsl.to_transformers` does not take `{name}`")
+        is_step = self.training and labels is not None
+        if is_step and given.get("output_router_logits") and not self._runner.is_balanced:
+            raise ValueError(
+                "`output_router_logits` asks for a balancing loss, which the program lacks; leave it out, "
+                'or load the network with `params={"balanced": True}`'
+            )
         has_decoder = "decoder_input_ids" in self._runner.names.values()
         if has_decoder and decoder_input_ids is None and labels is not None:
             decoder_input_ids = self.prepare_decoder_input_ids_from_labels(labels)
