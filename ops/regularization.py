@@ -149,6 +149,9 @@ class MaskSpans(BuiltIn[MaskSpansArgs]):
             message = "the mask has {0} positions, but the axis has {1}"
             rules.equal(a.mask.shape[1], a.x.shape[a.span_axis], message, "mask")
 
+    def reads(self, a: MaskSpansArgs) -> None:
+        """The spans depend on the length of the whole axis, so no position can be skipped."""
+
     def memory(self, a: MaskSpansArgs) -> Memory:
         return Memory("nothing", view="in_inference")
 
