@@ -78,7 +78,7 @@ class InputStatistics:
 
 
 def smoothing_gains(seen: Collection[InputStatistics]) -> dict[Layer, Tensor]:
-    """For each channel, the factor that shares its range between the input and the weights, as in SmoothQuant.
+    """The factors that share each channel's range between the input and the weights, as in SmoothQuant.
 
     Layers that read one tensor get the same factors, so that it is rounded only once.
     """
