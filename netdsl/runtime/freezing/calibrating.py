@@ -50,7 +50,7 @@ class InputStatistics:
 
     def weight_peaks(self) -> Tensor:
         """For each channel, the largest of the weights that read it."""
-        weight = self.layer.weight.abs().unflatten(0, (self.groups, -1))
+        weight = torch.unflatten(self.layer.weight.abs(), 0, (self.groups, -1))
         return weight.transpose(1, 2).flatten(2).amax(2).flatten()
 
     def rounded(self, weight: Tensor, gains: Tensor, largest: int) -> Tensor:
@@ -85,7 +85,7 @@ def smoothing_gains(seen: Collection[InputStatistics]) -> dict[Layer, Tensor]:
     readers: dict[object, list[InputStatistics]] = defaultdict(list)
     for each in seen:
         readers[tuple(each.low.tolist()), tuple(each.high.tolist())].append(each)
-    gains = {}
+    gains: dict[Layer, Tensor] = {}
     for alike in readers.values():
         of_weights = torch.stack([_relative(each.weight_peaks()) for each in alike]).amax(0)
         of_input = _relative(torch.maximum(-alike[0].low, alike[0].high))

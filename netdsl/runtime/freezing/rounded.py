@@ -114,9 +114,8 @@ class CalibratedLayer(Rounded):
 
     def _weight_with_gains(self) -> Tensor:
         groups = self.geometry[3] if self.geometry else 1
-        return (self.weight.unflatten(0, (groups, -1)) * self.gains.unflatten(0, (groups, 1, -1))).flatten(
-            0, 1
-        )
+        weight = torch.unflatten(self.weight, 0, (groups, -1))
+        return (weight * torch.unflatten(self.gains, 0, (groups, 1, -1))).flatten(0, 1)
 
     def _rounded(self, x: Tensor, step: float, zero: int) -> Tensor:
         if not self.is_for_an_engine:
