@@ -36,8 +36,8 @@ def onnx_runtime(path: Path, inputs: Inputs) -> Run:
     runtime = load("onnxruntime")
     options = runtime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    # A spinning pool would take the cores from the next contender.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
+    # A pool that spins for longer is no faster, and would take the cores from the next contender.
+    options.add_session_config_entry("session.intra_op.spin_duration_us", "1000")
     for value in onnx.load(path, load_external_data=False).graph.input:
         for axis, size in zip(value.type.tensor_type.shape.dim, inputs[value.name].shape, strict=True):
             if axis.dim_param:

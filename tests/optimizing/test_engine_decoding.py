@@ -108,7 +108,7 @@ def test_the_cache_moves_between_the_two_programs():
         logits = sequences.step(ids[:, part].numpy(), positions[:, part].numpy(), wanted=len(part))
         torch.testing.assert_close(torch.from_numpy(logits), model(ids)[:, part], atol=1e-4, rtol=1e-4)
         programs.append(sequences.is_fixed)
-    assert programs == [False, False, True, True, False, False, True, False]
+    assert programs == [False, True, True, True, False, True, True, False]
 
 
 def test_experts_decode_on_the_engine():

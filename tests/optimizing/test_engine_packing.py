@@ -39,6 +39,34 @@ def test_any_mask_gives_the_same_results(name, engine, monkeypatch):
             torch.testing.assert_close(frozen._runners[()](inputs), model(*inputs), atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("options", "read", "count"),
+    [
+        ("mask=keep", "h[:, 0]", 1),
+        ("mask=keep, post_norm=True", "h[:, :2]", 2),
+        ("mask=keep, causal=True, rope=True, kv_heads=1", "h[:, -3:]", 3),
+    ],
+)
+def test_the_last_attention_has_only_the_queries_that_are_read(options, read, count, monkeypatch):
+    source = INPUTS + STACK.format(options) + f"h = identity()\n{read}"
+    model, frozen = frozen_pair(source, monkeypatch, engine="openvino")
+    for keep in masks():
+        inputs = [torch.randint(50, keep.shape), keep]
+        torch.testing.assert_close(frozen._runners[()](inputs), model(*inputs), atol=1e-5, rtol=1e-4)
+    graph = frozen._runners[()].session.model
+    graph.reshape({0: [4, 12], 1: [4, 12]})
+    softmaxes = [op for op in graph.get_ordered_ops() if op.get_type_name() == "Softmax"]
+    assert [op.output(0).shape[-2] for op in softmaxes] == [12, count]
+
+
+def test_a_classifier_without_a_mask_skips_too(monkeypatch):
+    source = "input: [B, T, 16]\n" + STACK.format("post_norm=True") + "h = identity()\nlinear(h[:, 0], 3)"
+    model, frozen = frozen_pair(source, monkeypatch)
+    x = torch.randn(3, 5, 16)
+    torch.testing.assert_close(frozen._runners[()]([x]), model(x), atol=1e-5, rtol=1e-4)
+    assert str(frozen).endswith("skipping the positions that no output reads")
+
+
 def test_the_engine_multiplies_only_the_live_rows(monkeypatch):
     compiled, original = [], sessions.Requests.__init__
     monkeypatch.setattr(

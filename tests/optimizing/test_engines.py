@@ -217,6 +217,27 @@ def test_many_threads_and_sizes(engine, monkeypatch):
     assert len(frozen._runners[()].fixed) <= 2 and len(frozen._runners[()].plans) <= 8 + 6
 
 
+def test_large_calls_of_a_small_model_go_to_openvino():
+    model, frozen = pair("input: [B, 256]\nlinear(256)\nrelu()\nlinear(256)")
+    for rows, engines in ((511, "ONNX Runtime"), (512, "ONNX Runtime, and large calls on OpenVINO")):
+        x = torch.randn(rows, 256)
+        torch.testing.assert_close(frozen._runners[()]([x]), model(x), **CLOSE)
+        assert str(frozen).endswith(f"Runs on {engines}")
+    assert frozen(torch.full((600, 256), torch.nan)).isnan().all()
+
+
+def test_the_memory_of_a_large_result_is_used_again_only_once_it_is_dropped():
+    model, frozen = pair("input: [B, 4]\nlinear(1024)", "openvino")
+    first, second, third = torch.randn(3, 1024, 4)
+    row = frozen(first)[5].numpy()
+    address = (dropped := frozen(second)).data_ptr()
+    del dropped
+    results = frozen(third), frozen(second)
+    assert results[0].data_ptr() == address
+    torch.testing.assert_close(results, (model(third), model(second)), **CLOSE)
+    torch.testing.assert_close(torch.from_numpy(row), model(first)[5], **CLOSE)
+
+
 def test_the_engine_follows_pickles_weights_dtypes_hooks_and_tracers():
     (model, frozen), x = pair(TINY), torch.randn(3, 4)
     loaded = pickle.loads(pickle.dumps(frozen))

@@ -61,6 +61,7 @@ class FullSampler(plain.decoding.Sampler):
             )
         self.min_p, self.penalty, self.streamer = min_p, repetition_penalty, streamer
         self.seen = _ids_in(rows, vocab) if rows and repetition_penalty != 1 else None
+        self.takes_the_largest = self.temperature == 0 and self.seen is None
         # Only these two need each token in Python, for which a GPU has to be waited for.
         self.reads_tokens = stop is not None or streamer is not None
         if self.reads_tokens:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import cache
 from math import isfinite
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,17 +11,18 @@ from torch import Tensor, nn
 
 from netdsl.runtime.decoding import plain
 from netdsl.runtime.decoding.cache import FastCache
+from netdsl.runtime.decoding.sampler import FullSampler
 from netdsl.runtime.engines.checking import distance
 from netdsl.runtime.engines.choosing import MOST_FIXED_WEIGHTS
 from netdsl.runtime.engines.guessing import Guesser, guesses_for
 from netdsl.runtime.engines.loading import Unsupported, is_installed, load, refusals_of
 from netdsl.runtime.engines.preparing import require_exportable, show_progress
+from netdsl.runtime.engines.recycling import Array
 from netdsl.runtime.engines.runner import Settings
 from netdsl.runtime.engines.sessions import Requests, infer
 from netdsl.runtime.engines.step_graph import for_one_token, pads_prompts, step_graph, vocabulary_size
 from netdsl.runtime.origin import network_of
 
-Array: TypeAlias = np.ndarray[Any, Any]
 #: A step reads at most so much of a prompt, as its mask has a row for each token.
 _LONGEST_STEP = 1024
 #: Keys that no token can see any more are dropped once they are this many, and half of the cache.
@@ -105,7 +106,7 @@ class Sequences:
         batch, count = ids.shape
         self._choose_program(ids.size)
         masks = [self._mask(window, positions) for window in self.keys]
-        inputs = [ids, positions.clip(0), np.arange(count - wanted, count), self.rows, *masks]
+        inputs = [ids, np.maximum(positions, 0), np.arange(count - wanted, count), self.rows, *masks]
         logits, alarm = np.empty((batch, wanted, self.decoder.vocab), np.float32), np.empty((), np.float32)
         infer(self.request, inputs, [logits, alarm])
         return logits if isfinite(alarm) else None
@@ -113,8 +114,8 @@ class Sequences:
     def _choose_program(self, tokens: int) -> None:
         self.single_steps = self.single_steps + 1 if tokens == 1 else 0
         cached = max(keys.shape[1] for keys in self.keys.values())
-        is_steady = self.single_steps > 1 + cached // _POSITIONS_PER_STEP or (self.is_fixed and tokens == 1)
-        if self.decoder.for_one_token and is_steady != self.is_fixed:
+        is_steady = self.single_steps > cached // _POSITIONS_PER_STEP or (self.is_fixed and tokens == 1)
+        if self.decoder.for_one_token and cached and is_steady != self.is_fixed:
             states = {state.name: state.state for state in self.request.query_state()}
             program = self.decoder.for_one_token if is_steady else self.decoder.compiled
             self.request, self.is_fixed = program.create_infer_request(), is_steady
@@ -123,13 +124,14 @@ class Sequences:
 
     def _mask(self, window: int | None, positions: Array) -> Array:
         """[B, 1, T, S]. It takes note of the new keys."""
-        first = np.maximum(positions - window + 1, 0) if window else np.zeros_like(positions)
+        first = np.maximum(positions - window + 1, 0) if window else 0 * positions
         if self.keys[window].shape[1] > _MANY_UNSEEN:
             self._drop_unseen(window, (self.keys[window] >= first[:, :1]).any(0))
         keys = self.keys[window] = np.concatenate((self.keys[window], positions), axis=1)
         seen = (keys[:, None] >= first[..., None]) & (keys[:, None] <= positions[..., None])
         # Padding sees itself, as a softmax of nothing is NaN.
-        seen[..., -positions.shape[1] :] |= np.eye(positions.shape[1], dtype=bool)
+        new = np.arange(-positions.shape[1], 0)
+        seen[:, new, new] = True
         return np.where(seen[:, None], np.float32(0), np.float32(-np.inf))
 
     def _drop_unseen(self, window: int | None, is_seen: Any) -> None:
@@ -158,11 +160,14 @@ class _EngineCache(FastCache):
             # It passes more inputs than the ids.
             return start_in_torch(model, step, sampler, cuda_graph)
         lookahead = _Lookahead(self, sampler.count)
+        is_greedy = isinstance(sampler, FullSampler) and sampler.takes_the_largest
         in_torch: Callable[[Tensor], Any] | None = None
 
         def advance(ids: Tensor) -> Any:
             nonlocal in_torch
             if in_torch is None and (logits := lookahead.next_logits(ids.numpy())) is not None:
+                if is_greedy:
+                    return torch.from_numpy(logits.argmax(-1))
                 # torch's threads spin after their work, and would take the cores from the engine's next step.
                 with _openmp().limit(limits=1):
                     return sampler(torch.from_numpy(logits))
@@ -205,7 +210,8 @@ class _Lookahead:
         start, cache.length = cache.length, cache.length + count
         if self.ahead and self.ahead[0][0] == [row[0] for row in rows] and count == 1:
             return self.ahead.pop(0)[1]
-        self.sequences.take_back(len(self.ahead))
+        if self.ahead:
+            self.sequences.take_back(len(self.ahead))
         # One guess is not worth leaving the quicker program for.
         least, most = 3 if self.sequences.is_fixed else 1, min(room, self.left) if count == 1 else 0
         guesses = guesses_for(self.guessers, least, most)

@@ -13,12 +13,8 @@ from netdsl.analysis.live_positions import Labelled, Live, LivePositions, Placed
 from netdsl.ir.graph import Graph
 from netdsl.ir.nodes import Value
 from netdsl.operators.positions import Keys, SamePosition
-from netdsl.runtime.engines.choosing import constant_of
-
-_ELEMENTWISE = {
-    *("Add", "Sub", "Mul", "Div", "Pow", "Max", "Min", "Neg", "Abs", "Sqrt", "Reciprocal", "Clip", "Cast"),
-    *("Relu", "LeakyRelu", "Gelu", "Erf", "Sigmoid", "Tanh", "QuantizeLinear", "DequantizeLinear"),
-}
+from netdsl.runtime.engines.choosing import ELEMENTWISE, constant_of
+from netdsl.runtime.engines.queries import at_positions
 
 
 class _Set(NamedTuple):
@@ -27,6 +23,14 @@ class _Set(NamedTuple):
     grid: object
     #: Each is a mask, labels with the one that is ignored, or a slice's start and stop.
     terms: frozenset[Any]
+
+    @property
+    def bounds(self) -> tuple[list[int], list[int]] | None:
+        """If it is just the first positions of each row, or just the last: their start and stop."""
+        term, *others = self.terms or [None]
+        if others or not (isinstance(term, tuple) and isinstance(term[0], int)) or term[0] > 0:
+            return None
+        return [term[0]], [2**31 - 1 if term[1] is None else term[1]]
 
 
 def skip_dead_positions(onnx: Any, network: Graph) -> bool:
@@ -114,7 +118,7 @@ def _is_position_wise(node: Any) -> bool:
     if len(node.outputs) > 1 or not _is_token(result, result):
         return False
     others = [value for value in node.inputs if value and not _is_token(value, result)]
-    if node.op_type in _ELEMENTWISE:
+    if node.op_type in ELEMENTWISE:
         return all(value.shape is not None and len(value.shape) <= 1 for value in others)
     if others != [value for value in node.inputs[1:] if value]:
         return False
@@ -146,7 +150,8 @@ class _Packer:
     def pack(self, node: Any, live: _Set) -> None:
         self.next_node, result = node, node.outputs[0]
         rows = self._on_rows(node, live)
-        whole = self.op("Gather", rows, self._indices(live, result)[1])
+        source = next(x for x in node.inputs if x and _is_token(x, result))
+        whole = self.op("Gather", rows, self._indices(live, source)[1])
         whole.type, whole.shape = result.type, result.shape
         ir.convenience.replace_all_uses_with(result, whole)
         self.packed[whole], self.sparse[whole] = {live: rows}, live
@@ -168,6 +173,8 @@ class _Packer:
             )
         elif value in self.sparse:
             rows = self._on_rows(value.producer(), live)
+        elif live.bounds:
+            rows = self.op("Reshape", at_positions(self.op, value, live.bounds), [-1, value.shape[2]])
         else:
             flat = self.op("Reshape", value, [-1, value.shape[2]])
             rows = self.op("Gather", flat, self._indices(live, value)[0])
@@ -176,7 +183,7 @@ class _Packer:
 
     def pass_over(self, node: Any) -> None:
         """What is computed from packed values outside any layer, like a residual sum, packs on demand."""
-        if node.op_type in _ELEMENTWISE and any(x in self.sparse for x in node.inputs):
+        if node.op_type in ELEMENTWISE and any(x in self.sparse for x in node.inputs):
             self.sparse[node.outputs[0]] = None
 
     def _indices(self, live: _Set, like: Any) -> tuple[Any, Any]:
@@ -188,8 +195,9 @@ class _Packer:
         grid = self.sizes[live.grid]
         length = op("Gather", grid, 1)
         columns = op("Range", 0, length, 1)
-        # With the very first position, no layer has to run on nothing.
-        is_live = op("Equal", op("Reshape", op("Range", 0, op("ReduceProd", grid, keepdims=0), 1), grid), 0)
+        # A mask may leave no position, so the very first is added, and no layer has to run on nothing.
+        numbers = op("Reshape", op("Range", 0, op("ReduceProd", grid, keepdims=0), 1), grid)
+        is_live = op("Less", numbers, 0 if live.bounds else 1)
         for term in sorted(live.terms, key=str):
             if isinstance(term, tuple) and isinstance(term[0], int):
                 start, stop = term
@@ -199,6 +207,6 @@ class _Packer:
                 term = op("Not", op("Equal", *term))
             is_live = op("Or", is_live, term)
         flat = op("Cast", op("Reshape", is_live, [-1]), to=ir.DataType.INT64)
-        places = op("Reshape", op("Sub", op("CumSum", flat, 0), 1), grid)
+        places = op("Reshape", op("Max", op("Sub", op("CumSum", flat, 0), 1), 0), grid)
         self.indices[live] = op("Reshape", op("NonZero", flat), [-1]), places
         return self.indices[live]

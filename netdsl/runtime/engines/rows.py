@@ -7,7 +7,7 @@ from typing import Any
 
 from onnxscript import ir, optimizer
 
-_ELEMENTWISE = {"Add", "Sub", "Mul", "Div", "Relu", "Gelu", "Sigmoid", "Tanh"}
+from netdsl.runtime.engines.choosing import ELEMENTWISE
 
 
 def flatten_pixels(onnx: Any) -> None:
@@ -46,4 +46,4 @@ def _is_dense(node: Any) -> bool:
 
 
 def _is_by_channel(node: Any) -> bool:
-    return node.op_type in _ELEMENTWISE and _ranks(node) in ([], [0], [1])
+    return node.op_type in ELEMENTWISE and _ranks(node) in ([], [0], [1])

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from inspect import signature
-from math import isfinite
+from math import isfinite, prod
 from typing import Any, NamedTuple
 
 import torch
@@ -16,8 +16,10 @@ from netdsl.runtime.engines.checking import distance, random_calls, tensors_of
 from netdsl.runtime.engines.choosing import (
     MANY_WEIGHTS,
     MOST_FIXED_WEIGHTS,
+    MUCH_WORK,
     engines_for,
     require_exact_kernels,
+    work_for_openvino,
 )
 from netdsl.runtime.engines.loading import TITLES, Unsupported, is_installed, refusals_of
 from netdsl.runtime.engines.preparing import LOCK, exporting, require_exportable, show_progress, twin_of
@@ -67,6 +69,10 @@ class Runner:
         with exporting(model, "the model"):
             onnx = onnx_model(twin_of(model), self.network)
         engines = engines_for(onnx.graph, settings.is_quantized)
+        may_change = engines[0] != "openvino" and not settings.engine and is_installed("openvino")
+        self.work = work_for_openvino(onnx.graph) if may_change else 0
+        #: OpenVINO, once a small model has had a large call.
+        self.for_large_calls: Session | None = None
         add_alarm(onnx.graph)
         # In a small model, moving the rows would cost more than it saves.
         self.skips = graph.parameter_count >= MANY_WEIGHTS and skip_dead_positions(onnx, graph)
@@ -74,13 +80,14 @@ class Runner:
             flatten_pixels(onnx)
         calls = random_calls(self.network, self.reference)
         self.names = list(calls[0][1]) if isinstance(calls[0][1], Mapping) else None
-        #: Small valid inputs, and the dtypes of torch's results by those of the inputs.
-        self.sample, self.result_dtypes = calls[0][0], dict[object, list[Any]]()
+        #: Small valid calls, and the dtypes of torch's results by those of the inputs.
+        self.calls, self.result_dtypes = calls, dict[object, list[Any]]()
+        self.onnx = onnx if self.work else None
         refusals = []
         for engine in [settings.engine] if settings.engine else filter(is_installed, engines):
             show_progress(model, f"compiling it for {TITLES[engine]}")
             try:
-                self.engine, self.session = engine, self._checked_session(engine, onnx, calls)
+                self.engine, self.session = engine, self._checked_session(engine, onnx)
                 return
             except Unsupported as refusal:
                 refusals.append(str(refusal))
@@ -97,13 +104,13 @@ class Runner:
         yield
         self.most_fixed, self.plans = most, {}
 
-    def _checked_session(self, engine: str, onnx: Any, calls: list[tuple[list[Tensor], Any]]) -> Session:
+    def _checked_session(self, engine: str, onnx: Any) -> Session:
         if engine == "openvino":
             require_exact_kernels(onnx.graph)
         with refusals_of(engine):
             session = SESSIONS[engine](onnx)
             errors = []
-            for inputs, result in calls:
+            for inputs, result in self.calls:
                 expected = tensors_of(result)
                 run = session.runner([*(tuple(x.shape) for x in expected), ()])
                 errors.append(_error_of(run, inputs, expected))
@@ -111,9 +118,10 @@ class Runner:
         if not measured:
             raise Unsupported("it computes NaN or infinities, which engines do not keep")
         # OpenVINO's int8 ResNet-50 is wrong on one pixel, and right on real images.
-        self.checks_each_size = max(measured) > self.tolerance
-        if self.checks_each_size and not (self.is_quantized and measured[0] <= self.tolerance):
+        is_off = max(measured) > self.tolerance
+        if is_off and not (self.is_quantized and measured[0] <= self.tolerance):
             raise Unsupported(f"the results of {TITLES[engine]} were off by {max(measured):.1e}")
+        self.checks_each_size = is_off
         return session
 
     def __call__(self, inputs: Sequence[Tensor]) -> Any:
@@ -159,7 +167,8 @@ class Runner:
         """What torch computes from int32 may stay int32."""
         dtypes = tuple(x.dtype for x in inputs)
         if dtypes not in self.result_dtypes:
-            result = self.reference([x.to(dtype) for x, dtype in zip(self.sample, dtypes, strict=True)])
+            sample = self.calls[0][0]
+            result = self.reference([x.to(dtype) for x, dtype in zip(sample, dtypes, strict=True)])
             self.result_dtypes[dtypes] = [x.numpy().dtype for x in tensors_of(result)]
         return self.result_dtypes[dtypes]
 
@@ -183,19 +192,35 @@ class Runner:
         """A size keeps the program that it first got, so that its results never change."""
         shapes = tuple(_shapes(self.network.graph.inputs, sizes))
         outputs = [*_shapes(self.network.graph.outputs, sizes), ()]
+        session = self._session_at(sizes)
         if len(self.fixed) < self.most_fixed:
             with LOCK:
                 if shapes not in self.fixed and len(self.fixed) < self.most_fixed:
-                    self.fixed[shapes] = self._compiled_for(shapes, outputs, inputs)
+                    self.fixed[shapes] = self._compiled_for(session, shapes, outputs, inputs)
         if fixed := self.fixed.get(shapes):
             return fixed
-        run = self.session.runner(outputs)
+        run = session.runner(outputs)
         return run if not self.checks_each_size or self._agrees(run, inputs) else None
 
-    def _compiled_for(self, shapes: Shapes, outputs: Shapes, inputs: Sequence[Tensor]) -> Run | None:
+    def _session_at(self, sizes: dict[str, int]) -> Session:
+        inputs = self.network.graph.inputs.values()
+        free = [[evaluate(dim, sizes) for dim in x.shape if not isinstance(dim, int)] for x in inputs]
+        if self.engine == "openvino" or self.work * max(map(prod, free), default=0) < MUCH_WORK:
+            return self.session
+        if self.onnx is not None:
+            with LOCK:
+                with suppress(Unsupported):
+                    if self.onnx is not None:
+                        self.for_large_calls = self._checked_session("openvino", self.onnx)
+                self.onnx = None
+        return self.for_large_calls or self.session
+
+    def _compiled_for(
+        self, session: Session, shapes: Shapes, outputs: Shapes, inputs: Sequence[Tensor]
+    ) -> Run | None:
         """It is checked as well, since the engine fuses other operators once it knows the sizes."""
         with suppress(Unsupported), refusals_of(self.engine):
-            run = self.session.compiled_for(shapes, outputs)
+            run = session.compiled_for(shapes, outputs)
             return run if self._agrees(run, inputs) else None
         return None
 

@@ -12,6 +12,7 @@ import torch
 
 from netdsl.runtime.engines.choosing import MANY_WEIGHTS
 from netdsl.runtime.engines.loading import Unsupported, as_file, load
+from netdsl.runtime.engines.recycling import Recycler
 from netdsl.runtime.engines.rewrites import rewrite
 from netdsl.runtime.engines.winograd import use_winograd
 
@@ -55,8 +56,8 @@ class OnnxRuntime:
         options.enable_mem_pattern = is_fixed
         for name, size in sizes.items():
             options.add_free_dimension_override_by_name(name, size)
-        # Threads that spin on after a call would take the cores from the caller's own work.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
+        # Its threads stay awake for a call that follows at once, and then leave the cores to the caller.
+        options.add_session_config_entry("session.intra_op.spin_duration_us", "200")
         with as_file(self.onnx) as path:
             run = runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"]).run
         inputs, outputs = ([value.name for value in values] for values in (graph.inputs, graph.outputs))
@@ -66,7 +67,7 @@ class OnnxRuntime:
 class OpenVino:
     def __init__(self, onnx: Any) -> None:
         self.model = read_with_openvino(onnx)
-        self.dtypes = [value.dtype.numpy() for value in onnx.graph.outputs]
+        self.recyclers = [Recycler(value.dtype.numpy()) for value in onnx.graph.outputs]
         self.any_size = Requests(self.model)
 
     def runner(self, outputs: Shapes) -> Run:
@@ -80,16 +81,16 @@ class OpenVino:
         return self._runner(Requests(fixed), outputs)
 
     def _runner(self, requests: "Requests", shapes: Shapes) -> Run:
-        layouts = list(zip(shapes, self.dtypes, strict=True))
+        layouts = list(zip(self.recyclers, shapes, strict=True))
 
         def run(inputs: Arrays) -> Arrays:
             if any(x.dtype.kind == "i" and not -_EXACT < x.min() <= x.max() < _EXACT for x in inputs):
                 raise OverflowError("OpenVINO would round these integers, or drop their high bits")
-            outputs = [np.empty(*layout) for layout in layouts]
+            outputs = [recycler.take(shape) for recycler, shape in layouts]
             request = requests.take()
             infer(request, inputs, outputs)
             requests.give_back(request)
-            return outputs
+            return list(map(Recycler.lend, self.recyclers, outputs))
 
         return run
 

@@ -249,8 +249,12 @@ def _engine_text(made: Runner | Decoder | str | None) -> str:
         return "an engine that is chosen at the first call"
     if isinstance(made, str):
         return f"torch: {made}"
-    skips = isinstance(made, Runner) and made.skips
-    return TITLES[made.engine] + (", skipping the positions that no output reads" if skips else "")
+    parts = [TITLES[made.engine]]
+    if isinstance(made, Runner) and made.for_large_calls:
+        parts.append("and large calls on OpenVINO")
+    if isinstance(made, Runner) and made.skips:
+        parts.append("skipping the positions that no output reads")
+    return ", ".join(parts)
 
 
 def _needs_torch() -> bool:
