@@ -67,6 +67,12 @@ def test_a_classifier_without_a_mask_skips_too(monkeypatch):
     assert str(frozen).endswith("skipping the positions that no output reads")
 
 
+def test_a_slice_may_be_the_whole_output(monkeypatch):
+    source = "input: [B, 4, 16]\ntransformer_block(2)\nh = layer_norm()\nh[:, :4]"
+    (model, frozen), x = frozen_pair(source, monkeypatch), torch.randn(3, 4, 16)
+    torch.testing.assert_close(frozen._runners[()]([x]), model(x), atol=1e-5, rtol=1e-4)
+
+
 def test_the_engine_multiplies_only_the_live_rows(monkeypatch):
     compiled, original = [], sessions.Requests.__init__
     monkeypatch.setattr(

@@ -217,6 +217,31 @@ def test_many_threads_and_sizes(engine, monkeypatch):
     assert len(frozen._runners[()].fixed) <= 2 and len(frozen._runners[()].plans) <= 8 + 6
 
 
+@both
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "embedding(arange(B) * 100003 % 1009, 1009, 1)[:, 0]",
+        "cumsum(arange(B), 0)",
+        "sum(arange(B) ** 3, 0)",
+        "relu(sqrt(100 - cast(arange(B), 'float32')))",
+    ],
+)
+def test_what_is_computed_from_sizes_stays_right_as_they_grow(expression, engine):
+    model, frozen = pair(f"input x: [B]\noutput same\noutput y\nsame = relu(x)\ny = {expression}", engine)
+    assert frozen.engine == engine
+    for size in (2, 3, 4, 600, 70_001):
+        x = torch.ones(size)
+        torch.testing.assert_close(frozen(x), model(x), equal_nan=True)
+
+
+@both
+def test_a_position_past_its_table_is_refused(engine):
+    _, frozen = pair("input x: [B, 2]\nx + embedding(cumsum(arange(B), 0), 20, 2)", engine)
+    with pytest.raises(IndexError):
+        frozen(torch.ones(11, 2))
+
+
 def test_large_calls_of_a_small_model_go_to_openvino():
     model, frozen = pair("input: [B, 256]\nlinear(256)\nrelu()\nlinear(256)")
     for rows, engines in ((511, "ONNX Runtime"), (512, "ONNX Runtime, and large calls on OpenVINO")):

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from onnxscript import ir
 
-from netdsl.runtime.engines.choosing import constant_of, is_switch, reading_values
+from netdsl.runtime.engines.choosing import EXACT, computing_on_sizes, constant_of, is_switch, reading_values
 
 #: These can make NaN or an infinity of finite numbers.
 _PARTIAL = {"Log", "Sqrt", "Reciprocal", "Div", "Mod", "Pow", "Exp", "Tan", "Sinh", "Cosh", "ReduceProd"}
@@ -23,11 +23,14 @@ _END_INFINITY = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "C
 _LOOKUPS = ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND")
 #: OpenVINO starts these from the largest finite number of this sign.
 _EXTREMES = {"ReduceMax": -1, "MaxPool": -1, "ReduceMin": 1}
+#: These can make a large integer of small ones.
+_GROWING = {"Range", "Add", "Sub", "Mul", "Pow", "MatMul", "CumSum", "ReduceSum", "ReduceProd", "Cast"}
+_NAME = "netdsl.alarm"
 
 
 def add_alarm(graph: Any) -> None:
     readers = list(_readers_of_infinity(graph))
-    nodes, tape = list(reading_values(graph)), ir.tape.Tape()
+    nodes, tape = [*computing_on_sizes(graph), *reading_values(graph)], ir.tape.Tape()
     varying = {*graph.inputs, *(value for node in nodes for value in node.outputs)}
 
     def op(name: str, *inputs: Any, **attributes: Any) -> Any:
@@ -77,12 +80,40 @@ def add_alarm(graph: Any) -> None:
                 zero = op("CastLike", op("Constant", value_int=0), indices)
                 node.replace_input_with(1, op("Max", op("Min", indices, last), zero))
     total = alarms[0] if len(alarms) == 1 else op("Sum", *alarms, number(0))
-    total.name, total.type, total.shape = "netdsl.alarm", ir.TensorType(ir.DataType.FLOAT), ir.Shape([])
+    total.name, total.type, total.shape = _NAME, ir.TensorType(ir.DataType.FLOAT), ir.Shape([])
     graph.extend(tape.nodes)
     graph.sort()
     graph.outputs.append(total)
     for node in (node for node, _ in readers if node.op_type in _EXTREMES):
         _restore_infinity(graph, node)
+
+
+def watching_large_integers(onnx: Any) -> Any:
+    """A copy whose alarm also goes off if an integer that comes from sizes is too large for OpenVINO."""
+    if not any(map(_may_grow, computing_on_sizes(onnx.graph))):
+        return onnx
+    graph, tape = (onnx := onnx.clone()).graph, ir.tape.Tape()
+    at = [value.name for value in graph.outputs].index(_NAME)
+    alarms = [alarm := graph.outputs[at]]
+    limit, infinity = (tape.op("Constant", [], {"value_float": float(x)}) for x in (EXACT, np.inf))
+    for node in filter(_may_grow, computing_on_sizes(graph)):
+        # The engine's own result may have wrapped around, so it is computed again in floats.
+        count = 1 if node.op_type.startswith(("Cum", "Reduce")) else len(node.inputs)
+        floats = [tape.op("Cast", [x], {"to": ir.DataType.FLOAT}) for x in node.inputs[:count]]
+        if node.op_type not in ("Range", "Cast"):
+            floats = [tape.op(node.op_type, [*floats, *node.inputs[count:]], dict(node.attributes))]
+        for x in floats:
+            largest = tape.op("ReduceMax", [tape.op("Abs", [x])], {"keepdims": 0})
+            alarms.append(tape.op("Where", [tape.op("Less", [largest, limit]), largest, infinity]))
+    graph.outputs[at] = total = tape.op("Sum", alarms)
+    alarm.name, total.name, total.type, total.shape = f"{_NAME}.values", _NAME, alarm.type, alarm.shape
+    graph.extend(tape.nodes)
+    return onnx
+
+
+def _may_grow(node: Any) -> bool:
+    is_switching = node.op_type == "Cast" and is_switch(node.outputs[0])
+    return node.op_type in _GROWING and _is_integer(node.outputs[0]) and not is_switching
 
 
 def _is_integer(value: Any) -> bool:
@@ -126,7 +157,9 @@ def _is_positive(value: Any, or_zero: bool = False) -> bool:
     kind, inputs = (node.op_type, [each for each in node.inputs if each is not None]) if node else ("", [])
     if kind == "Reciprocal":
         return or_zero and _is_positive(inputs[0])
-    if kind in ("Sqrt", "ReduceMean", "ReduceSum", "MaxPool", "Expand", "Reshape"):
+    if kind in ("Sqrt", "ReduceMean", "ReduceSum", "MaxPool", "Expand", "Reshape", "Squeeze") or (
+        kind == "Cast" and _is_integer(inputs[0]) and value.dtype == ir.DataType.FLOAT
+    ):
         return _is_positive(inputs[0], or_zero)
     if kind in ("Mul", "Concat"):
         # A product of positive numbers can underflow.
@@ -138,7 +171,7 @@ def _is_positive(value: Any, or_zero: bool = False) -> bool:
         bounds = node.inputs[1:]
         return bool(bounds) and all(each is not None and _is_positive(each, or_zero) for each in bounds)
     is_square = kind == "Pow" and np.array_equal(constant_of(inputs[1]), 2)
-    return or_zero and (is_square or kind in ("Abs", "Relu", "ReduceL2"))
+    return kind == "Shape" or (or_zero and (is_square or kind in ("Abs", "Relu", "ReduceL2")))
 
 
 def _rounded_without_sign(nodes: list[Any]) -> Iterator[Any]:

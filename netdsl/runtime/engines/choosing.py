@@ -30,6 +30,11 @@ _OPENVINOS_BEST = {
 }
 #: Beside the products of a mixture of experts, these take little time.
 _ROUTING = {"TopK", "GatherElements", "ScatterElements", "ScatterND"}
+#: How many of an operator's first inputs are data. The others are sizes.
+_DATA_INPUTS = dict.fromkeys(("Reshape", "Expand", "Slice", "Split", "Tile", "Resize", "TopK"), 1)
+_DATA_INPUTS |= dict.fromkeys(("Shape", "Size", "Range", "ConstantOfShape"), 0)
+#: A float holds these integers exactly, and sums of a few of them.
+EXACT = 2**22
 #: OpenVINO's stable sort takes time by the square of the length.
 LONGEST_STABLE_SORT = 512
 
@@ -42,6 +47,21 @@ def reading_values(graph: Any) -> Iterator[Any]:
         if has_body or (node.op_type not in ("Shape", "Size") and not values.isdisjoint(node.inputs)):
             values.update(node.outputs)
             yield node
+
+
+def computing_on_sizes(graph: Any) -> list[Any]:
+    """The nodes that make data of sizes alone, as `arange(T) * 2` does, and not just shapes."""
+    reading, varying, sized = set(reading_values(graph)), set(graph.inputs), []
+    for node in graph:
+        if node in reading or not varying.isdisjoint(node.inputs):
+            varying.update(node.outputs)
+            sized.append(node)
+    data, found = set(graph.outputs), []
+    for node in reversed(sized):
+        if node in reading or not data.isdisjoint(node.outputs):
+            data.update(node.inputs[: _DATA_INPUTS.get(node.op_type)])
+            found.append(node)
+    return [node for node in reversed(found) if node not in reading]
 
 
 def constant_of(value: Any) -> Any:

@@ -115,7 +115,7 @@ def _is_token(value: Any, like: Any) -> bool:
 
 def _is_position_wise(node: Any) -> bool:
     result = node.outputs[0]
-    if len(node.outputs) > 1 or not _is_token(result, result):
+    if len(node.outputs) > 1 or result.is_graph_output() or not _is_token(result, result):
         return False
     others = [value for value in node.inputs if value and not _is_token(value, result)]
     if node.op_type in ELEMENTWISE:

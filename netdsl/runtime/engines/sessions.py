@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from netdsl.runtime.engines.choosing import MANY_WEIGHTS
+from netdsl.runtime.engines.choosing import EXACT, MANY_WEIGHTS
 from netdsl.runtime.engines.loading import Unsupported, as_file, load
 from netdsl.runtime.engines.recycling import Recycler
 from netdsl.runtime.engines.rewrites import rewrite
@@ -19,8 +19,6 @@ from netdsl.runtime.engines.winograd import use_winograd
 Arrays = list[np.ndarray[Any, Any]]
 Shapes = Sequence[tuple[int, ...]]
 Run = Callable[[Arrays], Arrays]
-#: A float holds these integers exactly, and sums of a few of them.
-_EXACT = 2**22
 
 
 class Session(Protocol):
@@ -84,7 +82,7 @@ class OpenVino:
         layouts = list(zip(self.recyclers, shapes, strict=True))
 
         def run(inputs: Arrays) -> Arrays:
-            if any(x.dtype.kind == "i" and not -_EXACT < x.min() <= x.max() < _EXACT for x in inputs):
+            if any(x.dtype.kind == "i" and not -EXACT < x.min() <= x.max() < EXACT for x in inputs):
                 raise OverflowError("OpenVINO would round these integers, or drop their high bits")
             outputs = [recycler.take(shape) for recycler, shape in layouts]
             request = requests.take()
@@ -178,7 +176,9 @@ def _core() -> Any:
 
 
 def read_with_openvino(onnx: Any) -> Any:
-    with as_file(onnx) as path:
+    from netdsl.runtime.engines.alarms import watching_large_integers
+
+    with as_file(watching_large_integers(onnx)) as path:
         model = _core().read_model(path)
     rewrite(model)
     return model
