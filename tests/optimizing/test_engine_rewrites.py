@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import netdsl
-from netdsl.runtime.engines import winograd
+from netdsl.runtime.engines import pointwise, sessions, winograd
 from tests.optimizing.test_engines import on_the_engine, pair
 
 RESIDUAL = """
@@ -38,6 +38,33 @@ h = x + attention(x, 4, mask=keep)
 h = h + moe(layer_norm(h), 6, 768, 2)
 linear(h[:, 0], 3)
 """
+LINEARS = """
+input x: [B, T, 256]
+output raw
+output active
+output scaled
+output narrow
+raw = linear(x, 257)
+active = gelu(linear(raw, 256))
+h = linear(silu(linear(active + x, 300, bias=False)), 256)
+scaled = relu(h) * h
+narrow = tanh(linear(h, 3))
+"""
+
+
+@pytest.mark.parametrize(("size", "count"), [((3, 7), 4), ((1, 7), 0)])
+def test_linear_layers_of_a_few_rows_run_as_convolutions(size, count, monkeypatch):
+    kinds = []
+
+    def rewrite(graph):
+        pointwise.use_convolutions(graph)
+        kinds.extend(op.get_type_name() for op in graph.get_ordered_ops())
+
+    monkeypatch.setattr(sessions, "use_winograd", rewrite)
+    (model, frozen), x = pair(LINEARS, "openvino"), torch.randn(*size, 256)
+    torch.testing.assert_close(on_the_engine(frozen, x), model(x), atol=1e-5, rtol=1e-4)
+    assert (kinds.count("Convolution"), kinds.count("MatMul")) == (count, 5 - count)
+    assert all(frozen._runners[()].fixed.values())
 
 
 @pytest.fixture

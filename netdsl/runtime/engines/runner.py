@@ -127,7 +127,8 @@ class Runner:
     def __call__(self, inputs: Sequence[Tensor]) -> Any:
         """None if torch is to take this call, and so raise its own error for a wrong input."""
         # A tiny model takes microseconds, so this does as little as it can.
-        key, arrays = [], []
+        key: tuple[object, ...] = ()
+        arrays = []
         for x in inputs:
             if type(x) is not Tensor:
                 return None
@@ -136,22 +137,22 @@ class Runner:
             except (RuntimeError, TypeError):
                 return None
             arrays.append(array)
-            key.append((array.shape, array.dtype))
+            key += array.shape, array.dtype
         try:
-            run = self.plans[tuple(key)]
+            run = self.plans[key]
         except KeyError:
-            run = self._plan(tuple(key), inputs)
+            run = self._plan(key, inputs)
         if run is None:
             return None
         try:
-            *outputs, alarm = run(arrays)
+            outputs = run(arrays)
         except Exception:
             return None
-        if not isfinite(alarm):
+        if not isfinite(outputs.pop()):
             return None
         if self.names is None:
             return torch.from_numpy(outputs[0])
-        return dict(zip(self.names, map(torch.from_numpy, outputs), strict=True))
+        return dict(zip(self.names, map(torch.from_numpy, outputs)))  # noqa: B905
 
     def _plan(self, key: object, inputs: Sequence[Tensor]) -> Run | None:
         sizes = self.sizes_of(inputs)

@@ -12,6 +12,7 @@ import torch
 
 from netdsl.runtime.engines.choosing import EXACT, MANY_WEIGHTS
 from netdsl.runtime.engines.loading import Unsupported, as_file, load
+from netdsl.runtime.engines.pointwise import use_convolutions
 from netdsl.runtime.engines.recycling import Recycler
 from netdsl.runtime.engines.rewrites import rewrite
 from netdsl.runtime.engines.winograd import use_winograd
@@ -59,6 +60,8 @@ class OnnxRuntime:
         with as_file(self.onnx) as path:
             run = runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"]).run
         inputs, outputs = ([value.name for value in values] for values in (graph.inputs, graph.outputs))
+        if len(inputs) == 1:
+            return lambda arrays: run(outputs, {inputs[0]: arrays[0]})
         return lambda arrays: run(outputs, dict(zip(inputs, arrays, strict=True)))
 
 
@@ -76,6 +79,8 @@ class OpenVino:
         fixed.reshape({at: list(shape) for at, shape in enumerate(inputs)})
         rewrite(fixed)
         use_winograd(fixed)
+        if _has_avx512():
+            use_convolutions(fixed)
         return self._runner(Requests(fixed), outputs)
 
     def _runner(self, requests: "Requests", shapes: Shapes) -> Run:
@@ -132,11 +137,15 @@ class Requests:
             return self.compiled.create_infer_request()
 
 
+def _has_avx512() -> bool:
+    cap = (os.getenv("ONEDNN_MAX_CPU_ISA") or os.getenv("DNNL_MAX_CPU_ISA") or "").upper()
+    is_capped = cap == "AVX" or cap.startswith(("SSE", "AVX2"))
+    return bool(torch.cpu.get_capabilities().get("avx512_f")) and not is_capped
+
+
 def _require_safe_norms(compiled: Any) -> None:
     """With its AVX2 kernels, OpenVINO 2026.5 ends the process in a norm over other widths."""
-    has = torch.cpu.get_capabilities()
-    is_capped = os.getenv("ONEDNN_MAX_CPU_ISA", "").upper().startswith(("SSE", "AVX2"))
-    if has["architecture"] != "x86_64" or (has.get("avx512_f") and not is_capped):
+    if torch.cpu.get_capabilities()["architecture"] != "x86_64" or _has_avx512():
         return
     for op in compiled.get_runtime_model().get_ops():
         if op.get_rt_info()["layerType"].astype(str) == "MVN":

@@ -154,6 +154,9 @@ class Frozen(nn.Module):
         return [*bound.args[: self._required], *(bound.args[at] for at in given)], given
 
     def forward(self, *args: Any, **keywords: Any) -> Any:
+        return self._run(args, keywords)
+
+    def _run(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         is_usual = not keywords and len(args) == self._required
         inputs, given = (args, ()) if is_usual else self._arguments(args, keywords)
         if not (_needs_torch() or FORKED or any(self._later_hooks)):
@@ -169,7 +172,7 @@ class Frozen(nn.Module):
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         if is_customized(self):
             return super().__call__(*args, **keywords)
-        return self.forward(*args, **keywords)
+        return self._run(args, keywords)
 
     @property
     def engine(self) -> str:
