@@ -235,6 +235,41 @@ def test_what_is_computed_from_sizes_stays_right_as_they_grow(expression, engine
         torch.testing.assert_close(frozen(x), model(x), equal_nan=True)
 
 
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "floor(cast(arange(B), 'float32') / 41)",
+        "cast(cast(arange(B), 'float32') / B * 4, 'int64')",
+        "x / 41 >= 1",
+        "(100 - arange(B)) % 100000007",
+        "cumprod(arange(B) % 3 + 1, 0)",
+        "argsort(where(arange(B) > 100, arange(B) % 3, arange(B)))",
+    ],
+)
+def test_what_openvino_would_round_is_kept_from_it(expression):
+    model, frozen = pair(f"input x: [B]\noutput same\noutput y\nsame = relu(x)\ny = {expression}", "openvino")
+    for size in (2, 3, 164):
+        x = torch.arange(size).float()
+        assert torch.equal(frozen(x)["y"], model(x)["y"])
+
+
+@both
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "softmax(x + log(tril(ones(T, T))), -1)",
+        "x * tril(exp(cast(arange(T)[None] - arange(T)[:, None], 'float32')))",
+        "x[:, arange(T) - 1]",
+        "x / (T * T * 1000)",
+    ],
+)
+def test_masks_subscripts_and_counts_from_sizes_stay_on_the_engine(expression, engine):
+    model, frozen = pair(f"input x: [T, T]\n{expression}", engine)
+    for size in (2, 5, 200):
+        x = torch.randn(size, size)
+        torch.testing.assert_close(frozen._runners[()]([x]), model(x))
+
+
 @both
 def test_a_position_past_its_table_is_refused(engine):
     _, frozen = pair("input x: [B, 2]\nx + embedding(cumsum(arange(B), 0), 20, 2)", engine)

@@ -11,27 +11,39 @@ from typing import Any
 import numpy as np
 from onnxscript import ir
 
-from netdsl.runtime.engines.choosing import EXACT, computing_on_sizes, constant_of, is_switch, reading_values
+from netdsl.runtime.engines.choosing import (
+    EXACT,
+    MOVING,
+    computing_on_sizes,
+    constant_of,
+    is_integer,
+    is_switch,
+    reading_values,
+)
 
 #: These can make NaN or an infinity of finite numbers.
 _PARTIAL = {"Log", "Sqrt", "Reciprocal", "Div", "Mod", "Pow", "Exp", "Tan", "Sinh", "Cosh", "ReduceProd"}
 _PARTIAL |= {"Acos", "Asin", "Acosh", "Atanh", "Scan"}
 #: An infinity that masks a score passes through the first unharmed, and ends at the second.
-_KEEP_INFINITY = {"Where", "Add", "Cast", "Identity", "ReduceMax", "ReduceMin", "MaxPool", "Pad", "Trilu"}
-_KEEP_INFINITY |= {"Reshape", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Concat", "Slice", "Max", "Min"}
+_KEEP_INFINITY = {"Where", "Add", "Cast", "ReduceMax", "ReduceMin", "MaxPool", "Pad", "Trilu", "Max", "Min"}
+_KEEP_INFINITY |= MOVING
 _END_INFINITY = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Clip", "Shape"}
 _LOOKUPS = ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND")
 #: OpenVINO starts these from the largest finite number of this sign.
 _EXTREMES = {"ReduceMax": -1, "MaxPool": -1, "ReduceMin": 1}
 #: These can make a large integer of small ones.
 _GROWING = {"Range", "Add", "Sub", "Mul", "Pow", "MatMul", "CumSum", "ReduceSum", "ReduceProd", "Cast"}
-_NAME = "netdsl.alarm"
+_NAME, _ORIGIN = "netdsl.alarm", "pkg.torch.onnx.fx_node"
 
 
 def add_alarm(graph: Any) -> None:
-    readers = list(_readers_of_infinity(graph))
-    nodes, tape = [*computing_on_sizes(graph), *reading_values(graph)], ir.tape.Tape()
+    on_sizes, on_values, tape = computing_on_sizes(graph), list(reading_values(graph)), ir.tape.Tape()
+    nodes, of_sizes = on_sizes + on_values, {value for node in on_sizes for value in node.outputs}
     varying = {*graph.inputs, *(value for node in nodes for value in node.outputs)}
+    # An infinity that comes from sizes is mostly meant, as a mask or to be discarded.
+    doubtful = [node.outputs[0] for node in on_sizes if _may_leave_the_numbers(node, varying)]
+    doubtful = [value for value in doubtful if not is_integer(value)]
+    readers = list(_readers_of_infinity(graph, doubtful))
 
     def op(name: str, *inputs: Any, **attributes: Any) -> Any:
         return tape.op(name, list(inputs), attributes)
@@ -49,7 +61,8 @@ def add_alarm(graph: Any) -> None:
         return op("Constant", value=ir.tensor(np.array(value, np.float32)))
 
     watched = [value for value in graph.inputs if value.dtype.is_floating_point()]
-    watched += [node.outputs[0] for node in nodes if _may_leave_the_numbers(node, varying)]
+    watched += [node.outputs[0] for node in on_values if _may_leave_the_numbers(node, varying)]
+    watched += [op("Where", op("IsNaN", value), number(np.inf), number(0)) for value in doubtful]
     for node, value in readers:
         if node.op_type in _EXTREMES:
             continue
@@ -65,7 +78,7 @@ def add_alarm(graph: Any) -> None:
     for node in nodes:
         if node.op_type == "OneHot":
             alarms.append(outside(node.inputs[0], node.inputs[1]))
-        elif node.op_type in ("Div", "Mod") and node.inputs[1] in varying and _is_integer(node.inputs[1]):
+        elif node.op_type in ("Div", "Mod") and node.inputs[1] in varying and is_integer(node.inputs[1]):
             # The least integer over -1 ends the process.
             divisor = node.inputs[1]
             is_unsafe = op("Equal", divisor, op("CastLike", number(-1), divisor))
@@ -73,6 +86,10 @@ def add_alarm(graph: Any) -> None:
             node.replace_input_with(1, op("Where", is_unsafe, op("Neg", divisor), divisor))
         elif node.op_type in _LOOKUPS and node.inputs[1] in varying:
             indices, ends = node.inputs[1], _ends_of_indices(op, node)
+            if indices in of_sizes and "aten.index.Tensor" in node.metadata_props.get(_ORIGIN, ""):
+                # In a subscript, a negative index counts from the end.
+                wrapped = op("Add", indices, op("CastLike", ends, indices))
+                indices = op("Where", op("Less", as_float(indices), number(0)), wrapped, indices)
             alarms.append(outside(indices, ends))
             if node.op_type != "Gather":
                 # Out of range, OpenVINO would read or write beyond the tensor, and may end the process.
@@ -95,8 +112,14 @@ def watching_large_integers(onnx: Any) -> Any:
     graph, tape = (onnx := onnx.clone()).graph, ir.tape.Tape()
     at = [value.name for value in graph.outputs].index(_NAME)
     alarms = [alarm := graph.outputs[at]]
-    limit, infinity = (tape.op("Constant", [], {"value_float": float(x)}) for x in (EXACT, np.inf))
-    for node in filter(_may_grow, computing_on_sizes(graph)):
+    exact, unwrapped, infinity = (
+        tape.op("Constant", [], {"value_float": float(x)}) for x in (EXACT, 2**30, np.inf)
+    )
+    limits = {
+        node: unwrapped if _ends_as_float(node.outputs[0]) else exact
+        for node in filter(_may_grow, computing_on_sizes(graph))
+    }
+    for node, limit in limits.items():
         # The engine's own result may have wrapped around, so it is computed again in floats.
         count = 1 if node.op_type.startswith(("Cum", "Reduce")) else len(node.inputs)
         floats = [tape.op("Cast", [x], {"to": ir.DataType.FLOAT}) for x in node.inputs[:count]]
@@ -111,20 +134,25 @@ def watching_large_integers(onnx: Any) -> Any:
     return onnx
 
 
+def _ends_as_float(value: Any) -> bool:
+    """As a count does that divides a sum. It may then be rounded."""
+    return not value.is_graph_output() and all(
+        (node.op_type == "Cast" and node.outputs[0].dtype == ir.DataType.FLOAT)
+        or (node.op_type in ("Mul", "ReduceProd", *MOVING) and _ends_as_float(node.outputs[0]))
+        for node in value.consumers()
+    )
+
+
 def _may_grow(node: Any) -> bool:
     is_switching = node.op_type == "Cast" and is_switch(node.outputs[0])
-    return node.op_type in _GROWING and _is_integer(node.outputs[0]) and not is_switching
-
-
-def _is_integer(value: Any) -> bool:
-    return value.dtype is not None and bool(value.dtype.is_integer())
+    return node.op_type in _GROWING and is_integer(node.outputs[0]) and not is_switching
 
 
 def _wide_integers(nodes: list[Any]) -> Iterator[Any]:
     for node in nodes:
-        if node.op_type == "ReduceSum" and _is_integer(node.inputs[0]) and not is_switch(node.inputs[0]):
+        if node.op_type == "ReduceSum" and is_integer(node.inputs[0]) and not is_switch(node.inputs[0]):
             yield node.inputs[0]
-        elif node.op_type in ("ReduceProd", "Pow") and _is_integer(node.outputs[0]):
+        elif node.op_type in ("ReduceProd", "Pow") and is_integer(node.outputs[0]):
             yield node.outputs[0]
 
 
@@ -158,7 +186,7 @@ def _is_positive(value: Any, or_zero: bool = False) -> bool:
     if kind == "Reciprocal":
         return or_zero and _is_positive(inputs[0])
     if kind in ("Sqrt", "ReduceMean", "ReduceSum", "MaxPool", "Expand", "Reshape", "Squeeze") or (
-        kind == "Cast" and _is_integer(inputs[0]) and value.dtype == ir.DataType.FLOAT
+        kind == "Cast" and is_integer(inputs[0]) and value.dtype == ir.DataType.FLOAT
     ):
         return _is_positive(inputs[0], or_zero)
     if kind in ("Mul", "Concat"):
@@ -184,21 +212,28 @@ def _rounded_without_sign(nodes: list[Any]) -> Iterator[Any]:
                 yield image
 
 
-def _readers_of_infinity(graph: Any) -> Iterator[tuple[Any, Any]]:
-    """The nodes that may compute with a constant which is not finite, each with the value that holds it."""
+def _readers_of_infinity(graph: Any, others: list[Any]) -> Iterator[tuple[Any, Any]]:
+    """The nodes that may compute with an infinity of a constant or of `others`, each with what holds it."""
     holders = {value for value in graph.initializers.values() if not _is_finite(value.const_value)}
+    holders.update(others)
     for node in graph:
         held = [value for value in node.inputs if value in holders]
         if not held or node.op_type in _END_INFINITY:
             continue
         has_nan = any(np.isnan(each).any() for each in map(constant_of, held) if each is not None)
-        if node.op_type in _KEEP_INFINITY and not has_nan:
-            holders.update(node.outputs)
+        if (node.op_type in _KEEP_INFINITY or _is_scaling(node)) and not has_nan:
+            holders.update(value for value in node.outputs if not is_integer(value))
             if node.op_type in _EXTREMES:
                 yield node, held[0]
         # An attention layer opens the rows whose keys are all hidden.
-        elif "scaled_dot_product_attention" not in node.metadata_props.get("pkg.torch.onnx.fx_node", ""):
+        elif "scaled_dot_product_attention" not in node.metadata_props.get(_ORIGIN, ""):
             yield from ((node, value) for value in held)
+
+
+def _is_scaling(node: Any) -> bool:
+    """By a positive constant."""
+    factor = constant_of(node.inputs[1]) if node.op_type in ("Mul", "Div") else None
+    return factor is not None and bool(((factor > 0) & np.isfinite(factor)).all())
 
 
 def _restore_infinity(graph: Any, node: Any) -> None:

@@ -55,7 +55,7 @@ class Runner:
         require_exportable(model)
         whole = network_of(model)
         self.model, self.tolerance, self.network = model, settings.tolerance, whole.variant(given)
-        self.is_quantized = settings.is_quantized
+        self.is_quantized, self.checks_each_size = settings.is_quantized, False
         parameters = dict(zip(whole.inputs, signature(model.forward).parameters, strict=False))
         self.parameters = [parameters[name] for name in self.network.inputs]
         graph = self.network.graph
@@ -121,7 +121,7 @@ class Runner:
         is_off = max(measured) > self.tolerance
         if is_off and not (self.is_quantized and measured[0] <= self.tolerance):
             raise Unsupported(f"the results of {TITLES[engine]} were off by {max(measured):.1e}")
-        self.checks_each_size = is_off
+        self.checks_each_size |= is_off
         return session
 
     def __call__(self, inputs: Sequence[Tensor]) -> Any:
@@ -201,7 +201,13 @@ class Runner:
         if fixed := self.fixed.get(shapes):
             return fixed
         run = session.runner(outputs)
-        return run if not self.checks_each_size or self._agrees(run, inputs) else None
+        if self.checks_each_size:
+            return run if self._agrees(run, inputs) else None
+        # Where the program for this size failed its check, the shared one may be wrong as well.
+        if shapes in self.fixed and (self._error(run, inputs) or 0) > self.tolerance:
+            self.checks_each_size = True
+            return None
+        return run
 
     def _session_at(self, sizes: dict[str, int]) -> Session:
         inputs = self.network.graph.inputs.values()
@@ -226,11 +232,14 @@ class Runner:
         return None
 
     def _agrees(self, run: Run, inputs: Sequence[Tensor]) -> bool:
+        return (error := self._error(run, inputs)) is not None and error <= self.tolerance
+
+    def _error(self, run: Run, inputs: Sequence[Tensor]) -> float | None:
+        """None if these inputs are for torch."""
         inputs = [x.detach().to(dtype) for x, dtype in zip(inputs, self.dtypes, strict=True)]
         with suppress(Unsupported), refusals_of(self.engine):
-            error = _error_of(run, inputs, tensors_of(self.reference(inputs)))
-            return error is not None and error <= self.tolerance
-        return False
+            return _error_of(run, inputs, tensors_of(self.reference(inputs)))
+        return None
 
 
 def _error_of(run: Run, inputs: Sequence[Tensor], expected: Sequence[Tensor]) -> float | None:
