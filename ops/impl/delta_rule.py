@@ -89,7 +89,9 @@ def run_chunks(chunks: tuple[Tensor, ...], state: Tensor) -> tuple[Tensor, Tenso
     chunks = tuple(each.clone() for each in chunks)
 
     def step(index: Tensor, readings: Tensor, state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        reading, state = delta_step(state, *[each.index_select(2, index).squeeze(2) for each in chunks])
+        # The tracer does not know that all have one batch size.
+        chunk = [each.index_select(2, index).reshape(*state.shape[:2], *each.shape[3:]) for each in chunks]
+        reading, state = delta_step(state, *chunk)
         return index + 1, readings.index_copy(2, index, reading.unsqueeze(2)), state
 
     start = (state.new_zeros(1, dtype=torch.int64), state.new_zeros(chunks[0].shape), state)

@@ -150,6 +150,29 @@ def test_exports_run_at_the_bounds_and_at_other_sizes(body):
         assert_close([*run_onnx("m.onnx", x=x), program(x)], [model(x)] * 2, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "linear(mean(permute(2, 1, 3), 2)[:, ::2], 3)",
+        "layer_norm(mean(permute(2, 1, 3), 2)[:, : T // 3 * 3])",
+        "flatten(x[:, :, : T // 2 * 2])",
+        'rearrange(x[:, :, : T // 2 * 2], "b c (t k) d -> b t (c k d)", k=2)',
+        "h = deconv(conv(4, 3, stride=2, padding=1), 2, 2, stride=2)\nconv(concat(x, h[:, :, :T]), 2, 1)",
+        "balancing_loss(mean(x, 3), top_k=3)",
+        "max_pool(mean(x, 3), 2)",
+        "max_pool(mean(x, 3), 3, stride=2, padding=1, dilation=2, ceil_mode=True)",
+    ],
+)
+def test_no_export_is_tied_to_the_length_that_was_traced(body):
+    """Whether a slice is contiguous changes with the length, and torch's 1-D max pooling would fix it."""
+    model = build(f"input x: [B, 2, T, 4]\n{body}", "float32").eval()
+    export(model, "m.onnx")
+    program = exported_program(model).module()
+    for length in range(3, 11):
+        x = torch.randn(1 + length % 3, 2, length, 4)
+        assert_close([*run_onnx("m.onnx", x=x), program(x)], [model(x)] * 2, rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float64"])
 def test_onnx_is_valid_in_every_dtype(dtype):
     layers = "conv(4, 3)\nbatch_norm()\nmax_pool(2)\npatch_embed(4, 1)\nattention(2)\ngru(4)\nlayer_norm()"

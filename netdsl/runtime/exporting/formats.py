@@ -18,7 +18,7 @@ from torch.export import ExportedProgram
 from netdsl.extras import install_advice
 from netdsl.files import removed_on_termination, replacing
 from netdsl.network import Network
-from netdsl.runtime.exporting.patching import quick_batch_norms
+from netdsl.runtime.exporting.patching import pooling_any_length, quick_batch_norms, strides_left_open
 from netdsl.runtime.exporting.recurrent import kernels_kept_whole, onnx_translations, without_packing
 from netdsl.runtime.exporting.sizes import (
     admit_axes_of_one,
@@ -26,7 +26,6 @@ from netdsl.runtime.exporting.sizes import (
     dynamic_shapes,
     guard_divisibility,
     pinned_axes,
-    rules_out_one_size,
     tracing_sizes,
 )
 from netdsl.runtime.inputs import example_inputs
@@ -37,7 +36,6 @@ SUFFIXES = (".onnx", ".pt2")
 #: Pinned, so that a new torch does not change which runtimes open the file. Most ONNX operators that have
 #: weights take bfloat16 only from 22 on.
 _OPSET, _BFLOAT16_OPSET = 20, 22
-_Arguments = tuple[tuple[Tensor, ...], dict[str, Tensor]]
 _FIX_IT = "give that dimension a fixed size (--dim NAME=SIZE)"
 
 
@@ -106,53 +104,35 @@ def _program(model: nn.Module, network: Network) -> ExportedProgram:
     whole, model = network_of(model), unwrapped(model)
     parameters = dict(zip(whole.inputs, signature(model.forward).parameters, strict=False))
     keywords = [parameters[name] for name in whole.optional if name in network.inputs]
-
-    def inputs_at(sizes: Mapping[str, int]) -> _Arguments:
-        tensors = _inputs(network, model, sizes)
-        required = len(tensors) - len(keywords)
-        return tensors[:required], dict(zip(keywords, tensors[required:], strict=True))
-
     if (traced := tracing_sizes(network.graph)) is None:
         raise ExportError(f"found no sizes to trace with that meet {', '.join(network.requires)}; {_FIX_IT}")
-    inputs = inputs_at(traced)
+    inputs = _inputs(network, model, traced)
+    required = len(inputs) - len(keywords)
     with (
         _evaluating(model),
         kernels_kept_whole(),
         quick_batch_norms(),
+        pooling_any_length(),
+        strides_left_open(),
         without_packing(model),
         blaming("with torch.export", model),
     ):
         program = torch.export.export(
             model,
-            *inputs,
+            inputs[:required],
+            dict(zip(keywords, inputs[required:], strict=True)),
             dynamic_shapes=dynamic_shapes(network.graph),
             prefer_deferred_runtime_asserts_over_guards=True,
         )
-    broken = broken_assumptions(program, network.graph)
-    admit_axes_of_one(program, network.graph)
-    for node, (condition, sizes) in broken.items():
-        # torch may assume that a slice is not the whole axis only to know its strides. A run tells.
-        if rules_out_one_size(condition) and _agrees(program, model, inputs_at(sizes)):
-            continue
+    for node, sizes in broken_assumptions(program, network.graph).items():
         raise ExportError(
             f"cannot export {_layer_of(node)} for every size: its code depends on a free dimension, and what "
             f"was traced does not hold at {', '.join(f'{name} = {size}' for name, size in sizes.items())}; "
             f"{_FIX_IT}"
         )
+    admit_axes_of_one(program, network.graph)
     guard_divisibility(program, network.graph)
     return program
-
-
-def _agrees(program: ExportedProgram, model: nn.Module, inputs: _Arguments) -> bool:
-    results = []
-    try:
-        for function in (program.module(), model):
-            with _evaluating(model), torch.no_grad(), torch.random.fork_rng(devices=[]):
-                results.append(function(*inputs[0], **inputs[1]))
-        torch.testing.assert_close(results[0], results[1], equal_nan=True)
-    except (AssertionError, IndexError, RuntimeError):
-        return False
-    return True
 
 
 def _drop_stack_traces(program: ExportedProgram) -> None:
@@ -233,7 +213,7 @@ def translate(program: ExportedProgram, keep_weights: bool, **names: Any) -> "to
         return False if is_weight else None
 
     dtypes = {getattr(node.meta.get("val"), "dtype", None) for node in program.graph.nodes}
-    with kernels_kept_whole(), quick_batch_norms(), blaming("to ONNX"):
+    with kernels_kept_whole(), quick_batch_norms(), pooling_any_length(), blaming("to ONNX"):
         onnx = torch.onnx.export(
             _with_plain_losses(program),
             custom_translation_table=onnx_translations() | translations(),

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch._decomp import decomposition_table
 
-from netdsl.runtime.exporting.patching import replaced
+from netdsl.runtime.exporting.patching import composed_of, replaced
 from netdsl.runtime.hooks import is_customized
 
 # In a source checkout, type checkers know `netdsl.ops` only by its folder.
@@ -44,13 +44,10 @@ _CELLS = {
 @contextmanager
 def kernels_kept_whole() -> Iterator[None]:
     """A traced graph calls the kernels themselves. Tracing only needs their shapes, which this supplies."""
-    composite = torch._C.DispatchKey.CompositeImplicitAutograd
     with ExitStack() as stack:
         for kernel in _CELLS:
             stack.enter_context(replaced(decomposition_table, {kernel: _shapes}))
-            stack.enter_context(replaced(kernel.py_kernels, {composite: _shapes}))
-            kernel._dispatch_cache.clear()
-            stack.callback(kernel._dispatch_cache.clear)
+            stack.enter_context(composed_of(kernel, _shapes))
         yield
 
 

@@ -20,8 +20,8 @@ from netdsl.shapes.sampling import sample_sizes
 #: Where the search for sizes to try a traced program's assumptions on starts.
 _PROBES = (1, 2, 3, 4, 5, 8, 64, 1000, 100_000)
 _MOST_CORNERS = 32
-#: Assertions, each with its condition and the first sizes at which that fails.
-Broken: TypeAlias = dict[torch.fx.Node, tuple[Any, dict[str, int]]]
+#: Assertions, each with the first sizes at which it fails.
+Broken: TypeAlias = dict[torch.fx.Node, dict[str, int]]
 
 
 def tracing_sizes(graph: Graph) -> dict[str, int] | None:
@@ -144,11 +144,6 @@ def broken_assumptions(program: ExportedProgram, graph: Graph) -> Broken:
     return _broken_assertions(program, graph, _probes(graph, _roomy_requirements(graph)))
 
 
-def rules_out_one_size(condition: Any) -> bool:
-    """Such as `H != 5`, and unlike `H % 5 != 0`."""
-    return isinstance(condition, sympy.Ne) and not condition.atoms(sympy.Function)
-
-
 def _probes(graph: Graph, requirements: Sequence[Requirement]) -> Iterator[dict[str, int]]:
     return filter(None, (sample_sizes(graph.free, requirements, start) for start in _PROBES))
 
@@ -160,7 +155,7 @@ def _broken_assertions(program: ExportedProgram, graph: Graph, probes: Iterable[
             for values in _symbol_values(program, graph, sizes):
                 for node, condition in assertions:
                     if node not in broken and _fails(condition, values):
-                        broken[node] = condition, sizes
+                        broken[node] = sizes
     return broken
 
 
