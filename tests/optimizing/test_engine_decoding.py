@@ -182,3 +182,28 @@ def test_a_limit_on_the_batch_holds():
     frozen = netdsl.freeze(netdsl.loads(f"{TABLE}\nassert B <= 2").build(generate=True))
     with pytest.raises(ValueError, match="B <= 2"):
         frozen.generate(prompts(1, 1, 1), 2)
+
+
+def test_a_model_that_refuses_the_id_0_decodes_in_torch():
+    source = TABLE.replace("embedding(30, 16)", "embedding(ids - 1, 30, 16)")
+    model, prompt = netdsl.loads(source).build(generate=True).eval(), torch.tensor([[4, 5, 6]])
+    frozen = netdsl.freeze(model)
+    assert "refuses the id 0" in str(frozen)
+    assert torch.equal(frozen.generate(prompt, 1), model.generate(prompt, 1))
+
+
+def test_the_accuracy_of_8_bit_weights_is_that_of_the_engine():
+    model, ids = pair(TABLE)[0], torch.randint(30, (4, 20))
+    frozen = netdsl.freeze(model, "int8", ids)
+    found, expected = frozen._decoder.logits_of(ids), model(ids)
+    error = (found - expected).norm() / (expected - expected.mean()).norm()
+    assert 0 < error < 0.05 and frozen.accuracy.error == pytest.approx(error.item(), rel=1e-3)
+
+
+def test_the_first_call_of_a_pickle_may_be_under_autocast():
+    model, frozen = pair(TABLE)
+    frozen, prompt = pickle.loads(pickle.dumps(frozen)), torch.tensor([[4, 5, 6]])
+    with torch.autocast("cpu"):
+        frozen.generate(prompt, 3)
+    assert torch.equal(frozen.generate(prompt, 8), model.generate(prompt, 8))
+    assert str(frozen).endswith("Generates on OpenVINO")

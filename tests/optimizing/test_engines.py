@@ -277,6 +277,18 @@ def test_a_position_past_its_table_is_refused(engine):
         frozen(torch.ones(11, 2))
 
 
+@pytest.mark.parametrize("blank", [0.0, torch.nan])
+def test_a_blank_first_call_does_not_pass_a_wrong_program(blank, monkeypatch):
+    def negating(self, inputs, outputs):
+        return lambda arrays: self.any_size([-arrays[0]])
+
+    monkeypatch.setattr(sessions.OnnxRuntime, "compiled_for", negating)
+    model, x = netdsl.loads(TINY).build(), torch.randn(7, 4)
+    frozen = netdsl.freeze(model)
+    frozen(torch.full_like(x, blank))
+    torch.testing.assert_close(on_the_engine(frozen, x), model(x))
+
+
 def test_large_calls_of_a_small_model_go_to_openvino():
     model, frozen = pair("input: [B, 256]\nlinear(256)\nrelu()\nlinear(256)")
     for rows, engines in ((511, "ONNX Runtime"), (512, "ONNX Runtime, and large calls on OpenVINO")):

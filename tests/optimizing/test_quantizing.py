@@ -1,6 +1,10 @@
 """`quantize` and `examples`, against the model in float32."""
 
+import os
 import pickle
+import platform
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -150,9 +154,9 @@ def test_an_engine_that_is_wrong_at_the_least_size_is_checked_at_each(monkeypatc
         assert error(frozen(x), model(x)) < 0.02 and (frozen._runners[()]([x]) is None) == (rows < 3)
 
 
-def sensitive():
+def sensitive(source=MLP):
     """The first layer cancels a large offset, and its rounded weights do not."""
-    model, offset = built(MLP), torch.randn(32) * 300
+    model, offset = built(source), torch.randn(32) * 300
     model.first.bias -= model.first.weight @ offset
     model.first.weight.mul_(5)
     model.first.bias.mul_(5)
@@ -198,3 +202,88 @@ def test_the_forms_of_examples():
 def test_wrong_examples_say_what_to_pass(examples, cause):
     with pytest.raises(ValueError, match=rf"{cause}.*pass a batch of real inputs \(x: .*\[B, 3, H, W\]\)"):
         netdsl.freeze(built(IMAGES), "int8", examples)
+
+
+@pytest.mark.parametrize("examples", [None, [torch.randn(2, 32) for _ in range(8)]], ids=["random", "pairs"])
+def test_the_offset_of_a_single_output_hides_no_error(examples):
+    """bfloat16 has steps of 4 there."""
+    model, x = built("input: [B, 32]\nlinear(32)\nlinear(1, name='head')"), torch.randn(200, 32)
+    model.head.bias += 1000
+    if examples is None:
+        with pytest.raises(ValueError, match="on random inputs"):
+            netdsl.freeze(model, "bfloat16", engine="torch")
+    else:
+        frozen = netdsl.freeze(model, "bfloat16", examples, engine="torch")
+        assert frozen.accuracy.in_float == ("head",) and spread_error(frozen(x), model(x)) < 0.02
+
+
+@pytest.mark.parametrize(
+    "masking", ["where(keep, y, -1e9)", "y - 1e4 * (1 - cast(keep))", 'where(keep, y, "-inf")']
+)
+def test_masked_logits_hide_no_error(masking):
+    head = "input keep: bool[B, 10]\ninput x: [B, 32]\nlinear(x, 32, name='first')\n"
+    model, x = sensitive(f"{head}gelu()\nlinear(256)\ny = linear(10)\n{masking}")
+    keep = torch.rand(64, 10) < 0.3
+    frozen = netdsl.freeze(model, "int8", (keep, x), engine="torch")
+    measured = spread_error(frozen(keep, x)[keep], model(keep, x)[keep])
+    assert "first" in frozen.accuracy.in_float and frozen.accuracy.error == pytest.approx(measured, rel=0.3)
+
+
+def test_faint_weights_of_large_features_stay_in_float_without_examples():
+    model, units = built(MLP), torch.logspace(-2, 4, 32)
+    model.first.weight /= units
+    frozen, x = netdsl.freeze(model, "int8", engine="torch"), torch.randn(64, 32) * units
+    assert frozen.accuracy.in_float == ("first",) and error(frozen(x), model(x)) < 0.02
+
+
+def test_examples_whose_first_axis_is_no_batch():
+    model = built("input x: [N, 8]\ninput edges: int64[E]\nlinear(linear(x, 8)[edges], 4)")
+    call = torch.randn(30, 8), torch.randint(10, 30, (50,))
+    assert error(netdsl.freeze(model, "int8", call, engine="torch")(*call), model(*call)) < 0.02
+
+
+def test_examples_that_autograd_knows_or_cannot_use():
+    model, x = built("input: [B, 8]\nx * linear(8)"), torch.randn(16, 8)
+    with torch.inference_mode():
+        inferred = x.clone()
+    forms = x, inferred, x.clone().requires_grad_()
+    assert len({netdsl.freeze(model, "int8", form, engine="torch").accuracy for form in forms}) == 1
+    bare = built("input: [B, 8]\nrelu()")
+    assert netdsl.freeze(bare, "int8", forms[2], engine="torch").accuracy.error == 0
+
+
+def test_a_list_means_batches_where_an_input_is_optional():
+    model = built("input x: [B, 8]\ninput y: [B, 8] = None\nh = linear(x, 8)\nh if y is None else h + y")
+    x, y = torch.randn(2, 16, 8)
+    forms = [x, y], [(x,), (y,)], (x, y), {"x": x, "y": y}
+    errors = [netdsl.freeze(model, "int8", form, engine="torch").accuracy.error for form in forms]
+    assert errors[0] == errors[1] != errors[2] == errors[3]
+
+
+def test_calibrating_while_the_default_dtype_is_float64():
+    model, x = built(MLP), torch.randn(16, 32)
+    torch.set_default_dtype(torch.float64)
+    try:
+        frozen = netdsl.freeze(model, "int8", x)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert frozen.engine == "openvino" and error(frozen(x), model(x)) < 0.03
+
+
+def test_the_accuracy_of_other_weights_is_unknown():
+    frozen = netdsl.freeze(built(MLP), "int8", engine="torch")
+    frozen.load_state_dict(netdsl.freeze(netdsl.loads(MLP).build(), "int8", engine="torch").state_dict())
+    assert frozen.accuracy is None and "Error on" not in str(frozen)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs AVX2")
+def test_8_bit_weights_under_a_cap_on_the_instructions():
+    script = """
+import torch, netdsl
+model, x = netdsl.loads("input: [B, 1024]\\nlinear(1024)").build(), torch.randn(2, 1024)
+frozen = netdsl.freeze(model, "int8")
+assert frozen.engine == "openvino" and frozen(x).allclose(model(x), atol=0.03)
+"""
+    subprocess.run(
+        [sys.executable, "-c", script], env=os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}, check=True
+    )

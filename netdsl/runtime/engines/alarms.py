@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from onnxscript import ir
 
-from netdsl.runtime.engines.choosing import (
-    EXACT,
+from netdsl.runtime.engines.exactness import EXACT
+from netdsl.runtime.engines.graphs import (
     MOVING,
     computing_on_sizes,
     constant_of,

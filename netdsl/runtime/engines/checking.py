@@ -9,6 +9,7 @@ from torch import Tensor
 
 from netdsl.network import Network
 from netdsl.runtime.engines.loading import Unsupported
+from netdsl.runtime.exporting.sizes import tracing_sizes
 from netdsl.runtime.inputs import example_inputs
 from netdsl.shapes.sampling import sample_sizes
 
@@ -19,16 +20,17 @@ def tensors_of(result: Any) -> list[Tensor]:
     return list(result.values()) if isinstance(result, Mapping) else [result]
 
 
-def random_calls(network: Network, reference: Reference) -> list[tuple[list[Tensor], Any]]:
+def random_calls(network: Network, reference: Reference, seed: int = 0) -> list[tuple[list[Tensor], Any]]:
     """Inputs at two sizes, with the model's results. They leave torch's random state alone."""
-    generator, calls = torch.Generator().manual_seed(0), []
-    for start in (3, 1):
-        if (sizes := sample_sizes(network.graph.free, network.graph.requirements, start)) is None:
+    generator, calls = torch.Generator().manual_seed(seed), []
+    least = sample_sizes(network.graph.free, network.graph.requirements, start=1)
+    for sizes in (tracing_sizes(network.graph), least):
+        if sizes is None:
             continue
         # Only the layers know how large an id may be.
         for ids in (50, 2, 1):
             blanks = example_inputs(network, sizes, "meta")
-            inputs = [_random_like(blank, ids, start == 1, generator) for blank in blanks]
+            inputs = [_random_like(blank, ids, sizes is least, generator) for blank in blanks]
             try:
                 calls.append((inputs, reference(inputs)))
                 break
@@ -48,6 +50,13 @@ def _random_like(blank: Tensor, ids: int, is_positive: bool, generator: torch.Ge
         if x.dtype is torch.bool
         else x.random_(ids, generator=generator)
     )
+
+
+def telling(x: Tensor) -> Tensor:
+    """Noise in place of a blank or broken input, on which a wrong program could pass for a right one."""
+    if not x.is_floating_point() or (x.isfinite().all() and x.min() < x.max()):
+        return x
+    return _random_like(x, ids=0, is_positive=True, generator=torch.Generator().manual_seed(0))
 
 
 def distance(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:

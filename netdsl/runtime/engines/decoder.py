@@ -20,7 +20,7 @@ from netdsl.runtime.engines.preparing import require_exportable, show_progress
 from netdsl.runtime.engines.recycling import Array
 from netdsl.runtime.engines.runner import Settings
 from netdsl.runtime.engines.sessions import Requests, infer
-from netdsl.runtime.engines.step_graph import for_one_token, pads_prompts, step_graph, vocabulary_size
+from netdsl.runtime.engines.step_graph import for_one_token, pads_prompts, step_graph, trial_step
 from netdsl.runtime.origin import network_of
 
 #: A step reads at most so much of a prompt, as its mask has a row for each token.
@@ -40,7 +40,7 @@ class Decoder:
         if settings.engine == "onnxruntime" or not is_installed(self.engine):
             raise Unsupported("only OpenVINO decodes")
         require_exportable(model)
-        self.model, self.vocab = model, vocabulary_size(model)
+        self.model, self.vocab = model, trial_step(model).shape[-1]
         graph = step_graph(model)
         show_progress(model, "compiling it for OpenVINO")
         with refusals_of(self.engine):
@@ -72,6 +72,17 @@ class Decoder:
         if any(logits is None for logits in found):
             raise Unsupported("it computes NaN or infinities, which engines do not keep")
         return distance(list(map(torch.from_numpy, found)), expected)
+
+    def logits_of(self, ids: Tensor) -> Tensor | None:
+        """Of every position. None if torch might give others."""
+        sequences, positions = Sequences(self, len(ids)), np.indices(ids.shape)[1]
+        parts = []
+        for start in range(0, ids.shape[1], _LONGEST_STEP):
+            some, places = (x[:, start : start + _LONGEST_STEP] for x in (ids.long().numpy(), positions))
+            if (logits := sequences.step(some, places, wanted=some.shape[1])) is None:
+                return None
+            parts.append(torch.from_numpy(logits))
+        return torch.cat(parts, 1)
 
     def new_cache(self, capacity: int = 0) -> FastCache:
         own = self.model.new_cache()

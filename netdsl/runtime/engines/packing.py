@@ -13,7 +13,7 @@ from netdsl.analysis.live_positions import Labelled, Live, LivePositions, Placed
 from netdsl.ir.graph import Graph
 from netdsl.ir.nodes import Value
 from netdsl.operators.positions import Keys, SamePosition
-from netdsl.runtime.engines.choosing import ELEMENTWISE, constant_of
+from netdsl.runtime.engines.graphs import ELEMENTWISE, constant_of
 from netdsl.runtime.engines.queries import at_positions
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from netdsl.runtime.engines.choosing import LONGEST_STABLE_SORT
+from netdsl.runtime.engines.exactness import LONGEST_STABLE_SORT
 from netdsl.runtime.engines.loading import load
 
 _FEW_CHANNELS, _FEW_PIXELS = 8, 32
@@ -16,6 +16,9 @@ _FEW_CHANNELS, _FEW_PIXELS = 8, 32
 def rewrite(model: Any) -> None:
     openvino = load("openvino")
     for node in model.get_ordered_ops():
+        if node.get_type_name() == "Divide" and node.get_output_partial_shape(0) == openvino.PartialShape([]):
+            # It would multiply by the reciprocal, and a quotient of sizes is often rounded.
+            node.get_rt_info()["nonconvertable_divide_0"] = ""
         rule = _RULES.get(node.get_type_name())
         if rule and (better := rule(openvino.opset13, node)):
             for old, new in zip(node.outputs(), better.outputs(), strict=True):

@@ -7,7 +7,7 @@ from typing import Any
 
 from onnxscript import ir, optimizer
 
-from netdsl.runtime.engines.choosing import ELEMENTWISE
+from netdsl.runtime.engines.graphs import ELEMENTWISE
 
 
 def flatten_pixels(onnx: Any) -> None:

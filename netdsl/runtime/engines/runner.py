@@ -12,15 +12,15 @@ from torch import Tensor, nn
 from netdsl.codegen.guards import size_requirements
 from netdsl.ir.walking import layers_in
 from netdsl.network import Network
-from netdsl.runtime.engines.checking import distance, random_calls, tensors_of
+from netdsl.runtime.engines.checking import distance, random_calls, telling, tensors_of
 from netdsl.runtime.engines.choosing import (
     MANY_WEIGHTS,
     MOST_FIXED_WEIGHTS,
     MUCH_WORK,
     engines_for,
-    require_exact_kernels,
     work_for_openvino,
 )
+from netdsl.runtime.engines.exactness import require_exact_kernels
 from netdsl.runtime.engines.loading import TITLES, Unsupported, is_installed, refusals_of
 from netdsl.runtime.engines.preparing import LOCK, exporting, require_exportable, show_progress, twin_of
 from netdsl.runtime.engines.sessions import SESSIONS, Arrays, Run, Session, Shapes
@@ -237,8 +237,10 @@ class Runner:
     def _error(self, run: Run, inputs: Sequence[Tensor]) -> float | None:
         """None if these inputs are for torch."""
         inputs = [x.detach().to(dtype) for x, dtype in zip(inputs, self.dtypes, strict=True)]
-        with suppress(Unsupported), refusals_of(self.engine):
-            return _error_of(run, inputs, tensors_of(self.reference(inputs)))
+        for tried in (list(map(telling, inputs)), inputs):
+            with suppress(Unsupported), refusals_of(self.engine):
+                if (error := _error_of(run, tried, tensors_of(self.reference(tried)))) is not None:
+                    return error
         return None
 
 

@@ -10,9 +10,11 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from netdsl.runtime.engines.choosing import EXACT, MANY_WEIGHTS
+from netdsl.runtime.engines.choosing import MANY_WEIGHTS
+from netdsl.runtime.engines.exactness import EXACT
 from netdsl.runtime.engines.loading import Unsupported, as_file, load
 from netdsl.runtime.engines.pointwise import use_convolutions
+from netdsl.runtime.engines.processor import has_avx512, is_capped_below_vnni, is_x86
 from netdsl.runtime.engines.recycling import Recycler
 from netdsl.runtime.engines.rewrites import rewrite
 from netdsl.runtime.engines.winograd import use_winograd
@@ -79,7 +81,7 @@ class OpenVino:
         fixed.reshape({at: list(shape) for at, shape in enumerate(inputs)})
         rewrite(fixed)
         use_winograd(fixed)
-        if _has_avx512():
+        if has_avx512():
             use_convolutions(fixed)
         return self._runner(Requests(fixed), outputs)
 
@@ -110,8 +112,9 @@ class Requests:
             # By default it would compute in bfloat16 and keep keys and values in 8 bits.
             "INFERENCE_PRECISION_HINT": openvino.Type.dynamic if has_bfloat16 else openvino.Type.f32,
             "KV_CACHE_PRECISION": openvino.Type.f32,
-            # Beside 8-bit weights, it rounds activations in groups of this many. A small model gains nothing.
-            "DYNAMIC_QUANTIZATION_GROUP_SIZE": 16 if is_large else 0,
+            # Beside 8-bit weights, it rounds activations in groups of this many. A small model gains nothing,
+            # and under a cap it would still ask for VNNI, fail, and end the process later.
+            "DYNAMIC_QUANTIZATION_GROUP_SIZE": 16 if is_large and not is_capped_below_vnni() else 0,
             "PERFORMANCE_HINT": "LATENCY",
             "INFERENCE_NUM_THREADS": torch.get_num_threads(),
             "ENABLE_CPU_PINNING": False,
@@ -137,15 +140,9 @@ class Requests:
             return self.compiled.create_infer_request()
 
 
-def _has_avx512() -> bool:
-    cap = (os.getenv("ONEDNN_MAX_CPU_ISA") or os.getenv("DNNL_MAX_CPU_ISA") or "").upper()
-    is_capped = cap == "AVX" or cap.startswith(("SSE", "AVX2"))
-    return bool(torch.cpu.get_capabilities().get("avx512_f")) and not is_capped
-
-
 def _require_safe_norms(compiled: Any) -> None:
     """With its AVX2 kernels, OpenVINO 2026.5 ends the process in a norm over other widths."""
-    if torch.cpu.get_capabilities()["architecture"] != "x86_64" or _has_avx512():
+    if not is_x86() or has_avx512():
         return
     for op in compiled.get_runtime_model().get_ops():
         if op.get_rt_info()["layerType"].astype(str) == "MVN":

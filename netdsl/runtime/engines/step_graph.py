@@ -15,7 +15,8 @@ from torch.export import Dim
 
 from netdsl.runtime.decoding import plain
 from netdsl.runtime.decoding.shortcuts import ignores_key_order
-from netdsl.runtime.engines.choosing import require_exact_kernels, unusual_operators
+from netdsl.runtime.engines.choosing import unusual_operators
+from netdsl.runtime.engines.exactness import require_exact_kernels
 from netdsl.runtime.engines.loading import Unsupported, load, refusals_of
 from netdsl.runtime.engines.preparing import exporting, twin_of
 from netdsl.runtime.engines.rewrites import merge_products
@@ -91,8 +92,8 @@ class _Step(nn.Module):
         return logits if cuts else select_positions(logits, cache)
 
 
-def vocabulary_size(model: Any) -> int:
-    """Takes one step in torch, and raises `Unsupported` unless an engine can take its place."""
+def trial_step(model: Any) -> Tensor:
+    """The logits of one step in torch. Raises `Unsupported` unless an engine can take its place."""
     graph = network_of(model).graph
     batch = next(iter(graph.inputs.values())).shape[0]
     if not isinstance(batch, Poly) or any(batch.symbols & set(each.symbols) for each in graph.requirements):
@@ -111,11 +112,13 @@ def vocabulary_size(model: Any) -> int:
         logits = model.step(torch.zeros(1, 2, dtype=torch.int64), cache)
     except (TypeError, ValueError) as error:
         raise Unsupported("a step takes more than ids") from error
+    except (IndexError, RuntimeError) as error:
+        raise Unsupported("it refuses the id 0, so an engine could not be checked") from error
     if {key for state in cache.states.values() for key in state} != {"past"}:
         raise Unsupported("the layers keep something else than keys and values")
     if not isinstance(logits, Tensor) or logits.shape[:-1] != (1, 2):
         raise Unsupported("a step gives something else than logits [B, T, vocab]")
-    return logits.shape[-1]
+    return logits
 
 
 def pads_prompts(model: Any) -> bool:

@@ -182,8 +182,6 @@ def _to_onnx(
     onnx = translate(
         program,
         keep_weights,
-        input_names=list(network.inputs),
-        output_names=[f"{name}_out" if name in network.inputs else name for name in network.outputs],
         dynamic_shapes=[
             {axis: size for axis, size in enumerate(spec.shape) if isinstance(size, str)}
             for spec in network.inputs.values()
@@ -194,36 +192,45 @@ def _to_onnx(
             f"cannot export the model to ONNX for every size of {', '.join(fixed)}: torch translates one of "
             f"its layers for one size only; {_FIX_IT}, or write a .pt2 file"
         )
-    for value, spec in zip(onnx.model.graph.outputs, network.outputs.values(), strict=True):
-        value.shape = ir.Shape(spec.shape)
+    # Only once it is optimised is an output never the very value of an input or of another output.
+    for value, name in zip(onnx.model.graph.inputs, network.inputs, strict=True):
+        value.name = name
+    for value, (name, spec) in zip(onnx.model.graph.outputs, network.outputs.items(), strict=True):
+        value.name, value.shape = f"{name}_out" if name in network.inputs else name, ir.Shape(spec.shape)
+    ir.passes.common.NameFixPass()(onnx.model)
     return onnx
 
 
-def translate(program: ExportedProgram, keep_weights: bool, **names: Any) -> "torch.onnx.ONNXProgram":
+def translate(program: ExportedProgram, keep_weights: bool, **options: Any) -> "torch.onnx.ONNXProgram":
     """To the operators that runtimes get right. The keywords go to `torch.onnx.export`.
 
     With `keep_weights` no matrix is transposed or cast ahead, which would only copy what an engine packs.
     """
     from onnxscript import optimizer
 
+    from netdsl.runtime.exporting.onnx_precision import small_constants_hidden
+    from netdsl.runtime.exporting.onnx_resizing import name_whole_factors
     from netdsl.runtime.exporting.onnx_rules import repair, translations
 
     def should_fold(node: Any) -> bool | None:
         is_weight = node.op_type in ("Transpose", "Cast") and len(node.inputs[0].shape or ()) > 1
-        return False if is_weight else None
+        return False if is_weight and keep_weights else None
 
+    name_whole_factors(program)
     dtypes = {getattr(node.meta.get("val"), "dtype", None) for node in program.graph.nodes}
     with kernels_kept_whole(), quick_batch_norms(), pooling_any_length(), blaming("to ONNX"):
         onnx = torch.onnx.export(
             _with_plain_losses(program),
             custom_translation_table=onnx_translations() | translations(),
             opset_version=_BFLOAT16_OPSET if torch.bfloat16 in dtypes else _OPSET,
-            optimize=not keep_weights,
+            optimize=False,
             verbose=False,
-            **names,
+            **options,
         )
         assert onnx is not None
-        if keep_weights:
+        optimizer.inline(onnx.model)
+        optimizer.fold_constants_ir(onnx.model, should_fold=should_fold)
+        with small_constants_hidden(onnx.model.graph):
             optimizer.optimize_ir(onnx.model, should_fold=should_fold)
     repair(onnx.model.graph)
     return onnx

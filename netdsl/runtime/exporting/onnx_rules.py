@@ -6,6 +6,10 @@ from typing import Any
 import torch
 from onnxscript import ir, opset18
 
+from netdsl.runtime.exporting.onnx_pooling import pad_for_ceil_mode
+from netdsl.runtime.exporting.onnx_precision import mend_tails, precise_translations
+from netdsl.runtime.exporting.onnx_resizing import keep_unchanged_axes, resizing_translations
+
 op: Any = opset18
 _CLASSES = "pkg.torch.onnx.class_hierarchy"
 
@@ -24,6 +28,8 @@ def translations() -> dict[Callable[..., Any], Callable[..., Any]]:
         aten._adaptive_avg_pool3d.default: _adaptive_avg_pool,
         aten.adaptive_max_pool2d.default: _adaptive_max_pool,
         aten.adaptive_max_pool3d.default: _adaptive_max_pool,
+        **precise_translations(),
+        **resizing_translations(),
     }
 
 
@@ -125,9 +131,14 @@ def _pool_last_axis(x: Any, count: Any, is_max: bool) -> Any:
 
 
 def repair(graph: ir.Graph) -> None:
+    mend_tails(graph)
     for node in list(graph):
         if node.op_type == "Resize" and node.attributes.get_string("mode") == "cubic":
             _shield_cubic_resize(graph, node)
+        elif node.op_type == "Resize" and node.attributes.get_string("mode") == "linear":
+            keep_unchanged_axes(graph, node)
+        elif node.op_type in ("MaxPool", "AveragePool") and node.attributes.get_int("ceil_mode"):
+            pad_for_ceil_mode(graph, node)
         elif node.op_type == "Where" and node.outputs[0].dtype == ir.DataType.BOOL:
             _choose_bools_as_ints(graph, node)
         elif node.op_type == "Where" and "DotProduct" in node.metadata_props.get(_CLASSES, ""):

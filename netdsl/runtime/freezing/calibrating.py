@@ -27,9 +27,9 @@ class InputStatistics:
         features, channels = layer.weight[0].numel(), self.groups * layer.weight.shape[1]
         self.block = max(size for size in range(1, _BLOCK + 1) if features % size == 0)
         #: For each channel.
-        self.low, self.high = torch.full((channels,), math.inf), torch.full((channels,), -math.inf)
+        self.low, self.high = (layer.weight.new_full((channels,), end) for end in (math.inf, -math.inf))
         #: The sums of the features' products, within each block.
-        self.products = torch.zeros(self.groups * features // self.block, self.block, self.block)
+        self.products = layer.weight.new_zeros(self.groups * features // self.block, self.block, self.block)
 
     def add(self, x: Tensor) -> None:
         others: tuple[int, ...]
@@ -68,7 +68,7 @@ class InputStatistics:
         shares = (lower / lower.diagonal(dim1=1, dim2=2)[:, None]).float().mT.contiguous()
         # [blocks, features of a block, outputs of a group]
         exact = weight.view(self.groups, -1, weight.shape[1]).mT.reshape(len(shares), self.block, -1)
-        errors = torch.zeros(exact.shape)
+        errors = exact.new_zeros(exact.shape)
         for at in reversed(range(self.block)):
             own, done = slice(at, at + 1), slice(at + 1, None)
             wanted = torch.baddbmm(exact[:, own], shares[:, own, done], errors[:, done])

@@ -1,6 +1,7 @@
 """Reads the `examples` of `freeze`."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from inspect import signature
 from typing import Any, NamedTuple
 
@@ -12,6 +13,8 @@ from netdsl.runtime.engines.loading import Unsupported
 from netdsl.runtime.origin import network_of
 
 Examples = Tensor | Mapping[str, Tensor] | Iterable[Any]
+#: So many entries of an output show its spread.
+_ENOUGH = 32
 
 
 class Example(NamedTuple):
@@ -31,16 +34,21 @@ def read_examples(model: nn.Module, examples: Examples) -> list[Example]:
     """The arguments of one call, or an iterable of such."""
     if isinstance(examples, Tensor | Mapping) or not isinstance(examples, Iterable):
         return [_example(model, examples, "examples")]
-    calls, inputs = list(examples), network_of(model).inputs
-    if 1 < len(calls) <= len(inputs) and all(isinstance(x, Tensor | None) for x in calls):
-        try:
-            return [_example(model, calls, "examples")]
-        except ValueError:
-            if len(inputs) - len(network_of(model).optional) > 1:
-                raise
+    calls, network = list(examples), network_of(model)
     if not calls:
         raise ValueError(f"examples is empty; {_advice(model)}")
-    return [_example(model, call, f"examples[{at}]") for at, call in enumerate(calls)]
+    as_batches = {f"examples[{at}]": call for at, call in enumerate(calls)}
+    readings = [as_batches]
+    if 1 < len(calls) <= len(network.inputs) and all(isinstance(x, Tensor | None) for x in calls):
+        is_one_call = isinstance(examples, tuple) or len(network.inputs) - len(network.optional) > 1
+        readings.insert(0 if is_one_call else 1, {"examples": calls})
+    errors = []
+    for reading in readings:
+        try:
+            return [_example(model, call, place) for place, call in reading.items()]
+        except ValueError as error:
+            errors.append(error)
+    raise errors[0]
 
 
 def _example(model: nn.Module, call: Any, place: str) -> Example:
@@ -54,6 +62,8 @@ def _example(model: nn.Module, call: Any, place: str) -> Example:
                 raise TypeError(f"{name} is not a tensor but {type(x).__name__}")
             if not x.numel() or not x.isfinite().all():
                 raise ValueError(f"{name} {'holds NaN or an infinity' if x.numel() else 'is empty'}")
+        # The caller's may require gradients, or be inference tensors.
+        inputs = {name: x.detach().clone() for name, x in inputs.items()}
         return Example(inputs, results_of(model, inputs))
     except (IndexError, RuntimeError, TypeError, ValueError) as error:
         raise ValueError(f"{place} does not suit the model: {error}; {_advice(model)}") from error
@@ -78,7 +88,10 @@ def random_examples(model: nn.Module) -> list[Example]:
         inputs = dict(zip(names, moved, strict=False))
         return Example(inputs, results_of(model, inputs))
 
-    try:
-        return [each for _, each in random_calls(network_of(model).variant(), example)]
-    except Unsupported:
-        return []
+    examples: list[Example] = []
+    with suppress(Unsupported):
+        for seed in range(_ENOUGH):
+            examples += [each for _, each in random_calls(network_of(model).variant(), example, seed)]
+            if sum(min(x.numel() for x in each.results) for each in examples) >= _ENOUGH:
+                break
+    return examples

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from copy import deepcopy
-from functools import wraps
+from functools import partial, wraps
 from inspect import signature
 from typing import Any, Literal, Self, TypeVar
 
@@ -19,9 +19,9 @@ from netdsl.runtime.engines.preparing import LOCK, require_exportable, show_prog
 from netdsl.runtime.engines.runner import Runner, Settings
 from netdsl.runtime.engines.sessions import SESSIONS
 from netdsl.runtime.freezing import passes, quantizing
-from netdsl.runtime.freezing.examples import Example, Examples, random_examples, read_examples
+from netdsl.runtime.freezing.accuracy import Accuracy, accuracy_of, require_close
+from netdsl.runtime.freezing.examples import Example, Examples, random_examples, read_examples, results_of
 from netdsl.runtime.freezing.int8 import Int8Linear
-from netdsl.runtime.freezing.quantizing import Accuracy
 from netdsl.runtime.freezing.rounded import Rounded, rounding_inputs
 from netdsl.runtime.freezing.tracing import Program, trace
 from netdsl.runtime.hooks import GLOBAL_HOOKS, hook_tables, is_customized
@@ -58,24 +58,27 @@ class Frozen(nn.Module):
 
     def _prepare(self, examples: Sequence[Example], accuracy: Accuracy | None) -> None:
         """Does now what the first calls would, and measures the error again as the engine computes it."""
-        if accuracy and self._quantize:
-            quantizing.require_close(accuracy, self._quantize, self._had_examples)
-            self._accuracy = tuple(accuracy)
+        self._note(accuracy)
         if hasattr(self._copy, "generate"):
             # Such a model is mostly used to generate, so `forward` waits for its first call.
             self._generate()
+            if accuracy and isinstance(self._decoder, Decoder):
+                self._note(accuracy_of(partial(_decoded, self._decoder), examples, accuracy.in_float))
             return
         variants = {self._arguments((), example.inputs)[1] for example in examples} or {()}
         runners = [self._runner(given) for given in sorted(variants)]
         if isinstance(self._runners.get(()), str):
             self._in_torch(has_optional_inputs=False)
-        if accuracy and self._quantize and examples:
+        if accuracy:
             with ExitStack() as stack:
                 for runner in runners:
                     if isinstance(runner, Runner):
                         stack.enter_context(runner.fixing_no_sizes())
-                accuracy = quantizing.accuracy_of(self, examples, accuracy.in_float)
-            quantizing.require_close(accuracy, self._quantize, self._had_examples)
+                self._note(accuracy_of(partial(results_of, self), examples, accuracy.in_float))
+
+    def _note(self, accuracy: Accuracy | None) -> None:
+        if accuracy and self._quantize:
+            require_close(accuracy, self._quantize, self._had_examples)
             self._accuracy = tuple(accuracy)
 
     @property
@@ -132,7 +135,8 @@ class Frozen(nn.Module):
         tolerance = max(_QUANTIZED_TOLERANCE, 3 * error) if self._quantize else _TOLERANCE
         settings = Settings(self._engine, bool(self._quantize), tolerance)
         try:
-            return make(rounding_inputs(self._copy), *arguments, settings)
+            with torch.autocast("cpu", enabled=False):
+                return make(rounding_inputs(self._copy), *arguments, settings)
         except Unsupported as reason:
             return str(reason)
 
@@ -198,6 +202,8 @@ class Frozen(nn.Module):
 
     def _load_from_state_dict(self, *args: Any, **keywords: Any) -> None:
         self._forget()
+        # It was measured on other weights.
+        self._accuracy = None
         super()._load_from_state_dict(*args, **keywords)
 
     def _replicate_for_data_parallel(self) -> Any:
@@ -245,6 +251,12 @@ class Frozen(nn.Module):
         if hasattr(self._copy, "generate"):
             jobs["Generates"] = self._decoder
         return [f"{job} on {_engine_text(made)}" for job, made in jobs.items()]
+
+
+def _decoded(decoder: Decoder, inputs: Mapping[str, Tensor]) -> list[Tensor]:
+    """The engine's results, for a call that has only ids."""
+    logits = decoder.logits_of(*inputs.values()) if len(inputs) == 1 else None
+    return results_of(decoder.model, inputs) if logits is None else [logits]
 
 
 def _engine_text(made: Runner | Decoder | str | None) -> str:
@@ -311,16 +323,15 @@ def freeze(
         raise ValueError("a model on the meta device has no weights to freeze")
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
         copy = _copy_of(unwrapped(model)).eval().requires_grad_(False)
-        real = [] if examples is None else read_examples(copy, examples)
-        accuracy = None
+        calls = [] if examples is None else read_examples(copy, examples)
+        are_real, accuracy = bool(calls), None
         if quantize:
             show_progress(copy, f"quantising to {quantize}")
-            calibrate = bool(real) and _takes_8_bit_activations(copy, engine)
-            accuracy = quantizing.quantize(
-                copy, quantize, real or random_examples(copy), bool(real), calibrate
-            )
-        frozen = Frozen(copy, engine, quantize, bool(real))
-        frozen._prepare(real, accuracy)
+            calls = calls or random_examples(copy)
+            calibrate = are_real and _takes_8_bit_activations(copy, engine)
+            accuracy = quantizing.quantize(copy, quantize, calls, are_real, calibrate)
+        frozen = Frozen(copy, engine, quantize, are_real)
+        frozen._prepare(calls, accuracy)
     return frozen
 
 

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from netdsl.runtime.engines.checking import distance
+from netdsl.runtime.freezing.accuracy import Accuracy, accuracy_of, centred_parts
 from netdsl.runtime.freezing.calibrating import InputStatistics, Layer, smoothing_gains
 from netdsl.runtime.freezing.examples import Example, results_of
 from netdsl.runtime.freezing.int8 import Int8Linear
@@ -16,27 +17,18 @@ from netdsl.runtime.freezing.rounded import BFloat16Layer, CalibratedLayer, roun
 from netdsl.runtime.hooks import is_customized, kind_of
 
 #: Relative errors of the outputs. Above the first, some layers stay in float. Above the second, as many as
-#: it takes. A result above the third is refused.
-_SMALL, _LARGE, _FAR_OFF = 0.01, 0.1, 0.2
+#: it takes.
+_SMALL, _LARGE = 0.01, 0.1
 #: The share of the multiply-adds that may stay in float, unless the error is large.
 _BUDGET = 0.15
 #: A layer stays in float if its share of the error left is this many times its share of the multiply-adds.
 _SENSITIVE = 3
 #: Sensitivity takes a backward pass, which holds all activations.
 _ROWS = 4
-#: Fewer entries may lie close together by chance.
-_FEW = 8
-
-
-class Accuracy(NamedTuple):
-    """What quantising cost, on the examples or else on random inputs."""
-
-    #: The worst output's error, relative to its standard deviation.
-    error: float
-    #: How often the largest entry along the last axis of the first output is still the same one.
-    top_class_kept: float
-    #: The paths of the layers that were too sensitive.
-    in_float: tuple[str, ...]
+#: So many entries of an output show its spread well.
+_ENTRIES = 1024
+#: Weights that lose this share of themselves are too faint for the scale of their rows.
+_FAINT = 0.2
 
 
 def quantize(
@@ -58,11 +50,19 @@ def quantize(
             for parent, name in places[layer]:
                 setattr(parent, name, layer if layer in kept else replacement)
         in_float = tuple(paths[layer] for layer in rounded if layer in kept)
-        return accuracy_of(rounding_inputs(model), examples, in_float) if examples else None
+        return (
+            accuracy_of(partial(results_of, rounding_inputs(model)), examples, in_float) if examples else None
+        )
 
-    effects = _effects(model, rounded, examples[0]) if are_real else {}
+    if not are_real:
+        # Random inputs cannot show whether faint weights meet large features, as those of a table may be.
+        takes_floats = any(x.is_floating_point() for each in examples for x in each.inputs.values())
+        return measured(
+            {layer for layer, new in rounded.items() if takes_floats and _loses_a_column(layer, new)}
+        )
+    effects = _effects(model, rounded, examples)
     accuracy = measured(_most_sensitive(effects, _SMALL, _BUDGET, _SENSITIVE))
-    if accuracy and accuracy.error > _LARGE and are_real:
+    if accuracy and accuracy.error > _LARGE:
         # Estimates are of the first order, so they are scaled to what was measured.
         estimate = math.sqrt(
             sum(e.squared for layer, e in effects.items() if paths[layer] not in accuracy.in_float)
@@ -73,39 +73,9 @@ def quantize(
     return accuracy
 
 
-def require_close(accuracy: Accuracy, dtype: str, are_real: bool) -> None:
-    if accuracy.error > _FAR_OFF:
-        inputs, advice = ("the examples", "") if are_real else ("random inputs", "pass examples=, ")
-        milder = 'try quantize="bfloat16", ' if dtype == "int8" else ""
-        raise ValueError(
-            f"{dtype} changes this model's results by {accuracy.error:.0%} on {inputs}, and more than "
-            f"{_FAR_OFF:.0%} is refused; {advice}{milder}or leave quantize out".replace("; or ", "; ")
-        )
-
-
-def accuracy_of(model: nn.Module, examples: Sequence[Example], in_float: tuple[str, ...]) -> Accuracy:
-    found = [results_of(model, example.inputs) for example in examples]
-    pairs = [(ours, example.results) for ours, example in zip(found, examples, strict=True)]
-    error = math.sqrt(sum(_error(*pair) ** 2 for pair in pairs) / len(pairs))
-    firsts = [(ours[0].float(), theirs[0].float()) for ours, theirs in pairs]
-    agree = torch.cat([(ours.argmax(-1) == theirs.argmax(-1)).flatten() for ours, theirs in firsts])
-    return Accuracy(error, agree.float().mean().item(), in_float)
-
-
-def _error(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-    def centred(results: Sequence[Tensor]) -> list[Tensor]:
-        return [
-            x - _offset(exact) if x.is_floating_point() else x
-            for x, exact in zip(results, expected, strict=True)
-        ]
-
-    return distance(centred(found), centred(expected))
-
-
-def _offset(result: Tensor) -> float:
-    """What all its entries share. A large one would hide the error in what tells them apart."""
-    finite = result[result.isfinite()]
-    return finite.float().mean().item() if len(finite) >= _FEW else 0
+def _loses_a_column(layer: Layer, rounded: Any) -> bool:
+    exact = layer.weight.float()
+    return bool(((rounded.weight - exact).norm(dim=0) > _FAINT * exact.norm(dim=0)).any())
 
 
 def _places(model: nn.Module, kinds: tuple[type, ...]) -> dict[Any, list[tuple[nn.Module, str]]]:
@@ -149,7 +119,9 @@ class _Effect(NamedTuple):
     multiply_adds: int
 
 
-def _effects(model: nn.Module, rounded: dict[Layer, nn.Module], example: Example) -> dict[Layer, _Effect]:
+def _effects(
+    model: nn.Module, rounded: dict[Layer, nn.Module], examples: Sequence[Example]
+) -> dict[Layer, _Effect]:
     """Each layer's rounding error is added through a gate at zero. One backward pass then weighs them all."""
     gates: list[tuple[Layer, Tensor, int]] = []
 
@@ -160,21 +132,16 @@ def _effects(model: nn.Module, rounded: dict[Layer, nn.Module], example: Example
         gates.append((layer, gate, out.numel() * layer.weight[0].numel()))
         return torch.addcmul(out, gate, error)
 
+    inputs, generator = _few_rows(model, examples[0]), torch.Generator().manual_seed(0)
     with _watching(rounded, add_gate), torch.enable_grad():
-        outputs = None
-        # A program may fix its batch.
-        with suppress(ValueError):
-            outputs = results_of(
-                model, {name: x[:_ROWS] if x.ndim else x for name, x in example.inputs.items()}
-            )
-        generator = torch.Generator().manual_seed(0)
+        outputs = results_of(model, inputs)
         projections = [
-            (out * torch.randn(out.shape, generator=generator).to(out)).sum()
-            / (out.detach() - _offset(out)).norm()
-            for out in outputs or results_of(model, example.inputs)
+            (part * torch.randn(part.shape, generator=generator).to(part)).sum() / spread
+            for at, out in enumerate(outputs)
             if out.requires_grad
+            for part, spread in _parts_with_spreads(out, (each.results[at] for each in examples))
         ]
-        if not projections:
+        if not projections or not gates:
             return {}
         slopes = torch.autograd.grad(projections, [gate for _, gate, _ in gates], materialize_grads=True)
     effects = dict.fromkeys(rounded, _Effect(0.0, 0))
@@ -182,6 +149,28 @@ def _effects(model: nn.Module, rounded: dict[Layer, nn.Module], example: Example
         squared = slope.float().square().sum().nan_to_num().item()
         effects[layer] = _Effect(effects[layer].squared + squared, effects[layer].multiply_adds + cost)
     return effects
+
+
+def _few_rows(model: nn.Module, example: Example) -> dict[str, Tensor]:
+    """All of them if a program fixes its batch, or its first axis is none, as with the nodes of a graph."""
+    few = {name: x[:_ROWS] if x.ndim else x for name, x in example.inputs.items()}
+    try:
+        results_of(model, few)
+    except (IndexError, RuntimeError, ValueError):
+        return example.inputs
+    return few
+
+
+def _parts_with_spreads(out: Tensor, others: Iterable[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+    """The norm that each part's error is relative to. A few rows would not show it."""
+    pooled = out.flatten()
+    for other in others:
+        if len(pooled) < _ENTRIES:
+            pooled = torch.cat((pooled, other.flatten()))
+    for part in centred_parts(pooled, pooled.detach()):
+        finite = part.nan_to_num(0, 0, 0)
+        if spread := finite.detach().norm() * math.sqrt(out.numel() / pooled.numel()):
+            yield finite, spread
 
 
 def _most_sensitive(effects: dict[Layer, _Effect], goal: float, budget: float, ratio: float) -> set[Layer]:

@@ -3,7 +3,6 @@
 They take and give the model's own dtype.
 """
 
-import os
 from copy import deepcopy
 from typing import Any, TypeVar
 
@@ -12,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from netdsl.pickling import revive
+from netdsl.runtime.engines.processor import has_vnni, is_x86
 from netdsl.runtime.freezing.calibrating import InputStatistics, Layer
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -120,7 +120,7 @@ class CalibratedLayer(Rounded):
     def _rounded(self, x: Tensor, step: float, zero: int) -> Tensor:
         if not self.is_for_an_engine:
             return (x / step).round() * step
-        grid = torch.full((), step), torch.full((), zero, dtype=torch.uint8)
+        grid = torch.full((), step, dtype=x.dtype), torch.full((), zero, dtype=torch.uint8)
         levels = torch.onnx.ops.symbolic("QuantizeLinear", (x, *grid), dtype=torch.uint8, shape=x.shape)
         return torch.onnx.ops.symbolic("DequantizeLinear", (levels, *grid), dtype=x.dtype, shape=x.shape)
 
@@ -138,8 +138,4 @@ def rounding_inputs(model: Module) -> Module:
 
 def _largest_level() -> int:
     """On x86 without VNNI, two products of 8 bits can overflow the 16 bits that they are summed in."""
-    has = torch.cpu.get_capabilities()
-    cap = (os.getenv("ONEDNN_MAX_CPU_ISA") or os.getenv("DNNL_MAX_CPU_ISA") or "").upper()
-    is_capped = cap in ("SSE41", "AVX", "AVX2", "AVX512_CORE")
-    has_vnni = (has.get("avx512_vnni") or has.get("avx_vnni")) and not is_capped
-    return 127 if has_vnni or has["architecture"] != "x86_64" else 63
+    return 127 if has_vnni() or not is_x86() else 63
