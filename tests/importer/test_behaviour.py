@@ -224,6 +224,11 @@ def test_a_branch_on_the_data_is_the_smallest_extern_block():
     assert_same(module, net, torch.full((1, 3, 4), 9.0), torch.full((3, 7, 4), -9.0))
 
 
+def test_a_branch_at_the_top_makes_the_whole_module_an_extern_block():
+    net, _ = imported(Gate(), torch.randn(2, 4))
+    assert "The whole module is not translated: it branches" in net.source
+
+
 def keep_an_average(self, x):
     if self.training:
         self.average = 0.9 * self.average + 0.1 * x.detach().mean(0)

@@ -96,7 +96,8 @@ def _finished(trace: Trace, lines: list[str], outcome: Outcome) -> str:
         text += _comment(f"{_place(note.span)}{note.text}")
     for line in with_allowances(lines, [each for each in outcome.diagnostics if each.code in _ARTEFACTS]):
         if line.startswith("extern ") and (block := trace.externs.get(line[7:].partition("(")[0])):
-            text += _comment(f"{_place(block.span)}`{block.path}` is not translated: {block.reason}")
+            subject = f"`{block.path}`" if block.path else "The whole module"
+            text += _comment(f"{_place(block.span)}{subject} is not translated: {block.reason}")
         text.append(line)
     return finished(text)
 
