@@ -277,11 +277,12 @@ def test_inputs_and_outputs_keep_their_names():
 
 
 def test_names_that_the_graph_has_already_and_one_value_as_two_outputs():
-    source = "input add: [B, 3]\noutput tanh_1\noutput val_0\nh = add + 1\ntanh_1 = tanh(h)\nval_0 = tanh(h)"
-    export(build(source, "float32"), "m.onnx")
-    x = torch.randn(4, 3)
+    source = "input add: [B, 3]\noutput tanh_1\noutput val_0\nh = linear(add, 3) + 1\n"
+    source += "tanh_1 = tanh(h)\nval_0 = tanh(h)"
+    model, x = build(source, "float32"), torch.randn(4, 3)
+    export(model, "m.onnx")
     assert [value.name for value in onnx.load("m.onnx").graph.output] == ["tanh_1", "val_0"]
-    assert_close(run_onnx("m.onnx", add=x), [(x + 1).tanh()] * 2)
+    assert_close(run_onnx("m.onnx", add=x), list(model(x).values()))
 
 
 def test_external_data_lies_beside_the_model_and_moves_with_it(folder):

@@ -2,6 +2,7 @@
 
 import itertools
 
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -10,17 +11,22 @@ from torch.testing import assert_close
 import netdsl
 
 
+def as_a_file(source, tmp_path):
+    model = netdsl.loads(source).build().eval().requires_grad_(False)
+    netdsl.export(model, tmp_path / "m.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
+    return model, lambda x: torch.from_numpy(session.run(None, {"x": x.numpy()})[0])
+
+
 @pytest.fixture(params=["file", "openvino"])
 def pair(request, tmp_path):
     def make(source):
+        if request.param == "file":
+            return as_a_file(source, tmp_path)
         model = netdsl.loads(source).build().eval().requires_grad_(False)
-        if request.param == "openvino":
-            frozen = netdsl.freeze(model, engine="openvino")
-            assert frozen.engine == "openvino"
-            return model, frozen
-        netdsl.export(model, tmp_path / "m.onnx")
-        session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
-        return model, lambda x: torch.from_numpy(session.run(None, {"x": x.numpy()})[0])
+        frozen = netdsl.freeze(model, engine="openvino")
+        assert frozen.engine == "openvino"
+        return model, frozen
 
     return make
 
@@ -86,3 +92,66 @@ def test_the_last_window_of_ceil_mode(pair):
     for size in itertools.product(range(2, 12), (2, 3, 8)):
         x = torch.randn(1, 2, *size) - 2
         assert_close(run(x), model(x))
+
+
+def test_atan2_on_the_axes_and_at_infinity(tmp_path):
+    _, run = as_a_file("input x: [B, 2]\natan2(x[:, 0], x[:, 1])", tmp_path)
+    values = torch.tensor([0, -0.0, 1, -1, 2.5, -1e-30, torch.inf, -torch.inf, torch.nan])
+    x = torch.cartesian_prod(values, values)
+    assert_close(run(x), torch.atan2(*x.T), equal_nan=True)
+
+
+@pytest.mark.parametrize("settings", ["", ", norm='ortho'", ", dim=1, n=10"])
+def test_the_phase_of_the_first_and_the_last_bin(settings, tmp_path):
+    model, run = as_a_file(f"input x: [B, 6, T]\nre, im = rfft(x{settings})\natan2(im, re)", tmp_path)
+    for length in (1, 2, 7, 14, 16):
+        x = torch.randn(length, 6, length, generator=torch.Generator().manual_seed(0))
+        assert_close(run(x), model(x), atol=1e-3, rtol=0)
+
+
+def test_what_only_looks_like_a_shortcut_is_computed_in_full(pair):
+    expressions = [
+        "index_add(x * 10, 1, arange(16), x)",
+        "reshape(reshape(x, 4, 8, 8) @ reshape(x + 1, 4, 8, 8), 1, 16, 16)",
+        "clamp(clamp(x, 0, 1), 2, 3)",
+        "relu(clamp(x, -2, -1))",
+        "minimum(maximum(x, 0), 1)",
+        "minimum(maximum(x, -1), 5)",
+        "concat(odd[:, :, 2:5], odd[:, :, 0:2] * 2, dim=2)",
+    ]
+    source = side_by_side("[1, 16, 16]", expressions).replace("\n", "\nodd = exp(x[:, :, :5])\n", 1)
+    model, run = pair(source)
+    x = torch.randn(1, 16, 16)
+    assert_close(run(x), model(x), rtol=1e-4, atol=1e-4)
+
+
+def test_tails_keep_their_digits_through_sums_and_products(pair):
+    expressions = [
+        "sigmoid(x) / sum(sigmoid(x), 1, keepdim=True)",
+        "log(sigmoid(x - 1) * sigmoid(x + 10) + 1e-30)",
+        "log(mean(sigmoid(x - 2), 1, keepdim=True))",
+        "softplus(x)",
+        "log(softplus(x, 2.0))",
+    ]
+    model, run = pair(side_by_side("[B, 3]", expressions))
+    x = torch.linspace(-25, -3, 50)[:, None] + torch.tensor([0, 1, -2])
+    assert_close(run(x), model(x), rtol=1e-4, atol=0)
+
+
+def test_a_gate_on_features_keeps_the_plain_sigmoid(tmp_path):
+    as_a_file("input x: [B, 8]\nlinear(8)\nsilu()\nrms_norm()", tmp_path)
+    assert "Where" not in {node.op_type for node in onnx.load(tmp_path / "m.onnx").graph.node}
+
+
+def test_numbers_in_float64_are_not_rounded(tmp_path):
+    expressions = ["x * 0.1", "x * 1e40", "0.3 - x", "clamp(x, 0.1, 0.7)", "masked_fill(x, x > 0.1, 0.3)"]
+    model, run = as_a_file("dtype: float64\n" + side_by_side("[B, 3]", expressions), tmp_path)
+    x = torch.tensor([[0, 0.1, 30]], dtype=torch.float64)
+    assert_close(run(x), model(x), rtol=1e-15, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:.*W_FLOAT16")
+def test_factors_that_float16_cannot_hold(tmp_path):
+    model, run = as_a_file("dtype: float16\n" + side_by_side("[B, 2]", ["x / 100000", "x * 1e-8"]), tmp_path)
+    x = torch.tensor([[30000, -20000]]).half()
+    assert_close(run(x), model(x))

@@ -287,3 +287,20 @@ assert frozen.engine == "openvino" and frozen(x).allclose(model(x), atol=0.03)
     subprocess.run(
         [sys.executable, "-c", script], env=os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}, check=True
     )
+
+
+@pytest.mark.parametrize("scale", [1, 1e-4])
+def test_the_error_of_small_results_is_relative_too(scale):
+    model, x = sensitive(f"{MLP}\nx = relu()\nx * {scale}")
+    frozen = netdsl.freeze(model, "int8", x, engine="torch")
+    assert "first" in frozen.accuracy.in_float
+    assert frozen.accuracy.error == pytest.approx(spread_error(frozen(x), model(x)), rel=0.1)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_examples_that_give_different_outputs(order):
+    head = "input x: [B, 16]\ninput y: int64[B] = None\noutput logits\noutput loss\nlogits = linear(x, 10)\n"
+    model = built(head + "if y is not None:\n    loss = cross_entropy(logits, y)")
+    x = torch.randn(8, 16)
+    frozen = netdsl.freeze(model, "int8", [{"x": x, "y": torch.arange(8)}, {"x": x}][::order], engine="torch")
+    assert frozen.accuracy.error == pytest.approx(spread_error(frozen(x), model(x)), rel=0.1)

@@ -59,7 +59,7 @@ def telling(x: Tensor) -> Tensor:
     return _random_like(x, ids=0, is_positive=True, generator=torch.Generator().manual_seed(0))
 
 
-def distance(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+def distance(found: Sequence[Tensor], expected: Sequence[Tensor], floor: float = 1e-3) -> float:
     """The worst output's error, relative to its norm. Among integers, the share that differ."""
     worst = 0.0
     for ours, theirs in zip(found, expected, strict=True):
@@ -70,7 +70,7 @@ def distance(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
             continue
         if theirs.is_floating_point():
             # The floor is for an output that is zero but for rounding.
-            norm = theirs.float().nan_to_num(0, 0, 0).norm() + 1e-3 * math.sqrt(theirs.numel())
+            norm = theirs.float().nan_to_num(0, 0, 0).norm() + floor * math.sqrt(theirs.numel())
             error = (ours.float() - theirs.float()).where(differs, 0).norm() / norm
         else:
             error = differs.sum() / differs.numel()

@@ -192,12 +192,8 @@ def _to_onnx(
             f"cannot export the model to ONNX for every size of {', '.join(fixed)}: torch translates one of "
             f"its layers for one size only; {_FIX_IT}, or write a .pt2 file"
         )
-    # Only once it is optimised is an output never the very value of an input or of another output.
-    for value, name in zip(onnx.model.graph.inputs, network.inputs, strict=True):
-        value.name = name
-    for value, (name, spec) in zip(onnx.model.graph.outputs, network.outputs.items(), strict=True):
-        value.name, value.shape = f"{name}_out" if name in network.inputs else name, ir.Shape(spec.shape)
-    ir.passes.common.NameFixPass()(onnx.model)
+    for value, spec in zip(onnx.model.graph.outputs, network.outputs.values(), strict=True):
+        value.shape = ir.Shape(spec.shape)
     return onnx
 
 
@@ -206,15 +202,10 @@ def translate(program: ExportedProgram, keep_weights: bool, **options: Any) -> "
 
     With `keep_weights` no matrix is transposed or cast ahead, which would only copy what an engine packs.
     """
-    from onnxscript import optimizer
-
-    from netdsl.runtime.exporting.onnx_precision import small_constants_hidden
+    from netdsl.runtime.exporting.onnx_precision import widen_extreme_factors
     from netdsl.runtime.exporting.onnx_resizing import name_whole_factors
     from netdsl.runtime.exporting.onnx_rules import repair, translations
-
-    def should_fold(node: Any) -> bool | None:
-        is_weight = node.op_type in ("Transpose", "Cast") and len(node.inputs[0].shape or ()) > 1
-        return False if is_weight and keep_weights else None
+    from netdsl.runtime.exporting.onnx_simplifying import simplify
 
     name_whole_factors(program)
     dtypes = {getattr(node.meta.get("val"), "dtype", None) for node in program.graph.nodes}
@@ -228,10 +219,8 @@ def translate(program: ExportedProgram, keep_weights: bool, **options: Any) -> "
             **options,
         )
         assert onnx is not None
-        optimizer.inline(onnx.model)
-        optimizer.fold_constants_ir(onnx.model, should_fold=should_fold)
-        with small_constants_hidden(onnx.model.graph):
-            optimizer.optimize_ir(onnx.model, should_fold=should_fold)
+        widen_extreme_factors(onnx.model.graph)
+        simplify(onnx.model, keep_weights)
     repair(onnx.model.graph)
     return onnx
 
@@ -246,8 +235,20 @@ def _guarded(onnx: "torch.onnx.ONNXProgram", network: Network) -> "torch.onnx.ON
         node.metadata_props.clear()
     make_integers_exact(onnx.model.graph)
     add_guards(onnx.model.graph, network.graph)
+    _name_ports(onnx.model, network)
     onnx.model.metadata_props["netdsl.requires"] = ", ".join(network.requires)
     return onnx
+
+
+def _name_ports(onnx: Any, network: Network) -> None:
+    """Comes last, so that each port is a value of its own, and inner values yield their names to them."""
+    from onnx_ir.passes.common import NameFixPass
+
+    outputs = [f"{name}_out" if name in network.inputs else name for name in network.outputs]
+    ports = [*onnx.graph.inputs, *onnx.graph.outputs]
+    for value, name in zip(ports, [*network.inputs, *outputs], strict=True):
+        value.name = name
+    NameFixPass()(onnx)
 
 
 def _with_plain_losses(program: ExportedProgram) -> ExportedProgram:
@@ -281,6 +282,7 @@ def blaming(how: str, model: nn.Module | None = None) -> Iterator[None]:
         with warnings.catch_warnings():
             # torch warns of its own code: a class that it has deprecated, and its recurrent layers.
             warnings.filterwarnings("ignore", ".*(LeafSpec|_flat_weights)")
+            warnings.filterwarnings("ignore", r".*axis name: (\w+) will not be used.*another axis: \1\.")
             yield
     except OSError:
         raise

@@ -1,48 +1,83 @@
-"""Keeps small numbers in an ONNX graph, where the optimiser, a translation or a runtime would lose them."""
+"""Keeps numbers exact in an ONNX graph, where a translation or a runtime would lose them."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from onnxscript import ir, opset18
 
 op: Any = opset18
-#: The operand that changes nothing, by operator.
-_NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
+_FLOAT, _HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 #: Nearer to 0, four terms of a series are more exact than `log(1 + x)` and `exp(x) - 1`.
 _SMALL = 1 / 32
 #: Below this `x`, these functions are `e - c * e**2` with `e = exp(x)`, more exactly than a runtime has them.
 _TAIL, _TAIL_TERMS = -5.0, {"Sigmoid": 1.0, "Softplus": 0.5}
-_PASSING = {"Add", "Clip", "Max", "Where", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Gather", "Slice"}
+#: These keep small positive numbers small and positive, or may.
+_PASSING = {
+    *("Add", "Div", "Pow", "Clip", "Max", "Min", "Where", "Cast", "Identity", "Pad", "TopK"),
+    *("Reshape", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile", "Concat", "Split", "Slice"),
+    *("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND"),
+    *("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd", "CumSum", "Scan"),
+    *("AveragePool", "GlobalAveragePool", "MaxPool"),
+}
+_MAGNIFYING = {"Log", "Sqrt", "Reciprocal", "ReduceL1", "ReduceL2", "LpNormalization"}
 
 
-@contextmanager
-def small_constants_hidden(graph: ir.Graph) -> Iterator[None]:
-    """onnxscript's optimiser takes `x + 1e-8` for `x`. It cannot, while that number is an input."""
-    hidden: dict[ir.Value, Any] = {}
-    for node in graph.all_nodes():
-        for at, value in enumerate(node.inputs) if node.op_type in _NEUTRAL else ():
-            tensor = ir.convenience.get_const_tensor(value) if value is not None else None
-            if (
-                tensor is not None
-                and tensor.size == 1
-                and 0 < abs(tensor.numpy().item() - _NEUTRAL[node.op_type]) < 1e-4
-            ):
-                stand_in = ir.val(f"netdsl.constant.{len(hidden)}", tensor.dtype, tensor.numpy().shape)
-                hidden[stand_in] = ir.tensor(tensor.numpy(), tensor.dtype)
-                node.replace_input_with(at, stand_in)
-    graph.inputs.extend(hidden)
-    yield
-    for stand_in, tensor in hidden.items():
-        graph.inputs.remove(stand_in)
-        stand_in.const_value = tensor
-        graph.register_initializer(stand_in)
+def widen_extreme_factors(graph: ir.Graph) -> None:
+    """In float16 a factor such as 1e-8 or 1e5 would be 0 or infinite. torch applies it in float32."""
+    for node in list(graph):
+        if node.op_type in ("Mul", "Div") and any(map(_extreme_number, node.inputs)):
+            tape = ir.tape.Tape()
+            operands = [tape.op("Cast", [_extreme_number(x) or x], {"to": _FLOAT}) for x in node.inputs]
+            result = tape.op("Cast", [tape.op(node.op_type, operands)], {"to": _HALF})
+            ir.convenience.replace_nodes_and_values(graph, node, [node], tape.nodes, node.outputs, [result])
+
+
+def _extreme_number(value: Any) -> Any:
+    """The constant that this value is a cast of, if float16 cannot hold it."""
+    cast = value.producer()
+    if not cast or cast.op_type != "Cast" or cast.attributes.get_int("to") != _HALF:
+        return None
+    tensor, half = ir.convenience.get_const_tensor(cast.inputs[0]), torch.finfo(torch.float16)
+    size = abs(tensor.numpy().item()) if tensor is not None and tensor.size == 1 else 0
+    return cast.inputs[0] if size and not half.smallest_normal <= size <= half.max else None
 
 
 def precise_translations() -> dict[Callable[..., Any], Callable[..., Any]]:
     aten = torch.ops.aten
-    return {aten.log1p.default: _log1p, aten.expm1.default: _expm1, aten.log_sigmoid.default: _log_sigmoid}
+    return {
+        aten.log1p.default: _log1p,
+        aten.expm1.default: _expm1,
+        aten.log_sigmoid.default: _log_sigmoid,
+        aten.atan2.default: _atan2,
+        aten.scalar_tensor.default: _scalar_tensor,
+        aten.masked_fill.Scalar: _masked_fill,
+    }
+
+
+def _scalar_tensor(s: Any, dtype: int = _FLOAT) -> Any:
+    """torch would round a number for float64 to float32 on the way."""
+    if dtype == ir.DataType.DOUBLE and not isinstance(s, ir.Value):
+        return op.Constant(value=ir.tensor(s, ir.DataType.DOUBLE))
+    return op.Cast(s, to=_FLOAT if dtype == -1 else dtype)
+
+
+def _masked_fill(x: Any, mask: Any, value: Any) -> Any:
+    return op.Where(mask, _scalar_tensor(value, x.dtype), x)
+
+
+def _atan2(y: Any, x: Any) -> Any:
+    """torch would write one that has the wrong sign at `y = 0`, as in the first bin of a spectrum."""
+    zero, one, pi = (_scalar_tensor(number, x.dtype) for number in (0.0, 1.0, math.pi))
+
+    def has_sign_bit(value: Any) -> Any:
+        return op.Less(op.Add(value, op.Div(one, value)), zero)
+
+    # Two zeros or two infinities have no quotient.
+    slope = op.Where(op.Equal(op.Abs(y), op.Abs(x)), op.Mul(op.Sign(y), op.Sign(x)), op.Div(y, x))
+    turn = op.Where(has_sign_bit(x), op.Where(has_sign_bit(y), op.Neg(pi), pi), zero)
+    return op.Add(op.Atan(slope), turn)
 
 
 def _log1p(x: Any) -> Any:
@@ -67,11 +102,33 @@ def _log_sigmoid(x: Any) -> Any:
     return op.Sub(op.Min(x, op.CastLike(0, x)), op.Softplus(op.Neg(op.Abs(x))))
 
 
+def keep_end_bins_real(graph: ir.Graph, node: Any) -> None:
+    """Rounding would leave the last bin of a real signal's spectrum a phase of pi or -pi at random."""
+    tape, (x, length, axis) = ir.tape.Tape(), node.inputs
+    place: Any = ir.convenience.get_const_tensor(axis)
+    later_axes = len(x.shape) - 1 - place.numpy().item() % len(x.shape)
+
+    def constant(value: Any, dtype: Any = None) -> Any:
+        return tape.op("Constant", [], {"value": ir.tensor(value, dtype)})
+
+    spectrum = tape.op("DFT", node.inputs, dict(node.attributes))
+    doubled_bins = tape.op("Range", [constant(0), tape.op("Add", [length, constant(1)]), constant(2)])
+    is_end = tape.op("Equal", [tape.op("Mod", [doubled_bins, length]), constant(0)])
+    is_end = tape.op("Reshape", [is_end, constant([-1] + [1] * later_axes)])
+    is_zero = tape.op("And", [is_end, constant([False, True])])
+    result = tape.op("Where", [is_zero, constant(0, x.dtype), spectrum])
+    ir.convenience.replace_nodes_and_values(graph, node, [node], tape.nodes, node.outputs, [result])
+
+
 def mend_tails(graph: ir.Graph) -> None:
-    """Runtimes have these within 1e-7, which is not enough where a logarithm or a quotient follows."""
+    """Runtimes have these within about 1e-6, so that a softplus can be negative.
+
+    That does for a sigmoid, unless a logarithm or a quotient follows.
+    """
     for node in list(graph):
         result = node.outputs[0]
-        if node.op_type in _TAIL_TERMS and result.dtype == ir.DataType.FLOAT and _is_magnified(result):
+        is_needed = node.op_type == "Softplus" or (node.op_type == "Sigmoid" and _is_magnified(result))
+        if is_needed and result.dtype == _FLOAT:
             _mend_tail(graph, node)
 
 
@@ -79,11 +136,28 @@ def _is_magnified(value: Any) -> bool:
     waiting, seen = [value], {value}
     while waiting:
         for node, at in waiting.pop().uses():
-            if node.op_type in ("Log", "Sqrt", "Reciprocal") or (node.op_type, at) == ("Div", 1):
+            if node.op_type in _MAGNIFYING or (node.op_type, at) == ("Div", 1):
                 return True
-            if node.op_type in _PASSING and node.outputs[0] not in seen:
-                seen.add(node.outputs[0])
-                waiting.append(node.outputs[0])
+            # A gate on features ends the search, or the next norm would count.
+            is_scaled = node.op_type == "Mul" and not _holds_features(node.inputs[1 - at])
+            if (node.op_type in _PASSING or is_scaled) and node.outputs[0] not in seen:
+                seen.update(node.outputs)
+                waiting += node.outputs
+    return False
+
+
+def _holds_features(value: Any) -> bool:
+    """Whether it comes from a layer with weights, and through nothing that makes it a probability."""
+    waiting, seen = [value], {value}
+    while waiting:
+        node = (value := waiting.pop()).producer()
+        is_mask_or_index = value.dtype is not None and not value.dtype.is_floating_point()
+        if not node or is_mask_or_index or node.op_type in ("Sigmoid", "Softmax", "Softplus", "Exp"):
+            continue
+        if node.op_type in ("MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose"):
+            return True
+        waiting += (unseen := {*filter(None, node.inputs)} - seen)
+        seen |= unseen
     return False
 
 

@@ -7,7 +7,7 @@ import torch
 from onnxscript import ir, opset18
 
 from netdsl.runtime.exporting.onnx_pooling import pad_for_ceil_mode
-from netdsl.runtime.exporting.onnx_precision import mend_tails, precise_translations
+from netdsl.runtime.exporting.onnx_precision import keep_end_bins_real, mend_tails, precise_translations
 from netdsl.runtime.exporting.onnx_resizing import keep_unchanged_axes, resizing_translations
 
 op: Any = opset18
@@ -139,6 +139,12 @@ def repair(graph: ir.Graph) -> None:
             keep_unchanged_axes(graph, node)
         elif node.op_type in ("MaxPool", "AveragePool") and node.attributes.get_int("ceil_mode"):
             pad_for_ceil_mode(graph, node)
+        elif (
+            node.op_type == "DFT"
+            and node.attributes.get_int("onesided")
+            and not node.attributes.get_int("inverse")
+        ):
+            keep_end_bins_real(graph, node)
         elif node.op_type == "Where" and node.outputs[0].dtype == ir.DataType.BOOL:
             _choose_bools_as_ints(graph, node)
         elif node.op_type == "Where" and "DotProduct" in node.metadata_props.get(_CLASSES, ""):

@@ -1,6 +1,6 @@
 """How far the results of a quantised model are from the exact ones."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,6 +13,8 @@ from netdsl.runtime.freezing.examples import Example
 _FAR_OFF = 0.2
 #: Fewer entries may lie close together by chance.
 _FEW = 8
+#: An output that varies by less is taken to be constant but for rounding.
+_NOISE = 1e-7
 #: Masks write -1e4 or more into a result. Such entries are this many times as large as all others.
 _HUGE, _GAP = 5000, 20
 
@@ -29,26 +31,29 @@ class Accuracy(NamedTuple):
 
 
 def accuracy_of(
-    run: Callable[[Mapping[str, Tensor]], list[Tensor]],
+    run: Callable[[Mapping[str, Tensor]], dict[str, Tensor]],
     examples: Sequence[Example],
     in_float: tuple[str, ...],
 ) -> Accuracy:
     found, expected = [run(each.inputs) for each in examples], [each.results for each in examples]
-    error = max(map(_error, _pooled(found), _pooled(expected)))
-    firsts = [(ours[0].float(), theirs[0].float()) for ours, theirs in zip(found, expected, strict=True)]
-    agree = torch.cat([(ours.argmax(-1) == theirs.argmax(-1)).flatten() for ours, theirs in firsts])
+    error = max(_error(_pooled(found, name), _pooled(expected, name)) for name in set().union(*expected))
+    agree = _top_classes(found) == _top_classes(expected)
     return Accuracy(error, agree.float().mean().item(), in_float)
 
 
-def _pooled(results: Sequence[Sequence[Tensor]]) -> Iterator[Tensor]:
-    """The entries of each output, over all calls."""
-    return (torch.cat([x.flatten() for x in output]) for output in zip(*results, strict=True))
+def _pooled(results: Sequence[Mapping[str, Tensor]], name: str) -> Tensor:
+    """The entries of an output, over the calls that give it."""
+    return torch.cat([each[name].flatten() for each in results if name in each])
+
+
+def _top_classes(results: Sequence[Mapping[str, Tensor]]) -> Tensor:
+    return torch.cat([next(iter(each.values())).float().argmax(-1).flatten() for each in results])
 
 
 def _error(found: Tensor, expected: Tensor) -> float:
     if not expected.is_floating_point():
         return distance([found], [expected])
-    return distance(centred_parts(found, expected), centred_parts(expected, expected))
+    return distance(centred_parts(found, expected), centred_parts(expected, expected), floor=_NOISE)
 
 
 def centred_parts(result: Tensor, exact: Tensor) -> list[Tensor]:

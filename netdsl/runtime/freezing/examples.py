@@ -8,26 +8,28 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from netdsl.runtime.engines.checking import random_calls, tensors_of
+from netdsl.runtime.engines.checking import random_calls
 from netdsl.runtime.engines.loading import Unsupported
 from netdsl.runtime.origin import network_of
 
 Examples = Tensor | Mapping[str, Tensor] | Iterable[Any]
 #: So many entries of an output show its spread.
 _ENOUGH = 32
+ONLY_RESULT = ""
 
 
 class Example(NamedTuple):
     #: By the names that `forward` has for them.
     inputs: dict[str, Tensor]
-    results: list[Tensor]
+    results: dict[str, Tensor]
 
 
-def results_of(model: nn.Module, inputs: Mapping[str, Tensor]) -> list[Tensor]:
+def results_of(model: nn.Module, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """A model that draws random numbers draws the same each time, and leaves the caller's alone."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        return tensors_of(model.forward(**inputs))
+        result = model.forward(**inputs)
+    return dict(result) if isinstance(result, Mapping) else {ONLY_RESULT: result}
 
 
 def read_examples(model: nn.Module, examples: Examples) -> list[Example]:
@@ -92,6 +94,6 @@ def random_examples(model: nn.Module) -> list[Example]:
     with suppress(Unsupported):
         for seed in range(_ENOUGH):
             examples += [each for _, each in random_calls(network_of(model).variant(), example, seed)]
-            if sum(min(x.numel() for x in each.results) for each in examples) >= _ENOUGH:
+            if sum(min(x.numel() for x in each.results.values()) for each in examples) >= _ENOUGH:
                 break
     return examples

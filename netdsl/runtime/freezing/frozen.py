@@ -20,7 +20,14 @@ from netdsl.runtime.engines.runner import Runner, Settings
 from netdsl.runtime.engines.sessions import SESSIONS
 from netdsl.runtime.freezing import passes, quantizing
 from netdsl.runtime.freezing.accuracy import Accuracy, accuracy_of, require_close
-from netdsl.runtime.freezing.examples import Example, Examples, random_examples, read_examples, results_of
+from netdsl.runtime.freezing.examples import (
+    ONLY_RESULT,
+    Example,
+    Examples,
+    random_examples,
+    read_examples,
+    results_of,
+)
 from netdsl.runtime.freezing.int8 import Int8Linear
 from netdsl.runtime.freezing.rounded import Rounded, rounding_inputs
 from netdsl.runtime.freezing.tracing import Program, trace
@@ -253,10 +260,10 @@ class Frozen(nn.Module):
         return [f"{job} on {_engine_text(made)}" for job, made in jobs.items()]
 
 
-def _decoded(decoder: Decoder, inputs: Mapping[str, Tensor]) -> list[Tensor]:
+def _decoded(decoder: Decoder, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The engine's results, for a call that has only ids."""
     logits = decoder.logits_of(*inputs.values()) if len(inputs) == 1 else None
-    return results_of(decoder.model, inputs) if logits is None else [logits]
+    return results_of(decoder.model, inputs) if logits is None else {ONLY_RESULT: logits}
 
 
 def _engine_text(made: Runner | Decoder | str | None) -> str:

@@ -137,9 +137,11 @@ def _effects(
         outputs = results_of(model, inputs)
         projections = [
             (part * torch.randn(part.shape, generator=generator).to(part)).sum() / spread
-            for at, out in enumerate(outputs)
+            for name, out in outputs.items()
             if out.requires_grad
-            for part, spread in _parts_with_spreads(out, (each.results[at] for each in examples))
+            for part, spread in _parts_with_spreads(
+                out, (each.results[name] for each in examples if name in each.results)
+            )
         ]
         if not projections or not gates:
             return {}
