@@ -289,6 +289,19 @@ def test_a_blank_first_call_does_not_pass_a_wrong_program(blank, monkeypatch):
     torch.testing.assert_close(on_the_engine(frozen, x), model(x))
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        "input x: [B, T]\nre, im = rfft(x)\nconcat(re, im)",
+        "input val_0: [B, T]\nlog(exp(val_0) + 1)",
+    ],
+)
+def test_the_alarm_fits_a_free_transform_and_any_name(source):
+    model, frozen = pair(source)
+    x = torch.randn(2, 10)
+    torch.testing.assert_close(on_the_engine(frozen, x), model(x), atol=1e-4, rtol=1e-4)
+
+
 def test_large_calls_of_a_small_model_go_to_openvino():
     model, frozen = pair("input: [B, 256]\nlinear(256)\nrelu()\nlinear(256)")
     for rows, engines in ((511, "ONNX Runtime"), (512, "ONNX Runtime, and large calls on OpenVINO")):

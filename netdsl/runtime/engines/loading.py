@@ -50,8 +50,11 @@ def load(engine: str) -> Any:
 @contextmanager
 def as_file(onnx: Any) -> Iterator[str]:
     """The weights stand beside the graph, since a graph in memory is limited to 2 GB."""
+    from onnx_ir.passes.common import NameFixPass
     from onnxscript import ir
 
+    # A node that was added may have got the name of an input.
+    NameFixPass()(onnx)
     with tempfile.TemporaryDirectory(prefix="netdsl-") as folder:
         ir.save(onnx, path := os.path.join(folder, "model.onnx"), external_data="weights")
         yield path

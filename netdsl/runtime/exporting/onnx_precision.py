@@ -113,7 +113,7 @@ def keep_end_bins_real(graph: ir.Graph, node: Any) -> None:
 
     spectrum = tape.op("DFT", node.inputs, dict(node.attributes))
     doubled_bins = tape.op("Range", [constant(0), tape.op("Add", [length, constant(1)]), constant(2)])
-    is_end = tape.op("Equal", [tape.op("Mod", [doubled_bins, length]), constant(0)])
+    is_end = tape.op("Or", [tape.op("Equal", [doubled_bins, end]) for end in (constant(0), length)])
     is_end = tape.op("Reshape", [is_end, constant([-1] + [1] * later_axes)])
     is_zero = tape.op("And", [is_end, constant([False, True])])
     result = tape.op("Where", [is_zero, constant(0, x.dtype), spectrum])
