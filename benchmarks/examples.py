@@ -11,7 +11,7 @@ import time
 import warnings
 from functools import partial
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 
 import torch
 from cases import CASES, Dims, peers
@@ -103,7 +103,7 @@ def report(rows: list[dict]) -> None:
         start = row["example"], row["size"], row["on"], f"{row['ready']:.1f} s", timings["Plain"]
         lines.append((*start, *cells, ratio(better, ours)))
         if row["example"] not in PADDED:
-            dense.append(better.median / ours.median)
+            dense.append(median(a / b for a, b in zip(better.rounds, ours.rounds, strict=True)))
     headings = ["Example", "Input", "Engine", "Ready in", "Plain", *columns, "freeze over the better engine"]
     print_table(f"Speed-up over the plain build, on {torch.get_num_threads()} threads", headings, lines)
     if dense:

@@ -46,6 +46,13 @@ def test_a_small_constant_is_not_dropped(pair):
     assert_close(run(x), model(x), rtol=1e-4, atol=1e-5)
 
 
+def test_only_a_factor_of_exactly_one_is_dropped(tmp_path):
+    model, run = as_a_file("input x: [B, 3]\nsin(x * 1.0) + 1.000001 * x", tmp_path)
+    assert [node.op_type for node in onnx.load(tmp_path / "m.onnx").graph.node].count("Mul") == 1
+    x = torch.tensor([[1e6, 2e6, 3e6]])
+    assert_close(run(x), model(x), rtol=2e-7, atol=0)
+
+
 def test_results_near_zero_keep_their_digits(pair):
     model, run = pair(side_by_side("[B, 1]", ["log1p(x)", "expm1(x)"]))
     small = torch.logspace(-12, -0.5, 60)

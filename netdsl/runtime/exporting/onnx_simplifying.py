@@ -8,9 +8,14 @@ from typing import Any
 
 from onnx_ir.passes import common as passes
 from onnxscript import ir, optimizer, rewriter
+from onnxscript.rewriter import pattern
 from onnxscript.rewriter.rules import common as rules
 
+_TIMES_ONE = pattern.RewriteRule(
+    lambda op, x: op.Mul(x, pattern.Constant(1, rel_tol=0, abs_tol=0)), lambda op, x: op.Identity(x)
+)
 _RULES = (
+    *_TIMES_ONE.commute(),
     rules.dropout_zero_rule,
     rules.dropout_inference_rule,
     rules.cast_constant_of_shape_rule,
