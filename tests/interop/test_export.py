@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import logging
 import sys
 import zipfile
 
@@ -291,6 +292,12 @@ def test_external_data_lies_beside_the_model_and_moves_with_it(folder):
     assert export(model, "first/m.onnx", external_data=True) == ["first/m.onnx", "first/m.onnx.data"]
     assert files((folder / "first").rename("second")) == ["m.onnx", "m.onnx.data"]
     assert_close(run_onnx("second/m.onnx", x=x), [model(x)])
+
+
+def test_an_export_logs_nothing_about_operators_that_it_does_not_use(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("torch.onnx"), "handlers", [caplog.handler])
+    assert export(build(SMALL, "float32"), "m.onnx") == ["m.onnx"]
+    assert "torchvision" not in caplog.text
 
 
 def test_a_training_model_is_exported_for_inference_and_left_as_it_was():

@@ -1,5 +1,6 @@
 """Writes a built model as ONNX or as a `torch.export` archive that takes every size that the model takes."""
 
+import logging
 import os
 import re
 import shutil
@@ -37,6 +38,11 @@ SUFFIXES = (".onnx", ".pt2")
 #: weights take bfloat16 only from 22 on.
 _OPSET, _BFLOAT16_OPSET = 20, 22
 _FIX_IT = "give that dimension a fixed size (--dim NAME=SIZE)"
+
+# Every translation would warn of each torchvision operator that it cannot register. No layer uses one.
+logging.getLogger("torch.onnx._internal.exporter._registration").addFilter(
+    lambda record: not record.getMessage().startswith("torchvision is not installed")
+)
 
 
 class ExportError(Exception):
