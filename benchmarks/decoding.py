@@ -20,7 +20,6 @@ from texts import articles
 from torch import Tensor
 
 import netdsl
-from netdsl.runtime.engines.decoder import Sequences
 
 CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEW_TOKENS, LENGTH, BATCH = 64, 256, 8
@@ -48,8 +47,7 @@ def logits_in_steps(frozen: Any, ids: Tensor) -> Tensor:
     """From what `generate` runs, as `forward` is another program."""
     if isinstance(frozen._decoder, str):
         return frozen.step(ids, frozen.new_cache())
-    positions = torch.arange(ids.shape[1])[None].numpy()
-    return torch.from_numpy(Sequences(frozen._decoder, 1).step(ids.numpy(), positions, ids.shape[1]))
+    return frozen._decoder.logits_of(ids)
 
 
 @torch.no_grad()

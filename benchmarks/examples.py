@@ -16,7 +16,7 @@ from statistics import geometric_mean, median
 import torch
 from cases import CASES, Dims, peers
 from engines import ENGINES, Inputs, better_engine, exported, float32_engines
-from measuring import EXAMPLES, Timing, print_table, race, ratio
+from measuring import EXAMPLES, Timing, print_table, race, ratio, round_ratios
 from modules import forward
 from texts import paragraphs
 
@@ -103,7 +103,7 @@ def report(rows: list[dict]) -> None:
         start = row["example"], row["size"], row["on"], f"{row['ready']:.1f} s", timings["Plain"]
         lines.append((*start, *cells, ratio(better, ours)))
         if row["example"] not in PADDED:
-            dense.append(median(a / b for a, b in zip(better.rounds, ours.rounds, strict=True)))
+            dense.append(median(round_ratios(better, ours)))
     headings = ["Example", "Input", "Engine", "Ready in", "Plain", *columns, "freeze over the better engine"]
     print_table(f"Speed-up over the plain build, on {torch.get_num_threads()} threads", headings, lines)
     if dense:

@@ -58,9 +58,13 @@ def _seconds(run: Callable[[], object], repeats: int) -> float:
     return (time.perf_counter() - start) / repeats
 
 
+def round_ratios(numerator: Timing, denominator: Timing) -> list[float]:
+    return [a / b for a, b in zip(numerator.rounds, denominator.rounds, strict=True)]
+
+
 def ratio(numerator: Timing, denominator: Timing) -> str:
     """The median of the rounds' ratios, and half the distance between their quartiles."""
-    ratios = [a / b for a, b in zip(numerator.rounds, denominator.rounds, strict=True)]
+    ratios = round_ratios(numerator, denominator)
     low, middle, high = quantiles(ratios, n=4, method="inclusive") if len(ratios) > 1 else ratios * 3
     return f"{middle:.2f}x ±{(high - low) / 2:.2f}"
 

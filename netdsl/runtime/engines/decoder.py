@@ -20,7 +20,7 @@ from netdsl.runtime.engines.preparing import require_exportable, show_progress
 from netdsl.runtime.engines.recycling import Array
 from netdsl.runtime.engines.runner import Settings
 from netdsl.runtime.engines.sessions import Requests, infer
-from netdsl.runtime.engines.step_graph import for_one_token, pads_prompts, step_graph, trial_step
+from netdsl.runtime.engines.step_graph import for_one_token, pads_prompts, step_graph, vocabulary_size
 from netdsl.runtime.origin import network_of
 
 #: A step reads at most so much of a prompt, as its mask has a row for each token.
@@ -40,7 +40,7 @@ class Decoder:
         if settings.engine == "onnxruntime" or not is_installed(self.engine):
             raise Unsupported("only OpenVINO decodes")
         require_exportable(model)
-        self.model, self.vocab = model, trial_step(model).shape[-1]
+        self.model, self.vocab = model, vocabulary_size(model)
         graph = step_graph(model)
         show_progress(model, "compiling it for OpenVINO")
         with refusals_of(self.engine):

@@ -92,8 +92,8 @@ class _Step(nn.Module):
         return logits if cuts else select_positions(logits, cache)
 
 
-def trial_step(model: Any) -> Tensor:
-    """The logits of one step in torch. Raises `Unsupported` unless an engine can take its place."""
+def vocabulary_size(model: Any) -> int:
+    """Takes one step in torch, and raises `Unsupported` unless an engine can take its place."""
     graph = network_of(model).graph
     batch = next(iter(graph.inputs.values())).shape[0]
     if not isinstance(batch, Poly) or any(batch.symbols & set(each.symbols) for each in graph.requirements):
@@ -118,7 +118,7 @@ def trial_step(model: Any) -> Tensor:
         raise Unsupported("the layers keep something else than keys and values")
     if not isinstance(logits, Tensor) or logits.shape[:-1] != (1, 2):
         raise Unsupported("a step gives something else than logits [B, T, vocab]")
-    return logits
+    return logits.shape[-1]
 
 
 def pads_prompts(model: Any) -> bool:
