@@ -92,6 +92,18 @@ def test_bicubic_antialiasing_by_a_fraction(pair):
         assert_close(run(x), model(x), rtol=0, atol=1e-5)
 
 
+@pytest.mark.parametrize("corners", [False, True])
+def test_a_reflected_point_between_two_pixels(corners, tmp_path):
+    source = f"""input x: [B, 2, H, W]
+steps = (cast(arange(65)) - 32) / 8
+grid = stack(steps[:, None] + zeros([B, 65, 65]), steps + zeros([B, 65, 65]), dim=-1)
+grid_sample(x, grid, mode="nearest", padding_mode="reflection", align_corners={corners})"""
+    model, run = as_a_file(source, tmp_path)
+    for size in itertools.product((1, 2, 5, 8), (1, 4, 6)):
+        x = torch.randn(2, 2, *size)
+        assert torch.equal(run(x), model(x))
+
+
 def test_the_last_window_of_ceil_mode(pair):
     windows = ["3, stride=2", "3, stride=2, padding=1", "2, stride=2", "4, stride=3"]
     pools = [f"{kind}_pool(x, {window}, ceil_mode=True)" for kind in ("max", "avg") for window in windows]
@@ -155,6 +167,25 @@ def test_numbers_in_float64_are_not_rounded(tmp_path):
     model, run = as_a_file("dtype: float64\n" + side_by_side("[B, 3]", expressions), tmp_path)
     x = torch.tensor([[0, 0.1, 30]], dtype=torch.float64)
     assert_close(run(x), model(x), rtol=1e-15, atol=0)
+
+
+def test_bases_and_fillers_in_float64_are_not_rounded(tmp_path):
+    expressions = ["log2(x)", "log10(x)", "0.3 ** x", "x * full([B, 3], 0.1)", "where(x > 1, 0.1, 0.3)"]
+    model, run = as_a_file("dtype: float64\n" + side_by_side("[B, 3]", expressions), tmp_path)
+    x = torch.tensor([[0.05, 0.1, 3]], dtype=torch.float64)
+    assert_close(run(x), model(x), rtol=1e-15, atol=0)
+
+
+def test_a_number_that_a_replaced_layer_puts_on_a_device(tmp_path):
+    class Halving(torch.nn.Module):
+        def forward(self, x):
+            return x * torch.scalar_tensor(0.5, dtype=x.dtype, device=x.device)
+
+    model, x = netdsl.loads("input x: [B, 3]\nlinear(3, name='layer')").build(), torch.randn(2, 3)
+    model.layer = Halving()
+    netdsl.export(model, tmp_path / "m.onnx")
+    (found,) = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, {"x": x.numpy()})
+    assert_close(torch.from_numpy(found), x / 2)
 
 
 @pytest.mark.filterwarnings("ignore:.*W_FLOAT16")

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from onnxscript import ir, opset18
+from onnxscript.function_libs.torch_lib.ops.core import aten_pow_scalar
 
 op: Any = opset18
 _FLOAT, _HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
@@ -53,10 +54,15 @@ def precise_translations() -> dict[Callable[..., Any], Callable[..., Any]]:
         aten.atan2.default: _atan2,
         aten.scalar_tensor.default: _scalar_tensor,
         aten.masked_fill.Scalar: _masked_fill,
+        aten.new_full.default: _new_full,
+        aten.full_like.default: _full_like,
+        aten.pow.Scalar: _power_of_a_number,
+        aten.log2.default: _log2,
+        aten.log10.default: _log10,
     }
 
 
-def _scalar_tensor(s: Any, dtype: int = _FLOAT) -> Any:
+def _scalar_tensor(s: Any, dtype: int = _FLOAT, **placement: Any) -> Any:
     """torch would round a number for float64 to float32 on the way."""
     if dtype == ir.DataType.DOUBLE and not isinstance(s, ir.Value):
         return op.Constant(value=ir.tensor(s, ir.DataType.DOUBLE))
@@ -65,6 +71,27 @@ def _scalar_tensor(s: Any, dtype: int = _FLOAT) -> Any:
 
 def _masked_fill(x: Any, mask: Any, value: Any) -> Any:
     return op.Where(mask, _scalar_tensor(value, x.dtype), x)
+
+
+def _new_full(x: Any, size: Any, fill_value: Any, dtype: int = -1, **placement: Any) -> Any:
+    return op.Expand(_scalar_tensor(fill_value, x.dtype if dtype == -1 else dtype), size)
+
+
+def _full_like(x: Any, fill_value: Any, dtype: int = -1, **placement: Any) -> Any:
+    return _new_full(x, op.Shape(x), fill_value, dtype)
+
+
+def _power_of_a_number(base: Any, exponent: Any) -> Any:
+    is_double = exponent.dtype == ir.DataType.DOUBLE
+    return aten_pow_scalar(_scalar_tensor(base, exponent.dtype) if is_double else base, exponent)
+
+
+def _log2(x: Any) -> Any:
+    return op.Div(op.Log(x), _scalar_tensor(math.log(2), x.dtype))
+
+
+def _log10(x: Any) -> Any:
+    return op.Div(op.Log(x), _scalar_tensor(math.log(10), x.dtype))
 
 
 def _atan2(y: Any, x: Any) -> Any:

@@ -159,3 +159,26 @@ def keep_unchanged_axes(graph: ir.Graph, node: Any) -> None:
         2, tape.op("Where", [is_kept, tape.op("Constant", [], {"value_float": 1.0}), scales])
     )
     graph.insert_before(node, tape.nodes)
+
+
+def reflect_before_rounding(graph: ir.Graph, node: Any) -> None:
+    """ONNX Runtime rounds first, and so takes the other of two equally near pixels. It gets their centres."""
+    settings = [node.attributes.get_string(name) for name in ("mode", "padding_mode")]
+    if settings != ["nearest", "reflection"] or node.attributes.get_int("align_corners"):
+        return
+    tape, (x, grid) = ir.tape.Tape(), node.inputs
+
+    def step(name: str, *inputs: Any) -> Any:
+        return tape.op(name, list(inputs))
+
+    half, one = (tape.op("Constant", [], {"value": ir.tensor(number, grid.dtype)}) for number in (0.5, 1.0))
+    # A grid names the last axis first.
+    axes = tape.op("Constant", [], {"value_ints": [-1 - at for at in range(grid.shape[-1])]})
+    size = tape.op("Cast", [step("Gather", step("Shape", x), axes)], {"to": grid.dtype})
+    half_size, period = step("Mul", size, half), step("Add", size, size)
+    place = step("Sub", step("Mul", step("Add", grid, one), half_size), half)
+    from_edge = tape.op("Mod", [step("Abs", step("Add", place, half)), period], {"fmod": 1})
+    pixel = step("Round", step("Sub", step("Min", from_edge, step("Sub", period, from_edge)), half))
+    node.replace_input_with(1, step("Sub", step("Div", step("Add", pixel, half), half_size), one))
+    node.attributes.add(ir.AttrString("padding_mode", "border"))
+    graph.insert_before(node, tape.nodes)

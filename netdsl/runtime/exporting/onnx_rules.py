@@ -8,7 +8,11 @@ from onnxscript import ir, opset18
 
 from netdsl.runtime.exporting.onnx_pooling import pad_for_ceil_mode
 from netdsl.runtime.exporting.onnx_precision import keep_end_bins_real, mend_tails, precise_translations
-from netdsl.runtime.exporting.onnx_resizing import keep_unchanged_axes, resizing_translations
+from netdsl.runtime.exporting.onnx_resizing import (
+    keep_unchanged_axes,
+    reflect_before_rounding,
+    resizing_translations,
+)
 
 op: Any = opset18
 _CLASSES = "pkg.torch.onnx.class_hierarchy"
@@ -137,6 +141,8 @@ def repair(graph: ir.Graph) -> None:
             _shield_cubic_resize(graph, node)
         elif node.op_type == "Resize" and node.attributes.get_string("mode") == "linear":
             keep_unchanged_axes(graph, node)
+        elif node.op_type == "GridSample":
+            reflect_before_rounding(graph, node)
         elif node.op_type in ("MaxPool", "AveragePool") and node.attributes.get_int("ceil_mode"):
             pad_for_ceil_mode(graph, node)
         elif (
